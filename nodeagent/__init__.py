@@ -1,0 +1,33 @@
+"""Runs untrusted commands in sandboxes on one Linux node.
+
+    from nodeagent import Client
+
+    with Client() as node:
+        print(node.run(["uname", "-r"]).stdout)
+
+docs/architecture.md has the map of the packages.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nodeagent.client.asynchronous import AsyncClient
+    from nodeagent.client.blocking import Client
+    from nodeagent.model.errors import NodeagentError
+
+__all__ = ["AsyncClient", "Client", "NodeagentError"]
+__version__ = "0.1.0"
+
+# Loaded on first use, because the launcher and the proxy must never import gRPC.
+_HOMES = {
+    "AsyncClient": "nodeagent.client.asynchronous",
+    "Client": "nodeagent.client.blocking",
+    "NodeagentError": "nodeagent.model.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nodeagent' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,81 @@
+"""Descriptors on an event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Generic, TypeVar
+
+from nodeagent.linux import channel
+
+T = TypeVar("T")
+
+_background: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that lives on though no one holds it: the loop itself keeps only a weak reference."""
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    """Returns once they have let go of their descriptors, which may then be closed."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(fd, loop.add_reader, loop.remove_reader)
+
+
+async def writable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(fd, loop.add_writer, loop.remove_writer)
+
+
+async def _ready(fd: int, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
+    ready = asyncio.get_running_loop().create_future()
+    watch(fd, lambda: None if ready.done() else ready.set_result(None))
+    try:
+        await ready
+    finally:
+        unwatch(fd)
+
+
+class Channel(Generic[T]):
+    """One end of a `channel`. Any task may send, and one may receive."""
+
+    def __init__(self, sock: socket.socket, receiver: channel.Receiver[T]) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._receiver = receiver
+        self._sending = asyncio.Lock()
+
+    async def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        async with self._sending:
+            while True:
+                try:
+                    return channel.send(self._socket, message, fds)
+                except BlockingIOError:
+                    await writable(self._socket.fileno())
+
+    async def receive(self) -> tuple[T, list[int]]:
+        while True:
+            await readable(self._socket.fileno())
+            try:
+                return self._receiver.receive(self._socket)
+            except BlockingIOError:
+                continue
+
+    def hang_up(self) -> None:
+        """Both ends then read the end of the stream."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    async def close(self) -> None:
+        self.hang_up()
+        async with self._sending:
+            self._socket.close()

@@ -1,0 +1,39 @@
+"""Giving up privileges. The only module that uses python-prctl, which is under the GPL."""
+
+import os
+import signal
+
+import prctl
+
+with open("/proc/sys/kernel/cap_last_cap") as _file:
+    # By number, because the library has no names for the newest ones.
+    _CAPABILITIES = range(int(_file.read()) + 1)
+
+
+def empty_bounding_set() -> None:
+    """Needs CAP_SETPCAP, so it comes before a change of uid."""
+    for capability in _CAPABILITIES:
+        prctl.capbset.drop(capability)
+
+
+def become(uid: int) -> None:
+    """Leaves root for good. The kernel clears the permitted, effective and ambient sets."""
+    os.setgroups([])
+    os.setresgid(uid, uid, uid)
+    os.setresuid(uid, uid, uid)
+
+
+def drop_capabilities() -> None:
+    """Empties the process's own sets, and lets no program that it executes refill them."""
+    for held in (prctl.cap_inheritable, prctl.cap_effective, prctl.cap_permitted):
+        held.drop(*_CAPABILITIES)
+    prctl.set_no_new_privs(1)
+
+
+def hide_memory() -> None:
+    """Until the next exec, no process of the same uid can trace this one or read its /proc."""
+    prctl.set_dumpable(0)
+
+
+def die_with_parent() -> None:
+    prctl.set_pdeathsig(signal.SIGKILL)

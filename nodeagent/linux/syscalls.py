@@ -1,0 +1,96 @@
+"""System calls that Python 3.11 lacks, each named as in its manual page."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+
+MOUNT_ATTR_RDONLY = 0x1
+MOUNT_ATTR_NOSUID = 0x2
+MOUNT_ATTR_NODEV = 0x4
+MOUNT_ATTR_IDMAP = 0x100000
+
+RESOLVE_NO_SYMLINKS = 0x4
+
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_AT_RECURSIVE = 0x8000
+_OPEN_TREE_CLONE = 0x1
+_MOVE_MOUNT_F_EMPTY_PATH = 0x4
+_MS_PRIVATE = 0x40000
+_PR_SET_SECCOMP = 22
+_SECCOMP_MODE_FILTER = 2
+
+# Calls added since Linux 5.1 have one number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_FUNCTIONS = {
+    name: getattr(_libc, name) for name in ("unshare", "setns", "mount", "prctl", "syscall")
+}
+
+
+def _call(name: str, *arguments: int | bytes | None) -> int:
+    # A plain int would go as 32 bits, and leave the rest of a variadic argument to chance.
+    words = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
+    result: int = _FUNCTIONS[name](*words)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def setns(fd: int, flags: int) -> None:
+    _call("setns", fd, flags)
+
+
+def mount(filesystem: str, target: str, flags: int, options: str = "") -> None:
+    name = filesystem.encode()
+    _call("mount", name, os.fsencode(target), name, flags, options.encode())
+
+
+def openat2(path: str, flags: int, resolve: int) -> int:
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
+    return _call("syscall", _OPENAT2, _AT_FDCWD, os.fsencode(path), how, len(how))
+
+
+def open_tree(fd: int) -> int:
+    """A detached copy of the mounts at and beneath `fd`."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+    return _call("syscall", _OPEN_TREE, fd, b"", flags)
+
+
+def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: bool = True) -> None:
+    """Also makes the mounts private, so that none made later on the host appears in them."""
+    change = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, userns)
+    flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    _call("syscall", _MOUNT_SETATTR, tree, b"", flags, change, len(change))
+
+
+def move_mount(tree: int, target: str) -> None:
+    path = os.fsencode(target)
+    _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def seccomp(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    sock_fprog = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, sock_fprog, 0, 0)

@@ -1,0 +1,1 @@
+"""Specs, config, results, errors and messages: the data that every other package shares."""

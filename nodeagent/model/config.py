@@ -1,0 +1,115 @@
+"""The node's config. docs/config.md describes each field."""
+
+import os
+import urllib.parse
+from typing import ClassVar, Self
+
+import msgspec
+
+from nodeagent.model.decode import HostPath, load
+from nodeagent.model.errors import InvalidInputError, UnsupportedError, quoted
+from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, split_port
+from nodeagent.model.spec import Limits, Rule, Section, Tier, refuse_unsupported_rules
+from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size
+
+_MAX_SOCKET_PATH = 107
+
+
+class ApiAddress(HostPath):
+    """Where the API listens: `unix:PATH`."""
+
+    @classmethod
+    def resolve(cls, text: str, base: str | None) -> Self:
+        if not text.startswith("unix:"):
+            if text.startswith(("/", ".")) or split_port(text)[1] is None:
+                raise ValueError(f"{quoted(text)} is not an address; write unix:PATH")
+            raise ValueError(
+                f"{quoted(text)} is a TCP address, which needs mutual TLS, and this version of "
+                "nodeagent has none; use unix:PATH"
+            )
+        path = HostPath.resolve(text.removeprefix("unix:"), base)
+        if len(path.encode()) > _MAX_SOCKET_PATH:
+            raise ValueError(f"a socket's path holds {_MAX_SOCKET_PATH} bytes; shorten {path}")
+        return cls(f"unix:{path}")
+
+    @property
+    def path(self) -> str:
+        return self.removeprefix("unix:")
+
+    @property
+    def target(self) -> str:
+        """As gRPC wants it, which is as a URI."""
+        return f"unix:{urllib.parse.quote(self.path)}"
+
+
+class Ceilings(Limits, frozen=True):
+    sandboxes: Count = Count(1000)
+
+
+class Defaults(Section, frozen=True):
+    tier: Tier | None = None
+    profile: str | None = None
+    limits: Limits = Limits()
+    timeout: Duration | None = None
+    idle_timeout: Duration | None = None
+
+
+class MountRoot(Section, frozen=True):
+    path: HostPath
+    writable: bool = False
+
+
+class Network(Section, frozen=True):
+    unsupported: ClassVar = ("ca_files", "upstream", "direct", "upstream_resolves")
+
+    private: tuple[AddressRange, ...] = ()
+    hosts: dict[HostName, Address | tuple[Address, ...]] = msgspec.field(default_factory=dict)
+
+    def pinned(self) -> dict[str, tuple[str, ...]]:
+        return {
+            name: addresses if isinstance(addresses, tuple) else (addresses,)
+            for name, addresses in self.hosts.items()
+        }
+
+
+class UidRange(Section, frozen=True):
+    # The default lies above the ranges that useradd and systemd give to containers.
+    first: Count = Count(1_900_000_000)
+    count: Count = Count(65536)
+
+    def __post_init__(self) -> None:
+        if self.first < 1000 or self.count < 2 or self.first + self.count > 2**31:
+            raise InvalidInputError(f"give at least two uids from 1000 to {2**31 - 1}")
+
+
+class Retention(Section, frozen=True):
+    output: Size = Size(64 * MI)
+    ended: Count = Count(1000)
+    ended_output: Size = Size(GI)
+
+
+class Config(Section, frozen=True):
+    unsupported: ClassVar = ("tls", "secrets")
+
+    listen: tuple[ApiAddress, ...] = ()
+    metrics: Endpoint | None = None
+    state_dir: HostPath | None = None
+    ceilings: Ceilings = Ceilings()
+    defaults: Defaults = Defaults()
+    overcommit: Factor = Factor(4)
+    allow_uncapped: bool = False
+    min_tier: Tier = Tier.TRUSTED
+    mounts: tuple[MountRoot, ...] = ()
+    egress: tuple[Rule, ...] | None = None
+    network: Network = msgspec.field(default_factory=Network)
+    uids: UidRange = UidRange()
+    retention: Retention = Retention()
+
+    def __post_init__(self) -> None:
+        refuse_unsupported_rules(self.egress)
+        if self.min_tier is Tier.UNTRUSTED:
+            raise UnsupportedError("this version has no backend for untrusted", field="min_tier")
+
+
+def load_config(path: str | os.PathLike[str] | None) -> Config:
+    return load(Config, path) if path else Config()

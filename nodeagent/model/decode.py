@@ -1,0 +1,169 @@
+"""Turns mappings, lists and text into the model's types, or says which field is wrong and why.
+
+Files, flags, a client's dictionaries and API requests all come through here. A scalar type reads
+itself with a `parse` class method, and a struct checks itself in `__post_init__` and lists in
+`unsupported` the keys that are set aside for features which this version lacks.
+"""
+
+import difflib
+import enum
+import functools
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from nodeagent.model.document import child_field, read_document
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnsupportedError, quoted
+
+T = TypeVar("T")
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class HostPath(str):
+    """An absolute path of the node."""
+
+    @classmethod
+    def resolve(cls, text: str, base: str | None) -> Self:
+        """`base` is where a relative path starts; with none, it is refused."""
+        if not text:
+            raise ValueError("is empty; write a path")
+        if base is not None:
+            text = os.path.join(base, os.path.expanduser(text))
+        if not text.startswith("/"):
+            raise ValueError(f"{quoted(text)} is relative; write an absolute path")
+        return cls(os.path.normpath("/" + text.lstrip("/")))
+
+
+def load(kind: type[T], path: str | os.PathLike[str]) -> T:
+    """Reads a file, in which relative paths start at the file's directory."""
+    path = os.fspath(path)
+    try:
+        document = read_document(path)
+        base = os.path.dirname(os.path.abspath(path))
+        return decode(kind, {} if document is None else document, base=base)
+    except NodeagentError as error:
+        error.source = path
+        raise
+
+
+def decode(kind: type[T], value: object, *, field: str = "", base: str | None = None) -> T:
+    return typing.cast(T, _decode(kind, value, field, base))
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    close = difflib.get_close_matches(word[:80].lower(), choices, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
+
+
+def _decode(kind: Any, value: object, field: str, base: str | None) -> object:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:  # Optional, or one item in place of a list of them.
+        return _decode(arguments[-1 if _is_listed(arguments, value) else 0], value, field, base)
+    if origin is tuple:
+        if not isinstance(value, list | tuple):
+            raise _wrong_type("a list, like [a, b]", value, field)
+        items = enumerate(value)
+        return tuple(_decode(arguments[0], item, f"{field}[{i}]", base) for i, item in items)
+    if origin is dict:
+        return _dictionary(arguments, value, field, base)
+    if issubclass(kind, msgspec.Struct):
+        return value if isinstance(value, kind) else _struct(kind, value, field, base)
+    try:
+        return _scalar(kind, _text(value, field), base)
+    except ValueError as error:
+        raise InvalidInputError(str(error), field=field) from None
+
+
+def _is_listed(choices: tuple[Any, ...], value: object) -> bool:
+    return typing.get_origin(choices[-1]) is tuple and isinstance(value, list | tuple)
+
+
+def _dictionary(kinds: tuple[Any, ...], value: object, field: str, base: str | None) -> object:
+    if not isinstance(value, Mapping):
+        raise _wrong_type("a mapping, like {NAME: value}", value, field)
+    decoded = {}
+    for written, item in value.items():
+        place = child_field(field, written)
+        key = _decode(kinds[0], written, place, base)
+        if key in decoded:
+            raise InvalidInputError("is given twice; keep one", field=place)
+        decoded[key] = _decode(kinds[1], item, place, base)
+    return decoded
+
+
+@functools.cache
+def _fields(kind: type[msgspec.Struct]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {info.name: info for info in msgspec.structs.fields(kind)}
+
+
+def _struct(kind: type[msgspec.Struct], value: object, field: str, base: str | None) -> object:
+    fields = _fields(kind)
+    if not isinstance(value, Mapping):
+        raise _wrong_type(f"a mapping, like {{{next(iter(fields))}: ...}}", value, field)
+    given = {}
+    for key, item in value.items():
+        place = child_field(field, key)
+        if key in getattr(kind, "unsupported", ()):
+            raise UnsupportedError.of(place)
+        if key not in fields:
+            raise InvalidInputError(f"unknown key; {suggestion(str(key), fields)}", field=place)
+        # `egress:` with nothing after it could mean no rules or no bound, so do not guess.
+        if item is None:
+            raise InvalidInputError("has no value; give it one or remove the key", field=place)
+        given[key] = _decode(fields[key].type, item, place, base)
+    for name, info in fields.items():
+        if info.required and name not in given:
+            raise InvalidInputError("is missing; add it", field=child_field(field, name))
+    try:
+        return kind(**given)
+    except NodeagentError as error:
+        error.field = ".".join(part for part in (field, error.field) if part)
+        raise
+
+
+def _text(value: object, field: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None:
+        raise InvalidInputError('has no value; write "" for an empty one', field=field)
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise _wrong_type("a single value", value, field)
+    text = str(value)
+    if "\0" in text:
+        raise ValueError("holds a NUL character; remove it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{quoted(text)} is not valid UTF-8") from None
+    return text
+
+
+def _scalar(kind: Any, text: str, base: str | None) -> object:
+    if kind is str:
+        return text
+    if kind is bool:
+        if text.lower() not in _BOOLEANS:
+            raise ValueError(f"{quoted(text)} is neither true nor false; write one of them")
+        return _BOOLEANS[text.lower()]
+    if issubclass(kind, enum.Enum):
+        choices = [member.value for member in kind]
+        if text.lower() not in choices:
+            raise ValueError(f"{quoted(text)} is unknown; {suggestion(text, choices)}")
+        return kind(text.lower())
+    if kind is int:
+        return int(text, 0)
+    return kind.resolve(text, base) if issubclass(kind, HostPath) else kind.parse(text)
+
+
+def _wrong_type(expected: str, value: object, field: str) -> InvalidInputError:
+    if isinstance(value, Mapping | list | tuple):
+        found = "a mapping" if isinstance(value, Mapping) else "a list"
+    else:
+        found = "nothing" if value is None else quoted(value)
+    return InvalidInputError(f"expected {expected}, but found {found}", field=field)

@@ -1,0 +1,108 @@
+"""The errors that a user can act on. Each crosses the API and arrives as the same class."""
+
+from typing import ClassVar
+
+ERROR_DOMAIN = "nodeagent"
+
+
+class NodeagentError(Exception):
+    """Reads as one line: the file or flag, the field, then the cause and its fix."""
+
+    status: ClassVar[str] = "INTERNAL"
+    """The name of its gRPC status code."""
+    reason: ClassVar[str] = "INTERNAL"
+    """Its reason in google.rpc.ErrorInfo."""
+
+    def __init__(self, message: str, *, field: str = "", source: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+        self.source = source
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.source, self.field, self.message) if part)
+
+
+class InvalidInputError(NodeagentError):
+    """A file, flag or request is malformed."""
+
+    status = "INVALID_ARGUMENT"
+    reason = "INVALID_INPUT"
+
+
+class UnsupportedError(NodeagentError):
+    """A field asks for a feature that this version lacks."""
+
+    status = "UNIMPLEMENTED"
+    reason = "UNSUPPORTED"
+
+    @classmethod
+    def of(cls, field: str) -> "UnsupportedError":
+        return cls("not supported by this version of nodeagent; remove it", field=field)
+
+
+class RefusedError(NodeagentError):
+    """A request asks for more than the node allows."""
+
+    status = "PERMISSION_DENIED"
+    reason = "REFUSED"
+
+
+class HostError(NodeagentError):
+    """The host cannot give a boundary that was asked for."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "HOST_UNFIT"
+
+
+class NodeFullError(NodeagentError):
+    """The node has no room now."""
+
+    status = "RESOURCE_EXHAUSTED"
+    reason = "NODE_FULL"
+
+
+class FellBehindError(NodeagentError):
+    """A watcher read too slowly and missed events."""
+
+    status = "RESOURCE_EXHAUSTED"
+    reason = "FELL_BEHIND"
+
+
+class NotFoundError(NodeagentError):
+    """There is no such sandbox or file."""
+
+    status = "NOT_FOUND"
+    reason = "NOT_FOUND"
+
+
+class ConflictError(NodeagentError):
+    """A request id was already used for another request."""
+
+    status = "ALREADY_EXISTS"
+    reason = "CONFLICT"
+
+
+class SandboxStateError(NodeagentError):
+    """The sandbox, as it now is, cannot do this."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "SANDBOX_STATE"
+
+
+class UnavailableError(NodeagentError):
+    """The node does not answer, was lost during the call, or is shutting down."""
+
+    status = "UNAVAILABLE"
+    reason = "UNAVAILABLE"
+
+
+def error_class(reason: str) -> type[NodeagentError]:
+    known = {kind.reason: kind for kind in NodeagentError.__subclasses__()}
+    return known.get(reason, NodeagentError)
+
+
+def quoted(value: object) -> str:
+    """Someone else's text, made short and safe for a one-line message."""
+    text = str(value)
+    return repr(text if len(text) <= 80 else text[:77] + "...")

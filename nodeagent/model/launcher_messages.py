@@ -1,0 +1,126 @@
+"""What the supervisor and the launcher say to each other.
+
+Each request that starts a process carries a report socket as its first descriptor. The new
+process answers there itself, and the socket closes when it has executed its program.
+"""
+
+from msgspec import Struct
+
+STAGE = "/tmp"
+"""Where a sandbox's mount sources are laid out, in a mount namespace of their own."""
+STAGED_PROXY = f"{STAGE}/proxy"
+STAGED_SCRATCH = f"{STAGE}/scratch"
+
+
+def staged_source(index: int) -> str:
+    return f"{STAGE}/source{index}"
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Source(Struct, frozen=True):
+    """A path of the node, with no link in it, to be staged for bubblewrap."""
+
+    path: str
+    writable: bool
+
+
+class Confinement(Struct, frozen=True):
+    """What every process of a sandbox gets."""
+
+    uid: int | None
+    """Its uid and gid on the host; None when rootless."""
+    cgroup_files: tuple[str, ...]
+    filters: tuple[bytes, ...]
+
+
+class Build(Message, frozen=True):
+    """Runs bubblewrap. Descriptors: report, the holder's socket.
+
+    Reports `Ready` with the scratch filesystem and the proxy's listeners.
+    """
+
+    token: int
+    confinement: Confinement
+    argv: tuple[str, ...]
+    contents: tuple[bytes, ...]
+    """Passed to bubblewrap as descriptors 3 and up."""
+    sources: tuple[Source, ...]
+    scratch_bytes: int
+    scratch_dirs: dict[str, int]
+    """Names and modes."""
+    proxy_socket: str
+    proxy_port: int | None
+
+
+class Enter(Message, frozen=True):
+    """Runs a command in a sandbox. Descriptors: report, the holder's pidfd, the three streams.
+
+    With a terminal there are no streams, and it reports `Ready` with the terminal's master.
+    """
+
+    token: int
+    confinement: Confinement
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
+    terminal: tuple[int, int] | None
+
+
+class Terminate(Message, frozen=True):
+    """Sends SIGTERM to all in a sandbox, and exits once they are gone.
+
+    Descriptors: report, the holder's pidfd.
+    """
+
+    token: int
+    confinement: Confinement
+
+
+class StartProxy(Message, frozen=True):
+    """Runs the proxy. Descriptors: report, the proxy's channel."""
+
+    token: int
+    argv: tuple[str, ...]
+    hidden: tuple[str, ...]
+
+
+class Signal(Message, frozen=True):
+    """Signals the process group of a process that has not yet been reaped."""
+
+    token: int
+    number: int
+
+
+class Ready(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    step: str
+    errno: int
+    detail: str
+
+
+class Exited(Message, frozen=True):
+    token: int
+    status: int
+    """As wait(2) gives it."""
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+Start = Build | Enter | Terminate | StartProxy
+Request = Start | Signal
+Report = Ready | Failed
+
+# The steps that the supervisor has more to say about.
+STEP_NAMESPACES = "create namespaces"
+STEP_PROC = "mount /proc"
+STEP_IDMAP = "map the owner of"
+STEP_UID = "become uid"
+STEP_FORK = "fork"
+STEP_CHDIR = "change to"
+STEP_EXEC = "execute"

@@ -1,0 +1,46 @@
+"""Where things lie when the config does not say."""
+
+import os
+import stat
+
+from nodeagent.model.config import ApiAddress
+from nodeagent.model.errors import HostError
+
+
+def runtime_dir() -> str:
+    """Holds sockets and locks, so it is this user's alone."""
+    if os.geteuid() == 0:
+        return "/run/nodeagent"
+    session = os.environ.get("XDG_RUNTIME_DIR", "")
+    if session.startswith("/") and os.access(session, os.W_OK):
+        return os.path.join(session, "nodeagent")
+    return f"/tmp/nodeagent-{os.geteuid()}"
+
+
+def claim_runtime_dir() -> str:
+    """Creates it if need be, and refuses one that someone else could have filled."""
+    path = runtime_dir()
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        found = os.lstat(path)
+    except OSError as error:
+        raise HostError(f"cannot create {path}: {error.strerror}") from None
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise HostError(f"{path} is not a directory that you alone can write to; remove it")
+    return path
+
+
+def default_address() -> ApiAddress:
+    """Checks the directory, since in /tmp another user could have put a node of theirs there."""
+    if os.path.lexists(runtime_dir()):
+        claim_runtime_dir()
+    return ApiAddress(f"unix:{runtime_dir()}/api.sock")
+
+
+def default_state_dir(*, private: bool) -> str:
+    if os.geteuid() == 0 and not private:
+        return "/var/lib/nodeagent"
+    home = os.environ.get("XDG_STATE_HOME", "")
+    if not home.startswith("/"):
+        home = os.path.abspath(os.path.expanduser("~/.local/state"))
+    return os.path.join(home, "nodeagent")

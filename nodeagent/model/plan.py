@@ -1,0 +1,54 @@
+"""The plan: all that a launch sets up. proto/nodeagent/v1/plan.proto describes each field."""
+
+import enum
+
+from msgspec import Struct
+
+from nodeagent.model.spec import Rule
+from nodeagent.model.status import Caps, Isolation
+
+# What every sandbox looks like from inside.
+USER = "agent"
+UID = 1000
+HOSTNAME = "sandbox"
+HOME = "/home/agent"
+WORKSPACE = "/workspace"
+PROXY_DIR = "/run/nodeagent"
+PROXY_SOCKET = f"{PROXY_DIR}/proxy.sock"
+PROXY_PORT = 61080
+"""Above the ephemeral ports, and none that a workload's own server is likely to want."""
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class MountKind(enum.StrEnum):
+    SYSTEM = "system"
+    LINK = "link"
+    PROC = "proc"
+    DEV = "dev"
+    TEMPORARY = "temporary"
+    PROXY = "proxy"
+    HOST = "host"
+
+
+class PlannedMount(Struct, frozen=True):
+    kind: MountKind
+    at: str
+    source: str = ""
+    writable: bool = False
+
+
+class EgressLayer(Struct, frozen=True):
+    name: str
+    rules: tuple[Rule, ...]
+
+
+class Plan(Struct, frozen=True):
+    command: tuple[str, ...]
+    env: dict[str, str]
+    isolation: Isolation
+    limits: Caps
+    mounts: tuple[PlannedMount, ...]
+    files: dict[str, str]
+    doors: tuple[str, ...]
+    egress: tuple[EgressLayer, ...]
+    warnings: tuple[str, ...] = ()
