@@ -1,0 +1,3 @@
+from nodeagent.proxy.service import main
+
+main()

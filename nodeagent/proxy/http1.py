@@ -1,0 +1,174 @@
+"""HTTP/1 messages as events, with no I/O.
+
+httptools does the parsing. This adds what it lacks: a bound on a head, trailers kept apart from
+headers, and one clear framing for each body. Whatever is passed on is written anew from these
+events, so the next hop cannot read a message differently.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import httptools
+
+MAX_HEAD = 64 * 1024
+MAX_FIELDS = 256
+
+Fields = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
+
+
+class ProtocolError(Exception):
+    """The peer's bytes are not one unambiguous HTTP/1 message."""
+
+
+@dataclass
+class Head:
+    """Of a request (`method`, `target`) or of a reply (`status`, `phrase`)."""
+
+    fields: Fields = field(default_factory=list)
+    method: bytes = b""
+    target: bytes = b""
+    status: int = 0
+    phrase: bytes = b""
+    version: str = "1.1"
+    keep_alive: bool = True
+    upgrade: bool = False
+    """What follows the head is no longer HTTP."""
+
+    def values(self, name: bytes) -> list[bytes]:
+        return [value for key, value in self.fields if key.lower() == name]
+
+    @property
+    def chunked(self) -> bool:
+        return bool(self.values(b"transfer-encoding"))
+
+    @property
+    def length(self) -> int | None:
+        return next(map(int, self.values(b"content-length")), None)
+
+    def end_to_end_fields(self) -> Fields:
+        """Without those that speak only of this connection (RFC 9110, 7.6.1)."""
+        tokens = b",".join(self.values(b"connection")).lower().split(b",")
+        # A client must not be able to have the framing or the host taken away.
+        named = {token.strip() for token in tokens} - {
+            b"content-length",
+            b"transfer-encoding",
+            b"host",
+        }
+        dropped = _HOP_BY_HOP | named | {b"upgrade"}
+        return [(key, value) for key, value in self.fields if key.lower() not in dropped]
+
+
+@dataclass
+class End:
+    trailers: Fields = field(default_factory=list)
+
+
+Event = Head | bytes | End
+
+
+class Parser:
+    """Takes bytes and gives a `Head`, the body in pieces, and an `End`, for each message."""
+
+    def __init__(self, *, requests: bool) -> None:
+        kind = httptools.HttpRequestParser if requests else httptools.HttpResponseParser
+        self._parser = kind(self)
+        self._events: deque[Event | ProtocolError] = deque()
+        self._head = Head()
+        self._fields = self._head.fields
+        self._pending = 0
+        self.after_upgrade = b""
+        """The bytes that followed the head of an upgrade or a CONNECT."""
+
+    def feed(self, data: bytes) -> None:
+        self._pending += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self.after_upgrade = data[upgrade.args[0] :]
+        except httptools.HttpParserError as error:
+            cause = error.__context__ if isinstance(error.__context__, ProtocolError) else error
+            self._events.append(ProtocolError(str(cause)))
+        if self._pending > MAX_HEAD:
+            self._events.append(ProtocolError(f"the head is longer than {MAX_HEAD} bytes"))
+
+    def next_event(self) -> Event | None:
+        """None if more bytes are needed. A fault is raised in its turn, after what came before."""
+        if not self._events:
+            return None
+        if isinstance(event := self._events[0], ProtocolError):
+            raise event
+        self._events.popleft()
+        return event
+
+    def _emit(self, event: Event) -> None:
+        self._pending = 0
+        self._events.append(event)
+
+    # What httptools calls.
+
+    def on_message_begin(self) -> None:
+        self._head = Head()
+        self._fields = self._head.fields
+
+    def on_url(self, part: bytes) -> None:
+        self._head.target += part
+
+    def on_status(self, part: bytes) -> None:
+        self._head.phrase += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self._fields) == MAX_FIELDS:
+            raise ProtocolError(f"there are more than {MAX_FIELDS} header fields")
+        self._fields.append((name, value.strip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        head, parser = self._head, self._parser
+        if isinstance(parser, httptools.HttpRequestParser):
+            head.method = parser.get_method()
+        else:
+            head.status = parser.get_status_code()
+        head.version = parser.get_http_version()
+        head.keep_alive = parser.should_keep_alive()
+        head.upgrade = parser.should_upgrade()
+        _check(head)
+        self._fields = []
+        self._emit(head)
+
+    def on_body(self, data: bytes) -> None:
+        self._emit(data)
+
+    def on_message_complete(self) -> None:
+        self._emit(End(self._fields))
+
+
+def _check(head: Head) -> None:
+    if head.version not in ("1.0", "1.1"):
+        raise ProtocolError(f"HTTP/{head.version} is not spoken here")
+    if len(head.target) + sum(len(key) + len(value) + 4 for key, value in head.fields) > MAX_HEAD:
+        raise ProtocolError(f"the head is longer than {MAX_HEAD} bytes")
+    codings = [value.lower() for value in head.values(b"transfer-encoding")]
+    if codings and (codings != [b"chunked"] or head.version == "1.0" or head.length is not None):
+        raise ProtocolError("the body's framing is ambiguous")
+    if head.method and head.upgrade and (codings or head.length):
+        raise ProtocolError("an upgrade cannot have a body")
+
+
+def _lines(first: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"\r\n".join([first, *(b"%s: %s" % pair for pair in fields), b"\r\n"])
+
+
+def request_head(method: bytes, target: bytes, fields: Fields) -> bytes:
+    return _lines(b"%s %s HTTP/1.1" % (method, target), fields)
+
+
+def reply_head(status: int, phrase: bytes, fields: Fields) -> bytes:
+    return _lines(b"HTTP/1.1 %03d %s" % (status, phrase), fields)
+
+
+def body_bytes(event: bytes | End, *, chunked: bool) -> bytes:
+    if isinstance(event, End):
+        return _lines(b"0", event.trailers) if chunked else b""
+    return b"%x\r\n%s\r\n" % (len(event), event) if chunked and event else event

@@ -1,0 +1,51 @@
+"""What one sandbox has done since the supervisor was last told."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+
+from nodeagent.model.proxy_messages import MAX_VERDICTS, Traffic
+from nodeagent.model.status import Decision, Verdict
+
+
+class Ledger:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self._on_news = on_news
+        self._clear()
+
+    def _clear(self) -> None:
+        self._verdicts = Counter[Verdict]()
+        self._distinct = Counter[Decision]()
+        self._totals = Counter[Decision]()
+        self._sent = self._received = 0
+
+    def record(self, verdict: Verdict) -> None:
+        self._totals[verdict.verdict] += 1
+        if verdict in self._verdicts:
+            self._verdicts[verdict] += 1
+        elif self._distinct[verdict.verdict] < MAX_VERDICTS:
+            self._distinct[verdict.verdict] += 1
+            self._verdicts[verdict] = 1
+        self._on_news()
+
+    def count_sent(self, size: int) -> None:
+        self._sent += size
+        self._on_news()
+
+    def count_received(self, size: int) -> None:
+        self._received += size
+        self._on_news()
+
+    def take(self, sandbox: str, serial: int = 0) -> Traffic:
+        traffic = Traffic(
+            sandbox,
+            serial,
+            tuple(msgspec.structs.replace(v, count=n) for v, n in self._verdicts.items()),
+            allowed=self._totals[Decision.ALLOW],
+            denied=self._totals[Decision.DENY],
+            sent_bytes=self._sent,
+            received_bytes=self._received,
+        )
+        self._clear()
+        return traffic
