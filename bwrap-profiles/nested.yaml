@@ -1,0 +1,23 @@
+# For programs that start bubblewrap themselves, as some harnesses and browsers do.
+#
+# It is weaker than the default profile: in a user namespace of its own a process holds
+# capabilities, and so reaches kernel code (mounts, network configuration) that is otherwise root's.
+# It gains no file, network or resource that the sandbox lacks.
+extends: default
+tier: trusted
+user_namespaces: true
+
+allow: [
+  mount, umount2, pivot_root, chroot, setns, sethostname,
+  open_tree, move_mount, mount_setattr,
+]
+
+guards:
+  namespaces: []
+  mounts: []
+
+  # With those capabilities a process could give a workspace file a capability that holds on the
+  # host. A filter cannot read the attribute's name, so no attribute can be set.
+  file capabilities:
+    - calls: [setxattr, lsetxattr, fsetxattr]
+      error: EOPNOTSUPP

@@ -1,0 +1,14 @@
+"""The launcher: the one process that forks, makes namespaces and gives up privileges.
+
+It is single-threaded, starts with an empty environment, and takes requests from the supervisor
+alone (`model.launcher_messages`). It is PID 1 of a PID namespace that holds every sandbox and the
+proxy, so if it ends in any way the kernel kills them all; and it ends when the supervisor's socket
+closes.
+
+    loop.py        reads requests, forks a child for each, reaps
+    build.py       the child that becomes bubblewrap
+    enter.py       the child that becomes a command in a live sandbox
+    helper.py      the child that becomes the proxy
+
+The other files hold one kernel mechanism each.
+"""

@@ -1,0 +1,3 @@
+from nodeagent.launcher.loop import main
+
+main()

@@ -1,0 +1,132 @@
+"""The launcher's life: read a request, fork, reap, report."""
+
+import contextlib
+import errno
+import gc
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+
+from nodeagent.launcher import build, enter, helper, namespaces, process
+from nodeagent.launcher.child import Child
+from nodeagent.launcher.steps import StepError
+from nodeagent.linux import channel, privileges
+from nodeagent.model import launcher_messages as messages
+from nodeagent.model.launcher_messages import Exited, Failed, Ready
+
+_ANNOUNCEMENT = struct.Struct("QI")
+
+
+def main() -> None:
+    supervisor = socket.socket(fileno=sys.stdin.fileno())
+    os.chdir("/")
+    os.umask(0o022)
+    process.reset_signals()
+    try:
+        namespaces.unshare_for_launcher()
+    except StepError as error:
+        channel.send(supervisor, error.report)
+        sys.exit(1)
+    if pid := os.fork():
+        supervisor.close()
+        os.waitpid(pid, 0)
+        os._exit(0)
+    privileges.die_with_parent()
+    with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
+        Launcher(supervisor).serve()
+    os._exit(0)
+
+
+class Launcher:
+    def __init__(self, supervisor: socket.socket) -> None:
+        self._supervisor = supervisor
+        self._receiver = channel.Receiver[messages.Request](messages.Request)
+        self._pids: dict[int, int] = {}
+        self._tokens: dict[int, int] = {}
+        self._announcements, self._announce = os.pipe()
+        os.set_blocking(self._announcements, False)
+
+    def serve(self) -> None:
+        child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # So that a collection in a child does not touch, and thereby copy, every page.
+        gc.freeze()
+        channel.send(self._supervisor, Ready())
+        while True:
+            ready, _, _ = select.select([self._supervisor.fileno(), child_exits], [], [])
+            if child_exits in ready:
+                os.read(child_exits, 4096)
+                self._reap()
+            if self._supervisor.fileno() in ready:
+                request, fds = self._receiver.receive(self._supervisor)
+                if isinstance(request, messages.Signal):
+                    self._signal(request)
+                else:
+                    self._start(request, fds)
+                channel.close_all(fds)
+
+    def _start(self, request: messages.Start, fds: list[int]) -> None:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            with socket.socket(fileno=os.dup(fds[0])) as report:
+                channel.send(report, Failed("start a process", error.errno or errno.EAGAIN, ""))
+            channel.send(self._supervisor, Exited(request.token, signal.SIGKILL))
+            return
+        if pid == 0:
+            child = Child(fds[0])
+            child.run(lambda: self._as_child(child, request, fds[1:]))
+        self._track(request.token, pid)
+
+    def _as_child(self, child: Child, request: messages.Start, fds: list[int]) -> None:
+        def announce(pid: int) -> None:
+            os.write(self._announce, _ANNOUNCEMENT.pack(request.token, pid))
+
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._supervisor.close()
+        match request:
+            case messages.Build():
+                build.build(child, request, fds[0])
+            case messages.Enter():
+                enter.run_command(child, request, fds, announce)
+            case messages.Terminate():
+                enter.terminate_all(child, request, fds[0], announce)
+            case messages.StartProxy():
+                helper.start_proxy(child, request, fds[0])
+
+    def _track(self, token: int, pid: int) -> None:
+        self._tokens.pop(self._pids.get(token, 0), None)
+        self._pids[token] = pid
+        self._tokens[pid] = token
+
+    def _adopt_announced(self) -> None:
+        """A child announces its own child before it exits, so before either can be reaped here."""
+        with contextlib.suppress(BlockingIOError):
+            while announced := os.read(self._announcements, _ANNOUNCEMENT.size):
+                self._track(*_ANNOUNCEMENT.unpack(announced))
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, used = reaped
+                self._adopt_announced()
+                if (token := self._tokens.pop(pid, None)) is not None:
+                    del self._pids[token]
+                    cpu = used.ru_utime + used.ru_stime
+                    channel.send(
+                        self._supervisor, Exited(token, status, cpu, used.ru_maxrss * 1024)
+                    )
+
+    def _signal(self, request: messages.Signal) -> None:
+        """The pid is still that process's own, because only the launcher can reap it."""
+        self._adopt_announced()
+        if pid := self._pids.get(request.token):
+            try:
+                os.killpg(pid, request.number)
+            except ProcessLookupError:  # It has not yet made its group.
+                os.kill(pid, request.number)

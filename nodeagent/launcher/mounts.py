@@ -1,0 +1,92 @@
+"""Lays out a sandbox's mount sources where bubblewrap, with no privileges, can reach them.
+
+It all happens in a mount namespace that ends with bubblewrap, so there is nothing to clean up.
+"""
+
+import errno
+import os
+import stat
+
+from nodeagent.launcher import idmap
+from nodeagent.launcher.steps import step
+from nodeagent.linux import syscalls
+from nodeagent.model.launcher_messages import (
+    STAGE,
+    STAGED_SCRATCH,
+    STEP_IDMAP,
+    STEP_PROC,
+    Source,
+    staged_source,
+)
+
+_SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
+
+
+def mount_proc() -> None:
+    """The host's /proc numbers processes differently from the launcher's PID namespace."""
+    with step(STEP_PROC):
+        syscalls.mount("proc", "/proc", _SAFE | syscalls.MS_NOEXEC)
+
+
+def detach(source: Source, uid: int | None) -> int:
+    """A copy of the source's mounts, in which `uid` stands in for the source's owner."""
+    with step("open", source.path):
+        # The supervisor checked this path with its links resolved. A link in it now was planted.
+        found = syscalls.openat2(source.path, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS)
+        owner = os.fstat(found)
+        if not (stat.S_ISDIR(owner.st_mode) or stat.S_ISREG(owner.st_mode)):
+            raise OSError(errno.ENOTDIR, "")
+        tree = syscalls.open_tree(found)
+        attributes = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
+        if not source.writable:
+            attributes |= syscalls.MOUNT_ATTR_RDONLY
+        syscalls.mount_setattr(tree, attributes)
+    if uid is not None:
+        with step(STEP_IDMAP, source.path), idmap.swapping_namespace(owner, uid) as namespace:
+            _map_owner(tree, namespace, required=source.writable)
+    return tree
+
+
+def _map_owner(tree: int, namespace: int, *, required: bool) -> None:
+    """Not every filesystem can. One that is left unmapped shows only what anyone may read."""
+    for recursive in (True, False):
+        try:
+            syscalls.mount_setattr(tree, syscalls.MOUNT_ATTR_IDMAP, namespace, recursive=recursive)
+        except OSError:
+            if required and not recursive:
+                raise
+        else:
+            return
+
+
+def stage(trees: list[int]) -> None:
+    with step("stage the mounts at", STAGE):
+        syscalls.mount("tmpfs", STAGE, _SAFE, "size=64k,mode=755")
+        for index, tree in enumerate(trees):
+            target = staged_source(index)
+            if stat.S_ISDIR(os.fstat(tree).st_mode):
+                os.mkdir(target)
+            else:
+                os.mknod(target)
+            syscalls.move_mount(tree, target)
+
+
+def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> int:
+    """One filesystem behind all of the temporary directories, so that one size bounds them."""
+    with step("mount the temporary filesystem"):
+        os.mkdir(STAGED_SCRATCH)
+        # Empty files take no space but do take kernel memory.
+        inodes = max(1024, size // 4096)
+        syscalls.mount("tmpfs", STAGED_SCRATCH, _SAFE, f"size={size},nr_inodes={inodes},mode=755")
+        for name, mode in directories.items():
+            path = f"{STAGED_SCRATCH}/{name}"
+            os.mkdir(path)
+            os.chmod(path, mode)
+            if uid is not None:
+                os.chown(path, uid, uid)
+        return os.open(STAGED_SCRATCH, os.O_PATH)
+
+
+def hide(directory: str) -> None:
+    with step("hide", directory):
+        syscalls.mount("tmpfs", directory, _SAFE | syscalls.MS_RDONLY, "size=4k,mode=0")

@@ -1,0 +1,65 @@
+"""Making and joining namespaces."""
+
+import os
+
+from nodeagent.launcher.steps import step
+from nodeagent.linux import syscalls
+from nodeagent.model.launcher_messages import STEP_NAMESPACES
+
+_ALL_BUT_NETWORK = (
+    syscalls.CLONE_NEWUSER
+    | syscalls.CLONE_NEWNS
+    | syscalls.CLONE_NEWPID
+    | syscalls.CLONE_NEWIPC
+    | syscalls.CLONE_NEWUTS
+    | syscalls.CLONE_NEWCGROUP
+)
+
+
+def write_file(path: str, text: str) -> None:
+    """In one write, as the kernel's control files need."""
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, text.encode())
+    finally:
+        os.close(fd)
+
+
+def unshare_for_launcher() -> None:
+    """Makes the next child a PID 1.
+
+    An ordinary user first takes a user namespace, and from then on the launcher works as it does
+    for root, but for having one uid.
+    """
+    uid, gid = os.geteuid(), os.getegid()
+    with step(STEP_NAMESPACES):
+        if uid != 0:
+            syscalls.unshare(syscalls.CLONE_NEWUSER)
+            write_file("/proc/self/setgroups", "deny")
+            write_file("/proc/self/uid_map", f"{uid} {uid} 1")
+            write_file("/proc/self/gid_map", f"{gid} {gid} 1")
+        syscalls.unshare(syscalls.CLONE_NEWPID)
+
+
+def unshare_mounts() -> None:
+    with step(STEP_NAMESPACES):
+        syscalls.unshare(syscalls.CLONE_NEWNS)
+        # Nothing mounted here reaches the host, and what the host unmounts is not held here.
+        syscalls.mount("none", "/", syscalls.MS_REC | syscalls.MS_SLAVE)
+
+
+def unshare_network() -> None:
+    with step(STEP_NAMESPACES):
+        syscalls.unshare(syscalls.CLONE_NEWNET)
+
+
+def join_network(holder: int) -> None:
+    """Needs the launcher's privileges: the sandbox's user namespace does not own its network."""
+    with step("enter the sandbox"):
+        syscalls.setns(holder, syscalls.CLONE_NEWNET)
+
+
+def join_the_rest(holder: int) -> None:
+    """Open to the sandbox's host uid, which owns its user namespace. Grants every capability."""
+    with step("enter the sandbox"):
+        syscalls.setns(holder, _ALL_BUT_NETWORK)

@@ -1,0 +1,58 @@
+"""The state that a child would otherwise inherit from the launcher."""
+
+import fcntl
+import os
+import resource
+import signal
+from collections.abc import Sequence
+
+from nodeagent.launcher.namespaces import write_file
+from nodeagent.launcher.steps import step
+from nodeagent.linux import privileges
+from nodeagent.model.launcher_messages import STEP_UID
+
+_MAX_OPEN_FILES = 65536
+
+
+def reset_signals() -> None:
+    """Python ignores SIGPIPE and SIGXFSZ, a shell may have ignored more, and exec keeps that."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def limit_resources() -> None:
+    # Never RLIMIT_AS: real harnesses map terabytes.
+    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MAX_OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def raise_oom_score(least: int) -> None:
+    """A pod's supervisor is shielded from the OOM killer, and a sandbox must not be."""
+    path = "/proc/self/oom_score_adj"
+    with step("write", path), open(path, "rb", buffering=0) as file:
+        if int(file.read()) < least:
+            write_file(path, str(least))
+
+
+def join_cgroups(files: Sequence[str]) -> None:
+    for path in files:
+        with step("join the cgroup through", path):
+            write_file(path, "0")
+
+
+def become(uid: int | None) -> None:
+    if uid is not None:
+        with step(STEP_UID, uid):
+            privileges.become(uid)
+
+
+def arrange_descriptors(fds: Sequence[int], report: int) -> int:
+    """Makes `fds` 0, 1, 2 and so on, and closes all others but `report`, which it returns moved."""
+    *copies, report = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds)) for fd in [*fds, report])
+    for number, copy in enumerate(copies):
+        os.dup2(copy, number)
+    os.closerange(len(fds), report)
+    os.closerange(report + 1, 2**31 - 1)
+    return report

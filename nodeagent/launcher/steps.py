@@ -1,0 +1,20 @@
+"""Names each system call's purpose, so that a failure can say what was being done."""
+
+import contextlib
+from collections.abc import Iterator
+
+from nodeagent.model.launcher_messages import Failed
+
+
+class StepError(Exception):
+    def __init__(self, report: Failed) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+@contextlib.contextmanager
+def step(name: str, detail: object = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StepError(Failed(name, error.errno or 0, str(detail))) from error
