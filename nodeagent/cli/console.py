@@ -1,0 +1,120 @@
+"""Joins this process's streams, terminal and signals to a command in a sandbox."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from nodeagent.cli.context import say
+from nodeagent.model.errors import NodeagentError
+from nodeagent.model.hosts import join_port
+from nodeagent.model.status import Output, Stream, TerminalSize, Verdict
+
+_FORWARDED = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+_INTERRUPTS_TO_GIVE_UP = 3
+_CHUNK = 64 * 1024
+
+
+def write_output(output: Output) -> None:
+    fd, unwritten = 2 if output.stream is Stream.STDERR else 1, memoryview(output.data)
+    while unwritten:
+        try:
+            unwritten = unwritten[os.write(fd, unwritten) :]
+        except BlockingIOError:  # Another program left the terminal non-blocking.
+            select.select([], [fd], [])
+        except BrokenPipeError:
+            sys.exit(128 + signal.SIGPIPE)
+
+
+def _terminal_size() -> TerminalSize:
+    for fd in (1, 0, 2):
+        with contextlib.suppress(OSError):
+            columns, rows = os.get_terminal_size(fd)
+            return TerminalSize(rows, columns)
+    return TerminalSize()
+
+
+class Console:
+    def __init__(self, *, interactive: bool, terminal: bool) -> None:
+        self._interactive = interactive
+        self.size = _terminal_size() if terminal else None
+        self.env = {"TERM": os.environ["TERM"]} if terminal and "TERM" in os.environ else {}
+        self._is_raw = False
+        self._interrupts = 0
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+        self._is_raw = False
+
+    def input(self) -> Iterator[bytes | TerminalSize]:
+        """Runs in a thread of gRPC's, which reads no faster than the command does."""
+        watched = [*([0] if self._interactive else []), *([self._wake_read] if self.size else [])]
+        while watched:
+            if self._wake_read in select.select(watched, [], [])[0]:
+                os.read(self._wake_read, _CHUNK)
+                yield _terminal_size()
+                continue
+            try:
+                data = os.read(0, _CHUNK)
+            except BlockingIOError:
+                continue
+            except OSError:
+                return
+            if not data:
+                return
+            yield data
+
+    def attach(self, send_signal: Callable[[int], None]) -> None:
+        """Once the command has started."""
+
+        def send_quietly(number: int) -> None:
+            with contextlib.suppress(NodeagentError, ValueError):  # It has just ended.
+                send_signal(number)
+
+        def forward(number: int, _: object) -> None:
+            self._interrupts += number == signal.SIGINT
+            if self._interrupts == _INTERRUPTS_TO_GIVE_UP:
+                raise KeyboardInterrupt
+            threading.Thread(target=send_quietly, args=[number], daemon=True).start()
+
+        for number in _FORWARDED:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                self._handle(number, forward)
+        if self.size:
+            self._handle(signal.SIGWINCH, lambda *_: os.write(self._wake_write, b"."))
+            os.write(self._wake_write, b".")  # It may have changed since the launch began.
+        if self.size and self._interactive and os.isatty(0):
+            self._undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSADRAIN)
+            self._is_raw = True
+
+    def show(self, event: Output | Verdict) -> None:
+        if isinstance(event, Output):
+            write_output(event)
+        elif not event.allowed:
+            destination = join_port(event.host, event.port) if event.host else "a connection"
+            self.say(f"denied {destination}: {event.reason}")
+
+    def say(self, text: str) -> None:
+        say(text, end="\r\n" if self._is_raw else "\n")
+
+    def _handle(self, number: int, handler: Callable[[int, object], object]) -> None:
+        self._undo.callback(signal.signal, number, signal.signal(number, handler))

@@ -1,0 +1,74 @@
+"""What all commands share: the way to a node, and the ways to speak."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from nodeagent.client.finding import find_node
+from nodeagent.model.errors import NodeagentError
+from nodeagent.model.status import SandboxInfo
+
+if TYPE_CHECKING:
+    from nodeagent.client.blocking import Client
+
+
+@dataclass
+class Options:
+    config: str | None = None
+    address: str | None = None
+    command: str | None = None
+
+    @contextlib.contextmanager
+    def connect(self, *, may_start: bool) -> Iterator["Client"]:
+        found = find_node(self.address, self.config, may_start=may_start)
+        # Loading gRPC takes as long as a private node needs to start, so they go side by side.
+        from nodeagent.client.blocking import Client
+
+        with Client(found) as node:
+            yield node
+
+
+pass_options = click.make_pass_decorator(Options, ensure=True)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def complete_id(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    options = Options(**{key: context.find_root().params[key] for key in ("config", "address")})
+    with contextlib.suppress(NodeagentError), options.connect(may_start=False) as node:
+        return [sandbox.id for sandbox in node.sandboxes() if sandbox.id.startswith(typed)]
+    return []
+
+
+id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=complete_id)
+
+
+def printable(text: str) -> str:
+    """Text that a sandbox may have chosen must not reach a terminal as control codes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(text: str, *, end: str = "\n") -> None:
+    """nodeagent's own words, which never mix with a command's standard output."""
+    sys.stderr.write(f"nodeagent: {printable(text)}{end}")
+    sys.stderr.flush()
+
+
+def plain(value: object) -> Any:
+    return msgspec.to_builtins(value, enc_hook=str)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(plain(value), indent=2))
+
+
+def sandbox_json(info: SandboxInfo) -> dict[str, Any]:
+    """With the outcome at the top, where `run --json` has it."""
+    fields: dict[str, Any] = plain(info)
+    outcome = fields.pop("outcome") or dict.fromkeys(("reason", "exit_code", "message"))
+    return {**fields, **outcome}

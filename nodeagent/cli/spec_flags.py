@@ -1,0 +1,114 @@
+"""The flags that make up a spec, on top of a spec file."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from nodeagent.model.decode import decode, load
+from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
+from nodeagent.model.spec import Spec
+
+_LIMITS = ("memory", "pids", "cpus", "disk")
+_SETTINGS = ("timeout", "idle_timeout", "tier", "profile", "image", "workspace", "socket_only")
+
+_OPTIONS = {
+    "file": ("-f", "SPEC", "A spec file, in YAML or JSON."),
+    "allow": ("", "HOST", "Allow egress to HOST, *.SUFFIX or HOST:PORT. Repeats."),
+    "env": ("-e", "K=V", "Set a variable. Repeats."),
+    "ro": ("", "PATH", "Show a path of the node, read-only. Repeats."),
+    "workspace": ("", "DIR", "Work in this directory of the node, not a temporary one."),
+    "memory": ("", "SIZE", "Cap memory and swap, like 512Mi."),
+    "pids": ("", "N", "Cap processes and threads."),
+    "cpus": ("", "N", "Cap CPU time, in cores."),
+    "disk": ("", "SIZE", "Cap the temporary filesystems."),
+    "timeout": ("", "TIME", "Stop after this long, like 90s or 30m."),
+    "idle_timeout": ("", "TIME", "Stop after doing nothing for this long."),
+    "socket_only": ("", "", "Reach the proxy through its Unix socket alone."),
+    "tier": ("", "NAME", "standard, or trusted."),
+    "profile": ("", "NAME", "default, or nested for programs that start bubblewrap."),
+    "image": ("", "NAME", "Not supported yet."),
+    "agent": ("", "NAME", "Not supported yet."),
+    "session": ("", "NAME", "Not supported yet."),
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def split_setting(setting: str) -> tuple[str, str]:
+    name, equals, value = setting.partition("=")
+    if not equals:
+        raise InvalidInputError(f"{quoted(setting)} has no value; write K=V", source="-e")
+    return name, value
+
+
+class SpecFlags:
+    """Lists add to the file's, and everything else overrides it."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self._file: str | None = given["file"]
+        self._flag_of = {name: _flag(name) for name in ("agent", "session")}
+        self.identity: dict[str, Any] = {name: given[name] or "" for name in ("agent", "session")}
+        spec = Spec() if self._file is None else load(Spec, self._file)
+        for name in _LIMITS:
+            if given[name] is not None:
+                limits = self._read(name, f"limits.{name}", {"limits": {name: given[name]}}).limits
+                spec = replace(spec, limits=replace(spec.limits, **{name: getattr(limits, name)}))
+        for name in _SETTINGS:
+            if given[name] not in (None, False):
+                value = getattr(self._read(name, name, {name: given[name]}), name)
+                spec = replace(spec, **{name: value})
+        for name, field, key in (("allow", "egress", "allow"), ("ro", "mounts", "path")):
+            for value in given[name]:
+                before = getattr(spec, field) or ()
+                added = self._read(name, f"{field}[{len(before)}]", {field: [{key: value}]})
+                spec = replace(spec, **{field: before + getattr(added, field)})
+        added = self._read("env", "env", {"env": dict(map(split_setting, given["env"]))})
+        self.spec = replace(spec, env=spec.env | added.env)
+
+    def _read(self, name: str, field: str, fragment: dict[str, object]) -> Spec:
+        self._flag_of[field] = _flag(name)
+        try:
+            return decode(Spec, fragment, base=os.getcwd())
+        except NodeagentError as error:
+            error.source, error.field = _flag(name), ""
+            raise
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names the flag or the file behind a field that the node refused."""
+        try:
+            yield
+        except NodeagentError as error:
+            top = error.field.partition(".")[0]
+            if flag := self._flag_of.get(error.field) or self._flag_of.get(top):
+                error.source = error.source or flag
+            elif self._file and top.partition("[")[0] in Spec.__struct_fields__:
+                error.source = error.source or self._file
+            raise
+
+
+def spec_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags, and passes them to the command as `flags`."""
+
+    @functools.wraps(command)
+    def with_flags(*arguments: Any, **options: Any) -> Any:
+        flags = SpecFlags({name: options.pop(name) for name in _OPTIONS})
+        with flags.blamed():
+            return command(*arguments, flags=flags, **options)
+
+    decorated: Callable[..., Any] = with_flags
+    for name, (short, metavar, text) in reversed(_OPTIONS.items()):
+        kind: dict[str, Any] = {"multiple": text.endswith("Repeats."), "metavar": metavar}
+        if metavar in ("SPEC", "PATH", "DIR"):
+            kind["type"] = click.Path(readable=False)
+        names = [*filter(None, [short]), _flag(name)]
+        option = click.option(*names, help=text, **(kind if metavar else {"is_flag": True}))
+        decorated = option(decorated)
+    return decorated

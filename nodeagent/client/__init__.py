@@ -1,0 +1,1 @@
+"""The Python client. `Client` and `AsyncClient` are thin, and share all that does no I/O."""

@@ -1,0 +1,327 @@
+"""The client for asyncio. Each method is that of `blocking`, which describes it."""
+
+import asyncio
+import contextlib
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from typing import Any, Self
+
+import grpc
+
+from nodeagent.client import calls, transfer
+from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
+from nodeagent.client.finding import FoundNode, Path, find_node
+from nodeagent.model.errors import NotFoundError, UnavailableError
+from nodeagent.model.plan import Plan
+from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
+from nodeagent.model.wire import from_message
+from nodeagent.v1 import node_pb2, node_pb2_grpc, policy_pb2, policy_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.v1 import sandbox_pb2 as pb
+
+Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
+
+
+class AsyncClient:
+    """A connection to a node, made at its first use and tied to that event loop."""
+
+    def __init__(self, address: str | None = None, *, config: Path | None = None) -> None:
+        self._address = address
+        self._config = config
+        self._connecting = asyncio.Lock()
+        self._node: FoundNode | None = None
+        self._channel: grpc.aio.Channel | None = None
+        self._sandboxes: Any = None
+
+    async def __aenter__(self) -> Self:
+        await self._stub()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+        if self._node:
+            await asyncio.to_thread(self._node.close)
+
+    async def run(
+        self,
+        command: Sequence[str],
+        spec: SpecLike = None,
+        *,
+        stdin: Input = b"",
+        agent: str = "",
+        session: str = "",
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        events = self.stream(command, spec, stdin=stdin, agent=agent, session=session)
+        return await _collect(events, calls.Collector(max_output))
+
+    def stream(
+        self,
+        command: Sequence[str],
+        spec: SpecLike = None,
+        *,
+        stdin: Input = b"",
+        terminal: TerminalSize | None = None,
+        agent: str = "",
+        session: str = "",
+    ) -> AsyncGenerator[StreamEvent]:
+        start = calls.workload(
+            pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
+        )
+        requests = _with_input(pb.RunStreamRequest(start=start), stdin)
+        return self._events(lambda stub: stub.RunStream(requests))
+
+    def launch(
+        self,
+        command: Sequence[str] = (),
+        spec: SpecLike = None,
+        *,
+        terminal: TerminalSize | None = None,
+        agent: str = "",
+        session: str = "",
+        request_id: str = "",
+    ) -> "Launching":
+        """Await it, or use it in `async with`."""
+        request = calls.workload(
+            pb.LaunchRequest,
+            command,
+            spec,
+            terminal=terminal,
+            agent=agent,
+            session=session,
+            request_id=request_id,
+        )
+
+        async def launch() -> AsyncSandbox:
+            return self.sandbox((await self._call(lambda stub: stub.Launch(request))).sandbox.id)
+
+        return Launching(launch())
+
+    def sandbox(self, sandbox_id: str) -> "AsyncSandbox":
+        return AsyncSandbox(self, sandbox_id)
+
+    async def sandboxes(self, *, all: bool = False) -> list[SandboxInfo]:
+        found: list[SandboxInfo] = []
+        request = pb.ListRequest(all=all)
+        while True:
+            page = await self._call(lambda stub: stub.List(request))
+            found += (from_message(SandboxInfo, sandbox) for sandbox in page.sandboxes)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    async def watch(self, sandbox_id: str = "") -> AsyncGenerator[Event]:
+        async with self._streaming(lambda stub: stub.Watch(pb.WatchRequest(id=sandbox_id))) as call:
+            async for response in call:
+                yield from_message(Event, response)
+
+    async def plan(
+        self,
+        command: Sequence[str] = (),
+        spec: SpecLike = None,
+        *,
+        agent: str = "",
+        session: str = "",
+    ) -> Plan:
+        request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
+        return from_message(Plan, (await self._call(lambda stub: stub.Plan(request))).plan)
+
+    async def check(
+        self,
+        url: str,
+        spec: SpecLike = None,
+        *,
+        method: str = "",
+        resolves_to: Sequence[str] = (),
+        agent: str = "",
+        session: str = "",
+    ) -> list[Verdict]:
+        request = calls.workload(
+            policy_pb2.CheckRequest,
+            None,
+            spec,
+            url=url,
+            method=method,
+            resolves_to=resolves_to,
+            agent=agent,
+            session=session,
+        )
+        service: Any = policy_pb2_grpc.PolicyServiceStub
+        response = await self._call(lambda _: service(self._channel).Check(request))
+        return [from_message(Verdict, verdict) for verdict in response.verdicts]
+
+    async def describe(self) -> NodeInfo:
+        service: Any = node_pb2_grpc.NodeServiceStub
+        request = node_pb2.DescribeRequest()
+        response = await self._call(lambda _: service(self._channel).Describe(request))
+        return from_message(NodeInfo, response.node)
+
+    async def _stub(self) -> Any:
+        async with self._connecting:
+            if self._sandboxes is None:
+                self._node = node = await asyncio.to_thread(
+                    find_node, self._address, self._config, may_start=True
+                )
+                await asyncio.to_thread(node.wait_until_ready)
+                self._channel = grpc.aio.insecure_channel(
+                    node.address.target, calls.CHANNEL_OPTIONS
+                )
+                self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
+        return self._sandboxes
+
+    async def _call(self, begin: Callable[[Any], Any]) -> Any:
+        async with self._streaming(begin) as call:
+            return await call
+
+    @contextlib.asynccontextmanager
+    async def _streaming(self, begin: Callable[[Any], Any]) -> AsyncIterator[Any]:
+        call = begin(await self._stub())
+        try:
+            with calls.translated_errors():
+                yield call
+        finally:
+            call.cancel()
+
+    async def _events(
+        self, begin: Callable[[Any], Any], *, must_end: bool = True
+    ) -> AsyncGenerator[StreamEvent]:
+        response = None
+        async with self._streaming(begin) as call:
+            async for response in call:
+                if event := calls.event_of(response):
+                    yield event
+        if must_end:
+            calls.require_end(response)
+
+
+class Launching:
+    def __init__(self, launch: Awaitable["AsyncSandbox"]) -> None:
+        self._launch = launch
+
+    def __await__(self) -> Generator[Any, None, "AsyncSandbox"]:
+        return self._launch.__await__()
+
+    async def __aenter__(self) -> "AsyncSandbox":
+        self._sandbox = await self
+        return self._sandbox
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sandbox.__aexit__()
+
+
+class AsyncSandbox:
+    def __init__(self, client: AsyncClient, sandbox_id: str) -> None:
+        self._client = client
+        self.id = sandbox_id
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with contextlib.suppress(NotFoundError, UnavailableError):
+            await self.stop()
+
+    async def info(self) -> SandboxInfo:
+        return await self._info_from(lambda stub: stub.Get(pb.GetRequest(id=self.id)))
+
+    async def wait(self) -> SandboxInfo:
+        return await self._info_from(lambda stub: stub.Wait(pb.WaitRequest(id=self.id)))
+
+    async def stop(self, grace: float | None = None) -> SandboxInfo:
+        request = pb.StopRequest(id=self.id, grace_seconds=grace)
+        return await self._info_from(lambda stub: stub.Stop(request))
+
+    async def signal(self, number: int, exec_id: str = "") -> None:
+        request = pb.SignalRequest(id=self.id, signal=number, exec_id=exec_id)
+        await self._client._call(lambda stub: stub.Signal(request))
+
+    async def exec(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        events = self.stream(command, stdin=stdin, env=env, cwd=cwd, timeout=timeout)
+        return await _collect(events, calls.Collector(max_output, self.id))
+
+    def stream(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        terminal: TerminalSize | None = None,
+    ) -> AsyncGenerator[StreamEvent]:
+        start = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
+        return self._client._events(lambda stub: stub.Exec(_with_input(start, stdin)))
+
+    def attach(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[StreamEvent]:
+        request = pb.AttachRequest(id=self.id, offset=offset, follow=follow)
+        return self._client._events(lambda stub: stub.Attach(request), must_end=follow)
+
+    async def upload(self, source: Path, destination: str) -> None:
+        outgoing = await asyncio.to_thread(transfer.Outgoing.of_path, self.id, source, destination)
+        await self._upload(outgoing)
+
+    async def write_file(self, path: str, data: bytes, mode: int = 0o644) -> None:
+        await self._upload(transfer.Outgoing.of_bytes(self.id, path, data, mode))
+
+    async def download(self, source: str, destination: Path) -> None:
+        with contextlib.closing(transfer.Incoming(source, destination)) as incoming:
+            await self._download(source, incoming.add)
+            await asyncio.to_thread(incoming.save)
+
+    async def read_file(self, path: str, max_size: int = MAX_OUTPUT) -> bytes:
+        content = bytearray()
+        await self._download(path, lambda r: transfer.append_file_content(content, r, max_size))
+        return bytes(content)
+
+    async def _info_from(self, begin: Callable[[Any], Any]) -> SandboxInfo:
+        return from_message(SandboxInfo, (await self._client._call(begin)).sandbox)
+
+    async def _upload(self, outgoing: transfer.Outgoing) -> None:
+        with contextlib.closing(outgoing):
+            await self._client._call(lambda stub: stub.Upload(outgoing.requests()))
+
+    async def _download(self, path: str, take: Callable[[pb.DownloadResponse], None]) -> None:
+        request = pb.DownloadRequest(id=self.id, path=path)
+        async with self._client._streaming(lambda stub: stub.Download(request)) as call:
+            async for response in call:
+                take(response)
+
+
+async def _with_input(start: Any, stdin: Input) -> AsyncIterator[Any]:
+    yield start
+    if isinstance(stdin, AsyncIterable):
+        async for item in stdin:
+            for request in calls.input_requests(type(start), item):
+                yield request
+    else:
+        for item in calls.input_items(stdin):
+            for request in calls.input_requests(type(start), item):
+                yield request
+
+
+async def _collect(events: AsyncGenerator[StreamEvent], collector: calls.Collector) -> Result:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            collector.add(event)
+    return collector.result()

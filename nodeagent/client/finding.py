@@ -1,0 +1,104 @@
+"""Finds a node, or starts a private one. It loads no gRPC, so a node can start while that does."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from nodeagent.model import locations
+from nodeagent.model.config import ApiAddress, load_config
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import UnavailableError, error_class
+
+Path = str | os.PathLike[str]
+
+_SHUTDOWN_SECONDS = 60
+
+
+class PrivateNode:
+    """`nodeagent serve` as a child, which ends when this process closes its input or dies."""
+
+    def __init__(self, config: Path | None) -> None:
+        path = f"unix:{locations.claim_runtime_dir()}/private-{secrets.token_hex(4)}.sock"
+        self.address = decode(ApiAddress, path)
+        # -P: the working directory may be a workspace, and must not be searched for modules.
+        command = [sys.executable, "-P", "-m", "nodeagent", "--address", self.address]
+        if config:
+            command += ["--config", os.fspath(config)]
+        self._process = subprocess.Popen(
+            [*command, "serve", "--private"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the sandbox's command.
+        )
+
+    def wait_until_ready(self) -> None:
+        assert self._process.stdout
+        greeting = self._process.stdout.readline()
+        if not greeting:
+            raise UnavailableError("the private node ended as it started")
+        if failure := json.loads(greeting):
+            raise error_class(failure.pop("reason"))(**failure)
+
+    def close(self) -> None:
+        """Returns once its sandboxes are stopped and cleaned up."""
+        try:
+            self._process.communicate(timeout=_SHUTDOWN_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+@dataclass
+class FoundNode:
+    address: ApiAddress
+    private: PrivateNode | None = None
+
+    def wait_until_ready(self) -> None:
+        try:
+            if self.private:
+                self.private.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self.private:
+            self.private.close()
+            self.private = None
+
+
+def find_node(address: str | None, config: Path | None, *, may_start: bool) -> FoundNode:
+    """The given address; else the configured or default socket; else a private node."""
+    if address := address or os.environ.get("NODEAGENT_ADDRESS"):
+        given = decode(ApiAddress, address, field="address", base=os.getcwd())
+        if problem := _why_silent(given):
+            raise UnavailableError(f"no node answers at {given}: {problem}")
+        return FoundNode(given)
+    config = config or os.environ.get("NODEAGENT_CONFIG")
+    candidates = load_config(config).listen or (locations.default_address(),)
+    for candidate in candidates:
+        if not _why_silent(candidate):
+            return FoundNode(candidate)
+    if not may_start:
+        raise UnavailableError(
+            f"no node answers at {candidates[0]}, and this needs one that stays; "
+            "start it with `nodeagent serve`, or give --address"
+        )
+    private = PrivateNode(config)
+    return FoundNode(private.address, private)
+
+
+def _why_silent(address: ApiAddress) -> str | None:
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(5)
+            with contextlib.suppress(BlockingIOError):  # Busy, but there.
+                probe.connect(address.path)
+    except OSError as error:
+        return error.strerror or "timed out"
+    return None

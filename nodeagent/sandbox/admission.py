@@ -1,0 +1,33 @@
+"""Whether the node has room for one more sandbox."""
+
+from nodeagent.model.errors import NodeFullError
+from nodeagent.model.status import Capacity, Caps
+from nodeagent.model.units import Size, rounded_size
+
+
+class Admission:
+    def __init__(self, max_sandboxes: int, max_memory_bytes: int) -> None:
+        self._max_sandboxes = int(max_sandboxes)
+        self._max_memory = max_memory_bytes
+        self._sandboxes = 0
+        self._memory = 0
+
+    def admit(self, caps: Caps) -> None:
+        if self._sandboxes >= self._max_sandboxes:
+            raise NodeFullError(
+                f"the node is full: it has its ceiling of {self._max_sandboxes} sandboxes"
+            )
+        if self._memory + caps.memory_bytes > self._max_memory:
+            raise NodeFullError(
+                f"the node is full: {rounded_size(self._max_memory - self._memory)} of memory is "
+                f"left to admit, not {Size(caps.memory_bytes)}; ask for less, or raise overcommit"
+            )
+        self._sandboxes += 1
+        self._memory += caps.memory_bytes
+
+    def release(self, caps: Caps) -> None:
+        self._sandboxes -= 1
+        self._memory -= caps.memory_bytes
+
+    def capacity(self) -> Capacity:
+        return Capacity(self._sandboxes, self._max_sandboxes, self._memory, self._max_memory)

@@ -1,0 +1,175 @@
+"""What a cgroup is in either version."""
+
+import abc
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+from nodeagent.model.errors import HostError
+from nodeagent.model.status import Caps
+
+CONTROLLER_OF = {"memory": "memory", "pids": "pids", "cpus": "cpu"}
+CPU_PERIOD = 100_000
+"""In microseconds."""
+INNER = "inner"
+"""The child that holds the processes of a sandbox which could write to its own cgroup."""
+
+Sample = dict[str, float]
+"""Fields of `Usage`."""
+
+
+class Cgroup(abc.ABC):
+    """Has a directory for each controller that it can use, and does nothing about the others."""
+
+    version: ClassVar[int]
+    join_file: ClassVar[str]
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        self.paths = paths
+
+    @property
+    def directories(self) -> list[str]:
+        return sorted(set(self.paths.values()))
+
+    def child(self, name: str) -> Self:
+        return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
+
+    def join_files(self) -> tuple[str, ...]:
+        """A process joins by writing 0 to each."""
+        return tuple(f"{directory}/{self.join_file}" for directory in self.directories)
+
+    def create(self) -> None:
+        for directory in self.directories:
+            with _explained(f"create the cgroup {directory}"):
+                os.mkdir(directory)
+
+    def remove(self, patience: float = 10) -> None:
+        """With all beneath it. A process that has just died may take a moment to leave."""
+        deadline = time.monotonic() + patience
+        for directory in self.directories:
+            while not _remove_tree(directory):
+                if time.monotonic() > deadline:
+                    raise HostError(f"the cgroup {directory} still holds a process")
+                time.sleep(0.005)
+
+    def apply(self, caps: Caps) -> None:
+        if "memory" in self.paths:
+            self.cap_memory(caps.memory_bytes)
+        if "pids" in self.paths:
+            self.write("pids", "pids.max", caps.pids)
+        if "cpu" in self.paths:
+            self.cap_cpu(round(caps.cpus * CPU_PERIOD))
+
+    def read(self, controller: str, name: str) -> str | None:
+        """None if this cgroup or this kernel has no such file."""
+        if controller not in self.paths:
+            return None
+        return read_file(f"{self.paths[controller]}/{name}")
+
+    def read_key(self, controller: str, name: str, key: str) -> int | None:
+        lines = (self.read(controller, name) or "").splitlines()
+        return next((int(line.split()[1]) for line in lines if line.startswith(f"{key} ")), None)
+
+    def read_upward(self, controller: str, name: str) -> Iterator[str]:
+        """The file of this cgroup and of each above it, as far as they can be seen."""
+        directory = self.paths.get(controller)
+        while directory and (text := read_file(f"{directory}/{name}")) is not None:
+            yield text
+            directory = os.path.dirname(directory)
+
+    def has(self, controller: str, name: str) -> bool:
+        return os.path.exists(f"{self.paths[controller]}/{name}")
+
+    def write(self, controller: str, name: str, value: object) -> None:
+        path = f"{self.paths[controller]}/{name}"
+        with _explained(f"write {value} to {path}"):
+            write_file(path, value)
+
+    def sample(self) -> Sample:
+        counters = self.counters() | {"tasks": self.read("pids", "pids.current")}
+        return {name: float(value) for name, value in counters.items() if value is not None}
+
+    @abc.abstractmethod
+    def prepare_for_children(self) -> None: ...
+
+    @abc.abstractmethod
+    def can_cap_swap(self) -> bool: ...
+
+    @abc.abstractmethod
+    def cap_memory(self, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def cap_cpu(self, quota: int) -> None: ...
+
+    @abc.abstractmethod
+    def counters(self) -> dict[str, str | float | None]: ...
+
+    @abc.abstractmethod
+    def oom_kills(self) -> int: ...
+
+    @abc.abstractmethod
+    def inherited_memory(self) -> list[int]:
+        """The caps of this cgroup and those above it, in bytes."""
+
+    @abc.abstractmethod
+    def inherited_cpus(self) -> list[float]: ...
+
+
+def read_file(path: str) -> str | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode().strip()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV):  # ENODEV: removed while it was open.
+            return None
+        raise
+
+
+def write_file(path: str, value: object) -> None:
+    with open(path, "r+b", buffering=0) as file:
+        file.write(str(value).encode())
+
+
+def _remove_tree(directory: str) -> bool:
+    """False if a process is in the way."""
+    with contextlib.suppress(OSError):
+        os.rmdir(directory)
+        return True
+    try:
+        # A nested sandbox may have made a tree too deep for recursion or for one path.
+        _remove_beneath(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+        os.rmdir(directory)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
+def _remove_beneath(current: int) -> None:
+    descent: list[str] = []
+    try:
+        while True:
+            with os.scandir(current) as entries:
+                child = next((entry.name for entry in entries if entry.is_dir()), None)
+            if child is None and not descent:
+                return
+            if child:
+                os.chmod(child, 0o700, dir_fd=current)
+            previous, current = current, os.open(child or "..", os.O_RDONLY, dir_fd=current)
+            os.close(previous)
+            if child:
+                descent.append(child)
+            else:
+                os.rmdir(descent.pop(), dir_fd=current)
+    finally:
+        os.close(current)
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(f"cannot {action}: {error.strerror}") from None

@@ -1,0 +1,185 @@
+"""One command in a sandbox, and its streams."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import termios
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from nodeagent.linux import aio
+from nodeagent.model import launcher_messages as messages
+from nodeagent.model.plan import WORKSPACE
+from nodeagent.model.status import Stream, TerminalSize
+from nodeagent.sandbox.launcher_link import LauncherLink, Process
+
+_CHUNK = 64 * 1024
+_TERMINAL_BUFFER = 256 * 1024
+_END_OF_FILE_KEY = b"\x04"
+
+Input = AsyncIterator[bytes | TerminalSize]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    argv: tuple[str, ...]
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str = WORKSPACE
+    terminal: TerminalSize | None = None
+
+
+class Sink(Protocol):
+    """Takes output. `write` never waits, so that nothing that has been read can be lost."""
+
+    async def room(self) -> None: ...
+
+    def write(self, stream: Stream, data: bytes) -> None: ...
+
+
+class Command:
+    def __init__(
+        self, launcher: LauncherLink, process: Process, stdin: int, outputs: dict[Stream, int]
+    ) -> None:
+        self._launcher = launcher
+        self._process = process
+        self._stdin: int | None = stdin
+        self._outputs = outputs
+        self._is_terminal = Stream.STDERR not in outputs
+        self.bytes_in = 0
+        for fd in (stdin, *outputs.values()):
+            os.set_blocking(fd, False)
+
+    @classmethod
+    async def start(
+        cls,
+        launcher: LauncherLink,
+        holder: int,
+        confinement: messages.Confinement,
+        invocation: Invocation,
+    ) -> "Command":
+        size = invocation.terminal
+        request = functools.partial(
+            messages.Enter,
+            confinement=confinement,
+            argv=invocation.argv,
+            env=({"TERM": "xterm"} if size else {}) | invocation.env,
+            cwd=invocation.cwd,
+            terminal=(size.rows, size.columns) if size else None,
+        )
+        if size:
+            process = await launcher.start(request, [holder])
+            if not process.handed_over:  # It was killed before it had a terminal.
+                master, slave = os.openpty()
+                os.close(slave)
+                process.handed_over.append(master)
+            master = process.handed_over[0]
+            return cls(launcher, process, os.dup(master), {Stream.STDOUT: master})
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            ends = []
+            for ours_is_first in (False, True, True):
+                our_end, their_end = os.pipe()[:: 1 if ours_is_first else -1]
+                ours.callback(os.close, our_end)
+                theirs.callback(os.close, their_end)
+                ends.append((our_end, their_end))
+            process = await launcher.start(request, [holder, *(end for _, end in ends)])
+            ours.pop_all()
+        stdin, stdout, stderr = (end for end, _ in ends)
+        return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
+
+    @property
+    def running(self) -> bool:
+        return not self._process.exited.done()
+
+    def signal(self, number: int) -> None:
+        self._launcher.signal(self._process, number)
+
+    async def run(self, source: Input | None, sinks: Sequence[Sink]) -> messages.Exited | None:
+        """Carries the streams until the command has exited and all that it wrote is in the sinks.
+
+        It does not wait for the end of the output, which a background process may hold open.
+        """
+        tasks = [asyncio.create_task(self._relay(stream, sinks)) for stream in self._outputs]
+        tasks.append(asyncio.create_task(self._feed(source)))
+        exited = await self._process.wait()
+        await aio.cancel(*tasks)
+        self._close_input()
+        for stream, fd in self._outputs.items():
+            if self._drain(stream, sinks):
+                os.close(fd)
+            else:
+                aio.spawn(_discard(fd))
+        return exited
+
+    async def _relay(self, stream: Stream, sinks: Sequence[Sink]) -> None:
+        while True:
+            for sink in sinks:
+                await sink.room()
+            await aio.readable(self._outputs[stream])
+            if self._pass_on(stream, sinks) == b"":
+                return
+
+    def _drain(self, stream: Stream, sinks: Sequence[Sink]) -> bool:
+        """Passes on no more than can have been waiting. Whether that was the end."""
+        fd = self._outputs[stream]
+        left = _TERMINAL_BUFFER if self._is_terminal else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+        while (data := self._pass_on(stream, sinks)) and left > 0:
+            left -= len(data)
+        return data == b""
+
+    def _pass_on(self, stream: Stream, sinks: Sequence[Sink]) -> bytes | None:
+        if data := _read(self._outputs[stream]):
+            for sink in sinks:
+                sink.write(stream, data)
+        return data
+
+    async def _feed(self, source: Input | None) -> None:
+        """If the source fails, the input stays open: a cut must not look like an end."""
+        with contextlib.suppress(OSError):  # The command has closed its end.
+            if source is not None:
+                async for item in source:
+                    if isinstance(item, bytes):
+                        await self._write(item)
+                    elif self._is_terminal and self._stdin is not None:
+                        termios.tcsetwinsize(self._stdin, (item.rows, item.columns))
+                if self._is_terminal:
+                    # The first ends a line that has no newline, and the second ends the input.
+                    await self._write(2 * _END_OF_FILE_KEY)
+        if not self._is_terminal:
+            self._close_input()
+
+    async def _write(self, data: bytes) -> None:
+        self.bytes_in += len(data)
+        unwritten = memoryview(data)
+        while unwritten and self._stdin is not None:
+            try:
+                unwritten = unwritten[os.write(self._stdin, unwritten) :]
+            except BlockingIOError:
+                await aio.writable(self._stdin)
+
+    def _close_input(self) -> None:
+        if self._stdin is not None:
+            os.close(self._stdin)
+            self._stdin = None
+
+
+def _read(fd: int) -> bytes | None:
+    """Empty at the end, and None if there is nothing yet."""
+    try:
+        return os.read(fd, _CHUNK)
+    except BlockingIOError:
+        return None
+    except OSError as error:
+        if error.errno == errno.EIO:  # A terminal's way to end.
+            return b""
+        raise
+
+
+async def _discard(fd: int) -> None:
+    """Closing it would kill a background process with SIGPIPE at its next write."""
+    while _read(fd) != b"":
+        await aio.readable(fd)
+    os.close(fd)

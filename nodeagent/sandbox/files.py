@@ -1,0 +1,134 @@
+"""Copies files in and out by running small scripts inside the sandbox, as its user.
+
+So no privileged process ever follows a path that the sandbox could have written.
+"""
+
+import asyncio
+import contextlib
+import re
+import signal
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+
+from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
+from nodeagent.model.plan import SYSTEM_PATH
+from nodeagent.model.status import Output, Stream
+from nodeagent.sandbox.command import Invocation
+from nodeagent.sandbox.feed import Feed
+from nodeagent.sandbox.sandbox import Execution, Sandbox
+
+_MISSING = 44
+_MAX_ERROR = 400
+_ENV = {"PATH": SYSTEM_PATH, "LC_ALL": "C", "TAR_OPTIONS": ""}
+
+_PLACE = """
+set -e
+path=$1
+case $path in */) mkdir -p -- "$path" ;; esac
+if [ -n "$2" ] && [ -d "$path" ]; then path=$path/$2; fi
+"""
+_PUT_DIRECTORY = """
+mkdir -p -- "$path"
+exec tar -x -f - -C "$path" --no-same-owner --no-overwrite-dir
+"""
+_PUT_FILE = """
+directory=$(dirname -- "$path")
+mkdir -p -- "$directory"
+trap 'exit 1' TERM
+trap 'rm -f -- "$partial"' EXIT
+partial=$directory/.upload.$$
+(set -C; cat >"$partial")
+chmod "$3" -- "$partial"
+mv -fT -- "$partial" "$path"
+"""
+_GET = f"""
+if [ -d "$1" ]; then
+    stat -L -c 'd %a' -- "$1" && exec tar -c -f - --hard-dereference -C "$1" .
+elif [ -f "$1" ]; then
+    stat -L -c 'f %a' -- "$1" && exec cat -- "$1"
+elif [ -e "$1" ]; then
+    echo 'it is neither a file nor a directory' >&2
+else
+    exit {_MISSING}
+fi
+exit 1
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    path: str
+    name: str = ""
+    directory: bool = False
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Piece:
+    data: bytes
+    directory: bool
+    mode: int
+
+
+async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes]) -> None:
+    """If `data` raises, the script is ended before it can take the cut for the end."""
+    cut: list[NodeagentError] = []
+
+    async def guarded() -> AsyncIterator[bytes]:
+        try:
+            async for chunk in data:
+                yield chunk
+        except NodeagentError as error:
+            cut.append(error)
+            execution.abandon(signal.SIGTERM)
+            raise
+
+    script = _PLACE + (_PUT_DIRECTORY if target.directory else _PUT_FILE)
+    invocation = _script(script, target.path, target.name, f"{target.mode:o}")
+    execution = await sandbox.exec(invocation, guarded(), Feed())
+    try:
+        async for _ in _output(execution, f"cannot write {quoted(target.path)}"):
+            pass
+    finally:
+        if cut:
+            raise cut[0]
+
+
+async def download(sandbox: Sandbox, path: str) -> AsyncGenerator[Piece]:
+    execution = await sandbox.exec(_script(_GET, path), None, Feed())
+    first_line: bytes | None = b""
+    async with contextlib.aclosing(_output(execution, f"cannot read {quoted(path)}")) as output:
+        async for chunk in output:
+            data = chunk
+            if first_line is not None:
+                first_line, newline, data = (first_line + chunk).partition(b"\n")
+                if not newline and len(first_line) < len(b"d 7777"):
+                    continue
+                if not (header := re.fullmatch(rb"([df]) ([0-7]{1,4})", first_line)):
+                    raise SandboxStateError(f"cannot read {quoted(path)}: it was tampered with")
+                directory, mode, first_line = header[1] == b"d", int(header[2], 8) & 0o777, None
+            yield Piece(data, directory, mode)
+
+
+def _script(script: str, path: str, *arguments: str) -> Invocation:
+    anchored = path if path.startswith("/") else f"./{path}"
+    return Invocation(("/bin/sh", "-c", script, "sh", anchored, *arguments), _ENV)
+
+
+async def _output(execution: Execution, failure: str) -> AsyncGenerator[bytes]:
+    complaint = b""
+    try:
+        async for event in execution.feed:
+            if isinstance(event, Output) and event.stream is Stream.STDOUT:
+                yield event.data
+            elif isinstance(event, Output):
+                complaint = (complaint + event.data)[:_MAX_ERROR]
+    finally:
+        execution.abandon(signal.SIGTERM)
+    outcome = await asyncio.shield(execution.outcome)
+    if outcome.exit_code == _MISSING:
+        raise NotFoundError(f"{failure}: no such file or directory in the sandbox")
+    if outcome.exit_code or outcome.message:
+        words = complaint.decode(errors="replace").partition("\n")[0] or outcome.message
+        printable = "".join(char if char.isprintable() else "?" for char in words)
+        raise SandboxStateError(f"{failure}: {printable}")

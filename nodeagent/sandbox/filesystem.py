@@ -1,0 +1,111 @@
+"""The filesystem that a sandbox will see. Pure."""
+
+from nodeagent.linux.mountinfo import is_within, rebase
+from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
+from nodeagent.model.plan import (
+    HOME,
+    HOSTNAME,
+    PROXY_DIR,
+    UID,
+    USER,
+    WORKSPACE,
+    MountKind,
+    PlannedMount,
+)
+from nodeagent.model.spec import Spec
+from nodeagent.sandbox.host import Host, Survey
+from nodeagent.sandbox.profiles import ReadyProfile
+
+GENERATED_FILES = {
+    "/etc/passwd": (
+        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+        f"{USER}:x:{UID}:{UID}:{USER}:{HOME}:/bin/bash\n"
+        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+    ),
+    "/etc/group": f"root:x:0:\n{USER}:x:{UID}:\nnogroup:x:65534:\n",
+    "/etc/hostname": f"{HOSTNAME}\n",
+    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+}
+
+_OWN_PLACES = ("/proc", "/dev/shm", "/etc", "/tmp", "/var/tmp", HOME, WORKSPACE, PROXY_DIR)
+
+
+def plan_mounts(
+    spec: Spec, profile: ReadyProfile, host: Host, survey: Survey
+) -> tuple[PlannedMount, ...]:
+    workspace = PlannedMount(MountKind.TEMPORARY, WORKSPACE, writable=True)
+    if spec.workspace:
+        source = _source(spec.workspace, "workspace", host, survey, writable=True)
+        workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
+    return (
+        *profile.system,
+        PlannedMount(MountKind.PROC, "/proc"),
+        PlannedMount(MountKind.DEV, "/dev"),
+        PlannedMount(MountKind.PROXY, PROXY_DIR),
+        *(
+            PlannedMount(MountKind.TEMPORARY, at, writable=True)
+            for at in ("/dev/shm", "/tmp", "/var/tmp", HOME)
+        ),
+        workspace,
+        *_read_only_mounts(spec, workspace, host, survey),
+    )
+
+
+def _read_only_mounts(
+    spec: Spec, workspace: PlannedMount, host: Host, survey: Survey
+) -> list[PlannedMount]:
+    planned: list[PlannedMount] = []
+    outermost_first = sorted(enumerate(spec.mounts or ()), key=lambda e: e[1].at or e[1].path)
+    for index, mount in outermost_first:
+        field, at = f"mounts[{index}]", str(mount.at or mount.path)
+        source = _source(mount.path, f"{field}.path", host, survey, writable=False)
+        if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at):
+            problem = f"{quoted(at)} is the sandbox's own; mount it elsewhere with `at`"
+            raise InvalidInputError(problem, field=field)
+        # A mount point inside a host directory is a path that a sandbox could have made a link.
+        hosts = (other for other in (workspace, *planned) if other.kind is MountKind.HOST)
+        outer = next((other for other in hosts if is_within(at, other.at)), None)
+        if outer is None:
+            planned.append(PlannedMount(MountKind.HOST, at, source))
+        elif outer.writable or rebase(at, outer.at, outer.source) != source:
+            problem = f"{quoted(at)} lies in the mount at {outer.at}; mount it elsewhere with `at`"
+            raise InvalidInputError(problem, field=field)
+    return planned
+
+
+def _covers_own_place(at: str) -> bool:
+    return any(is_within(place, at) for place in _OWN_PLACES)
+
+
+def _is_kernel_path(path: str) -> bool:
+    inside = any(is_within(path, place) for place in ("/proc", "/sys", "/dev"))
+    return inside and not path.startswith("/dev/shm/")
+
+
+def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool) -> str:
+    found = survey.paths[path]
+    # First, so that a caller learns nothing about the paths that it may not mount.
+    if host.mount_roots is not None and not any(
+        is_within(found.real, root) and (may_write or not writable)
+        for root, may_write in host.mount_roots.items()
+    ):
+        need = "with `writable: true` " if writable else ""
+        problem = f"{quoted(path)} is not under a root {need}in `mounts` of the node's config"
+        raise RefusedError(problem, field=field)
+    if found.problem or (writable and not found.is_directory):
+        problem = found.problem or "is not a directory"
+        raise InvalidInputError(f"{quoted(path)} {problem}", field=field)
+    if exposed := exposed_by(found.real, survey.protected):
+        problem = f"{quoted(path)} would expose {exposed}; mount a directory apart from it"
+        raise RefusedError(problem, field=field)
+    if _is_kernel_path(found.real):
+        raise RefusedError(f"{quoted(path)} is the kernel's, and is never mounted", field=field)
+    return found.real
+
+
+def exposed_by(source: str, protected: dict[str, str]) -> str | None:
+    for path, name in protected.items():
+        if is_within(path, source) or is_within(source, path):
+            return f"{name} ({path})"
+    return None

@@ -1,0 +1,66 @@
+"""What the planner needs to know about the machine. Only this file looks; the planner decides."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+
+from nodeagent.linux.mountinfo import other_views, read_mounts
+from nodeagent.model.spec import Spec
+from nodeagent.sandbox.profiles import ReadyProfile
+
+
+@dataclass(frozen=True)
+class Host:
+    """Learnt once, at start-up. Its paths have their links resolved."""
+
+    rootless: bool
+    memory_bytes: int
+    cpus: float
+    not_enforced: dict[str, str]
+    """For each cap that no cgroup can enforce: the cause and the remedy."""
+    profiles: dict[str, ReadyProfile]
+    mount_roots: dict[str, bool] | None
+    """What callers may mount, and whether writable. None for a private node, whose caller is its
+    owner."""
+    protected: dict[str, str]
+    """What no mount may expose, and its name in an error."""
+
+
+@dataclass(frozen=True)
+class FoundPath:
+    real: str
+    is_directory: bool = False
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The paths that one spec names, as they now are."""
+
+    paths: dict[str, FoundPath] = field(default_factory=dict)
+    protected: dict[str, str] = field(default_factory=dict)
+    """`Host.protected`, and every other place where a bind mount shows the same files."""
+
+
+def named_paths(spec: Spec) -> list[str]:
+    return [*(mount.path for mount in spec.mounts or ()), *filter(None, [spec.workspace])]
+
+
+def survey(paths: list[str], host: Host) -> Survey:
+    """May block, as a path may lie on a network filesystem."""
+    mounts = read_mounts()
+    protected = {
+        view: name for path, name in host.protected.items() for view in other_views(path, mounts)
+    }
+    return Survey({path: _find(path) for path in paths}, protected)
+
+
+def _find(path: str) -> FoundPath:
+    real = os.path.realpath(path)
+    try:
+        mode = os.stat(real).st_mode
+    except OSError as error:
+        return FoundPath(real, problem=f"cannot be mounted: {error.strerror}")
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        return FoundPath(real, problem="is neither a file nor a directory")
+    return FoundPath(real, stat.S_ISDIR(mode))

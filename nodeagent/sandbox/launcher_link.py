@@ -1,0 +1,119 @@
+"""The supervisor's end of the launcher."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nodeagent.linux import aio, channel
+from nodeagent.model.errors import UnavailableError
+from nodeagent.model.launcher_messages import Exited, Failed, Report, Signal, Start
+from nodeagent.sandbox.interpreter import python_command
+from nodeagent.sandbox.remedies import explain_failure
+
+LOST = "the node's launcher has ended"
+
+_REPORTS = channel.Receiver[Report](Report)
+
+
+class StartError(Exception):
+    def __init__(self, failed: Failed) -> None:
+        super().__init__(failed)
+        self.failed = failed
+
+
+@dataclass(frozen=True)
+class Process:
+    """One that the launcher started."""
+
+    token: int
+    exited: asyncio.Future[Exited | None]
+    """None if the launcher itself ended, and took the process with it."""
+    handed_over: list[int]
+
+    async def wait(self) -> Exited | None:
+        return await asyncio.shield(self.exited)
+
+
+class LauncherLink:
+    def __init__(self) -> None:
+        """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
+        ours, theirs = channel.socket_pair()
+        argv = python_command("nodeagent.launcher")
+        with theirs:
+            self._process = subprocess.Popen(
+                argv, stdin=theirs.fileno(), stdout=2, env={}, start_new_session=True
+            )
+        self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
+        self._tokens = itertools.count(1)
+        self._running: dict[int, asyncio.Future[Exited | None]] = {}
+        self.lost = asyncio.Event()
+
+    async def connect(self) -> None:
+        try:
+            greeting, _ = await self._channel.receive()
+        except EOFError:
+            raise UnavailableError(LOST) from None
+        if isinstance(greeting, Failed):
+            raise explain_failure(greeting)
+        aio.spawn(self._collect_exits())
+
+    async def close(self) -> None:
+        """Returns once every process of the node is dead."""
+        self._channel.hang_up()
+        await asyncio.to_thread(self._process.wait)
+
+    async def start(self, request: Callable[[int], Start], fds: Sequence[int]) -> Process:
+        """Returns once the program has been executed. `request` is given the new token."""
+        if self.lost.is_set():
+            raise UnavailableError(LOST)
+        ours, theirs = channel.socket_pair()
+        process = Process(next(self._tokens), asyncio.get_running_loop().create_future(), [])
+        with ours, theirs:
+            self._running[process.token] = process.exited
+            try:
+                await self._channel.send(request(process.token), [theirs.fileno(), *fds])
+            except BaseException as error:
+                self._running.pop(process.token, None)
+                if isinstance(error, ConnectionError):
+                    raise UnavailableError(LOST) from None
+                raise
+            theirs.close()
+            await self._read_reports(process, aio.Channel(ours, _REPORTS))
+        return process
+
+    async def _read_reports(self, process: Process, reports: aio.Channel[Report]) -> None:
+        try:
+            while True:
+                report, fds = await reports.receive()
+                process.handed_over.extend(fds)
+                if isinstance(report, Failed):
+                    await process.wait()
+                    raise StartError(report)
+        except EOFError:
+            return
+        except BaseException:
+            self.signal(process, signal.SIGKILL)
+            channel.close_all(process.handed_over)
+            raise
+
+    def signal(self, process: Process, number: int) -> None:
+        if not process.exited.done():
+            aio.spawn(self._send_signal(Signal(process.token, int(number))))
+
+    async def _send_signal(self, request: Signal) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._channel.send(request)
+
+    async def _collect_exits(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                message, _ = await self._channel.receive()
+                assert isinstance(message, Exited)
+                self._running.pop(message.token).set_result(message)
+        self.lost.set()
+        while self._running:
+            self._running.popitem()[1].set_result(None)

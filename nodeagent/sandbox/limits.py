@@ -1,0 +1,56 @@
+"""From the limits that were asked for to the caps that will hold. Pure."""
+
+from typing import Any
+
+from nodeagent.model.config import Config
+from nodeagent.model.errors import HostError, RefusedError
+from nodeagent.model.spec import Spec
+from nodeagent.model.status import Caps
+from nodeagent.model.units import GI, Cores, Count, Size
+from nodeagent.sandbox.host import Host
+
+_BUILT_IN = {"memory": Size(2 * GI), "pids": Count(1024), "cpus": Cores(2), "disk": Size(GI)}
+_MOST_PIDS = Count(32768)
+
+
+def plan_caps(spec: Spec, config: Config, host: Host) -> Caps:
+    memory, pids, cpus, disk = (_limit(name, spec, config, host) for name in _BUILT_IN)
+    timeout = spec.timeout or config.defaults.timeout
+    idle = spec.idle_timeout or config.defaults.idle_timeout
+    return Caps(
+        int(memory),
+        int(pids),
+        float(cpus),
+        int(disk),
+        timeout_seconds=float(timeout) if timeout else None,
+        idle_timeout_seconds=float(idle) if idle else None,
+    )
+
+
+def _limit(name: str, spec: Spec, config: Config, host: Host) -> Any:
+    asked, ceiling = getattr(spec.limits, name), _ceiling(name, config, host)
+    if asked is not None and name in host.not_enforced:
+        raise HostError(f"cannot be enforced: {host.not_enforced[name]}", field=f"limits.{name}")
+    value = asked or getattr(config.defaults.limits, name)
+    if value is None:
+        return min(_BUILT_IN[name], ceiling)
+    if value > ceiling:
+        problem = f"{value} is over this node's ceiling of {ceiling}"
+        raise RefusedError(problem, field=f"limits.{name}")
+    return value
+
+
+def _ceiling(name: str, config: Config, host: Host) -> Any:
+    """A cap above what the node has could never be met, so that is a ceiling too."""
+    configured = getattr(config.ceilings, name)
+    if name == "pids":
+        return configured or _MOST_PIDS
+    available = Cores(host.cpus) if name == "cpus" else Size(host.memory_bytes)
+    return min(configured or available, available)
+
+
+def uncapped_warning(host: Host) -> tuple[str, ...]:
+    if not host.not_enforced:
+        return ()
+    cause = next(iter(host.not_enforced.values()))
+    return (f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}",)

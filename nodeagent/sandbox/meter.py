@@ -1,0 +1,94 @@
+"""Measures a sandbox. Its methods may block, and any thread may call them."""
+
+import contextlib
+import os
+import threading
+import time
+
+import psutil
+
+from nodeagent.sandbox.cgroups.base import Cgroup, Sample
+
+_ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
+
+
+class Meter:
+    def __init__(self, cgroup: Cgroup, scratch: int, holder_pid: int) -> None:
+        self._cgroup = cgroup
+        self._scratch = scratch
+        self._holder_pid = holder_pid
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+        self._latest: Sample = {}
+        self._final_oom_kills: int | None = None
+        self._finally_full = False
+
+    def sample(self) -> Sample:
+        with self._lock:
+            if self._final_oom_kills is None:
+                self._measure()
+            return dict(self._latest)
+
+    def oom_kills(self) -> int:
+        """Quick enough for the event loop, like `disk_is_full`."""
+        count = self._cgroup.oom_kills()
+        return count if self._final_oom_kills is None else self._final_oom_kills
+
+    def disk_is_full(self) -> bool:
+        if self._final_oom_kills is not None:
+            return self._finally_full
+        disk = os.fstatvfs(self._scratch)
+        return disk.f_bavail == 0 or disk.f_favail == 0
+
+    def finish(self, cpu_seconds: float, peak_bytes: int) -> None:
+        """Takes the last reading, once the processes are dead and before the cgroup is removed.
+
+        The arguments are the command's own figures, which stand in where there is no cgroup.
+        """
+        with self._lock:
+            self._holder_pid = 0
+            if "cpu_seconds" not in self._cgroup.sample():
+                self._raise_to({"cpu_seconds": cpu_seconds})
+            if "memory" not in self._cgroup.paths:
+                self._raise_to({"memory_peak_bytes": peak_bytes})
+            self._measure()
+            self._finally_full = self.disk_is_full()
+            self._final_oom_kills = self._cgroup.oom_kills()
+
+    def _measure(self) -> None:
+        now = self._cgroup.sample()
+        if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
+            now = _sum_processes(self._holder_pid) | now
+        now.setdefault("memory_peak_bytes", now["memory_bytes"])
+        self._raise_to({name: now.pop(name) for name in _ONLY_GROW})
+        disk = os.fstatvfs(self._scratch)
+        self._latest |= now | {
+            "disk_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            "oom_kills": self._cgroup.oom_kills(),
+            "wall_seconds": time.monotonic() - self._started,
+        }
+
+    def _raise_to(self, figures: Sample) -> None:
+        for name, value in figures.items():
+            self._latest[name] = max(value, self._latest.get(name, 0))
+
+
+def _sum_processes(holder_pid: int) -> Sample:
+    """For want of a cgroup: over the processes in the holder's PID namespace."""
+    total: Sample = {"cpu_seconds": 0, "memory_bytes": 0, "tasks": 0}
+    namespace = _pid_namespace(holder_pid)
+    for pid in psutil.pids() if namespace else ():
+        if _pid_namespace(pid) == namespace:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                total["cpu_seconds"] += sum(process.cpu_times()[:4])
+                total["memory_bytes"] += process.memory_info().rss
+                total["tasks"] += process.num_threads()
+    return total
+
+
+def _pid_namespace(pid: int) -> str | None:
+    try:
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    except OSError:
+        return None

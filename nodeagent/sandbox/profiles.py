@@ -1,0 +1,45 @@
+"""Loads bwrap-profiles/ and fits each profile to this machine."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import nodeagent
+from nodeagent.model.decode import load
+from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.model.profile import Profile
+from nodeagent.model.spec import Tier
+from nodeagent.sandbox.seccomp import compile_filters
+
+
+@dataclass(frozen=True)
+class ReadyProfile:
+    tier: Tier
+    user_namespaces: bool
+    system: tuple[PlannedMount, ...]
+    filters: tuple[bytes, ...]
+
+
+def load_profiles() -> dict[str, ReadyProfile]:
+    package = Path(nodeagent.__file__).parent
+    # Inside the package in a wheel, and beside it in a checkout.
+    paths = [*package.glob("bwrap-profiles/*.yaml")] or package.glob("../bwrap-profiles/*.yaml")
+    written = {path.stem: load(Profile, path) for path in sorted(paths)}
+
+    def whole(profile: Profile) -> Profile:
+        return profile.on_top_of(whole(written[profile.extends])) if profile.extends else profile
+
+    return {name: _fit(whole(profile)) for name, profile in written.items()}
+
+
+def _fit(profile: Profile) -> ReadyProfile:
+    paths = [path for pattern in profile.system for path in sorted(glob.glob(pattern))]
+    system = tuple(_system_mount(path) for path in paths if os.path.exists(path))
+    return ReadyProfile(profile.tier, profile.user_namespaces, system, compile_filters(profile))
+
+
+def _system_mount(path: str) -> PlannedMount:
+    real = os.path.realpath(path)
+    is_link = real != path and real.startswith("/usr/")
+    return PlannedMount(MountKind.LINK if is_link else MountKind.SYSTEM, path, real)

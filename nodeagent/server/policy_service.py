@@ -1,0 +1,51 @@
+"""PolicyService. proto/nodeagent/v1/policy.proto has the contract."""
+
+import re
+from ipaddress import ip_address
+
+from nodeagent.linux.interfaces import own_addresses
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.hosts import Address, as_address, normal_host, split_port
+from nodeagent.model.wire import to_message
+from nodeagent.policy.egress import EgressPolicy
+from nodeagent.sandbox.node import Node
+from nodeagent.server import requests as read
+from nodeagent.server.rpc import Context, rpc
+from nodeagent.v1 import policy_pb2 as pb
+from nodeagent.v1.policy_pb2_grpc import PolicyServiceServicer
+
+_URL = re.compile(r"(?:([a-zA-Z][a-zA-Z0-9+.-]*)://)?(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.DOTALL)
+_PORT_OF = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+
+
+class PolicyService(PolicyServiceServicer):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @rpc
+    async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
+        plan = await self._node.plan(await read.workload(request))
+        host, port = _destination(request.url)
+        if not re.fullmatch("[A-Za-z-]*", request.method):
+            raise InvalidInputError(f"{quoted(request.method)} is no method", field="method")
+        given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
+        if given and as_address(host):
+            raise InvalidInputError(f"{host} is already an address", field="resolves_to")
+        policy = EgressPolicy(plan.egress, self._node.machinery.network)
+        named, own = policy.judge_name(host, port), own_addresses()
+        addresses = [*map(ip_address, given)] or policy.known_addresses(host)
+        verdicts = [policy.judge_address(named, address, own) for address in addresses]
+        return to_message(pb.CheckResponse, verdicts=verdicts or [named])
+
+
+def _destination(url: str) -> tuple[str, int]:
+    parts = _URL.fullmatch(url.strip())
+    assert parts  # Every part is optional.
+    try:
+        host, port = split_port(parts[2])
+        if not (port := port or _PORT_OF.get((parts[1] or "https").lower())):
+            raise ValueError(f"{quoted(url)} needs a port")
+        return normal_host(host), port
+    except ValueError as error:
+        raise InvalidInputError(str(error), field="url") from None

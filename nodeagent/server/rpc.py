@@ -1,0 +1,62 @@
+"""What every RPC does: refuse unknown fields, and turn errors into rich statuses."""
+
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from nodeagent.model.errors import ERROR_DOMAIN, NodeagentError
+from nodeagent.model.wire import refuse_unknown_fields
+
+_log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+_MAX_MESSAGE = 1000
+"""A status travels in headers, which clients bound."""
+
+
+def rpc(handler: Handler) -> Handler:
+    @functools.wraps(handler)
+    async def guarded(service: object, request: Any, context: Context) -> Any:
+        try:
+            if isinstance(request, Message):
+                refuse_unknown_fields(request)
+            else:
+                request = _checked(request)
+            return await handler(service, request, context)
+        except NodeagentError as error:
+            await _abort(context, error)
+        except Exception as error:
+            if context.done() or isinstance(error, grpc.aio.BaseError):
+                raise  # The caller has gone.
+            _log.exception("%s failed", handler.__name__)
+            await _abort(context, NodeagentError(f"internal error: {error!r}"))
+
+    return cast(Handler, guarded)
+
+
+async def _checked(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
+    async for request in requests:
+        refuse_unknown_fields(request)
+        yield request
+
+
+async def _abort(context: Context, error: NodeagentError) -> None:
+    message, field = error.message[:_MAX_MESSAGE], error.field[:_MAX_MESSAGE]
+    status = status_pb2.Status(
+        code=grpc.StatusCode[error.status].value[0],
+        message=f"{field}: {message}" if field else message,
+    )
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
+    if field:
+        violation = error_details_pb2.BadRequest.FieldViolation(field=field, description=message)
+        status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
+    rich = rpc_status.to_status(status)
+    await context.abort(rich.code, rich.details, rich.trailing_metadata)

@@ -1,0 +1,237 @@
+"""SandboxService. proto/nodeagent/v1/sandbox.proto has each call's contract."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import Message
+
+from nodeagent.model.errors import FellBehindError, InvalidInputError, NodeagentError
+from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
+from nodeagent.model.units import MI
+from nodeagent.model.wire import to_message
+from nodeagent.sandbox import files, outcomes
+from nodeagent.sandbox.feed import Feed
+from nodeagent.sandbox.node import CALLER_LEFT, Node
+from nodeagent.sandbox.sandbox import GRACE_SECONDS, Sandbox, Wiring
+from nodeagent.server import requests as read
+from nodeagent.server.rpc import Context, rpc
+from nodeagent.v1 import sandbox_pb2 as pb
+from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer
+
+_RUN_OUTPUT = MI
+_PAGE_SIZE = 500
+_PAGE_BYTES = MI
+_MAX_GRACE_SECONDS = 3600
+_WATCH_BACKLOG = 10_000
+
+
+class SandboxService(SandboxServiceServicer):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @rpc
+    async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
+        workload, wiring = await read.workload(request), Wiring(read.terminal(request))
+        if wiring.terminal and not workload.command:
+            raise InvalidInputError("needs a command to run on it", field="terminal")
+        sandbox = await self._node.launch(workload, wiring, read.request_key(request))
+        info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
+        return to_message(pb.LaunchResponse, sandbox=info)
+
+    @rpc
+    async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
+        workload, key = await read.workload(request, needs_command=True), read.request_key(request)
+        wiring = Wiring(input=read.whole_input(request.stdin))
+        sandbox = await self._node.launch(workload, wiring, key, owned=key is None)
+        kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
+        expected = 0
+        try:
+            async for output in sandbox.output.read(0, follow=True):
+                if output.offset != expected:
+                    break
+                expected += len(output.data)
+                kept[output.stream] += output.data[: _RUN_OUTPUT - len(kept[output.stream])]
+            await sandbox.wait()
+        finally:
+            if key is None:
+                sandbox.stop(CALLER_LEFT)
+        return to_message(
+            pb.RunResponse,
+            sandbox=await sandbox.describe(),
+            stdout=bytes(kept[Stream.STDOUT]),
+            stderr=bytes(kept[Stream.STDERR]),
+            truncated=sum(map(len, kept.values())) < sandbox.output.end,
+        )
+
+    @rpc
+    async def RunStream(
+        self, request_iterator: AsyncIterator[pb.RunStreamRequest], context: Context
+    ) -> None:
+        start = (await read.first(request_iterator, "start")).start
+        workload = await read.workload(start, needs_command=True)
+        relay = _Relay(context, pb.RunStreamResponse, Feed())
+        source = read.streamed_input(request_iterator, relay.fail)
+        wiring = Wiring(read.terminal(start), source, relay.feed)
+        with contextlib.closing(relay.feed):
+            sandbox = await self._node.launch(workload, wiring, owned=True)
+            try:
+                await relay.send(started=sandbox.summary)
+                await relay.send_feed()
+            finally:
+                sandbox.stop(CALLER_LEFT)
+        await relay.send(ended=await sandbox.describe())
+
+    @rpc
+    async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
+        start = (await read.first(request_iterator, "start")).start
+        invocation, timeout = read.invocation(start)
+        relay = _Relay(context, pb.ExecResponse, Feed())
+        source = read.streamed_input(request_iterator, relay.fail)
+        execution = await self._node.find(start.id).exec(invocation, source, relay.feed, timeout)
+        try:
+            await relay.send(started=ExecStarted(execution.id))
+            await relay.send_feed()
+        finally:
+            execution.abandon()
+        await relay.send(ended=await asyncio.shield(execution.outcome))
+
+    @rpc
+    async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
+        sandbox = self._node.find(request.id)
+        if request.offset > sandbox.output.end:
+            problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
+            raise InvalidInputError(problem, field="offset")
+        to_the_end = request.follow or sandbox.has_ended
+        async for output in sandbox.output.read(request.offset, follow=to_the_end):
+            await context.write(to_message(pb.AttachResponse, output=output))
+        if to_the_end:
+            await context.write(to_message(pb.AttachResponse, ended=await sandbox.describe()))
+
+    @rpc
+    async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        sandbox = self._node.find(request.id)
+        await sandbox.wait()
+        return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
+
+    @rpc
+    async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
+        if not 1 <= request.signal <= signal.SIGRTMAX:
+            raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
+        self._node.find(request.id).signal(request.signal, request.exec_id)
+        return pb.SignalResponse()
+
+    @rpc
+    async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        grace = request.grace_seconds if request.HasField("grace_seconds") else GRACE_SECONDS
+        if not 0 <= grace <= _MAX_GRACE_SECONDS:
+            problem = f"must be from 0 to {_MAX_GRACE_SECONDS}"
+            raise InvalidInputError(problem, field="grace_seconds")
+        sandbox = self._node.find(request.id)
+        sandbox.stop(outcomes.stopped("stopped on request"), grace)
+        await sandbox.wait()
+        return to_message(pb.StopResponse, sandbox=await sandbox.describe())
+
+    @rpc
+    async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
+        return to_message(pb.GetResponse, sandbox=await self._node.find(request.id).describe())
+
+    @rpc
+    async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
+        known = [*self._node.live.values(), *(self._node.ended.values() if request.all else ())]
+        later = sorted((s for s in known if _place(s) > request.page_token), key=_place)
+        page: list[Sandbox] = []
+        size = 0
+        for sandbox in later[: request.page_size or _PAGE_SIZE]:
+            size += sum(map(len, sandbox.summary.command))
+            if page and size > _PAGE_BYTES:
+                break
+            page.append(sandbox)
+        return to_message(
+            pb.ListResponse,
+            sandboxes=[sandbox.summary for sandbox in page],
+            next_page_token=_place(page[-1]) if len(page) < len(later) else "",
+        )
+
+    @rpc
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        present = [self._node.find(request.id)] if request.id else self._node.live.values()
+        backlog = asyncio.Queue[Event]()
+        for sandbox in present:
+            backlog.put_nowait(Event(sandbox.id, sandbox.summary))
+        most = backlog.qsize() + _WATCH_BACKLOG
+
+        def watcher(event: Event) -> None:
+            if backlog.qsize() >= most:
+                self._node.watchers.discard(watcher)
+            elif request.id in ("", event.id):
+                backlog.put_nowait(event)
+
+        self._node.watchers.add(watcher)
+        try:
+            while watcher in self._node.watchers:
+                event = await backlog.get()
+                await context.write(
+                    to_message(
+                        pb.WatchResponse, id=event.id, sandbox=event.sandbox, verdict=event.verdict
+                    )
+                )
+                if request.id and event.sandbox and event.sandbox.state is State.ENDED:
+                    return
+            raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
+        finally:
+            self._node.watchers.discard(watcher)
+
+    @rpc
+    async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
+        return to_message(pb.PlanResponse, plan=await self._node.plan(await read.workload(request)))
+
+    @rpc
+    async def Upload(
+        self, request_iterator: AsyncIterator[pb.UploadRequest], context: Context
+    ) -> pb.UploadResponse:
+        request = await read.first(request_iterator, "target")
+        target, data = (
+            read.upload_target(request.target),
+            read.upload_data(request, request_iterator),
+        )
+        await files.upload(self._node.find(request.target.id), target, data)
+        return pb.UploadResponse()
+
+    @rpc
+    async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
+        pieces = files.download(self._node.find(request.id), read.sandbox_path(request.path))
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                await context.write(
+                    pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
+                )
+
+
+def _place(sandbox: Sandbox) -> str:
+    """Sorts by age, and still marks a place in the list once that sandbox is forgotten."""
+    return f"{sandbox.summary.created:%Y%m%d%H%M%S%f}-{sandbox.id}"
+
+
+class _Relay:
+    """Writes a command's events to its caller."""
+
+    def __init__(self, context: Context, response: type[Message], feed: Feed) -> None:
+        self._context = context
+        self._response = response
+        self._error: NodeagentError | None = None
+        self.feed = feed
+
+    def fail(self, error: NodeagentError) -> None:
+        self._error = error
+        self.feed.close()
+
+    async def send(self, **event: object) -> None:
+        await self._context.write(to_message(self._response, **event))
+
+    async def send_feed(self) -> None:
+        async for event in self.feed:
+            await self.send(**{"output" if isinstance(event, Output) else "verdict": event})
+        if self._error:
+            raise self._error

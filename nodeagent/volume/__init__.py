@@ -1,0 +1,1 @@
+"""What supervisors share on disk."""
