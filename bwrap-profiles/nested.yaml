@@ -12,6 +12,11 @@ allow: [
   open_tree, move_mount, mount_setattr,
 ]
 
+# Debian's bubblewrap 0.12 does not start without openat2. But a filter cannot see its mode, so it
+# can create a setuid file. That is inert in the temporary directories, which are nosuid and are
+# discarded. In a host workspace it would be live, so there the call stays refused.
+allow_without_host_workspace: [openat2]
+
 guards:
   namespaces: []
   mounts: []

@@ -35,10 +35,6 @@ class Child:
     def keep_only(self, fds: Sequence[int]) -> None:
         self._report = process.arrange_descriptors(fds, self._report)
 
-    def close_report(self) -> None:
-        """For a child that executes nothing."""
-        os.close(self._report)
-
     def _send(self, report: Ready | Failed, fds: Sequence[int] = ()) -> None:
         with socket.socket(fileno=os.dup(self._report)) as sock:
             channel.send(sock, report, fds)

@@ -48,11 +48,10 @@ def run_command(child: Child, request: Enter, fds: list[int], announce: Announce
         _execute(request.argv, request.env)
 
 
-def terminate_all(child: Child, request: Terminate, holder: int, announce: Announce) -> None:
+def terminate_all(request: Terminate, holder: int, announce: Announce) -> None:
     """From inside, pid -1 is every process but PID 1 and the caller, and none can fork past it."""
     _enter(holder, request.confinement, announce)
-    child.keep_only([])
-    child.close_report()
+    process.close_descriptors()
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGTERM)
         os.kill(-1, signal.SIGCONT)

@@ -95,7 +95,7 @@ class Launcher:
             case messages.Enter():
                 enter.run_command(child, request, fds, announce)
             case messages.Terminate():
-                enter.terminate_all(child, request, fds[0], announce)
+                enter.terminate_all(request, fds[0], announce)
             case messages.StartProxy():
                 helper.start_proxy(child, request, fds[0])
 

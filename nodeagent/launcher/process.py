@@ -54,5 +54,9 @@ def arrange_descriptors(fds: Sequence[int], report: int) -> int:
     for number, copy in enumerate(copies):
         os.dup2(copy, number)
     os.closerange(len(fds), report)
-    os.closerange(report + 1, 2**31 - 1)
+    close_descriptors(report + 1)
     return report
+
+
+def close_descriptors(first: int = 0) -> None:
+    os.closerange(first, 2**31 - 1)

@@ -1,6 +1,6 @@
 """A profile: what a sandbox sees of the system and may ask of the kernel.
 
-bwrap-profiles/default.yaml describes each field.
+The files of bwrap-profiles/ describe each field.
 """
 
 import msgspec
@@ -27,6 +27,7 @@ class Profile(Section, frozen=True):
     user_namespaces: bool = False
     system: tuple[SandboxPath, ...] = ()
     allow: tuple[str, ...] = ()
+    allow_without_host_workspace: tuple[str, ...] = ()
     guards: dict[str, tuple[Guard, ...]] = msgspec.field(default_factory=dict)
 
     def on_top_of(self, base: "Profile") -> "Profile":
@@ -34,5 +35,8 @@ class Profile(Section, frozen=True):
             self,
             system=base.system + self.system,
             allow=base.allow + self.allow,
+            allow_without_host_workspace=(
+                base.allow_without_host_workspace + self.allow_without_host_workspace
+            ),
             guards=base.guards | self.guards,
         )

@@ -182,9 +182,11 @@ class Jail:
         """Sends SIGTERM to every process, and returns once they have all ended."""
         outside_caps = msgspec.structs.replace(self._confinement, cgroup_files=())
         request = functools.partial(messages.Terminate, confinement=outside_caps)
-        with self._holder_copy() as holder:
-            process = await self._launcher.start(request, [holder])
-        await process.wait()
+        with self._holder_copy() as holder, contextlib.suppress(StartError):
+            exited = await (await self._launcher.start(request, [holder])).wait()
+            if exited and exited.status == 0:
+                return
+        await self._monitor.wait()  # With no word of them, they keep their grace period.
 
     async def kill(self) -> None:
         """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""

@@ -40,6 +40,7 @@ class Machinery:
 
     def __init__(self, config: Config, addresses: Sequence[ApiAddress], *, private: bool) -> None:
         self.config = config
+        self._ready: asyncio.Task[None] | None = None
         self.state_dir = _claim_state_dir(config, private=private)
         runtime_dir = os.path.realpath(locations.claim_runtime_dir())
         self.network = _network_facts(config)
@@ -78,6 +79,7 @@ class Machinery:
         self._ready = starting if starting.exception() else aio.spawn(self.proxy.confirm())
 
     async def close(self) -> None:
+        await aio.cancel(*filter(None, [self._ready]))
         await self.launcher.close()
         await asyncio.to_thread(self.cgroups.remove)
 
@@ -86,6 +88,7 @@ class Machinery:
         """When the block ends, nothing of the sandbox is left on the host."""
         if isinstance(self.bubblewrap, HostError):
             raise HostError(self.bubblewrap.message)
+        assert self._ready
         await asyncio.shield(self._ready)
         profile = self.host.profiles[plan.isolation.profile]
         async with contextlib.AsyncExitStack() as held:
@@ -96,7 +99,7 @@ class Machinery:
                 self.cgroups.add, name, plan.limits, guard_files=guard_files
             )
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
-            confinement = Confinement(uid, cgroup.join_files, profile.filters)
+            confinement = Confinement(uid, cgroup.join_files, profile.filters_for(plan.mounts))
             building = self.bubblewrap.build(
                 self.launcher, plan, confinement, user_namespaces=profile.user_namespaces
             )

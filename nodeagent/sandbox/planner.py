@@ -10,6 +10,7 @@ from nodeagent.model.status import Isolation
 from nodeagent.sandbox.filesystem import GENERATED_FILES, plan_mounts
 from nodeagent.sandbox.host import Host, Survey
 from nodeagent.sandbox.limits import plan_caps, uncapped_warning
+from nodeagent.sandbox.profiles import ReadyProfile
 
 BACKEND = "bubblewrap"
 PROXY_DOOR = f"127.0.0.1:{inside.PROXY_PORT}"
@@ -35,7 +36,7 @@ def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) ->
         files=GENERATED_FILES,
         doors=(f"unix:{inside.PROXY_SOCKET}", *([] if spec.socket_only else [PROXY_DOOR])),
         egress=tuple(layers),
-        warnings=uncapped_warning(host),
+        warnings=uncapped_warning(host) + _withheld_warning(spec, host.profiles[profile]),
     )
 
 
@@ -66,6 +67,15 @@ def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str
         problem = f"the {tier} tier is below this node's min_tier of {config.min_tier}"
         raise RefusedError(problem, field="tier" if chosen.tier else "profile")
     return tier, name
+
+
+def _withheld_warning(spec: Spec, profile: ReadyProfile) -> tuple[str, ...]:
+    if not (spec.workspace and profile.withheld):
+        return ()
+    return (
+        f"with a host workspace {', '.join(profile.withheld)} is refused, since it could leave a "
+        "setuid file there; a bubblewrap that needs it, as Debian's 0.12 does, will not start",
+    )
 
 
 def _environment(spec: Spec) -> dict[str, str]:

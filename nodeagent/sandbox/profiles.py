@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from nodeagent.model.decode import load
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.model.profile import Profile
 from nodeagent.model.spec import Tier
-from nodeagent.sandbox.seccomp import compile_filters
+from nodeagent.sandbox.seccomp import allow_filter, guard_filter
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,14 @@ class ReadyProfile:
     tier: Tier
     user_namespaces: bool
     system: tuple[PlannedMount, ...]
+    withheld: tuple[str, ...]
+    """The calls that a sandbox loses if it can write to the host."""
     filters: tuple[bytes, ...]
+    filters_withholding: tuple[bytes, ...]
+
+    def filters_for(self, mounts: Iterable[PlannedMount]) -> tuple[bytes, ...]:
+        writes_to_host = any(mount.kind is MountKind.HOST and mount.writable for mount in mounts)
+        return self.filters_withholding if writes_to_host else self.filters
 
 
 def load_profiles() -> dict[str, ReadyProfile]:
@@ -36,7 +44,12 @@ def load_profiles() -> dict[str, ReadyProfile]:
 def _fit(profile: Profile) -> ReadyProfile:
     paths = [path for pattern in profile.system for path in sorted(glob.glob(pattern))]
     system = tuple(_system_mount(path) for path in paths if os.path.exists(path))
-    return ReadyProfile(profile.tier, profile.user_namespaces, system, compile_filters(profile))
+    withheld, guards = profile.allow_without_host_workspace, guard_filter(profile.guards)
+    strict = allow_filter(profile.allow)
+    whole = allow_filter(profile.allow + withheld) if withheld else strict
+    return ReadyProfile(
+        profile.tier, profile.user_namespaces, system, withheld, (whole, guards), (strict, guards)
+    )
 
 
 def _system_mount(path: str) -> PlannedMount:

@@ -7,6 +7,7 @@ from pathlib import Path
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model.errors import HostError, NodeagentError, NodeFullError, quoted
 
+_SYSCTLS = Path("/proc/sys")
 _MASKED_PROC = (
     "parts of /proc are masked, as in an unprivileged container; run the container privileged, "
     "or with --security-opt systempaths=unconfined"
@@ -61,7 +62,7 @@ def explain_bubblewrap(output: str) -> HostError:
 
 def _namespace_remedy() -> str:
     for name, bad_value, remedy in _NAMESPACE_SWITCHES:
-        switch = Path("/proc/sys", *name.split("."))
+        switch = _SYSCTLS.joinpath(*name.split("."))
         if switch.exists() and switch.read_text().strip() == bad_value:
             return remedy
     return (

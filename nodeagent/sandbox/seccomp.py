@@ -1,4 +1,8 @@
-"""Compiles a profile's system call rules to BPF."""
+"""Compiles a profile's system call rules to BPF.
+
+There are two filters, since in one libseccomp lets a plain allow swallow a rule with conditions.
+The kernel runs both and obeys the stricter; between two errors, the one that was loaded last.
+"""
 
 import errno
 import itertools
@@ -10,7 +14,7 @@ import termios
 import pyseccomp as seccomp
 
 from nodeagent.linux import syscalls
-from nodeagent.model.profile import Condition, Profile
+from nodeagent.model.profile import Condition, Guard
 
 _CONSTANTS = {
     **{name: value for name, value in vars(syscalls).items() if name.startswith("CLONE_")},
@@ -28,21 +32,21 @@ _UNKNOWN_CALL = -1
 _BINARY_TREE = 2
 
 
-def compile_filters(profile: Profile) -> tuple[bytes, ...]:
-    """Two filters, since in one libseccomp lets a plain allow swallow a rule with conditions.
-
-    The kernel runs both and obeys the stricter; between two errors, the one loaded last.
-    """
+def allow_filter(calls: tuple[str, ...]) -> bytes:
     allowed = _new_filter(seccomp.ERRNO(errno.ENOSYS))
-    for call in filter(_is_known, profile.allow):
+    for call in filter(_is_known, calls):
         allowed.add_rule(seccomp.ALLOW, call)
+    return _export(allowed)
+
+
+def guard_filter(guards: dict[str, tuple[Guard, ...]]) -> bytes:
     guarded = _new_filter(seccomp.ALLOW)
-    for guard in itertools.chain(*profile.guards.values()):
+    for guard in itertools.chain(*guards.values()):
         refusal = seccomp.ERRNO(getattr(errno, guard.error))
         for call in filter(_is_known, guard.calls):
             for comparisons in itertools.product(*map(_alternatives, guard.when)):
                 guarded.add_rule(refusal, call, *comparisons)
-    return _export(allowed), _export(guarded)
+    return _export(guarded)
 
 
 def _new_filter(default: int) -> seccomp.SyscallFilter:

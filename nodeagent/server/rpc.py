@@ -1,5 +1,6 @@
 """What every RPC does: refuse unknown fields, and turn errors into rich statuses."""
 
+import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -35,7 +36,7 @@ def rpc(handler: Handler) -> Handler:
             await _abort(context, error)
         except Exception as error:
             if context.done() or isinstance(error, grpc.aio.BaseError):
-                raise  # The caller has gone.
+                raise asyncio.CancelledError from None  # The caller has gone.
             _log.exception("%s failed", handler.__name__)
             await _abort(context, NodeagentError(f"internal error: {error!r}"))
 

@@ -1,0 +1,100 @@
+import asyncio
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+
+from nodeagent import AsyncClient, Client
+from nodeagent.client.asynchronous import AsyncSandbox
+from nodeagent.client.blocking import Sandbox
+from nodeagent.model.errors import InvalidInputError, NotFoundError, UnavailableError
+from nodeagent.v1 import sandbox_pb2, sandbox_pb2_grpc
+
+
+@pytest.mark.parametrize(("blocking", "other"), [(Client, AsyncClient), (Sandbox, AsyncSandbox)])
+def test_both_clients_have_the_same_methods(blocking, other):
+    def methods(kind):
+        public = {name: each for name, each in vars(kind).items() if not name.startswith("_")}
+        return {
+            name: [(p.name, p.kind, p.default) for p in inspect.signature(each).parameters.values()]
+            for name, each in public.items()
+        }
+
+    assert methods(blocking) == methods(other)
+
+
+def test_the_async_client_does_every_job(node, tmp_path):
+    async def typed():
+        yield b"typed"
+
+    async def use():
+        async with AsyncClient(node.address) as client:
+            results = await asyncio.gather(*(client.run(["cat"], stdin=f"{n}") for n in range(5)))
+            assert [result.stdout for result in results] == [b"0", b"1", b"2", b"3", b"4"]
+            async with client.launch(["sh", "-c", "echo up; sleep 1000"], {}) as sandbox:
+                assert (await sandbox.exec(["cat"], stdin=typed())).stdout == b"typed"
+                await sandbox.write_file("a/b", b"content")
+                await sandbox.download("a", tmp_path)
+                await sandbox.upload(tmp_path / "a/b", "c")
+                assert await sandbox.read_file("c") == b"content"
+                assert [info.id for info in await client.sandboxes()] == [sandbox.id]
+                assert (await anext(sandbox.attach())).data == b"up\n"
+                await sandbox.signal(2)
+                assert (await sandbox.wait()).outcome.exit_code == 130
+            assert [event.id async for event in client.watch(sandbox.id)] == [sandbox.id]
+            idle = await client.launch()
+            assert (await idle.stop()).outcome.reason == "stopped"
+            assert (await client.plan(["x"])).command == ("x",)
+            assert not (await client.check("a.test"))[0].allowed
+            assert "bubblewrap" in (await client.describe()).backends
+            with pytest.raises(NotFoundError):
+                await client.sandbox("gone").exec(["true"], stdin=b"x" * 10_000_000)
+
+    asyncio.run(use())
+
+
+def test_with_no_address_a_private_node_lasts_as_long_as_the_client(root, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(state := root.directory()))
+    before = set(psutil.Process().children(recursive=True))
+    with Client() as node:
+        node.launch(["sleep", "1000"])
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert len(started) > 5
+    assert not any(process.is_running() for process in started)
+    assert (state / "nodeagent").is_dir()
+
+
+def test_a_stream_that_ends_with_no_exit_event_is_an_error(tmp_path):
+    class Forgetful(sandbox_pb2_grpc.SandboxServiceServicer):
+        def RunStream(self, requests, context):
+            yield sandbox_pb2.RunStreamResponse(output={"stream": "STREAM_STDOUT", "data": b"a"})
+
+    async def run():
+        async with AsyncClient(address) as client:
+            await client.run(["true"])
+
+    server, address = grpc.server(ThreadPoolExecutor(2)), f"unix:{tmp_path}/s"
+    sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(Forgetful(), server)
+    server.add_insecure_port(address)
+    server.start()
+    with Client(address) as client, pytest.raises(UnavailableError, match="before the command"):
+        client.run(["true"])
+    with pytest.raises(UnavailableError, match="before the command"):
+        asyncio.run(run())
+    server.stop(None)
+
+
+def test_mistakes_are_caught_before_the_call(node):
+    with pytest.raises(InvalidInputError, match="give a list"):
+        node.client.run("echo hello")
+    with pytest.raises(InvalidInputError, match="did you mean limits"):
+        node.client.run(["true"], {"limit": {}})
+    with pytest.raises(UnavailableError, match="no node answers at unix:/nowhere"):
+        Client("unix:/nowhere")
+
+
+def test_endless_output_does_not_fill_the_callers_memory(node):
+    result = node.sh("head -c 5M /dev/zero", max_output=100)
+    assert (len(result.stdout), result.truncated, result.exit_code) == (100, True, 0)

@@ -1,0 +1,86 @@
+import os
+import socket
+
+import hypothesis
+import pytest
+
+from tests.rigs.accounts import ORDINARY_UID, account
+from tests.rigs.needs import cannot_run
+from tests.rigs.nodes import Node
+from tests.rigs.origins import WebOrigin
+
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ["GRPC_VERBOSITY"] = "NONE"
+hypothesis.configuration.set_hypothesis_home_dir(".cache/hypothesis")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=300,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+NAMES = ["api.test", "other.test", "a.wild.test", "deep.a.wild.test", "wild.test"]
+CONFIG = {"network": {"hosts": dict.fromkeys(NAMES, "127.0.0.1") | {"six.test": "::1"}}}
+
+
+@pytest.fixture(scope="session")
+def root():
+    if os.geteuid() != 0 or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        cannot_run("this needs root and a network namespace of its own; use ./dev test")
+    with account(0) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def user(root):
+    """An ordinary user who has been given a cgroup."""
+    with account(ORDINARY_UID, delegated=True) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def user_without_cgroup(root):
+    with account(ORDINARY_UID) as made:
+        yield made
+
+
+@pytest.fixture(params=["root", "user"])
+def anyone(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def root_node(root):
+    with Node(root, CONFIG) as node:
+        yield node
+
+
+@pytest.fixture(scope="session")
+def user_node(user):
+    with Node(user, CONFIG) as node:
+        yield node
+
+
+def _left_empty(node):
+    yield node
+    for info in node.client.sandboxes():
+        node.client.sandbox(info.id).stop(0)
+
+
+@pytest.fixture
+def node(root_node):
+    yield from _left_empty(root_node)
+
+
+@pytest.fixture(params=["root_node", "user_node"])
+def any_node(request):
+    """The test runs twice: on root's node, and on an ordinary user's."""
+    yield from _left_empty(request.getfixturevalue(request.param))
+
+
+@pytest.fixture
+def origin(root):
+    with WebOrigin() as server:
+        yield server

@@ -1,0 +1,59 @@
+import pytest
+
+from nodeagent.model import plan, spec, status
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import UnsupportedError
+from nodeagent.model.wire import given_fields, refuse_unknown_fields, to_message
+from nodeagent.v1 import node_pb2, plan_pb2, sandbox_pb2, spec_pb2, status_pb2
+
+MODEL = vars(spec) | vars(status) | vars(plan)
+FILES = [module.DESCRIPTOR for module in (spec_pb2, status_pb2, plan_pb2, node_pb2, sandbox_pb2)]
+FIELD_999 = b"\xb8\x3e\x01"
+
+
+def shared(kind):
+    return [each for file in FILES for name, each in getattr(file, kind).items() if name in MODEL]
+
+
+@pytest.mark.parametrize("message", shared("message_types_by_name"), ids=lambda each: each.name)
+def test_a_message_has_the_fields_of_its_struct(message):
+    assert set(message.fields_by_name) == set(MODEL[message.name].__struct_fields__)
+
+
+@pytest.mark.parametrize("enum", shared("enum_types_by_name"), ids=lambda each: each.name)
+def test_an_enum_has_the_values_of_the_models(enum):
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    names = [value.name.removeprefix(prefix).lower() for value in enum.values[1:]]
+    assert names == list(MODEL[enum.name])
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {},
+        {"egress": [], "mounts": [], "socket_only": False},
+        {
+            "tier": "trusted",
+            "limits": {"memory": "1.5GB", "pids": 9, "cpus": 0.25, "disk": "1025Ki"},
+            "timeout": "1h0.5s",
+            "env": {"A": ""},
+            "mounts": [{"path": "/a", "at": "/b"}],
+            "egress": [{"deny": "[::1]:22"}, {"allow": "a.test", "methods": []}],
+            "harnesses": {"mine": {"command": ["a", "b"]}},
+        },
+    ],
+)
+def test_a_spec_crosses_the_wire_unchanged(written):
+    before = decode(spec.Spec, written)
+    sent = to_message(sandbox_pb2.PlanRequest, spec=before).SerializeToString()
+    received = sandbox_pb2.PlanRequest.FromString(sent).spec
+    assert decode(spec.Spec, given_fields(received)) == before
+
+
+def test_a_field_from_a_newer_client_is_refused_at_any_depth():
+    request = sandbox_pb2.PlanRequest()
+    rule = request.spec.egress.items.add(allow="a.test")
+    refuse_unknown_fields(request)
+    rule.MergeFromString(FIELD_999)
+    with pytest.raises(UnsupportedError, match=r"spec\.egress\.items\.field number 999"):
+        refuse_unknown_fields(request)

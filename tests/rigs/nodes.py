@@ -1,0 +1,149 @@
+"""A real `nodeagent serve`, and ways to look at it from the host."""
+
+import contextlib
+import os
+import socket
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from nodeagent import Client
+from nodeagent.sandbox.cgroups.own import own_cgroup
+
+PATIENCE = 100
+"""Seconds. Only a failing test waits this long, and the guest is slow."""
+
+
+def eventually(check):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := check()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Node:
+    def __init__(self, account, config, before=(), env=None, socket=None):
+        self.account = account
+        self.directory = account.directory()
+        self.socket = socket or self.directory / "api.sock"
+        self.address = f"unix:{self.socket}"
+        self.metrics_port = free_port()
+        self.shared = account.directory()
+        """What callers may mount."""
+        config = {
+            "listen": [self.address],
+            "state_dir": str(self.directory / "state"),
+            "metrics": f"127.0.0.1:{self.metrics_port}",
+            "mounts": [{"path": str(self.shared), "writable": True}],
+            "overcommit": 1000,
+            **config,
+        }
+        self.config = account.file(self.directory / "config.json", config)
+        self._launch = {"before": before, "env": env}
+        self.start()
+
+    def start(self):
+        with (self.directory / "log").open("w") as log:
+            self.process = self.account.start(
+                "--config", self.config, "serve", stdin=None, stdout=log, stderr=log, **self._launch
+            )
+        eventually(lambda: "listening on" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.client = Client(self.address)
+
+    def close(self):
+        self.client.close()
+        if self.process.poll() is None:
+            self.supervisor.terminate()
+        self.process.wait(PATIENCE)
+        assert "Traceback" not in self.log, self.log
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def log(self):
+        return (self.directory / "log").read_text()
+
+    @property
+    def supervisor(self):
+        started = psutil.Process(self.process.pid)
+        return started.children()[0] if started.name() == "unshare" else started
+
+    @property
+    def launcher(self):
+        return self.supervisor.children()[0].children()[0]
+
+    @property
+    def proxy(self):
+        for child in self.launcher.children():
+            with contextlib.suppress(psutil.Error):
+                if "nodeagent.proxy" in child.cmdline():
+                    return child
+        return None
+
+    def sandbox_processes(self):
+        proxy = self.proxy
+        return [each for each in self.launcher.children(recursive=True) if each != proxy]
+
+    def process_named(self, name):
+        def find():
+            with contextlib.suppress(psutil.Error):
+                return next((p for p in self.sandbox_processes() if p.name() == name), None)
+
+        return eventually(find)
+
+    def cgroups(self, sandbox_id="?" * 12):
+        own = self.account.cgroup or own_cgroup()
+        pattern = f"nodeagent-*/{sandbox_id}"
+        return [path for directory in own.directories for path in Path(directory).glob(pattern)]
+
+    def cli(self, *arguments, **options):
+        return self.account.cli("--address", self.address, *arguments, **options)
+
+    def sh(self, script, spec=None, **options):
+        return self.client.run(["bash", "-c", script], spec, **options)
+
+    def out(self, script, spec=None):
+        """The output of a script that must succeed."""
+        result = self.sh(script, spec)
+        assert result.exit_code == 0, result
+        return result.stdout.decode().strip()
+
+    def python(self, program, spec=None, *arguments):
+        result = self.client.run(["python3", "-c", program, *map(str, arguments)], spec)
+        assert result.exit_code == 0, result.stderr.decode()
+        return result.stdout.decode().strip()
+
+    def workspace(self):
+        return self.account.directory(f"{self.shared.name}/{os.urandom(4).hex()}")
+
+    def metrics(self):
+        """Each sample's value, by its name and the values of its labels."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://127.0.0.1:{self.metrics_port}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return {(each.name, *each.labels.values()): each.value for each in samples}
+
+
+def first_output(sandbox):
+    """Waits until a launched command has said something, which is how it says that it is ready."""
+    with contextlib.closing(sandbox.attach()) as events:
+        return next(events).data
+
+
+def status_of(text):
+    return dict(line.split(":\t", 1) for line in text.splitlines() if ":\t" in line)
