@@ -27,7 +27,7 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.sandbox.command import Command, Invocation
-from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
+from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError
 from nodeagent.sandbox.planner import PROXY_DOOR
 from nodeagent.sandbox.remedies import explain_bubblewrap, explain_failure
 
@@ -151,7 +151,7 @@ class Jail:
         self.holder_pid = 0
 
     @property
-    def collapsed(self) -> asyncio.Future[messages.Exited | None]:
+    def collapsed(self) -> Exit:
         return self._monitor.exited
 
     @property

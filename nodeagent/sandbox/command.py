@@ -15,7 +15,7 @@ from nodeagent.linux import aio
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.status import Stream, TerminalSize
-from nodeagent.sandbox.launcher_link import LauncherLink, Process
+from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process
 
 _CHUNK = 64 * 1024
 _TERMINAL_BUFFER = 256 * 1024
@@ -91,20 +91,22 @@ class Command:
         return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
 
     @property
-    def running(self) -> bool:
-        return not self._process.exited.done()
+    def exited(self) -> Exit:
+        return self._process.exited
 
     def signal(self, number: int) -> None:
         self._launcher.signal(self._process, number)
 
-    async def run(self, source: Input | None, sinks: Sequence[Sink]) -> messages.Exited | None:
-        """Carries the streams until the command has exited and all that it wrote is in the sinks.
+    async def run(
+        self, source: Input | None, sinks: Sequence[Sink], until: Exit
+    ) -> messages.Exited | None:
+        """Carries the streams until that exit, then passes on what was written before it.
 
         It does not wait for the end of the output, which a background process may hold open.
         """
         tasks = [asyncio.create_task(self._relay(stream, sinks)) for stream in self._outputs]
         tasks.append(asyncio.create_task(self._feed(source)))
-        exited = await self._process.wait()
+        await asyncio.wait([until, self.exited])
         await aio.cancel(*tasks)
         self._close_input()
         for stream, fd in self._outputs.items():
@@ -112,7 +114,7 @@ class Command:
                 os.close(fd)
             else:
                 aio.spawn(_discard(fd))
-        return exited
+        return self.exited.result()
 
     async def _relay(self, stream: Stream, sinks: Sequence[Sink]) -> None:
         while True:

@@ -16,6 +16,9 @@ from nodeagent.sandbox.remedies import explain_failure
 
 LOST = "the node's launcher has ended"
 
+Exit = asyncio.Future[Exited | None]
+"""None if the launcher itself ended, and took the process with it."""
+
 _REPORTS = channel.Receiver[Report](Report)
 
 
@@ -30,8 +33,7 @@ class Process:
     """One that the launcher started."""
 
     token: int
-    exited: asyncio.Future[Exited | None]
-    """None if the launcher itself ended, and took the process with it."""
+    exited: Exit
     handed_over: list[int]
 
     async def wait(self) -> Exited | None:
@@ -49,7 +51,7 @@ class LauncherLink:
             )
         self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
         self._tokens = itertools.count(1)
-        self._running: dict[int, asyncio.Future[Exited | None]] = {}
+        self._running: dict[int, Exit] = {}
         self.lost = asyncio.Event()
 
     async def connect(self) -> None:

@@ -136,7 +136,7 @@ class Sandbox:
         self._kill_timers.append(asyncio.get_running_loop().call_later(grace, self._end_grace))
 
     def signal(self, number: int, exec_id: str = "") -> None:
-        if not (command := self._commands.get(exec_id)) or not command.running:
+        if not (command := self._commands.get(exec_id)) or command.exited.done():
             what = f"exec {quoted(exec_id)}" if exec_id else "command of its own"
             raise SandboxStateError(f"sandbox {self.id} has no running {what}")
         command.signal(number)
@@ -165,7 +165,7 @@ class Sandbox:
         self, exec_id: str, source: Input | None, feed: Feed, timeout: float | None, oom_before: int
     ) -> Outcome:
         command = self._commands[exec_id]
-        running = asyncio.create_task(command.run(source, [feed]))
+        running = asyncio.create_task(command.run(source, [feed], command.exited))
         in_time, _ = await asyncio.wait([running], timeout=timeout)
         if not in_time:
             command.signal(signal.SIGKILL)
@@ -222,11 +222,12 @@ class Sandbox:
                         return command
                     self._commands[""] = command
                     sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]
-                    main = asyncio.create_task(command.run(wiring.input, sinks))
+                    # Beyond its own exit, for the last words of others in their grace period.
+                    main = asyncio.create_task(command.run(wiring.input, sinks, jail.collapsed))
                 self._jail = jail
                 self._change(state=State.RUNNING)
                 self._started.set()
-                was_stopped = await self._until_end(jail, meter, main)
+                was_stopped = await self._until_end(jail, meter)
             finally:
                 self._jail = None
                 await jail.kill()
@@ -241,9 +242,11 @@ class Sandbox:
         oom_killed = meter.oom_kills() > (self._oom_kills_of_execs if main else 0)
         return self._judge(exited, oom_killed=oom_killed, own=not was_stopped)
 
-    async def _until_end(self, jail: Jail, meter: Meter, main: asyncio.Task[Any] | None) -> bool:
+    async def _until_end(self, jail: Jail, meter: Meter) -> bool:
         """Whether it was stopped, as against ending by itself."""
-        ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed, *filter(None, [main])]
+        ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed]
+        if main := self._commands.get(""):
+            ends.append(main.exited)
         watchers = self._watch_clocks(meter)
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_stopped = self._stopping.done()

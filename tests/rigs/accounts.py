@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from nodeagent.sandbox.cgroups.own import own_cgroup
+from nodeagent.sandbox.cgroups.v2 import LEAF
 
 NODEAGENT = str(Path(sys.executable).with_name("nodeagent"))
 ORDINARY_UID = 54321
@@ -21,6 +22,10 @@ class Account:
         self.uid = uid
         self.home = home
         self.cgroup = cgroup
+        # On v2, where a node would otherwise move them before the next one could join.
+        self.shell_cgroup = cgroup.child(LEAF) if cgroup and cgroup.version == 2 else cgroup
+        if self.shell_cgroup is not cgroup:
+            self.shell_cgroup.create()
         self.env = {
             "PATH": os.environ["PATH"],
             "HOME": str(home),
@@ -46,7 +51,7 @@ class Account:
         if self.uid == 0:
             return [*map(str, command)]
         script = Path(__file__).with_name("as_user.py")
-        joins = self.cgroup.join_files() if self.cgroup else ()
+        joins = self.shell_cgroup.join_files() if self.shell_cgroup else ()
         return [*map(str, [sys.executable, script, self.uid, *joins, "--", *command])]
 
     def start(self, *arguments, env=None, before=(), program=NODEAGENT, **options):

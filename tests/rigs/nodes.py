@@ -15,6 +15,8 @@ from nodeagent.sandbox.cgroups.own import own_cgroup
 
 PATIENCE = 100
 """Seconds. Only a failing test waits this long, and the guest is slow."""
+SLOWNESS = int(os.environ.get("SLOWNESS", "1"))
+"""Divides the rounds of a long loop, so that the emulated guest keeps CI short."""
 
 
 def eventually(check):

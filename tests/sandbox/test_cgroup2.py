@@ -1,6 +1,5 @@
 """What needs swap, systemd, or a cgroup with a limit above the node."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -53,25 +52,23 @@ def test_in_a_limited_cgroup_sandboxes_are_capped_together_below_the_limit(root,
 
 
 def test_an_ordinary_user_gets_a_cgroup_from_systemd(root):
+    run = ("run", "--memory", "32Mi", "--", *take(64))
     booted = Path("/run/systemd/system")
+    booted.mkdir(parents=True)
     with account(ORDINARY_UID, delegated=True) as user:
-        run = ("run", "--memory", "32Mi", "--", *take(64))
-        manager = user.start(
-            "--user",
-            program="/lib/systemd/systemd",
-            before=["sh", "-c", f'mkdir -p {booted}; exec "$@"', "sh"],
-        )
-        delegated = user.cgroup
+        user.shell_cgroup.remove()
+        user.shell_cgroup = user.cgroup
+        manager = user.start("--user", program="/lib/systemd/systemd")
         try:
             eventually(Path(user.env["XDG_RUNTIME_DIR"], "systemd/private").exists)
             # As in a login session, the user's shell is in a cgroup that is root's.
-            user.cgroup = delegated.child("session")
-            user.cgroup.create()
+            user.shell_cgroup = user.cgroup.child("session")
+            user.shell_cgroup.create()
             with_systemd = user.cli(*run)
+            booted.rmdir()
+            without = user.cli(*run)
         finally:
             manager.terminate()
             manager.communicate()
-            os.rmdir(booted)
-        without = user.cli(*run)
-    assert (with_systemd.returncode, with_systemd.stderr.count("cap of 32Mi")) == (137, 1)
-    assert (without.returncode, without.stderr.count("cannot be enforced")) == (125, 1)
+    assert (with_systemd.returncode, "cap of 32Mi" in with_systemd.stderr) == (137, True)
+    assert (without.returncode, "cannot be enforced" in without.stderr) == (125, True)

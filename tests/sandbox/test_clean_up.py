@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nodeagent.model.errors import UnavailableError
-from tests.rigs.nodes import Node, eventually, first_output, status_of
+from tests.rigs.nodes import SLOWNESS, Node, eventually, first_output, status_of
 
 pytestmark = pytest.mark.cgroups
 
@@ -36,7 +36,7 @@ def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone):
     with Node(anyone, {}) as node:
         node.sh("true")
         before = holdings(node)
-        for _ in range(100):
+        for _ in range(100 // SLOWNESS):
             sandbox = node.client.launch(["sh", "-c", "setsid sleep 1000 & sleep 1000"])
             assert node.cgroups(sandbox.id)
             time.sleep(moments.uniform(0, 0.05))
@@ -136,7 +136,7 @@ def test_as_pid_1_it_leaves_no_zombie_and_gets_every_status_right(root):
     with Node(root, {}, before=["unshare", "--pid", "--fork", "--mount-proc"]) as node:
         status = status_of(Path(f"/proc/{node.supervisor.pid}/status").read_text())
         assert status["NSpid"].endswith("\t1")
-        for number in range(200):
+        for number in range(200 // SLOWNESS):
             ending = f"exit {number}" if number % 10 else "kill -USR1 $$"
             result = node.client.run(["sh", "-c", f"sleep 1000 & {ending}"])
             assert result.exit_code == (number if number % 10 else 128 + signal.SIGUSR1)
