@@ -1,7 +1,8 @@
 # The profile of the standard tier: ordinary development work, and no new namespaces.
 #
 # Every profile also gets what no profile can change: its own namespaces, no capabilities,
-# no_new_privs, a generated /etc, /proc, a minimal /dev, and the temporary directories.
+# no_new_privs, a generated /etc with the trust stores, /proc, a minimal /dev, and the temporary
+# directories.
 
 # The strongest tier that this profile is fit for.
 tier: standard
@@ -26,7 +27,6 @@ system:
   - /etc/services
   - /etc/mime.types
   - /etc/fonts
-  - /etc/ssl/certs
   - /etc/ssl/openssl.cnf
   - /etc/java-*-openjdk     # the JVM does not start without its security policy
 

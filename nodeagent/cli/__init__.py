@@ -7,7 +7,7 @@ import sys
 import click
 
 import nodeagent
-from nodeagent.cli import node, review, running, sandboxes
+from nodeagent.cli import node, plan, policy, port_forward, running, sandboxes
 from nodeagent.cli.context import Options, say
 from nodeagent.cli.doctor import doctor
 from nodeagent.model.errors import NodeagentError
@@ -39,7 +39,7 @@ def cli(context: click.Context, config: str | None, address: str | None) -> None
     \b
     Examples:
       nodeagent run -- uname -a
-      nodeagent run --workspace . --allow api.example.com --memory 1Gi -- make test
+      nodeagent run --workspace ~/repo --allow api.example.com --memory 1Gi -- make test
       nodeagent doctor
     """
     options = context.ensure_object(Options)
@@ -55,8 +55,9 @@ for _command in (
     sandboxes.logs,
     sandboxes.stop,
     sandboxes.cp,
-    review.plan,
-    review.policy,
+    port_forward.port_forward,
+    plan.plan,
+    policy.policy,
     node.serve,
     node.completion,
     doctor,
@@ -67,6 +68,11 @@ for _command in (
 def main() -> None:
     # gRPC's core would otherwise write its own notes among the command's standard error.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A closed standard stream would give its number to the next descriptor that is opened.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+        setattr(sys, ("stdin", "stdout", "stderr")[spare], open(spare, "w" if spare else "r"))  # noqa: SIM115
+    os.close(spare)
     options = Options()
     try:
         sys.exit(cli.main(prog_name="nodeagent", standalone_mode=False, obj=options))
@@ -80,6 +86,9 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)
     except NodeagentError as error:
+        say(str(error))
+        status = 1
+    except OSError as error:
         say(str(error))
         status = 1
     except Exception as error:

@@ -110,7 +110,7 @@ class Console:
         if isinstance(event, Output):
             write_output(event)
         elif not event.allowed:
-            destination = join_port(event.host, event.port) if event.host else "a connection"
+            destination = join_port(event.host, event.port or None) or "a connection"
             self.say(f"denied {destination}: {event.reason}")
 
     def say(self, text: str) -> None:

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, printable
 from nodeagent.cli.tables import print_table
+from nodeagent.model.doors import RESOLVER
 from nodeagent.model.errors import NodeagentError
-from nodeagent.model.plan import PROXY_PORT
 from nodeagent.model.status import NodeInfo, Reason
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ _CONFINED = {
     "Seccomp": "2",
 }
 _ASK_PROXY = (
-    f"exec 3<>/dev/tcp/127.0.0.1/{PROXY_PORT}; "
-    r"printf 'CONNECT doctor.test:443 HTTP/1.1\r\n\r\n' >&3; head -n 1 <&3"
+    f"exec 3<>/dev/tcp/{RESOLVER}/80; "
+    r"printf 'GET / HTTP/1.0\r\n\r\n' >&3; head -n 1 <&3"
 )
 _PATIENCE = {"timeout": "60s"}
 
@@ -98,7 +98,7 @@ def _be_refused(node: "Client") -> str:
     result = node.run(["bash", "-c", _ASK_PROXY], _PATIENCE)
     if not result.stdout.startswith(b"HTTP/1.1 403"):
         raise NodeagentError("the proxy did not answer; see the node's standard error")
-    return "it refused a host that no rule allows"
+    return "it captured a connection that no rule allows, and refused it"
 
 
 def _pass_the_cap(node: "Client", info: NodeInfo) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import click
 from click.shell_completion import get_completion_class
@@ -30,9 +31,10 @@ def serve(options: Options, private: bool) -> None:
 
     try:
         config = load_config(options.config)
-        serve(config, _addresses(options, config, private), private=private)
+        path = os.path.realpath(options.config) if options.config else ""
+        serve(config, path, _addresses(options, config, private), private=private)
     except NodeagentError as error:
-        if error.field.partition(".")[0] in Config.__struct_fields__:
+        if re.split(r"[.\[]", error.field)[0] in Config.__struct_fields__:
             error.source = options.config or ""
         if not private:
             raise

@@ -56,7 +56,7 @@ def run(
     \b
     Examples:
       nodeagent run -- python3 -c 'print(6 * 7)'
-      nodeagent run -it --workspace . -- bash
+      nodeagent run -it --workspace ~/repo -- bash
       nodeagent run --allow api.example.com -- curl https://api.example.com/
       nodeagent run -f sandbox.yaml --memory 512Mi --timeout 5m --json -- make test
       nodeagent run -d      # an idle sandbox, for exec and cp

@@ -146,6 +146,8 @@ def cp(options: Options, source: str, destination: str) -> None:
       nodeagent cp 3f2a9c1b7d40:results ./results
     """
     outward, inward = (re.fullmatch(r"([^/.:]+):(.*)", side) for side in (source, destination))
+    if "-" in (source, destination):
+        raise click.UsageError("for a stream, use `exec -i`", click.get_current_context())
     if bool(outward) == bool(inward):
         raise click.UsageError("exactly one side must be ID:PATH", click.get_current_context())
     with options.connect(may_start=False) as node:

@@ -15,6 +15,7 @@ from nodeagent.model.spec import Spec
 
 _LIMITS = ("memory", "pids", "cpus", "disk")
 _SETTINGS = ("timeout", "idle_timeout", "tier", "profile", "image", "workspace", "socket_only")
+_COLLECTED = ("file", "allow", "env", "ro")
 
 _OPTIONS = {
     "file": ("-f", "SPEC", "A spec file, in YAML or JSON."),
@@ -52,7 +53,9 @@ class SpecFlags:
     """Lists add to the file's, and everything else overrides it."""
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self._file: str | None = given["file"]
+        if len(given["file"]) > 1:
+            raise InvalidInputError("is given twice; a sandbox has one spec file", source="-f")
+        self._file: str | None = next(iter(given["file"]), None)
         self._flag_of = {name: _flag(name) for name in ("agent", "session")}
         self.identity: dict[str, Any] = {name: given[name] or "" for name in ("agent", "session")}
         spec = Spec() if self._file is None else load(Spec, self._file)
@@ -88,7 +91,7 @@ class SpecFlags:
         except NodeagentError as error:
             top = error.field.partition(".")[0]
             if flag := self._flag_of.get(error.field) or self._flag_of.get(top):
-                error.source = error.source or flag
+                error.source, error.field = error.source or flag, ""
             elif self._file and top.partition("[")[0] in Spec.__struct_fields__:
                 error.source = error.source or self._file
             raise
@@ -105,7 +108,7 @@ def spec_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 
     decorated: Callable[..., Any] = with_flags
     for name, (short, metavar, text) in reversed(_OPTIONS.items()):
-        kind: dict[str, Any] = {"multiple": text.endswith("Repeats."), "metavar": metavar}
+        kind: dict[str, Any] = {"multiple": name in _COLLECTED, "metavar": metavar}
         if metavar in ("SPEC", "PATH", "DIR"):
             kind["type"] = click.Path(readable=False)
         names = [*filter(None, [short]), _flag(name)]

@@ -80,8 +80,7 @@ class AsyncClient:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        requests = _with_input(pb.RunStreamRequest(start=start), stdin)
-        return self._events(lambda stub: stub.RunStream(requests))
+        return self._fed_events("RunStream", pb.RunStreamRequest(start=start), stdin)
 
     def launch(
         self,
@@ -178,6 +177,11 @@ class AsyncClient:
                 self._channel = grpc.aio.insecure_channel(
                     node.address.target, calls.CHANNEL_OPTIONS
                 )
+                if node.expected_config:
+                    service: Any = node_pb2_grpc.NodeServiceStub(self._channel)
+                    with calls.translated_errors():
+                        described = await service.Describe(node_pb2.DescribeRequest())
+                    node.require_config(described.node.config)
                 self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
         return self._sandboxes
 
@@ -193,6 +197,16 @@ class AsyncClient:
                 yield call
         finally:
             call.cancel()
+
+    async def _fed_events(
+        self, method: str, start: Any, stdin: Input
+    ) -> AsyncGenerator[StreamEvent]:
+        requests = calls.InputRequests(start)
+        events = self._events(lambda stub: getattr(stub, method)(_all_of(requests, stdin)))
+        with requests.raising_errors():
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    yield event
 
     async def _events(
         self, begin: Callable[[Any], Any], *, must_end: bool = True
@@ -240,11 +254,11 @@ class AsyncSandbox:
         return await self._info_from(lambda stub: stub.Wait(pb.WaitRequest(id=self.id)))
 
     async def stop(self, grace: float | None = None) -> SandboxInfo:
-        request = pb.StopRequest(id=self.id, grace_seconds=grace)
+        request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
         return await self._info_from(lambda stub: stub.Stop(request))
 
     async def signal(self, number: int, exec_id: str = "") -> None:
-        request = pb.SignalRequest(id=self.id, signal=number, exec_id=exec_id)
+        request = calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id)
         await self._client._call(lambda stub: stub.Signal(request))
 
     async def exec(
@@ -271,11 +285,22 @@ class AsyncSandbox:
         terminal: TerminalSize | None = None,
     ) -> AsyncGenerator[StreamEvent]:
         start = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
-        return self._client._events(lambda stub: stub.Exec(_with_input(start, stdin)))
+        return self._client._fed_events("Exec", start, stdin)
 
     def attach(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[StreamEvent]:
-        request = pb.AttachRequest(id=self.id, offset=offset, follow=follow)
+        request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
         return self._client._events(lambda stub: stub.Attach(request), must_end=follow)
+
+    async def set_egress(self, rules: calls.Rules) -> None:
+        await self._client._call(lambda stub: stub.SetEgress(calls.set_egress(self.id, rules)))
+
+    async def connect(self, port: int, data: Input) -> AsyncGenerator[bytes]:
+        requests = calls.port_forward(self.id, port)
+        streaming = self._client._streaming(lambda stub: stub.PortForward(_all_of(requests, data)))
+        with requests.raising_errors():
+            async with streaming as call:
+                async for response in call:
+                    yield response.data
 
     async def upload(self, source: Path, destination: str) -> None:
         outgoing = await asyncio.to_thread(transfer.Outgoing.of_path, self.id, source, destination)
@@ -308,16 +333,18 @@ class AsyncSandbox:
                 take(response)
 
 
-async def _with_input(start: Any, stdin: Input) -> AsyncIterator[Any]:
-    yield start
-    if isinstance(stdin, AsyncIterable):
-        async for item in stdin:
-            for request in calls.input_requests(type(start), item):
+async def _all_of(requests: calls.InputRequests, given: Input) -> AsyncIterator[Any]:
+    if not isinstance(given, AsyncIterable):
+        for request in requests.all_of(given):
+            yield request
+        return
+    yield requests.start
+    with requests.recording_errors():
+        async for item in given:
+            for request in requests.of(item):
                 yield request
-    else:
-        for item in calls.input_items(stdin):
-            for request in calls.input_requests(type(start), item):
-                yield request
+    for request in requests.end():
+        yield request
 
 
 async def _collect(events: AsyncGenerator[StreamEvent], collector: calls.Collector) -> Result:

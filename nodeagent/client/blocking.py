@@ -1,8 +1,7 @@
 """The client for ordinary, blocking code. docs/client.md is its manual."""
 
 import contextlib
-import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import grpc
@@ -31,6 +30,11 @@ class Client:
         self._node.wait_until_ready()
         self._channel = grpc.insecure_channel(self._node.address.target, calls.CHANNEL_OPTIONS)
         self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
+        if self._node.expected_config:
+            with contextlib.ExitStack() as if_refused:
+                if_refused.callback(self.close)
+                self._node.require_config(self.describe().config)
+                if_refused.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +78,7 @@ class Client:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        requests = _with_input(pb.RunStreamRequest(start=start), stdin)
-        yield from _events(self._sandboxes.RunStream(requests))
+        yield from _fed_events(self._sandboxes.RunStream, pb.RunStreamRequest(start=start), stdin)
 
     def launch(
         self,
@@ -183,12 +186,15 @@ class Sandbox:
 
     def stop(self, grace: float | None = None) -> SandboxInfo:
         """SIGTERM, then SIGKILL after `grace` seconds, which is 5 unless given."""
-        request = pb.StopRequest(id=self.id, grace_seconds=grace)
+        request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
         return from_message(SandboxInfo, _call(self._stub.Stop, request).sandbox)
 
     def signal(self, number: int, exec_id: str = "") -> None:
         """To the process group of the sandbox's own command, or of a streamed exec's."""
-        _call(self._stub.Signal, pb.SignalRequest(id=self.id, signal=number, exec_id=exec_id))
+        _call(
+            self._stub.Signal,
+            calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id),
+        )
 
     def exec(
         self,
@@ -219,12 +225,23 @@ class Sandbox:
         Closing the generator kills the command.
         """
         start = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
-        yield from _events(self._stub.Exec(_with_input(start, stdin)))
+        yield from _fed_events(self._stub.Exec, start, stdin)
 
     def attach(self, offset: int = 0, *, follow: bool = True) -> Generator[StreamEvent, None, None]:
         """Yields the `Output` of the sandbox's own command, then the `SandboxInfo` if it ended."""
-        request = pb.AttachRequest(id=self.id, offset=offset, follow=follow)
+        request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
         yield from _events(self._stub.Attach(request), must_end=follow)
+
+    def set_egress(self, rules: calls.Rules) -> None:
+        """Replaces its rules, and closes the connections that they no longer allow."""
+        _call(self._stub.SetEgress, calls.set_egress(self.id, rules))
+
+    def connect(self, port: int, data: Input) -> Generator[bytes, None, None]:
+        """Sends `data` to a server inside, and yields what it sends back; empty at its end."""
+        requests = calls.port_forward(self.id, port)
+        with requests.raising_errors():
+            for response in _responses(self._stub.PortForward(requests.all_of(data))):
+                yield response.data
 
     def upload(self, source: Path, destination: str) -> None:
         """Copies a local file or directory in, by the rules of cp."""
@@ -277,10 +294,10 @@ def _events(call: Any, *, must_end: bool = True) -> Generator[StreamEvent, None,
         calls.require_end(response)
 
 
-def _with_input(start: Any, stdin: Input) -> Iterator[Any]:
-    items = calls.input_items(stdin)
-    rest = (request for item in items for request in calls.input_requests(type(start), item))
-    return itertools.chain([start], rest)
+def _fed_events(method: Any, start: Any, stdin: Input) -> Generator[StreamEvent, None, None]:
+    requests = calls.InputRequests(start)
+    with requests.raising_errors():
+        yield from _events(method(requests.all_of(stdin)))
 
 
 def _collect(events: Generator[StreamEvent, None, None], collector: calls.Collector) -> Result:

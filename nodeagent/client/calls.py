@@ -1,5 +1,6 @@
 """Requests, replies and errors, as both clients make and read them."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from nodeagent.model.errors import (
     UnsupportedError,
     error_class,
 )
-from nodeagent.model.spec import EnvName, Spec
+from nodeagent.model.spec import EnvName, Rule, Spec
 from nodeagent.model.status import (
     ExecStarted,
     Isolation,
@@ -39,7 +40,8 @@ M = TypeVar("M", bound=Message)
 
 SpecLike = Spec | Mapping[str, Any] | str | os.PathLike[str] | None
 """A mapping in the shape of a spec file, or the path of such a file."""
-InputItem = bytes | TerminalSize
+Rules = Sequence[Rule | Mapping[str, Any]]
+InputItem = bytes | str | TerminalSize
 StreamEvent = SandboxInfo | ExecStarted | Output | Verdict | Outcome
 
 CHUNK = 256 * 1024
@@ -121,7 +123,7 @@ def workload(kind: type[M], command: Sequence[str] | None, spec: SpecLike, **fie
         checked = load(Spec, spec)
     else:
         checked = decode(Spec, {} if spec is None else spec, base=os.getcwd())
-    return to_message(kind, spec=checked, **fields, **({} if command is None else _argv(command)))
+    return request(kind, spec=checked, **fields, **({} if command is None else _argv(command)))
 
 
 def exec_start(
@@ -145,24 +147,89 @@ def exec_start(
 
 
 def _argv(command: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    if isinstance(command, str):
+    if isinstance(command, str | bytes):
         problem = 'is one string; give a list, like ["sh", "-c", "echo hello"]'
         raise InvalidInputError(problem, field="command")
     return {"command": decode(tuple[str, ...], list(command), field="command")}
 
 
-def input_items(stdin: bytes | str | Iterable[InputItem]) -> Iterable[InputItem]:
-    if isinstance(stdin, str):
-        return [stdin.encode()]
-    return [bytes(stdin)] if isinstance(stdin, bytes | bytearray) else stdin
+class InputRequests:
+    """Turns a caller's input into requests, and keeps an error that gRPC would swallow."""
+
+    def __init__(self, start: Message) -> None:
+        self.start = start
+        self._kind = type(start)
+        self._error: Exception | None = None
+
+    def of(self, item: object) -> Iterator[Message]:
+        if isinstance(item, TerminalSize):
+            yield to_message(self._kind, resize=item)
+            return
+        data = as_bytes(item, "stdin")
+        name = "data" if self._kind is pb.PortForwardRequest else "stdin"
+        for start in range(0, len(data), CHUNK):
+            yield to_message(self._kind, **{name: data[start : start + CHUNK]})
+
+    def end(self) -> Iterator[Message]:
+        if self._kind is not pb.PortForwardRequest:
+            yield to_message(self._kind, end_of_input=True)
+
+    def all_of(self, given: Any) -> Iterator[Message]:
+        yield self.start
+        with self.recording_errors():
+            for item in input_items(given):
+                yield from self.of(item)
+        yield from self.end()
+
+    @contextlib.contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Raising cancels the call, so the command never sees its input end."""
+        try:
+            yield
+        except Exception as error:
+            self._error = error
+            raise
+
+    @contextlib.contextmanager
+    def raising_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (NodeagentError, asyncio.CancelledError):
+            if self._error:
+                raise self._error from None
+            raise
 
 
-def input_requests(kind: type[M], item: InputItem) -> Iterator[M]:
-    if isinstance(item, TerminalSize):
-        yield to_message(kind, resize=item)
-    else:
-        for start in range(0, len(item), CHUNK):
-            yield to_message(kind, stdin=item[start : start + CHUNK])
+def input_items(given: Any) -> Iterable[object]:
+    if given is None:
+        return ()
+    return [given] if isinstance(given, str | bytes | bytearray | memoryview) else given
+
+
+def as_bytes(data: object, field: str) -> bytes:
+    if isinstance(data, str):
+        return data.encode()
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InvalidInputError(f"takes bytes or text, not {type(data).__name__}", field=field)
+    return bytes(data)
+
+
+def request(kind: type[M], **fields: object) -> M:
+    try:
+        return to_message(kind, **fields)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"a bad argument: {error}") from None
+
+
+def set_egress(sandbox_id: str, rules: Rules) -> pb.SetEgressRequest:
+    return request(
+        pb.SetEgressRequest, id=sandbox_id, egress=decode(Spec, {"egress": rules}).egress
+    )
+
+
+def port_forward(sandbox_id: str, port: int) -> InputRequests:
+    target = request(pb.PortForwardTarget, id=sandbox_id, port=port)
+    return InputRequests(pb.PortForwardRequest(target=target))
 
 
 def event_of(
@@ -208,6 +275,8 @@ def _node_error(error: Any) -> NodeagentError:
         return error_class(info.reason)(status.message)
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return UnavailableError(f"lost the node: {error.details()}")
+    if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:  # gRPC's own, about a message's size.
+        return InvalidInputError(f"the request is too large: {error.details()}")
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
         return UnsupportedError(f"the node does not have this call: {error.details()}")
     return NodeagentError(f"{error.code().name}: {error.details()}")

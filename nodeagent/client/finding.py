@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, load_config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import UnavailableError, error_class
+from nodeagent.model.errors import RefusedError, UnavailableError, error_class
 
 Path = str | os.PathLike[str]
 
@@ -20,7 +20,7 @@ _SHUTDOWN_SECONDS = 60
 
 
 class PrivateNode:
-    """`nodeagent serve` as a child, which ends when this process closes its input or dies."""
+    """`nodeagent serve` as a child, which ends with its input, and so if this process dies."""
 
     def __init__(self, config: Path | None) -> None:
         path = f"unix:{locations.claim_runtime_dir()}/private-{secrets.token_hex(4)}.sock"
@@ -46,6 +46,7 @@ class PrivateNode:
 
     def close(self) -> None:
         """Returns once its sandboxes are stopped and cleaned up."""
+        self._process.terminate()  # Its input may be held open by a fork of this process.
         try:
             self._process.communicate(timeout=_SHUTDOWN_SECONDS)
         except subprocess.TimeoutExpired:
@@ -57,6 +58,15 @@ class PrivateNode:
 class FoundNode:
     address: ApiAddress
     private: PrivateNode | None = None
+    expected_config: str = ""
+    """For a node that merely has the default socket, where the caller gave a config."""
+
+    def require_config(self, running_with: str) -> None:
+        if running_with != self.expected_config:
+            raise RefusedError(
+                f"the node at {self.address} runs with {running_with or 'no config'}, not "
+                f"{self.expected_config}; stop it, or give this config a `listen` of its own"
+            )
 
     def wait_until_ready(self) -> None:
         try:
@@ -74,16 +84,18 @@ class FoundNode:
 
 def find_node(address: str | None, config: Path | None, *, may_start: bool) -> FoundNode:
     """The given address; else the configured or default socket; else a private node."""
+    config = config or os.environ.get("NODEAGENT_CONFIG")
+    listen = load_config(config).listen
     if address := address or os.environ.get("NODEAGENT_ADDRESS"):
         given = decode(ApiAddress, address, field="address", base=os.getcwd())
         if problem := _why_silent(given):
             raise UnavailableError(f"no node answers at {given}: {problem}")
         return FoundNode(given)
-    config = config or os.environ.get("NODEAGENT_CONFIG")
-    candidates = load_config(config).listen or (locations.default_address(),)
+    candidates = listen or (locations.default_address(),)
     for candidate in candidates:
         if not _why_silent(candidate):
-            return FoundNode(candidate)
+            expected = os.path.realpath(config) if config and not listen else ""
+            return FoundNode(candidate, expected_config=expected)
     if not may_start:
         raise UnavailableError(
             f"no node answers at {candidates[0]}, and this needs one that stays; "

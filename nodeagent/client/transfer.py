@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from nodeagent.client.calls import CHUNK
+from nodeagent.client.calls import CHUNK, as_bytes
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.wire import to_message
@@ -44,7 +44,7 @@ class Outgoing:
 
     @classmethod
     def of_bytes(cls, sandbox_id: str, path: str, data: bytes, mode: int) -> "Outgoing":
-        return cls(io.BytesIO(data), id=sandbox_id, path=path, mode=mode)
+        return cls(io.BytesIO(as_bytes(data, "data")), id=sandbox_id, path=path, mode=mode)
 
     @classmethod
     def of_path(cls, sandbox_id: str, source: Path, path: str) -> "Outgoing":
@@ -85,6 +85,8 @@ class Incoming:
         self._destination = os.fspath(destination)
         if name_within(source) and os.path.isdir(destination):
             self._destination = os.path.join(destination, name_within(source))
+        elif os.path.isdir(destination):  # It may be a link of the caller's own.
+            self._destination = os.path.join(destination, ".")
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._last = pb.DownloadResponse()
 
@@ -97,7 +99,7 @@ class Incoming:
         self._spool.seek(0)
         with local_errors(self._destination):
             if self._last.directory:
-                unpack(self._spool, self._destination)
+                unpack(self._spool, self._destination, self._last.mode)
             elif _is_stream(self._destination):
                 with open(self._destination, "wb") as file:
                     shutil.copyfileobj(self._spool, file)
@@ -113,13 +115,13 @@ def _is_stream(path: str) -> bool:
     return path.startswith("/dev/") and not path.startswith("/dev/shm/")
 
 
-def unpack(content: IO[bytes], destination: str) -> None:
+def unpack(content: IO[bytes], destination: str, mode: int = 0o777) -> None:
     """Unpacks what a sandbox made. Links are kept as links, and none is ever followed.
 
     tarfile's own extraction filters are missing from Debian 12's Python.
     """
     with contextlib.suppress(FileExistsError):
-        os.mkdir(destination)
+        os.mkdir(destination, _directory_mode(mode))
     try:
         with tarfile.open(fileobj=content, mode="r:") as archive:
             for entry in archive:
@@ -132,13 +134,20 @@ def _unpack_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, destination:
     parts = [part for part in entry.name.split("/") if part not in ("", ".")]
     if ".." in parts or entry.name.startswith("/") or entry.islnk() or entry.issparse():
         raise RefusedError(f"the sandbox sent an unsafe archive entry: {quoted(entry.name)}")
-    with _directory(destination, parts if entry.isdir() else parts[:-1]) as parent:
-        if entry.isfile() and parts and (content := archive.extractfile(entry)):
+    with _directory(destination, parts[:-1]) as parent:
+        if entry.isdir() and parts:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(parts[-1], _directory_mode(entry.mode), dir_fd=parent)
+        elif entry.isfile() and parts and (content := archive.extractfile(entry)):
             _replace(parts[-1], parent, content, entry.mode, entry.mtime)
         elif entry.issym() and parts:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(parts[-1], dir_fd=parent)
             os.symlink(entry.linkname, parts[-1], dir_fd=parent)
+
+
+def _directory_mode(mode: int) -> int:
+    return mode & 0o777 | 0o700  # Or it could not be filled.
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def build(child: Child, request: Build, holder_socket: int) -> None:
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
     namespaces.unshare_network()
     network.raise_loopback()
-    doors = network.open_doors(request.proxy_socket, request.proxy_port)
+    doors = network.open_doors(request.proxy_socket, socket_only=request.socket_only)
     child.hand_over([scratch, *(door.detach() for door in doors)])
 
     child.keep_only([holder_socket] * 3 + [memfd_with(content) for content in request.contents])

@@ -10,7 +10,7 @@ import socket
 import struct
 import sys
 
-from nodeagent.launcher import build, enter, helper, namespaces, process
+from nodeagent.launcher import build, enter, helper, namespaces, network, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
@@ -46,6 +46,8 @@ class Launcher:
         self._receiver = channel.Receiver[messages.Request](messages.Request)
         self._pids: dict[int, int] = {}
         self._tokens: dict[int, int] = {}
+        self._held_signals: dict[int, list[messages.Signal]] = {}
+        """By token, while its pid is that of a go-between, whose child must not be orphaned."""
         self._announcements, self._announce = os.pipe()
         os.set_blocking(self._announcements, False)
 
@@ -81,6 +83,8 @@ class Launcher:
             child = Child(fds[0])
             child.run(lambda: self._as_child(child, request, fds[1:]))
         self._track(request.token, pid)
+        if isinstance(request, messages.Enter | messages.Terminate):
+            self._held_signals[request.token] = []
 
     def _as_child(self, child: Child, request: messages.Start, fds: list[int]) -> None:
         def announce(pid: int) -> None:
@@ -96,6 +100,8 @@ class Launcher:
                 enter.run_command(child, request, fds, announce)
             case messages.Terminate():
                 enter.terminate_all(request, fds[0], announce)
+            case messages.MakeSocket():
+                network.make_socket(child, request.family, fds[0])
             case messages.StartProxy():
                 helper.start_proxy(child, request, fds[0])
 
@@ -108,7 +114,10 @@ class Launcher:
         """A child announces its own child before it exits, so before either can be reaped here."""
         with contextlib.suppress(BlockingIOError):
             while announced := os.read(self._announcements, _ANNOUNCEMENT.size):
-                self._track(*_ANNOUNCEMENT.unpack(announced))
+                token, pid = _ANNOUNCEMENT.unpack(announced)
+                self._track(token, pid)
+                for request in self._held_signals.pop(token, ()):
+                    self._signal(request)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -117,6 +126,7 @@ class Launcher:
                 self._adopt_announced()
                 if (token := self._tokens.pop(pid, None)) is not None:
                     del self._pids[token]
+                    self._held_signals.pop(token, None)
                     cpu = used.ru_utime + used.ru_stime
                     channel.send(
                         self._supervisor, Exited(token, status, cpu, used.ru_maxrss * 1024)
@@ -124,9 +134,11 @@ class Launcher:
 
     def _signal(self, request: messages.Signal) -> None:
         """The pid is still that process's own, because only the launcher can reap it."""
-        self._adopt_announced()
-        if pid := self._pids.get(request.token):
+        if request.token in self._held_signals:
+            self._held_signals[request.token].append(request)
+        elif pid := self._pids.get(request.token):
             try:
                 os.killpg(pid, request.number)
-            except ProcessLookupError:  # It has not yet made its group.
-                os.kill(pid, request.number)
+            except ProcessLookupError:  # It has not yet made its group, or has just been reaped.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, request.number)

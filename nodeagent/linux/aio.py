@@ -1,6 +1,8 @@
 """Descriptors on an event loop."""
 
 import asyncio
+import errno
+import os
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
@@ -44,6 +46,16 @@ async def _ready(fd: int, watch: Callable[..., None], unwatch: Callable[[int], b
         await ready
     finally:
         unwatch(fd)
+
+
+async def connect(sock: socket.socket, address: str | tuple[str, int]) -> None:
+    """To an address, never a name."""
+    sock.setblocking(False)
+    if (failure := sock.connect_ex(address)) == errno.EINPROGRESS:
+        await writable(sock.fileno())
+        failure = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if failure:
+        raise OSError(failure, os.strerror(failure))
 
 
 class Channel(Generic[T]):

@@ -1,6 +1,7 @@
 """The node's config. docs/config.md describes each field."""
 
 import os
+import re
 import urllib.parse
 from typing import ClassVar, Self
 
@@ -8,9 +9,10 @@ import msgspec
 
 from nodeagent.model.decode import HostPath, load
 from nodeagent.model.errors import InvalidInputError, UnsupportedError, quoted
-from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, split_port
-from nodeagent.model.spec import Limits, Rule, Section, Tier, refuse_unsupported_rules
+from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
+from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
 from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size
+from nodeagent.model.upstream import UpstreamUrl
 
 _MAX_SOCKET_PATH = 107
 
@@ -60,16 +62,51 @@ class MountRoot(Section, frozen=True):
 
 
 class Network(Section, frozen=True):
-    unsupported: ClassVar = ("ca_files", "upstream", "direct", "upstream_resolves")
-
     private: tuple[AddressRange, ...] = ()
     hosts: dict[HostName, Address | tuple[Address, ...]] = msgspec.field(default_factory=dict)
+    ca_files: tuple[HostPath, ...] = ()
+    upstream: UpstreamUrl | None = None
+    direct: tuple[HostPattern, ...] = ()
+    upstream_resolves: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("direct", "upstream_resolves"):
+            if getattr(self, name) and not self.upstream:
+                raise InvalidInputError("means nothing without network.upstream", field=name)
 
     def pinned(self) -> dict[str, tuple[str, ...]]:
         return {
             name: addresses if isinstance(addresses, tuple) else (addresses,)
             for name, addresses in self.hosts.items()
         }
+
+
+class HeaderName(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch("[A-Za-z0-9_-]+", text):
+            raise ValueError(f"{quoted(text)} is not a header's name; write one like X-Api-Key")
+        return cls(text.lower())
+
+
+_USUAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token")
+
+
+class Secret(Section, frozen=True, kw_only=True):
+    file: HostPath | None = None
+    env: EnvName | None = None
+    hosts: tuple[HostPattern, ...]
+    agents: tuple[str, ...] | None = None
+    headers: tuple[HeaderName, ...] = tuple(map(HeaderName, _USUAL_HEADERS))
+    query: tuple[str, ...] = ()
+    allow_plaintext: bool = False
+    mask: bool = True
+
+    def __post_init__(self) -> None:
+        if (self.file is None) == (self.env is None):
+            raise InvalidInputError("a secret needs either file or env")
+        if not self.hosts:
+            raise InvalidInputError("is empty; name the hosts that may be sent it", field="hosts")
 
 
 class UidRange(Section, frozen=True):
@@ -89,7 +126,7 @@ class Retention(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    unsupported: ClassVar = ("tls", "secrets")
+    unsupported: ClassVar = ("tls",)
 
     listen: tuple[ApiAddress, ...] = ()
     metrics: Endpoint | None = None
@@ -102,11 +139,11 @@ class Config(Section, frozen=True):
     mounts: tuple[MountRoot, ...] = ()
     egress: tuple[Rule, ...] | None = None
     network: Network = msgspec.field(default_factory=Network)
+    secrets: dict[str, Secret] = msgspec.field(default_factory=dict)
     uids: UidRange = UidRange()
     retention: Retention = Retention()
 
     def __post_init__(self) -> None:
-        refuse_unsupported_rules(self.egress)
         if self.min_tier is Tier.UNTRUSTED:
             raise UnsupportedError("this version has no backend for untrusted", field="min_tier")
 

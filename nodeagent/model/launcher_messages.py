@@ -52,7 +52,7 @@ class Build(Message, frozen=True):
     scratch_dirs: dict[str, int]
     """Names and modes."""
     proxy_socket: str
-    proxy_port: int | None
+    socket_only: bool
 
 
 class Enter(Message, frozen=True):
@@ -77,6 +77,16 @@ class Terminate(Message, frozen=True):
 
     token: int
     confinement: Confinement
+
+
+class MakeSocket(Message, frozen=True):
+    """Reports `Ready` with a TCP socket in a sandbox's network namespace.
+
+    Descriptors: report, the holder's pidfd.
+    """
+
+    token: int
+    family: int
 
 
 class StartProxy(Message, frozen=True):
@@ -112,12 +122,13 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | Enter | Terminate | StartProxy
+Start = Build | Enter | Terminate | MakeSocket | StartProxy
 Request = Start | Signal
 Report = Ready | Failed
 
 # The steps that the supervisor has more to say about.
 STEP_NAMESPACES = "create namespaces"
+STEP_CAPTURE = "load the nftables rules"
 STEP_PROC = "mount /proc"
 STEP_IDMAP = "map the owner of"
 STEP_UID = "become uid"

@@ -15,8 +15,8 @@ HOME = "/home/agent"
 WORKSPACE = "/workspace"
 PROXY_DIR = "/run/nodeagent"
 PROXY_SOCKET = f"{PROXY_DIR}/proxy.sock"
-PROXY_PORT = 61080
-"""Above the ephemeral ports, and none that a workload's own server is likely to want."""
+CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+JAVA_TRUST_STORE = "/etc/ssl/certs/java/cacerts"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -42,6 +42,17 @@ class EgressLayer(Struct, frozen=True):
     rules: tuple[Rule, ...]
 
 
+class PlannedCredential(Struct, frozen=True):
+    env: str
+    secret: str
+    prefix: str
+    hosts: tuple[str, ...]
+    headers: tuple[str, ...]
+    query: tuple[str, ...]
+    allow_plaintext: bool
+    mask: bool
+
+
 class Plan(Struct, frozen=True):
     command: tuple[str, ...]
     env: dict[str, str]
@@ -52,3 +63,6 @@ class Plan(Struct, frozen=True):
     doors: tuple[str, ...]
     egress: tuple[EgressLayer, ...]
     warnings: tuple[str, ...] = ()
+    credentials: tuple[PlannedCredential, ...] = ()
+    inspected: tuple[str, ...] = ()
+    trust_stores: tuple[str, ...] = ()

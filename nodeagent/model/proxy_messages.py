@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from nodeagent.model.launcher_messages import Message
-from nodeagent.model.plan import EgressLayer
+from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.status import Verdict
+from nodeagent.model.upstream import Upstream
 
 MAX_VERDICTS = 1000
 """How many distinct allows, and how many distinct denials, are kept for a sandbox."""
@@ -17,6 +18,26 @@ class NetworkFacts(Struct, frozen=True):
     pinned: dict[str, tuple[str, ...]] = {}
     listeners: tuple[tuple[str, int], ...] = ()
     """The supervisor's own."""
+    has_upstream: bool = False
+    direct: tuple[str, ...] = ()
+    upstream_resolves: bool = False
+
+
+class Configure(Message, frozen=True):
+    """The first message."""
+
+    network: NetworkFacts
+    upstream: Upstream | None
+    roots: bytes
+    """The certificates that origins are verified against, in DER."""
+
+
+class Authority(Struct, frozen=True):
+    """A sandbox's own CA."""
+
+    private_key: bytes
+    """The scalar, on P-256."""
+    certificate: bytes
 
 
 class Admit(Message, frozen=True):
@@ -24,7 +45,29 @@ class Admit(Message, frozen=True):
 
     sandbox: str
     layers: tuple[EgressLayer, ...]
-    network: NetworkFacts
+    authority: Authority
+    credentials: dict[str, PlannedCredential]
+    """By placeholder."""
+
+
+class Replace(Message, frozen=True):
+    """Changes a sandbox's rules, and closes the connections that they do not allow."""
+
+    sandbox: str
+    layers: tuple[EgressLayer, ...]
+
+
+class WantSecret(Message, frozen=True):
+    """Sent for each request, so that a rotated secret is used at once."""
+
+    sandbox: str
+    serial: int
+    name: str
+
+
+class SecretValue(Message, frozen=True):
+    serial: int
+    value: bytes | None
 
 
 class Report(Message, frozen=True):
@@ -44,8 +87,10 @@ class Traffic(Message, frozen=True):
     verdicts: tuple[Verdict, ...] = ()
     allowed: int = 0
     denied: int = 0
+    injected: int = 0
     sent_bytes: int = 0
     received_bytes: int = 0
 
 
-Request = Admit | Report
+ToProxy = Configure | Admit | Replace | Report | SecretValue
+FromProxy = Traffic | WantSecret

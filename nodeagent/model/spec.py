@@ -2,26 +2,21 @@
 
 import enum
 import os
+import re
 from typing import Self
 
 import msgspec
 
 from nodeagent.model.decode import HostPath
-from nodeagent.model.errors import InvalidInputError, UnsupportedError, quoted
+from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import HostPattern
 from nodeagent.model.units import MI, Cores, Count, Duration, Size
 
-MAX_RULES = 20_000
-MAX_MOUNTS = 64
+_MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64}
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A mapping in a file."""
-
-    def refuse_unsupported(self, *names: str, within: str = "") -> None:
-        for name in names:
-            if getattr(self, name) not in (None, False, {}):
-                raise UnsupportedError.of(within + name)
 
 
 class Tier(enum.StrEnum):
@@ -78,33 +73,81 @@ class Mount(Section, frozen=True):
     at: SandboxPath | None = None
 
 
+class Method(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch("[A-Za-z][A-Za-z_-]{0,31}", text):
+            raise ValueError(f"{quoted(text)} is not a method; write one like GET")
+        return cls(text.upper())
+
+
+class PathGlob(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        segments = text.split("/")[1:]
+        if not text.startswith("/") or len(text) > 1024:
+            raise ValueError(f'{quoted(text)} is not a path; write one like "/repos/**"')
+        if "?" in text or "#" in text:
+            raise ValueError(f"{quoted(text)}: paths are judged without the query; remove it")
+        if "//" in text or {".", ".."} & set(segments):
+            raise ValueError(f"{quoted(text)} has an empty or a dot segment; remove it")
+        if any("**" in segment and segment != "**" for segment in segments):
+            raise ValueError(f'{quoted(text)}: ** is a whole segment, as in "/repos/**"')
+        return cls(text)
+
+
 class Rule(Section, frozen=True):
     allow: HostPattern | None = None
     deny: HostPattern | None = None
-    methods: tuple[str, ...] | None = None
-    paths: tuple[str, ...] | None = None
+    methods: tuple[Method, ...] | None = None
+    paths: tuple[PathGlob, ...] | None = None
     inspect: bool | None = None
+    websocket: bool | None = None
 
     def __post_init__(self) -> None:
         if (self.allow is None) == (self.deny is None):
             raise InvalidInputError("a rule needs either allow or deny, like {allow: example.com}")
+        for name in ("methods", "paths"):
+            if getattr(self, name) == ():
+                raise InvalidInputError("is empty; to match all, remove the key", field=name)
+        for name in ("inspect", "websocket"):
+            if self.deny and getattr(self, name):
+                raise InvalidInputError("is for an allow rule; remove it", field=name)
+        if self.inspect is False and self.is_conditional:
+            raise InvalidInputError("methods and paths need it; remove it", field="inspect")
 
     @property
     def pattern(self) -> str:
         return self.allow or self.deny or ""
 
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it matches only some of the requests to its host."""
+        return bool(self.methods or self.paths)
+
+    @property
+    def governs(self) -> bool:
+        """Whether the proxy must read the requests to its host."""
+        return self.is_conditional or bool(self.inspect)
+
     def __str__(self) -> str:
-        return f"{'allow' if self.allow else 'deny'}: {self.pattern}"
+        conditions = (*(self.methods or ()), *(self.paths or ()))
+        flags = (name for name in ("inspect", "websocket") if getattr(self, name))
+        return " ".join(["allow:" if self.allow else "deny:", self.pattern, *conditions, *flags])
 
 
-def refuse_unsupported_rules(rules: tuple[Rule, ...] | None) -> None:
-    for index, rule in enumerate(rules or ()):
-        rule.refuse_unsupported("methods", "paths", "inspect", within=f"egress[{index}].")
+class Prefix(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch("[A-Za-z0-9._-]{0,64}", text):
+            raise ValueError(f"{quoted(text)}: use up to 64 letters, digits, '.', '_' and '-'")
+        return cls(text)
 
 
 class Credential(Section, frozen=True):
     env: EnvName
     secret: str
+    prefix: Prefix = Prefix("nodeagent-placeholder-")
 
 
 class Harness(Section, frozen=True):
@@ -131,7 +174,7 @@ class Spec(Section, frozen=True):
     harnesses: dict[str, Harness] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, most in (("egress", MAX_RULES), ("mounts", MAX_MOUNTS)):
+        for name, most in _MOST_ENTRIES.items():
             if len(getattr(self, name) or ()) > most:
                 raise InvalidInputError(f"has more than the limit of {most:,} entries", field=name)
 

@@ -2,6 +2,7 @@
 
 import enum
 from datetime import datetime
+from typing import Self
 
 from msgspec import Struct, field
 
@@ -36,6 +37,16 @@ class Decision(enum.StrEnum):
     DENY = "deny"
 
 
+class Cause(enum.StrEnum):
+    NO_RULE = "no_rule"
+    DENY_RULE = "deny_rule"
+    OUTER_LAYER = "outer_layer"
+    ADDRESS = "address"
+    PROTOCOL = "protocol"
+    WEBSOCKET = "websocket"
+    BAD_REQUEST = "bad_request"
+
+
 class Stream(enum.StrEnum):
     STDOUT = "stdout"
     STDERR = "stderr"
@@ -48,6 +59,14 @@ class Verdict(Struct, frozen=True):
     reason: str
     address: str = ""
     count: int = 1
+    cause: Cause | None = None
+    method: str = ""
+    path: str = ""
+    credentials: tuple[str, ...] = ()
+
+    @classmethod
+    def denial(cls, host: str, port: int, reason: str, cause: Cause = Cause.BAD_REQUEST) -> Self:
+        return cls(Decision.DENY, host, port, reason, cause=cause)
 
     @property
     def allowed(self) -> bool:
@@ -101,6 +120,7 @@ class Usage(Struct, frozen=True):
     egress_received_bytes: int = 0
     egress_allowed: int = 0
     egress_denied: int = 0
+    credentials_injected: int = 0
 
 
 class SandboxInfo(Struct, frozen=True, kw_only=True):
@@ -147,3 +167,4 @@ class NodeInfo(Struct, frozen=True):
     cgroup_version: int
     not_enforced: dict[str, str]
     capacity: Capacity
+    config: str = ""

@@ -1,57 +1,110 @@
-"""The one decision about a destination, which the proxy and `policy check` share."""
+"""The decisions about a destination, which the resolver, the proxy and `policy check` share."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from ipaddress import ip_address, ip_network
+from typing import NamedTuple
 
-from nodeagent.model.hosts import IPAddress, as_address, join_port
+from msgspec.structs import replace
+
+from nodeagent.model.hosts import IPAddress, as_address, join_port, split_port
 from nodeagent.model.plan import EgressLayer
 from nodeagent.model.proxy_messages import NetworkFacts
-from nodeagent.model.status import Decision, Verdict
+from nodeagent.model.status import Cause, Decision, Verdict
+from nodeagent.policy import paths
 from nodeagent.policy.addresses import Kind, classify, unwrap
-from nodeagent.policy.rules import RuleSet
+from nodeagent.policy.rules import Match, RuleSet, is_listed, matches_request
+
+_REQUEST = "request"
+_SHOWN_PATH = 200
+
+
+class Request(NamedTuple):
+    methods: tuple[str, ...]
+    """Its own, then any that a header asks the server to use in its place."""
+    path: str
+    """As it was sent, without the query."""
+    websocket: bool = False
 
 
 class EgressPolicy:
-    """First the name is judged. Only an allowed one is looked up, and each address is judged."""
+    """First the name is judged, then each request. Only an allowed name is looked up.
+
+    Every `host` is normalised. Every layer must allow, and with no layer nothing is allowed.
+    """
 
     def __init__(self, layers: Sequence[EgressLayer], network: NetworkFacts) -> None:
-        self._layers = [(layer.name, RuleSet(layer.rules)) for layer in layers]
-        self._pinned = network.pinned
+        layers = layers or [EgressLayer(_REQUEST, ())]
+        self._layers = {layer.name: RuleSet(layer.rules) for layer in layers}
+        self._network = network
         self._private = [ip_network(text) for text in network.private]
         self._listeners = [(ip_address(host), port) for host, port in network.listeners]
 
+    def judge_lookup(self, host: str) -> Verdict:
+        """A name exists inside if some port of it is allowed."""
+        ports = {port for rules in self._layers.values() for port in rules.allowed_ports(host)}
+        verdicts = [self.judge_name(host, port) for port in sorted(ports or {443})]
+        verdict = max(verdicts, key=lambda each: each.allowed)
+        reason = verdict.reason.replace(f"allows {join_port(host, verdict.port)}", f"allows {host}")
+        return replace(verdict, port=0, reason=reason)
+
     def judge_name(self, host: str, port: int) -> Verdict:
-        """`host` is normalised. Every layer must allow it, and there must be one."""
-        verdict = Verdict(Decision.DENY, host, port, f"no rule allows {join_port(host, port)}")
-        for layer, rules in self._layers:
-            whose = "" if layer == "request" else f"{layer} "
-            match = rules.first_match(host, port)
-            if match is None:
-                reason = f"no {whose}rule allows {join_port(host, port)}"
-                if rules.allows_some_port(host):
-                    reason += "; its rules are for other ports"
-                return Verdict(Decision.DENY, host, port, reason)
-            index, rule = match
-            decision = Decision.ALLOW if rule.allow else Decision.DENY
-            verdict = Verdict(decision, host, port, f"{whose}rule egress[{index}] ({rule})")
+        """Whether anything at all may go there."""
+        for layer, rules in self._layers.items():
+            in_play = rules.in_play(host, port)
+            deciding = (match for match in in_play if match[1].allow or not match[1].is_conditional)
+            what = join_port(host, port)
+            if not in_play and rules.allowed_ports(host):
+                what += "; its rules are for other ports"
+            if not (verdict := _verdict(layer, next(deciding, None), host, port, what)).allowed:
+                break
+        return verdict
+
+    def judge_request(self, host: str, port: int, request: Request) -> Verdict:
+        if not (verdict := self.judge_name(host, port)).allowed:
+            return verdict
+        for layer, rules in self._layers.items():
+            verdict = _judge_request(layer, rules.in_play(host, port), host, port, request)
             if not verdict.allowed:
                 break
         return verdict
+
+    def is_governed(self, host: str, port: int) -> bool:
+        """Whether a rule needs the requests to be read."""
+        layers = self._layers.values()
+        return any(rule.governs for rules in layers for _, rule in rules.in_play(host, port))
+
+    def names_port(self, host: str, port: int) -> bool:
+        """Whether every layer's rule spells the port out, which opens it to any protocol."""
+        last_rules = (rules.in_play(host, port)[-1:] for rules in self._layers.values())
+        return all(last and split_port(last[0][1].pattern)[1] for last in last_rules)
+
+    def uses_upstream(self, host: str, port: int) -> bool:
+        return self._network.has_upstream and not is_listed(self._network.direct, host, port, None)
 
     def known_addresses(self, host: str) -> list[IPAddress]:
         """The addresses of a host that needs no lookup; otherwise none."""
         if literal := as_address(host):
             return [literal]
-        return [ip_address(text) for text in self._pinned.get(host, ())]
+        return [ip_address(text) for text in self._network.pinned.get(host, ())]
+
+    def is_resolved_upstream(self, host: str, port: int) -> bool:
+        by_upstream = self._network.upstream_resolves and self.uses_upstream(host, port)
+        return by_upstream and not self.known_addresses(host)
 
     def judge_address(
-        self, named: Verdict, address: IPAddress, own: Collection[IPAddress]
+        self, named: Verdict, address: IPAddress | None, own: Collection[IPAddress]
     ) -> Verdict:
         """Carries a name's verdict on to one of its addresses. `own` are the node's."""
-        decision, reason = named.verdict, named.reason
-        if named.allowed and (objection := self._objection(named, address, own)):
-            decision, reason = Decision.DENY, f"{address} is {objection}"
-        return Verdict(decision, named.host, named.port, reason, str(address))
+        judged = replace(named, address=str(address or ""))
+        if not named.allowed:
+            return judged
+        if self.is_resolved_upstream(named.host, named.port):
+            return replace(judged, reason=f"{named.reason}; address unchecked")
+        if address and (objection := self._objection(named, address, own)):
+            reason = f"{address} is {objection}"
+            return replace(judged, verdict=Decision.DENY, reason=reason, cause=Cause.ADDRESS)
+        return judged
 
     def _objection(self, named: Verdict, address: IPAddress, own: Collection[IPAddress]) -> str:
         target = unwrap(address)
@@ -62,7 +115,7 @@ class EgressPolicy:
             kind, words = Kind.LOCAL, "this node's own address"
         if self._is_listener(target, named.port, local=kind is Kind.LOCAL):
             return f"the supervisor's own listener on port {named.port}, which no setting allows"
-        if kind is Kind.LOCAL and str(address) not in self._pinned.get(named.host, ()):
+        if kind is Kind.LOCAL and str(address) not in self._network.pinned.get(named.host, ()):
             return f"{words}; it is reached only through a name pinned in network.hosts"
         if kind is Kind.PRIVATE and not any(target in network for network in self._private):
             return f"{words}; to allow it, add its range to network.private in the node's config"
@@ -73,3 +126,37 @@ class EgressPolicy:
             port == bound_port and (address == bound or (local and bound.is_unspecified))
             for bound, bound_port in self._listeners
         )
+
+
+def _judge_request(
+    layer: str, in_play: list[Match], host: str, port: int, request: Request
+) -> Verdict:
+    if not any(rule.is_conditional for _, rule in in_play):
+        return _verdict(layer, in_play[0], host, port, "")
+    try:
+        by_path = any(rule.paths for _, rule in in_play)
+        readings = sorted(paths.readings(request.path)) if by_path else [request.path]
+    except ValueError as error:
+        return Verdict.denial(host, port, f"the request cannot be judged: {error}")
+    for method, path in itertools.product(request.methods, readings):
+        match = next((each for each in in_play if matches_request(each[1], method, path)), None)
+        shown = path[:_SHOWN_PATH]
+        verdict = _verdict(layer, match, host, port, f"{method} {shown} on {join_port(host, port)}")
+        if match and verdict.allowed and request.websocket and not match[1].websocket:
+            reason = f"a WebSocket would escape the methods and paths; {verdict.reason} "
+            cause = Cause.WEBSOCKET if layer == _REQUEST else Cause.OUTER_LAYER
+            verdict = Verdict.denial(host, port, reason + "needs `websocket: true`", cause)
+        if not verdict.allowed:
+            return replace(verdict, method=method, path=shown)
+    return verdict
+
+
+def _verdict(layer: str, match: Match | None, host: str, port: int, what: str) -> Verdict:
+    whose = "" if layer == _REQUEST else f"{layer} "
+    if match is None:
+        reason, cause = f"no {whose}rule allows {what}", Cause.NO_RULE
+    else:
+        reason, cause = f"{whose}rule egress[{match[0]}] ({str(match[1])[:300]})", Cause.DENY_RULE
+        if match[1].allow:
+            return Verdict(Decision.ALLOW, host, port, reason)
+    return Verdict.denial(host, port, reason, Cause.OUTER_LAYER if whose else cause)

@@ -1,15 +1,22 @@
 """One layer's ordered rules, indexed so that a match costs the same for ten as for ten thousand."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.hosts import as_address, split_port
 from nodeagent.model.spec import Rule
+from nodeagent.policy import paths
 
 WEB_PORTS = (80, 443)
 
+Match = tuple[int, Rule]
+"""A rule, and its place in the list."""
+
 
 class RuleSet:
+    """Every `host` given to it is normalised."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
         self._by_host: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
@@ -17,27 +24,66 @@ class RuleSet:
             host, port = split_port(rule.pattern)
             self._by_host[host].append((index, port))
 
-    def first_match(self, host: str, port: int) -> tuple[int, Rule] | None:
-        """The first rule that covers a destination, and its place. `host` is normalised."""
-        matches = [
-            index
-            for index, rule_port in self._for_host(host)
-            if _covers_port(self._rules[index], rule_port, port)
-        ]
-        return (min(matches), self._rules[min(matches)]) if matches else None
+    def in_play(self, host: str, port: int) -> list[Match]:
+        """The rules that can decide about a destination: up to the first with no condition."""
+        found = []
+        for index in sorted(self._covering(host, port)):
+            found.append((index, self._rules[index]))
+            if not self._rules[index].is_conditional:
+                break
+        return found
 
-    def allows_some_port(self, host: str) -> bool:
-        return any(self._rules[index].allow for index, _ in self._for_host(host))
+    def allowed_ports(self, host: str) -> set[int]:
+        """Those that some allow rule covers, whatever comes before it."""
+        named = {port for index, port in self._for_host(host) if self._rules[index].allow}
+        return {port for each in named for port in ([each] if each else WEB_PORTS)}
+
+    def refuse_shadowed(self) -> None:
+        """A rule that looks like a restriction must be one."""
+        for index, rule in enumerate(self._rules):
+            if not (rule.allow and rule.governs):
+                continue
+            host, named = split_port(rule.pattern)
+            for port in [named] if named else WEB_PORTS:
+                last, broad = self.in_play(host, port)[-1]
+                if last == index or not broad.allow or broad.is_conditional:
+                    continue
+                if last < index:
+                    problem = f"is never reached, since egress[{last}] ({broad}) matches first; "
+                    raise InvalidInputError(problem + "move it up", field=f"egress[{index}]")
+                if not rule.websocket:
+                    problem = f"restricts nothing, since egress[{last}] ({broad}) allows the rest; "
+                    fix = f'add {{deny: "{rule.pattern}"}} between them'
+                    raise InvalidInputError(problem + fix, field=f"egress[{index}]")
+
+    def _covering(self, host: str, port: int) -> Iterator[int]:
+        for index, named in self._for_host(host):
+            if port == named if named else self._rules[index].deny or port in WEB_PORTS:
+                yield index
 
     def _for_host(self, host: str) -> Iterator[tuple[int, int | None]]:
-        yield from self._by_host.get(host, ())
-        if as_address(host):
-            return
+        for pattern in _patterns_of(host):
+            yield from self._by_host.get(pattern, ())
+
+
+def _patterns_of(host: str) -> Iterator[str]:
+    yield host
+    if not as_address(host):
         while host := host.partition(".")[2]:
-            yield from self._by_host.get(f"*.{host}", ())
+            yield f"*.{host}"
 
 
-def _covers_port(rule: Rule, rule_port: int | None, port: int) -> bool:
-    if rule_port is not None:
-        return port == rule_port
-    return rule.deny is not None or port in WEB_PORTS
+def is_listed(patterns: Iterable[str], host: str, port: int, default_port: int | None) -> bool:
+    """A pattern with no port stands for `default_port`, or with none, for every port."""
+    fitting = set(_patterns_of(host))
+    return any(
+        name in fitting and (named or default_port or port) == port
+        for name, named in map(split_port, patterns)
+    )
+
+
+def matches_request(rule: Rule, method: str, path: str) -> bool:
+    if rule.methods and method not in rule.methods:
+        return False
+    loosely = rule.deny is not None
+    return not rule.paths or any(paths.matches(g, path, loosely=loosely) for g in rule.paths)

@@ -1,13 +1,16 @@
 """The runtime proxy: the unprivileged process that alone parses what sandboxes send.
 
 The supervisor hands it each sandbox's listening sockets and policy (`model.proxy_messages`), so a
-connection's sandbox is known from the socket it arrived on.
+connection's sandbox is known from the socket it arrived on. A connection then goes:
 
-    service.py     the process, and its talk with the supervisor
-    tenant.py      one sandbox: its listeners, connections and limits
-    gateway.py     one connection that speaks the HTTP proxy protocol
-    dialer.py      from a name to a judged, connected socket
-    tunnel.py      CONNECT: bytes both ways, untouched
-    forward.py     plain HTTP: one request and its reply
-    http1.py       HTTP/1 messages, with no I/O
+    service.py, tenant.py      the process; one sandbox's listeners and limits
+    doors.py                   learn the destination, from a proxy request or from the redirect
+    origin.py, dialer.py       judge it, and connect
+    passage.py, sniffing.py    find out what the client speaks, and send it on to one of
+      tunnel.py                  bytes both ways, untouched
+      http1_relay.py             request by request (with exchange.py and http1.py)
+      http2_relay.py             stream by stream
+    inspection.py              judge a request, put secrets in, mask them in the reply
+
+`resolver.py` answers DNS, and `perimeter.py` holds what one sandbox's connections share.
 """

@@ -1,4 +1,4 @@
-"""A connected socket on the event loop, with no buffer of its own."""
+"""A connected socket on the event loop."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,9 @@ import socket
 import struct
 
 from nodeagent.linux import aio
+
+STALL_SECONDS = 10
+"""For a client to finish a greeting, a head or a query."""
 
 _CHUNK = 64 * 1024
 _LINGER_SECONDS = 1
@@ -19,13 +22,29 @@ class Connection:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.socket = sock
+        self.unread = b""
+        """Taken from the socket, and still to be received."""
+        self.ended_cleanly = True
+        """False once TLS has ended without its closing message."""
+        self._aborted = False
 
     async def receive(self) -> bytes:
-        """Empty at the end. It always waits its turn, so that no busy peer starves the others."""
-        while True:
+        """Empty at the end. It waits its turn, so that no busy peer starves the others."""
+        while not self.unread:
             await aio.readable(self.socket.fileno())
             with contextlib.suppress(BlockingIOError):
-                return self.socket.recv(_CHUNK)
+                return self._read_now()
+        data, self.unread = self.unread, b""
+        return data
+
+    async def receive_exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := await self.receive()):
+                raise EOFError
+            data += more
+        self.unread = data[size:] + self.unread
+        return data[:size]
 
     async def send(self, data: bytes) -> None:
         unsent = memoryview(data)
@@ -38,26 +57,32 @@ class Connection:
     def is_quiet(self) -> bool:
         """Whether the peer has neither sent more nor hung up."""
         try:
-            self.socket.recv(1, socket.MSG_PEEK)
+            self.unread = self.unread or self._read_now()
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    def end_sending(self) -> None:
+    async def end_sending(self, *, cleanly: bool = True) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     async def linger(self) -> None:
         """Lets the peer read our last words: a close with its data unread would reset them away."""
-        self.end_sending()
+        if self._aborted:
+            return
         with contextlib.suppress(OSError):
+            await self.end_sending()
             async with asyncio.timeout(_LINGER_SECONDS):
                 while await self.receive():
                     pass
 
-    def reset_on_close(self) -> None:
-        """So that the peer sees a failure, not an end."""
+    def abort(self) -> None:
+        """Makes `close` a reset, so that the peer sees a failure and not an end."""
+        self._aborted = True
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
         self.socket.close()
+
+    def _read_now(self) -> bytes:
+        return self.socket.recv(_CHUNK)

@@ -1,23 +1,20 @@
-"""From a name to a connected socket: judge the name, look it up, judge each address, dial."""
+"""Looks names up and opens connections, directly or through the site's proxy. It judges nothing."""
 
 import asyncio
-import errno
+import contextlib
 import functools
-import os
 import socket
-import time
-from http import HTTPStatus
+import ssl
 from ipaddress import ip_address
 from typing import Any
 
 from nodeagent.linux import aio
-from nodeagent.linux.interfaces import own_addresses
-from nodeagent.model.hosts import IPAddress, join_port
-from nodeagent.model.status import Verdict
-from nodeagent.policy.egress import EgressPolicy
+from nodeagent.model.hosts import IPAddress, as_address, join_port
+from nodeagent.model.upstream import Upstream
+from nodeagent.proxy import http1
 from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.refusals import RefusalError
+from nodeagent.proxy.refusals import GatewayError
+from nodeagent.proxy.tls import HTTP2, TlsConnection, client_context
 
 _MAX_LOOKUPS = 8
 """At once for one sandbox, since each holds a thread that all sandboxes share."""
@@ -27,36 +24,19 @@ _CONNECT_SECONDS = 20
 _CONNECT_SECONDS_WITH_MORE_TO_TRY = 3
 
 
-@functools.lru_cache(maxsize=1)
-def _own_addresses_at(_second: int) -> frozenset[IPAddress]:
-    return own_addresses()
+class NoCommonProtocolError(GatewayError):
+    pass
 
 
 class Dialer:
-    def __init__(self, policy: EgressPolicy, ledger: Ledger) -> None:
-        self._policy = policy
-        self._ledger = ledger
+    def __init__(self, upstream: Upstream | None, roots: bytes) -> None:
+        self._upstream = upstream
+        self._roots = roots
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
+        self.login = upstream.login if upstream else b""
+        self.login_fields = [(b"Proxy-Authorization", b"Basic " + self.login)] if self.login else []
 
-    async def dial(self, host: str, port: int) -> tuple[Connection, Verdict]:
-        """Records one verdict, however it ends."""
-        verdict = self._policy.judge_name(host, port)
-        try:
-            if not verdict.allowed:
-                raise RefusalError.denied(verdict)
-            addresses = self._policy.known_addresses(host) or await self._look_up(host)
-            own = _own_addresses_at(int(time.monotonic()))
-            verdicts = [self._policy.judge_address(verdict, address, own) for address in addresses]
-            allowed = [each for each in verdicts if each.allowed][:_MAX_ADDRESSES]
-            if not allowed:
-                verdict = verdicts[0]
-                raise RefusalError.denied(verdict)
-            connection, verdict = await _connect_to_any(allowed)
-            return connection, verdict
-        finally:
-            self._ledger.record(verdict)
-
-    async def _look_up(self, host: str) -> list[IPAddress]:
+    async def look_up(self, host: str) -> list[IPAddress]:
         lookup = functools.partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
@@ -65,38 +45,112 @@ class Dialer:
                 answer.add_done_callback(self._lookup_ended)
                 found = await asyncio.shield(answer)
         except OSError as error:
-            problem = f"cannot look up {host}: {error.strerror or 'timed out'}"
-            raise RefusalError(HTTPStatus.BAD_GATEWAY, problem) from None
+            raise GatewayError(f"cannot look up {host}: {_cause(error)}") from None
         return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
+
+    async def connect(
+        self, places: list[str], port: int, *, via_upstream: bool
+    ) -> tuple[Connection, str]:
+        """To the first of the places that answers."""
+        places = places[:_MAX_ADDRESSES]
+        attempt = self._tunnel_to if via_upstream else _connect_tcp
+        for place in places:
+            last = place == places[-1]
+            try:
+                async with asyncio.timeout(
+                    _CONNECT_SECONDS if last else _CONNECT_SECONDS_WITH_MORE_TO_TRY
+                ):
+                    return await attempt(place, port), place
+            except OSError as error:
+                failure = GatewayError(
+                    f"cannot connect to {join_port(place, port)}: {_cause(error)}"
+                )
+            except GatewayError as error:
+                failure = error
+        raise failure
+
+    async def connect_to_upstream(self) -> Connection:
+        """The operator named it, so its address is not judged."""
+        assert self._upstream
+        host, port = self._upstream.host, self._upstream.port
+        try:
+            if port is None:
+                return await _connect(socket.AF_UNIX, host)
+            places = [host] if as_address(host) else [*map(str, await self.look_up(host))]
+            return (await self.connect(places, port, via_upstream=False))[0]
+        except (OSError, GatewayError) as error:
+            raise GatewayError(f"cannot reach the upstream proxy: {_cause(error)}") from None
+
+    async def secure(self, plain: Connection, host: str, protocol: str) -> TlsConnection:
+        connection = TlsConnection(plain, client_context(self._roots, protocol), host)
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await connection.handshake()
+        except ssl.SSLCertVerificationError as error:
+            raise GatewayError(
+                f"certificate verification failed for {host}: {error.verify_message}; "
+                "a private CA belongs in network.ca_files"
+            ) from None
+        except OSError as error:
+            if "no application protocol" not in str(error):
+                raise GatewayError(f"TLS with {host} failed: {_cause(error)}") from None
+        else:
+            if protocol != HTTP2 or connection.protocol == HTTP2:
+                return connection
+        raise NoCommonProtocolError(f"{host} does not speak {protocol}")
+
+    async def _tunnel_to(self, place: str, port: int) -> Connection:
+        connection, target = await self.connect_to_upstream(), join_port(place, port).encode()
+        try:
+            fields = [(b"Host", target), *self.login_fields]
+            await connection.send(http1.request_head(b"CONNECT", target, fields))
+            if not 200 <= (status := await _read_status(connection)) < 300:
+                raise upstream_refusal(status, f"CONNECT {target.decode()}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def _lookup_ended(self, answer: asyncio.Future[Any]) -> None:
         answer.exception()  # Marks it as seen, in case the client has left.
         self._lookups.release()
 
 
-async def _connect_to_any(allowed: list[Verdict]) -> tuple[Connection, Verdict]:
-    for verdict in allowed:
-        last = verdict is allowed[-1]
-        patience = _CONNECT_SECONDS if last else _CONNECT_SECONDS_WITH_MORE_TO_TRY
-        try:
-            async with asyncio.timeout(patience):
-                return await _connect(verdict.address, verdict.port), verdict
-        except OSError as error:
-            cause = error.strerror or "timed out"
-    problem = f"cannot connect to {join_port(verdict.host, verdict.port)}: {cause}"
-    raise RefusalError(HTTPStatus.BAD_GATEWAY, problem)
+def upstream_refusal(status: int, request: str) -> GatewayError:
+    """Only the status: its words could hold the login."""
+    hint = "; check the login in network.upstream" if status == 407 else ""
+    return GatewayError(f"the upstream proxy answered {status} to {request}{hint}")
 
 
-async def _connect(address: str, port: int) -> Connection:
-    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+async def _read_status(connection: Connection) -> int:
+    """Of the reply to a CONNECT. What follows its head is the origin's, and is left unread."""
+    received = b""
+    while b"\r\n\r\n" not in received and len(received) < http1.MAX_HEAD:
+        if not (more := await connection.receive()):
+            break
+        received += more
+    head, blank_line, connection.unread = received.partition(b"\r\n\r\n")
+    parser = http1.Parser(requests=False)
+    parser.feed(head + blank_line)
+    with contextlib.suppress(http1.ProtocolError):
+        if isinstance(reply := parser.next_event(), http1.Head):
+            return reply.status
+    raise GatewayError("the upstream proxy gave no valid reply")
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or "timed out"
+
+
+async def _connect_tcp(address: str, port: int) -> Connection:
+    return await _connect(socket.AF_INET6 if ":" in address else socket.AF_INET, (address, port))
+
+
+async def _connect(family: int, address: str | tuple[str, int]) -> Connection:
+    sock = socket.socket(family)
     try:
-        connection = Connection(sock)
-        if (failure := sock.connect_ex((address, port))) == errno.EINPROGRESS:
-            await aio.writable(sock.fileno())
-            failure = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if failure:
-            raise OSError(failure, os.strerror(failure))
+        await aio.connect(sock, address)
+        return Connection(sock)
     except BaseException:
         sock.close()
         raise
-    return connection

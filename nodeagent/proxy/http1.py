@@ -34,8 +34,8 @@ class Head:
     phrase: bytes = b""
     version: str = "1.1"
     keep_alive: bool = True
-    upgrade: bool = False
-    """What follows the head is no longer HTTP."""
+    upgrade: bytes = b""
+    """The protocol that follows the head, if it is no longer HTTP."""
 
     def values(self, name: bytes) -> list[bytes]:
         return [value for key, value in self.fields if key.lower() == name]
@@ -79,20 +79,44 @@ class Parser:
         self._head = Head()
         self._fields = self._head.fields
         self._pending = 0
+        self._in_message = False
         self.after_upgrade = b""
         """The bytes that followed the head of an upgrade or a CONNECT."""
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    @property
+    def is_between_messages(self) -> bool:
+        return not self._events and not self._in_message
 
     def feed(self, data: bytes) -> None:
         self._pending += len(data)
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self.after_upgrade = data[upgrade.args[0] :]
+            self._parse(data)
         except httptools.HttpParserError as error:
             cause = error.__context__ if isinstance(error.__context__, ProtocolError) else error
             self._events.append(ProtocolError(str(cause)))
         if self._pending > MAX_HEAD:
             self._events.append(ProtocolError(f"the head is longer than {MAX_HEAD} bytes"))
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = data[upgrade.args[0] :]
+            head = self._head
+            if head.upgrade or head.status or head.method == b"CONNECT":
+                self.after_upgrade = data
+                return None
+            # The offer is declined, but httptools has passed over the body: start again without it.
+            del self._events[-1], self._events[-1]
+            self._parser = httptools.HttpRequestParser(self)
+            closing = [] if head.keep_alive else [(b"Connection", b"close")]
+            fields = head.end_to_end_fields() + closing
+            data = request_head(head.method, head.target, fields, head.version) + data
 
     def next_event(self) -> Event | None:
         """None if more bytes are needed. A fault is raised in its turn, after what came before."""
@@ -110,6 +134,7 @@ class Parser:
     # What httptools calls.
 
     def on_message_begin(self) -> None:
+        self._in_message = True
         self._head = Head()
         self._fields = self._head.fields
 
@@ -132,7 +157,9 @@ class Parser:
             head.status = parser.get_status_code()
         head.version = parser.get_http_version()
         head.keep_alive = parser.should_keep_alive()
-        head.upgrade = parser.should_upgrade()
+        offer = b",".join(head.values(b"upgrade")) if parser.should_upgrade() else b""
+        # Any other upgrade, h2c above all, would carry requests that the proxy does not read.
+        head.upgrade = offer if head.status or offer.lower() == b"websocket" else b""
         _check(head)
         self._fields = []
         self._emit(head)
@@ -141,6 +168,7 @@ class Parser:
         self._emit(data)
 
     def on_message_complete(self) -> None:
+        self._in_message = False
         self._emit(End(self._fields))
 
 
@@ -152,16 +180,16 @@ def _check(head: Head) -> None:
     codings = [value.lower() for value in head.values(b"transfer-encoding")]
     if codings and (codings != [b"chunked"] or head.version == "1.0" or head.length is not None):
         raise ProtocolError("the body's framing is ambiguous")
-    if head.method and head.upgrade and (codings or head.length):
-        raise ProtocolError("an upgrade cannot have a body")
+    if head.method and (head.upgrade or head.method == b"CONNECT") and (codings or head.length):
+        raise ProtocolError("a WebSocket or a CONNECT cannot have a body")
 
 
 def _lines(first: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:
     return b"\r\n".join([first, *(b"%s: %s" % pair for pair in fields), b"\r\n"])
 
 
-def request_head(method: bytes, target: bytes, fields: Fields) -> bytes:
-    return _lines(b"%s %s HTTP/1.1" % (method, target), fields)
+def request_head(method: bytes, target: bytes, fields: Fields, version: str = "1.1") -> bytes:
+    return _lines(b"%s %s HTTP/%s" % (method, target, version.encode()), fields)
 
 
 def reply_head(status: int, phrase: bytes, fields: Fields) -> bytes:

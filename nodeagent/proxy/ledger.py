@@ -18,10 +18,11 @@ class Ledger:
         self._verdicts = Counter[Verdict]()
         self._distinct = Counter[Decision]()
         self._totals = Counter[Decision]()
-        self._sent = self._received = 0
+        self._injected = self._sent = self._received = 0
 
     def record(self, verdict: Verdict) -> None:
         self._totals[verdict.verdict] += 1
+        self._injected += len(verdict.credentials)
         if verdict in self._verdicts:
             self._verdicts[verdict] += 1
         elif self._distinct[verdict.verdict] < MAX_VERDICTS:
@@ -44,6 +45,7 @@ class Ledger:
             tuple(msgspec.structs.replace(v, count=n) for v, n in self._verdicts.items()),
             allowed=self._totals[Decision.ALLOW],
             denied=self._totals[Decision.DENY],
+            injected=self._injected,
             sent_bytes=self._sent,
             received_bytes=self._received,
         )

@@ -4,6 +4,9 @@ import asyncio
 import concurrent.futures
 import contextlib
 import encodings.idna  # noqa: F401 (loaded now: after the drop, the library may be unreadable)
+import functools
+import itertools
+import logging
 import os
 import signal
 import socket
@@ -14,7 +17,14 @@ import uvloop
 
 from nodeagent.linux import aio, channel, privileges
 from nodeagent.model import proxy_messages as messages
+from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
+from nodeagent.proxy.certificates import Issuer
+from nodeagent.proxy.credentials import Vault
+from nodeagent.proxy.dialer import Dialer
+from nodeagent.proxy.ledger import Ledger
+from nodeagent.proxy.names import AddressBook
+from nodeagent.proxy.perimeter import Perimeter
 from nodeagent.proxy.tenant import Tenant
 
 _REPORT_DELAY = 0.02
@@ -28,6 +38,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # No search list, which would turn an allowed name into another: see resolv.conf(5).
     os.environ["LOCALDOMAIN"] = "."
+    logging.basicConfig(format="nodeagent: %(message)s")
     loop = uvloop.new_event_loop()
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_RESOLVER_THREADS))
     if len(sys.argv) > 1:
@@ -42,29 +53,56 @@ def main() -> None:
 
 class Service:
     def __init__(self, supervisor: socket.socket) -> None:
-        receiver = channel.Receiver[messages.Request](messages.Request)
+        receiver = channel.Receiver[messages.ToProxy](messages.ToProxy)
         self._supervisor = aio.Channel(supervisor, receiver)
+        self._config = messages.Configure(messages.NetworkFacts(), None, b"")
         self._tenants: dict[str, Tenant] = {}
         self._unreported: set[str] = set()
         self._news = asyncio.Event()
+        self._serials = itertools.count(1)
+        self._secrets: dict[int, asyncio.Future[bytes | None]] = {}
 
     async def serve(self) -> None:
         aio.spawn(self._report_news())
         while True:
-            request, fds = await self._supervisor.receive()
-            if isinstance(request, messages.Admit):
-                self._admit(request, fds)
-            else:
-                await self._answer(request)
+            message, fds = await self._supervisor.receive()
+            match message:
+                case messages.Configure():
+                    self._config = message
+                case messages.Admit():
+                    self._admit(message, fds)
+                case messages.Replace() if tenant := self._tenants.get(message.sandbox):
+                    policy = EgressPolicy(message.layers, self._config.network)
+                    await tenant.perimeter.replace_policy(policy)
+                case messages.Report():
+                    await self._answer(message)
+                case messages.SecretValue():
+                    if not (wanted := self._secrets.pop(message.serial)).done():
+                        wanted.set_result(message.value)
 
-    def _admit(self, request: messages.Admit, fds: list[int]) -> None:
+    def _admit(self, admit: messages.Admit, fds: list[int]) -> None:
         def on_news() -> None:
-            self._unreported.add(request.sandbox)
+            self._unreported.add(admit.sandbox)
             self._news.set()
 
-        doors = [socket.socket(fileno=fd) for fd in fds]
-        policy = EgressPolicy(request.layers, request.network)
-        self._tenants[request.sandbox] = Tenant(doors, policy, on_news)
+        hosts = (split_port(rule.allow)[0] for rule in admit.layers[-1].rules if rule.allow)
+        perimeter = Perimeter(
+            EgressPolicy(admit.layers, self._config.network),
+            Ledger(on_news),
+            Dialer(self._config.upstream, self._config.roots),
+            Issuer(admit.authority),
+            Vault(admit.credentials, functools.partial(self._fetch_secret, admit.sandbox)),
+            AddressBook(host for host in hosts if "*" not in host and not as_address(host)),
+        )
+        self._tenants[admit.sandbox] = Tenant([socket.socket(fileno=fd) for fd in fds], perimeter)
+
+    async def _fetch_secret(self, sandbox: str, name: str) -> bytes | None:
+        serial = next(self._serials)
+        wanted = asyncio.get_running_loop().create_future()
+        await self._supervisor.send(messages.WantSecret(sandbox, serial, name))
+        self._secrets[serial] = wanted
+        value: bytes | None = await wanted
+        return value
 
     async def _answer(self, request: messages.Report) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)
@@ -72,7 +110,7 @@ class Service:
             if request.dismiss:
                 del self._tenants[request.sandbox]
                 await tenant.close()
-            traffic = tenant.ledger.take(request.sandbox, request.serial)
+            traffic = tenant.perimeter.ledger.take(request.sandbox, request.serial)
         await self._supervisor.send(traffic)
 
     async def _report_news(self) -> None:
@@ -83,4 +121,4 @@ class Service:
             batch, self._unreported = self._unreported, set()
             for sandbox in batch:
                 if tenant := self._tenants.get(sandbox):
-                    await self._supervisor.send(tenant.ledger.take(sandbox))
+                    await self._supervisor.send(tenant.perimeter.ledger.take(sandbox))

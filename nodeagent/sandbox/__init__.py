@@ -1,11 +1,11 @@
 """A sandbox's life in the supervisor: decide, admit, build, run, account, tear down.
 
     host.py         what the node learns about its machine, once
-    planner.py      the pure step from a request to a plan (with limits.py and filesystem.py)
+    planner.py      the pure step from a request to a plan (limits, filesystem, egress_plan)
     node.py         every sandbox of the node: admission, request ids, retention
     sandbox.py      one sandbox, from its plan to its outcome
-    bubblewrap.py   the backend, which has the launcher build and enter a sandbox
-    command.py      one running command and its streams
+    bubblewrap.py   the backend, which has the launcher build a sandbox, and jail.py enter it
+    commands.py     the commands in a live sandbox, and command.py the streams of one
 
 Nothing here knows of gRPC.
 """

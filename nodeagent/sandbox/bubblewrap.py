@@ -5,37 +5,40 @@ first included, then enters through the launcher, so there is one path for strea
 exit status, and no environment ever appears among bubblewrap's arguments.
 """
 
-import asyncio
 import contextlib
 import functools
 import os
 import re
 import shutil
-import signal
 import socket
-import struct
 import subprocess
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import msgspec
-
-from nodeagent.linux import aio, channel
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model import plan as inside
+from nodeagent.model.doors import PROXY_DOOR
 from nodeagent.model.errors import HostError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
-from nodeagent.sandbox.command import Command, Invocation
-from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError
-from nodeagent.sandbox.planner import PROXY_DOOR
-from nodeagent.sandbox.remedies import explain_bubblewrap, explain_failure
+from nodeagent.sandbox.jail import Jail
+from nodeagent.sandbox.launcher_link import LauncherLink, StartError
+from nodeagent.sandbox.remedies import explain_failure
 
 _OLDEST = (0, 8)
 # As PID 1 it takes no signal from inside, and with SIGCHLD ignored the kernel reaps its orphans.
 _HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
-_PING = b"\0"
-_CREDENTIALS = struct.Struct("iII")
+_USERS_OWN = (inside.HOME, inside.WORKSPACE)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A plan, with what is only settled at launch."""
+
+    plan: Plan
+    confinement: Confinement
+    user_namespaces: bool
+    trust_stores: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -53,21 +56,21 @@ class Bubblewrap:
             raise HostError(f"{path} is not bubblewrap 0.8 or later; install a newer one")
         return cls(os.path.realpath(path), version[0])
 
-    def request(
-        self, token: int, plan: Plan, confinement: Confinement, *, user_namespaces: bool
-    ) -> messages.Build:
+    def request(self, token: int, order: Order) -> messages.Build:
+        plan, confinement = order.plan, order.confinement
+        files = {path: text.encode() for path, text in plan.files.items()} | order.trust_stores
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
         argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
-        if not user_namespaces:
+        if not order.user_namespaces:
             argv.append("--disable-userns")
-        contents = [*confinement.filters, *(text.encode() for text in plan.files.values())]
+        contents = [*confinement.filters, *files.values()]
         descriptors = map(str, range(3, 3 + len(contents)))
         for _ in confinement.filters:
             argv += ["--add-seccomp-fd", next(descriptors)]
-        for path in plan.files:
+        for path in files:
             argv += ["--perms", "0644", "--file", next(descriptors), path]
         sources = [mount for mount in plan.mounts if mount.kind is MountKind.HOST]
         for mount in plan.mounts:
@@ -87,17 +90,13 @@ class Bubblewrap:
                 if mount.kind is MountKind.TEMPORARY
             },
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
-            proxy_port=inside.PROXY_PORT if PROXY_DOOR in plan.doors else None,
+            socket_only=PROXY_DOOR not in plan.doors,
         )
 
     @contextlib.asynccontextmanager
-    async def build(
-        self, launcher: LauncherLink, plan: Plan, confinement: Confinement, *, user_namespaces: bool
-    ) -> AsyncIterator["Jail"]:
+    async def build(self, launcher: LauncherLink, order: Order) -> AsyncIterator[Jail]:
         """When the block ends, no process or mount of the sandbox is left."""
-        request = functools.partial(
-            self.request, plan=plan, confinement=confinement, user_namespaces=user_namespaces
-        )
+        request = functools.partial(self.request, order=order)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(False)
@@ -107,16 +106,13 @@ class Bubblewrap:
             except StartError as error:
                 raise explain_failure(error.failed) from None
             theirs.close()
-            jail = Jail(launcher, monitor, confinement)
+            jail = Jail(launcher, monitor, order.confinement)
             try:
                 await jail.find_holder(ours)
                 yield jail
             finally:
                 await jail.kill()
                 await jail.release()
-
-
-_USERS_OWN = (inside.HOME, inside.WORKSPACE)
 
 
 def _scratch_name(mount: PlannedMount) -> str:
@@ -138,95 +134,3 @@ def _mount_arguments(mount: PlannedMount, sources: list[PlannedMount]) -> list[s
         case MountKind.HOST:
             staged = messages.staged_source(sources.index(mount))
             return ["--bind" if mount.writable else "--ro-bind", staged, mount.at]
-
-
-class Jail:
-    """A built sandbox."""
-
-    def __init__(self, launcher: LauncherLink, monitor: Process, confinement: Confinement) -> None:
-        self._launcher = launcher
-        self._monitor = monitor
-        self._confinement = confinement
-        self._holder: int | None = None
-        self.holder_pid = 0
-
-    @property
-    def collapsed(self) -> Exit:
-        return self._monitor.exited
-
-    @property
-    def scratch(self) -> int:
-        """A descriptor of the temporary filesystem."""
-        return self._monitor.handed_over[0]
-
-    @property
-    def doors(self) -> list[int]:
-        return self._monitor.handed_over[1:]
-
-    async def find_holder(self, line: socket.socket) -> None:
-        """bubblewrap's --info-fd speaks before set-up is done, so wait for an echo from inside."""
-        self.holder_pid = await _echo(line)
-        holder = os.pidfd_open(self.holder_pid)
-        try:
-            await _echo(line)  # It is still alive, so that pid was still its own.
-        except BaseException:
-            os.close(holder)
-            raise
-        self._holder = holder
-
-    async def start(self, invocation: Invocation) -> Command:
-        with self._holder_copy() as holder:
-            return await Command.start(self._launcher, holder, self._confinement, invocation)
-
-    async def terminate_all(self) -> None:
-        """Sends SIGTERM to every process, and returns once they have all ended."""
-        outside_caps = msgspec.structs.replace(self._confinement, cgroup_files=())
-        request = functools.partial(messages.Terminate, confinement=outside_caps)
-        with self._holder_copy() as holder, contextlib.suppress(StartError):
-            exited = await (await self._launcher.start(request, [holder])).wait()
-            if exited and exited.status == 0:
-                return
-        await self._monitor.wait()  # With no word of them, they keep their grace period.
-
-    async def kill(self) -> None:
-        """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""
-        if self._holder is None:
-            self._launcher.signal(self._monitor, signal.SIGKILL)
-        else:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._holder, signal.SIGKILL)
-            await aio.readable(self._holder)
-        await self._monitor.wait()
-
-    async def release(self) -> None:
-        fds = [*self._monitor.handed_over, *([] if self._holder is None else [self._holder])]
-        self._holder = None
-        # The last close of the temporary filesystem frees all of its files.
-        await asyncio.to_thread(channel.close_all, fds)
-
-    @contextlib.contextmanager
-    def _holder_copy(self) -> Iterator[int]:
-        """A request may wait its turn, and the original's number be closed and used again."""
-        assert self._holder is not None
-        copy = os.dup(self._holder)
-        try:
-            yield copy
-        finally:
-            os.close(copy)
-
-
-async def _echo(line: socket.socket) -> int:
-    """The holder's pid, as the kernel attaches it to the echo. Other words are bubblewrap's."""
-    said = b""
-    with contextlib.suppress(BrokenPipeError):
-        line.send(_PING)
-    with contextlib.suppress(ConnectionResetError):
-        while len(said) < 4096:
-            await aio.readable(line.fileno())
-            data, extras, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
-            if data == _PING:
-                return int(_CREDENTIALS.unpack(extras[0][2])[0])
-            if not data:
-                break
-            said += data
-    raise explain_bubblewrap(said.decode(errors="replace"))

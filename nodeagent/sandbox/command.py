@@ -79,15 +79,13 @@ class Command:
             master = process.handed_over[0]
             return cls(launcher, process, os.dup(master), {Stream.STDOUT: master})
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            ends = []
-            for ours_is_first in (False, True, True):
-                our_end, their_end = os.pipe()[:: 1 if ours_is_first else -1]
-                ours.callback(os.close, our_end)
-                theirs.callback(os.close, their_end)
-                ends.append((our_end, their_end))
-            process = await launcher.start(request, [holder, *(end for _, end in ends)])
+            (its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr) = (
+                _pipe(theirs, ours),
+                _pipe(ours, theirs),
+                _pipe(ours, theirs),
+            )
+            process = await launcher.start(request, [holder, its_stdin, its_stdout, its_stderr])
             ours.pop_all()
-        stdin, stdout, stderr = (end for end, _ in ends)
         return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
 
     @property
@@ -166,6 +164,13 @@ class Command:
         if self._stdin is not None:
             os.close(self._stdin)
             self._stdin = None
+
+
+def _pipe(readers: contextlib.ExitStack, writers: contextlib.ExitStack) -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    readers.callback(os.close, read_end)
+    writers.callback(os.close, write_end)
+    return read_end, write_end
 
 
 def _read(fd: int) -> bytes | None:

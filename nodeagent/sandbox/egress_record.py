@@ -21,6 +21,7 @@ class EgressRecord:
             "egress_received_bytes": 0,
             "egress_allowed": 0,
             "egress_denied": 0,
+            "credentials_injected": 0,
         }
         """Fields of `Usage`."""
 
@@ -29,6 +30,7 @@ class EgressRecord:
         self.totals["egress_received_bytes"] += traffic.received_bytes
         self.totals["egress_allowed"] += traffic.allowed
         self.totals["egress_denied"] += traffic.denied
+        self.totals["credentials_injected"] += traffic.injected
         for reported in traffic.verdicts:
             verdict = msgspec.structs.replace(reported, count=1)
             for feed in self.feeds:

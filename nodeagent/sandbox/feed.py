@@ -21,7 +21,7 @@ class Feed:
         self._bytes = 0
         self._offset = 0
         self._seen: set[Verdict] = set()
-        self._closed = False
+        self.closed = False
         self._has_news = asyncio.Event()
         self._has_room = asyncio.Event()
         self._has_room.set()
@@ -41,12 +41,12 @@ class Feed:
 
     def close(self) -> None:
         """Takes no more. What it already holds can still be read."""
-        self._closed = True
+        self.closed = True
         self._has_news.set()
         self._has_room.set()
 
     async def __aiter__(self) -> AsyncIterator[Output | Verdict]:
-        while self._events or not self._closed:
+        while self._events or not self.closed:
             if not self._events:
                 self._has_news.clear()
                 await self._has_news.wait()
@@ -58,7 +58,7 @@ class Feed:
             yield event
 
     def _put(self, event: Output | Verdict) -> None:
-        if not self._closed:
+        if not self.closed:
             self._events.append(event)
             self._bytes += _weight(event)
             self._has_news.set()

@@ -14,8 +14,9 @@ from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateEr
 from nodeagent.model.plan import SYSTEM_PATH
 from nodeagent.model.status import Output, Stream
 from nodeagent.sandbox.command import Invocation
+from nodeagent.sandbox.commands import Execution
 from nodeagent.sandbox.feed import Feed
-from nodeagent.sandbox.sandbox import Execution, Sandbox
+from nodeagent.sandbox.sandbox import Sandbox
 
 _MISSING = 44
 _MAX_ERROR = 400
@@ -32,12 +33,13 @@ mkdir -p -- "$path"
 exec tar -x -f - -C "$path" --no-same-owner --no-overwrite-dir
 """
 _PUT_FILE = """
+if [ -d "$path" ]; then echo 'it is a directory' >&2; exit 1; fi
 directory=$(dirname -- "$path")
 mkdir -p -- "$directory"
-trap 'exit 1' TERM
-trap 'rm -f -- "$partial"' EXIT
 partial=$directory/.upload.$$
-(set -C; cat >"$partial")
+trap 'trap "" TERM; exit 1' TERM
+trap 'trap "" TERM; rm -f -- "$partial"' EXIT
+(set -C; exec cat >"$partial")
 chmod "$3" -- "$partial"
 mv -fT -- "$partial" "$path"
 """
@@ -129,6 +131,8 @@ async def _output(execution: Execution, failure: str) -> AsyncGenerator[bytes]:
     if outcome.exit_code == _MISSING:
         raise NotFoundError(f"{failure}: no such file or directory in the sandbox")
     if outcome.exit_code or outcome.message:
-        words = complaint.decode(errors="replace").partition("\n")[0] or outcome.message
+        line = complaint.decode(errors="replace").partition("\n")[0] or outcome.message
+        # tar says which file. Any other name is one of the script's own.
+        words = line if line.startswith("tar: ") else line.rpartition(": ")[2]
         printable = "".join(char if char.isprintable() else "?" for char in words)
         raise SandboxStateError(f"{failure}: {printable}")

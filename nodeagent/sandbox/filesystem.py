@@ -1,10 +1,13 @@
 """The filesystem that a sandbox will see. Pure."""
 
 from nodeagent.linux.mountinfo import is_within, rebase
+from nodeagent.model.doors import RESOLVER
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.plan import (
+    CA_BUNDLE,
     HOME,
     HOSTNAME,
+    JAVA_TRUST_STORE,
     PROXY_DIR,
     UID,
     USER,
@@ -25,10 +28,12 @@ GENERATED_FILES = {
     "/etc/group": f"root:x:0:\n{USER}:x:{UID}:\nnogroup:x:65534:\n",
     "/etc/hostname": f"{HOSTNAME}\n",
     "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "/etc/resolv.conf": f"nameserver {RESOLVER}\n",
 }
 
-_OWN_PLACES = ("/proc", "/dev/shm", "/etc", "/tmp", "/var/tmp", HOME, WORKSPACE, PROXY_DIR)
+_TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp", HOME)
+_OWN_PLACES = (*_TEMPORARY, WORKSPACE, PROXY_DIR, "/proc", CA_BUNDLE, JAVA_TRUST_STORE)
 
 
 def plan_mounts(
@@ -43,17 +48,14 @@ def plan_mounts(
         PlannedMount(MountKind.PROC, "/proc"),
         PlannedMount(MountKind.DEV, "/dev"),
         PlannedMount(MountKind.PROXY, PROXY_DIR),
-        *(
-            PlannedMount(MountKind.TEMPORARY, at, writable=True)
-            for at in ("/dev/shm", "/tmp", "/var/tmp", HOME)
-        ),
+        *(PlannedMount(MountKind.TEMPORARY, at, writable=True) for at in _TEMPORARY),
         workspace,
-        *_read_only_mounts(spec, workspace, host, survey),
+        *_read_only_mounts(spec, (*profile.system, workspace), host, survey),
     )
 
 
 def _read_only_mounts(
-    spec: Spec, workspace: PlannedMount, host: Host, survey: Survey
+    spec: Spec, present: tuple[PlannedMount, ...], host: Host, survey: Survey
 ) -> list[PlannedMount]:
     planned: list[PlannedMount] = []
     outermost_first = sorted(enumerate(spec.mounts or ()), key=lambda e: e[1].at or e[1].path)
@@ -63,12 +65,12 @@ def _read_only_mounts(
         if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at):
             problem = f"{quoted(at)} is the sandbox's own; mount it elsewhere with `at`"
             raise InvalidInputError(problem, field=field)
-        # A mount point inside a host directory is a path that a sandbox could have made a link.
-        hosts = (other for other in (workspace, *planned) if other.kind is MountKind.HOST)
+        # No mount point can be made in a directory of the host, and one may be a planted link.
+        hosts = (other for other in (*present, *planned) if other.kind is not MountKind.TEMPORARY)
         outer = next((other for other in hosts if is_within(at, other.at)), None)
         if outer is None:
             planned.append(PlannedMount(MountKind.HOST, at, source))
-        elif outer.writable or rebase(at, outer.at, outer.source) != source:
+        elif outer.writable or rebase(at, outer.at, outer.source) not in (source, mount.path):
             problem = f"{quoted(at)} lies in the mount at {outer.at}; mount it elsewhere with `at`"
             raise InvalidInputError(problem, field=field)
     return planned
@@ -97,7 +99,9 @@ def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool
         problem = found.problem or "is not a directory"
         raise InvalidInputError(f"{quoted(path)} {problem}", field=field)
     if exposed := exposed_by(found.real, survey.protected):
-        problem = f"{quoted(path)} would expose {exposed}; mount a directory apart from it"
+        problem = (
+            f"{quoted(path)} would expose {exposed}; mount a directory apart from it, or move it"
+        )
         raise RefusedError(problem, field=field)
     if _is_kernel_path(found.real):
         raise RefusedError(f"{quoted(path)} is the kernel's, and is never mounted", field=field)

@@ -11,7 +11,7 @@ from nodeagent.sandbox.profiles import ReadyProfile
 
 @dataclass(frozen=True)
 class Host:
-    """Learnt once, at start-up. Its paths have their links resolved."""
+    """Learnt once, at start-up."""
 
     rootless: bool
     memory_bytes: int
@@ -20,10 +20,11 @@ class Host:
     """For each cap that no cgroup can enforce: the cause and the remedy."""
     profiles: dict[str, ReadyProfile]
     mount_roots: dict[str, bool] | None
-    """What callers may mount, and whether writable. None for a private node, whose caller is its
-    owner."""
+    """What callers may mount, with links resolved, and whether writable. None for a private
+    node, whose caller is its owner."""
     protected: dict[str, str]
-    """What no mount may expose, and its name in an error."""
+    """What no mount may expose, and its name in an error. Links in these may still change."""
+    own_code: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,18 @@ def survey(paths: list[str], host: Host) -> Survey:
     """May block, as a path may lie on a network filesystem."""
     mounts = read_mounts()
     protected = {
-        view: name for path, name in host.protected.items() for view in other_views(path, mounts)
+        view: name
+        for path, name in host.protected.items()
+        for place in _places_of(path)
+        for view in other_views(place, mounts)
     }
     return Survey({path: _find(path) for path in paths}, protected)
+
+
+def _places_of(path: str) -> set[str]:
+    """A secret may be a link, which a sandbox must no more redirect than follow."""
+    directory, name = os.path.split(path)
+    return {os.path.realpath(path), os.path.join(os.path.realpath(directory), name)}
 
 
 def _find(path: str) -> FoundPath:

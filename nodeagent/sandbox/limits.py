@@ -47,10 +47,3 @@ def _ceiling(name: str, config: Config, host: Host) -> Any:
         return configured or _MOST_PIDS
     available = Cores(host.cpus) if name == "cpus" else Size(host.memory_bytes)
     return min(configured or available, available)
-
-
-def uncapped_warning(host: Host) -> tuple[str, ...]:
-    if not host.not_enforced:
-        return ()
-    cause = next(iter(host.not_enforced.values()))
-    return (f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}",)

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+import nodeagent
 from nodeagent.linux import aio
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config
@@ -14,17 +16,22 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan
-from nodeagent.model.proxy_messages import NetworkFacts
+from nodeagent.model.proxy_messages import Authority, Configure, NetworkFacts
+from nodeagent.model.upstream import Upstream
 from nodeagent.sandbox import outcomes
-from nodeagent.sandbox.bubblewrap import Bubblewrap, Jail
+from nodeagent.sandbox.bubblewrap import Bubblewrap, Order
 from nodeagent.sandbox.cgroups.base import Cgroup
 from nodeagent.sandbox.cgroups.own import own_cgroup
 from nodeagent.sandbox.cgroups.tree import CgroupTree
+from nodeagent.sandbox.egress_plan import refuse_shadowed
 from nodeagent.sandbox.filesystem import exposed_by
 from nodeagent.sandbox.host import Host, survey
+from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
 from nodeagent.sandbox.profiles import load_profiles
 from nodeagent.sandbox.proxy_link import ProxyLink
+from nodeagent.sandbox.secret_store import SecretStore
+from nodeagent.sandbox.trust import Roots
 from nodeagent.volume.uids import UidPool
 
 
@@ -38,18 +45,31 @@ class Built:
 class Machinery:
     """A host that cannot run sandboxes still gets one, so that it can plan and say why."""
 
-    def __init__(self, config: Config, addresses: Sequence[ApiAddress], *, private: bool) -> None:
+    def __init__(
+        self, config: Config, config_path: str, addresses: Sequence[ApiAddress], *, private: bool
+    ) -> None:
+        self.config_path = config_path
         self.config = config
         self._ready: asyncio.Task[None] | None = None
         self.state_dir = _claim_state_dir(config, private=private)
         runtime_dir = os.path.realpath(locations.claim_runtime_dir())
         self.network = _network_facts(config)
+        refuse_shadowed(config.egress)
+        self.secrets = SecretStore(config.secrets, private=private)
+        self._roots = Roots(config.network.ca_files)
         self.launcher = LauncherLink()
         profiles = load_profiles()
         rootless = os.geteuid() != 0
         self._uids = None if rootless else UidPool(config.uids, f"{runtime_dir}/uids.lock")
         proxy_uid = self._uids.proxy_uid if self._uids else None
-        self.proxy = ProxyLink(self.launcher, proxy_uid, hidden=(runtime_dir, self.state_dir))
+        upstream = config.network.upstream.parsed() if config.network.upstream else None
+        self.proxy = ProxyLink(
+            self.launcher,
+            Configure(self.network, upstream, self._roots.der),
+            self.secrets,
+            proxy_uid,
+            hidden=(runtime_dir, self.state_dir),
+        )
         self.bubblewrap: Bubblewrap | HostError
         try:
             self.bubblewrap = Bubblewrap.find()
@@ -67,8 +87,11 @@ class Machinery:
             protected={
                 self.state_dir: "the node's state_dir",
                 runtime_dir: "the node's sockets",
-                **{os.path.realpath(address.path): "the API socket" for address in addresses},
+                **{address.path: "the API socket" for address in addresses},
+                **{each.file: "a secret" for each in config.secrets.values() if each.file},
+                **_protected_for(upstream, config_path),
             },
+            own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
         )
 
     async def start(self) -> None:
@@ -84,12 +107,14 @@ class Machinery:
         await asyncio.to_thread(self.cgroups.remove)
 
     @contextlib.asynccontextmanager
-    async def build(self, name: str, plan: Plan) -> AsyncIterator[Built]:
+    async def build(self, name: str, plan: Plan, authority: Authority) -> AsyncIterator[Built]:
         """When the block ends, nothing of the sandbox is left on the host."""
         if isinstance(self.bubblewrap, HostError):
             raise HostError(self.bubblewrap.message)
         assert self._ready
         await asyncio.shield(self._ready)
+        for credential in plan.credentials:
+            await self.secrets.read(credential.secret)  # Fail now, not at the first request.
         profile = self.host.profiles[plan.isolation.profile]
         async with contextlib.AsyncExitStack() as held:
             uid = held.enter_context(self._uids.lease()) if self._uids else None
@@ -100,11 +125,10 @@ class Machinery:
             )
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
             confinement = Confinement(uid, cgroup.join_files, profile.filters_for(plan.mounts))
-            building = self.bubblewrap.build(
-                self.launcher, plan, confinement, user_namespaces=profile.user_namespaces
-            )
+            stores = self._roots.stores_with(authority)
+            order = Order(plan, confinement, profile.user_namespaces, stores)
             try:
-                jail = await held.enter_async_context(building)
+                jail = await held.enter_async_context(self.bubblewrap.build(self.launcher, order))
             except HostError:
                 if cgroup.capped.oom_kills():
                     problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
@@ -137,6 +161,15 @@ def _claim_state_dir(config: Config, *, private: bool) -> str:
     return os.path.realpath(path)
 
 
+def _protected_for(upstream: Upstream | None, config_path: str) -> dict[str, str]:
+    protected = {}
+    if upstream and upstream.port is None:
+        protected[upstream.host] = "the upstream proxy's socket"
+    if upstream and upstream.login:
+        protected[config_path] = "the upstream proxy's login"
+    return protected
+
+
 def _network_facts(config: Config) -> NetworkFacts:
     listeners: list[tuple[str, int]] = []
     if config.metrics:
@@ -144,4 +177,12 @@ def _network_facts(config: Config) -> NetworkFacts:
         with contextlib.suppress(OSError):  # Then it cannot be listened on either.
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             listeners = [(str(entry[4][0]), port or 0) for entry in found]
-    return NetworkFacts(config.network.private, config.network.pinned(), tuple(listeners))
+    network = config.network
+    return NetworkFacts(
+        network.private,
+        network.pinned(),
+        tuple(listeners),
+        has_upstream=network.upstream is not None,
+        direct=network.direct,
+        upstream_resolves=network.upstream_resolves,
+    )

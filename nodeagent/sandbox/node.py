@@ -101,6 +101,7 @@ class Node:
             cgroup_version=self.machinery.cgroups.version,
             not_enforced=host.not_enforced,
             capacity=self.admission.capacity(),
+            config=self.machinery.config_path,
         )
 
     async def close(self, why: Outcome, grace: float) -> None:

@@ -9,22 +9,36 @@ import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.launcher_messages import StartProxy
-from nodeagent.model.proxy_messages import Admit, Report, Traffic
+from nodeagent.model.plan import EgressLayer
+from nodeagent.model.proxy_messages import (
+    Admit,
+    Configure,
+    FromProxy,
+    Replace,
+    Report,
+    SecretValue,
+    ToProxy,
+    Traffic,
+    WantSecret,
+)
 from nodeagent.sandbox.interpreter import python_command
 from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
 from nodeagent.sandbox.remedies import explain_failure
+from nodeagent.sandbox.secret_store import SecretStore
 
 _log = logging.getLogger(__name__)
 
-_TRAFFIC = channel.Receiver[Traffic](Traffic)
+_MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
 _RESTART_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Tenant:
     admit: Admit
     doors: Sequence[int]
@@ -33,7 +47,16 @@ class _Tenant:
 
 
 class ProxyLink:
-    def __init__(self, launcher: LauncherLink, uid: int | None, hidden: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        launcher: LauncherLink,
+        configure: Configure,
+        secrets: SecretStore,
+        uid: int | None,
+        hidden: tuple[str, ...],
+    ) -> None:
+        self._configure = configure
+        self._secrets = secrets
         self._launcher = launcher
         argv = python_command("nodeagent.proxy", *([] if uid is None else [str(uid)]))
         self._request = functools.partial(StartProxy, argv=argv, hidden=hidden)
@@ -41,7 +64,7 @@ class ProxyLink:
         self._changing = asyncio.Lock()
         self._serials = itertools.count(1)
         self._awaited: dict[int, asyncio.Event] = {}
-        self._running: tuple[Process, aio.Channel[Traffic]] | None = None
+        self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
 
     async def start(self) -> None:
         await self._start_process()
@@ -61,6 +84,14 @@ class ProxyLink:
         async with self._changing:
             self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic)
             await self._send(admit, doors)
+
+    async def replace(self, sandbox: str, layers: tuple[EgressLayer, ...]) -> None:
+        """Returns once no connection that the new rules forbid is left."""
+        async with self._changing:
+            if tenant := self._tenants.get(sandbox):
+                tenant.admit = msgspec.structs.replace(tenant.admit, layers=layers)
+                await self._send(Replace(sandbox, layers))
+        await self.refresh(sandbox)
 
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
@@ -82,7 +113,7 @@ class ProxyLink:
         if self._running is not asked:  # A new proxy was given the sandbox meanwhile.
             await self.refresh(sandbox, dismiss=True)
 
-    async def _send(self, message: Admit | Report, fds: Sequence[int] = ()) -> bool:
+    async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
         if self._running:
             with contextlib.suppress(ConnectionError):
                 async with self._unless_hung():
@@ -107,11 +138,12 @@ class ProxyLink:
                 process = await self._launcher.start(self._request, [theirs.fileno()])
             except StartError as error:
                 raise explain_failure(error.failed) from None
-        self._running = (process, aio.Channel(ours, _TRAFFIC))
+        self._running = (process, aio.Channel(ours, _MESSAGES))
+        await self._send(self._configure)
 
     async def _keep_running(self) -> None:
         while True:
-            await self._read_traffic()
+            await self._read_messages()
             await asyncio.sleep(_RESTART_SECONDS)
             if self._launcher.lost.is_set():
                 return
@@ -130,17 +162,29 @@ class ProxyLink:
         finally:
             self._changing.release()
 
-    async def _read_traffic(self) -> None:
+    async def _supply(self, want: WantSecret, link: aio.Channel[FromProxy]) -> None:
+        """The proxy gets only the secrets of the sandboxes that are live."""
+        value, tenant = None, self._tenants.get(want.sandbox)
+        if tenant and any(each.secret == want.name for each in tenant.admit.credentials.values()):
+            with contextlib.suppress(HostError):
+                value = await self._secrets.read(want.name)
+        with contextlib.suppress(OSError):
+            await link.send(SecretValue(want.serial, value))
+
+    async def _read_messages(self) -> None:
         if not self._running:
             return
         process, link = self._running
         try:
             while True:
-                traffic, fds = await link.receive()
+                message, fds = await link.receive()
                 channel.close_all(fds)
-                if tenant := self._tenants.get(traffic.sandbox):
-                    tenant.on_traffic(traffic)
-                if answered := self._awaited.get(traffic.serial):
+                if isinstance(message, WantSecret):
+                    aio.spawn(self._supply(message, link))
+                    continue
+                if tenant := self._tenants.get(message.sandbox):
+                    tenant.on_traffic(message)
+                if answered := self._awaited.get(message.serial):
                     answered.set()
         except Exception as error:
             if not isinstance(error, EOFError):

@@ -37,11 +37,16 @@ def explain_failure(failed: messages.Failed) -> NodeagentError:
     cause = os.strerror(failed.errno)
     action = f"{failed.step} {quoted(failed.detail)}" if failed.detail else failed.step
     problem = f"cannot {action}: {cause}"
-    if failed.errno in _OUT_OF_RESOURCES:
+    if failed.errno in _OUT_OF_RESOURCES and failed.step != messages.STEP_CAPTURE:
         return NodeFullError(problem)
     match failed.step:
         case messages.STEP_NAMESPACES:
             problem += f"; {_namespace_remedy()}"
+        case messages.STEP_CAPTURE:
+            problem += (
+                "; the kernel needs nf_tables with NAT (modprobe -a nf_tables nft_chain_nat "
+                "nft_redir), unless the spec has socket_only"
+            )
         case messages.STEP_PROC:
             problem += f"; {_MASKED_PROC}"
         case messages.STEP_IDMAP:

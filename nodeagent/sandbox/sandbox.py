@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import signal
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import socket
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError, NodeFullError, SandboxStateError, quoted
-from nodeagent.model.launcher_messages import STEP_FORK, Exited
+from nodeagent.model.errors import NodeagentError, NodeFullError, SandboxStateError
+from nodeagent.model.launcher_messages import Exited
 from nodeagent.model.plan import Plan
 from nodeagent.model.proxy_messages import Admit
+from nodeagent.model.spec import Rule
 from nodeagent.model.status import (
     EXIT_FAILED,
     Event,
@@ -28,16 +29,16 @@ from nodeagent.model.status import (
     Usage,
 )
 from nodeagent.sandbox import outcomes
-from nodeagent.sandbox.bubblewrap import Jail
-from nodeagent.sandbox.command import Command, Input, Invocation, Sink
+from nodeagent.sandbox.command import Input, Invocation, Sink
+from nodeagent.sandbox.commands import OWN, Commands, Execution
+from nodeagent.sandbox.egress_plan import plan_layers
 from nodeagent.sandbox.egress_record import EgressRecord
 from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.idle import until_idle
-from nodeagent.sandbox.launcher_link import StartError
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.meter import Meter
 from nodeagent.sandbox.output_log import OutputLog
-from nodeagent.sandbox.remedies import explain_failure
+from nodeagent.sandbox.trust import new_authority
 
 _log = logging.getLogger(__name__)
 
@@ -51,21 +52,6 @@ class Wiring:
     terminal: TerminalSize | None = None
     input: Input | None = None
     feed: Feed | None = None
-
-
-@dataclass(frozen=True)
-class Execution:
-    """A command that a caller runs in a live sandbox."""
-
-    id: str
-    feed: Feed
-    outcome: asyncio.Future[Outcome]
-    command: Command | None = None
-
-    def abandon(self, number: int = signal.SIGKILL) -> None:
-        self.feed.close()
-        if self.command:
-            self.command.signal(number)
 
 
 class Sandbox:
@@ -87,13 +73,10 @@ class Sandbox:
         self.egress = EgressRecord(lambda verdict: publish(Event(self.id, verdict=verdict)))
         self._machinery = machinery
         self._publish = publish
-        self._env = plan.env
-        self._jail: Jail | None = None
         self._meter: Meter | None = None
-        self._commands: dict[str, Command] = {}
-        """The running ones, by exec id. The sandbox's own has the empty id."""
-        self._execs_started = 0
-        self._oom_kills_of_execs = 0
+        self._commands: Commands | None = None
+        """While it runs."""
+        self._forwards = 0
         self._start_error: NodeagentError | None = None
         self._started = asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -135,50 +118,44 @@ class Sandbox:
             self._stopping.set_result(why)
         self._kill_timers.append(asyncio.get_running_loop().call_later(grace, self._end_grace))
 
-    def signal(self, number: int, exec_id: str = "") -> None:
-        if not (command := self._commands.get(exec_id)) or command.exited.done():
-            what = f"exec {quoted(exec_id)}" if exec_id else "command of its own"
-            raise SandboxStateError(f"sandbox {self.id} has no running {what}")
-        command.signal(number)
+    async def signal(self, number: int, exec_id: str = OWN) -> None:
+        await self._started.wait()
+        if not self._commands:
+            raise SandboxStateError(f"sandbox {self.id} has ended, so it has no running command")
+        self._commands.signal(number, exec_id)
 
     async def exec(
         self, invocation: Invocation, source: Input | None, feed: Feed, timeout: float | None = None
     ) -> Execution:
+        async def take_last_verdicts() -> None:
+            await self._machinery.proxy.refresh(self.id)
+            self.egress.feeds.discard(feed)
+
+        commands = await self._running()
+        execution = await commands.exec(invocation, source, feed, timeout, take_last_verdicts)
+        self.egress.feeds.add(feed)
+        return execution
+
+    async def set_egress(self, rules: tuple[Rule, ...]) -> None:
+        layers = plan_layers(rules, self._machinery.config)
+        await self._running()
+        await self._machinery.proxy.replace(self.id, layers)
+
+    @contextlib.asynccontextmanager
+    async def connection_to(self, port: int) -> AsyncIterator[socket.socket]:
+        with await (await self._running()).jail.connect(port) as connection:
+            self._forwards += 1
+            try:
+                yield connection
+            finally:
+                self._forwards -= 1
+
+    async def _running(self) -> Commands:
         await self._started.wait()
-        if not self._jail or not self._meter or self._stopping.done():
+        if not self._commands or self._stopping.done():
             state = "has ended" if self.has_ended else "is stopping"
             raise SandboxStateError(f"sandbox {self.id} {state}")
-        self._execs_started += 1
-        exec_id, oom_kills = str(self._execs_started), self._meter.oom_kills()
-        command = await self._start(self._jail, replace(invocation, env=self._env | invocation.env))
-        if isinstance(command, Outcome):
-            feed.close()
-            failed = asyncio.get_running_loop().create_future()
-            failed.set_result(command)
-            return Execution(exec_id, feed, failed)
-        self._commands[exec_id] = command
-        self.egress.feeds.add(feed)
-        outcome = aio.spawn(self._see_out(exec_id, source, feed, timeout, oom_kills))
-        return Execution(exec_id, feed, outcome, command)
-
-    async def _see_out(
-        self, exec_id: str, source: Input | None, feed: Feed, timeout: float | None, oom_before: int
-    ) -> Outcome:
-        command = self._commands[exec_id]
-        running = asyncio.create_task(command.run(source, [feed], command.exited))
-        in_time, _ = await asyncio.wait([running], timeout=timeout)
-        if not in_time:
-            command.signal(signal.SIGKILL)
-        exited = await running
-        del self._commands[exec_id]
-        assert self._meter
-        oom_kills = self._meter.oom_kills() - oom_before
-        self._oom_kills_of_execs += oom_kills
-        outcome = self._judge(exited, oom_killed=oom_kills > 0)
-        await self._machinery.proxy.refresh(self.id)
-        self.egress.feeds.remove(feed)
-        feed.close()
-        return outcome if in_time or not timeout else outcomes.timed_out(timeout)
+        return self._commands
 
     async def _live(self, plan: Plan, wiring: Wiring) -> None:
         self._change()
@@ -199,54 +176,52 @@ class Sandbox:
             state=State.ENDED, ended=datetime.now(UTC), outcome=outcome, usage=self.usage()
         )
         self._started.set()
-        self._env = {}
         if wiring.feed:
             self.egress.feeds.remove(wiring.feed)
             wiring.feed.close()
 
     async def _build_and_run(self, plan: Plan, wiring: Wiring) -> Outcome:
-        proxy = self._machinery.proxy
-        main: asyncio.Task[Exited | None] | None = None
-        async with self._machinery.build(self.id, plan) as built:
+        proxy, authority = self._machinery.proxy, new_authority(self.id)
+        placeholders = {each.prefix + secrets.token_hex(24): each for each in plan.credentials}
+        env = plan.env | {each.env: placeholder for placeholder, each in placeholders.items()}
+        own: asyncio.Task[Exited | None] | None = None
+        async with self._machinery.build(self.id, plan, authority) as built:
             jail = built.jail
             meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
+            commands = Commands(jail, meter, plan.limits, env, self._stopping)
             isolation = msgspec.structs.replace(plan.isolation, host_uid=built.uid)
             self.summary = msgspec.structs.replace(self.summary, isolation=isolation)
             try:
-                admit = Admit(self.id, plan.egress, self._machinery.network)
+                admit = Admit(self.id, plan.egress, authority, placeholders)
                 await proxy.admit(admit, jail.doors, self.egress.add)
                 if plan.command:
-                    invocation = Invocation(plan.command, plan.env, terminal=wiring.terminal)
-                    command = await self._start(jail, invocation)
-                    if isinstance(command, Outcome):
+                    invocation = Invocation(plan.command, terminal=wiring.terminal)
+                    if isinstance(command := await commands.start(OWN, invocation), Outcome):
                         return command
-                    self._commands[""] = command
                     sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]
                     # Beyond its own exit, for the last words of others in their grace period.
-                    main = asyncio.create_task(command.run(wiring.input, sinks, jail.collapsed))
-                self._jail = jail
+                    own = asyncio.create_task(command.run(wiring.input, sinks, jail.collapsed))
+                self._commands = commands
                 self._change(state=State.RUNNING)
                 self._started.set()
-                was_stopped = await self._until_end(jail, meter)
+                was_stopped = await self._until_end(commands, meter)
             finally:
-                self._jail = None
+                self._commands = None
                 await jail.kill()
-                exited = await main if main else jail.collapsed.result()
+                exited = await own if own else jail.collapsed.result()
                 used = exited or Exited(0, 0)
                 await asyncio.gather(
                     proxy.dismiss(self.id),
                     asyncio.to_thread(meter.finish, used.cpu_seconds, used.peak_bytes),
                 )
-        if was_stopped and not main:
-            return self._stopping.result()
-        oom_killed = meter.oom_kills() > (self._oom_kills_of_execs if main else 0)
-        return self._judge(exited, oom_killed=oom_killed, own=not was_stopped)
+        return commands.judge_own(exited, was_stopped=was_stopped)
 
-    async def _until_end(self, jail: Jail, meter: Meter) -> bool:
+    async def _until_end(self, commands: Commands, meter: Meter) -> bool:
         """Whether it was stopped, as against ending by itself."""
+        jail = commands.jail
         ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed]
-        if main := self._commands.get(""):
-            ends.append(main.exited)
+        if own := commands.running.get(OWN):
+            ends.append(own.exited)
         watchers = self._watch_clocks(meter)
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_stopped = self._stopping.done()
@@ -276,36 +251,11 @@ class Sandbox:
         return [asyncio.create_task(watch(seconds)) for watch, seconds in clocks if seconds]
 
     def _activity(self) -> object | None:
-        if self._commands.keys() - {""}:
+        commands = self._commands
+        if not commands or self._forwards or commands.running.keys() - {OWN}:
             return None
-        typed = sum(command.bytes_in for command in self._commands.values())
-        return self._execs_started, typed, self.output.end, *self.egress.totals.values()
-
-    async def _start(self, jail: Jail, invocation: Invocation) -> Command | Outcome:
-        try:
-            return await jail.start(invocation)
-        except StartError as error:
-            if outcome := outcomes.of_failed_start(error.failed):
-                return outcome
-            if self._started.is_set() and (self._stopping.done() or jail.collapsed.done()):
-                raise SandboxStateError(f"sandbox {self.id} has ended") from None
-            if error.failed.step == STEP_FORK:
-                problem = f"sandbox {self.id} is at its cap of {self.summary.limits.pids} pids"
-                raise SandboxStateError(problem) from None
-            raise explain_failure(error.failed) from None
-
-    def _judge(self, exited: Exited | None, *, oom_killed: bool, own: bool = False) -> Outcome:
-        """`own`: it ended the sandbox, and so was not ended by it."""
-        if exited is None:
-            return outcomes.NODE_LOST
-        if self._stopping.done() and not own:
-            why = self._stopping.result()
-            code = why.exit_code or outcomes.exit_code(exited.status)
-            return msgspec.structs.replace(why, exit_code=code)
-        assert self._meter
-        disk_full = self._meter.disk_is_full()
-        caps = self.summary.limits
-        return outcomes.of_exit(exited.status, caps, oom_killed=oom_killed, disk_full=disk_full)
+        typed = sum(command.bytes_in for command in commands.running.values())
+        return commands.execs_started, typed, self.output.end, *self.egress.totals.values()
 
     def _end_grace(self) -> None:
         with contextlib.suppress(asyncio.InvalidStateError):

@@ -26,8 +26,10 @@ from nodeagent.sandbox.sandbox import GRACE_SECONDS, Wiring
 _log = logging.getLogger(__name__)
 
 
-def serve(config: Config, addresses: Sequence[ApiAddress], *, private: bool) -> None:
-    """Returns after SIGTERM or SIGINT.
+def serve(
+    config: Config, config_path: str, addresses: Sequence[ApiAddress], *, private: bool
+) -> None:
+    """Returns after SIGTERM, SIGINT or SIGHUP.
 
     A private node has one caller, its parent. It says `{}` on standard output when it is ready,
     and also ends when its standard input does.
@@ -38,15 +40,18 @@ def serve(config: Config, addresses: Sequence[ApiAddress], *, private: bool) -> 
     logging.getLogger("nodeagent").setLevel(logging.WARNING if private else logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_supervise(config, addresses, private))
+    uvloop.run(_supervise(config, config_path, addresses, private))
 
 
-async def _supervise(config: Config, addresses: Sequence[ApiAddress], private: bool) -> None:
+async def _supervise(
+    config: Config, config_path: str, addresses: Sequence[ApiAddress], private: bool
+) -> None:
     asked_to_stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
         asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
     async with contextlib.AsyncExitStack() as running:
-        machinery = Machinery(config, addresses, private=private)
+        machinery = Machinery(config, config_path, addresses, private=private)
         running.push_async_callback(machinery.close)
         await machinery.start()
         node = Node(machinery)

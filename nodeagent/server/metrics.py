@@ -26,6 +26,7 @@ _USAGE = (
     (_Gauge, "disk_bytes", "Space in use in the temporary filesystems"),
     (_Counter, "egress_sent_bytes", "Bytes sent through the proxy"),
     (_Counter, "egress_received_bytes", "Bytes received through the proxy"),
+    (_Counter, "credentials_injected", "Secrets put into requests"),
 )
 _CAPACITY = (
     ("sandboxes", "Live sandboxes"),

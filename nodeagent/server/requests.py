@@ -6,18 +6,20 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import InvalidInputError, NodeagentError
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.plan import WORKSPACE
-from nodeagent.model.spec import EnvName, Spec, Workload
+from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
 from nodeagent.model.wire import given_fields
 from nodeagent.sandbox.command import Input, Invocation
+from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.files import Target
 from nodeagent.sandbox.node import RequestKey
 from nodeagent.v1 import sandbox_pb2 as pb
 
 _MAX_REQUEST_ID = 128
+_CANCELLATION_SECONDS = 1
 _LARGE_SPEC = 16 * 1024
 
 
@@ -77,16 +79,31 @@ async def first(requests: AsyncIterator[Any], field: str) -> Any:
 
 async def streamed_input(
     requests: AsyncIterator[pb.RunStreamRequest | pb.ExecRequest],
+    feed: Feed,
     on_error: Callable[[NodeagentError], None],
 ) -> Input:
+    """Raises unless the input really ended. The feed is closed when the caller has gone."""
     try:
         async for request in requests:
             if request.HasField("start"):
                 raise InvalidInputError("must be in the first request alone", field="start")
+            if request.end_of_input:
+                return
             yield _terminal_size(request.resize) if request.HasField("resize") else request.stdin
     except NodeagentError as error:
         on_error(error)
         raise
+    # gRPC shows a cancelled call as the end of its requests, a moment before it says more.
+    await asyncio.sleep(_CANCELLATION_SECONDS)
+    if feed.closed:
+        raise UnavailableError("the caller has gone")
+
+
+def rules(request: pb.SetEgressRequest) -> tuple[Rule, ...]:
+    given = given_fields(request)
+    if "egress" not in given:
+        raise InvalidInputError("is missing; to deny all, give an empty list", field="egress")
+    return decode(Spec, {"egress": given["egress"]}).egress or ()
 
 
 async def whole_input(data: bytes) -> Input:

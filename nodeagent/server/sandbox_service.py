@@ -15,6 +15,7 @@ from nodeagent.sandbox import files, outcomes
 from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.node import CALLER_LEFT, Node
 from nodeagent.sandbox.sandbox import GRACE_SECONDS, Sandbox, Wiring
+from nodeagent.server import port_forward
 from nodeagent.server import requests as read
 from nodeagent.server.rpc import Context, rpc
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -72,7 +73,7 @@ class SandboxService(SandboxServiceServicer):
         start = (await read.first(request_iterator, "start")).start
         workload = await read.workload(start, needs_command=True)
         relay = _Relay(context, pb.RunStreamResponse, Feed())
-        source = read.streamed_input(request_iterator, relay.fail)
+        source = read.streamed_input(request_iterator, relay.feed, relay.fail)
         wiring = Wiring(read.terminal(start), source, relay.feed)
         with contextlib.closing(relay.feed):
             sandbox = await self._node.launch(workload, wiring, owned=True)
@@ -88,7 +89,7 @@ class SandboxService(SandboxServiceServicer):
         start = (await read.first(request_iterator, "start")).start
         invocation, timeout = read.invocation(start)
         relay = _Relay(context, pb.ExecResponse, Feed())
-        source = read.streamed_input(request_iterator, relay.fail)
+        source = read.streamed_input(request_iterator, relay.feed, relay.fail)
         execution = await self._node.find(start.id).exec(invocation, source, relay.feed, timeout)
         try:
             await relay.send(started=ExecStarted(execution.id))
@@ -119,7 +120,7 @@ class SandboxService(SandboxServiceServicer):
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        self._node.find(request.id).signal(request.signal, request.exec_id)
+        await self._node.find(request.id).signal(request.signal, request.exec_id)
         return pb.SignalResponse()
 
     @rpc
@@ -207,6 +208,23 @@ class SandboxService(SandboxServiceServicer):
                 await context.write(
                     pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
                 )
+
+    @rpc
+    async def SetEgress(
+        self, request: pb.SetEgressRequest, context: Context
+    ) -> pb.SetEgressResponse:
+        await self._node.find(request.id).set_egress(await asyncio.to_thread(read.rules, request))
+        return pb.SetEgressResponse()
+
+    @rpc
+    async def PortForward(
+        self, request_iterator: AsyncIterator[pb.PortForwardRequest], context: Context
+    ) -> None:
+        first = await read.first(request_iterator, "target")
+        if not 0 < first.target.port < 65536:
+            raise InvalidInputError("must be from 1 to 65535", field="port")
+        async with self._node.find(first.target.id).connection_to(first.target.port) as connection:
+            await port_forward.carry(connection, first.data, request_iterator, context)
 
 
 def _place(sandbox: Sandbox) -> str:

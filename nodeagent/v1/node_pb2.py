@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/node.proto\x12\x0cnodeagent.v1\"\x11\n\x0f\x44\x65scribeRequest\"8\n\x10\x44\x65scribeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.NodeInfo\"\xed\x02\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x10\n\x08rootless\x18\x03 \x01(\x08\x12\x36\n\x08\x62\x61\x63kends\x18\x04 \x03(\x0b\x32$.nodeagent.v1.NodeInfo.BackendsEntry\x12\x10\n\x08profiles\x18\x05 \x03(\t\x12\x16\n\x0e\x63group_version\x18\x06 \x01(\r\x12=\n\x0cnot_enforced\x18\x07 \x03(\x0b\x32\'.nodeagent.v1.NodeInfo.NotEnforcedEntry\x12(\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x16.nodeagent.v1.Capacity\x1a/\n\rBackendsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10NotEnforcedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"v\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\r\x12\x15\n\rmax_sandboxes\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x64mitted_memory_bytes\x18\x03 \x01(\x04\x12!\n\x19max_admitted_memory_bytes\x18\x04 \x01(\x04\x32X\n\x0bNodeService\x12I\n\x08\x44\x65scribe\x12\x1d.nodeagent.v1.DescribeRequest\x1a\x1e.nodeagent.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/node.proto\x12\x0cnodeagent.v1\"\x11\n\x0f\x44\x65scribeRequest\"8\n\x10\x44\x65scribeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.NodeInfo\"\xfd\x02\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x10\n\x08rootless\x18\x03 \x01(\x08\x12\x36\n\x08\x62\x61\x63kends\x18\x04 \x03(\x0b\x32$.nodeagent.v1.NodeInfo.BackendsEntry\x12\x10\n\x08profiles\x18\x05 \x03(\t\x12\x16\n\x0e\x63group_version\x18\x06 \x01(\r\x12=\n\x0cnot_enforced\x18\x07 \x03(\x0b\x32\'.nodeagent.v1.NodeInfo.NotEnforcedEntry\x12(\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x16.nodeagent.v1.Capacity\x12\x0e\n\x06\x63onfig\x18\t \x01(\t\x1a/\n\rBackendsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10NotEnforcedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"v\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\r\x12\x15\n\rmax_sandboxes\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x64mitted_memory_bytes\x18\x03 \x01(\x04\x12!\n\x19max_admitted_memory_bytes\x18\x04 \x01(\x04\x32X\n\x0bNodeService\x12I\n\x08\x44\x65scribe\x12\x1d.nodeagent.v1.DescribeRequest\x1a\x1e.nodeagent.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,13 +40,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBERESPONSE']._serialized_start=60
   _globals['_DESCRIBERESPONSE']._serialized_end=116
   _globals['_NODEINFO']._serialized_start=119
-  _globals['_NODEINFO']._serialized_end=484
-  _globals['_NODEINFO_BACKENDSENTRY']._serialized_start=385
-  _globals['_NODEINFO_BACKENDSENTRY']._serialized_end=432
-  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_start=434
-  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_end=484
-  _globals['_CAPACITY']._serialized_start=486
-  _globals['_CAPACITY']._serialized_end=604
-  _globals['_NODESERVICE']._serialized_start=606
-  _globals['_NODESERVICE']._serialized_end=694
+  _globals['_NODEINFO']._serialized_end=500
+  _globals['_NODEINFO_BACKENDSENTRY']._serialized_start=401
+  _globals['_NODEINFO_BACKENDSENTRY']._serialized_end=448
+  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_start=450
+  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_end=500
+  _globals['_CAPACITY']._serialized_start=502
+  _globals['_CAPACITY']._serialized_end=620
+  _globals['_NODESERVICE']._serialized_start=622
+  _globals['_NODESERVICE']._serialized_end=710
 # @@protoc_insertion_point(module_scope)

@@ -105,11 +105,14 @@ class NodeInfo(_message.Message):
     CGROUP_VERSION_FIELD_NUMBER: _builtins.int
     NOT_ENFORCED_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     kernel: _builtins.str
     rootless: _builtins.bool
     cgroup_version: _builtins.int
     """1 or 2; 0 if the node has no cgroup to write to."""
+    config: _builtins.str
+    """The path of its config file, if it has one."""
     @_builtins.property
     def backends(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The version of each backend that is installed, by name."""
@@ -133,10 +136,11 @@ class NodeInfo(_message.Message):
         cgroup_version: _builtins.int = ...,
         not_enforced: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         capacity: Global___Capacity | None = ...,
+        config: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "kernel", b"kernel", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "config", b"config", "kernel", b"kernel", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

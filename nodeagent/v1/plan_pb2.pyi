@@ -111,11 +111,14 @@ class Plan(_message.Message):
     DOORS_FIELD_NUMBER: _builtins.int
     EGRESS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    INSPECTED_FIELD_NUMBER: _builtins.int
+    TRUST_STORES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The command's whole environment."""
+        """The command's environment, but for `credentials`."""
 
     @_builtins.property
     def isolation(self) -> _status_pb2.Isolation: ...
@@ -131,7 +134,7 @@ class Plan(_message.Message):
 
     @_builtins.property
     def doors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Where the proxy listens inside: "unix:PATH" or "HOST:PORT"."""
+        """The ways to the proxy: "unix:PATH", "HOST:PORT", and "capture" for all other TCP and for DNS."""
 
     @_builtins.property
     def egress(self) -> _containers.RepeatedCompositeFieldContainer[Global___EgressLayer]:
@@ -139,6 +142,18 @@ class Plan(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedCredential]:
+        """Each adds a variable to `env`, with a placeholder that is drawn at launch."""
+
+    @_builtins.property
+    def inspected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The patterns of the hosts whose TLS the proxy terminates."""
+
+    @_builtins.property
+    def trust_stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Files that are made at launch, with the node's trusted roots and the sandbox's own CA."""
+
     def __init__(
         self,
         *,
@@ -151,14 +166,62 @@ class Plan(_message.Message):
         doors: _abc.Iterable[_builtins.str] | None = ...,
         egress: _abc.Iterable[Global___EgressLayer] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        credentials: _abc.Iterable[Global___PlannedCredential] | None = ...,
+        inspected: _abc.Iterable[_builtins.str] | None = ...,
+        trust_stores: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "credentials", b"credentials", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class PlannedCredential(_message.Message):
+    """Where a secret may go. It never holds the secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENV_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    ALLOW_PLAINTEXT_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
+    env: _builtins.str
+    secret: _builtins.str
+    prefix: _builtins.str
+    allow_plaintext: _builtins.bool
+    mask: _builtins.bool
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def query(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        env: _builtins.str = ...,
+        secret: _builtins.str = ...,
+        prefix: _builtins.str = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        headers: _abc.Iterable[_builtins.str] | None = ...,
+        query: _abc.Iterable[_builtins.str] | None = ...,
+        allow_plaintext: _builtins.bool = ...,
+        mask: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_plaintext", b"allow_plaintext", "env", b"env", "headers", b"headers", "hosts", b"hosts", "mask", b"mask", "prefix", b"prefix", "query", b"query", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlannedCredential: _TypeAlias = PlannedCredential  # noqa: Y015
 
 @_typing.final
 class PlannedMount(_message.Message):

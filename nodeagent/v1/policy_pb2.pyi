@@ -31,7 +31,9 @@ class CheckRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     url: _builtins.str
-    """An http or https URL, or HOST[:PORT], where the port is 443 unless given."""
+    """An http, https, ws or wss URL, for the verdict on a request; or HOST[:PORT], where the port is
+    443 unless given, for the verdict on a connection.
+    """
     method: _builtins.str
     """GET unless given."""
     agent: _builtins.str

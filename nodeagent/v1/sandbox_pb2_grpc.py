@@ -110,6 +110,16 @@ class SandboxServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.DownloadResponse.FromString,
                 _registered_method=True)
+        self.SetEgress = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/SetEgress',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.FromString,
+                _registered_method=True)
+        self.PortForward = channel.stream_stream(
+                '/nodeagent.v1.SandboxService/PortForward',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.PortForwardRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.PortForwardResponse.FromString,
+                _registered_method=True)
 
 
 class SandboxServiceServicer:
@@ -153,8 +163,10 @@ class SandboxServiceServicer:
 
     def RunStream(self, request_iterator, context):
         """Runs a command in a new sandbox, with input and output streamed. The first request is `start`.
-        Closing the request stream closes the command's input. No output is lost: a slow reader slows
-        the command. Cancelling the call stops the sandbox.
+        `end_of_input` closes the command's input. So does closing the request stream, but a second
+        later, since a caller that has died looks the same at first, and cut input must not pass for
+        whole. No output is lost: a slow reader slows the command. Cancelling the call stops the
+        sandbox.
 
         The first response is `started` and the last is `ended`. A stream that closes without `ended`
         has failed, whatever its status. Errors are those of Launch.
@@ -268,6 +280,29 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetEgress(self, request, context):
+        """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
+        in force and every connection that they do not allow is closed. That includes a tunnel to a
+        host whose requests must now be read. It is safe to retry.
+
+        Rules that Launch would refuse are refused in the same way, and the old ones stay.
+        FAILED_PRECONDITION: the sandbox is not running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PortForward(self, request_iterator, context):
+        """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
+        request has `target`. Closing the request stream half-closes the connection, and the call ends
+        when both directions have.
+
+        FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SandboxServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -340,6 +375,16 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.DownloadRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.DownloadResponse.SerializeToString,
+            ),
+            'SetEgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetEgress,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.SerializeToString,
+            ),
+            'PortForward': grpc.stream_stream_rpc_method_handler(
+                    servicer.PortForward,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.PortForwardRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.PortForwardResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -726,6 +771,60 @@ class SandboxService:
             '/nodeagent.v1.SandboxService/Download',
             nodeagent_dot_v1_dot_sandbox__pb2.DownloadRequest.SerializeToString,
             nodeagent_dot_v1_dot_sandbox__pb2.DownloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetEgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/SetEgress',
+            nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PortForward(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nodeagent.v1.SandboxService/PortForward',
+            nodeagent_dot_v1_dot_sandbox__pb2.PortForwardRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.PortForwardResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,8 +63,10 @@ class SandboxServiceStub:
     """
     RunStream: _grpc.StreamStreamMultiCallable[_sandbox_pb2.RunStreamRequest, _sandbox_pb2.RunStreamResponse]
     """Runs a command in a new sandbox, with input and output streamed. The first request is `start`.
-    Closing the request stream closes the command's input. No output is lost: a slow reader slows
-    the command. Cancelling the call stops the sandbox.
+    `end_of_input` closes the command's input. So does closing the request stream, but a second
+    later, since a caller that has died looks the same at first, and cut input must not pass for
+    whole. No output is lost: a slow reader slows the command. Cancelling the call stops the
+    sandbox.
 
     The first response is `started` and the last is `ended`. A stream that closes without `ended`
     has failed, whatever its status. Errors are those of Launch.
@@ -128,6 +130,21 @@ class SandboxServiceStub:
     NOT_FOUND: there is no such path. FAILED_PRECONDITION: the sandbox is not running, or the path
     is unreadable or is neither a file nor a directory.
     """
+    SetEgress: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SetEgressRequest, _sandbox_pb2.SetEgressResponse]
+    """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
+    in force and every connection that they do not allow is closed. That includes a tunnel to a
+    host whose requests must now be read. It is safe to retry.
+
+    Rules that Launch would refuse are refused in the same way, and the old ones stay.
+    FAILED_PRECONDITION: the sandbox is not running.
+    """
+    PortForward: _grpc.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]
+    """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
+    request has `target`. Closing the request stream half-closes the connection, and the call ends
+    when both directions have.
+
+    FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
+    """
 
 @_typing.type_check_only
 class SandboxServiceAsyncStub(SandboxServiceStub):
@@ -164,8 +181,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """
     RunStream: _aio.StreamStreamMultiCallable[_sandbox_pb2.RunStreamRequest, _sandbox_pb2.RunStreamResponse]  # type: ignore[assignment]
     """Runs a command in a new sandbox, with input and output streamed. The first request is `start`.
-    Closing the request stream closes the command's input. No output is lost: a slow reader slows
-    the command. Cancelling the call stops the sandbox.
+    `end_of_input` closes the command's input. So does closing the request stream, but a second
+    later, since a caller that has died looks the same at first, and cut input must not pass for
+    whole. No output is lost: a slow reader slows the command. Cancelling the call stops the
+    sandbox.
 
     The first response is `started` and the last is `ended`. A stream that closes without `ended`
     has failed, whatever its status. Errors are those of Launch.
@@ -229,6 +248,21 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     NOT_FOUND: there is no such path. FAILED_PRECONDITION: the sandbox is not running, or the path
     is unreadable or is neither a file nor a directory.
     """
+    SetEgress: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SetEgressRequest, _sandbox_pb2.SetEgressResponse]  # type: ignore[assignment]
+    """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
+    in force and every connection that they do not allow is closed. That includes a tunnel to a
+    host whose requests must now be read. It is safe to retry.
+
+    Rules that Launch would refuse are refused in the same way, and the old ones stay.
+    FAILED_PRECONDITION: the sandbox is not running.
+    """
+    PortForward: _aio.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]  # type: ignore[assignment]
+    """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
+    request has `target`. Closing the request stream half-closes the connection, and the call ends
+    when both directions have.
+
+    FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
+    """
 
 class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     """Sandboxes, and commands and files in them.
@@ -280,8 +314,10 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_sandbox_pb2.RunStreamResponse], _abc.AsyncIterator[_sandbox_pb2.RunStreamResponse]]:
         """Runs a command in a new sandbox, with input and output streamed. The first request is `start`.
-        Closing the request stream closes the command's input. No output is lost: a slow reader slows
-        the command. Cancelling the call stops the sandbox.
+        `end_of_input` closes the command's input. So does closing the request stream, but a second
+        later, since a caller that has died looks the same at first, and cut input must not pass for
+        whole. No output is lost: a slow reader slows the command. Cancelling the call stops the
+        sandbox.
 
         The first response is `started` and the last is `ended`. A stream that closes without `ended`
         has failed, whatever its status. Errors are those of Launch.
@@ -410,6 +446,33 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
 
         NOT_FOUND: there is no such path. FAILED_PRECONDITION: the sandbox is not running, or the path
         is unreadable or is neither a file nor a directory.
+        """
+
+    @_abc_1.abstractmethod
+    def SetEgress(
+        self,
+        request: _sandbox_pb2.SetEgressRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.SetEgressResponse, _abc.Awaitable[_sandbox_pb2.SetEgressResponse]]:
+        """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
+        in force and every connection that they do not allow is closed. That includes a tunnel to a
+        host whose requests must now be read. It is safe to retry.
+
+        Rules that Launch would refuse are refused in the same way, and the old ones stay.
+        FAILED_PRECONDITION: the sandbox is not running.
+        """
+
+    @_abc_1.abstractmethod
+    def PortForward(
+        self,
+        request_iterator: _MaybeAsyncIterator[_sandbox_pb2.PortForwardRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_sandbox_pb2.PortForwardResponse], _abc.AsyncIterator[_sandbox_pb2.PortForwardResponse]]:
+        """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
+        request has `target`. Closing the request stream half-closes the connection, and the call ends
+        when both directions have.
+
+        FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
         """
 
 def add_SandboxServiceServicer_to_server(servicer: SandboxServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

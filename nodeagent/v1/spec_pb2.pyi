@@ -96,7 +96,7 @@ class Spec(_message.Message):
     workspace: _builtins.str
     """A directory of the node to mount writable at /workspace, in place of a temporary one."""
     socket_only: _builtins.bool
-    """Leave out the loopback proxy port, so that the Unix socket is the only way out."""
+    """Leave out the proxy port, the capture and the resolver: only the Unix socket leads out."""
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -106,9 +106,7 @@ class Spec(_message.Message):
     @_builtins.property
     def egress(self) -> Global___RuleList: ...
     @_builtins.property
-    def credentials(self) -> Global___CredentialList:
-        """Not implemented."""
-
+    def credentials(self) -> Global___CredentialList: ...
     @_builtins.property
     def harnesses(self) -> _containers.MessageMap[_builtins.str, Global___Harness]:
         """Not implemented."""
@@ -255,18 +253,23 @@ class Rule(_message.Message):
     METHODS_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
+    WEBSOCKET_FIELD_NUMBER: _builtins.int
     allow: _builtins.str
     """Exactly one of allow and deny: "host", "*.suffix" or an IP address, with an optional ":port"."""
     deny: _builtins.str
     inspect: _builtins.bool
-    """Not implemented."""
+    """Terminate TLS and pass only HTTP, as `methods` and `paths` also do."""
+    websocket: _builtins.bool
+    """Let a request become a WebSocket, though rules with methods or paths cover its host."""
     @_builtins.property
     def methods(self) -> Global___StringList:
-        """Not implemented."""
+        """The rule matches only requests with one of these methods."""
 
     @_builtins.property
     def paths(self) -> Global___StringList:
-        """Not implemented."""
+        """The rule matches only requests for one of these paths: * is part of a segment, ** is any
+        number of segments.
+        """
 
     def __init__(
         self,
@@ -276,10 +279,11 @@ class Rule(_message.Message):
         methods: Global___StringList | None = ...,
         paths: Global___StringList | None = ...,
         inspect: _builtins.bool | None = ...,
+        websocket: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "websocket", b"websocket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "websocket", b"websocket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow: _TypeAlias = _typing.Literal["allow"]  # noqa: Y015
     _WhichOneofArgType__allow: _TypeAlias = _typing.Literal["_allow", b"_allow"]  # noqa: Y015
@@ -287,39 +291,53 @@ class Rule(_message.Message):
     _WhichOneofArgType__deny: _TypeAlias = _typing.Literal["_deny", b"_deny"]  # noqa: Y015
     _WhichOneofReturnType__inspect: _TypeAlias = _typing.Literal["inspect"]  # noqa: Y015
     _WhichOneofArgType__inspect: _TypeAlias = _typing.Literal["_inspect", b"_inspect"]  # noqa: Y015
+    _WhichOneofReturnType__websocket: _TypeAlias = _typing.Literal["websocket"]  # noqa: Y015
+    _WhichOneofArgType__websocket: _TypeAlias = _typing.Literal["_websocket", b"_websocket"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__allow) -> _WhichOneofReturnType__allow | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deny) -> _WhichOneofReturnType__deny | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__inspect) -> _WhichOneofReturnType__inspect | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__websocket) -> _WhichOneofReturnType__websocket | None: ...
 
 Global___Rule: _TypeAlias = Rule  # noqa: Y015
 
 @_typing.final
 class Credential(_message.Message):
+    """A variable that holds a placeholder, for which the proxy puts in a secret of the node's."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ENV_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     env: _builtins.str
     secret: _builtins.str
+    prefix: _builtins.str
+    """How the placeholder starts, for a program that checks a key's form."""
     def __init__(
         self,
         *,
         env: _builtins.str | None = ...,
         secret: _builtins.str | None = ...,
+        prefix: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_env", b"_env", "_secret", b"_secret", "env", b"env", "secret", b"secret"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_env", b"_env", "_prefix", b"_prefix", "_secret", b"_secret", "env", b"env", "prefix", b"prefix", "secret", b"secret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_env", b"_env", "_secret", b"_secret", "env", b"env", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_env", b"_env", "_prefix", b"_prefix", "_secret", b"_secret", "env", b"env", "prefix", b"prefix", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__env: _TypeAlias = _typing.Literal["env"]  # noqa: Y015
     _WhichOneofArgType__env: _TypeAlias = _typing.Literal["_env", b"_env"]  # noqa: Y015
+    _WhichOneofReturnType__prefix: _TypeAlias = _typing.Literal["prefix"]  # noqa: Y015
+    _WhichOneofArgType__prefix: _TypeAlias = _typing.Literal["_prefix", b"_prefix"]  # noqa: Y015
     _WhichOneofReturnType__secret: _TypeAlias = _typing.Literal["secret"]  # noqa: Y015
     _WhichOneofArgType__secret: _TypeAlias = _typing.Literal["_secret", b"_secret"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__env) -> _WhichOneofReturnType__env | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefix) -> _WhichOneofReturnType__prefix | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__secret) -> _WhichOneofReturnType__secret | None: ...
 

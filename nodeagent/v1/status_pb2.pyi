@@ -78,6 +78,47 @@ REASON_FAILED_TO_START: Reason.ValueType  # 9
 REASON_NODE_LOST: Reason.ValueType  # 10
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
+class _Cause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CAUSE_UNSPECIFIED: _Cause.ValueType  # 0
+    CAUSE_NO_RULE: _Cause.ValueType  # 1
+    """No rule of the request's matches."""
+    CAUSE_DENY_RULE: _Cause.ValueType  # 2
+    """A deny rule of the request's matches."""
+    CAUSE_OUTER_LAYER: _Cause.ValueType  # 3
+    """The rules of a layer above the request's do not allow it."""
+    CAUSE_ADDRESS: _Cause.ValueType  # 4
+    """The name is allowed, and its address is not."""
+    CAUSE_PROTOCOL: _Cause.ValueType  # 5
+    """It is neither TLS nor HTTP, and no rule names its port."""
+    CAUSE_WEBSOCKET: _Cause.ValueType  # 6
+    """It is a WebSocket, and its rule does not say `websocket`."""
+    CAUSE_BAD_REQUEST: _Cause.ValueType  # 7
+    """It is malformed or ambiguous, or no rule could allow it."""
+
+class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
+
+CAUSE_UNSPECIFIED: Cause.ValueType  # 0
+CAUSE_NO_RULE: Cause.ValueType  # 1
+"""No rule of the request's matches."""
+CAUSE_DENY_RULE: Cause.ValueType  # 2
+"""A deny rule of the request's matches."""
+CAUSE_OUTER_LAYER: Cause.ValueType  # 3
+"""The rules of a layer above the request's do not allow it."""
+CAUSE_ADDRESS: Cause.ValueType  # 4
+"""The name is allowed, and its address is not."""
+CAUSE_PROTOCOL: Cause.ValueType  # 5
+"""It is neither TLS nor HTTP, and no rule names its port."""
+CAUSE_WEBSOCKET: Cause.ValueType  # 6
+"""It is a WebSocket, and its rule does not say `websocket`."""
+CAUSE_BAD_REQUEST: Cause.ValueType  # 7
+"""It is malformed or ambiguous, or no rule could allow it."""
+Global___Cause: _TypeAlias = Cause  # noqa: Y015
+
 class _Decision:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -305,6 +346,7 @@ class Usage(_message.Message):
     EGRESS_RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
     EGRESS_ALLOWED_FIELD_NUMBER: _builtins.int
     EGRESS_DENIED_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_INJECTED_FIELD_NUMBER: _builtins.int
     wall_seconds: _builtins.float
     cpu_seconds: _builtins.float
     memory_bytes: _builtins.int
@@ -317,6 +359,7 @@ class Usage(_message.Message):
     egress_received_bytes: _builtins.int
     egress_allowed: _builtins.int
     egress_denied: _builtins.int
+    credentials_injected: _builtins.int
     def __init__(
         self,
         *,
@@ -331,10 +374,11 @@ class Usage(_message.Message):
         egress_received_bytes: _builtins.int = ...,
         egress_allowed: _builtins.int = ...,
         egress_denied: _builtins.int = ...,
+        credentials_injected: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "tasks", b"tasks", "wall_seconds", b"wall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "credentials_injected", b"credentials_injected", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "tasks", b"tasks", "wall_seconds", b"wall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,15 +396,29 @@ class Verdict(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
     verdict: Global___Decision.ValueType
     host: _builtins.str
     """Empty if the request named no valid host."""
     port: _builtins.int
+    """0 for a name that was refused when it was looked up."""
     reason: _builtins.str
     address: _builtins.str
     """The IP address that was judged, if it came to that."""
     count: _builtins.int
     """How often it was given."""
+    cause: Global___Cause.ValueType
+    """For a denial."""
+    method: _builtins.str
+    """For a request that rules with methods or paths denied. The path has no query."""
+    path: _builtins.str
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The secrets that were put into the request, by name."""
+
     def __init__(
         self,
         *,
@@ -370,11 +428,17 @@ class Verdict(_message.Message):
         reason: _builtins.str = ...,
         address: _builtins.str = ...,
         count: _builtins.int = ...,
+        cause: Global___Cause.ValueType | None = ...,
+        method: _builtins.str = ...,
+        path: _builtins.str = ...,
+        credentials: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "count", b"count", "host", b"host", "port", b"port", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "address", b"address", "cause", b"cause", "count", b"count", "credentials", b"credentials", "host", b"host", "method", b"method", "path", b"path", "port", b"port", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cause: _TypeAlias = _typing.Literal["cause"]  # noqa: Y015
+    _WhichOneofArgType__cause: _TypeAlias = _typing.Literal["_cause", b"_cause"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cause) -> _WhichOneofReturnType__cause | None: ...
 
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015

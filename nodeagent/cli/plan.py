@@ -1,4 +1,4 @@
-"""`plan` and `policy check`, which start nothing."""
+"""`plan`, which starts nothing."""
 
 import shlex
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from nodeagent.cli.context import Options, json_flag, pass_options, print_json, 
 from nodeagent.cli.running import FLAGS_COME_FIRST, command_argument
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.cli.tables import print_table
-from nodeagent.model.hosts import join_port
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.model.units import Cores, Duration, Size
 
@@ -24,7 +23,7 @@ def plan(options: Options, flags: SpecFlags, command: tuple[str, ...], as_json: 
 
     \b
     Example:
-      nodeagent plan -f sandbox.yaml --workspace . -- make test
+      nodeagent plan -f sandbox.yaml --workspace ~/repo -- make test
     """
     with options.connect(may_start=True) as node:
         planned = node.plan(command, flags.spec, **flags.identity)
@@ -61,10 +60,18 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "user", [f"agent, as {uid}"]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]
     yield "mounts", [*map(_mount_line, planned.mounts)]
-    yield "generated", [*planned.files]
+    yield "generated", [*planned.files, *planned.trust_stores]
     yield "env", [f"{name}={value}" for name, value in planned.env.items()]
     yield "proxy", [*planned.doors]
     yield "egress", rules
+    yield "inspected", [*planned.inspected]
+    yield (
+        "credentials",
+        [
+            f"{each.env}: a placeholder for {each.secret}, on {', '.join(each.hosts)}"
+            for each in planned.credentials
+        ],
+    )
     yield "warnings", [*planned.warnings]
 
 
@@ -73,51 +80,3 @@ def _mount_line(mount: PlannedMount) -> str:
         return f"{mount.at} -> {mount.source}"
     origin = f"from {mount.source}" if mount.source not in ("", mount.at) else mount.kind
     return f"{mount.at} ({origin}, {'writable' if mount.writable else 'read-only'})"
-
-
-@click.group()
-def policy() -> None:
-    """Ask about egress policy.
-
-    \b
-    Example:
-      nodeagent policy check -f sandbox.yaml https://api.example.com/
-    """
-
-
-@policy.command()
-@spec_flags
-@click.option("--method", default="GET", metavar="METHOD", help="The request's method.")
-@click.option("--resolves-to", metavar="IP", multiple=True, help="Judge this address too. Repeats.")
-@json_flag
-@click.argument("url")
-@pass_options
-def check(
-    options: Options,
-    flags: SpecFlags,
-    url: str,
-    method: str,
-    resolves_to: tuple[str, ...],
-    as_json: bool,
-) -> None:
-    """Explain the verdict on a URL. It opens no connection and looks up no name.
-
-    The exit status is 0 for either verdict.
-
-    \b
-    Examples:
-      nodeagent policy check --allow '*.example.com' https://api.example.com/
-      nodeagent policy check -f sandbox.yaml --resolves-to 10.20.0.5 db.example.com:5432
-    """
-    with options.connect(may_start=True) as node:
-        verdicts = node.check(
-            url, flags.spec, method=method, resolves_to=resolves_to, **flags.identity
-        )
-    if as_json:
-        print_json(verdicts)
-        return
-    for verdict in verdicts:
-        where = f" at {verdict.address}" if verdict.address not in ("", verdict.host) else ""
-        caveat = "; its addresses are judged when it is dialled"
-        reason = verdict.reason + (caveat if verdict.allowed and not verdict.address else "")
-        click.echo(f"{verdict.verdict} {join_port(verdict.host, verdict.port)}{where}: {reason}")

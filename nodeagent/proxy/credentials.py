@@ -1,0 +1,78 @@
+"""Puts secrets in the place of a sandbox's placeholders."""
+
+import base64
+import binascii
+from collections.abc import Awaitable, Callable
+from urllib.parse import quote_from_bytes, unquote_plus
+
+from nodeagent.model.plan import PlannedCredential
+from nodeagent.policy.rules import is_listed
+from nodeagent.proxy.http1 import Fields
+from nodeagent.proxy.masking import spellings
+
+_REMEMBERED_VALUES = 4
+
+
+class Vault:
+    def __init__(
+        self,
+        credentials: dict[str, PlannedCredential],
+        fetch: Callable[[str], Awaitable[bytes | None]],
+    ) -> None:
+        self._credentials = {key.encode(): each for key, each in credentials.items()}
+        self._fetch = fetch
+        self._seen: dict[str, dict[bytes, set[bytes]]] = {}
+
+    def bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
+        """By placeholder."""
+        everything = self._credentials.items()
+        return {key: each for key, each in everything if is_listed(each.hosts, host, port, 443)}
+
+    async def value(self, name: str) -> bytes | None:
+        """As it is now."""
+        seen = self._seen.setdefault(name, {})
+        if (value := await self._fetch(name)) and value not in seen:
+            seen[value] = spellings(value)
+            if len(seen) > _REMEMBERED_VALUES:
+                del seen[next(iter(seen))]
+        return value
+
+    def spellings(self, name: str) -> set[bytes]:
+        """Of its recent values too, since a rotated secret may still be valid."""
+        return set().union(*self._seen.get(name, {}).values())
+
+
+def into_fields(
+    fields: Fields, credential: PlannedCredential, placeholder: bytes, secret: bytes
+) -> Fields:
+    def filled(value: bytes) -> bytes:
+        if (login := basic_login(value)) and placeholder in login:
+            return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
+        return value.replace(placeholder, secret)
+
+    return [
+        (name, filled(value) if name.lower().decode("latin-1") in credential.headers else value)
+        for name, value in fields
+    ]
+
+
+def basic_login(value: bytes) -> bytes | None:
+    scheme, _, token = value.partition(b" ")
+    try:
+        return base64.b64decode(token) if scheme.lower() == b"basic" else None
+    except binascii.Error:
+        return None
+
+
+def into_query(
+    target: bytes, credential: PlannedCredential, placeholder: bytes, secret: bytes
+) -> bytes:
+    def filled(parameter: bytes) -> bytes:
+        name, _, value = parameter.partition(b"=")
+        # The whole value, or `key=x;note=PLACEHOLDER` would carry it into another parameter.
+        if value == placeholder and unquote_plus(name.decode("latin-1")) in credential.query:
+            return name + b"=" + quote_from_bytes(secret, "").encode()
+        return parameter
+
+    path, mark, query = target.partition(b"?")
+    return path + mark + b"&".join(map(filled, query.split(b"&")))

@@ -1,0 +1,114 @@
+"""The two ways in which a connection says where it is going."""
+
+import socket
+from ipaddress import ip_address
+
+from nodeagent.model.hosts import IPAddress, normal_host, split_port
+from nodeagent.model.status import Verdict
+from nodeagent.proxy import resolver
+from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.exchange import Peer
+from nodeagent.proxy.http1 import Head, ProtocolError
+from nodeagent.proxy.http1_relay import URL, malformed, next_request, relay_request
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.passage import carry, turn_away
+from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.refusals import RefusalError
+from nodeagent.proxy.tls import HTTP1
+
+_SO_ORIGINAL_DST = 80
+_DNS_PORT = 53
+
+
+async def serve_proxy_client(connection: Connection, perimeter: Perimeter) -> None:
+    """It speaks the HTTP proxy protocol: CONNECT, or requests with a full URL."""
+    client = Peer(connection, requests=True)
+    try:
+        request: Head | None = await next_request(client, is_first=True)
+        while request and request.method != b"CONNECT":
+            request = await _forward(client, perimeter, request)
+        if request:
+            await _connect(client.leave_http(), perimeter, request)
+            return
+    except ProtocolError as error:
+        verdict, refusal = malformed(error)
+        perimeter.ledger.record(verdict)
+        await connection.send(refusal.reply())
+    except RefusalError as refusal:
+        await connection.send(refusal.reply())
+    await connection.linger()
+
+
+async def _connect(client: Connection, perimeter: Perimeter, request: Head) -> None:
+    with Origin(perimeter, *_authority(request.target, None)) as origin:
+        origin.require_allowed()
+        # Early, so that a failure can be in the status line. Plain HTTP has one of its own.
+        if origin.port != 80 or perimeter.takes_any_protocol(origin.host, origin.port):
+            await origin.connect()
+        await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await carry(client, origin)
+
+
+async def _forward(client: Peer, perimeter: Perimeter, request: Head) -> Head | None:
+    """Relays requests for as long as they are for one origin. Returns the first that is not."""
+    host, port, secure = destination = _destination(request)
+    with Origin(perimeter, host, port) as origin:
+        origin.tls = HTTP1 if secure else None
+        try:
+            while await relay_request(client, origin, request):
+                request = await next_request(client, is_first=False)
+                if request.method == b"CONNECT" or _destination(request) != destination:
+                    return request
+        except ProtocolError as error:
+            verdict, refusal = malformed(error, host, port)
+            origin.record(verdict)
+            raise refusal from None
+    return None
+
+
+def _destination(request: Head) -> tuple[str, int, bool]:
+    if not (url := URL.fullmatch(request.target)):
+        raise ProtocolError("send a full http:// URL, or CONNECT for anything else")
+    secure = url[1].lower() == b"https"
+    return *_authority(url[2], 443 if secure else 80), secure
+
+
+def _authority(written: bytes, default_port: int | None) -> tuple[str, int]:
+    try:
+        host, port = split_port(written.decode())
+        if not (port := port or default_port):
+            raise ValueError("CONNECT needs HOST:PORT")
+        return normal_host(host), port
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+
+
+async def serve_captured(client: Connection, perimeter: Perimeter) -> None:
+    """The kernel redirected it here, and remembers where it was going."""
+    address, port = _original_destination(client.socket)
+    if address.is_loopback:
+        perimeter.ledger.record(Verdict.denial("", 0, "the capture port takes no direct calls"))
+        client.abort()
+    elif port == _DNS_PORT:
+        await resolver.serve_stream(client, perimeter)
+    else:
+        host = perimeter.names.name_of(address) or normal_host(str(address))
+        with Origin(perimeter, host, port) as origin:
+            try:
+                origin.require_allowed()
+                if perimeter.takes_any_protocol(host, port):
+                    await origin.connect()
+            except RefusalError as refusal:
+                await turn_away(client, refusal)
+            else:
+                await carry(client, origin)
+
+
+def _original_destination(sock: socket.socket) -> tuple[IPAddress, int]:
+    if sock.family == socket.AF_INET:
+        sockaddr = sock.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
+        packed = sockaddr[4:8]
+    else:
+        sockaddr = sock.getsockopt(socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
+        packed = sockaddr[8:24]
+    return ip_address(packed), int.from_bytes(sockaddr[2:4])

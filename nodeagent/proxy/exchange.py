@@ -1,0 +1,184 @@
+"""Passes one HTTP/1 request to an origin and its reply back, streaming both."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+
+from nodeagent.linux import aio
+from nodeagent.proxy import http1
+from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.dialer import upstream_refusal
+from nodeagent.proxy.http1 import End, Head, ProtocolError
+from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.refusals import GatewayError
+from nodeagent.proxy.tunnel import tunnel
+
+
+class Peer:
+    """A connection, read as HTTP/1."""
+
+    def __init__(self, connection: Connection, *, requests: bool) -> None:
+        self.connection = connection
+        self.parser = http1.Parser(requests=requests)
+
+    async def read_more(self) -> None:
+        if not (data := await self.connection.receive()):
+            raise EOFError
+        self.parser.feed(data)
+
+    async def next_event(self) -> http1.Event:
+        while (event := self.parser.next_event()) is None:
+            await self.read_more()
+        return event
+
+    async def next_head(self) -> Head:
+        """Passes over the end of a message that had no body."""
+        while not isinstance(event := await self.next_event(), Head):
+            pass
+        return event
+
+    def leave_http(self) -> Connection:
+        self.connection.unread = self.parser.after_upgrade + self.connection.unread
+        return self.connection
+
+
+class Exchange:
+    def __init__(self, client: Peer, origin: Origin, request: Head, inspection: Inspection) -> None:
+        assert origin.connection
+        self._client = client
+        self._origin = origin
+        self._server = Peer(origin.connection, requests=False)
+        self._request = request
+        self._inspection = inspection
+        self._ledger = origin.perimeter.ledger
+        self._request_sent = False
+        self._replying = False
+        self.keep_client = False
+        self.keep_origin = False
+
+    async def run(self) -> None:
+        """Both ways at once, since an origin may answer before it has read the whole request."""
+        upload = asyncio.create_task(self._send_request())
+        download = asyncio.create_task(self._send_reply())
+        try:
+            await asyncio.wait([upload, download], return_when=asyncio.FIRST_COMPLETED)
+            if upload.done():
+                upload.result()
+            switched = await download
+        except (OSError, EOFError, ProtocolError):
+            if not self._replying:
+                raise
+            self._client.connection.abort()
+            return
+        finally:
+            await aio.cancel(upload, download)
+        if switched:
+            client, server = self._client.leave_http(), self._server.leave_http()
+            await tunnel(client, server, self._ledger, self._inspection.masker)
+
+    async def _send_request(self) -> None:
+        request = self._request
+        target, fields = request.target, request.fields + _upgrade_fields(request)
+        if self._origin.is_upstream:
+            target = b"http://%s%s" % (request.values(b"host")[0], target)
+            fields += self._origin.perimeter.dialer.login_fields
+        data, ended = http1.request_head(request.method, target, fields), False
+        while not ended:
+            # A head and a short body go out together, as they came.
+            if not self._client.parser.has_events:
+                if not await self._to_origin(data):
+                    return
+                data = b""
+            event = await self._client.next_event()
+            assert not isinstance(event, Head)
+            data += http1.body_bytes(event, chunked=request.chunked)
+            ended = isinstance(event, End)
+        self._request_sent = await self._to_origin(data)
+        if not request.upgrade and self._client.parser.is_between_messages:
+            try:
+                await self._client.read_more()
+            except EOFError:  # Or an origin that is slow to answer would never learn of it.
+                await self._server.connection.end_sending()
+
+    async def _send_reply(self) -> bool:
+        """Whether the connection has switched to another protocol."""
+        reply = await self._final_head()
+        switched = reply.status == HTTPStatus.SWITCHING_PROTOCOLS
+        has_body = not (self._request.method == b"HEAD" or switched or reply.status in (204, 304))
+        until_close = has_body and not reply.chunked and reply.length is None
+        chunked = reply.chunked and self._request.version == "1.1"
+        keep = self._request.keep_alive and self._request.version == "1.1"
+        keep = keep and not until_close and not self._request.upgrade
+        fields = reply.end_to_end_fields()
+        if not chunked:
+            fields = [pair for pair in fields if pair[0].lower() != b"transfer-encoding"]
+        if switched:
+            fields += _upgrade_fields(reply)
+        elif not keep:
+            fields.append((b"Connection", b"close"))
+        head = self._masked_head(reply, fields, has_body=has_body and reply.length != 0)
+        self._replying = True
+        if has_body:
+            await self._send_body(head, chunked=chunked, until_close=until_close)
+        else:
+            await self._to_client(head)
+        self.keep_client = keep and self._request_sent
+        self.keep_origin = self.keep_client and reply.keep_alive
+        return switched
+
+    async def _final_head(self) -> Head:
+        while True:
+            try:
+                reply = await self._server.next_head()
+                if reply.status == 101 and not (reply.upgrade and self._request.upgrade):
+                    raise ProtocolError("it switched protocols unasked")
+            except (OSError, EOFError, ProtocolError) as error:
+                cause = str(error) or "it hung up"
+                raise GatewayError(f"the origin gave no valid reply: {cause}") from None
+            if reply.status == 407 and self._origin.is_upstream:
+                raise upstream_refusal(reply.status, f"a request for {self._origin}")
+            if reply.status >= 200 or reply.status == 101:
+                return reply
+            if self._request.version == "1.1":
+                fields = reply.end_to_end_fields()
+                await self._to_client(self._masked_head(reply, fields, has_body=False))
+
+    def _masked_head(self, reply: Head, fields: http1.Fields, *, has_body: bool) -> bytes:
+        fields = self._inspection.pass_reply(fields, has_body=has_body)
+        return http1.reply_head(reply.status, self._inspection.masker.whole(reply.phrase), fields)
+
+    async def _send_body(self, data: bytes, *, chunked: bool, until_close: bool) -> None:
+        """`data` is the head, which goes out with whatever of the body is already here."""
+        masker = self._inspection.masker
+        with contextlib.suppress(*([EOFError] if until_close else [])):
+            while True:
+                if not self._server.parser.has_events:
+                    await self._to_client(data)
+                    data = b""
+                if not isinstance(event := await self._server.next_event(), bytes):
+                    break
+                data += http1.body_bytes(masker.feed(event), chunked=chunked)
+        data += http1.body_bytes(masker.flush(), chunked=chunked)
+        if chunked and isinstance(event, End):
+            data += http1.body_bytes(End(masker.fields(event.trailers)), chunked=True)
+        await self._to_client(data)
+        if until_close:
+            await self._client.connection.end_sending(cleanly=self._server.connection.ended_cleanly)
+
+    async def _to_origin(self, data: bytes) -> bool:
+        """False if it takes no more. Its reply, if there is one, says why."""
+        try:
+            await self._server.connection.send(data)
+        except OSError:
+            return False
+        self._ledger.count_sent(len(data))
+        return True
+
+    async def _to_client(self, data: bytes) -> None:
+        await self._client.connection.send(data)
+        self._ledger.count_received(len(data))
+
+
+def _upgrade_fields(head: Head) -> http1.Fields:
+    return [(b"Connection", b"Upgrade"), (b"Upgrade", head.upgrade)] if head.upgrade else []

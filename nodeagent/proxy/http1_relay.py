@@ -1,0 +1,80 @@
+"""A client's HTTP/1 requests, one after another, each judged."""
+
+import asyncio
+import contextlib
+import re
+from http import HTTPStatus
+
+from nodeagent.model.status import Verdict
+from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.exchange import Exchange, Peer
+from nodeagent.proxy.http1 import Head, ProtocolError
+from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.refusals import RefusalError
+
+IDLE_SECONDS = 120
+
+URL = re.compile(rb"(https?)://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
+
+
+async def next_request(client: Peer, *, is_first: bool) -> Head:
+    if client.parser.is_between_messages:
+        async with asyncio.timeout(STALL_SECONDS if is_first else IDLE_SECONDS):
+            await client.read_more()
+    else:
+        await asyncio.sleep(0)  # Requests that are already here must not starve other sandboxes.
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await client.next_head()
+    except TimeoutError:
+        raise ProtocolError(f"its head took more than {STALL_SECONDS} s") from None
+
+
+def malformed(error: ProtocolError, host: str = "", port: int = 0) -> tuple[Verdict, RefusalError]:
+    verdict = Verdict.denial(host, port, f"not a valid request: {error}")
+    return verdict, RefusalError(HTTPStatus.BAD_REQUEST, verdict.reason)
+
+
+async def relay_requests(connection: Connection, origin: Origin) -> None:
+    """On a connection whose destination is already known."""
+    client, is_first = Peer(connection, requests=True), True
+    try:
+        while await relay_request(client, origin, await next_request(client, is_first=is_first)):
+            is_first = False
+    except ProtocolError as error:
+        verdict, refusal = malformed(error, origin.host, origin.port)
+        origin.record(verdict)
+        await connection.send(refusal.reply())
+    except RefusalError as refusal:
+        await connection.send(refusal.reply())
+    origin.disconnect()
+    await connection.linger()
+
+
+async def relay_request(client: Peer, origin: Origin, request: Head) -> bool:
+    """Whether the connection can take another."""
+    _settle_host(origin, request)
+    with contextlib.closing(Inspection(origin, request)) as inspection:
+        request.fields = request.end_to_end_fields()
+        await inspection.prepare(may_forward=not origin.tls and not request.upgrade)
+        exchange = Exchange(client, origin, request, inspection)
+        await exchange.run()
+    if not exchange.keep_origin:
+        origin.disconnect()
+    return exchange.keep_client
+
+
+def _settle_host(origin: Origin, request: Head) -> None:
+    """Leaves a path for a target, and one `Host`, which names the origin."""
+    names = request.values(b"host")
+    if len(names) > 1 or (not names and request.version == "1.1"):
+        raise ProtocolError("it needs exactly one Host header")
+    if url := URL.fullmatch(request.target):
+        origin.require_own_name(url[2], "the URL")
+        path = url[3] or b""
+        request.target = path if path.startswith(b"/") else b"/" + path
+    if names:
+        origin.require_own_name(names[0], "the Host header")
+    else:
+        request.fields.insert(0, (b"Host", url[2] if url else str(origin).encode()))

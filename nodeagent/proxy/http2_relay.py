@@ -1,0 +1,284 @@
+"""A client's HTTP/2 streams, each judged and then joined to one on a connection to the origin."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote_from_bytes
+
+import h2.events
+import h2.exceptions
+from h2.errors import ErrorCodes
+
+from nodeagent.linux import aio
+from nodeagent.model.status import Verdict
+from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.http1 import Fields, Head
+from nodeagent.proxy.http2_side import Part, Side
+from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.refusals import GatewayError, RefusalError
+
+MAX_CONNECTIONS = 32
+"""For each sandbox, since one can hold far more than an HTTP/1 connection."""
+
+_GRPC_PERMISSION_DENIED, _GRPC_UNAVAILABLE = b"7", b"14"
+
+
+@dataclass
+class _Pair:
+    """A stream of the client's, and its twin at the origin."""
+
+    near: int
+    far: int
+    request: Head
+    inspection: Inspection
+    replying: bool = False
+    last_word: int | None = None
+    """The reset to send once the reply has been passed on."""
+
+
+async def relay_streams(connection: Connection, origin: Origin) -> None:
+    perimeter = origin.perimeter
+    if perimeter.http2_connections >= MAX_CONNECTIONS:
+        origin.deny(f"the sandbox has its limit of {MAX_CONNECTIONS} HTTP/2 connections")
+    perimeter.http2_connections += 1
+    try:
+        await _Relay(connection, origin).run()
+    finally:
+        perimeter.http2_connections -= 1
+    await connection.linger()
+
+
+class _Relay:
+    def __init__(self, connection: Connection, origin: Origin) -> None:
+        self._origin = origin
+        self._client = Side(connection, origin.perimeter.ledger.count_received, is_origin=False)
+        self._client.on_progress = self._pump
+        self._server: Side | None = None
+        self._by_near: dict[int, _Pair] = {}
+        self._by_far: dict[int, _Pair] = {}
+        self._origin_is_leaving = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._finished = asyncio.Event()
+
+    async def run(self) -> None:
+        self._start(self._read_client(), vital=True)
+        self._start(self._client.write_forever(), vital=True)
+        self._pump()
+        try:
+            await self._finished.wait()
+            await aio.cancel(self._tasks[0])  # A request that crosses our GOAWAY is no fault.
+            with contextlib.suppress(h2.exceptions.ProtocolError):
+                self._client.h2.close_connection()
+            sent = asyncio.create_task(self._client.all_sent())
+            self._tasks.append(sent)
+            await asyncio.wait([sent, self._tasks[1]], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await aio.cancel(*self._tasks)
+
+    def _start(self, work: Coroutine[Any, Any, None], *, vital: bool) -> None:
+        self._tasks.append(task := asyncio.create_task(work))
+        if vital:
+            task.add_done_callback(lambda _: self._finished.set())
+
+    async def _read_client(self) -> None:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                events = await self._client.receive()
+            while True:
+                for event in events:
+                    await self._from_client(event)
+                self._pump()
+                if self._server:
+                    await self._server.room()
+                events = await self._client.receive()
+        except h2.exceptions.ProtocolError as error:
+            reason = f"not valid HTTP/2: {type(error).__name__}"
+            self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
+
+    async def _from_client(self, event: h2.events.Event) -> None:
+        if isinstance(event, h2.events.RequestReceived):
+            await self._open(event)
+            return
+        pair = self._by_near.get(getattr(event, "stream_id", 0))
+        part = _part_of(event, self._client)
+        if not (pair and self._server):
+            _discard(part)
+        elif isinstance(event, h2.events.StreamReset):
+            self._server.reset(pair.far, event.error_code)
+            self._client.drop(pair.near)
+            self._forget(pair)
+        elif part:
+            self._server.queue(pair.far, part)
+
+    async def _open(self, event: h2.events.RequestReceived) -> None:
+        """Before the next frame is read, since the origin must see streams open in order."""
+        near, fields = event.stream_id, [(bytes(key), bytes(value)) for key, value in event.headers]
+        pseudo = {key: value for key, value in fields if key.startswith(b":")}
+        request = Head(
+            [pair for pair in fields if pair[0] not in pseudo],
+            pseudo.get(b":method", b""),
+            pseudo.get(b":path", b""),
+            version="2",
+        )
+        try:
+            for name in [*request.values(b"host"), *filter(None, [pseudo.get(b":authority")])]:
+                self._origin.require_own_name(name, "the authority")
+            with contextlib.ExitStack() as on_failure:
+                inspection = Inspection(self._origin, request)
+                on_failure.callback(inspection.close)
+                connection = await inspection.prepare(connected=self._server is not None)
+                server = self._server or self._meet_origin(connection)
+                if self._origin_is_leaving:
+                    raise h2.exceptions.TooManyStreamsError
+                far, pseudo[b":path"] = server.h2.get_next_available_stream_id(), request.target
+                ends = event.stream_ended is not None
+                server.h2.send_headers(far, [*pseudo.items(), *request.fields], end_stream=ends)
+                on_failure.pop_all()
+            self._by_near[near] = self._by_far[far] = _Pair(near, far, request, inspection)
+        except RefusalError as refusal:
+            self._refuse(near, request, refusal)
+        except h2.exceptions.TooManyStreamsError:
+            self._client.reset(near, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
+
+    def _meet_origin(self, connection: Connection) -> Side:
+        self._server = Side(connection, self._origin.perimeter.ledger.count_sent, is_origin=True)
+        self._server.on_progress = self._pump
+        self._start(self._read_origin(self._server), vital=False)
+        self._start(self._write_origin(self._server), vital=False)
+        return self._server
+
+    async def _write_origin(self, server: Side) -> None:
+        with contextlib.suppress(OSError):  # The reader sees it too, after what is left to read.
+            await server.write_forever()
+
+    async def _read_origin(self, server: Side) -> None:
+        with contextlib.suppress(OSError, EOFError, h2.exceptions.ProtocolError):
+            while True:
+                for event in await server.receive():
+                    self._from_origin(event, server)
+                self._pump()
+                await self._client.room()
+        self._origin_is_leaving = True
+        for pair in list(self._by_far.values()):
+            self._fail(pair, GatewayError("the origin hung up"))
+        self._pump()
+
+    def _from_origin(self, event: h2.events.Event, server: Side) -> None:
+        pair = self._by_far.get(getattr(event, "stream_id", 0))
+        part = _part_of(event, server)
+        if isinstance(event, h2.events.ConnectionTerminated):
+            self._origin_is_leaving = True
+            for far in [far for far in self._by_far if far > (event.last_stream_id or 0)]:
+                self._finish(self._by_far[far], ErrorCodes.REFUSED_STREAM)
+        elif not pair:
+            _discard(part)
+        elif isinstance(event, h2.events.StreamReset):
+            server.drop(pair.far)
+            self._finish(pair, event.error_code)
+        elif part:
+            masker = pair.inspection.masker
+            part.data = masker.feed(part.data) + (masker.flush() if part.ends else b"")
+            part.trailers = masker.fields(part.trailers)
+            self._client.queue(pair.near, part)
+            if part.ends:
+                self._finish(pair, ErrorCodes.NO_ERROR)
+        elif isinstance(event, _REPLY_HEADS):
+            self._pass_head(pair, event, server)
+
+    def _pass_head(
+        self,
+        pair: _Pair,
+        event: h2.events.ResponseReceived | h2.events.InformationalResponseReceived,
+        server: Side,
+    ) -> None:
+        is_final = isinstance(event, h2.events.ResponseReceived)
+        ends = getattr(event, "stream_ended", None) is not None
+        fields = [(bytes(key), bytes(value)) for key, value in event.headers]
+        try:
+            fields = pair.inspection.pass_reply(fields, has_body=is_final and not ends)
+        except GatewayError as refusal:
+            server.reset(pair.far, ErrorCodes.CANCEL)
+            self._fail(pair, refusal)
+            return
+        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
+            self._client.h2.send_headers(pair.near, fields, end_stream=ends)
+        pair.replying = is_final
+        if ends:
+            self._finish(pair, ErrorCodes.NO_ERROR)
+
+    def _fail(self, pair: _Pair, refusal: RefusalError) -> None:
+        if not pair.replying:
+            self._refuse(pair.near, pair.request, refusal)
+        self._finish(pair, ErrorCodes.INTERNAL_ERROR if pair.replying else ErrorCodes.NO_ERROR)
+
+    def _refuse(self, near: int, request: Head, refusal: RefusalError) -> None:
+        fields = [(key.lower(), value) for key, value in refusal.fields()]
+        body = b"" if request.method == b"HEAD" else refusal.body()
+        if b"".join(request.values(b"content-type")).startswith(b"application/grpc"):
+            denied = refusal.status == HTTPStatus.FORBIDDEN
+            fields, body = _grpc_status(refusal, denied=denied), b""
+        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
+            head = [(b":status", b"%d" % refusal.status), *fields]
+            self._client.h2.send_headers(near, head, end_stream=not body)
+            if body:
+                self._client.queue(near, Part(body, ends=True))
+
+    def _finish(self, pair: _Pair, code: int) -> None:
+        """The origin has no more to say on this stream."""
+        self._by_far.pop(pair.far, None)
+        pair.last_word = code
+
+    def _forget(self, pair: _Pair) -> None:
+        self._by_far.pop(pair.far, None)
+        del self._by_near[pair.near]
+        pair.inspection.close()
+
+    def _pump(self) -> None:
+        self._client.pump()
+        for pair in list(self._by_near.values()):
+            if pair.last_word is not None and not self._client.is_waiting(pair.near):
+                # Neither has any effect on a stream that both ends have closed.
+                self._client.reset(pair.near, pair.last_word)
+                if self._server:
+                    self._server.reset(pair.far, ErrorCodes.CANCEL)
+                self._forget(pair)
+        if self._server:
+            self._server.pump()
+        self._client.pump()  # Each may have given the other's window back.
+        if self._origin_is_leaving and not self._by_near:
+            self._finished.set()
+
+
+_REPLY_HEADS = (h2.events.ResponseReceived, h2.events.InformationalResponseReceived)
+
+
+def _part_of(event: h2.events.Event, source: Side) -> Part | None:
+    if isinstance(event, h2.events.TrailersReceived):
+        return Part(
+            trailers=[(bytes(key), bytes(value)) for key, value in event.headers], ends=True
+        )
+    if not isinstance(event, h2.events.DataReceived):
+        return None
+    acknowledge: Callable[[], None] = functools.partial(
+        source.h2.acknowledge_received_data, event.flow_controlled_length, event.stream_id
+    )
+    return Part(event.data, ends=event.stream_ended is not None, on_sent=acknowledge)
+
+
+def _discard(part: Part | None) -> None:
+    if part:
+        part.on_sent()
+
+
+def _grpc_status(refusal: RefusalError, *, denied: bool) -> Fields:
+    """gRPC clients show no body."""
+    return [
+        (b"content-type", b"application/grpc"),
+        (b"grpc-status", _GRPC_PERMISSION_DENIED if denied else _GRPC_UNAVAILABLE),
+        (b"grpc-message", quote_from_bytes(b"nodeagent: " + refusal.line, " :").encode()),
+    ]

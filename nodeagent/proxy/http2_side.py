@@ -1,0 +1,157 @@
+"""One end of an HTTP/2 relay: a connection, and what is waiting to be sent on it."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import h2.config
+import h2.connection
+import h2.events
+import h2.exceptions
+import h2.settings
+from h2.settings import SettingCodes
+
+from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.http1 import MAX_HEAD, Fields
+
+MAX_STREAMS = 100
+# Data is acknowledged only once it has been passed on, so these bound what is held.
+_STREAM_WINDOW = 256 * 1024
+_CONNECTION_WINDOW = 2 * 1024 * 1024
+_FIRST_WINDOW = 65535
+_MAX_UNSENT = 512 * 1024
+
+
+@dataclass
+class Part:
+    """Data or trailers. `on_sent` gives the window that it used back to its sender."""
+
+    data: bytes = b""
+    trailers: Fields = field(default_factory=list)
+    ends: bool = False
+    on_sent: Callable[[], None] = lambda: None
+
+
+class _Connection(h2.connection.H2Connection):
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        """h2 would close at once, where RFC 9113, 6.8 lets the streams under way finish."""
+        event = h2.events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class Side:
+    def __init__(
+        self, connection: Connection, count: Callable[[int], None], *, is_origin: bool
+    ) -> None:
+        self._connection = connection
+        self._count = count
+        self.h2 = _Connection(
+            h2.config.H2Configuration(
+                client_side=is_origin,
+                header_encoding=None,
+                normalize_inbound_headers=False,
+                normalize_outbound_headers=False,
+                validate_outbound_headers=False,
+            )
+        )
+        self.h2.local_settings = h2.settings.Settings(
+            client=is_origin,
+            initial_values={
+                SettingCodes.ENABLE_PUSH: 0,
+                SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+                SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+                SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD,
+            },
+        )
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(_CONNECTION_WINDOW - _FIRST_WINDOW)
+        self._waiting: dict[int, deque[Part]] = {}
+        self._unsent = bytearray()
+        self._has_unsent = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._all_sent = asyncio.Event()
+        self.on_progress: Callable[[], None] = self.pump
+
+    async def receive(self) -> list[h2.events.Event]:
+        """A peer that does not read is not read either, so it cannot pile up answers."""
+        await self._has_room.wait()
+        if not (data := await self._connection.receive()):
+            raise EOFError
+        return self.h2.receive_data(data)
+
+    async def room(self) -> None:
+        await self._has_room.wait()
+
+    def queue(self, stream: int, part: Part) -> None:
+        waiting = self._waiting.setdefault(stream, deque())
+        if part.data or part.ends or not waiting:
+            waiting.append(part)
+        else:
+            part.on_sent()
+
+    def is_waiting(self, stream: int) -> bool:
+        return stream in self._waiting
+
+    def drop(self, stream: int) -> None:
+        for part in self._waiting.pop(stream, ()):
+            part.on_sent()
+
+    def reset(self, stream: int, code: int) -> None:
+        self.drop(stream)
+        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
+            self.h2.reset_stream(stream, code)
+
+    def pump(self) -> None:
+        """Frames as much as the peer's windows and our buffer have room for."""
+        for stream, parts in list(self._waiting.items()):
+            try:
+                while parts and self._frame(stream, parts[0]):
+                    parts.popleft().on_sent()
+            except h2.exceptions.NoSuchStreamError:
+                self.drop(stream)
+            if not parts:
+                self._waiting.pop(stream, None)
+        self._collect()
+
+    async def write_forever(self) -> None:
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
+            data, self._unsent = bytes(self._unsent), bytearray()
+            await self._connection.send(data)
+            self._count(len(data))
+            self._has_room.set()
+            if not self._unsent:
+                self._all_sent.set()
+            self.on_progress()
+
+    async def all_sent(self) -> None:
+        self._collect()
+        await self._all_sent.wait()
+
+    def _frame(self, stream: int, part: Part) -> bool:
+        """Whether all of it is done."""
+        while part.data:
+            size = min(self.h2.local_flow_control_window(stream), self.h2.max_outbound_frame_size)
+            if size <= 0 or len(self._unsent) >= _MAX_UNSENT // 2:
+                return False
+            self.h2.send_data(stream, part.data[:size])
+            part.data = part.data[size:]
+            self._collect()
+        if part.trailers:
+            self.h2.send_headers(stream, part.trailers, end_stream=True)
+        elif part.ends:
+            self.h2.end_stream(stream)
+        return True
+
+    def _collect(self) -> None:
+        self._unsent += self.h2.data_to_send()
+        if self._unsent:
+            self._has_unsent.set()
+            self._all_sent.clear()
+        if len(self._unsent) >= _MAX_UNSENT:
+            self._has_room.clear()

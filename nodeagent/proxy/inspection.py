@@ -1,0 +1,127 @@
+"""What is done to each request that the proxy can read, and to its reply, in HTTP/1 and HTTP/2."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from nodeagent.model.plan import PlannedCredential
+from nodeagent.policy.egress import Request
+from nodeagent.proxy import credentials
+from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.http1 import Fields, Head
+from nodeagent.proxy.masking import Masker, spellings
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.refusals import GatewayError
+
+_METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
+_TARGET = re.compile(rb"\*|/[^\x00-\x20#\x7f]*")
+_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_PATH_OVERRIDES = (b"x-original-url", b"x-rewrite-url")
+_ENCODINGS = (b"content-encoding", b"grpc-encoding")
+
+
+class Inspection:
+    """Judges the request as it is made. `head` is changed in place, and must later be closed."""
+
+    def __init__(self, origin: Origin, head: Head) -> None:
+        self._origin = origin
+        self._head = head
+        self._injected: list[PlannedCredential] = []
+        self._hidden: set[bytes] = set()
+        self.masker = Masker(())
+        self._request = self._read_request()
+        policy = origin.perimeter.policy
+        self._verdict = policy.judge_request(origin.host, origin.port, self._request)
+        if not self._verdict.allowed:
+            origin.refuse(self._verdict)
+        origin.requests.append(self._request)
+
+    def close(self) -> None:
+        self._origin.requests.remove(self._request)
+
+    async def prepare(self, *, may_forward: bool = False, connected: bool = False) -> Connection:
+        """Connects, unless the caller has, and only then puts the secrets in."""
+        origin = self._origin
+        try:
+            connection = origin.connection if connected else None
+            connection = connection or await origin.connect(may_forward=may_forward)
+            bound = origin.perimeter.vault.bound_to(origin.host, origin.port)
+            for placeholder, credential in bound.items():
+                await self._inject(placeholder, credential)
+        except GatewayError:
+            origin.record(self._verdict)
+            raise
+        names = tuple(sorted({credential.secret for credential in self._injected}))
+        origin.record(replace(self._verdict, credentials=names))
+        if origin.is_upstream and (login := origin.perimeter.dialer.login):
+            self._hidden |= spellings(login)
+        self.masker = Masker(self._hidden)
+        if self._must_read_reply:
+            self._ask_for_no_compression()
+        return connection
+
+    def pass_reply(self, fields: Fields, *, has_body: bool) -> Fields:
+        codings = (value.lower() for name, value in fields if name.lower() in _ENCODINGS)
+        if has_body and self._must_read_reply and set(codings) - {b"identity", b""}:
+            raise GatewayError(
+                "the origin compressed its reply to a request that carried a secret, so it cannot "
+                "be masked; `mask: false` on the secret would let it pass"
+            )
+        return self.masker.fields(fields)
+
+    @property
+    def _must_read_reply(self) -> bool:
+        return any(credential.mask for credential in self._injected)
+
+    def _read_request(self) -> Request:
+        head, origin = self._head, self._origin
+        methods = [head.method]
+        if origin.perimeter.policy.is_governed(origin.host, origin.port):
+            methods += _values(head, _METHOD_OVERRIDES)
+            if _values(head, _PATH_OVERRIDES):
+                origin.deny("a header asks the server to use another path")
+        if not all(map(_METHOD.fullmatch, methods)) or not _TARGET.fullmatch(head.target):
+            origin.deny("the request's method or target is malformed")
+        if head.method.upper() == b"CONNECT":
+            origin.deny("CONNECT goes to the proxy, not through it")
+        path = head.target.partition(b"?")[0].decode(errors="replace")
+        names = dict.fromkeys(method.decode().upper() for method in methods)
+        return Request(tuple(names), path, websocket=bool(head.upgrade))
+
+    async def _inject(self, placeholder: bytes, credential: PlannedCredential) -> None:
+        head, vault = self._head, self._origin.perimeter.vault
+        secret = await vault.value(credential.secret)
+        if credential.mask:  # Even if this request has none: the origin may have kept it.
+            self._hidden |= vault.spellings(credential.secret)
+        fields = credentials.into_fields(head.fields, credential, placeholder, secret or b"")
+        target = credentials.into_query(head.target, credential, placeholder, secret or b"")
+        if (fields, target) == (head.fields, head.target):
+            return
+        if not (self._origin.tls or credential.allow_plaintext):
+            note = f"; the secret {credential.secret} was withheld, as it travels only over TLS"
+            self._verdict = replace(self._verdict, reason=self._verdict.reason + note)
+            return
+        if not secret:
+            raise GatewayError(f"the node cannot read the secret {credential.secret}")
+        if credential.mask:
+            changed = (value for _, value in set(fields) - set(head.fields))
+            self._hidden |= {
+                value.split()[1] for value in changed if credentials.basic_login(value)
+            }
+        head.fields, head.target = fields, target
+        self._injected.append(credential)
+
+    def _ask_for_no_compression(self) -> None:
+        asked = [b"accept-encoding"]
+        if self._head.values(b"grpc-accept-encoding"):
+            asked.append(b"grpc-accept-encoding")
+        dropped = {*asked, b"sec-websocket-extensions"}
+        kept = [pair for pair in self._head.fields if pair[0].lower() not in dropped]
+        spell = bytes if self._head.version == "2" else bytes.title
+        self._head.fields = kept + [(spell(name), b"identity") for name in asked]
+
+
+def _values(head: Head, names: Iterable[bytes]) -> list[bytes]:
+    """CGI servers read `_` in a name as `-`."""
+    return [value for name, value in head.fields if name.lower().replace(b"_", b"-") in names]

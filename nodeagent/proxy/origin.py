@@ -1,0 +1,137 @@
+"""One client's way to one destination: its verdicts, and the connection that they let it have."""
+
+import asyncio
+import functools
+import time
+from typing import NoReturn, Self
+
+from msgspec.structs import replace
+
+from nodeagent.linux.interfaces import own_addresses
+from nodeagent.model.hosts import IPAddress, join_port, normal_host, split_port
+from nodeagent.model.status import Cause, Verdict
+from nodeagent.policy.egress import Request
+from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.refusals import RefusalError
+from nodeagent.proxy.sniffing import Protocol
+from nodeagent.proxy.tls import TlsConnection
+
+
+@functools.lru_cache(maxsize=1)
+def _own_addresses_at(_second: int) -> frozenset[IPAddress]:
+    return own_addresses()
+
+
+class Origin:
+    """As a context manager: leaves at least one verdict, and is cut off if the rules change."""
+
+    def __init__(self, perimeter: Perimeter, host: str, port: int) -> None:
+        self.perimeter = perimeter
+        self.host = host
+        self.port = port
+        self.tls: str | None = None
+        """The protocol to ask for, if the proxy itself speaks TLS to the origin."""
+        self.connection: Connection | None = None
+        self.is_upstream = False
+        """The connection is to the site's proxy, which takes requests with a full URL."""
+        self.tunnelled: Protocol | None = None
+        self.requests: list[Request] = []
+        """Those under way."""
+        self._address = ""
+        self._has_verdict = False
+
+    def __enter__(self) -> Self:
+        task = asyncio.current_task()
+        assert task
+        self.perimeter.connections[self._objection] = task
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self.perimeter.connections[self._objection]
+        self.disconnect()
+        if not self._has_verdict:
+            self.record(self.perimeter.policy.judge_name(self.host, self.port))
+
+    def __str__(self) -> str:
+        return join_port(self.host, self.port)
+
+    def record(self, verdict: Verdict) -> None:
+        if verdict.allowed:
+            judged = self.perimeter.policy.judge_address(verdict, None, ())
+            verdict = replace(judged, address=self._address)
+        self.perimeter.ledger.record(verdict)
+        self._has_verdict = True
+
+    def refuse(self, verdict: Verdict) -> NoReturn:
+        self.record(verdict)
+        raise RefusalError.denied(verdict)
+
+    def deny(self, reason: str, cause: Cause = Cause.BAD_REQUEST) -> NoReturn:
+        self.refuse(Verdict.denial(self.host, self.port, reason, cause))
+
+    def require_allowed(self) -> Verdict:
+        if not (verdict := self.perimeter.policy.judge_name(self.host, self.port)).allowed:
+            self.refuse(verdict)
+        return verdict
+
+    def require_own_name(self, written: bytes, where: str) -> None:
+        """An address may serve many names, and SNI and `Host` pick among them."""
+        try:
+            host, port = split_port(written.decode())
+            if (normal_host(host), port or self.port) == (self.host, self.port):
+                return
+            other = join_port(normal_host(host), port)
+        except ValueError:
+            other = "no valid host"
+        self.deny(f"{where} names {other}, not {self}")
+
+    async def connect(self, *, may_forward: bool = False) -> Connection:
+        """The one that is open, if it still is. `may_forward`: it will carry only plain HTTP."""
+        if self.connection and (not self.connection.is_quiet() or self.is_upstream > may_forward):
+            self.disconnect()
+        try:
+            self.connection = self.connection or await self._dial(may_forward)
+            if self.tls and not isinstance(self.connection, TlsConnection):
+                secure = self.perimeter.dialer.secure
+                self.connection = await secure(self.connection, self.host, self.tls)
+        except BaseException:
+            self.disconnect()
+            raise
+        return self.connection
+
+    def disconnect(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self.connection, self.is_upstream = None, False
+
+    async def _dial(self, may_forward: bool) -> Connection:
+        named, policy, dialer = self.require_allowed(), self.perimeter.policy, self.perimeter.dialer
+        if policy.is_resolved_upstream(self.host, self.port):
+            if may_forward:  # Many proxies refuse a CONNECT to port 80.
+                self.is_upstream = True
+                return await dialer.connect_to_upstream()
+            return (await dialer.connect([self.host], self.port, via_upstream=True))[0]
+        addresses = policy.known_addresses(self.host) or await dialer.look_up(self.host)
+        own = _own_addresses_at(int(time.monotonic()))
+        verdicts = [policy.judge_address(named, address, own) for address in addresses]
+        if not (allowed := [verdict.address for verdict in verdicts if verdict.allowed]):
+            self.refuse(verdicts[0])
+        via_upstream = policy.uses_upstream(self.host, self.port)
+        connection, self._address = await dialer.connect(
+            allowed, self.port, via_upstream=via_upstream
+        )
+        return connection
+
+    def _objection(self) -> Verdict | None:
+        perimeter, place = self.perimeter, (self.host, self.port)
+        verdicts = [perimeter.policy.judge_name(*place)]
+        verdicts += (perimeter.policy.judge_request(*place, each) for each in self.requests)
+        if self.tunnelled and perimeter.is_governed(*place):
+            verdicts.append(Verdict.denial(*place, "its requests must now be read"))
+        if self.tunnelled is Protocol.OTHER and not perimeter.policy.names_port(*place):
+            verdicts.append(Verdict.denial(*place, "no rule names its port", Cause.PROTOCOL))
+        if not (denial := next((each for each in verdicts if not each.allowed), None)):
+            return None
+        self._has_verdict = True
+        return replace(denial, reason=f"closed by a change of rules: {denial.reason}")

@@ -1,0 +1,154 @@
+"""A connection whose destination is known: find out what its client speaks, and pass it on."""
+
+import asyncio
+import contextlib
+import ssl
+
+from nodeagent.linux import aio
+from nodeagent.model.status import Cause, Verdict
+from nodeagent.proxy import sniffing
+from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.dialer import NoCommonProtocolError
+from nodeagent.proxy.http1_relay import relay_requests
+from nodeagent.proxy.http2_relay import relay_streams
+from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.refusals import GatewayError, RefusalError
+from nodeagent.proxy.sniffing import Hello, Protocol
+from nodeagent.proxy.tls import HTTP1, HTTP2, TlsConnection
+from nodeagent.proxy.tunnel import tunnel
+
+_UNDECIDED_SECONDS = 0.5
+"""On a named port, how long a few letters may be waited on to become a request line."""
+_ACCESS_DENIED_ALERT = b"\x15\x03\x03\x00\x02\x02\x31"
+
+
+async def carry(client: Connection, origin: Origin) -> None:
+    """The origin may already be connected, and must be if it takes any protocol."""
+    try:
+        protocol = await _sniff(client, origin)
+        if protocol is Protocol.TLS:
+            await _carry_tls(client, origin, await _read_hello(client, origin))
+        elif protocol is Protocol.HTTP1:
+            await relay_requests(client, origin)
+        elif protocol is Protocol.HTTP2:
+            await relay_streams(client, origin)
+        elif origin.perimeter.takes_any_protocol(origin.host, origin.port):
+            await _tunnel(client, origin, Protocol.OTHER)
+        elif origin.perimeter.is_governed(origin.host, origin.port):
+            origin.deny(f"only HTTP may pass to {origin}, since its requests are read")
+        else:
+            origin.deny(f"it is neither TLS nor HTTP, and no rule names {origin}", Cause.PROTOCOL)
+    except RefusalError as refusal:
+        await turn_away(client, refusal)
+
+
+async def turn_away(client: Connection, refusal: RefusalError) -> None:
+    """In the client's own protocol, if it says soon enough what that is."""
+    with contextlib.suppress(OSError, EOFError):
+        async with asyncio.timeout(_UNDECIDED_SECONDS):
+            while not sniffing.classify(client.unread):
+                await _read_more(client)
+    protocol = sniffing.classify(client.unread)
+    if protocol is Protocol.HTTP1:
+        await client.send(refusal.reply())
+    elif protocol is Protocol.TLS and not isinstance(refusal, GatewayError):
+        await client.send(_ACCESS_DENIED_ALERT)
+    else:
+        client.abort()
+    await client.linger()
+
+
+async def _read_more(client: Connection) -> None:
+    so_far, client.unread = client.unread, b""
+    try:
+        if not (more := await client.receive()):
+            raise EOFError
+        so_far += more
+    finally:
+        client.unread = so_far
+
+
+async def _sniff(client: Connection, origin: Origin) -> Protocol:
+    lenient = origin.connection and origin.perimeter.takes_any_protocol(origin.host, origin.port)
+    if lenient and origin.connection and not client.unread:
+        if await _speaks_first(origin.connection, client):
+            return Protocol.OTHER
+        with contextlib.suppress(EOFError):
+            await _read_more(client)
+    # No pause gets the first byte of a TLS record past the check of its name.
+    lenient = lenient and not client.unread.startswith(b"\x16")
+    try:
+        async with asyncio.timeout(_UNDECIDED_SECONDS if lenient else STALL_SECONDS):
+            while not (protocol := sniffing.classify(client.unread)):
+                await _read_more(client)
+    except (TimeoutError, EOFError):
+        if not lenient and not client.unread:
+            raise
+        if not lenient and client.unread.startswith(b"\x16"):
+            return Protocol.TLS
+        return Protocol.OTHER
+    return protocol
+
+
+async def _speaks_first(server: Connection, client: Connection) -> bool:
+    """As SSH and SMTP servers do, and no TLS or HTTP server does."""
+    if server.unread:
+        return True
+    waits = [asyncio.create_task(aio.readable(each.socket.fileno())) for each in (server, client)]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        return not waits[1].done()
+    finally:
+        await aio.cancel(*waits)
+
+
+async def _read_hello(client: Connection, origin: Origin) -> Hello:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            while not (hello := sniffing.read_hello(client.unread)):
+                await _read_more(client)
+    except (ValueError, TimeoutError, EOFError) as error:
+        origin.deny(f"a malformed ClientHello: {str(error) or 'it was not finished'}")
+    return hello
+
+
+async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> None:
+    origin.tunnelled = protocol
+    connection = origin.connection or await origin.connect()
+    origin.record(origin.require_allowed())
+    await tunnel(client, connection, origin.perimeter.ledger)
+
+
+async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
+    if hello.server_name is not None:
+        origin.require_own_name(hello.server_name, "the TLS server name")
+    if not origin.perimeter.is_governed(origin.host, origin.port):
+        await _tunnel(plain, origin, Protocol.TLS)
+        return
+    origin.tls = await _choose_protocol(origin, hello)
+    client = TlsConnection(plain, origin.perimeter.issuer.context_for(origin.host, origin.tls))
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            await client.handshake()
+    except (ssl.SSLError, TimeoutError, ConnectionError) as error:
+        cause = getattr(error, "reason", None) or "it was not finished"
+        reason = f"the client's TLS handshake failed ({cause}); does it trust $SSL_CERT_FILE?"
+        origin.record(Verdict.denial(origin.host, origin.port, reason))
+        return
+    await (relay_streams if origin.tls == HTTP2 else relay_requests)(client, origin)
+
+
+async def _choose_protocol(origin: Origin, hello: Hello) -> str:
+    """One for both legs. HTTP/2 costs three times as much, so only if either end needs it."""
+    if HTTP2.encode() not in hello.protocols:
+        return HTTP1
+    if HTTP1.encode() not in hello.protocols:
+        return HTTP2
+    origin.tls = HTTP1
+    try:
+        await origin.connect()
+    except NoCommonProtocolError:
+        return HTTP2
+    except RefusalError:
+        pass  # The first request will meet it again, and can be told.
+    return HTTP1

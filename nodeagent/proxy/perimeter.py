@@ -1,0 +1,44 @@
+"""What all of one sandbox's connections share."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nodeagent.linux import aio
+from nodeagent.model.status import Verdict
+from nodeagent.policy.egress import EgressPolicy
+from nodeagent.proxy.certificates import Issuer
+from nodeagent.proxy.credentials import Vault
+from nodeagent.proxy.dialer import Dialer
+from nodeagent.proxy.ledger import Ledger
+from nodeagent.proxy.names import AddressBook
+
+Objection = Callable[[], Verdict | None]
+"""Why an open connection is not allowed under the present policy, if it is not."""
+
+
+@dataclass
+class Perimeter:
+    policy: EgressPolicy
+    ledger: Ledger
+    dialer: Dialer
+    issuer: Issuer
+    vault: Vault
+    names: AddressBook
+    connections: dict[Objection, asyncio.Task[object]] = field(default_factory=dict)
+    http2_connections: int = 0
+
+    def is_governed(self, host: str, port: int) -> bool:
+        return self.policy.is_governed(host, port) or bool(self.vault.bound_to(host, port))
+
+    def takes_any_protocol(self, host: str, port: int) -> bool:
+        return self.policy.names_port(host, port) and not self.is_governed(host, port)
+
+    async def replace_policy(self, policy: EgressPolicy) -> None:
+        self.policy = policy
+        revoked = []
+        for objection, task in self.connections.items():
+            if verdict := objection():
+                self.ledger.record(verdict)
+                revoked.append(task)
+        await aio.cancel(*revoked)

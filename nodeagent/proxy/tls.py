@@ -1,0 +1,108 @@
+"""TLS on top of a connection."""
+
+import asyncio
+import contextlib
+import functools
+import ssl
+
+from nodeagent.linux import aio
+from nodeagent.proxy.connection import Connection
+
+HTTP1, HTTP2 = "http/1.1", "h2"
+
+_RECORD = 16 * 1024
+_MAX_UNSENT = 256 * 1024
+
+
+@functools.cache
+def client_context(roots: bytes, protocol: str) -> ssl.SSLContext:
+    """Always verifies the certificate and the name."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.hostname_checks_common_name = False
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    if roots:
+        context.load_verify_locations(cadata=roots)
+    context.set_alpn_protocols([protocol])
+    return context
+
+
+class TlsConnection(Connection):
+    """Takes the socket over. One task may receive while another sends."""
+
+    def __init__(self, plain: Connection, context: ssl.SSLContext, host: str | None = None) -> None:
+        """With a `host` it is the client, and without one the server."""
+        super().__init__(plain.socket)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming.write(plain.unread)
+        plain.unread = b""
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
+        self._sending = asyncio.Lock()
+        self._ended = False
+
+    @property
+    def protocol(self) -> str | None:
+        return self._tls.selected_alpn_protocol()
+
+    async def handshake(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                await self._flush()
+                await aio.readable(self.socket.fileno())
+                with contextlib.suppress(BlockingIOError):
+                    self._take_in()
+            except ssl.SSLError:
+                await self._flush()  # The alert.
+                raise
+        await self._flush()
+        self.unread = self._decrypt()
+
+    async def receive(self) -> bytes:
+        return b"" if self._ended and not self.unread else await super().receive()
+
+    async def send(self, data: bytes) -> None:
+        if data:
+            self._tls.write(data)
+            await self._flush()
+
+    async def end_sending(self, *, cleanly: bool = True) -> None:
+        with contextlib.suppress(OSError):
+            if cleanly:
+                with contextlib.suppress(ssl.SSLWantReadError):  # The peer need not answer yet.
+                    self._tls.unwrap()
+                await self._flush()
+        await super().end_sending()
+
+    def _read_now(self) -> bytes:
+        if not self._ended:
+            self._take_in()
+        data = self._decrypt()
+        if not data and not self._ended:
+            raise BlockingIOError
+        return data
+
+    def _take_in(self) -> None:
+        if self._outgoing.pending > _MAX_UNSENT:
+            raise ConnectionAbortedError("the peer asks for answers that it does not read")
+        if data := super()._read_now():
+            self._incoming.write(data)
+        elif self._tls.version():
+            # Told of this, OpenSSL would refuse to send too, and a half-close could not pass.
+            self._ended, self.ended_cleanly = True, False
+        else:
+            raise ConnectionResetError(0, "it hung up during the handshake")
+
+    def _decrypt(self) -> bytes:
+        pieces = []
+        with contextlib.suppress(ssl.SSLWantReadError):
+            with contextlib.suppress(ssl.SSLZeroReturnError):
+                while not self._ended and (piece := self._tls.read(_RECORD)):
+                    pieces.append(piece)
+            self._ended = True
+        return b"".join(pieces)
+
+    async def _flush(self) -> None:
+        async with self._sending:
+            await super().send(self._outgoing.read())

@@ -1,0 +1,133 @@
+"""A sandbox that bubblewrap has built: entering it, and ending it."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import signal
+import socket
+import struct
+from collections.abc import Iterator
+
+import msgspec
+
+from nodeagent.linux import aio, channel
+from nodeagent.model import launcher_messages as messages
+from nodeagent.model.errors import SandboxStateError
+from nodeagent.model.launcher_messages import Confinement
+from nodeagent.sandbox.command import Command, Invocation
+from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError
+from nodeagent.sandbox.remedies import explain_bubblewrap
+
+_PING = b"\0"
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Jail:
+    """A built sandbox."""
+
+    def __init__(self, launcher: LauncherLink, monitor: Process, confinement: Confinement) -> None:
+        self._launcher = launcher
+        self._monitor = monitor
+        self._confinement = confinement
+        self._holder: int | None = None
+        self.holder_pid = 0
+
+    @property
+    def collapsed(self) -> Exit:
+        return self._monitor.exited
+
+    @property
+    def scratch(self) -> int:
+        """A descriptor of the temporary filesystem."""
+        return self._monitor.handed_over[0]
+
+    @property
+    def doors(self) -> list[int]:
+        return self._monitor.handed_over[1:]
+
+    async def find_holder(self, line: socket.socket) -> None:
+        """bubblewrap's --info-fd speaks before set-up is done, so wait for an echo from inside."""
+        self.holder_pid = await _echo(line)
+        holder = os.pidfd_open(self.holder_pid)
+        try:
+            await _echo(line)  # It is still alive, so that pid was still its own.
+        except BaseException:
+            os.close(holder)
+            raise
+        self._holder = holder
+
+    async def start(self, invocation: Invocation) -> Command:
+        with self._holder_copy() as holder:
+            return await Command.start(self._launcher, holder, self._confinement, invocation)
+
+    async def connect(self, port: int) -> socket.socket:
+        """To a server on the sandbox's loopback."""
+        for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+            request = functools.partial(messages.MakeSocket, family=int(family))
+            with (
+                contextlib.ExitStack() as unless_connected,
+                contextlib.suppress(StartError, OSError),
+            ):
+                with self._holder_copy() as holder:
+                    made = await self._launcher.start(request, [holder])
+                for fd in made.handed_over:
+                    sock = unless_connected.enter_context(socket.socket(fileno=fd))
+                    await aio.connect(sock, (address, port))
+                    unless_connected.pop_all()
+                    return sock
+        raise SandboxStateError(f"nothing in the sandbox listens on port {port}")
+
+    async def terminate_all(self) -> None:
+        """Sends SIGTERM to every process, and returns once they have all ended."""
+        outside_caps = msgspec.structs.replace(self._confinement, cgroup_files=())
+        request = functools.partial(messages.Terminate, confinement=outside_caps)
+        with self._holder_copy() as holder, contextlib.suppress(StartError):
+            exited = await (await self._launcher.start(request, [holder])).wait()
+            if exited and exited.status == 0:
+                return
+        await self._monitor.wait()  # With no word of them, they keep their grace period.
+
+    async def kill(self) -> None:
+        """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""
+        if self._holder is None:
+            self._launcher.signal(self._monitor, signal.SIGKILL)
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._holder, signal.SIGKILL)
+            await aio.readable(self._holder)
+        await self._monitor.wait()
+
+    async def release(self) -> None:
+        fds = [*self._monitor.handed_over, *([] if self._holder is None else [self._holder])]
+        self._holder = None
+        # The last close of the temporary filesystem frees all of its files.
+        await asyncio.to_thread(channel.close_all, fds)
+
+    @contextlib.contextmanager
+    def _holder_copy(self) -> Iterator[int]:
+        """A request may wait its turn, and the original's number be closed and used again."""
+        if self._holder is None:
+            raise SandboxStateError("the sandbox has ended")
+        copy = os.dup(self._holder)
+        try:
+            yield copy
+        finally:
+            os.close(copy)
+
+
+async def _echo(line: socket.socket) -> int:
+    """The holder's pid, as the kernel attaches it to the echo. Other words are bubblewrap's."""
+    said = b""
+    with contextlib.suppress(BrokenPipeError):
+        line.send(_PING)
+    with contextlib.suppress(ConnectionResetError):
+        while len(said) < 4096:
+            await aio.readable(line.fileno())
+            data, extras, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+            if data == _PING:
+                return int(_CREDENTIALS.unpack(extras[0][2])[0])
+            if not data:
+                break
+            said += data
+    raise explain_bubblewrap(said.decode(errors="replace"))
