@@ -24,13 +24,14 @@ from tests.sandbox.test_clean_up import is_dead
         (["nonesuch"], 127, "'nonesuch': command not found"),
         (["-d", "nonesuch"], 127, "'nonesuch': command not found"),
         (["--memory", "lots", "true"], 125, "--memory: 'lots' is not a size"),
-        (["--memory", "999Ti", "true"], 125, "--memory: limits.memory: 999Ti is over this node's"),
+        (["--memory", "999Ti", "true"], 125, "--memory: 999Ti is over this node's"),
         (["--allow", "*", "true"], 125, "--allow: a bare * would match every host"),
-        (["--ro", "/opt", "true"], 125, "--ro: mounts[0].path: '/opt' is not under a root"),
+        (["--ro", "/opt", "true"], 125, "--ro: '/opt' is not under a root"),
         (["--profile", "nestd", "true"], 125, "did you mean nested?"),
-        (["--agent", "a", "true"], 125, "--agent: agent: not supported"),
+        (["--agent", "a", "true"], 125, "--agent: not supported"),
         (["-e", "NAME", "true"], 125, "-e: 'NAME' has no value; write K=V"),
         (["-f", "absent.yaml", "true"], 125, "absent.yaml: cannot be read: No such file"),
+        (["-f", "a", "-f", "b", "true"], 125, "-f: is given twice"),
         (["--memroy", "1Gi", "true"], 125, "--memory"),
         ([], 125, "name a command after --"),
     ],
@@ -201,8 +202,22 @@ def test_a_running_node_is_found_by_config_by_environment_or_by_default(user, us
         assert "listening on" in served.stderr.readline()
         try:
             assert user.cli("run", "-d").stdout.strip() in user.cli("ls").stdout
+            strict = user.file(user.directory() / "strict", {"egress": []})
+            assert "runs with no config, not" in user.cli("--config", strict, "run", "true").stderr
         finally:
             served.terminate()
+
+
+def test_closed_standard_streams_are_harmless(node):
+    closed = ["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]
+    assert (
+        node.cli("run", "-i", "sh", "-c", "cat; echo a >&2; exit 3", before=closed).returncode == 3
+    )
+
+
+def test_a_workspace_that_holds_nodeagent_itself_gives_a_warning(root):
+    plan = json.loads(root.cli("plan", "--json", "--workspace", sys.prefix).stdout)
+    assert "nodeagent's own code" in plan["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,8 @@ def test_the_async_client_does_every_job(node, tmp_path):
             assert (await client.plan(["x"])).command == ("x",)
             assert not (await client.check("a.test"))[0].allowed
             assert "bubblewrap" in (await client.describe()).backends
+            with pytest.raises(InvalidInputError):
+                await client.run(["cat"], stdin=[1])
             with pytest.raises(NotFoundError):
                 await client.sandbox("gone").exec(["true"], stdin=b"x" * 10_000_000)
 
@@ -91,6 +93,10 @@ def test_mistakes_are_caught_before_the_call(node):
         node.client.run("echo hello")
     with pytest.raises(InvalidInputError, match="did you mean limits"):
         node.client.run(["true"], {"limit": {}})
+    with pytest.raises(InvalidInputError, match="stdin: takes bytes or text, not int"):
+        node.client.run(["cat"], stdin=[1])
+    with pytest.raises(InvalidInputError, match="a bad argument"):
+        node.client.sandbox("any").stop("5s")
     with pytest.raises(UnavailableError, match="no node answers at unix:/nowhere"):
         Client("unix:/nowhere")
 

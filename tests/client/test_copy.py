@@ -22,14 +22,14 @@ def contents(root):
     def describe(path):
         if path.is_symlink():
             return os.readlink(path)
-        return path.is_file() and (path.read_bytes(), path.stat().st_mode)
+        return path.is_file() and path.read_bytes(), path.stat().st_mode
 
     return {path.relative_to(root): describe(path) for path in root.rglob("*")}
 
 
 def test_a_tree_goes_in_and_comes_back_the_same(sandbox, tmp_path):
     tree = tmp_path / "tree"
-    (tree / "empty").mkdir(parents=True)
+    (tree / "empty").mkdir(0o700, parents=True)
     (tree / "-odd name\nü").write_bytes(os.urandom(5_000_000))
     (tree / "run").write_text("#!/bin/sh\necho ran")
     (tree / "run").chmod(0o755)

@@ -121,6 +121,11 @@ LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("egress: [{allow: 'https://a.test/'}]", "is a URL or a range; write one host"),
         ("egress: [{allow: 'a.test:0'}]", "'0' is not a port"),
         ("egress: [{allow: '127.1'}]", "is not an IP address in its usual form"),
+        ("egress: [{allow: a.test, methods: []}]", "egress[0].methods: is empty"),
+        ("egress: [{allow: a.test, paths: [repos]}]", "egress[0].paths[0]: 'repos' is not a path"),
+        ("egress: [{allow: a.test, paths: ['/a?b']}]", "judged without the query"),
+        ("egress: [{allow: a.test, paths: [/a**]}]", "** is a whole segment"),
+        ("egress: [{deny: a.test, inspect: true}]", "egress[0].inspect: is for an allow rule"),
         ("env: {A: [1]}", "env.A: expected a single value, but found a list"),
         ("env: {'A=B': 1}", "cannot name a variable"),
         ('env: {A: "a\\0b"}', "env.A: holds a NUL character"),
@@ -169,6 +174,10 @@ def test_a_bad_spec_gets_one_line_with_the_file_the_field_and_the_fix(
         ("network: {private: [10.1.2.3/8]}", "has host bits set; write 10.0.0.0/8"),
         ("network: {hosts: {a.test: b.test}}", "network.hosts.a.test: 'b.test' is not an IP"),
         ("network: {hosts: {a.test: '::1', A.test.: '::1'}}", "is given twice"),
+        ("secrets: {a: {hosts: [a.test]}}", "secrets.a: a secret needs either file or env"),
+        ("secrets: {a: {env: A}}", "secrets.a.hosts: is missing"),
+        ("network: {direct: [a.test]}", "network.direct: means nothing without network.upstream"),
+        ("network: {upstream: 'socks5://me:hunter2@a.test'}", "network.upstream: write http://"),
         ("overcommit: 0", "overcommit: '0' is not a number above zero"),
         ("uids: {first: 1}", "uids: give at least two uids from 1000"),
     ],
@@ -177,6 +186,7 @@ def test_a_bad_config_is_refused(saved, content, message):
     with pytest.raises(InvalidInputError) as raised:
         saved(content, Config)
     assert message in str(raised.value)
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize("content", ["tls: {cert: a}", "min_tier: untrusted"])

@@ -63,6 +63,14 @@ def test_a_denied_name_is_never_looked_up(site):
     assert set(resolver.asked) == {"open.test"}
 
 
+def test_no_query_from_inside_reaches_the_nodes_resolver(site):
+    node, origin, resolver = site
+    resolver.asked.clear()
+    result = node.sh("getent hosts data.open.test secret.denied.test", origin.spec("*.open.test"))
+    assert b"data.open.test" in result.stdout
+    assert resolver.asked == []
+
+
 def test_the_search_list_cannot_turn_an_allowed_name_into_another(site):
     node, origin, resolver = site
     reply = node.out(f"curl -si {origin.url('absent.test')}", origin.spec("absent.test"))

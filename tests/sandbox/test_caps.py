@@ -48,6 +48,13 @@ def test_an_exec_shares_the_cap_and_its_death_spares_the_sandbox(any_node):
     assert sandbox.wait().outcome.reason == "exited"
 
 
+def test_an_exec_that_looks_on_does_not_take_the_blame(node):
+    script = f"until [ -e go ]; do sleep 0.1; done; exec {' '.join(take(128))}"
+    sandbox = node.client.launch(["sh", "-c", script], {"limits": {"memory": "32Mi"}})
+    assert sandbox.exec(["sh", "-c", "touch go; sleep 1000"]).reason == "stopped"
+    assert sandbox.wait().outcome.reason == "out_of_memory"
+
+
 def test_temporary_files_count_as_memory(any_node):
     script = "head -c 128M /dev/zero >/tmp/fill"
     assert any_node.sh(script, {"limits": {"memory": "32Mi"}}).reason == "out_of_memory"

@@ -147,7 +147,9 @@ def test_no_mount_exposes_the_volume_or_a_socket(root):
             node.sh("true", {"mounts": [{"path": node.socket, "at": "/mnt"}]})
 
 
-@pytest.mark.parametrize("at", ["/", "/etc", "/proc/sys", "/run", "/home", "/workspace/x"])
+@pytest.mark.parametrize(
+    "at", ["/", "/etc", "/proc/sys", "/run", "/home", "/workspace/x", "/usr", "/usr/bin/x"]
+)
 def test_a_mount_cannot_replace_what_is_the_sandboxs_own(node, at):
     spec = {"workspace": node.workspace(), "mounts": [{"path": node.workspace(), "at": at}]}
     with pytest.raises(InvalidInputError, match="mount it elsewhere"):
@@ -157,3 +159,5 @@ def test_a_mount_cannot_replace_what_is_the_sandboxs_own(node, at):
 def test_a_mount_that_another_already_shows_is_harmless(node):
     inner = node.workspace()
     assert node.out(f"ls -d {inner}", {"mounts": [{"path": inner}, {"path": node.shared}]})
+    system = ("--ro", "/etc/os-release", "--ro", "/etc/alternatives/awk", "--ro", "/usr/bin")
+    assert node.account.cli("run", *system, "true").returncode == 0

@@ -1,6 +1,7 @@
 """Each fault is made in namespaces of the test's own. Nothing may run unconfined."""
 
 import json
+import sys
 
 import pytest
 
@@ -13,6 +14,13 @@ NO_NAMESPACES = (
     "echo 0 >/proc/sys/user/max_user_namespaces; "
     'exec setpriv --inh-caps=-all --ambient-caps=-all "$@"'
 )
+WITHOUT_NETFILTER = """
+import errno, os, sys, pyseccomp as s
+rules = s.SyscallFilter(s.ALLOW)
+rules.add_rule(s.ERRNO(errno.EPROTONOSUPPORT), "socket", s.Arg(0, s.EQ, 16), s.Arg(2, s.EQ, 12))
+rules.load()
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 FAULTS = {
     "masked /proc": (
         {"before": ["unshare", "--mount", "sh", "-c", MASK_PROC, "sh"]},
@@ -42,6 +50,19 @@ def test_the_launch_the_doctor_and_serve_name_the_remedy(user, options, prefix, 
     assert (workspace / "ran").exists()
 
 
+def test_a_kernel_without_nf_tables_is_named(root):
+    """To the node, a filter makes netfilter's socket fail as it does on such a kernel."""
+    lacking = {"before": [sys.executable, "-c", WITHOUT_NETFILTER]}
+    refused, doctor = root.cli("run", "echo", "ran", **lacking), root.cli("doctor", **lacking)
+    assert (refused.returncode, refused.stdout, "needs nf_tables" in refused.stderr) == (
+        125,
+        "",
+        True,
+    )
+    assert (doctor.returncode, "needs nf_tables" in doctor.stdout) == (1, True)
+    assert root.cli("run", "--socket-only", "echo", "ran", **lacking).stdout == "ran\n"
+
+
 def test_ubuntus_apparmor_rule_is_named(monkeypatch, tmp_path):
     """This kernel has no such rule, so the switch and bubblewrap's words are stand-ins."""
     switch = tmp_path / "kernel/apparmor_restrict_unprivileged_userns"
@@ -69,7 +90,7 @@ def test_the_doctor_passes_a_fit_host(anyone):
 def test_with_no_cgroup_a_cap_that_was_asked_for_is_refused(user_without_cgroup, cap):
     result = user_without_cgroup.cli("run", *cap, "--", "echo", "ran")
     assert (result.returncode, result.stdout) == (125, "")
-    assert f"{cap[0]}: limits.{cap[0][2:]}: cannot be enforced" in result.stderr
+    assert f"{cap[0]}: cannot be enforced" in result.stderr
 
 
 def test_with_no_cgroup_default_caps_warn_and_show_as_not_enforced(user_without_cgroup):

@@ -156,10 +156,6 @@ UNBUILT = [
     ({"spec": {"image": "python"}}, "image"),
     ({"spec": {"tier": "untrusted"}}, "tier"),
     ({"spec": {"harnesses": {"codex": {"model": "m"}}}}, "harnesses"),
-    ({"spec": {"credentials": [{"env": "A", "secret": "b"}]}}, "credentials"),
-    ({"spec": {"egress": [{"allow": "a.test", "methods": ["GET"]}]}}, "egress[0].methods"),
-    ({"spec": {"egress": [{"allow": "a.test", "paths": ["/a"]}]}}, "egress[0].paths"),
-    ({"spec": {"egress": [{"allow": "a.test", "inspect": True}]}}, "egress[0].inspect"),
 ]
 
 
@@ -187,6 +183,10 @@ def test_a_profile_never_weakens_its_tier_or_passes_min_tier(root, node):
         for spec in ({"profile": "nested"}, {"tier": "trusted"}):
             with pytest.raises(errors.RefusedError, match="below this node's min_tier"):
                 strict.sh("true", spec)
+    with Node(root, {"defaults": {"tier": "standard"}}) as explicit:
+        assert explicit.sh("true", {"tier": "trusted"}).isolation.profile == "nested"
+        with pytest.raises(errors.RefusedError, match="ask for the trusted tier"):
+            explicit.sh("true", {"profile": "nested"})
 
 
 def test_an_error_carries_its_reason_and_its_field(api):
@@ -210,6 +210,7 @@ def test_an_error_carries_its_reason_and_its_field(api):
         ("Run", pb.RunRequest(command=["a\0b"]), Code.INVALID_ARGUMENT),
         ("Launch", pb.LaunchRequest(spec={"workspace": "relative"}), Code.INVALID_ARGUMENT),
         ("Launch", pb.LaunchRequest(spec={"profile": "../default"}), Code.INVALID_ARGUMENT),
+        ("Launch", pb.LaunchRequest(spec={"profile": ""}), Code.INVALID_ARGUMENT),
         ("Launch", pb.LaunchRequest(spec={"limits": {"pids": 0}}), Code.INVALID_ARGUMENT),
         ("Launch", pb.LaunchRequest(request_id="x" * 129), Code.INVALID_ARGUMENT),
         ("Exec", [pb.ExecRequest(stdin=b"no start")], Code.INVALID_ARGUMENT),

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import hashlib
 import itertools
@@ -6,6 +7,7 @@ import time
 
 import pytest
 
+from nodeagent import AsyncClient
 from nodeagent.model.errors import InvalidInputError, SandboxStateError
 from nodeagent.model.status import Output
 from tests.rigs.nodes import Node, eventually, first_output
@@ -97,6 +99,43 @@ def test_dropping_a_run_stops_its_sandbox_and_dropping_an_exec_kills_its_command
             next(events)
             node.process_named("sleep")
         eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
+
+
+def test_input_that_is_cut_off_never_looks_whole(node):
+    def failing():
+        yield b"half"
+        eventually((workspace / "part").exists)
+        raise LookupError("the caller's own")
+
+    workspace = node.workspace()
+    command = ["sh", "-c", "trap '' TERM; cat >part && mv part whole"]
+    with pytest.raises(LookupError):
+        node.client.run(command, {"workspace": workspace}, stdin=failing())
+    eventually(lambda: not node.client.sandboxes())
+    assert [path.name for path in workspace.iterdir()] == ["part"]
+    node.client.run(command, {"workspace": workspace}, stdin=["all"])
+    assert (workspace / "whole").read_text() == "all"
+
+
+def test_an_exec_cancelled_at_any_moment_leaves_no_process(node):
+    async def cancel_many():
+        async with AsyncClient(node.address) as client:
+            for step in range(200):
+                running = client.sandbox(sandbox.id).exec(["sleep", "1000"])
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(running, step / 15_000)
+
+    with node.client.launch() as sandbox:
+        asyncio.run(cancel_many())
+        eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
+
+
+def test_an_execs_timeout_holds_though_the_workload_stops_it_as_it_starts(node):
+    with node.client.launch(["perl", "-e", "$| = 1; print 1; kill 'STOP', -1 while 1"]) as sandbox:
+        first_output(sandbox)
+        assert {sandbox.exec(["sleep", "1000"], timeout=0.2).reason for _ in range(3)} == {
+            "timeout"
+        }
 
 
 def test_an_exec_returns_though_its_background_child_keeps_writing(node):

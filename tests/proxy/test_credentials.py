@@ -1,0 +1,194 @@
+import base64
+import gzip
+import json
+import re
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
+from tests.proxy.conftest import FROM_ENV, SECRET, allowing
+
+CURL = "curl -sS --max-time 60"
+BEARER = f'{CURL} -H "Authorization: Bearer $TOKEN"'
+VENDOR = allowing(secret="vendor")
+STARS = "*" * len(SECRET)
+
+
+def test_the_secret_goes_in_its_headers_and_query_parameter(site, https):
+    script = f"""
+        {BEARER} https://api.test; {CURL} -u "x:$TOKEN" https://api.test
+        {CURL} --noproxy '*' -H "x-api-key: $TOKEN" "https://api.test/?a=1&key=$TOKEN"
+    """
+    result = site.sh(script, VENDOR)
+    bearer, basic, keyed = https.requests
+    assert bearer["headers"]["Authorization"] == f"Bearer {SECRET}"
+    assert base64.b64decode(basic["headers"]["Authorization"][6:]).decode() == f"x:{SECRET}"
+    assert (keyed["headers"]["x-api-key"], keyed["path"]) == (
+        SECRET,
+        f"/?a=1&key={quote(SECRET, '')}",
+    )
+    assert [(each.credentials, each.count) for each in result.egress] == [(("vendor",), 3)]
+    assert result.usage.credentials_injected == 3
+
+
+def test_anywhere_else_a_placeholder_stays_a_placeholder(site, https, http):
+    script = f"""
+        {CURL} -H "X-Note: $TOKEN" -d "$TOKEN" "https://api.test/$TOKEN?note=$TOKEN&key=a;b=$TOKEN"
+        {BEARER} https://other.test; {BEARER} http://api.test; echo; echo $TOKEN
+    """
+    spec = VENDOR | {"egress": [{"allow": "*.test", "inspect": True}]}
+    result = site.sh(script, spec)
+    placeholder, seen = (
+        result.stdout.decode().split()[-1],
+        json.dumps(https.requests + http.requests),
+    )
+    assert seen.count(placeholder) == 6
+    assert "sk-real" not in seen
+    assert https.requests[0]["headers"]["Content-Length"] == str(len(placeholder))
+    assert result.usage.credentials_injected == 0
+    assert "travels only over TLS" in result.egress[-1].reason
+
+
+def test_the_operator_chooses_the_headers_and_may_allow_plaintext(site, http):
+    site.out(f'{BEARER} -H "X-Token: $TOKEN" http://api.test', allowing(secret="plain"))
+    assert http.requests[0]["headers"]["X-Token"] == SECRET
+    assert SECRET not in http.requests[0]["headers"]["Authorization"]
+
+
+def test_a_placeholder_is_random_can_have_a_prefix_and_works_only_in_its_sandbox(site, https):
+    spec = VENDOR | {"credentials": [{"env": "TOKEN", "secret": "vendor", "prefix": "sk-ant-"}]}
+    with site.client.launch(spec=spec) as owner:
+        theirs = owner.exec(["printenv", "TOKEN"]).stdout.decode().strip()
+        assert re.fullmatch("sk-ant-[0-9a-f]{48}", theirs)
+        assert (
+            site.out(f"echo $TOKEN; TOKEN={theirs}; {BEARER} https://api.test", spec)[:55] != theirs
+        )
+    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {theirs}"
+
+
+def test_a_secret_from_the_environment(site, https):
+    site.out(f"{BEARER} https://api.test", allowing(secret="from-env"))
+    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {FROM_ENV}"
+
+
+def test_a_credential_implies_no_rule(site, https):
+    assert site.sh(f"{BEARER} https://api.test", VENDOR | {"egress": []}).exit_code != 0
+    assert https.connections == 0
+
+
+def test_a_rotated_secret_is_used_from_the_next_request(site, https, secret_file):
+    def rotate(call):
+        secret_file.with_name("new").write_text("second-0123456789\r\n")
+        secret_file.with_name("new").rename(secret_file)
+        call.reply(b"")
+
+    https.routes["/rotate"] = rotate
+    https.routes["/old"] = lambda call: call.reply(SECRET.encode())
+    https.routes["/remove"] = lambda call: (secret_file.unlink(), call.reply(b""))
+    try:
+        output = site.out(f"{BEARER} https://api.test/{{a,rotate,b,old,remove,c}}", VENDOR)
+    finally:
+        secret_file.write_text(SECRET)
+    sent = [each["headers"]["Authorization"] for each in https.requests]
+    assert (sent, https.connections) == ([f"Bearer {SECRET}", "Bearer second-0123456789"], 1)
+    assert f"}}{STARS}{{" in output
+    assert "the node cannot read the secret vendor" in output
+
+
+def test_a_secret_that_comes_back_is_masked_at_equal_length(site, https):
+    def dribble(call):
+        head = f"HTTP/1.1 200 {SECRET}\r\nX-Echo: {SECRET}\r\nTransfer-Encoding: chunked\r\n\r\n"
+        call.wfile.write(head.encode())
+        for byte in f"<{SECRET}>sk-".encode():
+            call.wfile.write(b"1\r\n%c\r\n" % byte)
+            time.sleep(0.005)
+        call.wfile.write(f"0\r\nX-Late: {SECRET}\r\n\r\n".encode())
+
+    https.routes["/dribble"] = dribble
+    output = site.out(f"{BEARER} -i https://api.test/dribble", VENDOR)
+    assert (output.count(STARS), f"<{STARS}>sk-" in output) == (4, True)
+    echoed = json.loads(site.out(f'{CURL} -u "x:$TOKEN" "https://api.test/?key=$TOKEN"', VENDOR))
+    sent = https.requests[0]
+    assert echoed["path"] == "/?key=" + "*" * len(quote(SECRET, ""))
+    assert echoed["headers"]["Authorization"] == "Basic " + "*" * (
+        len(sent["headers"]["Authorization"]) - 6
+    )
+
+
+def test_a_compressed_reply_is_not_passed_unread(site, https):
+    zipped = {"Content-Encoding": "gzip"}
+    https.routes["/zipped"] = lambda call: call.reply(gzip.compress(SECRET.encode()), zipped)
+    site.out(
+        f"{BEARER} --compressed https://api.test; {CURL} --compressed https://api.test", VENDOR
+    )
+    asked = [each["headers"]["Accept-Encoding"] for each in https.requests]
+    assert (asked[0], "gzip" in asked[1]) == ("identity", True)
+    fetch = f"{BEARER} --compressed https://api.test/zipped"
+    assert "cannot be masked" in site.out(fetch, VENDOR)
+    assert site.out(fetch, allowing(secret="unmasked")) == SECRET
+
+
+def test_after_use_the_secret_is_nowhere_but_at_the_origin(site, https):
+    script = f"""
+        {BEARER} -v https://api.test 2>&1 | tee reply; env
+        cat /proc/[0-9]*/{{environ,cmdline}} reply; tar -c /workspace /tmp /etc /run ~ 2>/dev/null
+        seq 100000; echo done; sleep 1000
+    """
+    sandbox = site.client.launch(["bash", "-c", script], VENDOR)
+    output = b""
+    for event in sandbox.attach():
+        if (output := output + event.data).endswith(b"done\n"):
+            break
+    held_open = [path for path in Path(f"/proc/{site.process.pid}/fd").iterdir() if path.is_file()]
+    places = {
+        "the sandbox and its output": output,
+        "replies": repr([sandbox.info(), site.client.plan(spec=VENDOR), site.client.describe()]),
+        "metrics and logs": repr(site.metrics()) + site.log,
+        "the volume": [
+            path.read_bytes() for path in [*held_open, *site.directory.rglob("state/*")]
+        ],
+        "the launcher": memory_of(site.launcher),
+    }
+    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
+    assert b"sk-real" in memory_of(site.proxy)
+    assert b"99999" in b"".join(places["the volume"]) + output
+    assert [name for name, content in places.items() if "sk-real" in str(content)] == []
+
+
+def memory_of(process):
+    content = b""
+    with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as memory:
+        for region in process.memory_maps(grouped=False):
+            if region.perms == "rw-p" and region.rss:
+                start, end = (int(address, 16) for address in region.addr.split("-"))
+                content += memory.seek(start) and memory.read(end - start)
+    return content
+
+
+def test_a_secret_that_cannot_be_had_refuses_the_launch(site, secret_file):
+    for name in ("theirs", "unknown"):
+        with pytest.raises(RefusedError, match=f"has no secret '{name}' that this sandbox may use"):
+            site.sh("true", allowing(secret=name))
+    with pytest.raises(HostError, match="cannot read the secret missing"):
+        site.sh("true", allowing(secret="missing"))
+    with pytest.raises(InvalidInputError, match="is set twice"):
+        site.sh("true", VENDOR | {"env": {"TOKEN": "mine"}})
+    for path in (secret_file, secret_file.parent):
+        with pytest.raises(RefusedError, match="would expose a secret"):
+            site.sh("true", {"mounts": [{"path": path}]})
+
+
+def test_serve_wants_to_know_who_may_use_a_secret_and_a_private_node_does_not(user, pki, https):
+    directory = user.directory()
+    secrets = {"key": {"file": str(user.file(directory / "key", SECRET)), "hosts": ["api.test"]}}
+    ca = user.file(directory / "ca", pki.ca.read_text())
+    network = {"hosts": {"api.test": https.server_address[0]}, "ca_files": [str(ca)]}
+    config = user.file(directory / "config", {"secrets": secrets, "network": network})
+    spec = user.file(directory / "spec", {"credentials": [{"env": "TOKEN", "secret": "key"}]})
+    assert "secrets.key.agents: is missing" in user.cli("--config", config, "serve").stderr
+    run = ("run", "-f", spec, "--allow", "api.test", "sh", "-c", f"{BEARER} https://api.test")
+    assert STARS in user.cli("--config", config, *run).stdout
+    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
