@@ -1,6 +1,7 @@
-"""A tour that needs no network: a sandbox reaches one API, is refused another, and hits a cap."""
+"""A tour that needs no network: a sandbox reaches an API, uses a key unseen, and hits a cap."""
 
 import http.server
+import secrets
 import sys
 import tempfile
 import textwrap
@@ -20,6 +21,14 @@ for url in sys.argv[1:]:
     except urllib.error.HTTPError as error:
         print(url, "->", error.code, error.reason)
 """
+SPY = """
+import os, sys, urllib.request
+
+print("my key:", os.environ["WEATHER_KEY"])
+request = urllib.request.Request(sys.argv[1], headers={"X-Api-Key": os.environ["WEATHER_KEY"]})
+print("the API says:", urllib.request.urlopen(request).read().decode())
+"""
+KEY = f"real-{secrets.token_hex(8)}"
 HOG = "print('taking 256 MiB', flush=True); memory = b'x' * (256 << 20)"
 
 
@@ -27,7 +36,10 @@ class Weather(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(b'{"forecast": "sunny"}')
+        if key := self.headers["X-Api-Key"]:
+            self.wfile.write(f"your key {key} is {'good' if key == KEY else 'wrong'}".encode())
+        else:
+            self.wfile.write(b'{"forecast": "sunny"}')
 
     def log_message(self, *_):
         pass
@@ -50,8 +62,19 @@ def reach_the_api(node, port):
     return [verdict.verdict for verdict in result.egress] == ["allow", "deny"]
 
 
+def use_a_key(node, port):
+    print(f"2. A program logs in with the key {KEY}, which only the proxy has.")
+    spec = {
+        "egress": [{"allow": f"weather.test:{port}"}],
+        "credentials": [{"env": "WEATHER_KEY", "secret": "weather"}],
+    }
+    result = node.run(["python3", "-c", SPY, f"http://weather.test:{port}/login"], spec)
+    show(result)
+    return b"is good" in result.stdout and KEY.encode() not in result.stdout
+
+
 def hit_the_cap(node):
-    print("2. A program takes more memory than its cap of 64 MiB.")
+    print("3. A program takes more memory than its cap of 64 MiB.")
     if why := node.describe().not_enforced.get("memory"):
         print(f"   Not shown, since memory cannot be capped here: {why}.\n")
         return True
@@ -63,15 +86,22 @@ def hit_the_cap(node):
 def main():
     api = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Weather)
     threading.Thread(target=api.serve_forever, daemon=True).start()
+    port = api.server_port
     with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "key").write_text(KEY)
         config = Path(directory, "config.yaml")
         config.write_text(
             "listen: [unix:api.sock]\n"  # No node is there, so the client starts a private one.
             "state_dir: state\n"
             "network: {hosts: {weather.test: 127.0.0.1, elsewhere.test: 127.0.0.1}}\n"
+            "secrets:\n"
+            "  weather:\n"
+            "    file: key\n"
+            f"    hosts: [weather.test:{port}]\n"
+            "    allow_plaintext: true\n"  # Only because this API has no TLS.
         )
         with Client(config=config) as node:
-            as_expected = [reach_the_api(node, api.server_port), hit_the_cap(node)]
+            as_expected = [reach_the_api(node, port), use_a_key(node, port), hit_the_cap(node)]
     if not all(as_expected):
         sys.exit("That is not what should have happened. Try: ./dev nodeagent doctor")
     print("Now try: ./dev run -it -- bash")
