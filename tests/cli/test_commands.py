@@ -247,4 +247,4 @@ def test_the_demo_shows_what_it_promises(anyone):
     demo = anyone.file(anyone.directory() / "demo.py", Path("examples/demo.py").read_text())
     result = anyone.cli(demo, program=sys.executable)
     assert result.returncode == 0, result.stderr
-    assert all(words in result.stdout for words in ("sunny", "403", "out of memory"))
+    assert all(words in result.stdout for words in ("sunny", "403", "* is good", "out of memory"))
