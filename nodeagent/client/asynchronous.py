@@ -1,4 +1,8 @@
-"""The client for asyncio. Each method is that of `blocking`, which describes it."""
+"""The client for asyncio. Each method is that of `blocking`, which describes it.
+
+grpc.aio loses a call's status if the call ends during a write. So input is held back until the node
+has accepted the call, an `ended` event counts as the end, and uploads use a blocking channel.
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +14,7 @@ from collections.abc import (
     Callable,
     Generator,
     Iterable,
+    Iterator,
     Mapping,
     Sequence,
 )
@@ -185,6 +190,11 @@ class AsyncClient:
                 self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
         return self._sandboxes
 
+    async def _blocking_channel(self) -> grpc.Channel:
+        await self._stub()
+        assert self._node
+        return grpc.insecure_channel(self._node.address.target, calls.CHANNEL_OPTIONS)
+
     async def _call(self, begin: Callable[[Any], Any]) -> Any:
         async with self._streaming(begin) as call:
             return await call
@@ -201,11 +211,14 @@ class AsyncClient:
     async def _fed_events(
         self, method: str, start: Any, stdin: Input
     ) -> AsyncGenerator[StreamEvent]:
-        requests = calls.InputRequests(start)
-        events = self._events(lambda stub: getattr(stub, method)(_all_of(requests, stdin)))
-        with requests.raising_errors():
+        requests, accepted = calls.InputRequests(start), asyncio.Event()
+        events = self._events(
+            lambda stub: getattr(stub, method)(_all_of(requests, stdin, accepted))
+        )
+        with requests.raising_errors(), _finally_set(accepted):
             async with contextlib.aclosing(events):
                 async for event in events:
+                    accepted.set()
                     yield event
 
     async def _events(
@@ -216,6 +229,8 @@ class AsyncClient:
             async for response in call:
                 if event := calls.event_of(response):
                     yield event
+                if response.HasField("ended"):
+                    return
         if must_end:
             calls.require_end(response)
 
@@ -295,12 +310,16 @@ class AsyncSandbox:
         await self._client._call(lambda stub: stub.SetEgress(calls.set_egress(self.id, rules)))
 
     async def connect(self, port: int, data: Input) -> AsyncGenerator[bytes]:
-        requests = calls.port_forward(self.id, port)
-        streaming = self._client._streaming(lambda stub: stub.PortForward(_all_of(requests, data)))
-        with requests.raising_errors():
+        requests, accepted = calls.port_forward(self.id, port), asyncio.Event()
+        streaming = self._client._streaming(
+            lambda stub: stub.PortForward(_all_of(requests, data, accepted))
+        )
+        with requests.raising_errors(), _finally_set(accepted):
             async with streaming as call:
                 async for response in call:
-                    yield response.data
+                    accepted.set()
+                    if response.data or response.half_closed:
+                        yield response.data
 
     async def upload(self, source: Path, destination: str) -> None:
         outgoing = await asyncio.to_thread(transfer.Outgoing.of_path, self.id, source, destination)
@@ -323,8 +342,10 @@ class AsyncSandbox:
         return from_message(SandboxInfo, (await self._client._call(begin)).sandbox)
 
     async def _upload(self, outgoing: transfer.Outgoing) -> None:
-        with contextlib.closing(outgoing):
-            await self._client._call(lambda stub: stub.Upload(outgoing.requests()))
+        with contextlib.closing(outgoing), await self._client._blocking_channel() as channel:
+            stub: Any = sandbox_pb2_grpc.SandboxServiceStub(channel)
+            with calls.translated_errors():
+                await asyncio.to_thread(stub.Upload, outgoing.requests())
 
     async def _download(self, path: str, take: Callable[[pb.DownloadResponse], None]) -> None:
         request = pb.DownloadRequest(id=self.id, path=path)
@@ -333,14 +354,31 @@ class AsyncSandbox:
                 take(response)
 
 
-async def _all_of(requests: calls.InputRequests, given: Input) -> AsyncIterator[Any]:
-    if not isinstance(given, AsyncIterable):
-        for request in requests.all_of(given):
-            yield request
-        return
-    yield requests.start
-    with requests.recording_errors():
+@contextlib.contextmanager
+def _finally_set(accepted: asyncio.Event) -> Iterator[None]:
+    """Or the task that sends a refused call's input would wait for ever."""
+    try:
+        yield
+    finally:
+        accepted.set()
+
+
+async def _items(given: Input) -> AsyncIterator[object]:
+    if isinstance(given, AsyncIterable):
         async for item in given:
+            yield item
+    else:
+        for each in calls.input_items(given):
+            yield each
+
+
+async def _all_of(
+    requests: calls.InputRequests, given: Input, accepted: asyncio.Event
+) -> AsyncIterator[Any]:
+    yield requests.start
+    await accepted.wait()
+    with requests.recording_errors():
+        async for item in _items(given):
             for request in requests.of(item):
                 yield request
     for request in requests.end():

@@ -241,7 +241,8 @@ class Sandbox:
         requests = calls.port_forward(self.id, port)
         with requests.raising_errors():
             for response in _responses(self._stub.PortForward(requests.all_of(data))):
-                yield response.data
+                if response.data or response.half_closed:
+                    yield response.data
 
     def upload(self, source: Path, destination: str) -> None:
         """Copies a local file or directory in, by the rules of cp."""

@@ -275,6 +275,8 @@ def _node_error(error: Any) -> NodeagentError:
         return error_class(info.reason)(status.message)
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return UnavailableError(f"lost the node: {error.details()}")
+    if error.details() == "Internal error from Core":  # grpc.aio's word for a write that failed.
+        return UnavailableError("the call broke while its input was being sent")
     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:  # gRPC's own, about a message's size.
         return InvalidInputError(f"the request is too large: {error.details()}")
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:

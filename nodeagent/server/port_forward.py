@@ -32,6 +32,7 @@ async def carry(
             inside.shutdown(socket.SHUT_WR)
 
     async def outward() -> None:
+        await context.write(pb.PortForwardResponse())
         while data := await loop.sock_recv(inside, _CHUNK):
             await context.write(pb.PortForwardResponse(data=data))
         await context.write(pb.PortForwardResponse(half_closed=True))

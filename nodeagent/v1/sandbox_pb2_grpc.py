@@ -294,8 +294,9 @@ class SandboxServiceServicer:
 
     def PortForward(self, request_iterator, context):
         """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
-        request has `target`. Closing the request stream half-closes the connection, and the call ends
-        when both directions have.
+        request has `target`, and the first response is empty and says that the connection is made.
+        Closing the request stream half-closes the connection, and the call ends when both directions
+        have.
 
         FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
         """

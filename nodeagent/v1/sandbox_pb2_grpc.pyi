@@ -140,8 +140,9 @@ class SandboxServiceStub:
     """
     PortForward: _grpc.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]
     """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
-    request has `target`. Closing the request stream half-closes the connection, and the call ends
-    when both directions have.
+    request has `target`, and the first response is empty and says that the connection is made.
+    Closing the request stream half-closes the connection, and the call ends when both directions
+    have.
 
     FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
     """
@@ -258,8 +259,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """
     PortForward: _aio.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]  # type: ignore[assignment]
     """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
-    request has `target`. Closing the request stream half-closes the connection, and the call ends
-    when both directions have.
+    request has `target`, and the first response is empty and says that the connection is made.
+    Closing the request stream half-closes the connection, and the call ends when both directions
+    have.
 
     FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
     """
@@ -469,8 +471,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_sandbox_pb2.PortForwardResponse], _abc.AsyncIterator[_sandbox_pb2.PortForwardResponse]]:
         """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
-        request has `target`. Closing the request stream half-closes the connection, and the call ends
-        when both directions have.
+        request has `target`, and the first response is empty and says that the connection is made.
+        Closing the request stream half-closes the connection, and the call ends when both directions
+        have.
 
         FAILED_PRECONDITION: the sandbox is not running, nothing listens, or the connection broke.
         """

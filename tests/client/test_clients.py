@@ -104,3 +104,20 @@ def test_mistakes_are_caught_before_the_call(node):
 def test_endless_output_does_not_fill_the_callers_memory(node):
     result = node.sh("head -c 5M /dev/zero", max_output=100)
     assert (len(result.stdout), result.truncated, result.exit_code) == (100, True, 0)
+
+
+def test_the_async_client_keeps_the_status_of_a_call_that_ends_during_its_input(node):
+    much = b"x" * 5_000_000
+
+    async def use():
+        async with AsyncClient(node.address) as client, client.launch() as sandbox:
+            for _ in range(20):
+                assert (await sandbox.exec(["head", "-c1"], stdin=much)).stdout == b"x"
+                with pytest.raises(NotFoundError):
+                    await client.sandbox("gone").exec(["true"], stdin=much)
+                with pytest.raises(NotFoundError):
+                    await client.sandbox("gone").write_file("a", much)
+                with pytest.raises(NotFoundError):
+                    await anext(client.sandbox("gone").connect(80, much))
+
+    asyncio.run(use())
