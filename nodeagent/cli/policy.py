@@ -104,6 +104,8 @@ def _rule_for(denial: Verdict) -> dict[str, object] | None:
     """The narrowest one. None where a deny rule, the node or the request itself was the cause."""
     if denial.cause not in (Cause.NO_RULE, Cause.PROTOCOL, Cause.WEBSOCKET):
         return None
+    if denial.path.endswith("..."):  # It was too long to keep.
+        return None
     is_usual = denial.port in (0, 80, 443) and denial.cause is not Cause.PROTOCOL
     rule: dict[str, object] = {"allow": join_port(denial.host, None if is_usual else denial.port)}
     if denial.method:

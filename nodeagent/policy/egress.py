@@ -140,7 +140,7 @@ def _judge_request(
         return Verdict.denial(host, port, f"the request cannot be judged: {error}")
     for method, path in itertools.product(request.methods, readings):
         match = next((each for each in in_play if matches_request(each[1], method, path)), None)
-        shown = path[:_SHOWN_PATH]
+        shown = path if len(path) <= _SHOWN_PATH else path[:_SHOWN_PATH] + "..."
         verdict = _verdict(layer, match, host, port, f"{method} {shown} on {join_port(host, port)}")
         if match and verdict.allowed and request.websocket and not match[1].websocket:
             reason = f"a WebSocket would escape the methods and paths; {verdict.reason} "

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 MAX_PATH = 8192
 _MAX_READINGS = 64
+_MAX_READ = 2 * MAX_PATH
 _PLAIN = re.compile(r"(?:/[^/%\\;.\x00-\x20][^/%\\;\x00-\x20]*)*/?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _STRUCTURAL_ESCAPE = re.compile(r"(%2[5Ff]|%5[Cc]|%3[Bb])")
@@ -32,7 +33,7 @@ def readings(path: str) -> set[str]:
         fresh = {step(reading) for step in _STEPS} - found
         found |= fresh
         unexplored += fresh
-        if len(found) > _MAX_READINGS:
+        if len(found) > _MAX_READINGS or sum(map(len, found)) > _MAX_READ:
             raise ValueError("its path can be read in too many ways")
     return found
 
@@ -69,6 +70,11 @@ def matches(glob: str, path: str, *, loosely: bool = False) -> bool:
     if loosely:
         glob, path = glob.lower().removesuffix("/"), path.lower().removesuffix("/")
     segments = path.split("/")
+    # A path with an escaped slash is also read with a plain one.
+    return any(_fits(each, segments) for each in {glob, re.sub("%2[Ff]", "/", glob)})
+
+
+def _fits(glob: str, segments: list[str]) -> bool:
     # How many segments the glob so far can have used up. No backtracking, so no slow case.
     reached = {0}
     for part in _parts(glob):

@@ -56,6 +56,15 @@ class RuleSet:
                     fix = f'add {{deny: "{rule.pattern}"}} between them'
                     raise InvalidInputError(problem + fix, field=f"egress[{index}]")
 
+    def idle_denials(self) -> Iterator[str]:
+        """Words for each deny rule that an allow before it overrides."""
+        for index, rule in enumerate(self._rules):
+            if rule.deny:
+                host, named = split_port(rule.deny)
+                last, broad = self.in_play(host, named or 443)[-1]
+                if last < index and broad.allow:
+                    yield f"egress[{index}] ({rule}) loses to egress[{last}] ({broad}); move it up"
+
     def _covering(self, host: str, port: int) -> Iterator[int]:
         for index, named in self._for_host(host):
             if port == named if named else self._rules[index].deny or port in WEB_PORTS:

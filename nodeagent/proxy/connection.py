@@ -14,6 +14,20 @@ _CHUNK = 64 * 1024
 _LINGER_SECONDS = 1
 
 
+class Turnstile:
+    """Lets one task pass in each round of the event loop.
+
+    A sandbox's connections share one, so 256 of them delay a neighbour no more than one does.
+    """
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def enter(self) -> None:
+        await self._lock.acquire()
+        asyncio.get_running_loop().call_soon(self._lock.release)
+
+
 class Connection:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)

@@ -11,6 +11,7 @@ from nodeagent.proxy.http1 import Fields
 from nodeagent.proxy.masking import spellings
 
 _REMEMBERED_VALUES = 4
+_MAX_LOGIN = 512
 
 
 class Vault:
@@ -46,7 +47,7 @@ def into_fields(
     fields: Fields, credential: PlannedCredential, placeholder: bytes, secret: bytes
 ) -> Fields:
     def filled(value: bytes) -> bytes:
-        if (login := basic_login(value)) and placeholder in login:
+        if (login := _basic_login(value)) and placeholder in login:
             return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
         return value.replace(placeholder, secret)
 
@@ -56,7 +57,16 @@ def into_fields(
     ]
 
 
-def basic_login(value: bytes) -> bytes | None:
+def encoded_login(fields: Fields, placeholder: bytes, secret: bytes) -> set[bytes]:
+    """The whole of a Basic login, whose edges `spellings` leaves. The sandbox chose the rest."""
+    for _, value in fields:
+        login = _basic_login(value) or b""
+        if login.count(placeholder) == 1 and len(login) <= _MAX_LOGIN:
+            return {base64.b64encode(login.replace(placeholder, secret))}
+    return set()
+
+
+def _basic_login(value: bytes) -> bytes | None:
     scheme, _, token = value.partition(b" ")
     try:
         return base64.b64decode(token) if scheme.lower() == b"basic" else None

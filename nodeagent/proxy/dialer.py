@@ -75,7 +75,7 @@ class Dialer:
         host, port = self._upstream.host, self._upstream.port
         try:
             if port is None:
-                return await _connect(socket.AF_UNIX, host)
+                return await _connect_unix(host)
             places = [host] if as_address(host) else [*map(str, await self.look_up(host))]
             return (await self.connect(places, port, via_upstream=False))[0]
         except (OSError, GatewayError) as error:
@@ -144,6 +144,15 @@ def _cause(error: Exception) -> str:
 
 async def _connect_tcp(address: str, port: int) -> Connection:
     return await _connect(socket.AF_INET6 if ":" in address else socket.AF_INET, (address, port))
+
+
+async def _connect_unix(path: str) -> Connection:
+    async with asyncio.timeout(_CONNECT_SECONDS):
+        while True:
+            try:
+                return await _connect(socket.AF_UNIX, path)
+            except BlockingIOError:  # Its backlog is full, and no event says when that ends.
+                await asyncio.sleep(0.01)
 
 
 async def _connect(family: int, address: str | tuple[str, int]) -> Connection:

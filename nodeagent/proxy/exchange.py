@@ -25,7 +25,7 @@ class Peer:
     async def read_more(self) -> None:
         if not (data := await self.connection.receive()):
             raise EOFError
-        self.parser.feed(data)
+        self.connection.unread = self.parser.feed_one_message(data) + self.connection.unread
 
     async def next_event(self) -> http1.Event:
         while (event := self.parser.next_event()) is None:
@@ -81,7 +81,9 @@ class Exchange:
         request = self._request
         target, fields = request.target, request.fields + _upgrade_fields(request)
         if self._origin.is_upstream:
-            target = b"http://%s%s" % (request.values(b"host")[0], target)
+            # Not from `Host`, which may leave the port out.
+            place = str(self._origin).removesuffix(":80")
+            target = b"http://%s%s" % (place.encode(), target)
             fields += self._origin.perimeter.dialer.login_fields
         data, ended = http1.request_head(request.method, target, fields), False
         while not ended:

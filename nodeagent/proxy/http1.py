@@ -5,6 +5,7 @@ headers, and one clear framing for each body. Whatever is passed on is written a
 events, so the next hop cannot read a message differently.
 """
 
+import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +17,9 @@ MAX_FIELDS = 256
 
 Fields = list[tuple[bytes, bytes]]
 
+_SLICE = 4096
+# httptools knows a closed list of methods, so another, like LIST, is parsed as PUT.
+_UNUSUAL_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|CONNECT|PRI) )[A-Z][A-Z_-]{0,31}(?= )")
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
 
 
@@ -80,6 +84,8 @@ class Parser:
         self._fields = self._head.fields
         self._pending = 0
         self._in_message = False
+        self._ended = 0
+        self._method = b""
         self.after_upgrade = b""
         """The bytes that followed the head of an upgrade or a CONNECT."""
 
@@ -90,6 +96,18 @@ class Parser:
     @property
     def is_between_messages(self) -> bool:
         return not self._events and not self._in_message
+
+    def feed_one_message(self, data: bytes) -> bytes:
+        """Returns the rest: parsed, a pipeline of small requests takes 25 times the memory."""
+        if isinstance(self._parser, httptools.HttpResponseParser):
+            self.feed(data)
+            return b""
+        for start in range(0, len(data), _SLICE):
+            ended_before = self._ended
+            self.feed(data[start : start + _SLICE])
+            if self._ended > ended_before:
+                return data[start + _SLICE :]
+        return b""
 
     def feed(self, data: bytes) -> None:
         self._pending += len(data)
@@ -103,6 +121,8 @@ class Parser:
 
     def _parse(self, data: bytes) -> None:
         while True:
+            if not self._in_message and (unusual := _UNUSUAL_METHOD.match(data)):
+                self._method, data = unusual[0], b"PUT" + data[unusual.end() :]
             try:
                 return self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
@@ -152,7 +172,7 @@ class Parser:
     def on_headers_complete(self) -> None:
         head, parser = self._head, self._parser
         if isinstance(parser, httptools.HttpRequestParser):
-            head.method = parser.get_method()
+            head.method, self._method = self._method or parser.get_method(), b""
         else:
             head.status = parser.get_status_code()
         head.version = parser.get_http_version()
@@ -169,6 +189,7 @@ class Parser:
 
     def on_message_complete(self) -> None:
         self._in_message = False
+        self._ended += 1
         self._emit(End(self._fields))
 
 

@@ -22,8 +22,6 @@ async def next_request(client: Peer, *, is_first: bool) -> Head:
     if client.parser.is_between_messages:
         async with asyncio.timeout(STALL_SECONDS if is_first else IDLE_SECONDS):
             await client.read_more()
-    else:
-        await asyncio.sleep(0)  # Requests that are already here must not starve other sandboxes.
     try:
         async with asyncio.timeout(STALL_SECONDS):
             return await client.next_head()
@@ -54,6 +52,7 @@ async def relay_requests(connection: Connection, origin: Origin) -> None:
 
 async def relay_request(client: Peer, origin: Origin, request: Head) -> bool:
     """Whether the connection can take another."""
+    await origin.perimeter.turnstile.enter()
     _settle_host(origin, request)
     with contextlib.closing(Inspection(origin, request)) as inspection:
         request.fields = request.end_to_end_fields()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -16,7 +16,8 @@ from h2.errors import ErrorCodes
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.proxy.connection import STALL_SECONDS, Connection
-from nodeagent.proxy.http1 import Fields, Head
+from nodeagent.proxy.http1 import MAX_FIELDS, Fields, Head
+from nodeagent.proxy.http1_relay import IDLE_SECONDS
 from nodeagent.proxy.http2_side import Part, Side
 from nodeagent.proxy.inspection import Inspection
 from nodeagent.proxy.origin import Origin
@@ -56,7 +57,10 @@ async def relay_streams(connection: Connection, origin: Origin) -> None:
 class _Relay:
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
-        self._client = Side(connection, origin.perimeter.ledger.count_received, is_origin=False)
+        self._ledger, self._turnstile = origin.perimeter.ledger, origin.perimeter.turnstile
+        self._client = Side(
+            connection, self._ledger.count_received, self._turnstile, is_origin=False
+        )
         self._client.on_progress = self._pump
         self._server: Side | None = None
         self._by_near: dict[int, _Pair] = {}
@@ -64,6 +68,7 @@ class _Relay:
         self._origin_is_leaving = False
         self._tasks: list[asyncio.Task[None]] = []
         self._finished = asyncio.Event()
+        self._fault: BaseException | None = None
 
     async def run(self) -> None:
         self._start(self._read_client(), vital=True)
@@ -79,26 +84,43 @@ class _Relay:
             await asyncio.wait([sent, self._tasks[1]], return_when=asyncio.FIRST_COMPLETED)
         finally:
             await aio.cancel(*self._tasks)
+        if self._fault:
+            raise self._fault
 
     def _start(self, work: Coroutine[Any, Any, None], *, vital: bool) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, OSError | EOFError):
+                self._fault = error
+            if vital or error:
+                self._finished.set()
+
         self._tasks.append(task := asyncio.create_task(work))
-        if vital:
-            task.add_done_callback(lambda _: self._finished.set())
+        task.add_done_callback(on_done)
 
     async def _read_client(self) -> None:
         try:
-            async with asyncio.timeout(STALL_SECONDS):
-                events = await self._client.receive()
+            patience = STALL_SECONDS
             while True:
+                events, patience = await self._next_from_client(patience), IDLE_SECONDS
                 for event in events:
                     await self._from_client(event)
                 self._pump()
                 if self._server:
                     await self._server.room()
-                events = await self._client.receive()
         except h2.exceptions.ProtocolError as error:
             reason = f"not valid HTTP/2: {type(error).__name__}"
             self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
+
+    async def _next_from_client(self, patience: float) -> list[h2.events.Event]:
+        """There is no deadline while a stream is open."""
+        while True:
+            try:
+                async with asyncio.timeout(patience) as deadline:
+                    return await self._client.receive()
+            except TimeoutError:
+                if not (deadline.expired() and self._by_near):
+                    raise
 
     async def _from_client(self, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.RequestReceived):
@@ -126,7 +148,10 @@ class _Relay:
             version="2",
         )
         try:
-            for name in [*request.values(b"host"), *filter(None, [pseudo.get(b":authority")])]:
+            if len(request.fields) > MAX_FIELDS:
+                self._origin.deny(f"there are more than {MAX_FIELDS} header fields")
+            names = [*request.values(b"host"), *filter(None, [pseudo.get(b":authority")])]
+            for name in names or [b""]:
                 self._origin.require_own_name(name, "the authority")
             with contextlib.ExitStack() as on_failure:
                 inspection = Inspection(self._origin, request)
@@ -146,7 +171,7 @@ class _Relay:
             self._client.reset(near, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
 
     def _meet_origin(self, connection: Connection) -> Side:
-        self._server = Side(connection, self._origin.perimeter.ledger.count_sent, is_origin=True)
+        self._server = Side(connection, self._ledger.count_sent, self._turnstile, is_origin=True)
         self._server.on_progress = self._pump
         self._start(self._read_origin(self._server), vital=False)
         self._start(self._write_origin(self._server), vital=False)
@@ -264,10 +289,14 @@ def _part_of(event: h2.events.Event, source: Side) -> Part | None:
         )
     if not isinstance(event, h2.events.DataReceived):
         return None
-    acknowledge: Callable[[], None] = functools.partial(
-        source.h2.acknowledge_received_data, event.flow_controlled_length, event.stream_id
+    return Part(
+        event.data,
+        ends=event.stream_ended is not None,
+        window=event.flow_controlled_length,
+        acknowledge=functools.partial(
+            source.h2.acknowledge_received_data, stream_id=event.stream_id
+        ),
     )
-    return Part(event.data, ends=event.stream_ended is not None, on_sent=acknowledge)
 
 
 def _discard(part: Part | None) -> None:

@@ -14,25 +14,32 @@ import h2.exceptions
 import h2.settings
 from h2.settings import SettingCodes
 
-from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.connection import Connection, Turnstile
 from nodeagent.proxy.http1 import MAX_HEAD, Fields
 
 MAX_STREAMS = 100
 # Data is acknowledged only once it has been passed on, so these bound what is held.
 _STREAM_WINDOW = 256 * 1024
 _CONNECTION_WINDOW = 2 * 1024 * 1024
+_PREFACE, _FRAME_HEADER = 24, 9
+_SMALL_PART = 16 * 1024
 _FIRST_WINDOW = 65535
 _MAX_UNSENT = 512 * 1024
 
 
 @dataclass
 class Part:
-    """Data or trailers. `on_sent` gives the window that it used back to its sender."""
+    """Data or trailers."""
 
     data: bytes = b""
     trailers: Fields = field(default_factory=list)
     ends: bool = False
-    on_sent: Callable[[], None] = lambda: None
+    window: int = 0
+    """How much of its sender's window it used."""
+    acknowledge: Callable[[int], None] = lambda window: None
+
+    def on_sent(self) -> None:
+        self.acknowledge(self.window)
 
 
 class _Connection(h2.connection.H2Connection):
@@ -45,8 +52,16 @@ class _Connection(h2.connection.H2Connection):
 
 class Side:
     def __init__(
-        self, connection: Connection, count: Callable[[int], None], *, is_origin: bool
+        self,
+        connection: Connection,
+        count: Callable[[int], None],
+        turnstile: Turnstile,
+        *,
+        is_origin: bool,
     ) -> None:
+        self._turnstile = turnstile
+        self._unparsed = b""
+        self._preface = 0 if is_origin else _PREFACE
         self._connection = connection
         self._count = count
         self.h2 = _Connection(
@@ -78,21 +93,38 @@ class Side:
         self.on_progress: Callable[[], None] = self.pump
 
     async def receive(self) -> list[h2.events.Event]:
-        """A peer that does not read is not read either, so it cannot pile up answers."""
+        """Those of one frame, or h2 would know of a stream's end before the caller of its start.
+
+        A peer that does not read is not read either, so it cannot pile up answers.
+        """
         await self._has_room.wait()
-        if not (data := await self._connection.receive()):
-            raise EOFError
-        return self.h2.receive_data(data)
+        while len(self._unparsed) < (size := self._next_size()):
+            if not (data := await self._connection.receive()):
+                raise EOFError
+            self._unparsed += data
+        await self._turnstile.enter()
+        frame, self._unparsed, self._preface = self._unparsed[:size], self._unparsed[size:], 0
+        return self.h2.receive_data(frame)
+
+    def _next_size(self) -> int:
+        if self._preface:
+            return self._preface
+        length = int.from_bytes(self._unparsed[:3])
+        if length > self.h2.max_inbound_frame_size:
+            raise h2.exceptions.FrameTooLargeError
+        return _FRAME_HEADER + length
 
     async def room(self) -> None:
         await self._has_room.wait()
 
     def queue(self, stream: int, part: Part) -> None:
         waiting = self._waiting.setdefault(stream, deque())
-        if part.data or part.ends or not waiting:
-            waiting.append(part)
+        if waiting and not part.ends and len(waiting[-1].data) < _SMALL_PART:
+            # Or one-byte frames would take 400 times their window in memory.
+            waiting[-1].data += part.data
+            waiting[-1].window += part.window
         else:
-            part.on_sent()
+            waiting.append(part)
 
     def is_waiting(self, stream: int) -> bool:
         return stream in self._waiting

@@ -10,7 +10,7 @@ from nodeagent.policy.egress import Request
 from nodeagent.proxy import credentials
 from nodeagent.proxy.connection import Connection
 from nodeagent.proxy.http1 import Fields, Head
-from nodeagent.proxy.masking import Masker, spellings
+from nodeagent.proxy.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.refusals import GatewayError
 
@@ -18,6 +18,7 @@ _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _TARGET = re.compile(rb"\*|/[^\x00-\x20#\x7f]*")
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _PATH_OVERRIDES = (b"x-original-url", b"x-rewrite-url")
+_IN_MESSAGES = (b"application/grpc", b"application/connect+")
 _ENCODINGS = (b"content-encoding", b"grpc-encoding")
 
 
@@ -68,6 +69,9 @@ class Inspection:
                 "the origin compressed its reply to a request that carried a secret, so it cannot "
                 "be masked; `mask: false` on the secret would let it pass"
             )
+        kinds = (value for name, value in fields if name.lower() == b"content-type")
+        if self._hidden and any(kind.startswith(_IN_MESSAGES) for kind in kinds):
+            self.masker = MessageMasker(self._hidden)
         return self.masker.fields(fields)
 
     @property
@@ -78,7 +82,9 @@ class Inspection:
         head, origin = self._head, self._origin
         methods = [head.method]
         if origin.perimeter.policy.is_governed(origin.host, origin.port):
-            methods += _values(head, _METHOD_OVERRIDES)
+            methods += (overrides := {*_values(head, _METHOD_OVERRIDES)})
+            if len(overrides) > 1:
+                origin.deny("its headers ask the server to use several methods")
             if _values(head, _PATH_OVERRIDES):
                 origin.deny("a header asks the server to use another path")
         if not all(map(_METHOD.fullmatch, methods)) or not _TARGET.fullmatch(head.target):
@@ -105,10 +111,7 @@ class Inspection:
         if not secret:
             raise GatewayError(f"the node cannot read the secret {credential.secret}")
         if credential.mask:
-            changed = (value for _, value in set(fields) - set(head.fields))
-            self._hidden |= {
-                value.split()[1] for value in changed if credentials.basic_login(value)
-            }
+            self._hidden |= credentials.encoded_login(head.fields, placeholder, secret)
         head.fields, head.target = fields, target
         self._injected.append(credential)
 

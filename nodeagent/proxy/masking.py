@@ -2,9 +2,11 @@
 
 import base64
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote_from_bytes, quote_plus
 
+_GRPC_PREFIX = 5
+"""A flag, and the length of the message."""
 _SHORTEST_BASE64 = 8
 """Less would turn up by chance."""
 
@@ -23,39 +25,81 @@ def spellings(secret: bytes) -> set[bytes]:
 
 
 class Masker:
-    """Keeps every length, so that a reply's framing stays true."""
+    """Keeps every length, so that a reply's framing stays true.
+
+    Every secret is looked for in the bytes as they came, so hiding one cannot uncover another.
+    """
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._secrets = list(secrets)
+        self._tail = b""
+        """The end of the stream so far, if a secret could begin with it."""
         self._held = b""
+        """What of the tail has not been given out, masked as far as is known."""
 
     @property
     def is_holding(self) -> bool:
         return bool(self._held)
 
     def whole(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"*" * len(secret))
-        return data
+        return _starred(data, self._spans(data))
 
     def fields(self, fields: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
         return [(self.whole(name), self.whole(value)) for name, value in fields]
 
     def feed(self, data: bytes) -> bytes:
         """The next part of a stream. It holds back only an end that could begin a secret."""
-        data = self.whole(self._held + data)
-        cut = min((_start_of_unfinished(data, each) for each in self._secrets), default=len(data))
-        self._held = data[cut:]
-        return data[:cut]
+        raw, given_out = self._tail + data, len(self._tail) - len(self._held)
+        masked = _starred(raw[:given_out] + self._held + data, self._spans(raw))
+        start = min((_start_of_unfinished(raw, each) for each in self._secrets), default=len(raw))
+        cut = max(start, given_out)
+        self._tail, self._held = raw[start:], masked[cut:]
+        return masked[given_out:cut]
 
     def flush(self) -> bytes:
+        """If that was a secret's beginning after all, its rest is still masked."""
         held, self._held = self._held, b""
         return held
 
+    def _spans(self, data: bytes) -> Iterator[tuple[int, int]]:
+        for secret in self._secrets:
+            position = -1
+            while (position := data.find(secret, position + 1)) >= 0:
+                yield position, len(secret)
+
+
+class MessageMasker(Masker):
+    """For gRPC, whose peer may send no more until the end of a message has been answered."""
+
+    def __init__(self, secrets: Iterable[bytes]) -> None:
+        super().__init__(secrets)
+        self._prefix = b""
+        self._left = 0
+
+    def feed(self, data: bytes) -> bytes:
+        position = self._left
+        while position < len(data):
+            wanted = _GRPC_PREFIX - len(self._prefix)
+            self._prefix += data[position : position + wanted]
+            position = min(position + wanted, len(data))
+            if len(self._prefix) == _GRPC_PREFIX:
+                position, self._prefix = position + int.from_bytes(self._prefix[1:]), b""
+        self._left = position - len(data)
+        return super().feed(data) + (b"" if self._left or self._prefix else self.flush())
+
+
+def _starred(data: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
+    if not (spans := list(spans)):
+        return data
+    starred = bytearray(data)
+    for start, length in spans:
+        starred[start : start + length] = b"*" * length
+    return bytes(starred)
+
 
 def _start_of_unfinished(data: bytes, secret: bytes) -> int:
-    position = max(len(data) - len(secret), -1)
+    position, view = max(len(data) - len(secret), -1), memoryview(data)
     while (position := data.find(secret[:1], position + 1)) >= 0:
-        if secret.startswith(data[position:]):
+        if secret.startswith(view[position:]):
             return position
     return len(data)

@@ -81,6 +81,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
         async with asyncio.timeout(_UNDECIDED_SECONDS if lenient else STALL_SECONDS):
             while not (protocol := sniffing.classify(client.unread)):
                 await _read_more(client)
+                await origin.perimeter.turnstile.enter()
     except (TimeoutError, EOFError):
         if not lenient and not client.unread:
             raise
@@ -107,6 +108,7 @@ async def _read_hello(client: Connection, origin: Origin) -> Hello:
         async with asyncio.timeout(STALL_SECONDS):
             while not (hello := sniffing.read_hello(client.unread)):
                 await _read_more(client)
+                await origin.perimeter.turnstile.enter()
     except (ValueError, TimeoutError, EOFError) as error:
         origin.deny(f"a malformed ClientHello: {str(error) or 'it was not finished'}")
     return hello
@@ -126,6 +128,7 @@ async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
         await _tunnel(plain, origin, Protocol.TLS)
         return
     origin.tls = await _choose_protocol(origin, hello)
+    await origin.perimeter.turnstile.enter()
     client = TlsConnection(plain, origin.perimeter.issuer.context_for(origin.host, origin.tls))
     try:
         async with asyncio.timeout(STALL_SECONDS):

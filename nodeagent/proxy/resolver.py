@@ -71,4 +71,4 @@ async def serve_stream(client: Connection, perimeter: Perimeter) -> None:
             if not (reply := answer(await client.receive_exactly(size), perimeter)):
                 return
             await client.send(len(reply).to_bytes(2) + reply)
-        await asyncio.sleep(0)  # Queries that are already here must not starve other sandboxes.
+        await perimeter.turnstile.enter()

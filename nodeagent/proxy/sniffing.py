@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 MAX_HELLO = 64 * 1024
+MAX_HELLO_RECORDS = 128
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n"
 # Wider than any server's grammar, so that nothing which one takes for HTTP passes as other.
@@ -69,8 +70,10 @@ def read_hello(start: bytes) -> Hello | None:
 
     Raises ValueError if it is malformed. The ssl module cannot tell what protocols were offered.
     """
-    message, position = bytearray(), 0
+    message, position, records = bytearray(), 0, 0
     while len(message) < 4 or len(message) < 4 + int.from_bytes(message[1:4]):
+        if (records := records + 1) > MAX_HELLO_RECORDS:
+            raise ValueError(f"it is cut into more than {MAX_HELLO_RECORDS} records")
         header = start[position : position + 5]
         size = int.from_bytes(header[3:])
         if len(header) == 5 and (header[0] != _HANDSHAKE or not 0 < size <= 2**14):

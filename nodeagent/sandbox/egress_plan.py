@@ -1,5 +1,7 @@
 """The part of a plan that is about the network: rules, credentials and variables. Pure."""
 
+import itertools
+
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config
 from nodeagent.model.doors import CAPTURE_DOOR, PROXY_DOOR
@@ -8,6 +10,7 @@ from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.spec import Rule, Spec
 from nodeagent.policy.rules import RuleSet
 
+_MAX_WARNINGS = 5
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
     "AWS_CA_BUNDLE",
@@ -31,6 +34,12 @@ def plan_layers(rules: tuple[Rule, ...] | None, config: Config) -> tuple[EgressL
 def refuse_shadowed(rules: tuple[Rule, ...] | None) -> None:
     if rules and any(rule.governs for rule in rules):
         RuleSet(rules).refuse_shadowed()
+
+
+def rule_warnings(rules: tuple[Rule, ...] | None) -> list[str]:
+    if not rules or not any(rule.deny for rule in rules):
+        return []
+    return [*itertools.islice(RuleSet(rules).idle_denials(), _MAX_WARNINGS)]
 
 
 def plan_doors(spec: Spec) -> tuple[str, ...]:

@@ -95,6 +95,7 @@ def _warnings(spec: Spec, profile: ReadyProfile, host: Host, survey: Survey) -> 
     if host.not_enforced:
         cause = next(iter(host.not_enforced.values()))
         yield f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}"
+    yield from egress_plan.rule_warnings(spec.egress)
     if not spec.workspace:
         return
     if profile.withheld:

@@ -136,3 +136,21 @@ def test_a_restriction_that_restricts_nothing_is_refused_with_the_fix(rules, fix
     except InvalidInputError as error:
         problem = error.message.rpartition("; ")[2]
     assert problem == fix
+
+
+def test_a_glob_with_an_escaped_slash_allows_that_path():
+    rules = [{"allow": "a.test", "paths": ["/projects/a%2Fb/**"]}]
+    assert allows(rules, "/projects/a%2fb/issues")
+    assert not allows(rules, "/projects/a%2Fc/issues")
+
+
+def test_a_long_path_with_many_readings_is_refused():
+    tangle = "/b//c;d/e\\f/./g"
+    assert allows(ONLY_REPOS, "/repos/a" + tangle)
+    assert not allows(ONLY_REPOS, "/repos" + "/a" * 4000 + tangle)
+
+
+def test_a_deny_that_comes_too_late_is_pointed_out():
+    assert not [*RuleSet(layer(NOT_ADMIN).rules).idle_denials()]
+    (words,) = RuleSet(layer(NOT_ADMIN[::-1]).rules).idle_denials()
+    assert words.startswith("egress[1] (deny: a.test /admin/**) loses to egress[0]")

@@ -118,6 +118,14 @@ def test_a_secret_that_comes_back_is_masked_at_equal_length(site, https):
     )
 
 
+def test_a_login_that_overlaps_the_secret_does_not_uncover_it(site, https):
+    for length in range(48, 52):
+        pad = "Q" * length
+        headers = f'-H "Authorization: Basic {pad}s $TOKEN" -H "X-Api-Key: {pad}$TOKEN"'
+        echoed = json.loads(site.out(f"{CURL} {headers} https://api.test", VENDOR))
+        assert echoed["headers"]["X-Api-Key"] == pad + STARS
+
+
 def test_a_compressed_reply_is_not_passed_unread(site, https):
     zipped = {"Content-Encoding": "gzip"}
     https.routes["/zipped"] = lambda call: call.reply(gzip.compress(SECRET.encode()), zipped)
@@ -148,13 +156,15 @@ def test_after_use_the_secret_is_nowhere_but_at_the_origin(site, https):
         "replies": repr([sandbox.info(), site.client.plan(spec=VENDOR), site.client.describe()]),
         "metrics and logs": repr(site.metrics()) + site.log,
         "the volume": [
-            path.read_bytes() for path in [*held_open, *site.directory.rglob("state/*")]
+            path.read_bytes()
+            for path in [*held_open, *site.directory.rglob("state/**/*")]
+            if path.is_file()
         ],
         "the launcher": memory_of(site.launcher),
     }
     assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
     assert b"sk-real" in memory_of(site.proxy)
-    assert b"99999" in b"".join(places["the volume"]) + output
+    assert b"\n9999\n" in b"".join(places["the volume"])
     assert [name for name, content in places.items() if "sk-real" in str(content)] == []
 
 

@@ -233,6 +233,53 @@ def test_grpc_with_an_injected_credential_that_is_masked_in_data_and_trailers(si
     assert rpc.logins == [SECRET]
 
 
+def test_a_message_that_ends_as_a_secret_begins_is_not_held(site, rpc):
+    program = """
+import queue
+(sent := queue.Queue()).put(b"success")
+print(next(channel.stream_stream("/test.Echo/Say")(iter(sent.get, None), timeout=60)), flush=True)
+os._exit(0)
+"""
+    assert calling(site, VENDOR, program) == ["b'success'"]
+
+
+def test_cancelled_calls_harm_no_other_on_their_connection(site, rpc):
+    program = """
+def one(n):
+    channel.stream_stream("/test.Echo/Say")(iter([b"x"])).cancel()
+    return call(b"ok")[0]
+print(set(ThreadPoolExecutor(6).map(one, range(200))))
+"""
+    assert calling(site, VENDOR, program) == ["{b'ok'}"]
+
+
+def test_tiny_http2_frames_for_an_origin_that_takes_none_cost_little_memory(site):
+    def never_answer(peer):
+        peer.sendall(b"\0\0\6\4\0\0\0\0\0" + b"\0\4\0\0\0\0")  # SETTINGS, with no window.
+        while peer.recv(65536):
+            pass
+
+    program = r"""
+import socket
+def frame(kind, flags, stream, body=b""):
+    return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
+peer = socket.create_connection(("api.test", 80))
+peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0) + frame(4, 1, 0))
+peer.sendall(frame(1, 4, 1, b"\x83\x86\x84\x01\x08api.test") + frame(0, 0, 1, b"x") * 40_000)
+peer.sendall(frame(6, 0, 0, b"pingpong"))
+while b"pingpong" not in (data := peer.recv(65536)):
+    assert data
+print("sent", flush=True)
+peer.recv(1)
+"""
+    with RawOrigin(never_answer, ADDRESS, 80):
+        before = site.proxy.memory_info().rss
+        assert (
+            first_output(site.client.launch(["python3", "-c", program], allowing()))[:4] == b"sent"
+        )
+        assert site.proxy.memory_info().rss - before < 8 << 20
+
+
 def test_each_http2_stream_is_judged(site, rpc):
     program = 'print(call(method="/test.Admin/Drop")[0]); print(call(b"after")[0])'
     spec = allowing(paths=["/test.Echo/*"])

@@ -1,5 +1,6 @@
 """Seeded properties of all that reads a sandbox's or an origin's bytes."""
 
+import asyncio
 import base64
 import contextlib
 import itertools
@@ -18,8 +19,9 @@ from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy import http1, resolver, sniffing
 from nodeagent.proxy.certificates import Issuer
+from nodeagent.proxy.connection import Turnstile
 from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.masking import Masker, spellings
+from nodeagent.proxy.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.names import MAX_NAMES, AddressBook
 from nodeagent.sandbox.trust import new_authority
 from tests.policy.test_egress import layer
@@ -213,11 +215,65 @@ def test_the_address_book_is_bounded_and_never_gives_one_address_two_names():
 LETTERS = st.text("abc", max_size=40).map(str.encode)
 
 
-@given(LETTERS.filter(bool), st.lists(LETTERS, max_size=4), CUTS)
-def test_a_secret_is_masked_wherever_the_stream_is_cut(secret, between, cuts):
-    data, masker = secret.join(between), Masker([secret])
+SHORT = st.text("abc", min_size=1, max_size=5).map(str.encode)
+
+
+@given(st.lists(LETTERS.filter(bool) | SHORT, min_size=1, max_size=3), st.lists(LETTERS), CUTS)
+def test_secrets_are_masked_wherever_they_overlap_and_the_stream_is_cut(secrets, between, cuts):
+    data, masker = secrets[0].join(between[:4]), Masker(secrets)
     masked = b"".join(map(masker.feed, pieces(data, [cut % 60 for cut in cuts]))) + masker.flush()
-    assert masked == data.replace(secret, b"*" * len(secret))
+    starts = [(n, each) for each in secrets for n in range(len(data)) if data.startswith(each, n)]
+    covered = {n + offset for n, each in starts for offset in range(len(each))}
+    assert masked == bytes(ord("*") if n in covered else byte for n, byte in enumerate(data))
+
+
+def test_after_a_flush_the_rest_of_a_secret_is_still_masked():
+    masker = Masker([b"secret"])
+    assert [masker.feed(b"a se"), masker.flush(), masker.feed(b"cret!")] == [b"a ", b"se", b"****!"]
+
+
+@given(st.lists(st.sampled_from([b"", b"success", b"a secret"]), min_size=1), CUTS)
+def test_nothing_is_held_at_the_end_of_a_grpc_message(messages, cuts):
+    data = b"".join(b"\0" + len(each).to_bytes(4) + each for each in messages)
+    masked = map(MessageMasker([b"secret"]).feed, pieces(data, [cut % 60 for cut in cuts]))
+    assert b"".join(masked) == data.replace(b"secret", b"******")
+
+
+def test_a_method_that_httptools_does_not_know_is_read():
+    parser = http1.Parser(requests=True)
+    parser.feed(b"LIST /a HTTP/1.1\r\nContent-Length: 2\r\n\r\nokGET /b HTTP/1.1\r\n\r\n")
+    first, body, _, second, _ = iter(parser.next_event, None)
+    assert (first.method, body, second.method) == (b"LIST", b"ok", b"GET")
+
+
+def test_a_pipeline_is_parsed_a_little_at_a_time():
+    parser, data = http1.Parser(requests=True), b"GET / HTTP/1.1\r\n\r\n" * 3000
+    batches = []
+    while data:
+        data = parser.feed_one_message(data)
+        batches.append(sum(isinstance(each, http1.Head) for each in iter(parser.next_event, None)))
+    assert (sum(batches), max(batches) < 250) == (3000, True)
+
+
+def test_a_hello_in_a_swarm_of_records_is_refused():
+    records = b"".join(b"\x16\3\1\0\1%c" % byte for byte in b"\1\0\xf0\0" + bytes(200))
+    assert sniffing.read_hello(records[:600]) is None
+    with pytest.raises(ValueError, match="more than 128 records"):
+        sniffing.read_hello(records)
+
+
+def test_a_turnstile_lets_a_neighbour_in_after_one_task_of_a_crowd():
+    async def race():
+        order, crowded = [], Turnstile()
+
+        async def work(name, turnstile):
+            await turnstile.enter()
+            order.append(name)
+
+        await asyncio.gather(*(work("crowd", crowded) for _ in range(9)), work("one", Turnstile()))
+        return order
+
+    assert asyncio.run(race()) == ["crowd", "one", *["crowd"] * 8]
 
 
 @given(st.binary(max_size=5), st.binary(max_size=5))

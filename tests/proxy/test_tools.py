@@ -172,6 +172,8 @@ def test_git_logs_in_with_a_placeholder_and_pushes_200_mib_in_flat_memory(site, 
         with open(f"/proc/{site.proxy.pid}/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) << 10
 
+    with open(f"/proc/{site.proxy.pid}/clear_refs", "w") as refs:
+        refs.write("5")  # Forgets the peak of earlier tests.
     repository.wants_login, before = True, peak()
     script = PUSH.format(size="200M", url="https://x:$TOKEN@api.test/repo.git")
     remote, _, local = site.out(script, allowing(secret="vendor")).split()

@@ -127,3 +127,9 @@ def test_an_upstream_that_is_down_is_not_bypassed(chained, https):
         in node.sh("curl -i https://api.test", allowing()).stdout.decode()
     )
     assert https.connections == 0
+
+
+def test_a_host_header_cannot_choose_the_port(chained):
+    node, proxy = chained(upstream_resolves=True, hosts={})
+    node.out("curl -H 'Host: api.test' api.test:8443/x", {"egress": [{"allow": "api.test:8443"}]})
+    assert proxy.asked == ["GET http://api.test:8443/x"]
