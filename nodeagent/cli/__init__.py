@@ -7,7 +7,7 @@ import sys
 import click
 
 import nodeagent
-from nodeagent.cli import node, plan, policy, port_forward, running, sandboxes
+from nodeagent.cli import node, plan, policy, port_forward, running, sandboxes, sessions, turn
 from nodeagent.cli.context import Options, say
 from nodeagent.cli.doctor import doctor
 from nodeagent.model.errors import NodeagentError
@@ -56,6 +56,9 @@ for _command in (
     sandboxes.stop,
     sandboxes.cp,
     port_forward.port_forward,
+    turn.turn,
+    sessions.history,
+    sessions.session,
     plan.plan,
     policy.policy,
     node.serve,

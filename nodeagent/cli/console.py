@@ -39,6 +39,11 @@ def write_output(output: Output) -> None:
             sys.exit(128 + signal.SIGPIPE)
 
 
+def denial_words(verdict: Verdict) -> str:
+    destination = join_port(verdict.host, verdict.port or None) or "a connection"
+    return f"denied {destination}: {verdict.reason}"
+
+
 def _terminal_size() -> TerminalSize:
     for fd in (1, 0, 2):
         with contextlib.suppress(OSError):
@@ -110,8 +115,7 @@ class Console:
         if isinstance(event, Output):
             write_output(event)
         elif not event.allowed:
-            destination = join_port(event.host, event.port or None) or "a connection"
-            self.say(f"denied {destination}: {event.reason}")
+            self.say(denial_words(event))
 
     def say(self, text: str) -> None:
         say(text, end="\r\n" if self._is_raw else "\n")

@@ -41,6 +41,8 @@ def plan(options: Options, flags: SpecFlags, command: tuple[str, ...], as_json: 
 def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     isolation, caps = planned.isolation, planned.limits
     uid = "the node's own host uid (rootless)" if isolation.rootless else "a host uid of its own"
+    if planned.agent and not isolation.rootless:
+        uid = f"the host uid of {planned.agent}"
     limits = {
         "memory": Size(caps.memory_bytes),
         "pids": caps.pids,

@@ -3,7 +3,6 @@
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 
 import click
 
@@ -19,7 +18,7 @@ from nodeagent.cli.context import (
     sandbox_json,
     say,
 )
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.tables import age_of, print_table
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import Output, SandboxInfo
 from nodeagent.model.units import Size
@@ -44,20 +43,17 @@ def ls(options: Options, with_ended: bool, as_json: bool) -> None:
     if as_json:
         print_json([sandbox_json(info) for info in found])
     else:
-        print_table(("ID", "STATE", "AGE", "MEMORY", "COMMAND"), map(_row, found))
+        print_table(("ID", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND"), map(_row, found))
 
 
 def _row(info: SandboxInfo) -> tuple[str, ...]:
     state = f"{info.outcome.reason} ({info.outcome.exit_code})" if info.outcome else info.state
-    seconds = int((datetime.now(UTC) - info.created).total_seconds())
-    units = (("d", 86400), ("h", 3600), ("m", 60))
-    age = next((f"{seconds // size}{unit}" for unit, size in units if seconds >= size), None)
     capped = "memory" not in info.isolation.not_enforced
     memory = str(Size(info.limits.memory_bytes)) if capped else "not enforced"
     command = printable(shlex.join(info.command))
     if len(command) > _COMMAND_WIDTH:
         command = command[: _COMMAND_WIDTH - 3] + "..."
-    return info.id, state, age or f"{seconds}s", memory, command or "-"
+    return info.id, info.agent or "-", state, age_of(info.created), memory, command or "-"
 
 
 @click.command()

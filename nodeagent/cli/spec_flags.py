@@ -15,6 +15,7 @@ from nodeagent.model.spec import Spec
 
 _LIMITS = ("memory", "pids", "cpus", "disk")
 _SETTINGS = ("timeout", "idle_timeout", "tier", "profile", "image", "workspace", "socket_only")
+_IDENTITY = ("agent", "session")
 _COLLECTED = ("file", "allow", "env", "ro")
 
 _OPTIONS = {
@@ -26,15 +27,15 @@ _OPTIONS = {
     "memory": ("", "SIZE", "Cap memory and swap, like 512Mi."),
     "pids": ("", "N", "Cap processes and threads."),
     "cpus": ("", "N", "Cap CPU time, in cores."),
-    "disk": ("", "SIZE", "Cap the temporary filesystems."),
+    "disk": ("", "SIZE", "Cap the temporary filesystems, and what is kept on the volume."),
     "timeout": ("", "TIME", "Stop after this long, like 90s or 30m."),
     "idle_timeout": ("", "TIME", "Stop after doing nothing for this long."),
     "socket_only": ("", "", "Reach the proxy through its Unix socket alone."),
     "tier": ("", "NAME", "standard, or trusted."),
     "profile": ("", "NAME", "default, or nested for programs that start bubblewrap."),
     "image": ("", "NAME", "Not supported yet."),
-    "agent": ("", "NAME", "Not supported yet."),
-    "session": ("", "NAME", "Not supported yet."),
+    "agent": ("", "NAME", "Run as this agent, whose workspace is kept."),
+    "session": ("", "NAME", "Run in this session of the agent, whose home is kept."),
 }
 
 
@@ -56,8 +57,11 @@ class SpecFlags:
         if len(given["file"]) > 1:
             raise InvalidInputError("is given twice; a sandbox has one spec file", source="-f")
         self._file: str | None = next(iter(given["file"]), None)
-        self._flag_of = {name: _flag(name) for name in ("agent", "session")}
-        self.identity: dict[str, Any] = {name: given[name] or "" for name in ("agent", "session")}
+        self._flag_of = {name: _flag(name) for name in (*_IDENTITY, "harness")}
+        self.identity: dict[str, Any] = {name: given[name] or "" for name in _IDENTITY}
+        for name in _IDENTITY:
+            if given[name] == "":  # As from an unset variable, when all that it did would be lost.
+                raise InvalidInputError("is empty; give a name", source=_flag(name))
         spec = Spec() if self._file is None else load(Spec, self._file)
         for name in _LIMITS:
             if given[name] is not None:

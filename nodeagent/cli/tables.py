@@ -1,8 +1,17 @@
 """Columns for people."""
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 _NEVER_WRAP = 10_000
+
+
+def age_of(moment: datetime) -> str:
+    seconds = max(int((datetime.now(UTC) - moment).total_seconds()), 0)
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    return next(
+        (f"{seconds // size}{unit}" for unit, size in units if seconds >= size), f"{seconds}s"
+    )
 
 
 def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:

@@ -20,16 +20,17 @@ from collections.abc import (
 )
 from typing import Any, Self
 
-import grpc
-
 from nodeagent.client import calls, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
-from nodeagent.client.finding import FoundNode, Path, find_node
+from nodeagent.client.connection import AsyncConnection
+from nodeagent.client.finding import Path, find_node
+from nodeagent.client.sessions import AsyncSession
 from nodeagent.model.errors import NotFoundError, UnavailableError
 from nodeagent.model.plan import Plan
+from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import node_pb2, node_pb2_grpc, policy_pb2, policy_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.v1 import node_pb2, policy_pb2, session_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
@@ -39,25 +40,17 @@ class AsyncClient:
     """A connection to a node, made at its first use and tied to that event loop."""
 
     def __init__(self, address: str | None = None, *, config: Path | None = None) -> None:
-        self._address = address
-        self._config = config
-        self._connecting = asyncio.Lock()
-        self._node: FoundNode | None = None
-        self._channel: grpc.aio.Channel | None = None
-        self._sandboxes: Any = None
+        self._node = AsyncConnection(lambda: find_node(address, config, may_start=True))
 
     async def __aenter__(self) -> Self:
-        await self._stub()
+        await self._node.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        if self._channel:
-            await self._channel.close()
-        if self._node:
-            await asyncio.to_thread(self._node.close)
+        await self._node.close()
 
     async def run(
         self,
@@ -85,7 +78,7 @@ class AsyncClient:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        return self._fed_events("RunStream", pb.RunStreamRequest(start=start), stdin)
+        return _fed_events(self._node, "Sandbox.RunStream", pb.RunStreamRequest(start=start), stdin)
 
     def launch(
         self,
@@ -109,25 +102,25 @@ class AsyncClient:
         )
 
         async def launch() -> AsyncSandbox:
-            return self.sandbox((await self._call(lambda stub: stub.Launch(request))).sandbox.id)
+            return self.sandbox((await self._node.call("Sandbox.Launch", request)).sandbox.id)
 
         return Launching(launch())
 
     def sandbox(self, sandbox_id: str) -> "AsyncSandbox":
-        return AsyncSandbox(self, sandbox_id)
+        return AsyncSandbox(self._node, sandbox_id)
 
     async def sandboxes(self, *, all: bool = False) -> list[SandboxInfo]:
         found: list[SandboxInfo] = []
         request = pb.ListRequest(all=all)
         while True:
-            page = await self._call(lambda stub: stub.List(request))
+            page = await self._node.call("Sandbox.List", request)
             found += (from_message(SandboxInfo, sandbox) for sandbox in page.sandboxes)
             if not page.next_page_token:
                 return found
             request.page_token = page.next_page_token
 
     async def watch(self, sandbox_id: str = "") -> AsyncGenerator[Event]:
-        async with self._streaming(lambda stub: stub.Watch(pb.WatchRequest(id=sandbox_id))) as call:
+        async with self._node.stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id)) as call:
             async for response in call:
                 yield from_message(Event, response)
 
@@ -140,7 +133,7 @@ class AsyncClient:
         session: str = "",
     ) -> Plan:
         request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
-        return from_message(Plan, (await self._call(lambda stub: stub.Plan(request))).plan)
+        return from_message(Plan, (await self._node.call("Sandbox.Plan", request)).plan)
 
     async def check(
         self,
@@ -162,77 +155,25 @@ class AsyncClient:
             agent=agent,
             session=session,
         )
-        service: Any = policy_pb2_grpc.PolicyServiceStub
-        response = await self._call(lambda _: service(self._channel).Check(request))
+        response = await self._node.call("Policy.Check", request)
         return [from_message(Verdict, verdict) for verdict in response.verdicts]
 
     async def describe(self) -> NodeInfo:
-        service: Any = node_pb2_grpc.NodeServiceStub
-        request = node_pb2.DescribeRequest()
-        response = await self._call(lambda _: service(self._channel).Describe(request))
+        response = await self._node.call("Node.Describe", node_pb2.DescribeRequest())
         return from_message(NodeInfo, response.node)
 
-    async def _stub(self) -> Any:
-        async with self._connecting:
-            if self._sandboxes is None:
-                self._node = node = await asyncio.to_thread(
-                    find_node, self._address, self._config, may_start=True
-                )
-                await asyncio.to_thread(node.wait_until_ready)
-                self._channel = grpc.aio.insecure_channel(
-                    node.address.target, calls.CHANNEL_OPTIONS
-                )
-                if node.expected_config:
-                    service: Any = node_pb2_grpc.NodeServiceStub(self._channel)
-                    with calls.translated_errors():
-                        described = await service.Describe(node_pb2.DescribeRequest())
-                    node.require_config(described.node.config)
-                self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
-        return self._sandboxes
+    def session(self, agent: str, session: str) -> AsyncSession:
+        return AsyncSession(self._node, agent, session)
 
-    async def _blocking_channel(self) -> grpc.Channel:
-        await self._stub()
-        assert self._node
-        return grpc.insecure_channel(self._node.address.target, calls.CHANNEL_OPTIONS)
-
-    async def _call(self, begin: Callable[[Any], Any]) -> Any:
-        async with self._streaming(begin) as call:
-            return await call
-
-    @contextlib.asynccontextmanager
-    async def _streaming(self, begin: Callable[[Any], Any]) -> AsyncIterator[Any]:
-        call = begin(await self._stub())
-        try:
-            with calls.translated_errors():
-                yield call
-        finally:
-            call.cancel()
-
-    async def _fed_events(
-        self, method: str, start: Any, stdin: Input
-    ) -> AsyncGenerator[StreamEvent]:
-        requests, accepted = calls.InputRequests(start), asyncio.Event()
-        events = self._events(
-            lambda stub: getattr(stub, method)(_all_of(requests, stdin, accepted))
-        )
-        with requests.raising_errors(), _finally_set(accepted):
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    accepted.set()
-                    yield event
-
-    async def _events(
-        self, begin: Callable[[Any], Any], *, must_end: bool = True
-    ) -> AsyncGenerator[StreamEvent]:
-        response = None
-        async with self._streaming(begin) as call:
-            async for response in call:
-                if event := calls.event_of(response):
-                    yield event
-                if response.HasField("ended"):
-                    return
-        if must_end:
-            calls.require_end(response)
+    async def sessions(self, agent: str = "") -> list[SessionInfo]:
+        found: list[SessionInfo] = []
+        request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
+        while True:
+            page = await self._node.call("Session.ListSessions", request)
+            found += (from_message(SessionInfo, each) for each in page.sessions)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
 
 
 class Launching:
@@ -251,8 +192,8 @@ class Launching:
 
 
 class AsyncSandbox:
-    def __init__(self, client: AsyncClient, sandbox_id: str) -> None:
-        self._client = client
+    def __init__(self, node: AsyncConnection, sandbox_id: str) -> None:
+        self._node = node
         self.id = sandbox_id
 
     async def __aenter__(self) -> Self:
@@ -263,18 +204,18 @@ class AsyncSandbox:
             await self.stop()
 
     async def info(self) -> SandboxInfo:
-        return await self._info_from(lambda stub: stub.Get(pb.GetRequest(id=self.id)))
+        return await self._info_from("Sandbox.Get", pb.GetRequest(id=self.id))
 
     async def wait(self) -> SandboxInfo:
-        return await self._info_from(lambda stub: stub.Wait(pb.WaitRequest(id=self.id)))
+        return await self._info_from("Sandbox.Wait", pb.WaitRequest(id=self.id))
 
     async def stop(self, grace: float | None = None) -> SandboxInfo:
         request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
-        return await self._info_from(lambda stub: stub.Stop(request))
+        return await self._info_from("Sandbox.Stop", request)
 
     async def signal(self, number: int, exec_id: str = "") -> None:
         request = calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id)
-        await self._client._call(lambda stub: stub.Signal(request))
+        await self._node.call("Sandbox.Signal", request)
 
     async def exec(
         self,
@@ -300,20 +241,18 @@ class AsyncSandbox:
         terminal: TerminalSize | None = None,
     ) -> AsyncGenerator[StreamEvent]:
         start = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
-        return self._client._fed_events("Exec", start, stdin)
+        return _fed_events(self._node, "Sandbox.Exec", start, stdin)
 
     def attach(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[StreamEvent]:
         request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
-        return self._client._events(lambda stub: stub.Attach(request), must_end=follow)
+        return _events(self._node, "Sandbox.Attach", request, must_end=follow)
 
     async def set_egress(self, rules: calls.Rules) -> None:
-        await self._client._call(lambda stub: stub.SetEgress(calls.set_egress(self.id, rules)))
+        await self._node.call("Sandbox.SetEgress", calls.set_egress(self.id, rules))
 
     async def connect(self, port: int, data: Input) -> AsyncGenerator[bytes]:
         requests, accepted = calls.port_forward(self.id, port), asyncio.Event()
-        streaming = self._client._streaming(
-            lambda stub: stub.PortForward(_all_of(requests, data, accepted))
-        )
+        streaming = self._node.stream("Sandbox.PortForward", _all_of(requests, data, accepted))
         with requests.raising_errors(), _finally_set(accepted):
             async with streaming as call:
                 async for response in call:
@@ -338,20 +277,44 @@ class AsyncSandbox:
         await self._download(path, lambda r: transfer.append_file_content(content, r, max_size))
         return bytes(content)
 
-    async def _info_from(self, begin: Callable[[Any], Any]) -> SandboxInfo:
-        return from_message(SandboxInfo, (await self._client._call(begin)).sandbox)
+    async def _info_from(self, method: str, request: object) -> SandboxInfo:
+        return from_message(SandboxInfo, (await self._node.call(method, request)).sandbox)
 
     async def _upload(self, outgoing: transfer.Outgoing) -> None:
-        with contextlib.closing(outgoing), await self._client._blocking_channel() as channel:
-            stub: Any = sandbox_pb2_grpc.SandboxServiceStub(channel)
-            with calls.translated_errors():
-                await asyncio.to_thread(stub.Upload, outgoing.requests())
+        with contextlib.closing(outgoing):
+            await self._node.call_in_thread("Sandbox.Upload", outgoing.requests())
 
     async def _download(self, path: str, take: Callable[[pb.DownloadResponse], None]) -> None:
         request = pb.DownloadRequest(id=self.id, path=path)
-        async with self._client._streaming(lambda stub: stub.Download(request)) as call:
+        async with self._node.stream("Sandbox.Download", request) as call:
             async for response in call:
                 take(response)
+
+
+async def _fed_events(
+    node: AsyncConnection, method: str, start: Any, stdin: Input
+) -> AsyncGenerator[StreamEvent]:
+    requests, accepted = calls.InputRequests(start), asyncio.Event()
+    events = _events(node, method, _all_of(requests, stdin, accepted))
+    with requests.raising_errors(), _finally_set(accepted):
+        async with contextlib.aclosing(events):
+            async for event in events:
+                accepted.set()
+                yield event
+
+
+async def _events(
+    node: AsyncConnection, method: str, request: object, *, must_end: bool = True
+) -> AsyncGenerator[StreamEvent]:
+    response = None
+    async with node.stream(method, request) as call:
+        async for response in call:
+            if event := calls.event_of(response):
+                yield event
+            if response.HasField("ended"):
+                return
+    if must_end:
+        calls.require_end(response)
 
 
 @contextlib.contextmanager

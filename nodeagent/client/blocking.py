@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import grpc
-
 from nodeagent.client import calls, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
+from nodeagent.client.connection import Connection
 from nodeagent.client.finding import FoundNode, Path, find_node
+from nodeagent.client.sessions import Session
 from nodeagent.model.errors import NotFoundError, UnavailableError
 from nodeagent.model.plan import Plan
+from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import node_pb2, node_pb2_grpc, policy_pb2, policy_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.v1 import node_pb2, policy_pb2, session_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 Input = bytes | str | Iterable[InputItem]
@@ -26,15 +27,7 @@ class Client:
         """With no address it finds a node as the command line does, or starts a private one."""
         if not isinstance(address, FoundNode):
             address = find_node(address, config, may_start=True)
-        self._node = address
-        self._node.wait_until_ready()
-        self._channel = grpc.insecure_channel(self._node.address.target, calls.CHANNEL_OPTIONS)
-        self._sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self._channel)
-        if self._node.expected_config:
-            with contextlib.ExitStack() as if_refused:
-                if_refused.callback(self.close)
-                self._node.require_config(self.describe().config)
-                if_refused.pop_all()
+        self._node = Connection(address)
 
     def __enter__(self) -> Self:
         return self
@@ -44,7 +37,6 @@ class Client:
 
     def close(self) -> None:
         """A private node ends here, and its sandboxes with it."""
-        self._channel.close()
         self._node.close()
 
     def run(
@@ -78,7 +70,9 @@ class Client:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        yield from _fed_events(self._sandboxes.RunStream, pb.RunStreamRequest(start=start), stdin)
+        yield from _fed_events(
+            self._node, "Sandbox.RunStream", pb.RunStreamRequest(start=start), stdin
+        )
 
     def launch(
         self,
@@ -100,18 +94,18 @@ class Client:
             session=session,
             request_id=request_id,
         )
-        return self.sandbox(_call(self._sandboxes.Launch, request).sandbox.id)
+        return self.sandbox(self._node.call("Sandbox.Launch", request).sandbox.id)
 
     def sandbox(self, sandbox_id: str) -> "Sandbox":
         """A handle for a sandbox that already exists. It makes no call."""
-        return Sandbox(self._sandboxes, sandbox_id)
+        return Sandbox(self._node, sandbox_id)
 
     def sandboxes(self, *, all: bool = False) -> list[SandboxInfo]:
         """The live ones, oldest first; with `all`, also those that the node remembers."""
         found: list[SandboxInfo] = []
         request = pb.ListRequest(all=all)
         while True:
-            page = _call(self._sandboxes.List, request)
+            page = self._node.call("Sandbox.List", request)
             found += (from_message(SandboxInfo, sandbox) for sandbox in page.sandboxes)
             if not page.next_page_token:
                 return found
@@ -119,7 +113,7 @@ class Client:
 
     def watch(self, sandbox_id: str = "") -> Generator[Event, None, None]:
         """The state of each live sandbox, then every change and each new verdict."""
-        for response in _responses(self._sandboxes.Watch(pb.WatchRequest(id=sandbox_id))):
+        for response in self._node.stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id)):
             yield from_message(Event, response)
 
     def plan(
@@ -132,7 +126,7 @@ class Client:
     ) -> Plan:
         """All that a launch would set up."""
         request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
-        return from_message(Plan, _call(self._sandboxes.Plan, request).plan)
+        return from_message(Plan, self._node.call("Sandbox.Plan", request).plan)
 
     def check(
         self,
@@ -155,20 +149,35 @@ class Client:
             agent=agent,
             session=session,
         )
-        response = _call(policy_pb2_grpc.PolicyServiceStub(self._channel).Check, request)
+        response = self._node.call("Policy.Check", request)
         return [from_message(Verdict, verdict) for verdict in response.verdicts]
 
     def describe(self) -> NodeInfo:
         """What the node can do, and how full it is."""
-        describe = node_pb2_grpc.NodeServiceStub(self._channel).Describe
-        return from_message(NodeInfo, _call(describe, node_pb2.DescribeRequest()).node)
+        response = self._node.call("Node.Describe", node_pb2.DescribeRequest())
+        return from_message(NodeInfo, response.node)
+
+    def session(self, agent: str, session: str) -> Session:
+        """A handle. It makes no call, and a session begins with its first turn."""
+        return Session(self._node, agent, session)
+
+    def sessions(self, agent: str = "") -> list[SessionInfo]:
+        """Those on the volume: one agent's, or all."""
+        found: list[SessionInfo] = []
+        request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
+        while True:
+            page = self._node.call("Session.ListSessions", request)
+            found += (from_message(SessionInfo, each) for each in page.sessions)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
 
 
 class Sandbox:
     """A handle for one sandbox. As a context manager it stops the sandbox when the block ends."""
 
-    def __init__(self, stub: Any, sandbox_id: str) -> None:
-        self._stub = stub
+    def __init__(self, node: Connection, sandbox_id: str) -> None:
+        self._node = node
         self.id = sandbox_id
 
     def __enter__(self) -> Self:
@@ -179,20 +188,24 @@ class Sandbox:
             self.stop()
 
     def info(self) -> SandboxInfo:
-        return from_message(SandboxInfo, _call(self._stub.Get, pb.GetRequest(id=self.id)).sandbox)
+        return from_message(
+            SandboxInfo, self._node.call("Sandbox.Get", pb.GetRequest(id=self.id)).sandbox
+        )
 
     def wait(self) -> SandboxInfo:
-        return from_message(SandboxInfo, _call(self._stub.Wait, pb.WaitRequest(id=self.id)).sandbox)
+        return from_message(
+            SandboxInfo, self._node.call("Sandbox.Wait", pb.WaitRequest(id=self.id)).sandbox
+        )
 
     def stop(self, grace: float | None = None) -> SandboxInfo:
         """SIGTERM, then SIGKILL after `grace` seconds, which is 5 unless given."""
         request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
-        return from_message(SandboxInfo, _call(self._stub.Stop, request).sandbox)
+        return from_message(SandboxInfo, self._node.call("Sandbox.Stop", request).sandbox)
 
     def signal(self, number: int, exec_id: str = "") -> None:
         """To the process group of the sandbox's own command, or of a streamed exec's."""
-        _call(
-            self._stub.Signal,
+        self._node.call(
+            "Sandbox.Signal",
             calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id),
         )
 
@@ -225,22 +238,22 @@ class Sandbox:
         Closing the generator kills the command.
         """
         start = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
-        yield from _fed_events(self._stub.Exec, start, stdin)
+        yield from _fed_events(self._node, "Sandbox.Exec", start, stdin)
 
     def attach(self, offset: int = 0, *, follow: bool = True) -> Generator[StreamEvent, None, None]:
         """Yields the `Output` of the sandbox's own command, then the `SandboxInfo` if it ended."""
         request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
-        yield from _events(self._stub.Attach(request), must_end=follow)
+        yield from _events(self._node.stream("Sandbox.Attach", request), must_end=follow)
 
     def set_egress(self, rules: calls.Rules) -> None:
         """Replaces its rules, and closes the connections that they no longer allow."""
-        _call(self._stub.SetEgress, calls.set_egress(self.id, rules))
+        self._node.call("Sandbox.SetEgress", calls.set_egress(self.id, rules))
 
     def connect(self, port: int, data: Input) -> Generator[bytes, None, None]:
         """Sends `data` to a server inside, and yields what it sends back; empty at its end."""
         requests = calls.port_forward(self.id, port)
         with requests.raising_errors():
-            for response in _responses(self._stub.PortForward(requests.all_of(data))):
+            for response in self._node.stream("Sandbox.PortForward", requests.all_of(data)):
                 if response.data or response.half_closed:
                     yield response.data
 
@@ -266,28 +279,17 @@ class Sandbox:
 
     def _upload(self, outgoing: transfer.Outgoing) -> None:
         with contextlib.closing(outgoing):
-            _call(self._stub.Upload, outgoing.requests())
+            self._node.call("Sandbox.Upload", outgoing.requests())
 
     def _download(self, path: str) -> Generator[pb.DownloadResponse, None, None]:
-        return _responses(self._stub.Download(pb.DownloadRequest(id=self.id, path=path)))
+        return self._node.stream("Sandbox.Download", pb.DownloadRequest(id=self.id, path=path))
 
 
-def _call(method: Any, request: object) -> Any:
-    with calls.translated_errors():
-        return method(request)
-
-
-def _responses(call: Any) -> Generator[Any, None, None]:
-    try:
-        with calls.translated_errors():
-            yield from call
-    finally:
-        call.cancel()
-
-
-def _events(call: Any, *, must_end: bool = True) -> Generator[StreamEvent, None, None]:
+def _events(
+    responses: Generator[Any, None, None], *, must_end: bool = True
+) -> Generator[StreamEvent, None, None]:
     response = None
-    with contextlib.closing(_responses(call)) as responses:
+    with contextlib.closing(responses):
         for response in responses:
             if event := calls.event_of(response):
                 yield event
@@ -295,10 +297,12 @@ def _events(call: Any, *, must_end: bool = True) -> Generator[StreamEvent, None,
         calls.require_end(response)
 
 
-def _fed_events(method: Any, start: Any, stdin: Input) -> Generator[StreamEvent, None, None]:
+def _fed_events(
+    node: Connection, method: str, start: Any, stdin: Input
+) -> Generator[StreamEvent, None, None]:
     requests = calls.InputRequests(start)
     with requests.raising_errors():
-        yield from _events(method(requests.all_of(stdin)))
+        yield from _events(node.stream(method, requests.all_of(stdin)))
 
 
 def _collect(events: Generator[StreamEvent, None, None], collector: calls.Collector) -> Result:

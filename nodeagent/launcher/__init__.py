@@ -9,6 +9,7 @@ closes.
     build.py       the child that becomes bubblewrap
     enter.py       the child that becomes a command in a live sandbox
     helper.py      the child that becomes the proxy
+    tend.py        the child that measures or erases a directory of the volume
 
 The other files hold one kernel mechanism each.
 """

@@ -9,18 +9,22 @@ import signal
 import socket
 import struct
 import sys
+from collections import deque
 
-from nodeagent.launcher import build, enter, helper, namespaces, network, process
+from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
+from nodeagent.linux.clock import boot_seconds
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model.launcher_messages import Exited, Failed, Ready
 
 _ANNOUNCEMENT = struct.Struct("QI")
+_WATCH_SECONDS = 0.2
 
 
 def main() -> None:
+    """Takes the channel as standard input, and the supervisor's lock on the volume as output."""
     supervisor = socket.socket(fileno=sys.stdin.fileno())
     os.chdir("/")
     os.umask(0o022)
@@ -32,8 +36,9 @@ def main() -> None:
         sys.exit(1)
     if pid := os.fork():
         supervisor.close()
-        os.waitpid(pid, 0)
+        os.waitpid(pid, 0)  # The lock lasts until then, when every sandbox is dead.
         os._exit(0)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     privileges.die_with_parent()
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
         Launcher(supervisor).serve()
@@ -48,6 +53,8 @@ class Launcher:
         self._tokens: dict[int, int] = {}
         self._held_signals: dict[int, list[messages.Signal]] = {}
         """By token, while its pid is that of a go-between, whose child must not be orphaned."""
+        self._exits: deque[Exited] = deque()
+        self._deadlines: dict[int, float] = {}
         self._announcements, self._announce = os.pipe()
         os.set_blocking(self._announcements, False)
 
@@ -58,8 +65,15 @@ class Launcher:
         # So that a collection in a child does not touch, and thereby copy, every page.
         gc.freeze()
         channel.send(self._supervisor, Ready())
+        self._supervisor.setblocking(False)
         while True:
-            ready, _, _ = select.select([self._supervisor.fileno(), child_exits], [], [])
+            self._send_exits()
+            line = [self._supervisor.fileno()]
+            patience = _WATCH_SECONDS if self._deadlines else None
+            ready, _, _ = select.select(
+                [*line, child_exits], line if self._exits else [], [], patience
+            )
+            self._kill_overdue()
             if child_exits in ready:
                 os.read(child_exits, 4096)
                 self._reap()
@@ -67,6 +81,9 @@ class Launcher:
                 request, fds = self._receiver.receive(self._supervisor)
                 if isinstance(request, messages.Signal):
                     self._signal(request)
+                elif isinstance(request, messages.Extend):
+                    if request.token in self._deadlines:
+                        self._deadlines[request.token] = request.deadline
                 else:
                     self._start(request, fds)
                 channel.close_all(fds)
@@ -77,12 +94,14 @@ class Launcher:
         except OSError as error:
             with socket.socket(fileno=os.dup(fds[0])) as report:
                 channel.send(report, Failed("start a process", error.errno or errno.EAGAIN, ""))
-            channel.send(self._supervisor, Exited(request.token, signal.SIGKILL))
+            self._exits.append(Exited(request.token, signal.SIGKILL))
             return
         if pid == 0:
             child = Child(fds[0])
             child.run(lambda: self._as_child(child, request, fds[1:]))
         self._track(request.token, pid)
+        if isinstance(request, messages.Build) and request.deadline is not None:
+            self._deadlines[request.token] = request.deadline
         if isinstance(request, messages.Enter | messages.Terminate):
             self._held_signals[request.token] = []
 
@@ -104,6 +123,15 @@ class Launcher:
                 network.make_socket(child, request.family, fds[0])
             case messages.StartProxy():
                 helper.start_proxy(child, request, fds[0])
+            case messages.Tend():
+                tend.tend(child, request, fds[0])
+
+    def _kill_overdue(self) -> None:
+        """Here, so that a session is fenced even if its supervisor hangs."""
+        now = boot_seconds()
+        for token in [token for token, deadline in self._deadlines.items() if deadline < now]:
+            del self._deadlines[token]
+            self._signal(messages.Signal(token, signal.SIGKILL))
 
     def _track(self, token: int, pid: int) -> None:
         self._tokens.pop(self._pids.get(token, 0), None)
@@ -127,10 +155,16 @@ class Launcher:
                 if (token := self._tokens.pop(pid, None)) is not None:
                     del self._pids[token]
                     self._held_signals.pop(token, None)
+                    self._deadlines.pop(token, None)
                     cpu = used.ru_utime + used.ru_stime
-                    channel.send(
-                        self._supervisor, Exited(token, status, cpu, used.ru_maxrss * 1024)
-                    )
+                    self._exits.append(Exited(token, status, cpu, used.ru_maxrss * 1024))
+
+    def _send_exits(self) -> None:
+        """Without waiting: a supervisor that hangs must not hold up a deadline."""
+        with contextlib.suppress(BlockingIOError):
+            while self._exits:
+                channel.send(self._supervisor, self._exits[0])
+                self._exits.popleft()
 
     def _signal(self, request: messages.Signal) -> None:
         """The pid is still that process's own, because only the launcher can reap it."""

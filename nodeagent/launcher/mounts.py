@@ -41,9 +41,10 @@ def detach(source: Source, uid: int | None) -> int:
         if not source.writable:
             attributes |= syscalls.MOUNT_ATTR_RDONLY
         syscalls.mount_setattr(tree, attributes)
-    if uid is not None:
+    if uid is not None and owner.st_uid != uid:
+        is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
         with step(STEP_IDMAP, source.path), idmap.swapping_namespace(owner, uid) as namespace:
-            _map_owner(tree, namespace, required=source.writable)
+            _map_owner(tree, namespace, required=source.writable and not is_open)
     return tree
 
 

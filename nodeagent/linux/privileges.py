@@ -2,18 +2,22 @@
 
 import os
 import signal
+from collections.abc import Collection
 
 import prctl
+
+from nodeagent.linux import syscalls
 
 with open("/proc/sys/kernel/cap_last_cap") as _file:
     # By number, because the library has no names for the newest ones.
     _CAPABILITIES = range(int(_file.read()) + 1)
 
 
-def empty_bounding_set() -> None:
+def empty_bounding_set(but: Collection[int] = ()) -> None:
     """Needs CAP_SETPCAP, so it comes before a change of uid."""
     for capability in _CAPABILITIES:
-        prctl.capbset.drop(capability)
+        if capability not in but:
+            prctl.capbset.drop(capability)
 
 
 def become(uid: int) -> None:
@@ -21,6 +25,18 @@ def become(uid: int) -> None:
     os.setgroups([])
     os.setresgid(uid, uid, uid)
     os.setresuid(uid, uid, uid)
+
+
+def become_keeping(uid: int | None, kept: Collection[int]) -> None:
+    """The next program has these capabilities and no other."""
+    empty_bounding_set(but=kept)
+    prctl.set_keepcaps(True)
+    if uid is not None:
+        become(uid)
+    for capability in kept:
+        prctl.set_caps((capability, prctl.CAP_INHERITABLE, True))
+        syscalls.raise_ambient(capability)
+    prctl.set_no_new_privs(1)
 
 
 def drop_capabilities() -> None:

@@ -34,6 +34,7 @@ _MOVE_MOUNT_F_EMPTY_PATH = 0x4
 _MS_PRIVATE = 0x40000
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
@@ -88,6 +89,10 @@ def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: boo
 def move_mount(tree: int, target: str) -> None:
     path = os.fsencode(target)
     _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def raise_ambient(capability: int) -> None:
+    _call("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)
 
 
 def seccomp(program: bytes) -> None:

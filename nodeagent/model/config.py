@@ -118,6 +118,19 @@ class UidRange(Section, frozen=True):
         if self.first < 1000 or self.count < 2 or self.first + self.count > 2**31:
             raise InvalidInputError(f"give at least two uids from 1000 to {2**31 - 1}")
 
+    def __contains__(self, uid: int) -> bool:
+        return self.first <= uid < self.first + self.count
+
+
+class Volume(Section, frozen=True):
+    lease: Duration = Duration(15)
+    min_free: Size | None = None
+    agent_uids: UidRange = UidRange(first=Count(1_950_000_000), count=Count(10_000_000))
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.lease <= 3600:
+            raise InvalidInputError("must be from 1s to 1h", field="lease")
+
 
 class Retention(Section, frozen=True):
     output: Size = Size(64 * MI)
@@ -142,8 +155,11 @@ class Config(Section, frozen=True):
     secrets: dict[str, Secret] = msgspec.field(default_factory=dict)
     uids: UidRange = UidRange()
     retention: Retention = Retention()
+    volume: Volume = Volume()
 
     def __post_init__(self) -> None:
+        if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
+            raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
         if self.min_tier is Tier.UNTRUSTED:
             raise UnsupportedError("this version has no backend for untrusted", field="min_tier")
 

@@ -62,6 +62,27 @@ class NodeFullError(NodeagentError):
     reason = "NODE_FULL"
 
 
+class SessionBusyError(NodeagentError):
+    """Another sandbox holds the session."""
+
+    status = "ABORTED"
+    reason = "SESSION_BUSY"
+
+
+class VolumeError(NodeagentError):
+    """The volume, as it now is, cannot do this."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "VOLUME_UNFIT"
+
+
+class VolumeFullError(NodeagentError):
+    """The volume has no room now."""
+
+    status = "RESOURCE_EXHAUSTED"
+    reason = "VOLUME_FULL"
+
+
 class FellBehindError(NodeagentError):
     """A watcher read too slowly and missed events."""
 
@@ -70,7 +91,7 @@ class FellBehindError(NodeagentError):
 
 
 class NotFoundError(NodeagentError):
-    """There is no such sandbox or file."""
+    """There is no such sandbox, file, session or turn."""
 
     status = "NOT_FOUND"
     reason = "NOT_FOUND"

@@ -25,6 +25,7 @@ class Source(Struct, frozen=True):
 
     path: str
     writable: bool
+    on_volume: bool = False
 
 
 class Confinement(Struct, frozen=True):
@@ -53,6 +54,28 @@ class Build(Message, frozen=True):
     """Names and modes."""
     proxy_socket: str
     socket_only: bool
+    deadline: float | None = None
+    """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
+
+
+class Extend(Message, frozen=True):
+    """Moves the deadline of a `Build`, unless that has passed."""
+
+    token: int
+    deadline: float
+
+
+class Tend(Message, frozen=True):
+    """Runs a program in a directory that sandboxes write to. Descriptors: report, its output.
+
+    It runs as their uid, and can get past the permissions that they have set.
+    """
+
+    token: int
+    argv: tuple[str, ...]
+    directory: str
+    uid: int | None
+    may_write: bool
 
 
 class Enter(Message, frozen=True):
@@ -122,8 +145,8 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | Enter | Terminate | MakeSocket | StartProxy
-Request = Start | Signal
+Start = Build | Enter | Terminate | MakeSocket | StartProxy | Tend
+Request = Start | Signal | Extend
 Report = Ready | Failed
 
 # The steps that the supervisor has more to say about.

@@ -28,6 +28,7 @@ class MountKind(enum.StrEnum):
     TEMPORARY = "temporary"
     PROXY = "proxy"
     HOST = "host"
+    VOLUME = "volume"
 
 
 class PlannedMount(Struct, frozen=True):
@@ -66,3 +67,5 @@ class Plan(Struct, frozen=True):
     credentials: tuple[PlannedCredential, ...] = ()
     inspected: tuple[str, ...] = ()
     trust_stores: tuple[str, ...] = ()
+    agent: str = ""
+    session: str = ""

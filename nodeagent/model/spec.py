@@ -9,10 +9,11 @@ import msgspec
 
 from nodeagent.model.decode import HostPath
 from nodeagent.model.errors import InvalidInputError, quoted
-from nodeagent.model.hosts import HostPattern
+from nodeagent.model.hosts import HostPattern, normal_host, split_port
+from nodeagent.model.names import Name
 from nodeagent.model.units import MI, Cores, Count, Duration, Size
 
-_MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64}
+_MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64, "harnesses": 64}
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -150,12 +151,51 @@ class Credential(Section, frozen=True):
     prefix: Prefix = Prefix("nodeagent-placeholder-")
 
 
+class BaseUrl(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", text):
+            # Without the text, which may hold a key.
+            raise ValueError("write a URL like https://llm.example.com/v1, with no login or query")
+        url = cls(text.rstrip("/"))
+        url.split_up()
+        return url
+
+    def split_up(self) -> tuple[str, int, str]:
+        """Its host, its port and its path."""
+        place, slash, path = self.partition("://")[2].partition("/")
+        host, port = split_port(place)
+        return normal_host(host), port or (443 if self.is_secure else 80), slash + path
+
+    @property
+    def is_secure(self) -> bool:
+        return self.startswith("https:")
+
+
+class HarnessKind(enum.StrEnum):
+    CODEX = "codex"
+    CLAUDE = "claude"
+    COMMAND = "command"
+
+
 class Harness(Section, frozen=True):
-    kind: str | None = None
+    kind: HarnessKind | None = None
     model: str | None = None
-    base_url: str | None = None
+    base_url: BaseUrl | None = None
     secret: str | None = None
     command: tuple[str, ...] | None = None
+
+    def kind_as(self, name: str) -> HarnessKind:
+        return self.kind or next((k for k in HarnessKind if k == name), HarnessKind.COMMAND)
+
+    def check(self, name: str) -> None:
+        field, kind = f"harnesses.{name}", self.kind_as(name)
+        if self.command is not None and not (self.command and self.command[0]):
+            raise InvalidInputError("is empty; name a program to run", field=f"{field}.command")
+        if kind is HarnessKind.COMMAND and not self.command:
+            raise InvalidInputError("needs a command, or a kind of codex or claude", field=field)
+        if kind is not HarnessKind.COMMAND and not self.model:
+            raise InvalidInputError("is missing; add it", field=f"{field}.model")
 
 
 class Spec(Section, frozen=True):
@@ -171,12 +211,14 @@ class Spec(Section, frozen=True):
     socket_only: bool | None = None
     egress: tuple[Rule, ...] | None = None
     credentials: tuple[Credential, ...] | None = None
-    harnesses: dict[str, Harness] = msgspec.field(default_factory=dict)
+    harnesses: dict[Name, Harness] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, most in _MOST_ENTRIES.items():
             if len(getattr(self, name) or ()) > most:
                 raise InvalidInputError(f"has more than the limit of {most:,} entries", field=name)
+        for name, harness in self.harnesses.items():
+            harness.check(name)
 
 
 class Workload(msgspec.Struct, frozen=True):

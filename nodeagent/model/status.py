@@ -121,6 +121,7 @@ class Usage(Struct, frozen=True):
     egress_allowed: int = 0
     egress_denied: int = 0
     credentials_injected: int = 0
+    volume_bytes: int = 0
 
 
 class SandboxInfo(Struct, frozen=True, kw_only=True):

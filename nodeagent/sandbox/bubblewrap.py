@@ -28,6 +28,7 @@ from nodeagent.sandbox.remedies import explain_failure
 _OLDEST = (0, 8)
 # As PID 1 it takes no signal from inside, and with SIGCHLD ignored the kernel reaps its orphans.
 _HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
+_STAGED = (MountKind.HOST, MountKind.VOLUME)
 _USERS_OWN = (inside.HOME, inside.WORKSPACE)
 
 
@@ -39,6 +40,8 @@ class Order:
     confinement: Confinement
     user_namespaces: bool
     trust_stores: dict[str, bytes]
+    scratch_bytes: int
+    deadline: float | None
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Bubblewrap:
             argv += ["--add-seccomp-fd", next(descriptors)]
         for path in files:
             argv += ["--perms", "0644", "--file", next(descriptors), path]
-        sources = [mount for mount in plan.mounts if mount.kind is MountKind.HOST]
+        sources = [mount for mount in plan.mounts if mount.kind in _STAGED]
         for mount in plan.mounts:
             argv += _mount_arguments(mount, sources)
         # Both are bubblewrap's own tmpfs, which has no size.
@@ -82,8 +85,10 @@ class Bubblewrap:
             confinement,
             tuple(argv),
             tuple(contents),
-            tuple(messages.Source(mount.source, mount.writable) for mount in sources),
-            scratch_bytes=plan.limits.disk_bytes,
+            tuple(
+                messages.Source(m.source, m.writable, m.kind is MountKind.VOLUME) for m in sources
+            ),
+            scratch_bytes=order.scratch_bytes,
             scratch_dirs={
                 _scratch_name(mount): 0o755 if mount.at in _USERS_OWN else 0o1777
                 for mount in plan.mounts
@@ -91,6 +96,7 @@ class Bubblewrap:
             },
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
             socket_only=PROXY_DOOR not in plan.doors,
+            deadline=order.deadline,
         )
 
     @contextlib.asynccontextmanager
@@ -131,6 +137,6 @@ def _mount_arguments(mount: PlannedMount, sources: list[PlannedMount]) -> list[s
             return ["--bind", f"{messages.STAGED_SCRATCH}/{_scratch_name(mount)}", mount.at]
         case MountKind.PROXY:
             return ["--ro-bind", messages.STAGED_PROXY, mount.at]
-        case MountKind.HOST:
+        case MountKind.HOST | MountKind.VOLUME:
             staged = messages.staged_source(sources.index(mount))
             return ["--bind" if mount.writable else "--ro-bind", staged, mount.at]

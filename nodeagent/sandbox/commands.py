@@ -141,5 +141,5 @@ class Commands:
             exited.status,
             self._caps,
             oom_killed=self._meter.oom_kills() > other_oom_kills,
-            disk_full=self._meter.disk_is_full(),
+            filled_disk=self._meter.disk_is_full(),
         )

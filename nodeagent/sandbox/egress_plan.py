@@ -3,7 +3,7 @@
 import itertools
 
 from nodeagent.model import plan as inside
-from nodeagent.model.config import Config
+from nodeagent.model.config import Config, Secret
 from nodeagent.model.doors import CAPTURE_DOOR, PROXY_DOOR
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.plan import EgressLayer, PlannedCredential
@@ -47,14 +47,11 @@ def plan_doors(spec: Spec) -> tuple[str, ...]:
     return (socket,) if spec.socket_only else (socket, PROXY_DOOR, CAPTURE_DOOR)
 
 
-def plan_credentials(spec: Spec, config: Config) -> tuple[PlannedCredential, ...]:
+def plan_credentials(spec: Spec, agent: str, config: Config) -> tuple[PlannedCredential, ...]:
     planned: list[PlannedCredential] = []
     for index, asked in enumerate(spec.credentials or ()):
-        field, secret = f"credentials[{index}]", config.secrets.get(asked.secret)
-        # One answer for both, so that a caller cannot list the secrets that it may not use.
-        if not secret or (secret.agents is not None and "*" not in secret.agents):
-            problem = f"this node has no secret {quoted(asked.secret)} that this sandbox may use"
-            raise RefusedError(problem, field=f"{field}.secret")
+        field = f"credentials[{index}]"
+        secret = usable_secret(asked.secret, agent, config, f"{field}.secret")
         if asked.env in spec.env or any(asked.env == other.env for other in planned):
             problem = f"{quoted(asked.env)} is set twice; keep one"
             raise InvalidInputError(problem, field=f"{field}.env")
@@ -71,6 +68,15 @@ def plan_credentials(spec: Spec, config: Config) -> tuple[PlannedCredential, ...
             )
         )
     return tuple(planned)
+
+
+def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:
+    secret = config.secrets.get(name)
+    # One answer for both, so that a caller cannot list the secrets that it may not use.
+    if not secret or (secret.agents is not None and not {"*", agent or "*"} & set(secret.agents)):
+        problem = f"this node has no secret {quoted(name)} that this sandbox may use"
+        raise RefusedError(problem, field=field)
+    return secret
 
 
 def inspected_hosts(

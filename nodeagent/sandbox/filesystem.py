@@ -1,5 +1,7 @@
 """The filesystem that a sandbox will see. Pure."""
 
+from pathlib import Path
+
 from nodeagent.linux.mountinfo import is_within, rebase
 from nodeagent.model.doors import RESOLVER
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
@@ -15,7 +17,7 @@ from nodeagent.model.plan import (
     MountKind,
     PlannedMount,
 )
-from nodeagent.model.spec import Spec
+from nodeagent.model.spec import Spec, Workload
 from nodeagent.sandbox.host import Host, Survey
 from nodeagent.sandbox.profiles import ReadyProfile
 
@@ -32,14 +34,16 @@ GENERATED_FILES = {
     "/etc/resolv.conf": f"nameserver {RESOLVER}\n",
 }
 
-_TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp", HOME)
-_OWN_PLACES = (*_TEMPORARY, WORKSPACE, PROXY_DIR, "/proc", CA_BUNDLE, JAVA_TRUST_STORE)
+_TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
+_OWN_PLACES = (*_TEMPORARY, HOME, WORKSPACE, PROXY_DIR, "/proc", CA_BUNDLE, JAVA_TRUST_STORE)
 
 
 def plan_mounts(
-    spec: Spec, profile: ReadyProfile, host: Host, survey: Survey
+    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
 ) -> tuple[PlannedMount, ...]:
-    workspace = PlannedMount(MountKind.TEMPORARY, WORKSPACE, writable=True)
+    spec, agent, session = workload.spec, workload.agent, workload.session
+    workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if agent else None)
+    home = _own_directory(HOME, host.volume.home(agent, session) if session else None)
     if spec.workspace:
         source = _source(spec.workspace, "workspace", host, survey, writable=True)
         workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
@@ -48,10 +52,16 @@ def plan_mounts(
         PlannedMount(MountKind.PROC, "/proc"),
         PlannedMount(MountKind.DEV, "/dev"),
         PlannedMount(MountKind.PROXY, PROXY_DIR),
-        *(PlannedMount(MountKind.TEMPORARY, at, writable=True) for at in _TEMPORARY),
+        *(_own_directory(at, None) for at in _TEMPORARY),
+        home,
         workspace,
-        *_read_only_mounts(spec, (*profile.system, workspace), host, survey),
+        *_read_only_mounts(spec, (*profile.system, home, workspace), host, survey),
     )
+
+
+def _own_directory(at: str, on_volume: Path | None) -> PlannedMount:
+    kind = MountKind.VOLUME if on_volume else MountKind.TEMPORARY
+    return PlannedMount(kind, at, str(on_volume or ""), writable=True)
 
 
 def _read_only_mounts(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from nodeagent.linux.mountinfo import other_views, read_mounts
 from nodeagent.model.spec import Spec
 from nodeagent.sandbox.profiles import ReadyProfile
+from nodeagent.volume.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Host:
     protected: dict[str, str]
     """What no mount may expose, and its name in an error. Links in these may still change."""
     own_code: tuple[str, ...]
+    volume: Layout
+    volume_bytes: int
 
 
 @dataclass(frozen=True)

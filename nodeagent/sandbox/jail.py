@@ -57,6 +57,9 @@ class Jail:
             raise
         self._holder = holder
 
+    def extend(self, deadline: float) -> None:
+        self._launcher.extend(self._monitor, deadline)
+
     async def start(self, invocation: Invocation) -> Command:
         with self._holder_copy() as holder:
             return await Command.start(self._launcher, holder, self._confinement, invocation)

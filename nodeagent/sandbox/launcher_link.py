@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
-from nodeagent.model.launcher_messages import Exited, Failed, Report, Signal, Start
+from nodeagent.model.launcher_messages import Exited, Extend, Failed, Report, Signal, Start
 from nodeagent.sandbox.interpreter import python_command
 from nodeagent.sandbox.remedies import explain_failure
 
@@ -41,13 +41,13 @@ class Process:
 
 
 class LauncherLink:
-    def __init__(self) -> None:
+    def __init__(self, presence: int) -> None:
         """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
         ours, theirs = channel.socket_pair()
         argv = python_command("nodeagent.launcher")
         with theirs:
             self._process = subprocess.Popen(
-                argv, stdin=theirs.fileno(), stdout=2, env={}, start_new_session=True
+                argv, stdin=theirs.fileno(), stdout=presence, env={}, start_new_session=True
             )
         self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
         self._tokens = itertools.count(1)
@@ -104,9 +104,12 @@ class LauncherLink:
 
     def signal(self, process: Process, number: int) -> None:
         if not process.exited.done():
-            aio.spawn(self._send_signal(Signal(process.token, int(number))))
+            aio.spawn(self._tell(Signal(process.token, int(number))))
 
-    async def _send_signal(self, request: Signal) -> None:
+    def extend(self, process: Process, deadline: float) -> None:
+        aio.spawn(self._tell(Extend(process.token, deadline)))
+
+    async def _tell(self, request: Signal | Extend) -> None:
         with contextlib.suppress(ConnectionError):
             await self._channel.send(request)
 

@@ -13,8 +13,15 @@ _BUILT_IN = {"memory": Size(2 * GI), "pids": Count(1024), "cpus": Cores(2), "dis
 _MOST_PIDS = Count(32768)
 
 
-def plan_caps(spec: Spec, config: Config, host: Host) -> Caps:
-    memory, pids, cpus, disk = (_limit(name, spec, config, host) for name in _BUILT_IN)
+def plan_caps(spec: Spec, config: Config, host: Host, *, on_volume: bool) -> Caps:
+    available = {
+        "memory": Size(host.memory_bytes),
+        "cpus": Cores(host.cpus),
+        "disk": Size(max(host.memory_bytes, host.volume_bytes if on_volume else 0)),
+    }
+    memory, pids, cpus, disk = (
+        _limit(name, _ceiling(name, config, available), spec, config, host) for name in _BUILT_IN
+    )
     timeout = spec.timeout or config.defaults.timeout
     idle = spec.idle_timeout or config.defaults.idle_timeout
     return Caps(
@@ -27,8 +34,8 @@ def plan_caps(spec: Spec, config: Config, host: Host) -> Caps:
     )
 
 
-def _limit(name: str, spec: Spec, config: Config, host: Host) -> Any:
-    asked, ceiling = getattr(spec.limits, name), _ceiling(name, config, host)
+def _limit(name: str, ceiling: Any, spec: Spec, config: Config, host: Host) -> Any:
+    asked = getattr(spec.limits, name)
     if asked is not None and name in host.not_enforced:
         raise HostError(f"cannot be enforced: {host.not_enforced[name]}", field=f"limits.{name}")
     value = asked or getattr(config.defaults.limits, name)
@@ -40,10 +47,9 @@ def _limit(name: str, spec: Spec, config: Config, host: Host) -> Any:
     return value
 
 
-def _ceiling(name: str, config: Config, host: Host) -> Any:
+def _ceiling(name: str, config: Config, available: dict[str, Any]) -> Any:
     """A cap above what the node has could never be met, so that is a ceiling too."""
     configured = getattr(config.ceilings, name)
     if name == "pids":
         return configured or _MOST_PIDS
-    available = Cores(host.cpus) if name == "cpus" else Size(host.memory_bytes)
-    return min(configured or available, available)
+    return min(configured or available[name], available[name])

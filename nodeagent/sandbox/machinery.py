@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import nodeagent
 from nodeagent.linux import aio
@@ -30,9 +31,14 @@ from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
 from nodeagent.sandbox.profiles import load_profiles
 from nodeagent.sandbox.proxy_link import ProxyLink
+from nodeagent.sandbox.quota import Quota, SpaceWatch
 from nodeagent.sandbox.secret_store import SecretStore
+from nodeagent.sandbox.storage import Storage, open_volume
+from nodeagent.sandbox.tenure import Tenure
 from nodeagent.sandbox.trust import Roots
 from nodeagent.volume.uids import UidPool
+
+_CHORE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Built:
     jail: Jail
     cgroup: Cgroup
     uid: int
+    quota: Quota | None
 
 
 class Machinery:
@@ -51,13 +58,16 @@ class Machinery:
         self.config_path = config_path
         self.config = config
         self._ready: asyncio.Task[None] | None = None
-        self.state_dir = _claim_state_dir(config, private=private)
+        layout, presence = open_volume(config, private=private)
+        self.state_dir = str(layout.root)
         runtime_dir = os.path.realpath(locations.claim_runtime_dir())
         self.network = _network_facts(config)
         refuse_shadowed(config.egress)
         self.secrets = SecretStore(config.secrets, private=private)
         self._roots = Roots(config.network.ca_files)
-        self.launcher = LauncherLink()
+        self.launcher = LauncherLink(presence.fd)
+        self.storage = Storage(layout, presence, config, self.launcher)
+        self.space = SpaceWatch(self.storage, config.volume.min_free)
         profiles = load_profiles()
         rootless = os.geteuid() != 0
         self._uids = None if rootless else UidPool(config.uids, f"{runtime_dir}/uids.lock")
@@ -92,6 +102,8 @@ class Machinery:
                 **_protected_for(upstream, config_path),
             },
             own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
+            volume=layout,
+            volume_bytes=self.space.space.total,
         )
 
     async def start(self) -> None:
@@ -103,11 +115,14 @@ class Machinery:
 
     async def close(self) -> None:
         await aio.cancel(*filter(None, [self._ready]))
+        await self.storage.finish_chores(_CHORE_SECONDS)
         await self.launcher.close()
         await asyncio.to_thread(self.cgroups.remove)
 
     @contextlib.asynccontextmanager
-    async def build(self, name: str, plan: Plan, authority: Authority) -> AsyncIterator[Built]:
+    async def build(
+        self, name: str, plan: Plan, authority: Authority, tenure: Tenure | None
+    ) -> AsyncIterator[Built]:
         """When the block ends, nothing of the sandbox is left on the host."""
         if isinstance(self.bubblewrap, HostError):
             raise HostError(self.bubblewrap.message)
@@ -117,7 +132,10 @@ class Machinery:
             await self.secrets.read(credential.secret)  # Fail now, not at the first request.
         profile = self.host.profiles[plan.isolation.profile]
         async with contextlib.AsyncExitStack() as held:
-            uid = held.enter_context(self._uids.lease()) if self._uids else None
+            if plan.agent:
+                uid, quota = await self._prepare_agent(plan)
+            else:
+                uid, quota = held.enter_context(self._uids.lease()) if self._uids else None, None
             # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
             guard_files = self.host.rootless and profile.user_namespaces
             cgroup = await asyncio.to_thread(
@@ -126,7 +144,9 @@ class Machinery:
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
             confinement = Confinement(uid, cgroup.join_files, profile.filters_for(plan.mounts))
             stores = self._roots.stores_with(authority)
-            order = Order(plan, confinement, profile.user_namespaces, stores)
+            scratch = min(plan.limits.disk_bytes, self.host.memory_bytes)
+            deadline = tenure.deadline if tenure else None
+            order = Order(plan, confinement, profile.user_namespaces, stores, scratch, deadline)
             try:
                 jail = await held.enter_async_context(self.bubblewrap.build(self.launcher, order))
             except HostError:
@@ -134,11 +154,23 @@ class Machinery:
                     problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
                     raise HostError(f"{problem} as it started", field="limits.memory") from None
                 raise
-            yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid)
+            if tenure:
+                held.enter_context(tenure.followed_by(jail.extend))
+            yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+
+    async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:
+        kept = [Path(mount.source) for mount in plan.mounts if mount.kind is MountKind.VOLUME]
+        uid = await self.storage.prepare(plan.agent, kept)
+        if not kept:
+            return uid, None
+        quota = Quota(self.storage, self.space, kept, plan.limits.disk_bytes)
+        await quota.begin(uid)
+        return uid, quota
 
     async def _start_helpers(self) -> None:
         await self.launcher.connect()
         await self.proxy.start()
+        self.storage.meanwhile(self.storage.empty_trash())
 
     def _refuse_exposed_state(self) -> None:
         protected = survey([], self.host).protected
@@ -147,18 +179,6 @@ class Machinery:
                 exposed = exposed_by(mount.source, protected)
                 if exposed and mount.kind is MountKind.SYSTEM:
                     raise HostError(f"every sandbox sees {mount.source}; move {exposed} out of it")
-
-
-def _claim_state_dir(config: Config, *, private: bool) -> str:
-    path = config.state_dir or locations.default_state_dir(private=private)
-    try:
-        os.makedirs(path, mode=0o700, exist_ok=True)
-        if not os.access(path, os.W_OK):
-            raise PermissionError(0, "it is not writable")
-    except OSError as error:
-        problem = f"cannot use {path}: {error.strerror}; set state_dir or XDG_STATE_HOME"
-        raise HostError(problem) from None
-    return os.path.realpath(path)
 
 
 def _protected_for(upstream: Upstream | None, config_path: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import nodeagent
 from nodeagent.linux import aio
@@ -115,9 +115,15 @@ class Node:
         began, result = time.monotonic(), "refused"
         try:
             plan = await self.plan(workload)
-            if self._closing:
-                raise UnavailableError("the node is shutting down")
-            self.admission.admit(plan.limits)
+            async with contextlib.AsyncExitStack() as if_refused:
+                if plan.session and not wiring.tenure:
+                    tenure = await self.machinery.storage.hold(plan.agent, plan.session)
+                    if_refused.push_async_callback(tenure.release)
+                    wiring = replace(wiring, tenure=tenure, on_gone=tenure.release)
+                if self._closing:
+                    raise UnavailableError("the node is shutting down")
+                self.admission.admit(plan.limits)
+                if_refused.pop_all()
             sandbox = Sandbox(plan, wiring, self.machinery, self._publish)
             self.live[sandbox.id] = sandbox
             result = "failed"

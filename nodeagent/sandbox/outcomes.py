@@ -12,6 +12,9 @@ from nodeagent.model.units import Duration, Size
 from nodeagent.sandbox.launcher_link import LOST
 
 NODE_LOST = Outcome(Reason.NODE_LOST, status.EXIT_FAILED, LOST)
+LEASE_LOST = Outcome(
+    Reason.NODE_LOST, status.EXIT_FAILED, "the node could not renew its lease of the session"
+)
 
 
 def exit_code(wait_status: int) -> int:
@@ -19,7 +22,7 @@ def exit_code(wait_status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, disk_full: bool) -> Outcome:
+def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, filled_disk: bool) -> Outcome:
     """137 proves nothing: only the cgroup's count says that the kernel killed for memory."""
     code = exit_code(wait_status)
     number = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
@@ -27,15 +30,18 @@ def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, disk_full: bool) 
         return out_of_memory(caps, code)
     if number:
         return Outcome(Reason.SIGNALED, code, f"killed by {_signal_name(number)}")
-    if code and disk_full:
-        message = f"the sandbox filled its disk limit of {Size(caps.disk_bytes)}"
-        return Outcome(Reason.DISK_FULL, code, message)
+    if code and filled_disk:
+        return disk_full(f"the sandbox filled its disk limit of {Size(caps.disk_bytes)}", code)
     return Outcome(Reason.EXITED, code)
 
 
 def out_of_memory(caps: Caps, code: int = 128 + signal.SIGKILL) -> Outcome:
     message = f"out of memory under the cap of {Size(caps.memory_bytes)}"
     return Outcome(Reason.OUT_OF_MEMORY, code, message)
+
+
+def disk_full(message: str, code: int = 128 + signal.SIGKILL) -> Outcome:
+    return Outcome(Reason.DISK_FULL, code or status.EXIT_FAILED, message)
 
 
 def of_failed_start(failed: messages.Failed) -> Outcome | None:

@@ -30,11 +30,12 @@ _ENVIRONMENT = {
 
 
 def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) -> Plan:
-    _refuse_unsupported(workload)
     spec = workload.spec
+    if spec.image is not None:
+        raise UnsupportedError.of("image")
     tier, profile = _tier_and_profile(spec, config, host)
     layers = egress_plan.plan_layers(spec.egress, config)
-    credentials = egress_plan.plan_credentials(spec, config)
+    credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
     network = egress_plan.network_variables(
         spec, has_own_roots=bool(inspected or config.network.ca_files)
@@ -45,8 +46,8 @@ def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) ->
         isolation=Isolation(
             BACKEND, tier, profile, host.rootless, not_enforced=tuple(host.not_enforced)
         ),
-        limits=plan_caps(spec, config, host),
-        mounts=plan_mounts(spec, host.profiles[profile], host, survey),
+        limits=plan_caps(spec, config, host, on_volume=bool(workload.agent)),
+        mounts=plan_mounts(workload, host.profiles[profile], host, survey),
         files=GENERATED_FILES,
         doors=egress_plan.plan_doors(spec),
         egress=layers,
@@ -54,19 +55,9 @@ def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) ->
         credentials=credentials,
         inspected=inspected,
         trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
+        agent=workload.agent,
+        session=workload.session,
     )
-
-
-def _refuse_unsupported(workload: Workload) -> None:
-    asked = {
-        "agent": workload.agent,
-        "session": workload.session,
-        "image": workload.spec.image is not None,
-        "harnesses": workload.spec.harnesses,
-    }
-    for name, value in asked.items():
-        if value:
-            raise UnsupportedError.of(name)
 
 
 def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str]:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -38,6 +38,8 @@ from nodeagent.sandbox.idle import until_idle
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.meter import Meter
 from nodeagent.sandbox.output_log import OutputLog
+from nodeagent.sandbox.quota import Quota
+from nodeagent.sandbox.tenure import Tenure
 from nodeagent.sandbox.trust import new_authority
 
 _log = logging.getLogger(__name__)
@@ -52,6 +54,12 @@ class Wiring:
     terminal: TerminalSize | None = None
     input: Input | None = None
     feed: Feed | None = None
+    tenure: Tenure | None = None
+    """The session's lease. A caller that passes one releases it itself."""
+    on_built: Callable[[str], Awaitable[None]] | None = None
+    """Given the sandbox's id before any command runs. If it raises, the launch fails."""
+    on_gone: Callable[[], Awaitable[None]] | None = None
+    """Once nothing of the sandbox is left, and before anyone is told."""
 
 
 class Sandbox:
@@ -61,6 +69,8 @@ class Sandbox:
         self.id = secrets.token_hex(6)
         self.summary = SandboxInfo(
             id=self.id,
+            agent=plan.agent,
+            session=plan.session,
             state=State.STARTING,
             command=plan.command,
             created=datetime.now(UTC),
@@ -74,6 +84,7 @@ class Sandbox:
         self._machinery = machinery
         self._publish = publish
         self._meter: Meter | None = None
+        self._quota: Quota | None = None
         self._commands: Commands | None = None
         """While it runs."""
         self._forwards = 0
@@ -100,6 +111,7 @@ class Sandbox:
     def usage(self) -> Usage:
         """May block until the sandbox has ended. Any thread may call it."""
         measured = self._meter.sample() if self._meter else {}
+        measured["volume_bytes"] = self._quota.size if self._quota else 0
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
     async def describe(self) -> SandboxInfo:
@@ -172,6 +184,8 @@ class Sandbox:
         while self._kill_timers:
             self._kill_timers.pop().cancel()
         self.output.close()
+        if wiring.on_gone:
+            await wiring.on_gone()
         self._change(
             state=State.ENDED, ended=datetime.now(UTC), outcome=outcome, usage=self.usage()
         )
@@ -185,8 +199,8 @@ class Sandbox:
         placeholders = {each.prefix + secrets.token_hex(24): each for each in plan.credentials}
         env = plan.env | {each.env: placeholder for placeholder, each in placeholders.items()}
         own: asyncio.Task[Exited | None] | None = None
-        async with self._machinery.build(self.id, plan, authority) as built:
-            jail = built.jail
+        async with self._machinery.build(self.id, plan, authority, wiring.tenure) as built:
+            jail, self._quota = built.jail, built.quota
             meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
             commands = Commands(jail, meter, plan.limits, env, self._stopping)
             isolation = msgspec.structs.replace(plan.isolation, host_uid=built.uid)
@@ -194,6 +208,8 @@ class Sandbox:
             try:
                 admit = Admit(self.id, plan.egress, authority, placeholders)
                 await proxy.admit(admit, jail.doors, self.egress.add)
+                if wiring.on_built:
+                    await wiring.on_built(self.id)
                 if plan.command:
                     invocation = Invocation(plan.command, terminal=wiring.terminal)
                     if isinstance(command := await commands.start(OWN, invocation), Outcome):
@@ -214,7 +230,18 @@ class Sandbox:
                     proxy.dismiss(self.id),
                     asyncio.to_thread(meter.finish, used.cpu_seconds, used.peak_bytes),
                 )
-        return commands.judge_own(exited, was_stopped=was_stopped)
+        if wiring.tenure and not wiring.tenure.is_held:
+            return outcomes.LEASE_LOST
+        return await self._with_quota(commands.judge_own(exited, was_stopped=was_stopped))
+
+    async def _with_quota(self, outcome: Outcome) -> Outcome:
+        """A command may have passed its limit and exited before that was seen."""
+        if self._quota:
+            peak = self.usage().memory_peak_bytes
+            passed = await self._quota.finish(peak, was_passed=outcome.reason is Reason.DISK_FULL)
+            if passed and outcome.reason in (Reason.EXITED, Reason.SIGNALED):
+                return outcomes.disk_full(passed, outcome.exit_code)
+        return outcome
 
     async def _until_end(self, commands: Commands, meter: Meter) -> bool:
         """Whether it was stopped, as against ending by itself."""
@@ -222,7 +249,7 @@ class Sandbox:
         ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed]
         if own := commands.running.get(OWN):
             ends.append(own.exited)
-        watchers = self._watch_clocks(meter)
+        watchers = self._watch_bounds(meter)
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_stopped = self._stopping.done()
         if was_stopped:
@@ -234,7 +261,7 @@ class Sandbox:
         await aio.cancel(*watchers)
         return was_stopped
 
-    def _watch_clocks(self, meter: Meter) -> list[asyncio.Task[None]]:
+    def _watch_bounds(self, meter: Meter) -> list[asyncio.Task[None]]:
         async def stop_at_timeout(seconds: float) -> None:
             await asyncio.sleep(seconds)
             self.stop(outcomes.timed_out(seconds))
@@ -243,12 +270,17 @@ class Sandbox:
             await until_idle(seconds, meter, self._activity)
             self.stop(outcomes.idle(seconds))
 
+        async def stop_when_full(quota: Quota) -> None:
+            self.stop(outcomes.disk_full(await quota.until_passed()), grace=0)
+
         caps = self.summary.limits
         clocks = [
             (stop_at_timeout, caps.timeout_seconds),
             (stop_when_idle, caps.idle_timeout_seconds),
         ]
-        return [asyncio.create_task(watch(seconds)) for watch, seconds in clocks if seconds]
+        watches = [watch(seconds) for watch, seconds in clocks if seconds]
+        watches += [stop_when_full(self._quota)] if self._quota else []
+        return [*map(asyncio.create_task, watches)]
 
     def _activity(self) -> object | None:
         commands = self._commands

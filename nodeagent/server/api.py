@@ -16,9 +16,11 @@ from nodeagent.sandbox.node import Node
 from nodeagent.server.node_service import NodeService
 from nodeagent.server.policy_service import PolicyService
 from nodeagent.server.sandbox_service import SandboxService
-from nodeagent.v1 import node_pb2_grpc, policy_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.server.session_service import SessionService
+from nodeagent.sessions.sessions import Sessions
+from nodeagent.v1 import node_pb2_grpc, policy_pb2_grpc, sandbox_pb2_grpc, session_pb2_grpc
 
-_SERVICES = [f"nodeagent.v1.{name}Service" for name in ("Node", "Policy", "Sandbox")]
+_SERVICES = [f"nodeagent.v1.{name}Service" for name in ("Node", "Policy", "Sandbox", "Session")]
 _LAST_WORDS_SECONDS = 2
 # Left to itself gRPC widens its window for a fast sender, and buffers what a command has not read.
 _OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 512 * 1024)]
@@ -31,6 +33,9 @@ class Api:
         sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxService(node), self.server)
         policy_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyService(node), self.server)
         node_pb2_grpc.add_NodeServiceServicer_to_server(NodeService(node), self.server)
+        self.sessions = Sessions(node)
+        sessions = SessionService(self.sessions)
+        session_pb2_grpc.add_SessionServiceServicer_to_server(sessions, self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
         listed = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self.server)

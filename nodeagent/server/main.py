@@ -36,6 +36,7 @@ def serve(
     """
     restart_in_scope_if_needed()
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    os.environ["LOCALDOMAIN"] = "."  # So that it looks names up as the proxy does.
     logging.basicConfig(format="nodeagent: %(message)s")
     logging.getLogger("nodeagent").setLevel(logging.WARNING if private else logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -79,6 +80,7 @@ async def _supervise(
         lost = machinery.launcher.lost.is_set()
         await api.turn_unready()
         await node.close(outcomes.stopped("the node shut down"), GRACE_SECONDS)
+        await api.sessions.close(GRACE_SECONDS)
     if lost:
         raise UnavailableError(f"{LOST}, and every sandbox with it")
 

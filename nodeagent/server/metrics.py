@@ -24,6 +24,7 @@ _USAGE = (
     (_Gauge, "tasks", "Processes and threads"),
     (_Counter, "oom_kills", "Processes that the kernel killed for memory"),
     (_Gauge, "disk_bytes", "Space in use in the temporary filesystems"),
+    (_Gauge, "volume_bytes", "Space in use on the volume, when it was last measured"),
     (_Counter, "egress_sent_bytes", "Bytes sent through the proxy"),
     (_Counter, "egress_received_bytes", "Bytes received through the proxy"),
     (_Counter, "credentials_injected", "Secrets put into requests"),

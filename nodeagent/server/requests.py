@@ -7,6 +7,7 @@ from typing import Any
 
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
+from nodeagent.model.names import Name
 from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
@@ -29,7 +30,20 @@ async def workload(request: Any, *, needs_command: bool = False) -> Workload:
 
     is_large = request.spec.ByteSize() > _LARGE_SPEC
     spec = await asyncio.to_thread(read_spec) if is_large else read_spec()
-    return Workload(_command(request, needs_command), spec, request.agent, request.session)
+    if request.session and not request.agent:
+        raise InvalidInputError("belongs to an agent; name that too", field="session")
+    agent, session = (name(request, field, required=False) for field in ("agent", "session"))
+    return Workload(_command(request, needs_command), spec, agent, session)
+
+
+def name(request: Any, field: str, *, required: bool = True) -> str:
+    if not (text := getattr(request, field)) and required:
+        raise InvalidInputError("is missing; name one", field=field)
+    return str(text and decode(Name, text, field=field))
+
+
+def session(request: Any) -> tuple[str, str]:
+    return name(request, "agent"), name(request, "session")
 
 
 def _command(request: Any, required: bool) -> tuple[str, ...]:
@@ -39,10 +53,14 @@ def _command(request: Any, required: bool) -> tuple[str, ...]:
     return command
 
 
-def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
+def request_id(request: Any) -> str:
     if len(request.request_id) > _MAX_REQUEST_ID:
         raise InvalidInputError(f"is over {_MAX_REQUEST_ID} characters", field="request_id")
-    if not request.request_id:
+    return str(request.request_id)
+
+
+def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
+    if not request_id(request):
         return None
     whole = type(request).__name__.encode() + request.SerializeToString(deterministic=True)
     return RequestKey(request.request_id, hashlib.sha256(whole).digest())

@@ -39,6 +39,8 @@ class _MountKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MountKind.V
     """The directory of the proxy's socket."""
     MOUNT_KIND_HOST: _MountKind.ValueType  # 7
     """A path of the node, named by the spec."""
+    MOUNT_KIND_VOLUME: _MountKind.ValueType  # 8
+    """An agent's workspace or a session's home, kept on the volume."""
 
 class MountKind(_MountKind, metaclass=_MountKindEnumTypeWrapper): ...
 
@@ -54,6 +56,8 @@ MOUNT_KIND_PROXY: MountKind.ValueType  # 6
 """The directory of the proxy's socket."""
 MOUNT_KIND_HOST: MountKind.ValueType  # 7
 """A path of the node, named by the spec."""
+MOUNT_KIND_VOLUME: MountKind.ValueType  # 8
+"""An agent's workspace or a session's home, kept on the volume."""
 Global___MountKind: _TypeAlias = MountKind  # noqa: Y015
 
 @_typing.final
@@ -114,6 +118,10 @@ class Plan(_message.Message):
     CREDENTIALS_FIELD_NUMBER: _builtins.int
     INSPECTED_FIELD_NUMBER: _builtins.int
     TRUST_STORES_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    session: _builtins.str
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -169,10 +177,12 @@ class Plan(_message.Message):
         credentials: _abc.Iterable[Global___PlannedCredential] | None = ...,
         inspected: _abc.Iterable[_builtins.str] | None = ...,
         trust_stores: _abc.Iterable[_builtins.str] | None = ...,
+        agent: _builtins.str = ...,
+        session: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "credentials", b"credentials", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,9 +37,7 @@ class CheckRequest(_message.Message):
     method: _builtins.str
     """GET unless given."""
     agent: _builtins.str
-    """Not implemented."""
     session: _builtins.str
-    """Not implemented."""
     @_builtins.property
     def resolves_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Addresses to judge as if the name had resolved to them."""

@@ -102,9 +102,9 @@ class LaunchRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """Not implemented."""
+    """Whose sandbox it is. An agent's workspace is kept on the volume."""
     session: _builtins.str
-    """Not implemented."""
+    """One of the agent's sessions, whose home is kept too. The sandbox holds it until it ends."""
     request_id: _builtins.str
     """Up to 128 characters of the caller's choice, such as a UUID."""
     @_builtins.property
@@ -166,9 +166,7 @@ class RunRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     STDIN_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """Not implemented."""
     session: _builtins.str
-    """Not implemented."""
     request_id: _builtins.str
     stdin: _builtins.bytes
     """The command's whole input."""
@@ -234,9 +232,7 @@ class RunStart(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """Not implemented."""
     session: _builtins.str
-    """Not implemented."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -808,9 +804,7 @@ class PlanRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
-    """Not implemented."""
     session: _builtins.str
-    """Not implemented."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property

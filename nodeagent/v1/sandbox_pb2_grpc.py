@@ -144,7 +144,7 @@ class SandboxServiceServicer:
         INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
         lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
         cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-        UNAVAILABLE: the node is shutting down.
+        ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,7 @@ class SandboxServiceStub:
     INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
     lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
     cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-    UNAVAILABLE: the node is shutting down.
+    ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
     """
     Run: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
@@ -171,7 +171,7 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
     lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
     cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-    UNAVAILABLE: the node is shutting down.
+    ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
     """
     Run: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]  # type: ignore[assignment]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
@@ -293,7 +293,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
         lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
         cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-        UNAVAILABLE: the node is shutting down.
+        ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
         """
 
     @_abc_1.abstractmethod

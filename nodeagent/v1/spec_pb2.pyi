@@ -109,7 +109,7 @@ class Spec(_message.Message):
     def credentials(self) -> Global___CredentialList: ...
     @_builtins.property
     def harnesses(self) -> _containers.MessageMap[_builtins.str, Global___Harness]:
-        """Not implemented."""
+        """What a turn may run, by name. Other launches start none of them."""
 
     def __init__(
         self,
@@ -178,7 +178,7 @@ class Limits(_message.Message):
     cpus: _builtins.float
     """CPU time, in cores."""
     disk: _builtins.str
-    """The temporary filesystems together."""
+    """The temporary filesystems together; and, apart from them, all that is kept on the volume."""
     def __init__(
         self,
         *,
@@ -353,11 +353,16 @@ class Harness(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
+    """"codex", "claude" or "command". By default its name if that is one of these, else "command"."""
     model: _builtins.str
     base_url: _builtins.str
+    """The model's endpoint. It implies no rule."""
     secret: _builtins.str
+    """A secret of the node's, to log in there with."""
     @_builtins.property
-    def command(self) -> Global___StringList: ...
+    def command(self) -> Global___StringList:
+        """The program. For codex and claude it is only needed if that is not found."""
+
     def __init__(
         self,
         *,

@@ -53,7 +53,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_OUT_OF_MEMORY: _Reason.ValueType  # 3
     """The command failed, and the kernel had killed a process of the sandbox for memory."""
     REASON_DISK_FULL: _Reason.ValueType  # 4
-    """The command failed with `limits.disk` used up."""
+    """The command failed with `limits.disk` used up, or the sandbox kept too much on the volume."""
     REASON_TIMEOUT: _Reason.ValueType  # 5
     REASON_IDLE: _Reason.ValueType  # 6
     REASON_STOPPED: _Reason.ValueType  # 7
@@ -69,7 +69,7 @@ REASON_SIGNALED: Reason.ValueType  # 2
 REASON_OUT_OF_MEMORY: Reason.ValueType  # 3
 """The command failed, and the kernel had killed a process of the sandbox for memory."""
 REASON_DISK_FULL: Reason.ValueType  # 4
-"""The command failed with `limits.disk` used up."""
+"""The command failed with `limits.disk` used up, or the sandbox kept too much on the volume."""
 REASON_TIMEOUT: Reason.ValueType  # 5
 REASON_IDLE: Reason.ValueType  # 6
 REASON_STOPPED: Reason.ValueType  # 7
@@ -347,6 +347,7 @@ class Usage(_message.Message):
     EGRESS_ALLOWED_FIELD_NUMBER: _builtins.int
     EGRESS_DENIED_FIELD_NUMBER: _builtins.int
     CREDENTIALS_INJECTED_FIELD_NUMBER: _builtins.int
+    VOLUME_BYTES_FIELD_NUMBER: _builtins.int
     wall_seconds: _builtins.float
     cpu_seconds: _builtins.float
     memory_bytes: _builtins.int
@@ -360,6 +361,8 @@ class Usage(_message.Message):
     egress_allowed: _builtins.int
     egress_denied: _builtins.int
     credentials_injected: _builtins.int
+    volume_bytes: _builtins.int
+    """Of the agent's workspace and the session's home, when they were last measured."""
     def __init__(
         self,
         *,
@@ -375,10 +378,11 @@ class Usage(_message.Message):
         egress_allowed: _builtins.int = ...,
         egress_denied: _builtins.int = ...,
         credentials_injected: _builtins.int = ...,
+        volume_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "credentials_injected", b"credentials_injected", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "tasks", b"tasks", "wall_seconds", b"wall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "credentials_injected", b"credentials_injected", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "tasks", b"tasks", "volume_bytes", b"volume_bytes", "wall_seconds", b"wall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

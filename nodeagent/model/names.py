@@ -1,0 +1,25 @@
+"""The names that become directories on the volume."""
+
+import re
+from typing import Self
+
+from nodeagent.model.errors import quoted
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class Name(str):
+    """Of an agent, a session or a harness."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not cls.is_valid(text):
+            raise ValueError(
+                f"{quoted(text)} is not a name; use up to 128 letters, digits, '.', '_' and '-', "
+                "and start with a letter or a digit"
+            )
+        return cls(text)
+
+    @staticmethod
+    def is_valid(text: str) -> bool:
+        return bool(_NAME.fullmatch(text))

@@ -1,0 +1,153 @@
+"""The volume as the supervisor uses it: off the event loop, and with errors that name the cause."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from nodeagent.linux import aio
+from nodeagent.linux.clock import boot_seconds
+from nodeagent.model import locations
+from nodeagent.model.config import Config
+from nodeagent.model.errors import HostError, NodeagentError, VolumeError
+from nodeagent.model.launcher_messages import Tend
+from nodeagent.sandbox.launcher_link import LauncherLink, StartError
+from nodeagent.sandbox.remedies import explain_failure
+from nodeagent.sandbox.tenure import Tenure
+from nodeagent.volume import agents, writes
+from nodeagent.volume.layout import Layout
+from nodeagent.volume.leases import Leases
+from nodeagent.volume.presence import Presence
+
+_log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MEASURE = ("du", "--summarize", "--one-file-system", "--block-size=1")
+_ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
+_WALKS_AT_ONCE = 4
+
+
+def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
+    path = config.state_dir or locations.default_state_dir(private=private)
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(0, "it is not writable")
+        layout = Layout(Path(path).resolve())
+        layout.claim()
+        return layout, Presence(layout.locks)
+    except OSError as error:
+        problem = f"cannot use {path}: {error.strerror}; set state_dir or XDG_STATE_HOME"
+        raise HostError(problem) from None
+
+
+class Storage:
+    def __init__(
+        self, layout: Layout, presence: Presence, config: Config, launcher: LauncherLink
+    ) -> None:
+        self.layout = layout
+        self.leases = Leases(presence, float(config.volume.lease))
+        self._config = config
+        self._launcher = launcher
+        # Of their own, so that a slow volume holds up no other work, and no other work a renewal.
+        self._workers = ThreadPoolExecutor(16, "volume")
+        self._renewers = ThreadPoolExecutor(4, "lease")
+        self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        call = functools.partial(work, *args, **kwargs)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._workers, call)
+        except OSError as error:
+            raise writes.volume_error(error) from None
+
+    def meanwhile(self, chore: Coroutine[Any, Any, object]) -> None:
+        """No caller waits for it, but `finish_chores` does."""
+
+        async def attempt() -> None:
+            try:
+                await chore
+            except NodeagentError as error:
+                _log.warning("%s", error)
+
+        self._chores.add(task := aio.spawn(attempt()))
+        task.add_done_callback(self._chores.discard)
+
+    async def finish_chores(self, patience: float) -> None:
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=patience)
+            await aio.cancel(*self._chores)
+
+    async def hold(self, agent: str, session: str) -> Tenure:
+        """The caller must not be cancelled, or the lease is left to run out."""
+        await self.run(self.layout.check_format)
+        asked_at = boot_seconds()
+        lease = await self.run(self.leases.take, self.layout.lease(agent, session))
+        return Tenure(lease, self.leases.term, asked_at, self._renewers)
+
+    async def prepare(self, agent: str, directories: list[Path]) -> int | None:
+        """Returns the agent's uid, unless the node is rootless."""
+        return await self.run(self._prepare, agent, directories)
+
+    async def measure(self, directory: Path, uid: int | None) -> int:
+        async with self._walks:
+            said = (await self._tend(_MEASURE, directory, uid, may_write=False)).split()
+        if not (said and said[0].isdigit()):
+            raise VolumeError(f"cannot measure {directory}")
+        await self.run(agents.note_size, directory, int(said[0]))
+        return int(said[0])
+
+    async def erase(self, thrown: Path) -> None:
+        """Something in the trash. What sandboxes wrote there is erased as their user."""
+        if await self.run((home := thrown / "home").is_dir):
+            owner = (await self.run(home.lstat)).st_uid
+            await self._tend(_ERASE, home, owner or None, may_write=True)
+            with contextlib.suppress(VolumeError):
+                await self.run(home.rmdir)
+        await self._tend(_ERASE, thrown, None, may_write=True)
+        await self.run(thrown.rmdir)
+
+    async def empty_trash(self) -> None:
+        for name in await self.run(writes.names_in, self.layout.trash):
+            with contextlib.suppress(NodeagentError):  # Another node may be at it too.
+                await self.erase(self.layout.trash / name)
+
+    def _prepare(self, agent: str, directories: list[Path]) -> int | None:
+        self.layout.check_format()
+        uid = None
+        if os.geteuid() == 0:
+            uid = agents.uid_of(self.layout, agent, self._config.volume.agent_uids)
+            if uid in self._config.uids:
+                raise VolumeError(
+                    f"the uid of {agent}, {uid}, lies in this node's `uids`; move them"
+                )
+        for directory in directories:
+            agents.prepare(directory, uid)
+        return uid
+
+    async def _tend(
+        self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
+    ) -> bytes:
+        uid = uid if os.geteuid() == 0 else None
+        request = functools.partial(
+            Tend, argv=argv, directory=str(directory), uid=uid, may_write=may_write
+        )
+        with open(os.memfd_create("output"), "rb", buffering=0) as output:
+            try:
+                process = await self._launcher.start(request, [output.fileno()])
+            except StartError as error:
+                raise explain_failure(error.failed) from None
+            try:
+                await process.wait()
+            finally:
+                self._launcher.signal(process, signal.SIGKILL)
+            return os.pread(output.fileno(), 64, 0)

@@ -1,0 +1,81 @@
+"""OpenResponses items. Whatever these are given, what they return is valid, but for its id."""
+
+import json
+from typing import Any
+
+from nodeagent.model.sessions import Json
+
+_ROLES = ("assistant", "user", "system", "developer")
+
+
+def message(text: str, role: str = "assistant") -> Json:
+    part: Json = {"type": "input_text", "text": text}
+    if role == "assistant":
+        part = {"type": "output_text", "text": text, "annotations": []}
+    return {"type": "message", "role": role, "status": "completed", "content": [part]}
+
+
+def reasoning(*summary: str) -> Json:
+    parts = [{"type": "summary_text", "text": text} for text in summary]
+    return {"type": "reasoning", "summary": parts}
+
+
+def call(call_id: str, name: str, arguments: object) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    fields = {"call_id": call_id, "name": name, "arguments": text}
+    return {"type": "function_call", **fields, "status": "completed"}
+
+
+def call_output(call_id: str, output: object, status: str = "completed") -> Json:
+    fields = {"call_id": call_id, "output": text_of(output)}
+    return {"type": "function_call_output", **fields, "status": status}
+
+
+def text_of(content: object) -> str:
+    """Of a string, or a list of parts. A part that has none, like an image, is named."""
+    if isinstance(content, list):
+        return "\n".join(_texts(content))
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def _texts(parts: object) -> list[str]:
+    return [*map(_text_of_part, parts)] if isinstance(parts, list) else []
+
+
+def _text_of_part(part: object) -> str:
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case {"type": str(kind)}:
+            return f"[{kind}]"
+    return json.dumps(part, ensure_ascii=False)
+
+
+def from_untrusted(written: Any) -> Json | None:
+    """The item that a harness meant, made anew from its core fields. None if it is no item."""
+    match written:
+        case {"type": "message", "content": str() | list() as content}:
+            role = written.get("role", "assistant")
+            if role not in _ROLES:
+                return None
+            texts = [content] if isinstance(content, str) else _texts(content)
+            parts = [message(text, role)["content"][0] for text in texts]
+            item = message("", role) | {"content": parts}
+        case {"type": "reasoning"}:
+            summary = written.get("summary")
+            item = reasoning(*([summary] if isinstance(summary, str) else _texts(summary)))
+            if texts := _texts(written.get("content")):
+                item["content"] = [{"type": "reasoning_text", "text": text} for text in texts]
+            if isinstance(sealed := written.get("encrypted_content"), str):
+                item["encrypted_content"] = sealed
+        case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
+            item = call(call_id, name, written.get("arguments", {}))
+        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+            item = call_output(call_id, output)
+        case _:
+            return None
+    if "status" in item and written.get("status") in ("incomplete", "in_progress"):
+        item["status"] = "incomplete"
+    if isinstance(own_id := written.get("id"), str) and 0 < len(own_id) <= 128:
+        item["id"] = own_id
+    return item

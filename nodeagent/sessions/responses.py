@@ -1,0 +1,103 @@
+"""The OpenResponses `Response`, and the events that stream one. Pure."""
+
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nodeagent.model.sessions import Json
+
+
+class Tokens(NamedTuple):
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    """Among the input."""
+    reasoning: int = 0
+    """Among the output."""
+
+    def plus(self, other: "Tokens | None") -> "Tokens":
+        return Tokens(*map(operator.add, self, other or Tokens()))
+
+    def as_usage(self) -> Json:
+        return {
+            "input_tokens": self.input,
+            "output_tokens": self.output,
+            "total_tokens": self.input + self.output,
+            "input_tokens_details": {"cached_tokens": self.cached},
+            "output_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
+
+
+def new_response(
+    response_id: str, previous: str | None, model: str, now: int, metadata: dict[str, str]
+) -> Json:
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": now,
+        "completed_at": None,
+        "status": "in_progress",
+        "incomplete_details": None,
+        "error": None,
+        "model": model,
+        "previous_response_id": previous,
+        "output": [],
+        "usage": None,
+        "metadata": metadata,
+        # The schema needs these. The harness chooses the real ones, and does not tell.
+        "instructions": None,
+        "tools": [],
+        "tool_choice": "auto",
+        "truncation": "disabled",
+        "parallel_tool_calls": True,
+        "text": {"format": {"type": "text"}},
+        "top_p": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "top_logprobs": 0,
+        "temperature": 1,
+        "reasoning": None,
+        "max_output_tokens": None,
+        "max_tool_calls": None,
+        "store": True,
+        "background": True,
+        "service_tier": "default",
+        "safety_identifier": None,
+        "prompt_cache_key": None,
+    }
+
+
+def completed() -> Json:
+    return {"status": "completed"}
+
+
+def failed(code: str, message: str) -> Json:
+    return {"status": "failed", "error": {"code": code, "message": message}}
+
+
+def incomplete(reason: str) -> Json:
+    return {"status": "incomplete", "incomplete_details": {"reason": reason}}
+
+
+def item_events(item: Json, index: int) -> Iterator[Json]:
+    """A harness gives an item whole, so its text comes in one delta."""
+    place = {"item_id": item["id"], "output_index": index}
+    started = item | ({"status": "in_progress"} if "status" in item else {})
+    within: list[Json] = []
+    if item["type"] == "function_call":
+        started["arguments"], kind = "", "response.function_call_arguments"
+        within.append({"type": f"{kind}.delta", **place, "delta": item["arguments"]})
+        within.append({"type": f"{kind}.done", **place, "arguments": item["arguments"]})
+    elif item["type"] == "message" and item["role"] == "assistant":
+        started["content"] = []
+        for number, part in enumerate(item["content"]):
+            at = place | {"content_index": number}
+            within += [
+                {"type": "response.content_part.added", **at, "part": part | {"text": ""}},
+                {"type": "response.output_text.delta", **at, "delta": part["text"]},
+                {"type": "response.output_text.done", **at, "text": part["text"]},
+                {"type": "response.content_part.done", **at, "part": part},
+            ]
+    yield {"type": "response.output_item.added", "output_index": index, "item": started}
+    yield from within
+    yield {"type": "response.output_item.done", "output_index": index, "item": item}

@@ -1,0 +1,79 @@
+"""Starts a turn: takes its session, finds what its harness knows, and launches that."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from nodeagent.model.errors import VolumeError
+from nodeagent.sandbox.egress_plan import usable_secret
+from nodeagent.sandbox.node import Node
+from nodeagent.sandbox.sandbox import Wiring
+from nodeagent.sessions import items, responses
+from nodeagent.sessions.endpoint import require_reachable
+from nodeagent.sessions.handover import Unseen
+from nodeagent.sessions.harnesses import ADAPTERS
+from nodeagent.sessions.launch import TurnRequest, workload_for
+from nodeagent.sessions.record import Beginning, HarnessState, Record, new_response_id
+from nodeagent.sessions.transcript import Transcript, new_item_id
+from nodeagent.sessions.turn import Turn
+
+
+async def require_allowed(node: Node, request: TurnRequest) -> None:
+    """Before the session is made or taken."""
+    harness, machinery = request.chosen(), node.machinery
+    if harness.secret:
+        usable_secret(harness.secret, request.agent, machinery.config, f"{request.field}.secret")
+    adapter = ADAPTERS[harness.kind_as(request.harness)](harness)
+    plan = await node.plan(workload_for(request, adapter))
+    await require_reachable(adapter, plan, machinery.network, request.field)
+
+
+async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
+    storage, harness = node.machinery.storage, request.chosen()
+    kind = harness.kind_as(request.harness)
+    async with contextlib.AsyncExitStack() as unless_started:
+        tenure = await storage.hold(request.agent, request.session)
+        unless_started.push_async_callback(tenure.release)
+        count, last = await storage.run(record.latest)
+        number, states = count + 1, last.harnesses if last else {}
+        state = states.get(request.harness)
+        if not state or state.kind != kind or request.fresh:
+            state = states[request.harness] = HarnessState(kind)
+        if state.seen and not await storage.run(record.home.is_dir):
+            raise VolumeError(
+                f"the home of the {record} is gone, and {request.harness}'s state with it; "
+                "restore it, or start the harness anew from the record with --fresh"
+            )
+        adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
+        prompt = items.message(request.prompt, "user")
+        prompt["id"] = new_item_id(prompt)
+        unseen = Unseen(range(state.seen + 1, number), record.turn)
+        stdin = await storage.run(adapter.stdin, prompt, unseen)
+        turn = Turn(storage, record, number, tenure, Transcript(adapter, kind, number))
+        unless_started.push_async_callback(turn.abandon)
+
+        async def begin(sandbox_id: str) -> None:
+            metadata = {
+                "agent": request.agent,
+                "session": request.session,
+                "turn": str(number),
+                "harness": request.harness,
+                "sandbox": sandbox_id,
+                "handed_over": str(len(unseen.numbers)),
+            }
+            previous, model = last.info.id if last else None, harness.model or request.harness
+            response = responses.new_response(
+                new_response_id(number), previous, model, int(time.time()), metadata
+            )
+            await turn.begin(
+                Beginning([prompt], response, states, tenure.claim, request.request_id)
+            )
+
+        wiring = Wiring(input=_once(stdin), feed=turn.feed, tenure=tenure, on_built=begin)
+        turn.sandbox = await node.launch(workload_for(request, adapter), wiring)
+        unless_started.pop_all()
+    return turn
+
+
+async def _once(data: bytes) -> AsyncIterator[bytes]:
+    yield data

@@ -1,0 +1,45 @@
+"""Which of the supervisors on this kernel are alive, and what time it is on the volume."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+from pathlib import Path
+
+_FLOCK = struct.Struct("hhqqi4x")
+_UNKNOWN = "unknown"
+
+
+class Presence:
+    """A supervisor locks one byte of a file. Its launcher keeps the lock until all it ran is dead.
+
+    A lock on NFS can lapse unannounced, so it proves nothing to a supervisor on another kernel.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+        self._byte = secrets.randbits(48)
+        try:
+            self._lock(fcntl.F_OFD_SETLK, self._byte)
+        except OSError:
+            self.name = f"{_UNKNOWN}-{self._byte:012x}"
+        else:
+            self.name = f"{self._kernel}-{self._byte:012x}"
+
+    def is_surely_dead(self, name: str) -> bool:
+        kernel, _, byte = name.partition("-")
+        with contextlib.suppress(OSError, ValueError):
+            if kernel == self._kernel and name != self.name:
+                return self._lock(fcntl.F_OFD_GETLK, int(byte, 16)) == fcntl.F_UNLCK
+        return False
+
+    def now(self) -> float:
+        """By the clock that stamps the volume's files, which no node's own need agree with."""
+        os.utime(self.fd)
+        return os.fstat(self.fd).st_mtime
+
+    def _lock(self, command: int, byte: int) -> int:
+        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+        return int(_FLOCK.unpack(fcntl.fcntl(self.fd, command, asked))[0])
