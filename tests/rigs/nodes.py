@@ -49,6 +49,7 @@ class Node:
             "overcommit": 1000,
             **config,
         }
+        self.volume = Path(config["state_dir"])
         self.config = account.file(self.directory / "config.json", config)
         self._launch = {"before": before, "env": env}
         self.start()
@@ -68,6 +69,18 @@ class Node:
             self.supervisor.terminate()
         self.process.wait(PATIENCE)
         assert "Traceback" not in self.log, self.log
+
+    def crash(self):
+        """SIGKILL, and a new supervisor on the same volume."""
+        self.process.kill()
+        self.process.wait()
+        self.client.close()
+        assert "Traceback" not in self.log, self.log
+        self.start()
+
+    def sibling(self, **config):
+        """Another node on the same volume."""
+        return Node(self.account, {"state_dir": str(self.volume), **config})
 
     def __enter__(self):
         return self

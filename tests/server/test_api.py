@@ -151,11 +151,8 @@ def test_the_plan_is_what_a_launch_sets_up(node):
 
 
 UNBUILT = [
-    ({"agent": "a"}, "agent"),
-    ({"session": "s"}, "session"),
     ({"spec": {"image": "python"}}, "image"),
     ({"spec": {"tier": "untrusted"}}, "tier"),
-    ({"spec": {"harnesses": {"codex": {"model": "m"}}}}, "harnesses"),
 ]
 
 

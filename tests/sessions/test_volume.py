@@ -1,0 +1,187 @@
+"""What is kept on the volume, seen through `run --agent`."""
+
+import os
+
+import pytest
+
+from nodeagent.model.errors import (
+    InvalidInputError,
+    NodeFullError,
+    RefusedError,
+    SessionBusyError,
+    VolumeError,
+)
+from tests.rigs.disks import mounted
+from tests.rigs.nodes import Node, eventually, first_output
+
+
+def out(node, script, agent, session="", spec=None):
+    result = node.sh(script, spec, agent=agent, session=session)
+    assert (result.reason, result.exit_code) == ("exited", 0), result
+    return result.stdout.decode().split()
+
+
+def test_sessions_share_the_workspace_and_each_has_a_home_of_its_own(any_node, agent):
+    out(any_node, "mkdir ~/.tool; touch work ~/.tool.json ~/.tool/state /tmp/gone", agent, "a")
+    look = "find /workspace ~ /tmp -type f | sort"
+    home = ["/home/agent/.tool.json", "/home/agent/.tool/state"]
+    assert out(any_node, look, agent, "a") == [*home, "/workspace/work"]
+    assert out(any_node, look, agent, "b") == out(any_node, look, agent) == ["/workspace/work"]
+    assert out(any_node, look, f"other-{agent}", "a") == []
+
+
+def test_an_agent_has_one_uid_after_a_restart_and_on_another_node(root):
+    def uid(node, agent):
+        return node.sh("echo x >>file", agent=agent).isolation.host_uid
+
+    with Node(root, {}) as node, node.sibling() as other:
+        first = uid(node, "a")
+        node.crash()
+        assert uid(node, "a") == uid(other, "a") == first != uid(other, "b")
+        file = node.volume / "agents/a/workspace/file"
+        assert (file.read_text(), file.stat().st_uid) == ("x\n" * 3, first)
+
+
+def test_a_launch_touches_no_file_in_the_workspace(node, agent):
+    out(node, "mkdir d; touch d/file", agent)
+    directory = node.volume / "agents" / agent / "workspace/d"
+    os.chown(directory / "file", 4321, 4321)
+    before = (directory / "file").stat()
+    out(node, "true", agent)
+    assert (directory / "file").stat().st_ctime_ns == before.st_ctime_ns
+
+
+def test_a_volume_with_no_chown_and_no_idmapping_works(root):
+    env = {"PYTHONPATH": str(no_chown(root))}
+    with mounted(root, "ramfs") as disk, Node(root, {"state_dir": str(disk)}, env=env) as node:
+        out(node, "echo kept >file; echo too >~/file", "a", "s")
+        assert out(node, "cat file ~/file", "a", "s") == ["kept", "too"]
+        assert (disk / "agents/a/workspace").stat().st_uid == 0
+        node.client.session("a", "s").delete()
+        assert os.listdir(disk / "trash") == []
+
+
+def no_chown(root):
+    """For the supervisor alone, as on NFS, where the launcher's own tmpfs still allows it."""
+    directory = root.directory()
+    (directory / "sitecustomize.py").write_text(
+        "import os\ndef chown(*_): raise PermissionError(1, 'refused')\nos.chown = chown\n"
+    )
+    return directory
+
+
+def test_a_sandbox_that_locks_itself_out_is_let_in_again(any_node, agent):
+    out(any_node, "touch file; chmod 0 /workspace ~", agent, "s")
+    assert out(any_node, "ls . ~ | grep file", agent, "s") == ["file"]
+
+
+def test_one_sandbox_holds_a_session_across_nodes(node, agent):
+    with node.sibling() as other:
+        with node.client.launch(agent=agent, session="s"):
+            for asker, words in ((node, "on this node"), (other, "on another node")):
+                with pytest.raises(SessionBusyError, match=words):
+                    asker.sh("true", agent=agent, session="s")
+            out(other, "true", agent, "free")
+        out(other, "true", agent, "s")
+
+
+def test_a_refused_launch_gives_the_session_back(node, agent):
+    with node.sibling(ceilings={"sandboxes": 1}) as small, small.client.launch():
+        with pytest.raises(NodeFullError):
+            small.sh("true", agent=agent, session="s")
+        out(node, "true", agent, "s")
+
+
+def test_a_hung_supervisors_sandbox_is_killed_before_another_takes_over(root, agent):
+    def take_over():
+        try:
+            return other.client.launch(agent=agent, session="s")
+        except SessionBusyError:
+            return None
+
+    with Node(root, {"volume": {"lease": 3}}) as node, node.sibling() as other:
+        writer = node.client.launch(["sh", "-c", "echo; exec sleep 999"], agent=agent, session="s")
+        first_output(writer)
+        process = node.process_named("sleep")
+        node.supervisor.suspend()
+        try:
+            eventually(take_over)
+            assert not process.is_running()
+        finally:
+            node.supervisor.resume()
+        assert writer.wait().outcome.reason == "node_lost"
+
+
+def test_a_lease_is_renewed_for_as_long_as_its_sandbox_lives(root, agent):
+    with Node(root, {"volume": {"lease": 3}}) as node:
+        assert out(node, "sleep 4; echo alive", agent, "s") == ["alive"]
+
+
+@pytest.mark.parametrize(
+    "name", ["..", ".", "a/b", "../a", "/a", ".a", "a\n", "é", "a" * 129, "a\0"]
+)
+def test_a_name_cannot_lead_out_of_its_directory(node, name):
+    for names in ({"agent": name}, {"agent": "a", "session": name}):
+        with pytest.raises(InvalidInputError) as raised:
+            node.sh("true", **names)
+        assert raised.value.field == [*names][-1]
+    with pytest.raises(InvalidInputError):
+        node.client.session("a", name).delete()
+
+
+def test_a_session_needs_an_agent(node):
+    with pytest.raises(InvalidInputError, match="belongs to an agent"):
+        node.sh("true", session="s")
+
+
+def test_a_secret_is_for_the_agents_that_it_names(root):
+    secret = {"env": "SUPERVISORS_SECRET", "hosts": ["api.test"], "agents": ["trusted"]}
+    spec = {"credentials": [{"env": "KEY", "secret": "s"}]}
+    with Node(root, {"secrets": {"s": secret}}) as node:
+        out(node, "true", "trusted", spec=spec)
+        for agent in ("", "other"):
+            with pytest.raises(RefusedError):
+                node.sh("true", spec, agent=agent)
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(root):
+    with Node(root, {}) as node:
+        (node.volume / "format").write_text("2\n")
+        with pytest.raises(VolumeError, match="has format 2"):
+            node.sh("true", agent="a")
+    before = sorted(node.volume.rglob("*"))
+    result = root.cli("--config", node.config, "serve")
+    assert (result.returncode, "upgrade nodeagent" in result.stderr) == (1, True)
+    assert (sorted(node.volume.rglob("*")), (node.volume / "format").read_text()) == (before, "2\n")
+
+
+SMALL = {"limits": {"disk": "8Mi"}}
+
+
+def test_a_sandbox_that_passes_its_disk_limit_ends_and_the_agent_can_clean_up(any_node, agent):
+    out(any_node, "head -c 6M /dev/zero >fits; sleep 0.3", agent, spec=SMALL)
+    hidden = "mkdir ~/d; exec 3>~/d/big; chmod 0 ~/d; head -c 6M /dev/zero >&3; sleep 999"
+    result = any_node.sh(hidden, SMALL, agent=agent, session="s")
+    assert (result.reason, "disk limit of 8Mi" in result.message) == ("disk_full", True)
+    assert result.usage.volume_bytes > 8 << 20
+    more = any_node.sh("head -c 4M /dev/zero >more", SMALL, agent=agent, session="s")
+    assert (more.reason, more.exit_code) == ("disk_full", 125)
+    out(any_node, "sleep 0.3; chmod 700 ~/d; rm -r ~/d more", agent, "s", SMALL)
+    again = any_node.sh("head -c 4M /dev/zero >more", SMALL, agent=agent, session="s")
+    assert again.reason == "disk_full"
+
+
+@pytest.mark.parametrize("opening", ["exec 3>file", "exec 3>file; rm file"], ids=["kept", "hidden"])
+def test_the_floor_stops_one_workspace_from_filling_the_volume(root, opening):
+    hog = f"{opening}; while head -c 1M /dev/zero >&3; do sleep 0.1; done"
+    with (
+        mounted(root, "tmpfs", "size=48m") as disk,
+        Node(root, {"state_dir": str(disk), "volume": {"min_free": "44Mi"}}) as node,
+    ):
+        neighbour = node.client.launch(agent="neighbour")
+        result = node.sh(hog, agent="hog")
+        assert (result.reason, "floor of 44Mi" in result.message) == ("disk_full", True)
+        assert b"No space" not in result.stderr
+        if "rm" not in opening:
+            assert neighbour.exec(["touch", "file"]).exit_code == 0
+        out(node, "rm -f file", "hog")
