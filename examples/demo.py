@@ -1,7 +1,9 @@
-"""A tour that needs no network: a sandbox reaches an API, uses a key unseen, and hits a cap."""
+"""A tour that needs no network: a sandbox reaches an API, uses a key, hits a cap, survives."""
 
+import contextlib
 import http.server
 import secrets
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -83,6 +85,43 @@ def hit_the_cap(node):
     return result.reason == "out_of_memory"
 
 
+@contextlib.contextmanager
+def supervisor(config):
+    command = [sys.executable, "-m", "nodeagent", "--config", config, "serve"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while "listening on" not in (line := process.stderr.readline()):
+                print(line, end="")
+                if not line:
+                    raise NodeagentError("the supervisor did not start")
+            with Client(config=config) as node:
+                yield process, node.session("demo", "tour")
+        finally:
+            process.terminate()
+
+
+def survive_a_crash(config):
+    print("4. A harness is in the middle of a turn when its supervisor is killed.")
+    harness = {"command": ["python3", "-c", Path(__file__).with_name("harness.py").read_text()]}
+    spec = {"harnesses": {"shell": harness}}
+    with supervisor(config) as (process, session):
+        session.turn("echo 'a note from turn 1' >note", "shell", spec)
+        session.start("sleep 1000", "shell", spec)
+        next(each for each in session.events() if each["type"] == "response.output_item.done")
+        process.kill()
+    print("   SIGKILL. A new supervisor takes the volume, and the session goes on.")
+    with supervisor(config) as (_, session):
+        session.turn("cat note", "shell", spec)
+        turns = session.history().turns
+    for turn in turns:
+        print(f"   > {turn.input[0]['content'][0]['text']} ({turn.response['status']})")
+        for item in turn.response["output"][1:]:
+            text = item["output"] if "output" in item else item["content"][0]["text"]
+            print(textwrap.indent(text.strip(), "   | "), end="\n" * bool(text))
+    print()
+    return [turn.response["status"] for turn in turns] == ["completed", "incomplete", "completed"]
+
+
 def main():
     api = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Weather)
     threading.Thread(target=api.serve_forever, daemon=True).start()
@@ -102,6 +141,8 @@ def main():
         )
         with Client(config=config) as node:
             as_expected = [reach_the_api(node, port), use_a_key(node, port), hit_the_cap(node)]
+        config.write_text("listen: [unix:api.sock]\nstate_dir: state\nallow_uncapped: true\n")
+        as_expected.append(survive_a_crash(config))
     if not all(as_expected):
         sys.exit("That is not what should have happened. Try: ./dev nodeagent doctor")
     print("Now try: ./dev run -it -- bash")

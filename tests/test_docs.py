@@ -27,7 +27,7 @@ def test_every_promise_names_tests_that_exist():
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]*)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([^)#]*)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

@@ -244,7 +244,10 @@ def test_completion_knows_commands_flags_and_ids(node):
 
 
 def test_the_demo_shows_what_it_promises(anyone):
-    demo = anyone.file(anyone.directory() / "demo.py", Path("examples/demo.py").read_text())
+    directory = anyone.directory()
+    anyone.file(directory / "harness.py", Path("examples/harness.py").read_text())
+    demo = anyone.file(directory / "demo.py", Path("examples/demo.py").read_text())
     result = anyone.cli(demo, program=sys.executable)
     assert result.returncode == 0, result.stderr
-    assert all(words in result.stdout for words in ("sunny", "403", "* is good", "out of memory"))
+    shown = ("sunny", "403", "* is good", "out of memory", "| a note from turn 1", "number 3")
+    assert [words for words in shown if words not in result.stdout] == []

@@ -20,7 +20,7 @@ def test_no_acknowledged_item_is_lost_to_a_sigkill(root):
         for _ in range(KILLS):
             session = node.client.session("a", "s")
             # After a number of events, so that it falls within the turn on any machine.
-            after_events, delay = moments.randrange(-40, 260), moments.random()
+            after_events, delay = moments.randrange(-40, 240), moments.random()
             killer = threading.Timer(delay * (0.1 if after_events < 0 else 0.01), node.process.kill)
             if after_events < 0:
                 killer.start()

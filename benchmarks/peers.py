@@ -1,0 +1,35 @@
+"""Other ways to run `true` in a sandbox."""
+
+import json
+import os
+import subprocess
+
+LINKS = [name for name in ("bin", "lib", "lib64") if os.path.exists(f"/usr/{name}")]
+
+
+def bare_bubblewrap():
+    links = [word for name in LINKS for word in ("--symlink", f"usr/{name}", f"/{name}")]
+    command = ["bwrap", "--unshare-all", "--die-with-parent", "--ro-bind", "/usr", "/usr", *links]
+    command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "/usr/bin/true"]
+    return lambda: subprocess.run(command, check=True)
+
+
+def runc(directory):
+    """runc's own default container, on the same /usr, with the same kinds of cap."""
+    bundle = directory / "bundle"
+    (bundle / "rootfs/usr").mkdir(parents=True)
+    for name in LINKS:
+        (bundle / "rootfs" / name).symlink_to(f"usr/{name}")
+    subprocess.run(["runc", "spec"], cwd=bundle, check=True)
+    config = json.loads((bundle / "config.json").read_text())
+    config["process"] |= {"terminal": False, "args": ["/usr/bin/true"]}
+    config["mounts"].append({"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]})
+    config["linux"]["cgroupsPath"] = f"bench-{os.getpid()}"  # Relative, so beneath our own.
+    config["linux"]["resources"] |= {
+        "memory": {"limit": 2 << 30},
+        "pids": {"limit": 1024},
+        "cpu": {"quota": 100_000, "period": 100_000},
+    }
+    (bundle / "config.json").write_text(json.dumps(config))
+    command = ["runc", "--root", directory / "runc", "run", "--bundle", bundle, "bench"]
+    return lambda: subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
