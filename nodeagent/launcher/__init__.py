@@ -5,7 +5,7 @@ alone (`model.launcher_messages`). It is PID 1 of a PID namespace that holds eve
 proxy, so if it ends in any way the kernel kills them all; and it ends when the supervisor's socket
 closes.
 
-    loop.py        reads requests, forks a child for each, reaps
+    loop.py        reads requests, forks a child for each, reaps; spares.py forks ahead
     build.py       the child that becomes bubblewrap
     enter.py       the child that becomes a command in a live sandbox
     helper.py      the child that becomes the proxy

@@ -10,7 +10,7 @@ from nodeagent.linux.channel import memfd_with
 from nodeagent.model.launcher_messages import STEP_EXEC, Build
 
 
-def build(child: Child, request: Build, holder_socket: int) -> None:
+def build(child: Child, request: Build, holder_socket: int, files: list[int]) -> None:
     uid = request.confinement.uid
     os.setsid()
     process.raise_oom_score(0)
@@ -28,7 +28,7 @@ def build(child: Child, request: Build, holder_socket: int) -> None:
     doors = network.open_doors(request.proxy_socket, socket_only=request.socket_only)
     child.hand_over([scratch, *(door.detach() for door in doors)])
 
-    child.keep_only([holder_socket] * 3 + [memfd_with(content) for content in request.contents])
+    child.keep_only([*[holder_socket] * 3, *map(memfd_with, request.contents), *files])
     process.limit_resources()
     privileges.empty_bounding_set()
     process.become(uid)

@@ -10,9 +10,11 @@ import socket
 import struct
 import sys
 from collections import deque
+from typing import NoReturn
 
 from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend
 from nodeagent.launcher.child import Child
+from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
 from nodeagent.linux.clock import boot_seconds
@@ -21,6 +23,8 @@ from nodeagent.model.launcher_messages import Exited, Failed, Ready
 
 _ANNOUNCEMENT = struct.Struct("QI")
 _WATCH_SECONDS = 0.2
+_QUIET_SECONDS, _BUILD_SECONDS = 0.005, 0.05
+"""Spares are forked once nothing has happened for so long, so that they slow no launch."""
 
 
 def main() -> None:
@@ -53,6 +57,8 @@ class Launcher:
         self._tokens: dict[int, int] = {}
         self._held_signals: dict[int, list[messages.Signal]] = {}
         """By token, while its pid is that of a go-between, whose child must not be orphaned."""
+        self._spares = Spares(self._work, self._after_fork)
+        self._is_building = False
         self._exits: deque[Exited] = deque()
         self._deadlines: dict[int, float] = {}
         self._announcements, self._announce = os.pipe()
@@ -68,11 +74,7 @@ class Launcher:
         self._supervisor.setblocking(False)
         while True:
             self._send_exits()
-            line = [self._supervisor.fileno()]
-            patience = _WATCH_SECONDS if self._deadlines else None
-            ready, _, _ = select.select(
-                [*line, child_exits], line if self._exits else [], [], patience
-            )
+            ready = self._wait(child_exits)
             self._kill_overdue()
             if child_exits in ready:
                 os.read(child_exits, 4096)
@@ -88,33 +90,49 @@ class Launcher:
                     self._start(request, fds)
                 channel.close_all(fds)
 
+    def _wait(self, child_exits: int) -> list[int]:
+        line = [self._supervisor.fileno()]
+        patience = _WATCH_SECONDS if self._deadlines else None
+        if self._spares.are_short:
+            patience = _BUILD_SECONDS if self._is_building else _QUIET_SECONDS
+        ready, _, _ = select.select([*line, child_exits], line if self._exits else [], [], patience)
+        if not ready and self._spares.are_short:
+            with contextlib.suppress(OSError):
+                while self._spares.are_short:
+                    self._spares.add()
+        return ready
+
     def _start(self, request: messages.Start, fds: list[int]) -> None:
         try:
-            pid = os.fork()
+            pid = self._spares.start(request, fds)
         except OSError as error:
             with socket.socket(fileno=os.dup(fds[0])) as report:
                 channel.send(report, Failed("start a process", error.errno or errno.EAGAIN, ""))
             self._exits.append(Exited(request.token, signal.SIGKILL))
             return
-        if pid == 0:
-            child = Child(fds[0])
-            child.run(lambda: self._as_child(child, request, fds[1:]))
         self._track(request.token, pid)
+        self._is_building = isinstance(request, messages.Build)
         if isinstance(request, messages.Build) and request.deadline is not None:
             self._deadlines[request.token] = request.deadline
         if isinstance(request, messages.Enter | messages.Terminate):
             self._held_signals[request.token] = []
 
+    def _after_fork(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._supervisor.close()
+
+    def _work(self, request: messages.Start, fds: list[int]) -> NoReturn:
+        child = Child(fds[0])
+        child.run(lambda: self._as_child(child, request, fds[1:]))
+
     def _as_child(self, child: Child, request: messages.Start, fds: list[int]) -> None:
         def announce(pid: int) -> None:
             os.write(self._announce, _ANNOUNCEMENT.pack(request.token, pid))
 
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._supervisor.close()
         match request:
             case messages.Build():
-                build.build(child, request, fds[0])
+                build.build(child, request, fds[0], fds[1:])
             case messages.Enter():
                 enter.run_command(child, request, fds, announce)
             case messages.Terminate():

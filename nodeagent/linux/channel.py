@@ -21,10 +21,10 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def memfd_with(content: bytes) -> int:
+def memfd_with(*parts: bytes) -> int:
     fd = os.memfd_create("nodeagent")
     with open(fd, "wb", closefd=False) as file:
-        file.write(content)
+        file.writelines(parts)
     os.lseek(fd, 0, os.SEEK_SET)
     return fd
 

@@ -15,9 +15,7 @@ with open("/proc/sys/kernel/cap_last_cap") as _file:
 
 def empty_bounding_set(but: Collection[int] = ()) -> None:
     """Needs CAP_SETPCAP, so it comes before a change of uid."""
-    for capability in _CAPABILITIES:
-        if capability not in but:
-            prctl.capbset.drop(capability)
+    prctl.capbset.drop(*(each for each in _CAPABILITIES if each not in but))
 
 
 def become(uid: int) -> None:
@@ -41,14 +39,17 @@ def become_keeping(uid: int | None, kept: Collection[int]) -> None:
 
 def drop_capabilities() -> None:
     """Empties the process's own sets, and lets no program that it executes refill them."""
-    for held in (prctl.cap_inheritable, prctl.cap_effective, prctl.cap_permitted):
-        held.drop(*_CAPABILITIES)
+    syscalls.capset_none()
     prctl.set_no_new_privs(1)
 
 
 def hide_memory() -> None:
     """Until the next exec, no process of the same uid can trace this one or read its /proc."""
     prctl.set_dumpable(0)
+
+
+def set_name(name: str) -> None:
+    prctl.set_name(name)
 
 
 def die_with_parent() -> None:

@@ -34,6 +34,7 @@ _MOVE_MOUNT_F_EMPTY_PATH = 0x4
 _MS_PRIVATE = 0x40000
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 
 # Calls added since Linux 5.1 have one number on every architecture.
@@ -41,7 +42,8 @@ _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
-    name: getattr(_libc, name) for name in ("unshare", "setns", "mount", "prctl", "syscall")
+    name: getattr(_libc, name)
+    for name in ("unshare", "setns", "mount", "prctl", "capset", "syscall")
 }
 
 
@@ -89,6 +91,12 @@ def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: boo
 def move_mount(tree: int, target: str) -> None:
     path = os.fsencode(target)
     _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def capset_none() -> None:
+    """Empties the effective, permitted and inheritable sets, each of two 32-bit words."""
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
+    _call("capset", ctypes.addressof(header), bytes(24))
 
 
 def raise_ambient(capability: int) -> None:

@@ -38,7 +38,7 @@ class Confinement(Struct, frozen=True):
 
 
 class Build(Message, frozen=True):
-    """Runs bubblewrap. Descriptors: report, the holder's socket.
+    """Runs bubblewrap. Descriptors: report, the holder's socket, any files to follow `contents`.
 
     Reports `Ready` with the scratch filesystem and the proxy's listeners.
     """

@@ -45,6 +45,7 @@ def refuse_unknown_fields(message: Message, within: str = "") -> None:
                 refuse_unknown_fields(item, f"{within}{field.name}.")
 
 
+@functools.cache
 def _is_map(field: Any) -> bool:
     return field.message_type is not None and field.message_type.GetOptions().map_entry is True
 

@@ -7,6 +7,7 @@ exit status, and no environment ever appears among bubblewrap's arguments.
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -39,7 +40,8 @@ class Order:
     plan: Plan
     confinement: Confinement
     user_namespaces: bool
-    trust_stores: dict[str, bytes]
+    trust_stores: dict[str, int]
+    """Descriptors, by path. They are too large to be copied from message to message."""
     scratch_bytes: int
     deadline: float | None
 
@@ -61,7 +63,6 @@ class Bubblewrap:
 
     def request(self, token: int, order: Order) -> messages.Build:
         plan, confinement = order.plan, order.confinement
-        files = {path: text.encode() for path, text in plan.files.items()} | order.trust_stores
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
@@ -69,11 +70,11 @@ class Bubblewrap:
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
         if not order.user_namespaces:
             argv.append("--disable-userns")
-        contents = [*confinement.filters, *files.values()]
-        descriptors = map(str, range(3, 3 + len(contents)))
+        contents = [*confinement.filters, *map(str.encode, plan.files.values())]
+        descriptors = map(str, itertools.count(3))
         for _ in confinement.filters:
             argv += ["--add-seccomp-fd", next(descriptors)]
-        for path in files:
+        for path in (*plan.files, *order.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
         sources = [mount for mount in plan.mounts if mount.kind in _STAGED]
         for mount in plan.mounts:
@@ -108,7 +109,9 @@ class Bubblewrap:
             ours.setblocking(False)
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             try:
-                monitor = await launcher.start(request, [theirs.fileno()])
+                monitor = await launcher.start(
+                    request, [theirs.fileno(), *order.trust_stores.values()]
+                )
             except StartError as error:
                 raise explain_failure(error.failed) from None
             theirs.close()

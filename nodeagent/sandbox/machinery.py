@@ -17,7 +17,7 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan
-from nodeagent.model.proxy_messages import Authority, Configure, NetworkFacts
+from nodeagent.model.proxy_messages import Configure, NetworkFacts
 from nodeagent.model.upstream import Upstream
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.bubblewrap import Bubblewrap, Order
@@ -27,6 +27,7 @@ from nodeagent.sandbox.cgroups.tree import CgroupTree
 from nodeagent.sandbox.egress_plan import refuse_shadowed
 from nodeagent.sandbox.filesystem import exposed_by
 from nodeagent.sandbox.host import Host, survey
+from nodeagent.sandbox.identity import Identities, Identity
 from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
 from nodeagent.sandbox.profiles import load_profiles
@@ -64,7 +65,8 @@ class Machinery:
         self.network = _network_facts(config)
         refuse_shadowed(config.egress)
         self.secrets = SecretStore(config.secrets, private=private)
-        self._roots = Roots(config.network.ca_files)
+        roots = Roots(config.network.ca_files)
+        self.identities = Identities(roots)
         self.launcher = LauncherLink(presence.fd)
         self.storage = Storage(layout, presence, config, self.launcher)
         self.space = SpaceWatch(self.storage, config.volume.min_free)
@@ -75,7 +77,7 @@ class Machinery:
         upstream = config.network.upstream.parsed() if config.network.upstream else None
         self.proxy = ProxyLink(
             self.launcher,
-            Configure(self.network, upstream, self._roots.der),
+            Configure(self.network, upstream, roots.der),
             self.secrets,
             proxy_uid,
             hidden=(runtime_dir, self.state_dir),
@@ -86,14 +88,14 @@ class Machinery:
         except HostError as error:
             self.bubblewrap = error
         self.cgroups = CgroupTree(own_cgroup())
-        roots = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
+        mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
         self.host = Host(
             rootless,
             self.cgroups.memory_bytes,
             self.cgroups.cpus,
             self.cgroups.not_enforced,
             profiles,
-            mount_roots=None if private else dict(roots),
+            mount_roots=None if private else dict(mountable),
             protected={
                 self.state_dir: "the node's state_dir",
                 runtime_dir: "the node's sockets",
@@ -121,7 +123,7 @@ class Machinery:
 
     @contextlib.asynccontextmanager
     async def build(
-        self, name: str, plan: Plan, authority: Authority, tenure: Tenure | None
+        self, identity: Identity, plan: Plan, tenure: Tenure | None
     ) -> AsyncIterator[Built]:
         """When the block ends, nothing of the sandbox is left on the host."""
         if isinstance(self.bubblewrap, HostError):
@@ -139,11 +141,11 @@ class Machinery:
             # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
             guard_files = self.host.rootless and profile.user_namespaces
             cgroup = await asyncio.to_thread(
-                self.cgroups.add, name, plan.limits, guard_files=guard_files
+                self.cgroups.add, identity.id, plan.limits, guard_files=guard_files
             )
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
             confinement = Confinement(uid, cgroup.join_files, profile.filters_for(plan.mounts))
-            stores = self._roots.stores_with(authority)
+            stores = identity.trust_stores
             scratch = min(plan.limits.disk_bytes, self.host.memory_bytes)
             deadline = tenure.deadline if tenure else None
             order = Order(plan, confinement, profile.user_namespaces, stores, scratch, deadline)
@@ -154,6 +156,7 @@ class Machinery:
                     problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
                     raise HostError(f"{problem} as it started", field="limits.memory") from None
                 raise
+            identity.close_stores()
             if tenure:
                 held.enter_context(tenure.followed_by(jail.extend))
             yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)

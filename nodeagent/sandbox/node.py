@@ -29,6 +29,8 @@ from nodeagent.sandbox.sandbox import Sandbox, Wiring
 
 CALLER_LEFT = outcomes.stopped("its caller went away")
 
+_LULL_SECONDS = 0.01
+"""By then a short command has ended."""
 _VERDICT_BYTES = 1024
 _MAX_REMEMBERED_RECORDS = 64 * 1024 * 1024
 """Bytes of commands and verdicts, over all ended sandboxes."""
@@ -123,8 +125,10 @@ class Node:
                 if self._closing:
                     raise UnavailableError("the node is shutting down")
                 self.admission.admit(plan.limits)
+                if_refused.callback(self.admission.release, plan.limits)
+                identity = self.machinery.identities.take()
                 if_refused.pop_all()
-            sandbox = Sandbox(plan, wiring, self.machinery, self._publish)
+            sandbox = Sandbox(identity, plan, wiring, self.machinery, self._publish)
             self.live[sandbox.id] = sandbox
             result = "failed"
             await sandbox.started()
@@ -134,10 +138,15 @@ class Node:
                 del self._requests[key.id]
             raise
         finally:
+            asyncio.get_running_loop().call_later(_LULL_SECONDS, self._prepare_next)
             self.on_launch(result, time.monotonic() - began)
         if key:
             self._request_of[sandbox.id] = key.id
         return sandbox
+
+    def _prepare_next(self) -> None:
+        with contextlib.suppress(OSError):  # Then the next launch says so.
+            self.machinery.identities.prepare_next()
 
     def _publish(self, event: Event) -> None:
         if event.sandbox and event.sandbox.state is State.ENDED:

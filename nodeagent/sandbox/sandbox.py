@@ -34,13 +34,13 @@ from nodeagent.sandbox.commands import OWN, Commands, Execution
 from nodeagent.sandbox.egress_plan import plan_layers
 from nodeagent.sandbox.egress_record import EgressRecord
 from nodeagent.sandbox.feed import Feed
+from nodeagent.sandbox.identity import Identity
 from nodeagent.sandbox.idle import until_idle
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.meter import Meter
 from nodeagent.sandbox.output_log import OutputLog
 from nodeagent.sandbox.quota import Quota
 from nodeagent.sandbox.tenure import Tenure
-from nodeagent.sandbox.trust import new_authority
 
 _log = logging.getLogger(__name__)
 
@@ -64,9 +64,15 @@ class Wiring:
 
 class Sandbox:
     def __init__(
-        self, plan: Plan, wiring: Wiring, machinery: Machinery, publish: Callable[[Event], None]
+        self,
+        identity: Identity,
+        plan: Plan,
+        wiring: Wiring,
+        machinery: Machinery,
+        publish: Callable[[Event], None],
     ) -> None:
-        self.id = secrets.token_hex(6)
+        self._identity = identity
+        self.id = identity.id
         self.summary = SandboxInfo(
             id=self.id,
             agent=plan.agent,
@@ -184,6 +190,7 @@ class Sandbox:
         while self._kill_timers:
             self._kill_timers.pop().cancel()
         self.output.close()
+        self._identity.close_stores()
         if wiring.on_gone:
             await wiring.on_gone()
         self._change(
@@ -195,11 +202,11 @@ class Sandbox:
             wiring.feed.close()
 
     async def _build_and_run(self, plan: Plan, wiring: Wiring) -> Outcome:
-        proxy, authority = self._machinery.proxy, new_authority(self.id)
+        proxy, authority = self._machinery.proxy, self._identity.authority
         placeholders = {each.prefix + secrets.token_hex(24): each for each in plan.credentials}
         env = plan.env | {each.env: placeholder for placeholder, each in placeholders.items()}
         own: asyncio.Task[Exited | None] | None = None
-        async with self._machinery.build(self.id, plan, authority, wiring.tenure) as built:
+        async with self._machinery.build(self._identity, plan, wiring.tenure) as built:
             jail, self._quota = built.jail, built.quota
             meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
             commands = Commands(jail, meter, plan.limits, env, self._stopping)

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
+from nodeagent.linux.channel import memfd_with
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.plan import CA_BUNDLE, JAVA_TRUST_STORE
 from nodeagent.model.proxy_messages import Authority
@@ -63,13 +64,15 @@ class Roots:
         usual_password = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
         self._jks_digest = hashlib.sha1(usual_password + self._jks, usedforsecurity=False)
 
-    def stores_with(self, authority: Authority) -> dict[str, bytes]:
-        """By path."""
+    def stores_with(self, authority: Authority) -> dict[str, int]:
+        """Descriptors, by path. The caller closes them."""
         entry, digest = _jks_entry("nodeagent", authority.certificate), self._jks_digest.copy()
         digest.update(entry)
         return {
-            CA_BUNDLE: self._pem + ssl.DER_cert_to_PEM_cert(authority.certificate).encode(),
-            JAVA_TRUST_STORE: b"".join((self._jks, entry, digest.digest())),
+            CA_BUNDLE: memfd_with(
+                self._pem, ssl.DER_cert_to_PEM_cert(authority.certificate).encode()
+            ),
+            JAVA_TRUST_STORE: memfd_with(self._jks, entry, digest.digest()),
         }
 
 

@@ -11,6 +11,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent import Client
+from nodeagent.launcher import spares
 from nodeagent.sandbox.cgroups.own import own_cgroup
 
 PATIENCE = 100
@@ -111,7 +112,8 @@ class Node:
 
     def sandbox_processes(self):
         proxy = self.proxy
-        return [each for each in self.launcher.children(recursive=True) if each != proxy]
+        others = (each for each in self.launcher.children(recursive=True) if each != proxy)
+        return [each for each in others if not _is_spare(each)]
 
     def process_named(self, name):
         def find():
@@ -152,6 +154,12 @@ class Node:
             families = text_string_to_metric_families(reply.read().decode())
         samples = (sample for family in families for sample in family.samples)
         return {(each.name, *each.labels.values()): each.value for each in samples}
+
+
+def _is_spare(process):
+    with contextlib.suppress(psutil.Error):
+        return process.name() == spares.NAME
+    return False
 
 
 def first_output(sandbox):

@@ -1,0 +1,68 @@
+"""Children that are forked before they are needed, since a fork takes a tenth of a launch."""
+
+import contextlib
+import os
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+from nodeagent.linux import channel, privileges
+from nodeagent.model import launcher_messages as messages
+
+NAME = "nodeagent-spare"
+_WANTED = 2
+"""One to build a sandbox, and one to enter it."""
+
+Work = Callable[[messages.Start, list[int]], NoReturn]
+
+
+class Spares:
+    def __init__(self, work: Work, after_fork: Callable[[], None]) -> None:
+        self._work = work
+        self._after_fork = after_fork
+        self._receiver = channel.Receiver[messages.Start](messages.Start)
+        self._ready: deque[tuple[int, socket.socket]] = deque()
+
+    @property
+    def are_short(self) -> bool:
+        return len(self._ready) < _WANTED
+
+    def start(self, request: messages.Start, fds: list[int]) -> int:
+        """Returns the pid of the child that does it."""
+        while self._ready:
+            pid, line = self._ready.popleft()
+            with line, contextlib.suppress(ConnectionError):  # It was killed while it waited.
+                channel.send(line, request, fds)
+                return pid
+        if pid := os.fork():
+            return pid
+        self._after_fork()
+        return self._work(request, fds)
+
+    def add(self) -> None:
+        """Only while no request's descriptors are open, or it would hold them."""
+        ours, theirs = channel.socket_pair()
+        with theirs:
+            try:
+                pid = os.fork()
+            except OSError:
+                ours.close()
+                raise
+            if pid == 0:
+                self._wait(theirs)
+        self._ready.append((pid, ours))
+
+    def _wait(self, theirs: socket.socket) -> NoReturn:
+        try:
+            self._after_fork()
+            privileges.set_name(NAME)
+            # Once for practice, so that the pages which it takes are copied now.
+            practice = channel.socket_pair()
+            channel.send(practice[0], messages.MakeSocket(0, 0))
+            self._receiver.receive(practice[1])
+            request = self._receiver.receive(theirs)
+            privileges.set_name("nodeagent-child")
+            self._work(*request)
+        finally:
+            os._exit(0)

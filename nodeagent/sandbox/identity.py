@@ -1,0 +1,37 @@
+"""What makes one sandbox differ from the next. It is made ahead, off a launch's path."""
+
+import secrets
+from dataclasses import dataclass
+
+from nodeagent.linux import channel
+from nodeagent.model.proxy_messages import Authority
+from nodeagent.sandbox.trust import Roots, new_authority
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    authority: Authority
+    trust_stores: dict[str, int]
+
+    def close_stores(self) -> None:
+        channel.close_all([*self.trust_stores.values()])
+        self.trust_stores.clear()
+
+
+class Identities:
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._next: Identity | None = None
+
+    def take(self) -> Identity:
+        taken, self._next = self._next or self._new(), None
+        return taken
+
+    def prepare_next(self) -> None:
+        self._next = self._next or self._new()
+
+    def _new(self) -> Identity:
+        sandbox_id = secrets.token_hex(6)
+        authority = new_authority(sandbox_id)
+        return Identity(sandbox_id, authority, self._roots.stores_with(authority))
