@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous import AsyncClient
     from nodeagent.client.blocking import Client
+    from nodeagent.client.tls import Tls
     from nodeagent.model.errors import NodeagentError
 
-__all__ = ["AsyncClient", "Client", "NodeagentError"]
+__all__ = ["AsyncClient", "Client", "NodeagentError", "Tls"]
 __version__ = "0.1.0"
 
 # Loaded on first use, because the launcher and the proxy must never import gRPC.
 _HOMES = {
     "AsyncClient": "nodeagent.client.asynchronous",
     "Client": "nodeagent.client.blocking",
+    "Tls": "nodeagent.client.tls",
     "NodeagentError": "nodeagent.model.errors",
 }
 

@@ -7,7 +7,19 @@ import sys
 import click
 
 import nodeagent
-from nodeagent.cli import node, plan, policy, port_forward, running, sandboxes, sessions, turn
+from nodeagent.cli import (
+    agents,
+    audit,
+    node,
+    plan,
+    policy,
+    port_forward,
+    running,
+    sandboxes,
+    sessions,
+    top,
+    turn,
+)
 from nodeagent.cli.context import Options, say
 from nodeagent.cli.doctor import doctor
 from nodeagent.model.errors import NodeagentError
@@ -24,13 +36,19 @@ from nodeagent.model.status import EXIT_FAILED
 )
 @click.option(
     "--address",
-    metavar="unix:PATH",
+    metavar="ADDRESS",
     envvar="NODEAGENT_ADDRESS",
-    help="Where a node listens. Also NODEAGENT_ADDRESS.",
+    help="unix:PATH or HOST:PORT; for many nodes, a list or a name. Also NODEAGENT_ADDRESS.",
 )
+@click.option("--tls-cert", "cert", metavar="FILE", help="Yours. Also NODEAGENT_TLS_CERT.")
+@click.option("--tls-key", "key", metavar="FILE", help="Its key. Also NODEAGENT_TLS_KEY.")
+@click.option("--tls-ca", "ca", metavar="FILE", help="The nodes' CA. Also NODEAGENT_TLS_CA.")
+@click.option("--tls-server-name", "server_name", metavar="NAME", help="If it is not the HOST.")
 @click.version_option(nodeagent.__version__, message="%(prog)s %(version)s")
 @click.pass_context
-def cli(context: click.Context, config: str | None, address: str | None) -> None:
+def cli(
+    context: click.Context, /, config: str | None, address: str | None, **tls: str | None
+) -> None:
     """Run untrusted commands in sandboxes.
 
     With no address, a command uses the node at the configured or default socket. If none answers,
@@ -43,7 +61,7 @@ def cli(context: click.Context, config: str | None, address: str | None) -> None
       nodeagent doctor
     """
     options = context.ensure_object(Options)
-    options.config, options.address = config, address
+    options.config, options.address, options.tls = config, address, tls
     options.command = context.invoked_subcommand
 
 
@@ -54,7 +72,14 @@ for _command in (
     sandboxes.inspect,
     sandboxes.logs,
     sandboxes.stop,
+    sandboxes.pause,
+    sandboxes.unpause,
     sandboxes.cp,
+    top.top,
+    agents.agent,
+    audit.audit,
+    node.halt,
+    node.nodes,
     port_forward.port_forward,
     turn.turn,
     sessions.history,

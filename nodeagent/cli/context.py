@@ -3,19 +3,22 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
 
 from nodeagent.client.finding import find_node
-from nodeagent.model.errors import NodeagentError
+from nodeagent.client.tls import Tls
+from nodeagent.model.errors import IncompleteError, NodeagentError, printable
 from nodeagent.model.status import SandboxInfo
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -23,10 +26,12 @@ class Options:
     config: str | None = None
     address: str | None = None
     command: str | None = None
+    tls: dict[str, str | None] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def connect(self, *, may_start: bool) -> Iterator["Client"]:
-        found = find_node(self.address, self.config, may_start=may_start)
+        tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
+        found = find_node(self.address, self.config, tls, may_start=may_start)
         # Loading gRPC takes as long as a private node needs to start, so they go side by side.
         from nodeagent.client.blocking import Client
 
@@ -48,15 +53,19 @@ def complete_id(context: click.Context, _: click.Parameter, typed: str) -> list[
 id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=complete_id)
 
 
-def printable(text: str) -> str:
-    """Text that a sandbox may have chosen must not reach a terminal as control codes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def say(text: str, *, end: str = "\n") -> None:
     """nodeagent's own words, which never mix with a command's standard output."""
     sys.stderr.write(f"nodeagent: {printable(text)}{end}")
     sys.stderr.flush()
+
+
+def show_listing(fetch: Callable[[], T], show: Callable[[T], None]) -> None:
+    """If some nodes did not answer, it shows what the others said, and then fails."""
+    try:
+        show(fetch())
+    except IncompleteError as error:
+        show(error.partial)
+        raise
 
 
 def plain(value: object) -> Any:

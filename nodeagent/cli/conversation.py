@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from nodeagent.cli.context import printable
+from nodeagent.model.errors import printable
 from nodeagent.model.sessions import Json, TurnRecord
 
 _SHOWN_LINES, _SHOWN_WIDTH = 8, 200

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Literal
 import click
 from msgspec import Struct
 
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, printable
+from nodeagent.cli.context import Options, json_flag, pass_options, print_json
 from nodeagent.cli.tables import print_table
 from nodeagent.model.doors import RESOLVER
-from nodeagent.model.errors import NodeagentError
+from nodeagent.model.errors import NodeagentError, printable
 from nodeagent.model.status import NodeInfo, Reason
 
 if TYPE_CHECKING:
@@ -61,6 +61,9 @@ def doctor(options: Options, as_json: bool) -> int:
 def _examine(node: "Client") -> Iterator[Finding]:
     info = node.describe()
     yield Finding("node", "ok", f"nodeagent {info.version} on Linux {info.kernel}")
+    if info.halt:
+        yield Finding("halt", "failed", f"{info.halt.reason}; lift it with `nodeagent halt --lift`")
+        return
     yield (sandbox := _attempt("sandbox", functools.partial(_launch, node, info)))
     if sandbox.status == "failed":
         return

@@ -1,4 +1,4 @@
-"""`serve`, and shell completion."""
+"""The commands about the node itself, and shell completion."""
 
 import json
 import os
@@ -7,18 +7,20 @@ import re
 import click
 from click.shell_completion import get_completion_class
 
-from nodeagent.cli.context import Options, pass_options
+from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
+from nodeagent.cli.tables import print_table
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config, load_config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import NodeagentError
+from nodeagent.model.errors import NodeagentError, printable
+from nodeagent.model.status import NodeInfo
 
 
 @click.command()
 @click.option("--private", is_flag=True, hidden=True)
 @pass_options
 def serve(options: Options, private: bool) -> None:
-    """Run the supervisor until SIGTERM or Ctrl-C, which stops its sandboxes.
+    """Run the supervisor. SIGTERM lets turns finish first, and Ctrl-C does not.
 
     It listens on the config's `listen` and on --address; with neither, on the default socket.
 
@@ -31,14 +33,15 @@ def serve(options: Options, private: bool) -> None:
 
     try:
         config = load_config(options.config)
-        path = os.path.realpath(options.config) if options.config else ""
+        path = os.path.abspath(options.config) if options.config else ""
         serve(config, path, _addresses(options, config, private), private=private)
     except NodeagentError as error:
         if re.split(r"[.\[]", error.field)[0] in Config.__struct_fields__:
             error.source = options.config or ""
         if not private:
             raise
-        print(json.dumps({"reason": error.reason, **vars(error)}), flush=True)
+        said = {name: getattr(error, name) for name in ("reason", "message", "field", "source")}
+        print(json.dumps(said), flush=True)
 
 
 def _addresses(options: Options, config: Config, private: bool) -> list[ApiAddress]:
@@ -46,6 +49,57 @@ def _addresses(options: Options, config: Config, private: bool) -> list[ApiAddre
     if options.address:
         addresses.append(decode(ApiAddress, options.address, field="address", base=os.getcwd()))
     return list(dict.fromkeys(addresses)) or [locations.default_address()]
+
+
+@click.command()
+@click.option("--reason", metavar="TEXT", required=True, help="Why, for the audit trail.")
+@click.option("--lift", is_flag=True, help="End the halt.")
+@json_flag
+@pass_options
+def halt(options: Options, reason: str, lift: bool, as_json: bool) -> None:
+    """Cut all egress, kill every sandbox, and refuse launches, on every node of the volume.
+
+    \b
+    Examples:
+      nodeagent halt --reason 'a key has leaked'
+      nodeagent halt --lift --reason 'the key is revoked'
+    """
+
+    def show(stopped: int | None) -> None:
+        if as_json:
+            print_json({"halted": not lift, "stopped": stopped or 0})
+        else:
+            say("no halt is in force" if lift else f"halted; sandboxes killed: {stopped}")
+
+    with options.connect(may_start=True) as node:
+        if lift:
+            node.lift(reason)
+        show(None if lift else node.halt(reason))
+
+
+@click.command()
+@json_flag
+@pass_options
+def nodes(options: Options, as_json: bool) -> None:
+    """List the nodes that the address stands for.
+
+    \b
+    Example:
+      nodeagent --address nodeagent.example.com:7443 nodes
+    """
+
+    def row(address: str, info: NodeInfo) -> tuple[str, ...]:
+        state = "draining" if info.draining else "ready"
+        state = f"halted: {info.halt.reason}" if info.halt else state
+        load = f"{info.capacity.sandboxes} of {info.capacity.max_sandboxes}"
+        return address, printable(info.name), info.version, load, printable(state)
+
+    def show(found: dict[str, NodeInfo]) -> None:
+        headings = ("ADDRESS", "NAME", "VERSION", "SANDBOXES", "STATE")
+        print_table(headings, (row(*each) for each in found.items()))
+
+    with options.connect(may_start=False) as node:
+        show_listing(node.nodes, print_json if as_json else show)
 
 
 @click.command()

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import click
 
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, printable
+from nodeagent.cli.context import Options, json_flag, pass_options, print_json
 from nodeagent.cli.running import FLAGS_COME_FIRST, command_argument
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.cli.tables import print_table
+from nodeagent.model.errors import printable
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.model.units import Cores, Duration, Size
 

@@ -10,12 +10,11 @@ from nodeagent.cli.context import (
     json_flag,
     pass_options,
     print_json,
-    printable,
     say,
 )
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.model.decode import decode, load
-from nodeagent.model.errors import InvalidInputError
+from nodeagent.model.errors import InvalidInputError, printable
 from nodeagent.model.hosts import join_port
 from nodeagent.model.spec import Rule, Spec
 from nodeagent.model.status import Cause, Verdict

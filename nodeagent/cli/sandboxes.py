@@ -14,12 +14,12 @@ from nodeagent.cli.context import (
     json_flag,
     pass_options,
     print_json,
-    printable,
     sandbox_json,
     say,
+    show_listing,
 )
 from nodeagent.cli.tables import age_of, print_table
-from nodeagent.model.errors import NodeagentError
+from nodeagent.model.errors import NodeagentError, printable
 from nodeagent.model.status import Output, SandboxInfo
 from nodeagent.model.units import Size
 
@@ -38,12 +38,15 @@ def ls(options: Options, with_ended: bool, as_json: bool) -> None:
       nodeagent ls
       nodeagent ls --all --json
     """
+
+    def show(found: list[SandboxInfo]) -> None:
+        if as_json:
+            print_json([sandbox_json(info) for info in found])
+        else:
+            print_table(("ID", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND"), map(_row, found))
+
     with options.connect(may_start=False) as node:
-        found = node.sandboxes(all=with_ended)
-    if as_json:
-        print_json([sandbox_json(info) for info in found])
-    else:
-        print_table(("ID", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND"), map(_row, found))
+        show_listing(lambda: node.sandboxes(all=with_ended), show)
 
 
 def _row(info: SandboxInfo) -> tuple[str, ...]:
@@ -124,6 +127,34 @@ def stop(options: Options, ids: tuple[str, ...], grace: float | None, as_json: b
     else:
         click.echo("".join(f"{info.id}\n" for info in stopped), nl=False)
     return 0 if len(stopped) == len(ids) else 1
+
+
+@click.command()
+@id_argument
+@pass_options
+def pause(options: Options, sandbox_id: str) -> None:
+    """Freeze every process of a sandbox. It keeps its memory, and its timeout runs on.
+
+    \b
+    Example:
+      nodeagent pause 3f2a9c1b7d40
+    """
+    with options.connect(may_start=False) as node:
+        node.sandbox(sandbox_id).pause()
+
+
+@click.command()
+@id_argument
+@pass_options
+def unpause(options: Options, sandbox_id: str) -> None:
+    """Let a paused sandbox go on.
+
+    \b
+    Example:
+      nodeagent unpause 3f2a9c1b7d40
+    """
+    with options.connect(may_start=False) as node:
+        node.sandbox(sandbox_id).unpause()
 
 
 @click.command()

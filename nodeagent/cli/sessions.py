@@ -7,10 +7,10 @@ import click
 
 from nodeagent.cli import turn
 from nodeagent.cli.console import write_output
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say
+from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
 from nodeagent.cli.conversation import ending_of, show_turn
 from nodeagent.cli.tables import age_of, print_table
-from nodeagent.model.sessions import TurnRecord
+from nodeagent.model.sessions import SessionInfo, TurnRecord
 
 if TYPE_CHECKING:
     from nodeagent.client.sessions import Session
@@ -94,21 +94,15 @@ def ls(options: Options, agent: str, as_json: bool) -> None:
       nodeagent session ls --agent helper
     """
     with options.connect(may_start=True) as node:
-        found = node.sessions(agent)
-    if as_json:
-        print_json(found)
-        return
-    rows = (
-        (
-            each.agent,
-            each.session,
-            f"{each.turns}",
-            "busy" if each.busy else "free",
-            age_of(each.updated),
-        )
-        for each in found
-    )
-    print_table(("AGENT", "SESSION", "TURNS", "STATE", "UPDATED"), rows)
+        show_listing(lambda: node.sessions(agent), print_json if as_json else _show_sessions)
+
+
+def _show_sessions(found: list[SessionInfo]) -> None:
+    def row(each: SessionInfo) -> tuple[str, ...]:
+        state = "busy" if each.busy else "free"
+        return each.agent, each.session, f"{each.turns}", state, age_of(each.updated)
+
+    print_table(("AGENT", "SESSION", "TURNS", "STATE", "UPDATED"), map(row, found))
 
 
 @session.command()

@@ -1,11 +1,9 @@
-"""The client for asyncio. Each method is that of `blocking`, which describes it.
-
-grpc.aio loses a call's status if the call ends during a write. So input is held back until the node
-has accepted the call, an `ended` event counts as the end, and uploads use a blocking channel.
-"""
+"""The client for asyncio. Each method is that of `blocking`, which describes it."""
 
 import asyncio
 import contextlib
+import functools
+import json
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -14,23 +12,25 @@ from collections.abc import (
     Callable,
     Generator,
     Iterable,
-    Iterator,
     Mapping,
     Sequence,
 )
+from datetime import datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, transfer
+from nodeagent.client import calls, everywhere, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
-from nodeagent.client.connection import AsyncConnection
+from nodeagent.client.connection import AsyncConnection, Connection
 from nodeagent.client.finding import Path, find_node
 from nodeagent.client.sessions import AsyncSession
+from nodeagent.client.tls import Tls
 from nodeagent.model.errors import NotFoundError, UnavailableError
+from nodeagent.model.governance import AgentPolicy, PolicyChange, Verification
 from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import node_pb2, policy_pb2, session_pb2
+from nodeagent.v1 import agent_pb2, node_pb2, policy_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
@@ -39,8 +39,14 @@ Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
 class AsyncClient:
     """A connection to a node, made at its first use and tied to that event loop."""
 
-    def __init__(self, address: str | None = None, *, config: Path | None = None) -> None:
-        self._node = AsyncConnection(lambda: find_node(address, config, may_start=True))
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        config: Path | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._node = AsyncConnection(lambda: find_node(address, config, tls, may_start=True))
 
     async def __aenter__(self) -> Self:
         await self._node.open()
@@ -109,19 +115,19 @@ class AsyncClient:
     def sandbox(self, sandbox_id: str) -> "AsyncSandbox":
         return AsyncSandbox(self._node, sandbox_id)
 
-    async def sandboxes(self, *, all: bool = False) -> list[SandboxInfo]:
-        found: list[SandboxInfo] = []
-        request = pb.ListRequest(all=all)
-        while True:
-            page = await self._node.call("Sandbox.List", request)
-            found += (from_message(SandboxInfo, sandbox) for sandbox in page.sandboxes)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+    async def sandboxes(self, *, all: bool = False, with_usage: bool = False) -> list[SandboxInfo]:
+        return await self._node.in_thread(everywhere.sandboxes, all=all, with_usage=with_usage)
 
     async def watch(self, sandbox_id: str = "") -> AsyncGenerator[Event]:
-        async with self._node.stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id)) as call:
-            async for response in call:
+        stream = (
+            self._node.stream
+            if sandbox_id
+            else functools.partial(everywhere.merged_async, self._node)
+        )
+        async with contextlib.aclosing(
+            stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id))
+        ) as responses:
+            async for response in responses:
                 yield from_message(Event, response)
 
     async def plan(
@@ -166,14 +172,69 @@ class AsyncClient:
         return AsyncSession(self._node, agent, session)
 
     async def sessions(self, agent: str = "") -> list[SessionInfo]:
-        found: list[SessionInfo] = []
-        request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
-        while True:
-            page = await self._node.call("Session.ListSessions", request)
-            found += (from_message(SessionInfo, each) for each in page.sessions)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+        return await self._node.in_thread(everywhere.sessions, agent)
+
+    async def nodes(self) -> dict[str, NodeInfo]:
+        return await self._node.in_thread(everywhere.describe)
+
+    async def set_agent(
+        self,
+        agent: str,
+        spec: SpecLike = None,
+        *,
+        disabled: bool | None = None,
+        reason: str = "",
+        if_version: int | None = None,
+    ) -> PolicyChange:
+        request = calls.set_agent(
+            agent, spec, disabled=disabled, reason=reason, if_version=if_version
+        )
+        return from_message(PolicyChange, (await self._node.call("Agent.SetAgent", request)).change)
+
+    async def agent(self, agent: str) -> AgentPolicy:
+        request = calls.request(agent_pb2.GetAgentRequest, agent=agent)
+        return calls.policy_from((await self._node.call("Agent.GetAgent", request)).policy)
+
+    async def agents(self) -> list[AgentPolicy]:
+        return await self._node.in_thread(everywhere.agents)
+
+    async def delete_agent(
+        self, agent: str, *, reason: str = "", if_version: int | None = None
+    ) -> PolicyChange:
+        request = calls.request(
+            agent_pb2.DeleteAgentRequest, agent=agent, reason=reason, if_version=if_version
+        )
+        return from_message(
+            PolicyChange, (await self._node.call("Agent.DeleteAgent", request)).change
+        )
+
+    async def audit(
+        self,
+        *,
+        sandbox: str = "",
+        agent: str = "",
+        events: Sequence[str] = (),
+        since: datetime | None = None,
+        until: datetime | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[dict[str, Any]]:
+        request = calls.read_audit(
+            follow, events, sandbox=sandbox, agent=agent, since=since, until=until
+        )
+        stream = everywhere.merged_async(self._node, "Audit.ReadAudit", request)
+        async with contextlib.aclosing(stream) as responses:
+            async for response in responses:
+                for row in response.rows:
+                    yield json.loads(row)
+
+    async def verify_audit(self) -> Verification:
+        return await self._node.in_thread(everywhere.verify_audit)
+
+    async def halt(self, reason: str) -> int:
+        return await self._node.in_thread(everywhere.halt, reason)
+
+    async def lift(self, reason: str) -> None:
+        await self._node.in_thread(everywhere.lift, reason)
 
 
 class Launching:
@@ -213,6 +274,12 @@ class AsyncSandbox:
         request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
         return await self._info_from("Sandbox.Stop", request)
 
+    async def pause(self) -> SandboxInfo:
+        return await self._info_from("Sandbox.Pause", pb.PauseRequest(id=self.id))
+
+    async def unpause(self) -> SandboxInfo:
+        return await self._info_from("Sandbox.Unpause", pb.UnpauseRequest(id=self.id))
+
     async def signal(self, number: int, exec_id: str = "") -> None:
         request = calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id)
         await self._node.call("Sandbox.Signal", request)
@@ -245,18 +312,17 @@ class AsyncSandbox:
 
     def attach(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[StreamEvent]:
         request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
-        return _events(self._node, "Sandbox.Attach", request, must_end=follow)
+        return _events(self._node.stream("Sandbox.Attach", request), must_end=follow)
 
     async def set_egress(self, rules: calls.Rules) -> None:
         await self._node.call("Sandbox.SetEgress", calls.set_egress(self.id, rules))
 
     async def connect(self, port: int, data: Input) -> AsyncGenerator[bytes]:
-        requests, accepted = calls.port_forward(self.id, port), asyncio.Event()
-        streaming = self._node.stream("Sandbox.PortForward", _all_of(requests, data, accepted))
-        with requests.raising_errors(), _finally_set(accepted):
-            async with streaming as call:
-                async for response in call:
-                    accepted.set()
+        requests = calls.port_forward(self.id, port)
+        stream = self._node.stream("Sandbox.PortForward", requests.start, _all_of(requests, data))
+        with requests.raising_errors():
+            async with contextlib.aclosing(stream):
+                async for response in stream:
                     if response.data or response.half_closed:
                         yield response.data
 
@@ -282,48 +348,40 @@ class AsyncSandbox:
 
     async def _upload(self, outgoing: transfer.Outgoing) -> None:
         with contextlib.closing(outgoing):
-            await self._node.call_in_thread("Sandbox.Upload", outgoing.requests())
+            await self._node.in_thread(Connection.upload, outgoing.requests())
 
     async def _download(self, path: str, take: Callable[[pb.DownloadResponse], None]) -> None:
         request = pb.DownloadRequest(id=self.id, path=path)
-        async with self._node.stream("Sandbox.Download", request) as call:
-            async for response in call:
+        async with contextlib.aclosing(self._node.stream("Sandbox.Download", request)) as responses:
+            async for response in responses:
                 take(response)
 
 
 async def _fed_events(
     node: AsyncConnection, method: str, start: Any, stdin: Input
 ) -> AsyncGenerator[StreamEvent]:
-    requests, accepted = calls.InputRequests(start), asyncio.Event()
-    events = _events(node, method, _all_of(requests, stdin, accepted))
-    with requests.raising_errors(), _finally_set(accepted):
+    requests = calls.InputRequests(start)
+    events = _events(node.stream(method, start, _all_of(requests, stdin)))
+    with requests.raising_errors():
         async with contextlib.aclosing(events):
             async for event in events:
-                accepted.set()
                 yield event
 
 
 async def _events(
-    node: AsyncConnection, method: str, request: object, *, must_end: bool = True
+    responses: AsyncGenerator[Any], *, must_end: bool = True
 ) -> AsyncGenerator[StreamEvent]:
     response = None
-    async with node.stream(method, request) as call:
-        async for response in call:
+    async with contextlib.aclosing(responses):
+        async for response in responses:
             if event := calls.event_of(response):
                 yield event
-            if response.HasField("ended"):
+            if response.HasField(
+                "ended"
+            ):  # A write that is still under way would spoil the status.
                 return
     if must_end:
         calls.require_end(response)
-
-
-@contextlib.contextmanager
-def _finally_set(accepted: asyncio.Event) -> Iterator[None]:
-    """Or the task that sends a refused call's input would wait for ever."""
-    try:
-        yield
-    finally:
-        accepted.set()
 
 
 async def _items(given: Input) -> AsyncIterator[object]:
@@ -335,11 +393,7 @@ async def _items(given: Input) -> AsyncIterator[object]:
             yield each
 
 
-async def _all_of(
-    requests: calls.InputRequests, given: Input, accepted: asyncio.Event
-) -> AsyncIterator[Any]:
-    yield requests.start
-    await accepted.wait()
+async def _all_of(requests: calls.InputRequests, given: Input) -> AsyncIterator[Any]:
     with requests.recording_errors():
         async for item in _items(given):
             for request in requests.of(item):

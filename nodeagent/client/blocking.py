@@ -1,32 +1,43 @@
 """The client for ordinary, blocking code. docs/client.md is its manual."""
 
 import contextlib
+import functools
+import json
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, transfer
+from nodeagent.client import calls, everywhere, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
 from nodeagent.client.connection import Connection
 from nodeagent.client.finding import FoundNode, Path, find_node
 from nodeagent.client.sessions import Session
+from nodeagent.client.tls import Tls
 from nodeagent.model.errors import NotFoundError, UnavailableError
+from nodeagent.model.governance import AgentPolicy, PolicyChange, Verification
 from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import node_pb2, policy_pb2, session_pb2
+from nodeagent.v1 import agent_pb2, node_pb2, policy_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 Input = bytes | str | Iterable[InputItem]
 
 
 class Client:
-    """A connection to a node. Threads may share it. Every failure is a `NodeagentError`."""
+    """A connection to one node or many. Threads may share it. Failures are `NodeagentError`s."""
 
-    def __init__(self, address: str | FoundNode | None = None, *, config: Path | None = None):
+    def __init__(
+        self,
+        address: str | Sequence[str] | FoundNode | None = None,
+        *,
+        config: Path | None = None,
+        tls: Tls | None = None,
+    ) -> None:
         """With no address it finds a node as the command line does, or starts a private one."""
         if not isinstance(address, FoundNode):
-            address = find_node(address, config, may_start=True)
+            address = find_node(address, config, tls, may_start=True)
         self._node = Connection(address)
 
     def __enter__(self) -> Self:
@@ -100,21 +111,19 @@ class Client:
         """A handle for a sandbox that already exists. It makes no call."""
         return Sandbox(self._node, sandbox_id)
 
-    def sandboxes(self, *, all: bool = False) -> list[SandboxInfo]:
+    def sandboxes(self, *, all: bool = False, with_usage: bool = False) -> list[SandboxInfo]:
         """The live ones, oldest first; with `all`, also those that the node remembers."""
-        found: list[SandboxInfo] = []
-        request = pb.ListRequest(all=all)
-        while True:
-            page = self._node.call("Sandbox.List", request)
-            found += (from_message(SandboxInfo, sandbox) for sandbox in page.sandboxes)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+        return everywhere.sandboxes(self._node, all=all, with_usage=with_usage)
 
     def watch(self, sandbox_id: str = "") -> Generator[Event, None, None]:
         """The state of each live sandbox, then every change and each new verdict."""
-        for response in self._node.stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id)):
-            yield from_message(Event, response)
+        stream = (
+            self._node.stream if sandbox_id else functools.partial(everywhere.merged, self._node)
+        )
+        with contextlib.closing(
+            stream("Sandbox.Watch", pb.WatchRequest(id=sandbox_id))
+        ) as responses:
+            yield from (from_message(Event, response) for response in responses)
 
     def plan(
         self,
@@ -163,14 +172,71 @@ class Client:
 
     def sessions(self, agent: str = "") -> list[SessionInfo]:
         """Those on the volume: one agent's, or all."""
-        found: list[SessionInfo] = []
-        request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
-        while True:
-            page = self._node.call("Session.ListSessions", request)
-            found += (from_message(SessionInfo, each) for each in page.sessions)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+        return everywhere.sessions(self._node, agent)
+
+    def nodes(self) -> dict[str, NodeInfo]:
+        """Every node that the address stands for, by its own address."""
+        return everywhere.describe(self._node)
+
+    def set_agent(
+        self,
+        agent: str,
+        spec: SpecLike = None,
+        *,
+        disabled: bool | None = None,
+        reason: str = "",
+        if_version: int | None = None,
+    ) -> PolicyChange:
+        """Stores an agent's policy. What is None stays as it is."""
+        request = calls.set_agent(
+            agent, spec, disabled=disabled, reason=reason, if_version=if_version
+        )
+        return from_message(PolicyChange, self._node.call("Agent.SetAgent", request).change)
+
+    def agent(self, agent: str) -> AgentPolicy:
+        request = calls.request(agent_pb2.GetAgentRequest, agent=agent)
+        return calls.policy_from(self._node.call("Agent.GetAgent", request).policy)
+
+    def agents(self) -> list[AgentPolicy]:
+        return everywhere.agents(self._node)
+
+    def delete_agent(
+        self, agent: str, *, reason: str = "", if_version: int | None = None
+    ) -> PolicyChange:
+        """Removes its policy, and nothing else."""
+        request = calls.request(
+            agent_pb2.DeleteAgentRequest, agent=agent, reason=reason, if_version=if_version
+        )
+        return from_message(PolicyChange, self._node.call("Agent.DeleteAgent", request).change)
+
+    def audit(
+        self,
+        *,
+        sandbox: str = "",
+        agent: str = "",
+        events: Sequence[str] = (),
+        since: datetime | None = None,
+        until: datetime | None = None,
+        follow: bool = False,
+    ) -> Generator[dict[str, Any], None, None]:
+        """The rows that match all that is given, oldest first for each volume."""
+        request = calls.read_audit(
+            follow, events, sandbox=sandbox, agent=agent, since=since, until=until
+        )
+        with contextlib.closing(
+            everywhere.merged(self._node, "Audit.ReadAudit", request)
+        ) as responses:
+            yield from (json.loads(row) for response in responses for row in response.rows)
+
+    def verify_audit(self) -> Verification:
+        return everywhere.verify_audit(self._node)
+
+    def halt(self, reason: str) -> int:
+        """The emergency stop. Returns how many sandboxes it killed."""
+        return everywhere.halt(self._node, reason)
+
+    def lift(self, reason: str) -> None:
+        everywhere.lift(self._node, reason)
 
 
 class Sandbox:
@@ -201,6 +267,17 @@ class Sandbox:
         """SIGTERM, then SIGKILL after `grace` seconds, which is 5 unless given."""
         request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
         return from_message(SandboxInfo, self._node.call("Sandbox.Stop", request).sandbox)
+
+    def pause(self) -> SandboxInfo:
+        """Returns once none of its processes runs."""
+        return from_message(
+            SandboxInfo, self._node.call("Sandbox.Pause", pb.PauseRequest(id=self.id)).sandbox
+        )
+
+    def unpause(self) -> SandboxInfo:
+        return from_message(
+            SandboxInfo, self._node.call("Sandbox.Unpause", pb.UnpauseRequest(id=self.id)).sandbox
+        )
 
     def signal(self, number: int, exec_id: str = "") -> None:
         """To the process group of the sandbox's own command, or of a streamed exec's."""
@@ -253,7 +330,9 @@ class Sandbox:
         """Sends `data` to a server inside, and yields what it sends back; empty at its end."""
         requests = calls.port_forward(self.id, port)
         with requests.raising_errors():
-            for response in self._node.stream("Sandbox.PortForward", requests.all_of(data)):
+            for response in self._node.stream(
+                "Sandbox.PortForward", requests.start, requests.all_of(data)
+            ):
                 if response.data or response.half_closed:
                     yield response.data
 
@@ -279,7 +358,7 @@ class Sandbox:
 
     def _upload(self, outgoing: transfer.Outgoing) -> None:
         with contextlib.closing(outgoing):
-            self._node.call("Sandbox.Upload", outgoing.requests())
+            self._node.upload(outgoing.requests())
 
     def _download(self, path: str) -> Generator[pb.DownloadResponse, None, None]:
         return self._node.stream("Sandbox.Download", pb.DownloadRequest(id=self.id, path=path))
@@ -302,7 +381,7 @@ def _fed_events(
 ) -> Generator[StreamEvent, None, None]:
     requests = calls.InputRequests(start)
     with requests.raising_errors():
-        yield from _events(node.stream(method, requests.all_of(stdin)))
+        yield from _events(node.stream(method, start, requests.all_of(stdin)))
 
 
 def _collect(events: Generator[StreamEvent, None, None], collector: calls.Collector) -> Result:

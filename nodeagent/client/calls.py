@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC
 from typing import Any, TypeVar
 
 import grpc
@@ -16,9 +17,11 @@ from nodeagent.model.errors import (
     InvalidInputError,
     NodeagentError,
     UnavailableError,
+    UnreachableError,
     UnsupportedError,
     error_class,
 )
+from nodeagent.model.governance import AgentPolicy, AuditFilter
 from nodeagent.model.spec import EnvName, Rule, Spec
 from nodeagent.model.status import (
     ExecStarted,
@@ -33,7 +36,7 @@ from nodeagent.model.status import (
     Verdict,
 )
 from nodeagent.model.units import MI, Duration
-from nodeagent.model.wire import from_message, to_message
+from nodeagent.model.wire import from_message, given_fields, to_message
 from nodeagent.v1 import sandbox_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -46,9 +49,8 @@ StreamEvent = SandboxInfo | ExecStarted | Output | Verdict | Outcome
 
 CHUNK = 256 * 1024
 MAX_OUTPUT = 256 * MI
-CHANNEL_OPTIONS = [
+CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", 64 * MI),
-    ("grpc.default_authority", "localhost"),
     ("grpc.enable_http_proxy", 0),
     # A fixed window, so that a slow reader's memory stays flat.
     ("grpc.http2.bdp_probe", 0),
@@ -175,7 +177,7 @@ class InputRequests:
             yield to_message(self._kind, end_of_input=True)
 
     def all_of(self, given: Any) -> Iterator[Message]:
-        yield self.start
+        """But for the first."""
         with self.recording_errors():
             for item in input_items(given):
                 yield from self.of(item)
@@ -227,6 +229,36 @@ def set_egress(sandbox_id: str, rules: Rules) -> pb.SetEgressRequest:
     )
 
 
+def policy_from(message: Any) -> AgentPolicy:
+    spec = decode(Spec, given_fields(message.spec))
+    bare = {
+        name: getattr(message, name) for name in ("agent", "disabled", "version", "actor", "reason")
+    }
+    return AgentPolicy(spec=spec, updated=message.updated.ToDatetime(UTC), **bare)
+
+
+def set_agent(agent: str, spec: SpecLike, **fields: object) -> Message:
+    from nodeagent.v1.agent_pb2 import SetAgentRequest
+
+    if spec is None:
+        return request(SetAgentRequest, agent=agent, **fields)
+    made = workload(SetAgentRequest, None, spec, agent=agent, **fields)
+    made.spec.SetInParent()  # An empty one is a policy too.
+    return made
+
+
+def read_audit(follow: bool, events: Sequence[str], **fields: Any) -> Message:
+    from nodeagent.v1.audit_pb2 import ReadAuditRequest
+
+    times = {
+        name: when.astimezone(UTC) for name in ("since", "until") if (when := fields.pop(name))
+    }
+    listed = (events,) if isinstance(events, str) else tuple(events)
+    return request(
+        ReadAuditRequest, follow=follow, filter=AuditFilter(events=listed, **fields, **times)
+    )
+
+
 def port_forward(sandbox_id: str, port: int) -> InputRequests:
     target = request(pb.PortForwardTarget, id=sandbox_id, port=port)
     return InputRequests(pb.PortForwardRequest(target=target))
@@ -274,7 +306,13 @@ def _node_error(error: Any) -> NodeagentError:
             return error_class(info.reason)(violation.description, field=violation.field)
         return error_class(info.reason)(status.message)
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if "failed to connect" in (error.details() or ""):
+            return UnreachableError(
+                f"cannot connect: {error.details().rpartition('last error: ')[2]}"
+            )
         return UnavailableError(f"lost the node: {error.details()}")
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return UnavailableError("it took too long")
     if error.details() == "Internal error from Core":  # grpc.aio's word for a write that failed.
         return UnavailableError("the call broke while its input was being sent")
     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:  # gRPC's own, about a message's size.

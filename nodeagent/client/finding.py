@@ -7,12 +7,14 @@ import secrets
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nodeagent.client.tls import Tls
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, load_config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import RefusedError, UnavailableError, error_class
+from nodeagent.model.errors import InvalidInputError, RefusedError, UnavailableError, error_class
 
 Path = str | os.PathLike[str]
 
@@ -56,15 +58,17 @@ class PrivateNode:
 
 @dataclass
 class FoundNode:
-    address: ApiAddress
+    addresses: tuple[ApiAddress, ...]
+    """Several, or a name, may stand for many nodes."""
     private: PrivateNode | None = None
+    tls: Tls | None = None
     expected_config: str = ""
     """For a node that merely has the default socket, where the caller gave a config."""
 
     def require_config(self, running_with: str) -> None:
-        if running_with != self.expected_config:
+        if (running_with and os.path.realpath(running_with)) != self.expected_config:
             raise RefusedError(
-                f"the node at {self.address} runs with {running_with or 'no config'}, not "
+                f"the node at {self.addresses[0]} runs with {running_with or 'no config'}, not "
                 f"{self.expected_config}; stop it, or give this config a `listen` of its own"
             )
 
@@ -82,27 +86,49 @@ class FoundNode:
             self.private = None
 
 
-def find_node(address: str | None, config: Path | None, *, may_start: bool) -> FoundNode:
+def find_node(
+    address: str | Sequence[str] | None,
+    config: Path | None,
+    tls: Tls | None = None,
+    *,
+    may_start: bool,
+) -> FoundNode:
     """The given address; else the configured or default socket; else a private node."""
     config = config or os.environ.get("NODEAGENT_CONFIG")
     listen = load_config(config).listen
     if address := address or os.environ.get("NODEAGENT_ADDRESS"):
-        given = decode(ApiAddress, address, field="address", base=os.getcwd())
-        if problem := _why_silent(given):
-            raise UnavailableError(f"no node answers at {given}: {problem}")
-        return FoundNode(given)
-    candidates = listen or (locations.default_address(),)
+        return _given(address, tls)
+    candidates = [each for each in listen if each.is_unix] or [locations.default_address()]
     for candidate in candidates:
         if not _why_silent(candidate):
-            expected = os.path.realpath(config) if config and not listen else ""
-            return FoundNode(candidate, expected_config=expected)
+            expected = os.path.realpath(config) if config and candidate not in listen else ""
+            return FoundNode((candidate,), expected_config=expected)
     if not may_start:
         raise UnavailableError(
             f"no node answers at {candidates[0]}, and this needs one that stays; "
             "start it with `nodeagent serve`, or give --address"
         )
     private = PrivateNode(config)
-    return FoundNode(private.address, private)
+    return FoundNode((private.address,), private)
+
+
+def _given(address: str | Sequence[str], tls: Tls | None) -> FoundNode:
+    if isinstance(address, str):
+        address = (
+            [address]
+            if address.count("unix:") == 1 and address.startswith("unix:")
+            else address.split(",")
+        )
+    given = [
+        decode(ApiAddress, each.strip(), field="address", base=os.getcwd()) for each in address
+    ]
+    on_tcp = [each for each in given if not each.is_unix]
+    if on_tcp and not (tls := tls or Tls.from_settings()):
+        problem = f"{on_tcp[0]} needs a client certificate; give --tls-cert, --tls-key and --tls-ca"
+        raise InvalidInputError(problem, field="address")
+    if len(given) == 1 and not on_tcp and (why := _why_silent(given[0])):
+        raise UnavailableError(f"no node answers at {given[0]}: {why}")
+    return FoundNode(tuple(dict.fromkeys(given)), tls=tls)
 
 
 def _why_silent(address: ApiAddress) -> str | None:

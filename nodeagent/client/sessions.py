@@ -108,7 +108,7 @@ class AsyncSession:
         request = calls.request(
             pb.FollowTurnRequest, id=turn_id, starting_after=starting_after, **self._names
         )
-        async with self._node.stream("Session.FollowTurn", request) as call:
+        async with contextlib.aclosing(self._node.stream("Session.FollowTurn", request)) as call:
             async for response in call:
                 yield json.loads(response.json)
 
@@ -129,7 +129,7 @@ class AsyncSession:
     async def raw_output(self, turn_id: str = "") -> AsyncGenerator[Output]:
         request = calls.request(pb.ReadRawOutputRequest, id=turn_id, **self._names)
         offsets = dict.fromkeys(Stream, 0)
-        async with self._node.stream("Session.ReadRawOutput", request) as call:
+        async with contextlib.aclosing(self._node.stream("Session.ReadRawOutput", request)) as call:
             async for response in call:
                 yield _output_from(response, offsets)
 

@@ -1,15 +1,18 @@
 """The node's config. docs/config.md describes each field."""
 
+import enum
 import os
 import re
 import urllib.parse
-from typing import ClassVar, Self
+from collections.abc import Sequence
+from typing import Self
 
 import msgspec
 
 from nodeagent.model.decode import HostPath, load
 from nodeagent.model.errors import InvalidInputError, UnsupportedError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
+from nodeagent.model.names import Name
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
 from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size
 from nodeagent.model.upstream import UpstreamUrl
@@ -18,21 +21,22 @@ _MAX_SOCKET_PATH = 107
 
 
 class ApiAddress(HostPath):
-    """Where the API listens: `unix:PATH`."""
+    """Where the API listens: `unix:PATH` or `HOST:PORT`."""
 
     @classmethod
     def resolve(cls, text: str, base: str | None) -> Self:
         if not text.startswith("unix:"):
-            if text.startswith(("/", ".")) or split_port(text)[1] is None:
-                raise ValueError(f"{quoted(text)} is not an address; write unix:PATH")
-            raise ValueError(
-                f"{quoted(text)} is a TCP address, which needs mutual TLS, and this version of "
-                "nodeagent has none; use unix:PATH"
-            )
+            if "/" in text or text.startswith(".") or split_port(text)[1] is None:
+                raise ValueError(f"{quoted(text)} is not an address; write unix:PATH or HOST:PORT")
+            return cls(Endpoint.parse(text))
         path = HostPath.resolve(text.removeprefix("unix:"), base)
         if len(path.encode()) > _MAX_SOCKET_PATH:
             raise ValueError(f"a socket's path holds {_MAX_SOCKET_PATH} bytes; shorten {path}")
         return cls(f"unix:{path}")
+
+    @property
+    def is_unix(self) -> bool:
+        return self.startswith("unix:/")
 
     @property
     def path(self) -> str:
@@ -41,7 +45,48 @@ class ApiAddress(HostPath):
     @property
     def target(self) -> str:
         """As gRPC wants it, which is as a URI."""
-        return f"unix:{urllib.parse.quote(self.path)}"
+        return f"unix:{urllib.parse.quote(self.path)}" if self.is_unix else str(self)
+
+
+class ServerTls(Section, frozen=True):
+    cert: HostPath
+    key: HostPath
+    client_ca: HostPath
+
+
+class Permission(enum.StrEnum):
+    READ = "read"
+    LAUNCH = "launch"
+    GOVERN = "govern"
+    WEAKEN = "weaken"
+    HALT = "halt"
+
+
+class Grant(Section, frozen=True):
+    identity: str
+    permissions: tuple[Permission, ...]
+    agents: tuple[Name, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.identity or "*" in self.identity:
+            problem = "must be one URI or DNS name of a certificate, with no wildcard"
+            raise InvalidInputError(problem, field="identity")
+        if self.agents == ():
+            raise InvalidInputError("is empty; for every agent, remove the key", field="agents")
+        if self.agents and Permission.HALT in self.permissions:
+            problem = "halt is for the whole node; grant it in an entry without agents"
+            raise InvalidInputError(problem, field="permissions")
+
+
+class Audit(Section, frozen=True):
+    stdout: bool = False
+    keep: Duration | None = None
+    rotate: Size = Size(64 * MI)
+
+
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 class Ceilings(Limits, frozen=True):
@@ -125,6 +170,7 @@ class UidRange(Section, frozen=True):
 class Volume(Section, frozen=True):
     lease: Duration = Duration(15)
     min_free: Size | None = None
+    shared: bool = False
     agent_uids: UidRange = UidRange(first=Count(1_950_000_000), count=Count(10_000_000))
 
     def __post_init__(self) -> None:
@@ -139,9 +185,10 @@ class Retention(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    unsupported: ClassVar = ("tls",)
-
     listen: tuple[ApiAddress, ...] = ()
+    tls: ServerTls | None = None
+    callers: tuple[Grant, ...] = ()
+    health: Endpoint | None = None
     metrics: Endpoint | None = None
     state_dir: HostPath | None = None
     ceilings: Ceilings = Ceilings()
@@ -156,12 +203,23 @@ class Config(Section, frozen=True):
     uids: UidRange = UidRange()
     retention: Retention = Retention()
     volume: Volume = Volume()
+    only_listed_agents: bool = False
+    audit: Audit = Audit()
+    logs: LogFormat = LogFormat.TEXT
+    drain: Duration = Duration(20)
 
     def __post_init__(self) -> None:
+        self.require_tls_for(self.listen)
         if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
         if self.min_tier is Tier.UNTRUSTED:
             raise UnsupportedError("this version has no backend for untrusted", field="min_tier")
+
+    def require_tls_for(self, addresses: Sequence[ApiAddress]) -> None:
+        for address in addresses:
+            if not (address.is_unix or self.tls):
+                problem = f"{address} is a TCP address, which needs mutual TLS; add `tls`"
+                raise InvalidInputError(problem, field="listen")
 
 
 def load_config(path: str | os.PathLike[str] | None) -> Config:

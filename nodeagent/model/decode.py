@@ -1,8 +1,7 @@
 """Turns mappings, lists and text into the model's types, or says which field is wrong and why.
 
 Files, flags, a client's dictionaries and API requests all come through here. A scalar type reads
-itself with a `parse` class method, and a struct checks itself in `__post_init__` and lists in
-`unsupported` the keys that are set aside for features which this version lacks.
+itself with a `parse` class method, and a struct checks itself in `__post_init__`.
 """
 
 import difflib
@@ -17,7 +16,8 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from nodeagent.model.document import child_field, read_document
-from nodeagent.model.errors import InvalidInputError, NodeagentError, UnsupportedError, quoted
+from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
+from nodeagent.model.units import Cores, Count, Factor
 
 T = TypeVar("T")
 
@@ -55,6 +55,21 @@ def decode(kind: type[T], value: object, *, field: str = "", base: str | None = 
     return typing.cast(T, _decode(kind, value, field, base))
 
 
+def written(value: object) -> Any:
+    """As it would stand in a file: what `decode` reads back."""
+    if isinstance(value, msgspec.Struct):
+        fields = ((info, getattr(value, name)) for name, info in _fields(type(value)).items())
+        given = {info.name: written(item) for info, item in fields if item != info.default}
+        return {name: item for name, item in given.items() if item not in (None, {})}
+    if isinstance(value, Mapping):
+        return {str(key): written(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [*map(written, value)]
+    if isinstance(value, Count | Cores | Factor):
+        return int(value) if value == int(value) else float(value)
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word[:80].lower(), choices, n=1)
@@ -88,9 +103,9 @@ def _dictionary(kinds: tuple[Any, ...], value: object, field: str, base: str | N
     if not isinstance(value, Mapping):
         raise _wrong_type("a mapping, like {NAME: value}", value, field)
     decoded = {}
-    for written, item in value.items():
-        place = child_field(field, written)
-        key = _decode(kinds[0], written, place, base)
+    for name, item in value.items():
+        place = child_field(field, name)
+        key = _decode(kinds[0], name, place, base)
         if key in decoded:
             raise InvalidInputError("is given twice; keep one", field=place)
         decoded[key] = _decode(kinds[1], item, place, base)
@@ -109,8 +124,6 @@ def _struct(kind: type[msgspec.Struct], value: object, field: str, base: str | N
     given = {}
     for key, item in value.items():
         place = child_field(field, key)
-        if key in getattr(kind, "unsupported", ()):
-            raise UnsupportedError.of(place)
         if key not in fields:
             raise InvalidInputError(f"unknown key; {suggestion(str(key), fields)}", field=place)
         # `egress:` with nothing after it could mean no rules or no bound, so do not guess.

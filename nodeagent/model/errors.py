@@ -1,6 +1,6 @@
 """The errors that a user can act on. Each crosses the API and arrives as the same class."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 ERROR_DOMAIN = "nodeagent"
 
@@ -18,6 +18,7 @@ class NodeagentError(Exception):
         self.message = message
         self.field = field
         self.source = source
+        self.is_audited = False
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.source, self.field, self.message) if part)
@@ -46,6 +47,27 @@ class RefusedError(NodeagentError):
 
     status = "PERMISSION_DENIED"
     reason = "REFUSED"
+
+
+class UnauthorizedError(NodeagentError):
+    """The caller lacks a permission."""
+
+    status = "PERMISSION_DENIED"
+    reason = "UNAUTHORIZED"
+
+
+class HaltedError(NodeagentError):
+    """An emergency halt is in force."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "HALTED"
+
+
+class AuditError(NodeagentError):
+    """The audit trail cannot be written."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "AUDIT_FAILED"
 
 
 class HostError(NodeagentError):
@@ -91,14 +113,14 @@ class FellBehindError(NodeagentError):
 
 
 class NotFoundError(NodeagentError):
-    """There is no such sandbox, file, session or turn."""
+    """There is no such sandbox, file, session, turn or policy."""
 
     status = "NOT_FOUND"
     reason = "NOT_FOUND"
 
 
 class ConflictError(NodeagentError):
-    """A request id was already used for another request."""
+    """A request id was already used for another request, or another change came first."""
 
     status = "ALREADY_EXISTS"
     reason = "CONFLICT"
@@ -112,14 +134,36 @@ class SandboxStateError(NodeagentError):
 
 
 class UnavailableError(NodeagentError):
-    """The node does not answer, was lost during the call, or is shutting down."""
+    """The node does not answer, or was lost during the call."""
 
     status = "UNAVAILABLE"
     reason = "UNAVAILABLE"
 
 
+class DrainingError(UnavailableError):
+    """The node is shutting down, and started nothing."""
+
+    reason = "DRAINING"
+
+
+class UnreachableError(UnavailableError):
+    """The call never reached the node. Only a client raises it."""
+
+
+class IncompleteError(UnavailableError):
+    """Some of the nodes did not answer. Only a client raises it."""
+
+    def __init__(self, silent: dict[str, str], partial: Any) -> None:
+        super().__init__("; ".join(f"{node} did not answer: {why}" for node, why in silent.items()))
+        self.silent = silent
+        """Why, by address."""
+        self.partial = partial
+        """What the call would have returned, from the others."""
+
+
 def error_class(reason: str) -> type[NodeagentError]:
-    known = {kind.reason: kind for kind in NodeagentError.__subclasses__()}
+    kinds: list[type[NodeagentError]] = [*NodeagentError.__subclasses__(), DrainingError]
+    known = {kind.reason: kind for kind in kinds}
     return known.get(reason, NodeagentError)
 
 
@@ -127,3 +171,8 @@ def quoted(value: object) -> str:
     """Someone else's text, made short and safe for a one-line message."""
     text = str(value)
     return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def printable(text: str) -> str:
+    """Text that a sandbox may have chosen must not reach a terminal as control codes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -21,6 +21,8 @@ class NetworkFacts(Struct, frozen=True):
     has_upstream: bool = False
     direct: tuple[str, ...] = ()
     upstream_resolves: bool = False
+    node_addresses: tuple[str, ...] = ()
+    """Those of the machine around a pod, which no interface here has."""
 
 
 class Configure(Message, frozen=True):
@@ -55,6 +57,13 @@ class Replace(Message, frozen=True):
 
     sandbox: str
     layers: tuple[EgressLayer, ...]
+    credentials: dict[str, PlannedCredential]
+
+
+class Cut(Message, frozen=True):
+    """Closes every connection of every sandbox, and takes no more. Answered as a `Report` is."""
+
+    serial: int
 
 
 class WantSecret(Message, frozen=True):
@@ -92,5 +101,5 @@ class Traffic(Message, frozen=True):
     received_bytes: int = 0
 
 
-ToProxy = Configure | Admit | Replace | Report | SecretValue
+ToProxy = Configure | Admit | Replace | Cut | Report | SecretValue
 FromProxy = Traffic | WantSecret

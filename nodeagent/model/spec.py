@@ -217,8 +217,6 @@ class Spec(Section, frozen=True):
         for name, most in _MOST_ENTRIES.items():
             if len(getattr(self, name) or ()) > most:
                 raise InvalidInputError(f"has more than the limit of {most:,} entries", field=name)
-        for name, harness in self.harnesses.items():
-            harness.check(name)
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -228,3 +226,5 @@ class Workload(msgspec.Struct, frozen=True):
     spec: Spec = msgspec.field(default_factory=Spec)
     agent: str = ""
     session: str = ""
+    actor: str = ""
+    """Who asks."""

@@ -17,6 +17,7 @@ class State(enum.StrEnum):
     RUNNING = "running"
     STOPPING = "stopping"
     ENDED = "ended"
+    PAUSED = "paused"
 
 
 class Reason(enum.StrEnum):
@@ -159,6 +160,12 @@ class Capacity(Struct, frozen=True):
     max_admitted_memory_bytes: int
 
 
+class Halt(Struct, frozen=True):
+    reason: str
+    actor: str
+    time: datetime
+
+
 class NodeInfo(Struct, frozen=True):
     version: str
     kernel: str
@@ -169,3 +176,7 @@ class NodeInfo(Struct, frozen=True):
     not_enforced: dict[str, str]
     capacity: Capacity
     config: str = ""
+    name: str = ""
+    halt: Halt | None = None
+    draining: bool = False
+    shared_volume: bool = False

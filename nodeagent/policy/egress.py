@@ -15,7 +15,7 @@ from nodeagent.policy import paths
 from nodeagent.policy.addresses import Kind, classify, unwrap
 from nodeagent.policy.rules import Match, RuleSet, is_listed, matches_request
 
-_REQUEST = "request"
+_NODE, _REQUEST = "node", "request"
 _SHOWN_PATH = 200
 
 
@@ -38,6 +38,7 @@ class EgressPolicy:
         self._layers = {layer.name: RuleSet(layer.rules) for layer in layers}
         self._network = network
         self._private = [ip_network(text) for text in network.private]
+        self._node_addresses = {*map(ip_address, network.node_addresses)}
         self._listeners = [(ip_address(host), port) for host, port in network.listeners]
 
     def judge_lookup(self, host: str) -> Verdict:
@@ -111,7 +112,7 @@ class EgressPolicy:
         kind, words = classify(target)
         if kind is Kind.NEVER:
             return f"{words}, which no setting allows"
-        if kind is not Kind.LOCAL and (address in own or target in own):
+        if kind is not Kind.LOCAL and {address, target} & {*own, *self._node_addresses}:
             kind, words = Kind.LOCAL, "this node's own address"
         if self._is_listener(target, named.port, local=kind is Kind.LOCAL):
             return f"the supervisor's own listener on port {named.port}, which no setting allows"
@@ -144,7 +145,7 @@ def _judge_request(
         verdict = _verdict(layer, match, host, port, f"{method} {shown} on {join_port(host, port)}")
         if match and verdict.allowed and request.websocket and not match[1].websocket:
             reason = f"a WebSocket would escape the methods and paths; {verdict.reason} "
-            cause = Cause.WEBSOCKET if layer == _REQUEST else Cause.OUTER_LAYER
+            cause = Cause.OUTER_LAYER if layer == _NODE else Cause.WEBSOCKET
             verdict = Verdict.denial(host, port, reason + "needs `websocket: true`", cause)
         if not verdict.allowed:
             return replace(verdict, method=method, path=shown)
@@ -159,4 +160,4 @@ def _verdict(layer: str, match: Match | None, host: str, port: int, what: str) -
         reason, cause = f"{whose}rule egress[{match[0]}] ({str(match[1])[:300]})", Cause.DENY_RULE
         if match[1].allow:
             return Verdict(Decision.ALLOW, host, port, reason)
-    return Verdict.denial(host, port, reason, Cause.OUTER_LAYER if whose else cause)
+    return Verdict.denial(host, port, reason, Cause.OUTER_LAYER if layer == _NODE else cause)

@@ -20,9 +20,12 @@ class Vault:
         credentials: dict[str, PlannedCredential],
         fetch: Callable[[str], Awaitable[bytes | None]],
     ) -> None:
-        self._credentials = {key.encode(): each for key, each in credentials.items()}
+        self.replace(credentials)
         self._fetch = fetch
         self._seen: dict[str, dict[bytes, set[bytes]]] = {}
+
+    def replace(self, credentials: dict[str, PlannedCredential]) -> None:
+        self._credentials = {key.encode(): each for key, each in credentials.items()}
 
     def bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
         """By placeholder."""

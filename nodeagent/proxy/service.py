@@ -73,7 +73,11 @@ class Service:
                     self._admit(message, fds)
                 case messages.Replace() if tenant := self._tenants.get(message.sandbox):
                     policy = EgressPolicy(message.layers, self._config.network)
+                    tenant.perimeter.vault.replace(message.credentials)
                     await tenant.perimeter.replace_policy(policy)
+                case messages.Cut():
+                    await asyncio.gather(*(each.close() for each in self._tenants.values()))
+                    await self._supervisor.send(messages.Traffic("", message.serial))
                 case messages.Report():
                     await self._answer(message)
                 case messages.SecretValue():

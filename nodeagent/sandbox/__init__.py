@@ -6,6 +6,7 @@
     sandbox.py      one sandbox, from its plan to its outcome
     bubblewrap.py   the backend, which has the launcher build a sandbox, and jail.py enter it
     commands.py     the commands in a live sandbox, and command.py the streams of one
+    tightening.py   what a new policy means for a live sandbox
     storage.py      the volume, with a session's lease (tenure.py) and the disk limit (quota.py)
 
 Nothing here knows of gRPC.

@@ -7,10 +7,13 @@ from nodeagent.model.units import Size, rounded_size
 
 class Admission:
     def __init__(self, max_sandboxes: int, max_memory_bytes: int) -> None:
-        self._max_sandboxes = int(max_sandboxes)
-        self._max_memory = max_memory_bytes
+        self.resize(max_sandboxes, max_memory_bytes)
         self._sandboxes = 0
         self._memory = 0
+
+    def resize(self, max_sandboxes: int, max_memory_bytes: int) -> None:
+        self._max_sandboxes = int(max_sandboxes)
+        self._max_memory = max_memory_bytes
 
     def admit(self, caps: Caps) -> None:
         if self._sandboxes >= self._max_sandboxes:
@@ -18,8 +21,9 @@ class Admission:
                 f"the node is full: it has its ceiling of {self._max_sandboxes} sandboxes"
             )
         if self._memory + caps.memory_bytes > self._max_memory:
+            left = rounded_size(max(self._max_memory - self._memory, 0))
             raise NodeFullError(
-                f"the node is full: {rounded_size(self._max_memory - self._memory)} of memory is "
+                f"the node is full: {left} of memory is "
                 f"left to admit, not {Size(caps.memory_bytes)}; ask for less, or raise overcommit"
             )
         self._sandboxes += 1

@@ -30,6 +30,9 @@ class Invocation:
     env: dict[str, str] = field(default_factory=dict)
     cwd: str = WORKSPACE
     terminal: TerminalSize | None = None
+    actor: str = ""
+    purpose: dict[str, str] = field(default_factory=dict)
+    """What the audit trail says in place of a script of nodeagent's own."""
 
 
 class Sink(Protocol):

@@ -53,7 +53,7 @@ class Commands:
     ) -> None:
         self.jail = jail
         self._meter = meter
-        self._caps = caps
+        self.caps = caps
         self._env = env
         self._stopping = stopping
         self.running: dict[str, Command] = {}
@@ -71,7 +71,7 @@ class Commands:
             if exec_id != OWN and (self._stopping.done() or self.jail.collapsed.done()):
                 raise SandboxStateError("the sandbox has ended") from None
             if error.failed.step == STEP_FORK:
-                problem = f"the sandbox is at its cap of {self._caps.pids} pids"
+                problem = f"the sandbox is at its cap of {self.caps.pids} pids"
                 raise SandboxStateError(problem) from None
             raise explain_failure(error.failed) from None
         self.running[exec_id] = command
@@ -139,7 +139,7 @@ class Commands:
             return msgspec.structs.replace(why, exit_code=code)
         return outcomes.of_exit(
             exited.status,
-            self._caps,
+            self.caps,
             oom_killed=self._meter.oom_kills() > other_oom_kills,
             filled_disk=self._meter.disk_is_full(),
         )

@@ -6,8 +6,9 @@ from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, Secret
 from nodeagent.model.doors import CAPTURE_DOOR, PROXY_DOOR
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
+from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import EgressLayer, PlannedCredential
-from nodeagent.model.spec import Rule, Spec
+from nodeagent.model.spec import Credential, Rule, Spec
 from nodeagent.policy.rules import RuleSet
 
 _MAX_WARNINGS = 5
@@ -25,10 +26,14 @@ _BUNDLE_VARIABLES = (
 )
 
 
-def plan_layers(rules: tuple[Rule, ...] | None, config: Config) -> tuple[EgressLayer, ...]:
+def plan_layers(
+    rules: tuple[Rule, ...] | None, policy: AgentPolicy | None, config: Config
+) -> tuple[EgressLayer, ...]:
     refuse_shadowed(rules)
     node = () if config.egress is None else (EgressLayer("node", config.egress),)
-    return (*node, EgressLayer("request", rules or ()))
+    agent = (EgressLayer("agent", policy.spec.egress or ()),) if policy else ()
+    request = () if policy and rules is None else (EgressLayer("request", rules or ()),)
+    return (*node, *agent, *request)
 
 
 def refuse_shadowed(rules: tuple[Rule, ...] | None) -> None:
@@ -55,19 +60,13 @@ def plan_credentials(spec: Spec, agent: str, config: Config) -> tuple[PlannedCre
         if asked.env in spec.env or any(asked.env == other.env for other in planned):
             problem = f"{quoted(asked.env)} is set twice; keep one"
             raise InvalidInputError(problem, field=f"{field}.env")
-        planned.append(
-            PlannedCredential(
-                asked.env,
-                asked.secret,
-                asked.prefix,
-                secret.hosts,
-                secret.headers,
-                secret.query,
-                secret.allow_plaintext,
-                secret.mask,
-            )
-        )
+        planned.append(bound_credential(asked, secret))
     return tuple(planned)
+
+
+def bound_credential(asked: Credential | PlannedCredential, secret: Secret) -> PlannedCredential:
+    binding = (secret.hosts, secret.headers, secret.query, secret.allow_plaintext, secret.mask)
+    return PlannedCredential(asked.env, asked.secret, asked.prefix, *binding)
 
 
 def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:

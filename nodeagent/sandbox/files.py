@@ -8,7 +8,7 @@ import contextlib
 import re
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
 from nodeagent.model.plan import SYSTEM_PATH
@@ -19,7 +19,7 @@ from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.sandbox import Sandbox
 
 _MISSING = 44
-_MAX_ERROR = 400
+_MAX_ERROR, _MAX_PATH = 400, 4096
 _ENV = {"PATH": SYSTEM_PATH, "LC_ALL": "C", "TAR_OPTIONS": ""}
 
 _PLACE = """
@@ -72,7 +72,7 @@ class Piece:
     mode: int
 
 
-async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes]) -> None:
+async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes], actor: str) -> None:
     """If `data` raises, the script is ended before it can take the cut for the end."""
     cut: list[NodeagentError] = []
 
@@ -87,6 +87,7 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes]) -
 
     script = _PLACE + (_PUT_DIRECTORY if target.directory else _PUT_FILE)
     invocation = _script(script, target.path, target.name, f"{target.mode:o}")
+    invocation = replace(invocation, actor=actor, purpose={"upload": target.path[:_MAX_PATH]})
     execution = await sandbox.exec(invocation, guarded(), Feed())
     try:
         async for _ in _output(execution, f"cannot write {quoted(target.path)}"):
@@ -96,8 +97,9 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes]) -
             raise cut[0]
 
 
-async def download(sandbox: Sandbox, path: str) -> AsyncGenerator[Piece]:
-    execution = await sandbox.exec(_script(_GET, path), None, Feed())
+async def download(sandbox: Sandbox, path: str, actor: str) -> AsyncGenerator[Piece]:
+    invocation = replace(_script(_GET, path), actor=actor, purpose={"download": path[:_MAX_PATH]})
+    execution = await sandbox.exec(invocation, None, Feed())
     first_line: bytes | None = b""
     async with contextlib.aclosing(_output(execution, f"cannot read {quoted(path)}")) as output:
         async for chunk in output:

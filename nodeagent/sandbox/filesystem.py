@@ -18,7 +18,7 @@ from nodeagent.model.plan import (
     PlannedMount,
 )
 from nodeagent.model.spec import Spec, Workload
-from nodeagent.sandbox.host import Host, Survey
+from nodeagent.sandbox.host import Host, Survey, exposed_by
 from nodeagent.sandbox.profiles import ReadyProfile
 
 GENERATED_FILES = {
@@ -108,7 +108,7 @@ def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool
     if found.problem or (writable and not found.is_directory):
         problem = found.problem or "is not a directory"
         raise InvalidInputError(f"{quoted(path)} {problem}", field=field)
-    if exposed := exposed_by(found.real, survey.protected):
+    if exposed := exposed_by(found.real, survey.protected | (survey.read_only if writable else {})):
         problem = (
             f"{quoted(path)} would expose {exposed}; mount a directory apart from it, or move it"
         )
@@ -116,10 +116,3 @@ def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool
     if _is_kernel_path(found.real):
         raise RefusedError(f"{quoted(path)} is the kernel's, and is never mounted", field=field)
     return found.real
-
-
-def exposed_by(source: str, protected: dict[str, str]) -> str | None:
-    for path, name in protected.items():
-        if is_within(path, source) or is_within(source, path):
-            return f"{name} ({path})"
-    return None

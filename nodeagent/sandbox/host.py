@@ -4,8 +4,10 @@ import os
 import stat
 from dataclasses import dataclass, field
 
-from nodeagent.linux.mountinfo import other_views, read_mounts
-from nodeagent.model.spec import Spec
+from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
+from nodeagent.model.errors import HostError
+from nodeagent.model.plan import MountKind
+from nodeagent.model.spec import Spec, Tier
 from nodeagent.sandbox.profiles import ReadyProfile
 from nodeagent.volume.layout import Layout
 
@@ -25,9 +27,15 @@ class Host:
     node, whose caller is its owner."""
     protected: dict[str, str]
     """What no mount may expose, and its name in an error. Links in these may still change."""
+    read_only: dict[str, str]
+    """The same, for what no writable mount may expose."""
     own_code: tuple[str, ...]
     volume: Layout
     volume_bytes: int
+
+    @property
+    def tiers(self) -> dict[str, Tier]:
+        return {name: profile.tier for name, profile in self.profiles.items()}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Survey:
     paths: dict[str, FoundPath] = field(default_factory=dict)
     protected: dict[str, str] = field(default_factory=dict)
     """`Host.protected`, and every other place where a bind mount shows the same files."""
+    read_only: dict[str, str] = field(default_factory=dict)
 
 
 def named_paths(spec: Spec) -> list[str]:
@@ -53,13 +62,27 @@ def named_paths(spec: Spec) -> list[str]:
 def survey(paths: list[str], host: Host) -> Survey:
     """May block, as a path may lie on a network filesystem."""
     mounts = read_mounts()
-    protected = {
-        view: name
-        for path, name in host.protected.items()
-        for place in _places_of(path)
-        for view in other_views(place, mounts)
-    }
-    return Survey({path: _find(path) for path in paths}, protected)
+
+    def views(named: dict[str, str]) -> dict[str, str]:
+        places = ((place, name) for path, name in named.items() for place in _places_of(path))
+        return {view: name for place, name in places for view in other_views(place, mounts)}
+
+    found = {path: _find(path) for path in paths}
+    return Survey(found, views(host.protected), views(host.read_only))
+
+
+def exposed_by(source: str, protected: dict[str, str]) -> str | None:
+    for path, name in protected.items():
+        if is_within(path, source) or is_within(source, path):
+            return f"{name} ({path})"
+    return None
+
+
+def refuse_exposed_state(host: Host) -> None:
+    protected = survey([], host).protected
+    for mount in (mount for profile in host.profiles.values() for mount in profile.system):
+        if (exposed := exposed_by(mount.source, protected)) and mount.kind is MountKind.SYSTEM:
+            raise HostError(f"every sandbox sees {mount.source}; move {exposed} out of it")
 
 
 def _places_of(path: str) -> set[str]:

@@ -28,6 +28,11 @@ class Identities:
         taken, self._next = self._next or self._new(), None
         return taken
 
+    def renew(self, roots: Roots) -> None:
+        if self._next:
+            self._next.close_stores()
+        self._roots, self._next = roots, None
+
     def prepare_next(self) -> None:
         self._next = self._next or self._new()
 

@@ -5,28 +5,24 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import nodeagent
 from nodeagent.linux import aio
 from nodeagent.model import locations
-from nodeagent.model.config import ApiAddress, Config
+from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError
-from nodeagent.model.hosts import split_port
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan
-from nodeagent.model.proxy_messages import Configure, NetworkFacts
-from nodeagent.model.upstream import Upstream
+from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.bubblewrap import Bubblewrap, Order
 from nodeagent.sandbox.cgroups.base import Cgroup
 from nodeagent.sandbox.cgroups.own import own_cgroup
 from nodeagent.sandbox.cgroups.tree import CgroupTree
-from nodeagent.sandbox.egress_plan import refuse_shadowed
-from nodeagent.sandbox.filesystem import exposed_by
-from nodeagent.sandbox.host import Host, survey
+from nodeagent.sandbox.host import Host, refuse_exposed_state
 from nodeagent.sandbox.identity import Identities, Identity
 from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
@@ -34,9 +30,9 @@ from nodeagent.sandbox.profiles import load_profiles
 from nodeagent.sandbox.proxy_link import ProxyLink
 from nodeagent.sandbox.quota import Quota, SpaceWatch
 from nodeagent.sandbox.secret_store import SecretStore
+from nodeagent.sandbox.settings import Invoked, Settings
 from nodeagent.sandbox.storage import Storage, open_volume
 from nodeagent.sandbox.tenure import Tenure
-from nodeagent.sandbox.trust import Roots
 from nodeagent.volume.uids import UidPool
 
 _CHORE_SECONDS = 5
@@ -53,34 +49,28 @@ class Built:
 class Machinery:
     """A host that cannot run sandboxes still gets one, so that it can plan and say why."""
 
-    def __init__(
-        self, config: Config, config_path: str, addresses: Sequence[ApiAddress], *, private: bool
-    ) -> None:
-        self.config_path = config_path
-        self.config = config
+    def __init__(self, config: Config, invoked: Invoked) -> None:
+        self.invoked = invoked
+        self.name = os.environ.get("NODEAGENT_NODE_NAME") or socket.gethostname()
+        self.settings = settings = Settings(config, invoked)
         self._ready: asyncio.Task[None] | None = None
-        layout, presence = open_volume(config, private=private)
+        layout, self.presence = open_volume(config, private=invoked.private)
         self.state_dir = str(layout.root)
-        runtime_dir = os.path.realpath(locations.claim_runtime_dir())
-        self.network = _network_facts(config)
-        refuse_shadowed(config.egress)
-        self.secrets = SecretStore(config.secrets, private=private)
-        roots = Roots(config.network.ca_files)
-        self.identities = Identities(roots)
-        self.launcher = LauncherLink(presence.fd)
-        self.storage = Storage(layout, presence, config, self.launcher)
+        self._runtime_dir = os.path.realpath(locations.claim_runtime_dir())
+        self.secrets = SecretStore(config.secrets)
+        self.identities = Identities(settings.roots)
+        self.launcher = LauncherLink(self.presence.fd)
+        self.storage = Storage(layout, self.presence, config, self.launcher)
         self.space = SpaceWatch(self.storage, config.volume.min_free)
-        profiles = load_profiles()
+        self._profiles = load_profiles()
         rootless = os.geteuid() != 0
-        self._uids = None if rootless else UidPool(config.uids, f"{runtime_dir}/uids.lock")
-        proxy_uid = self._uids.proxy_uid if self._uids else None
-        upstream = config.network.upstream.parsed() if config.network.upstream else None
+        self._uids = None if rootless else UidPool(config.uids, f"{self._runtime_dir}/uids.lock")
         self.proxy = ProxyLink(
             self.launcher,
-            Configure(self.network, upstream, roots.der),
+            settings.for_proxy,
             self.secrets,
-            proxy_uid,
-            hidden=(runtime_dir, self.state_dir),
+            self._uids.proxy_uid if self._uids else None,
+            hidden=(self._runtime_dir, self.state_dir),
         )
         self.bubblewrap: Bubblewrap | HostError
         try:
@@ -88,29 +78,41 @@ class Machinery:
         except HostError as error:
             self.bubblewrap = error
         self.cgroups = CgroupTree(own_cgroup())
-        mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
-        self.host = Host(
-            rootless,
+        self.host = self.host_under(settings)
+
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
+    @property
+    def network(self) -> NetworkFacts:
+        return self.settings.network
+
+    def host_under(self, settings: Settings) -> Host:
+        own = {self.state_dir: "the node's state_dir", self._runtime_dir: "the node's sockets"}
+        return Host(
+            os.geteuid() != 0,
             self.cgroups.memory_bytes,
             self.cgroups.cpus,
             self.cgroups.not_enforced,
-            profiles,
-            mount_roots=None if private else dict(mountable),
-            protected={
-                self.state_dir: "the node's state_dir",
-                runtime_dir: "the node's sockets",
-                **{address.path: "the API socket" for address in addresses},
-                **{each.file: "a secret" for each in config.secrets.values() if each.file},
-                **_protected_for(upstream, config_path),
-            },
+            self._profiles,
+            mount_roots=settings.mount_roots,
+            protected=own | settings.protected,
+            read_only=dict.fromkeys(settings.reloaded, "a file that the node reloads"),
             own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
-            volume=layout,
+            volume=self.storage.layout,
             volume_bytes=self.space.space.total,
         )
 
+    def adopt(self, settings: Settings, host: Host) -> None:
+        self.settings, self.host = settings, host
+        self.secrets.secrets = settings.config.secrets
+        self.identities.renew(settings.roots)
+        self.proxy.reconfigure(settings.for_proxy)
+
     async def start(self) -> None:
         """Returns while the proxy is still loading. `build` waits for it."""
-        self._refuse_exposed_state()
+        refuse_exposed_state(self.host)
         starting = aio.spawn(self._start_helpers())
         await asyncio.wait([starting])
         self._ready = starting if starting.exception() else aio.spawn(self.proxy.confirm())
@@ -174,38 +176,3 @@ class Machinery:
         await self.launcher.connect()
         await self.proxy.start()
         self.storage.meanwhile(self.storage.empty_trash())
-
-    def _refuse_exposed_state(self) -> None:
-        protected = survey([], self.host).protected
-        for profile in self.host.profiles.values():
-            for mount in profile.system:
-                exposed = exposed_by(mount.source, protected)
-                if exposed and mount.kind is MountKind.SYSTEM:
-                    raise HostError(f"every sandbox sees {mount.source}; move {exposed} out of it")
-
-
-def _protected_for(upstream: Upstream | None, config_path: str) -> dict[str, str]:
-    protected = {}
-    if upstream and upstream.port is None:
-        protected[upstream.host] = "the upstream proxy's socket"
-    if upstream and upstream.login:
-        protected[config_path] = "the upstream proxy's login"
-    return protected
-
-
-def _network_facts(config: Config) -> NetworkFacts:
-    listeners: list[tuple[str, int]] = []
-    if config.metrics:
-        host, port = split_port(config.metrics)
-        with contextlib.suppress(OSError):  # Then it cannot be listened on either.
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            listeners = [(str(entry[4][0]), port or 0) for entry in found]
-    network = config.network
-    return NetworkFacts(
-        network.private,
-        network.pinned(),
-        tuple(listeners),
-        has_upstream=network.upstream is not None,
-        direct=network.direct,
-        upstream_resolves=network.upstream_resolves,
-    )

@@ -1,6 +1,7 @@
 """Measures a sandbox. Its methods may block, and any thread may call them."""
 
 import contextlib
+import glob
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ import psutil
 
 from nodeagent.sandbox.cgroups.base import Cgroup, Sample
 
+_SCAN_SECONDS = 1
 _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
 
@@ -28,6 +30,18 @@ class Meter:
             if self._final_oom_kills is None:
                 self._measure()
             return dict(self._latest)
+
+    def deleted_bytes(self, device: int) -> int:
+        """In the deleted files of that device which its processes hold open."""
+        held, deadline = {}, time.monotonic() + _SCAN_SECONDS
+        for pid in self._cgroup.pids() if self._cgroup.paths else _pids_beside(self._holder_pid):
+            for fd in glob.iglob(f"/proc/{pid}/fd/*"):
+                with contextlib.suppress(OSError):
+                    if (file := os.stat(fd)).st_dev == device and not file.st_nlink:
+                        held[file.st_ino] = file.st_blocks * 512
+                if time.monotonic() > deadline:
+                    return sum(held.values())
+        return sum(held.values())
 
     def oom_kills(self) -> int:
         """Quick enough for the event loop, like `disk_is_full`."""
@@ -76,15 +90,18 @@ class Meter:
 def _sum_processes(holder_pid: int) -> Sample:
     """For want of a cgroup: over the processes in the holder's PID namespace."""
     total: Sample = {"cpu_seconds": 0, "memory_bytes": 0, "tasks": 0}
-    namespace = _pid_namespace(holder_pid)
-    for pid in psutil.pids() if namespace else ():
-        if _pid_namespace(pid) == namespace:
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                total["cpu_seconds"] += sum(process.cpu_times()[:4])
-                total["memory_bytes"] += process.memory_info().rss
-                total["tasks"] += process.num_threads()
+    for pid in _pids_beside(holder_pid):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            total["cpu_seconds"] += sum(process.cpu_times()[:4])
+            total["memory_bytes"] += process.memory_info().rss
+            total["tasks"] += process.num_threads()
     return total
+
+
+def _pids_beside(holder_pid: int) -> list[int]:
+    namespace = _pid_namespace(holder_pid)
+    return [pid for pid in psutil.pids() if _pid_namespace(pid) == namespace] if namespace else []
 
 
 def _pid_namespace(pid: int) -> str | None:

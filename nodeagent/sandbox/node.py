@@ -4,28 +4,36 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 import nodeagent
+from nodeagent.audit.trail import Trail
 from nodeagent.linux import aio
 from nodeagent.model.errors import (
     ConflictError,
+    DrainingError,
+    HaltedError,
     HostError,
     NodeagentError,
     NotFoundError,
-    UnavailableError,
     quoted,
 )
+from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Workload
-from nodeagent.model.status import Event, NodeInfo, Outcome, State
+from nodeagent.model.status import Event, Halt, NodeInfo, Outcome, State
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.admission import Admission
-from nodeagent.sandbox.host import Survey, named_paths, survey
+from nodeagent.sandbox.host import Host, Survey, named_paths, survey
 from nodeagent.sandbox.machinery import Machinery
-from nodeagent.sandbox.planner import BACKEND, make_plan
-from nodeagent.sandbox.sandbox import Sandbox, Wiring
+from nodeagent.sandbox.planner import BACKEND, make_plan, under_policy
+from nodeagent.sandbox.sandbox import Sandbox
+from nodeagent.sandbox.settings import Settings
+from nodeagent.sandbox.tightening import Charter
+from nodeagent.sandbox.wiring import Wiring
+from nodeagent.volume import halt
+from nodeagent.volume.policies import Policies
 
 CALLER_LEFT = outcomes.stopped("its caller went away")
 
@@ -44,11 +52,15 @@ class RequestKey:
 
 
 class Node:
-    def __init__(self, machinery: Machinery) -> None:
+    def __init__(self, machinery: Machinery, trail: Trail) -> None:
         self.machinery = machinery
-        config = machinery.config
-        memory = int(machinery.host.memory_bytes * config.overcommit)
-        self.admission = Admission(config.ceilings.sandboxes, memory)
+        self.trail = trail
+        self.policies = Policies(machinery.storage.layout)
+        self.admission = Admission(*self._capacity())
+        self.halt: Halt | None = None
+        """As it was last seen."""
+        self.on_halt_lifted: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+        self.is_draining = False
         self.live: dict[str, Sandbox] = {}
         self.ended: dict[str, Sandbox] = {}
         self.watchers: set[Callable[[Event], None]] = set()
@@ -56,12 +68,48 @@ class Node:
         self._requests: dict[str, tuple[RequestKey, asyncio.Task[Sandbox]]] = {}
         self._request_of: dict[str, str] = {}
         self._ended_output = self._ended_records = 0
-        self._closing = False
+
+    def adopt(self, settings: Settings, host: Host) -> None:
+        self.machinery.adopt(settings, host)
+        self.admission.resize(*self._capacity())
+        self.trail.settings = settings.config.audit
+
+    async def policy_of(self, agent: str) -> AgentPolicy | None:
+        return (await self.machinery.storage.run(self.policies.latest, agent))[1] if agent else None
+
+    async def under_policy(self, workload: Workload) -> Workload:
+        policy = await self.policy_of(workload.agent)
+        return under_policy(workload, policy, self.machinery.config, self.machinery.host)
 
     async def plan(self, workload: Workload) -> Plan:
-        host, paths = self.machinery.host, named_paths(workload.spec)
+        return (await self._charter(workload)).plan
+
+    async def require_open(self) -> None:
+        """Reads the volume, so that what another node has acknowledged of a halt holds here too."""
+        storage = self.machinery.storage
+        stored = await storage.run(halt.current, storage.layout)
+        if self.halt and not stored:
+            await self.on_halt_lifted()
+        self._refuse_if_closed(stored)
+        await self.trail.require_writable()
+
+    def _refuse_if_closed(self, stored: Halt | None = None) -> None:
+        if in_force := stored or self.halt:
+            raise HaltedError(outcomes.halted(in_force.reason).message)
+        if self.is_draining:
+            raise DrainingError("the node is shutting down")
+
+    async def _charter(self, workload: Workload) -> Charter:
+        policy = await self.policy_of(workload.agent)
+        host, config = self.machinery.host, self.machinery.config
+        workload = under_policy(workload, policy, config, host)
+        paths = named_paths(workload.spec)
         found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
-        return make_plan(workload, self.machinery.config, host, found)
+        return Charter(workload, make_plan(workload, policy, config, host, found), policy, config)
+
+    def _capacity(self) -> tuple[int, int]:
+        config = self.machinery.config
+        return config.ceilings.sandboxes, int(self.machinery.host.memory_bytes * config.overcommit)
 
     async def launch(
         self,
@@ -103,32 +151,35 @@ class Node:
             cgroup_version=self.machinery.cgroups.version,
             not_enforced=host.not_enforced,
             capacity=self.admission.capacity(),
-            config=self.machinery.config_path,
+            config=self.machinery.invoked.config_path,
+            name=self.machinery.name,
+            halt=self.halt,
+            draining=self.is_draining,
+            shared_volume=self.machinery.config.volume.shared,
         )
 
-    async def close(self, why: Outcome, grace: float) -> None:
-        self._closing = True
+    async def stop_all(self, why: Outcome, grace: float, actor: str = "") -> None:
         sandboxes = list(self.live.values())
         for sandbox in sandboxes:
-            sandbox.stop(why, grace)
+            sandbox.stop(why, grace, actor)
         await asyncio.gather(*(sandbox.wait() for sandbox in sandboxes))
 
     async def _launch(self, workload: Workload, wiring: Wiring, key: RequestKey | None) -> Sandbox:
         began, result = time.monotonic(), "refused"
         try:
-            plan = await self.plan(workload)
+            await self.require_open()
+            plan = (charter := await self._charter(workload)).plan
             async with contextlib.AsyncExitStack() as if_refused:
                 if plan.session and not wiring.tenure:
                     tenure = await self.machinery.storage.hold(plan.agent, plan.session)
                     if_refused.push_async_callback(tenure.release)
                     wiring = replace(wiring, tenure=tenure, on_gone=tenure.release)
-                if self._closing:
-                    raise UnavailableError("the node is shutting down")
+                self._refuse_if_closed()
                 self.admission.admit(plan.limits)
                 if_refused.callback(self.admission.release, plan.limits)
                 identity = self.machinery.identities.take()
                 if_refused.pop_all()
-            sandbox = Sandbox(identity, plan, wiring, self.machinery, self._publish)
+            sandbox = Sandbox(identity, charter, wiring, self.machinery, self.trail, self._publish)
             self.live[sandbox.id] = sandbox
             result = "failed"
             await sandbox.started()
@@ -155,7 +206,7 @@ class Node:
             watcher(event)
 
     def _retire(self, sandbox: Sandbox) -> None:
-        self.admission.release(sandbox.summary.limits)
+        self.admission.release(sandbox.charter.plan.limits)
         self.ended[sandbox.id] = sandbox
         self._ended_output += sandbox.output.final_size
         self._ended_records += _record_size(sandbox)
@@ -175,7 +226,10 @@ class Node:
 
 
 def _record_size(sandbox: Sandbox) -> int:
-    return sum(map(len, sandbox.summary.command)) + len(sandbox.egress) * _VERDICT_BYTES
+    plan = sandbox.charter.plan
+    texts = sum(map(len, (*plan.command, *plan.env.values())))
+    rules = len(sandbox.charter.workload.spec.egress or ())
+    return texts + (len(sandbox.egress) + rules) * _VERDICT_BYTES
 
 
 async def _stop_once_launched(launching: asyncio.Task[Sandbox]) -> None:

@@ -66,6 +66,10 @@ def idle(seconds: float) -> Outcome:
     return Outcome(Reason.IDLE, status.EXIT_TIMEOUT, f"idle for {Duration(seconds)}")
 
 
+def halted(reason: str) -> Outcome:
+    return Outcome(Reason.HALTED, 128 + signal.SIGKILL, f"the node is halted: {reason}")
+
+
 def stopped(message: str) -> Outcome:
     return Outcome(Reason.STOPPED, 0, message)
 

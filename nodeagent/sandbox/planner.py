@@ -2,14 +2,24 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from nodeagent.linux.mountinfo import is_within
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config
 from nodeagent.model.decode import suggestion
-from nodeagent.model.errors import InvalidInputError, RefusedError, UnsupportedError, quoted
+from nodeagent.model.errors import (
+    InvalidInputError,
+    NodeagentError,
+    RefusedError,
+    UnsupportedError,
+    quoted,
+)
+from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
+from nodeagent.policy.bounds import bounded
 from nodeagent.sandbox import egress_plan
 from nodeagent.sandbox.filesystem import GENERATED_FILES, plan_mounts
 from nodeagent.sandbox.host import Host, Survey
@@ -29,12 +39,29 @@ _ENVIRONMENT = {
 }
 
 
-def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) -> Plan:
+def under_policy(
+    workload: Workload, policy: AgentPolicy | None, config: Config, host: Host
+) -> Workload:
+    """The first step, which gives the paths that `make_plan` needs a survey of."""
+    if policy is None and config.only_listed_agents:
+        problem = "this node launches only for agents that have a policy; see `agent set`"
+        raise RefusedError(problem, field="agent")
+    if policy and policy.disabled:
+        raise RefusedError(f"{policy.agent} is disabled", field="agent")
+    spec = bounded(workload.spec, policy.spec, host.tiers) if policy else workload.spec
+    for name, harness in spec.harnesses.items():
+        harness.check(name)
+    return replace(workload, spec=spec)
+
+
+def make_plan(
+    workload: Workload, policy: AgentPolicy | None, config: Config, host: Host, survey: Survey
+) -> Plan:
     spec = workload.spec
     if spec.image is not None:
         raise UnsupportedError.of("image")
     tier, profile = _tier_and_profile(spec, config, host)
-    layers = egress_plan.plan_layers(spec.egress, config)
+    layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
     network = egress_plan.network_variables(
@@ -58,6 +85,14 @@ def make_plan(workload: Workload, config: Config, host: Host, survey: Survey) ->
         agent=workload.agent,
         session=workload.session,
     )
+
+
+def check_defaults(config: Config, host: Host) -> None:
+    try:
+        make_plan(Workload(), None, config, host, Survey())
+    except NodeagentError as error:
+        error.field = f"defaults.{error.field}"
+        raise
 
 
 def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str]:

@@ -14,10 +14,10 @@ import msgspec
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.launcher_messages import StartProxy
-from nodeagent.model.plan import EgressLayer
 from nodeagent.model.proxy_messages import (
     Admit,
     Configure,
+    Cut,
     FromProxy,
     Replace,
     Report,
@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 _MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
+_CUT_SECONDS = 0.15
 _RESTART_SECONDS = 0.2
 
 
@@ -44,6 +45,7 @@ class _Tenant:
     doors: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
+    is_cut: bool
 
 
 class ProxyLink:
@@ -64,6 +66,9 @@ class ProxyLink:
         self._changing = asyncio.Lock()
         self._serials = itertools.count(1)
         self._awaited: dict[int, asyncio.Event] = {}
+        self.is_cut = False
+        """While it is set, no sandbox is served."""
+        self.restarts = 0
         self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
 
     async def start(self) -> None:
@@ -82,23 +87,50 @@ class ProxyLink:
         self, admit: Admit, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
         async with self._changing:
-            self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic)
-            await self._send(admit, doors)
+            self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic, self.is_cut)
+            if not self.is_cut:
+                await self._send(admit, doors)
 
-    async def replace(self, sandbox: str, layers: tuple[EgressLayer, ...]) -> None:
+    async def replace(self, change: Replace) -> None:
         """Returns once no connection that the new rules forbid is left."""
         async with self._changing:
-            if tenant := self._tenants.get(sandbox):
-                tenant.admit = msgspec.structs.replace(tenant.admit, layers=layers)
-                await self._send(Replace(sandbox, layers))
-        await self.refresh(sandbox)
+            if tenant := self._tenants.get(change.sandbox):
+                tenant.admit = msgspec.structs.replace(
+                    tenant.admit, layers=change.layers, credentials=change.credentials
+                )
+                await self._send(change)
+        await self.refresh(change.sandbox)
+
+    def reconfigure(self, configure: Configure) -> None:
+        """By a restart, since any open connection may lead where it no longer should."""
+        if configure != self._configure:
+            self._configure = configure
+            if self._running:
+                self._launcher.signal(self._running[0], signal.SIGKILL)
+
+    async def cut(self) -> None:
+        """Returns once no sandbox has a connection. A proxy that is slow about it is killed."""
+        self.is_cut = True
+        for tenant in self._tenants.values():
+            tenant.is_cut = True
+        if not (running := self._running):
+            return
+        try:
+            async with asyncio.timeout(_CUT_SECONDS):
+                await self._ask(Cut)
+        except TimeoutError:
+            self._launcher.signal(running[0], signal.SIGKILL)
+            await running[0].wait()
 
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
+        await self._ask(lambda serial: Report(sandbox, serial, dismiss))
+
+    async def _ask(self, question: Callable[[int], ToProxy]) -> None:
         serial = next(self._serials)
         answered = self._awaited[serial] = asyncio.Event()
         try:
-            if await self._send(Report(sandbox, serial, dismiss)):
+            if await self._send(question(serial)):
                 async with self._unless_hung():
                     await answered.wait()
         finally:
@@ -148,6 +180,7 @@ class ProxyLink:
             if self._launcher.lost.is_set():
                 return
             _log.warning("the proxy ended; restarting it")
+            self.restarts += 1
             with contextlib.suppress(NodeagentError, OSError):
                 await self._changing.acquire()
                 try:
@@ -158,7 +191,8 @@ class ProxyLink:
     async def _readmit_and_release(self) -> None:
         try:
             for tenant in self._tenants.values():
-                await self._send(tenant.admit, tenant.doors)
+                if not tenant.is_cut:
+                    await self._send(tenant.admit, tenant.doors)
         finally:
             self._changing.release()
 

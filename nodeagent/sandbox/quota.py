@@ -6,6 +6,8 @@ only when the volume as a whole has lost enough space for a bound to be in doubt
 
 import asyncio
 import contextlib
+import functools
+import random
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +24,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2, 30
 """Seconds between measurements with no sign of growth, which others may hide by freeing space."""
 _LEEWAY = 16
 """One part in this many of a bound is left to a sandbox that starts beyond it, to clean up with."""
+_SECONDS_FOR_THE_OTHERS = 1
 _WORTH_NOTING = 256 * 1024
 
 
@@ -52,13 +55,18 @@ class SpaceWatch:
             del self._waiting[met]
 
     async def _watch(self) -> None:
+        pause = _LOOK_SECONDS
         while self._waiting:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(pause)
+            lost_before = self.lost
             with contextlib.suppress(NodeagentError):
                 await self.look()
             for met, condition in self._waiting.items():
                 if condition():
                     met.set()
+            # The sooner the floor would be reached at this rate, the sooner the next look.
+            rate, room = (self.lost - lost_before) / pause, self.space.free - self.space.floor
+            pause = min(max(room / rate / 4, _LOOK_SECONDS / 10) if rate else 1, _LOOK_SECONDS)
 
 
 class Quota:
@@ -72,76 +80,106 @@ class Quota:
         self._uid: int | None = None
         self.size = 0
         """When it was last measured."""
+        self.deleted_bytes: Callable[[int], int] = lambda device: 0
+        """What `du` cannot see."""
 
     async def begin(self, uid: int | None) -> None:
         self._uid = uid
-        sizes = self._storage.run(lambda: sum(map(agents.last_size, self._directories)))
-        self.size, _ = await asyncio.gather(sizes, self._watch.look())
-        over = self.size > self._limit
-        self._allowed = self.size + self._limit // _LEEWAY if over else self._limit
-        self._measured_at, self._lost_then = time.monotonic(), self._watch.lost
-        self._began_at = self._measured_at
+        sizes = self._storage.run(lambda: [*map(agents.last_size, self._directories)])
+        noted, _ = await asyncio.gather(sizes, self._watch.look())
+        self._is_guess = None in noted
+        self._start_from(sum(filter(None, noted)))
+        self._began_at = self._measured_at = time.monotonic()
+        self._lost_then = self._watch.lost
         self._growth_under_floor = 0
-        self._best_margin = self._watch.space.margin
 
     async def until_passed(self) -> str:
         """Returns what was passed, in words."""
         while True:
-            await self._watch.until(lambda: self._is_in_doubt() or self._is_stale())
+            margin = self._watch.space.margin
+            await self._watch.until(functools.partial(self._wants_a_look, margin))
             with contextlib.suppress(NodeFullError):
                 if problem := await self._judge():
                     return problem
+            if self._is_running_out(margin):
+                # Those that were seen to grow go first. If it falls on, some writer cannot be seen.
+                margin = await self._margin_after(_SECONDS_FOR_THE_OTHERS)
+                await self._margin_after(_SECONDS_FOR_THE_OTHERS)
+                if self._is_running_out(margin):
+                    return self._under_floor()
 
     async def finish(self, peak_memory: int, *, was_passed: bool) -> str:
         """Once the sandbox is dead. It waits for a measurement only if a bound is in doubt.
 
         What a sandbox writes passes through its page cache, so its memory is a second sign.
         """
+        self.deleted_bytes = lambda device: 0
         with contextlib.suppress(NodeagentError):
             await self._watch.look()
             if was_passed or self.size + peak_memory > self._limit or self._is_in_doubt():
-                return await self._judge()
-            if self._watch.lost - self._lost_then > _WORTH_NOTING:
-                self._storage.meanwhile(self._measure())
+                return await self._judge(was_passed=was_passed)
+            # By chance, so that many small runs are noted as soon as one large one.
+            if self._watch.lost - self._lost_then > random.random() * _WORTH_NOTING:
+                self._storage.meanwhile(self._judge())
         return ""
 
-    def _is_stale(self) -> bool:
+    async def _margin_after(self, seconds: float) -> float:
+        moment = time.monotonic() + seconds
+        await self._watch.until(lambda: time.monotonic() > moment)
+        return self._watch.space.margin
+
+    def _start_from(self, size: int) -> None:
+        self.size = self._noted = size
+        self._allowed = size + self._limit // _LEEWAY if size > self._limit else self._limit
+
+    def _wants_a_look(self, margin: float) -> bool:
         pause = min(self._measured_at - self._began_at + _FIRST_PAUSE, _LONGEST_PAUSE)
-        return time.monotonic() - self._measured_at > pause
+        is_stale = time.monotonic() - self._measured_at > pause
+        return is_stale or self._is_in_doubt() or self._is_running_out(margin)
 
     def _is_in_doubt(self) -> bool:
         lost, space = self._watch.lost - self._lost_then, self._watch.space
-        near_floor = space.margin < 1 and self._growth_under_floor + lost > space.floor // _LEEWAY
-        return self.size + lost > self._allowed or near_floor or self._is_running_out()
+        near_floor = space.margin < 1 and self._growth_under_floor + lost > space.leeway
+        return self.size + lost > self._allowed or near_floor
 
-    def _is_running_out(self) -> bool:
-        """No measurement sees a file that is open and deleted, so in the end every writer stops."""
-        margin = self._watch.space.margin
-        self._best_margin = max(self._best_margin, margin)
-        return margin < min(1 / 4, self._best_margin - 2 / _LEEWAY)
+    def _is_running_out(self, earlier_margin: float) -> bool:
+        return self._watch.space.margin < min(1 / 4, earlier_margin - 1 / 64)
 
-    async def _measure(self) -> int:
-        return sum([await self._storage.measure(each, self._uid) for each in self._directories])
+    def _under_floor(self) -> str:
+        floor = rounded_size(self._watch.space.floor)
+        return f"the volume is under its floor of {floor} of free space"
 
-    async def _judge(self) -> str:
-        before, lost_before, self._lost_then = self.size, self._lost_then, self._watch.lost
+    async def _judge(self, *, was_passed: bool = False) -> str:
+        storage, lost_so_far = self._storage, self._watch.lost
         try:
-            self.size = await self._measure()
+            sizes = [await storage.measure(each, self._uid) for each in self._directories]
+            deleted = await storage.run(
+                lambda: self.deleted_bytes(storage.layout.root.stat().st_dev)
+            )
+            await self._watch.look()
         except NodeFullError:
-            self._lost_then = lost_before
             raise
         except NodeagentError as error:
             return f"its disk limit cannot be checked: {error}"
-        self._measured_at = time.monotonic()
-        if self.size > self._allowed:
+        size, lost = sum(sizes) + deleted, self._watch.lost - self._lost_then
+        if self._is_guess:  # What the volume has not lost since the launch was there before it.
+            self._start_from(max(size - lost, 0))
+        problem = self._problem_with(size, min(size - self.size, lost))
+        self.size, self._is_guess = size, False
+        self._measured_at, self._lost_then = time.monotonic(), lost_so_far
+        # Leeway that was used is not noted, or each launch would be given more.
+        if problem or was_passed or size <= max(self._limit, self._noted):
+            self._noted = size
+            await storage.run(lambda: [*map(agents.note_size, self._directories, sizes)])
+        return problem
+
+    def _problem_with(self, size: int, growth: int) -> str:
+        if size > self._allowed:
             return (
-                f"its files on the volume take {rounded_size(self.size)}, which is over the disk "
-                f"limit of {Size(self._limit)}"
+                f"its files on the volume take {rounded_size(size)}, which is over the disk limit "
+                f"of {Size(self._limit)}"
             )
-        self._allowed = min(self._allowed, max(self._limit, self.size + self._limit // _LEEWAY))
+        self._allowed = min(self._allowed, max(self._limit, size + self._limit // _LEEWAY))
         space = self._watch.space
-        grown = self._growth_under_floor + min(self.size - before, self._watch.lost - lost_before)
-        self._growth_under_floor = max(grown, 0) if space.margin < 1 else 0
-        if self._growth_under_floor > space.floor // _LEEWAY or self._is_running_out():
-            return f"the volume is under its floor of {rounded_size(space.floor)} of free space"
-        return ""
+        self._growth_under_floor = max(self._growth_under_floor + growth, 0) * (space.margin < 1)
+        return self._under_floor() if self._growth_under_floor > space.leeway else ""

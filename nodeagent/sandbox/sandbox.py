@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from nodeagent.audit.changes import change_fields
+from nodeagent.audit.sandboxes import SandboxTrail, command_fields
+from nodeagent.audit.trail import Trail
 from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError, NodeFullError, SandboxStateError
+from nodeagent.model.errors import HaltedError, NodeagentError, NodeFullError, SandboxStateError
 from nodeagent.model.launcher_messages import Exited
 from nodeagent.model.plan import Plan
-from nodeagent.model.proxy_messages import Admit
+from nodeagent.model.proxy_messages import Traffic
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import (
     EXIT_FAILED,
@@ -25,52 +27,49 @@ from nodeagent.model.status import (
     Reason,
     SandboxInfo,
     State,
-    TerminalSize,
     Usage,
 )
+from nodeagent.policy.widening import widenings
 from nodeagent.sandbox import outcomes
+from nodeagent.sandbox.cgroups.base import Cgroup
 from nodeagent.sandbox.command import Input, Invocation, Sink
 from nodeagent.sandbox.commands import OWN, Commands, Execution
-from nodeagent.sandbox.egress_plan import plan_layers
+from nodeagent.sandbox.egress_plan import refuse_shadowed
 from nodeagent.sandbox.egress_record import EgressRecord
 from nodeagent.sandbox.feed import Feed
+from nodeagent.sandbox.freezer import Freezer
 from nodeagent.sandbox.identity import Identity
-from nodeagent.sandbox.idle import until_idle
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.meter import Meter
 from nodeagent.sandbox.output_log import OutputLog
+from nodeagent.sandbox.passes import Pass
 from nodeagent.sandbox.quota import Quota
-from nodeagent.sandbox.tenure import Tenure
+from nodeagent.sandbox.tightening import Charter, lowered_caps
+from nodeagent.sandbox.watchdog import GRACE_SECONDS, Watchdog
+from nodeagent.sandbox.wiring import Wiring
 
 _log = logging.getLogger(__name__)
-
-GRACE_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """How a caller is connected to a sandbox's own command."""
-
-    terminal: TerminalSize | None = None
-    input: Input | None = None
-    feed: Feed | None = None
-    tenure: Tenure | None = None
-    """The session's lease. A caller that passes one releases it itself."""
-    on_built: Callable[[str], Awaitable[None]] | None = None
-    """Given the sandbox's id before any command runs. If it raises, the launch fails."""
-    on_gone: Callable[[], Awaitable[None]] | None = None
-    """Once nothing of the sandbox is left, and before anyone is told."""
 
 
 class Sandbox:
     def __init__(
         self,
         identity: Identity,
-        plan: Plan,
+        charter: Charter,
         wiring: Wiring,
         machinery: Machinery,
+        trail: Trail,
         publish: Callable[[Event], None],
     ) -> None:
+        plan = charter.plan
+        self.charter = charter
+        self.trail = SandboxTrail(trail, identity.id, plan.agent, charter.workload.actor)
+        self._pass = Pass(identity.id, charter, machinery.proxy)
+        self._stopped_by = ""
+        self._tenure = wiring.tenure
+        self._freezer: Freezer | None = None
+        self._watchdog: Watchdog | None = None
+        self._cgroup: Cgroup | None = None
         self._identity = identity
         self.id = identity.id
         self.summary = SandboxInfo(
@@ -126,15 +125,42 @@ class Sandbox:
             await self._machinery.proxy.refresh(self.id)
             usage = await asyncio.to_thread(self.usage)
         usage = self.summary.usage or usage
-        return msgspec.structs.replace(self.summary, usage=usage, egress=self.egress.verdicts())
+        return replace(self.summary, usage=usage, egress=self.egress.verdicts())
 
-    def stop(self, why: Outcome, grace: float = GRACE_SECONDS) -> None:
+    def stop(self, why: Outcome, grace: float = GRACE_SECONDS, actor: str = "") -> None:
         """The first reason stands, and so does the earliest deadline."""
         if self.has_ended:
             return
         if not self._stopping.done():
             self._stopping.set_result(why)
-        self._kill_timers.append(asyncio.get_running_loop().call_later(grace, self._end_grace))
+            self._stopped_by = actor
+        if grace:
+            self._kill_timers.append(asyncio.get_running_loop().call_later(grace, self._end_grace))
+        else:
+            self._end_grace()
+
+    async def set_paused(self, paused: bool, actor: str) -> None:
+        await self._running(may_be_paused=True)
+        assert self._freezer
+        if self._tenure and not self._tenure.is_held:  # It must not run for one more moment.
+            raise SandboxStateError(outcomes.LEASE_LOST.message)
+        if await self._freezer.set(paused) and not self._stopping.done():
+            self._change(state=State.PAUSED if paused else State.RUNNING)
+            await self.trail.record("pause" if paused else "unpause", actor=actor).attempted()
+
+    async def revise(self, charter: Charter) -> None:
+        """Brings its rules, credentials and caps under a new policy or config."""
+        await self._started.wait()
+        self.charter = charter
+        if not (commands := self._commands):
+            return
+        await self._pass.revise(charter, self._pass.rules)
+        caps = lowered_caps(self.summary.limits, charter)
+        if caps != self.summary.limits and self._cgroup and self._watchdog:
+            self._watchdog.set_clocks(caps)
+            commands.caps = caps
+            self._change(limits=caps)
+            await asyncio.to_thread(self._cgroup.apply, caps)
 
     async def signal(self, number: int, exec_id: str = OWN) -> None:
         await self._started.wait()
@@ -143,36 +169,56 @@ class Sandbox:
         self._commands.signal(number, exec_id)
 
     async def exec(
-        self, invocation: Invocation, source: Input | None, feed: Feed, timeout: float | None = None
+        self,
+        invocation: Invocation,
+        source: Input | None,
+        feed: Feed,
+        timeout: float | None = None,
     ) -> Execution:
         async def take_last_verdicts() -> None:
             await self._machinery.proxy.refresh(self.id)
             self.egress.feeds.discard(feed)
 
         commands = await self._running()
+        purpose = invocation.purpose or command_fields(invocation.argv)
+        await self.trail.record("exec", actor=invocation.actor, **purpose).written()
         execution = await commands.exec(invocation, source, feed, timeout, take_last_verdicts)
         self.egress.feeds.add(feed)
         return execution
 
-    async def set_egress(self, rules: tuple[Rule, ...]) -> None:
-        layers = plan_layers(rules, self._machinery.config)
-        await self._running()
-        await self._machinery.proxy.replace(self.id, layers)
+    async def set_egress(self, rules: tuple[Rule, ...], actor: str) -> None:
+        await self._running(may_be_paused=True)
+        refuse_shadowed(rules)
+        policy, before = self.charter.policy, self._pass.rules
+        if before is None:
+            before = policy.spec.egress if policy else None
+        wider = await asyncio.to_thread(lambda: [*widenings(before or (), rules)])
+        receipt = self.trail.record(
+            "config.update",
+            actor=actor,
+            **change_fields("sandbox", {"egress": before}, {"egress": rules}, wider, ""),
+        )
+        await (receipt.written() if wider else receipt.attempted())
+        await self._pass.revise(self.charter, rules)
 
     @contextlib.asynccontextmanager
-    async def connection_to(self, port: int) -> AsyncIterator[socket.socket]:
-        with await (await self._running()).jail.connect(port) as connection:
+    async def connection_to(self, port: int, actor: str) -> AsyncIterator[socket.socket]:
+        jail = (await self._running()).jail
+        await self.trail.record("exec", actor=actor, port_forward=port).written()
+        with await jail.connect(port) as connection:
             self._forwards += 1
             try:
                 yield connection
             finally:
                 self._forwards -= 1
 
-    async def _running(self) -> Commands:
+    async def _running(self, *, may_be_paused: bool = False) -> Commands:
         await self._started.wait()
         if not self._commands or self._stopping.done():
             state = "has ended" if self.has_ended else "is stopping"
             raise SandboxStateError(f"sandbox {self.id} {state}")
+        if self.summary.state is State.PAUSED and not may_be_paused:
+            raise SandboxStateError(f"sandbox {self.id} is paused; unpause it first")
         return self._commands
 
     async def _live(self, plan: Plan, wiring: Wiring) -> None:
@@ -182,10 +228,10 @@ class Sandbox:
         try:
             outcome = await self._build_and_run(plan, wiring)
         except Exception as error:
-            failure = _as_node_error(error)
+            failure = _as_node_error(error, self.id)
             outcome = Outcome(Reason.NODE_LOST, EXIT_FAILED, str(failure))
             if not self._started.is_set():
-                self._start_error = failure
+                self._start_error, failure.is_audited = failure, True
                 outcome = Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
         while self._kill_timers:
             self._kill_timers.pop().cancel()
@@ -193,28 +239,30 @@ class Sandbox:
         self._identity.close_stores()
         if wiring.on_gone:
             await wiring.on_gone()
-        self._change(
-            state=State.ENDED, ended=datetime.now(UTC), outcome=outcome, usage=self.usage()
-        )
+        end = {"ended": datetime.now(UTC), "outcome": outcome, "usage": self.usage()}
+        await self.trail.teardown(replace(self.summary, **end), self._stopped_by).attempted()
+        self._change(state=State.ENDED, **end)
         self._started.set()
         if wiring.feed:
             self.egress.feeds.remove(wiring.feed)
             wiring.feed.close()
 
     async def _build_and_run(self, plan: Plan, wiring: Wiring) -> Outcome:
-        proxy, authority = self._machinery.proxy, self._identity.authority
-        placeholders = {each.prefix + secrets.token_hex(24): each for each in plan.credentials}
-        env = plan.env | {each.env: placeholder for placeholder, each in placeholders.items()}
+        policy, proxy = self.charter.policy, self._machinery.proxy
+        audited = self.trail.launch(plan, policy.version if policy else 0)  # While it is built.
         own: asyncio.Task[Exited | None] | None = None
         async with self._machinery.build(self._identity, plan, wiring.tenure) as built:
-            jail, self._quota = built.jail, built.quota
+            jail, self._quota, self._cgroup = built.jail, built.quota, built.cgroup
+            freezer = self._freezer = Freezer(built.cgroup)
             meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
-            commands = Commands(jail, meter, plan.limits, env, self._stopping)
-            isolation = msgspec.structs.replace(plan.isolation, host_uid=built.uid)
-            self.summary = msgspec.structs.replace(self.summary, isolation=isolation)
+            commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping)
+            isolation = replace(plan.isolation, host_uid=built.uid)
+            self.summary = replace(self.summary, isolation=isolation)
             try:
-                admit = Admit(self.id, plan.egress, authority, placeholders)
-                await proxy.admit(admit, jail.doors, self.egress.add)
+                await self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
+                await audited.synced()
+                if self._grace_over.done() and self._stopping.result().reason is Reason.HALTED:
+                    raise HaltedError(self._stopping.result().message)
                 if wiring.on_built:
                     await wiring.on_built(self.id)
                 if plan.command:
@@ -227,10 +275,10 @@ class Sandbox:
                 self._commands = commands
                 self._change(state=State.RUNNING)
                 self._started.set()
-                was_stopped = await self._until_end(commands, meter)
+                was_stopped = await self._until_end(commands, meter, freezer)
             finally:
                 self._commands = None
-                await jail.kill()
+                await asyncio.gather(jail.kill(), freezer.thaw_for_good())
                 exited = await own if own else jail.collapsed.result()
                 used = exited or Exited(0, 0)
                 await asyncio.gather(
@@ -250,48 +298,35 @@ class Sandbox:
                 return outcomes.disk_full(passed, outcome.exit_code)
         return outcome
 
-    async def _until_end(self, commands: Commands, meter: Meter) -> bool:
+    async def _until_end(self, commands: Commands, meter: Meter, freezer: Freezer) -> bool:
         """Whether it was stopped, as against ending by itself."""
         jail = commands.jail
         ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed]
         if own := commands.running.get(OWN):
             ends.append(own.exited)
-        watchers = self._watch_bounds(meter)
+        self._watchdog = Watchdog(self.stop, meter, self._quota, self._activity)
+        self._watchdog.set_clocks(self.summary.limits)
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_stopped = self._stopping.done()
         if was_stopped:
             self._change(state=State.STOPPING)
-            watchers.append(terminating := asyncio.create_task(jail.terminate_all()))
-            await asyncio.wait([terminating, self._grace_over], return_when=asyncio.FIRST_COMPLETED)
         else:
             self._stopping.set_result(outcomes.stopped("the sandbox ended"))
-        await aio.cancel(*watchers)
+        if was_stopped and not self._grace_over.done():
+            await freezer.thaw_for_good()
+            terminating = asyncio.create_task(jail.terminate_all())
+            await asyncio.wait([terminating, self._grace_over], return_when=asyncio.FIRST_COMPLETED)
+            await aio.cancel(terminating)
+        await self._watchdog.close()
         return was_stopped
 
-    def _watch_bounds(self, meter: Meter) -> list[asyncio.Task[None]]:
-        async def stop_at_timeout(seconds: float) -> None:
-            await asyncio.sleep(seconds)
-            self.stop(outcomes.timed_out(seconds))
-
-        async def stop_when_idle(seconds: float) -> None:
-            await until_idle(seconds, meter, self._activity)
-            self.stop(outcomes.idle(seconds))
-
-        async def stop_when_full(quota: Quota) -> None:
-            self.stop(outcomes.disk_full(await quota.until_passed()), grace=0)
-
-        caps = self.summary.limits
-        clocks = [
-            (stop_at_timeout, caps.timeout_seconds),
-            (stop_when_idle, caps.idle_timeout_seconds),
-        ]
-        watches = [watch(seconds) for watch, seconds in clocks if seconds]
-        watches += [stop_when_full(self._quota)] if self._quota else []
-        return [*map(asyncio.create_task, watches)]
+    def _on_traffic(self, traffic: Traffic) -> None:
+        self.egress.add(traffic)
+        self.trail.traffic(traffic)
 
     def _activity(self) -> object | None:
-        commands = self._commands
-        if not commands or self._forwards or commands.running.keys() - {OWN}:
+        commands, is_paused = self._commands, self.summary.state is State.PAUSED
+        if not commands or is_paused or self._forwards or commands.running.keys() - {OWN}:
             return None
         typed = sum(command.bytes_in for command in commands.running.values())
         return commands.execs_started, typed, self.output.end, *self.egress.totals.values()
@@ -301,14 +336,14 @@ class Sandbox:
             self._grace_over.set_result(None)
 
     def _change(self, **fields: object) -> None:
-        self.summary = msgspec.structs.replace(self.summary, **fields)
+        self.summary = replace(self.summary, **fields)
         self._publish(Event(self.id, sandbox=self.summary))
 
 
-def _as_node_error(error: Exception) -> NodeagentError:
+def _as_node_error(error: Exception, sandbox: str) -> NodeagentError:
     if isinstance(error, NodeagentError):
         return error
-    _log.error("a sandbox failed", exc_info=error)
+    _log.error("a sandbox failed", exc_info=error, extra={"sandbox": sandbox})
     if isinstance(error, OSError):
         return NodeFullError(f"the supervisor is short of resources: {error.strerror}")
     return NodeagentError(f"internal error: {error!r}")

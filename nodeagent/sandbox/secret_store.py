@@ -11,13 +11,16 @@ from nodeagent.model.errors import HostError, InvalidInputError
 _MAX_BYTES = 16 * 1024
 
 
+def require_users(secrets: dict[str, Secret]) -> None:
+    for name, secret in secrets.items():
+        if secret.agents is None:
+            problem = 'is missing; name who may use it, or write ["*"] for any sandbox'
+            raise InvalidInputError(problem, field=f"secrets.{name}.agents")
+
+
 class SecretStore:
-    def __init__(self, secrets: dict[str, Secret], *, private: bool) -> None:
-        for name, secret in secrets.items():
-            if secret.agents is None and not private:
-                problem = 'is missing; name who may use it, or write ["*"] for any sandbox'
-                raise InvalidInputError(problem, field=f"secrets.{name}.agents")
-        self._secrets = secrets
+    def __init__(self, secrets: dict[str, Secret]) -> None:
+        self.secrets = secrets
         # Of its own, so that a flood of requests holds up no launch.
         self._reader = ThreadPoolExecutor(1)
 
@@ -26,7 +29,8 @@ class SecretStore:
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
 
     def _read(self, name: str) -> bytes:
-        secret = self._secrets[name]
+        if not (secret := self.secrets.get(name)):
+            raise HostError(f"the secret {name} is no longer in the config")
         where = secret.file or f"${secret.env}"
         try:
             value = _read_file(secret.file) if secret.file else os.getenvb(f"{secret.env}".encode())

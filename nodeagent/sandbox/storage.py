@@ -103,7 +103,6 @@ class Storage:
             said = (await self._tend(_MEASURE, directory, uid, may_write=False)).split()
         if not (said and said[0].isdigit()):
             raise VolumeError(f"cannot measure {directory}")
-        await self.run(agents.note_size, directory, int(said[0]))
         return int(said[0])
 
     async def erase(self, thrown: Path) -> None:

@@ -1,61 +1,118 @@
 """The gRPC server and its sockets."""
 
+import asyncio
 import contextlib
+import importlib
 import os
 import socket
 import stat
-from collections.abc import AsyncIterator, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from nodeagent.governance.governor import Governor
 from nodeagent.model.config import ApiAddress
 from nodeagent.model.errors import HostError
+from nodeagent.model.hosts import split_port
 from nodeagent.sandbox.node import Node
+from nodeagent.server.agent_service import AgentService
+from nodeagent.server.audit_service import AuditService
+from nodeagent.server.gate import Gate
 from nodeagent.server.node_service import NodeService
 from nodeagent.server.policy_service import PolicyService
 from nodeagent.server.sandbox_service import SandboxService
 from nodeagent.server.session_service import SessionService
+from nodeagent.server.tls import Certificates
 from nodeagent.sessions.sessions import Sessions
-from nodeagent.v1 import node_pb2_grpc, policy_pb2_grpc, sandbox_pb2_grpc, session_pb2_grpc
 
-_SERVICES = [f"nodeagent.v1.{name}Service" for name in ("Node", "Policy", "Sandbox", "Session")]
+_LIVENESS = "liveness"
 _LAST_WORDS_SECONDS = 2
-# Left to itself gRPC widens its window for a fast sender, and buffers what a command has not read.
-_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 512 * 1024)]
+_OPTIONS = [
+    # Left to itself gRPC widens its window for a fast sender, and buffers what is not yet read.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 512 * 1024),
+    ("grpc.so_reuseport", 0),
+    # So that a caller which vanishes over TCP is noticed, and may do the same.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+]
 
 
 class Api:
-    def __init__(self, node: Node) -> None:
-        self.server = grpc.aio.server(options=_OPTIONS)
-        self.health = health.aio.HealthServicer()
-        sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxService(node), self.server)
-        policy_pb2_grpc.add_PolicyServiceServicer_to_server(PolicyService(node), self.server)
-        node_pb2_grpc.add_NodeServiceServicer_to_server(NodeService(node), self.server)
+    def __init__(self, node: Node, governor: Governor) -> None:
         self.sessions = Sessions(node)
-        sessions = SessionService(self.sessions)
-        session_pb2_grpc.add_SessionServiceServicer_to_server(sessions, self.server)
-        health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
-        listed = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self.server)
+        self.certificates = Certificates(lambda: node.machinery.config.tls)
+        self._node = node
+        self._gate = gate = Gate(node)
+        governor.reloader.on_reload = gate.close_those_no_longer_allowed
+        self._health = health.aio.HealthServicer()
+        self._servers = [server := grpc.aio.server(options=_OPTIONS)]
+        services = [
+            AgentService(node, gate, governor.agents),
+            AuditService(node, gate),
+            NodeService(node, gate, governor.halter),
+            PolicyService(node, gate),
+            SandboxService(node, gate),
+            SessionService(node, gate, self.sessions),
+        ]
+        self._names = [_add(service, server) for service in services]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+
+    async def start(self) -> None:
+        machinery, server = self._node.machinery, self._servers[0]
+        for name in (*self._names, _LIVENESS):
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        on_tcp = [address for address in machinery.invoked.addresses if not address.is_unix]
+        credentials = self.certificates.credentials() if on_tcp else None
+        for address in machinery.invoked.addresses:
+            if address.is_unix:
+                _listen(server, address)
+            else:
+                _listen_on_tcp(server, address, credentials)
+        if machinery.config.health and not machinery.invoked.private:
+            self._servers.append(probed := grpc.aio.server(options=_OPTIONS))
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, probed)
+            _listen_on_tcp(probed, machinery.config.health, None)
+        for each in self._servers:
+            await each.start()
 
     async def turn_unready(self) -> None:
-        await self.health.enter_graceful_shutdown()
+        for name in (health.OVERALL_HEALTH, *self._names):
+            await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop(_LAST_WORDS_SECONDS) for server in self._servers))
+        self._gate.flush()
 
 
-@contextlib.asynccontextmanager
-async def serving_api(node: Node, addresses: Sequence[ApiAddress]) -> AsyncIterator[Api]:
-    api = Api(node)
-    for service in _SERVICES:
-        await api.health.set(service, health_pb2.HealthCheckResponse.SERVING)
-    for address in addresses:
-        _listen(api.server, address)
-    await api.server.start()
-    try:
-        yield api
-    finally:
-        await api.server.stop(_LAST_WORDS_SECONDS)
+def _add(service: object, server: grpc.aio.Server) -> str:
+    """Returns its full name."""
+    name = type(service).__name__
+    module = importlib.import_module(
+        f"nodeagent.v1.{name.removesuffix('Service').lower()}_pb2_grpc"
+    )
+    getattr(module, f"add_{name}Servicer_to_server")(service, server)
+    return f"nodeagent.v1.{name}"
+
+
+def _listen_on_tcp(
+    server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None
+) -> None:
+    host, port = split_port(address)
+    try:  # gRPC would not say why it cannot bind.
+        if host != "::":  # Where there is no IPv6, gRPC takes that for every IPv4 address.
+            family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            socket.create_server(place[:2], family=family).close()
+        if credentials:
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise HostError(f"cannot listen on {address}: {cause}") from None
 
 
 def _listen(server: grpc.aio.Server, address: ApiAddress) -> None:

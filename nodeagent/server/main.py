@@ -9,19 +9,30 @@ import resource
 import signal
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import uvloop
+from msgspec.structs import replace
 
+from nodeagent.audit.chain import Chain
+from nodeagent.audit.trail import Trail
+from nodeagent.governance.governor import Governor
 from nodeagent.linux import aio
 from nodeagent.model.config import ApiAddress, Config
-from nodeagent.model.errors import HostError, NodeagentError, UnavailableError
-from nodeagent.model.spec import Workload
+from nodeagent.model.errors import HostError, UnavailableError
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.cgroups.own import restart_in_scope_if_needed
 from nodeagent.sandbox.launcher_link import LOST
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.node import Node
-from nodeagent.sandbox.sandbox import GRACE_SECONDS, Wiring
+from nodeagent.sandbox.planner import check_defaults
+from nodeagent.sandbox.settings import Invoked
+from nodeagent.sandbox.trial import trial_launch
+from nodeagent.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.server import logs
+
+if TYPE_CHECKING:
+    from nodeagent.server.api import Api
 
 _log = logging.getLogger(__name__)
 
@@ -37,73 +48,89 @@ def serve(
     restart_in_scope_if_needed()
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ["LOCALDOMAIN"] = "."  # So that it looks names up as the proxy does.
-    logging.basicConfig(format="nodeagent: %(message)s")
-    logging.getLogger("nodeagent").setLevel(logging.WARNING if private else logging.INFO)
+    logs.set_up(config.logs, quiet=private)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_supervise(config, config_path, addresses, private))
+    if private:  # Its standard output is its parent's.
+        config = replace(config, audit=replace(config.audit, stdout=False))
+    uvloop.run(_supervise(config, Invoked(config_path, addresses, private)))
 
 
-async def _supervise(
-    config: Config, config_path: str, addresses: Sequence[ApiAddress], private: bool
-) -> None:
-    asked_to_stop = asyncio.Event()
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
-        asyncio.get_running_loop().add_signal_handler(number, asked_to_stop.set)
+class _Signals:
+    """The first SIGTERM asks for a drain. Any other signal, or a second, is in a hurry."""
+
+    def __init__(self) -> None:
+        self.stop, self.hurry = asyncio.Event(), asyncio.Event()
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
+            asyncio.get_running_loop().add_signal_handler(number, self._take, number)
+
+    def _take(self, number: int) -> None:
+        if self.stop.is_set() or number != signal.SIGTERM:
+            self.hurry.set()
+        self.stop.set()
+
+
+async def _supervise(config: Config, invoked: Invoked) -> None:
+    signals = _Signals()
     async with contextlib.AsyncExitStack() as running:
-        machinery = Machinery(config, config_path, addresses, private=private)
+        machinery = Machinery(config, invoked)
         running.push_async_callback(machinery.close)
         await machinery.start()
-        node = Node(machinery)
+        chain = Chain(machinery.storage.layout.audit, machinery.presence.name)
+        node = Node(machinery, Trail(chain, machinery.name, config.audit))
+        running.push_async_callback(node.trail.close)
 
         # Only now, with the launcher started, and while the proxy loads on another core.
-        from nodeagent.server.api import serving_api
+        from nodeagent.server.api import Api
 
-        await _check_defaults(node)
-        if not private:
-            await _prove_ready(node)
-            if config.metrics:
-                from nodeagent.server.metrics import serving_metrics
+        check_defaults(config, machinery.host)
+        if not invoked.private:
+            await _prove_ready(machinery)
+        governor = Governor(node)
+        running.push_async_callback(governor.close)
+        await governor.start()
+        api = Api(node, governor)
+        if config.metrics and not invoked.private:
+            from nodeagent.server.metrics import serving_metrics
 
-                running.enter_context(serving_metrics(node, config.metrics))
-        api = await running.enter_async_context(serving_api(node, addresses))
-        ends: list[asyncio.Task[object]] = [
-            aio.spawn(event.wait()) for event in (asked_to_stop, machinery.launcher.lost)
-        ]
-        if private:
+            running.enter_context(serving_metrics(node, governor, api.certificates, config.metrics))
+        await api.start()
+        running.push_async_callback(api.stop)
+
+        lost = aio.spawn(machinery.launcher.lost.wait())
+        ends: list[asyncio.Task[object]] = [aio.spawn(signals.stop.wait()), lost]
+        if invoked.private:
             print(json.dumps({}), flush=True)
             ends.append(aio.spawn(aio.readable(sys.stdin.fileno())))
-        _log.info("listening on %s", ", ".join(addresses))
-
+        _log.info("listening on %s", ", ".join(invoked.addresses))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        lost = machinery.launcher.lost.is_set()
-        await api.turn_unready()
-        await node.close(outcomes.stopped("the node shut down"), GRACE_SECONDS)
-        await api.sessions.close(GRACE_SECONDS)
-    if lost:
+        was_lost = lost.done()
+        await _drain(node, api, signals.hurry)
+    if was_lost:
         raise UnavailableError(f"{LOST}, and every sandbox with it")
 
 
-async def _check_defaults(node: Node) -> None:
-    try:
-        await node.plan(Workload())
-    except NodeagentError as error:
-        error.field = f"defaults.{error.field}"
-        raise
+async def _drain(node: Node, api: "Api", hurry: asyncio.Event) -> None:
+    node.is_draining = True
+    await api.turn_unready()
+    if not node.machinery.invoked.private:
+        _log.info("shutting down; turns have %s to finish", patience := node.machinery.config.drain)
+        waits = [aio.spawn(api.sessions.settle(patience)), aio.spawn(hurry.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    await node.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
+    await api.sessions.settle(GRACE_SECONDS)
 
 
-async def _prove_ready(node: Node) -> None:
+async def _prove_ready(machinery: Machinery) -> None:
     """A node that cannot launch must not look like one that can."""
-    uncapped = node.machinery.host.not_enforced
-    if uncapped and not node.machinery.config.allow_uncapped:
+    uncapped = machinery.host.not_enforced
+    if uncapped and not machinery.config.allow_uncapped:
         raise HostError(
             f"caps on {', '.join(uncapped)} cannot be enforced: {next(iter(uncapped.values()))}; "
             "or, to serve without them, set `allow_uncapped: true` in the config"
         )
-    trial = await Node(node.machinery).launch(Workload(("/bin/true",)), Wiring())
-    await trial.wait()
-    if trial.summary.outcome and trial.summary.outcome.exit_code:
-        raise HostError(f"a trial launch failed: {trial.summary.outcome.message}")
-    for warning in trial.summary.warnings:
+    for warning in await trial_launch(machinery):
         _log.warning("%s", warning)
+    if machinery.config.tls and not machinery.config.callers:
+        _log.warning("the config has no `callers`, so no certificate has any permission")

@@ -7,10 +7,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from nodeagent.governance.governor import Governor
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.model.status import Event, Reason
 from nodeagent.sandbox.node import Node
+from nodeagent.server.tls import Certificates
+from nodeagent.volume.space import space_of
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _LABELS = ["sandbox", "agent"]
@@ -40,14 +43,46 @@ _CAPACITY = (
 class _NodeCollector(Collector):
     """Runs in the HTTP server's thread, so its reading of cgroups holds up no call."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, governor: Governor, certificates: Certificates) -> None:
         self._node = node
+        self._governor = governor
+        self._certificates = certificates
 
     def collect(self) -> Iterator[Metric]:
-        capacity = self._node.admission.capacity()
+        yield from self._of_node()
+        yield from self._of_sandboxes()
+
+    def _of_node(self) -> Iterator[Metric]:
+        node, machinery = self._node, self._node.machinery
+        states = [
+            ("halted", "1 while an emergency halt is in force", bool(node.halt)),
+            ("draining", "1 while the node shuts down", node.is_draining),
+            ("audit_writable", "0 while the audit trail cannot be written", not node.trail.problem),
+            (
+                "config_ok",
+                "0 while the config file is refused",
+                not self._governor.reloader.problem,
+            ),
+        ]
+        for name, text, value in states:
+            yield _Gauge(f"nodeagent_{name}", text, value=value)
+        with contextlib.suppress(OSError):
+            space = space_of(machinery.storage.layout.root, machinery.config.volume.min_free)
+            yield _Gauge(
+                "nodeagent_volume_free_bytes", "Free space on the volume", value=space.free
+            )
+            yield _Gauge(
+                "nodeagent_volume_floor_bytes", "The least that is kept free", value=space.floor
+            )
+        if expires := self._certificates.expires:
+            name, text = "nodeagent_tls_expiry_timestamp_seconds", "When its certificate expires"
+            yield _Gauge(name, text, value=expires.timestamp())
+        yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=machinery.proxy.restarts)
+        capacity = node.admission.capacity()
         for field, text in _CAPACITY:
             yield _Gauge(f"nodeagent_{field}", text, value=getattr(capacity, field))
 
+    def _of_sandboxes(self) -> Iterator[Metric]:
         sandboxes = [(each.summary, each.usage()) for each in list(self._node.live.values())]
         for kind, field, text in _USAGE:
             family = kind(f"nodeagent_sandbox_{field}", text, labels=_LABELS)
@@ -65,9 +100,9 @@ class _NodeCollector(Collector):
         yield from (cap, verdicts)
 
 
-def _registry(node: Node) -> CollectorRegistry:
+def _registry(node: Node, collector: Collector) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_NodeCollector(node))
+    registry.register(collector)
     ProcessCollector(registry=registry)
     launches = Counter("nodeagent_launches", "Launches", ["result"], registry=registry)
     ends = Counter("nodeagent_sandboxes_ended", "Ended sandboxes", ["reason"], registry=registry)
@@ -98,10 +133,13 @@ def _registry(node: Node) -> CollectorRegistry:
 
 
 @contextlib.contextmanager
-def serving_metrics(node: Node, endpoint: str) -> Iterator[None]:
+def serving_metrics(
+    node: Node, governor: Governor, certificates: Certificates, endpoint: str
+) -> Iterator[None]:
     host, port = split_port(endpoint)
+    registry = _registry(node, _NodeCollector(node, governor, certificates))
     try:
-        server, _ = exposition.start_http_server(port or 0, host, _registry(node))
+        server, _ = exposition.start_http_server(port or 0, host, registry)
     except OSError as error:
         raise HostError(f"cannot listen on {endpoint}: {error.strerror}", field="metrics") from None
     with server:

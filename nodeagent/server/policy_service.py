@@ -10,9 +10,8 @@ from nodeagent.model.hosts import Address, IPAddress, as_address, normal_host, s
 from nodeagent.model.spec import Method
 from nodeagent.model.wire import to_message
 from nodeagent.policy.egress import EgressPolicy, Request
-from nodeagent.sandbox.node import Node
 from nodeagent.server import requests as read
-from nodeagent.server.rpc import Context, rpc
+from nodeagent.server.rpc import Context, Service, rpc
 from nodeagent.v1 import policy_pb2 as pb
 from nodeagent.v1.policy_pb2_grpc import PolicyServiceServicer
 
@@ -20,18 +19,15 @@ _URL = re.compile(r"(?:([a-zA-Z][a-zA-Z0-9+.-]*)://)?(?:[^/?#]*@)?([^/?#]*)([^?#
 _PORT_OF = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
 
-class PolicyService(PolicyServiceServicer):
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
+class PolicyService(PolicyServiceServicer, Service):
     @rpc
     async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
-        plan = await self._node.plan(await read.workload(request))
+        plan = await self.node.plan(await read.workload(request))
         host, port, asked = _question(request.url, request.method or "GET")
         given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
         if given and as_address(host):
             raise InvalidInputError(f"{host} is already an address", field="resolves_to")
-        policy = EgressPolicy(plan.egress, self._node.machinery.network)
+        policy = EgressPolicy(plan.egress, self.node.machinery.network)
         named = policy.judge_request(host, port, asked) if asked else policy.judge_name(host, port)
         own = own_addresses()
         addresses: list[IPAddress | None] = [*map(ip_address, given)] or [

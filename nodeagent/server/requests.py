@@ -17,23 +17,35 @@ from nodeagent.sandbox.command import Input, Invocation
 from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.files import Target
 from nodeagent.sandbox.node import RequestKey
+from nodeagent.server.rpc import actor
 from nodeagent.v1 import sandbox_pb2 as pb
 
 _MAX_REQUEST_ID = 128
+_MAX_REASON = 1000
 _CANCELLATION_SECONDS = 1
 _LARGE_SPEC = 16 * 1024
 
 
 async def workload(request: Any, *, needs_command: bool = False) -> Workload:
-    def read_spec() -> Spec:
-        return decode(Spec, given_fields(request.spec))
-
-    is_large = request.spec.ByteSize() > _LARGE_SPEC
-    spec = await asyncio.to_thread(read_spec) if is_large else read_spec()
     if request.session and not request.agent:
         raise InvalidInputError("belongs to an agent; name that too", field="session")
     agent, session = (name(request, field, required=False) for field in ("agent", "session"))
-    return Workload(_command(request, needs_command), spec, agent, session)
+    return Workload(_command(request, needs_command), await spec(request), agent, session, actor())
+
+
+async def spec(request: Any) -> Spec:
+    def read() -> Spec:
+        return decode(Spec, given_fields(request.spec))
+
+    return await asyncio.to_thread(read) if request.spec.ByteSize() > _LARGE_SPEC else read()
+
+
+def reason(request: Any, *, required: bool) -> str:
+    if required and not request.reason.strip():
+        raise InvalidInputError("is missing; say why, for the audit trail", field="reason")
+    if len(request.reason) > _MAX_REASON:
+        raise InvalidInputError(f"is over {_MAX_REASON} characters", field="reason")
+    return str(request.reason)
 
 
 def name(request: Any, field: str, *, required: bool = True) -> str:
@@ -85,6 +97,7 @@ def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
         {str(name): value for name, value in env.items()},
         cwd if cwd.startswith("/") else f"{WORKSPACE}/{cwd}",
         terminal(start),
+        actor(),
     ), decode(Duration, start.timeout, field="timeout") if start.timeout else None
 
 

@@ -1,4 +1,4 @@
-"""What every RPC does: refuse unknown fields, and turn errors into rich statuses."""
+"""What every RPC does: check its caller, refuse unknown fields, and give rich statuses."""
 
 import asyncio
 import functools
@@ -11,8 +11,12 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from nodeagent.model.config import Permission
 from nodeagent.model.errors import ERROR_DOMAIN, NodeagentError
 from nodeagent.model.wire import refuse_unknown_fields
+from nodeagent.sandbox.node import Node
+from nodeagent.server import callers
+from nodeagent.server.gate import Gate
 
 _log = logging.getLogger(__name__)
 
@@ -23,15 +27,31 @@ _MAX_MESSAGE = 1000
 """A status travels in headers, which clients bound."""
 
 
+class Service:
+    def __init__(self, node: Node, gate: Gate) -> None:
+        self.node = node
+        self.gate = gate
+
+
+def actor() -> str:
+    return callers.current.get().name
+
+
+def may_see(agent: str, any_of: tuple[Permission, ...]) -> bool:
+    return callers.current.get().may(*any_of, agent=agent)
+
+
 def rpc(handler: Handler) -> Handler:
     @functools.wraps(handler)
-    async def guarded(service: object, request: Any, context: Context) -> Any:
+    async def guarded(service: Service, request: Any, context: Context) -> Any:
         try:
-            if isinstance(request, Message):
-                refuse_unknown_fields(request)
-            else:
-                request = _checked(request)
-            return await handler(service, request, context)
+            first = request if isinstance(request, Message) else await anext(request, None)
+            with service.gate.passing(handler.__name__, first, context):
+                if isinstance(request, Message):
+                    refuse_unknown_fields(request)
+                else:
+                    request = _checked(first, request)
+                return await handler(service, request, context)
         except NodeagentError as error:
             await _abort(context, error)
         except Exception as error:
@@ -43,10 +63,11 @@ def rpc(handler: Handler) -> Handler:
     return cast(Handler, guarded)
 
 
-async def _checked(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
-    async for request in requests:
+async def _checked(request: Message | None, rest: AsyncIterator[Message]) -> AsyncIterator[Message]:
+    while request is not None:
         refuse_unknown_fields(request)
         yield request
+        request = await anext(rest, None)
 
 
 async def _abort(context: Context, error: NodeagentError) -> None:

@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator
 
 from google.protobuf.message import Message
+from msgspec.structs import replace
 
 from nodeagent.model.errors import FellBehindError, InvalidInputError, NodeagentError
 from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
@@ -13,11 +14,14 @@ from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
 from nodeagent.sandbox import files, outcomes
 from nodeagent.sandbox.feed import Feed
-from nodeagent.sandbox.node import CALLER_LEFT, Node
-from nodeagent.sandbox.sandbox import GRACE_SECONDS, Sandbox, Wiring
-from nodeagent.server import port_forward
+from nodeagent.sandbox.node import CALLER_LEFT
+from nodeagent.sandbox.sandbox import Sandbox
+from nodeagent.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.sandbox.wiring import Wiring
+from nodeagent.server import callers, port_forward
 from nodeagent.server import requests as read
-from nodeagent.server.rpc import Context, rpc
+from nodeagent.server.permissions import WATCHING
+from nodeagent.server.rpc import Context, Service, actor, may_see, rpc
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer
 
@@ -28,16 +32,13 @@ _MAX_GRACE_SECONDS = 3600
 _WATCH_BACKLOG = 10_000
 
 
-class SandboxService(SandboxServiceServicer):
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
+class SandboxService(SandboxServiceServicer, Service):
     @rpc
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
         workload, wiring = await read.workload(request), Wiring(read.terminal(request))
         if wiring.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
-        sandbox = await self._node.launch(workload, wiring, read.request_key(request))
+        sandbox = await self.node.launch(workload, wiring, read.request_key(request))
         info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
         return to_message(pb.LaunchResponse, sandbox=info)
 
@@ -45,7 +46,7 @@ class SandboxService(SandboxServiceServicer):
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         workload, key = await read.workload(request, needs_command=True), read.request_key(request)
         wiring = Wiring(input=read.whole_input(request.stdin))
-        sandbox = await self._node.launch(workload, wiring, key, owned=key is None)
+        sandbox = await self.node.launch(workload, wiring, key, owned=key is None)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         expected = 0
         try:
@@ -76,7 +77,7 @@ class SandboxService(SandboxServiceServicer):
         source = read.streamed_input(request_iterator, relay.feed, relay.fail)
         wiring = Wiring(read.terminal(start), source, relay.feed)
         with contextlib.closing(relay.feed):
-            sandbox = await self._node.launch(workload, wiring, owned=True)
+            sandbox = await self.node.launch(workload, wiring, owned=True)
             try:
                 await relay.send(started=sandbox.summary)
                 await relay.send_feed()
@@ -90,7 +91,7 @@ class SandboxService(SandboxServiceServicer):
         invocation, timeout = read.invocation(start)
         relay = _Relay(context, pb.ExecResponse, Feed())
         source = read.streamed_input(request_iterator, relay.feed, relay.fail)
-        execution = await self._node.find(start.id).exec(invocation, source, relay.feed, timeout)
+        execution = await self.node.find(start.id).exec(invocation, source, relay.feed, timeout)
         try:
             await relay.send(started=ExecStarted(execution.id))
             await relay.send_feed()
@@ -100,7 +101,7 @@ class SandboxService(SandboxServiceServicer):
 
     @rpc
     async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
-        sandbox = self._node.find(request.id)
+        sandbox = self.node.find(request.id)
         if request.offset > sandbox.output.end:
             problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
             raise InvalidInputError(problem, field="offset")
@@ -112,7 +113,7 @@ class SandboxService(SandboxServiceServicer):
 
     @rpc
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
-        sandbox = self._node.find(request.id)
+        sandbox = self.node.find(request.id)
         await sandbox.wait()
         return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
 
@@ -120,7 +121,7 @@ class SandboxService(SandboxServiceServicer):
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        await self._node.find(request.id).signal(request.signal, request.exec_id)
+        await self.node.find(request.id).signal(request.signal, request.exec_id)
         return pb.SignalResponse()
 
     @rpc
@@ -129,19 +130,32 @@ class SandboxService(SandboxServiceServicer):
         if not 0 <= grace <= _MAX_GRACE_SECONDS:
             problem = f"must be from 0 to {_MAX_GRACE_SECONDS}"
             raise InvalidInputError(problem, field="grace_seconds")
-        sandbox = self._node.find(request.id)
-        sandbox.stop(outcomes.stopped("stopped on request"), grace)
+        sandbox = self.node.find(request.id)
+        sandbox.stop(outcomes.stopped("stopped on request"), grace, actor())
         await sandbox.wait()
         return to_message(pb.StopResponse, sandbox=await sandbox.describe())
 
     @rpc
+    async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
+        sandbox = self.node.find(request.id)
+        await asyncio.shield(sandbox.set_paused(True, actor()))
+        return to_message(pb.PauseResponse, sandbox=sandbox.summary)
+
+    @rpc
+    async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
+        sandbox = self.node.find(request.id)
+        await asyncio.shield(sandbox.set_paused(False, actor()))
+        return to_message(pb.UnpauseResponse, sandbox=sandbox.summary)
+
+    @rpc
     async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
-        return to_message(pb.GetResponse, sandbox=await self._node.find(request.id).describe())
+        return to_message(pb.GetResponse, sandbox=await self.node.find(request.id).describe())
 
     @rpc
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
-        known = [*self._node.live.values(), *(self._node.ended.values() if request.all else ())]
-        later = sorted((s for s in known if _place(s) > request.page_token), key=_place)
+        known = [*self.node.live.values(), *(self.node.ended.values() if request.all else ())]
+        visible = (each for each in known if may_see(each.summary.agent, WATCHING))
+        later = sorted((each for each in visible if _place(each) > request.page_token), key=_place)
         page: list[Sandbox] = []
         size = 0
         for sandbox in later[: request.page_size or _PAGE_SIZE]:
@@ -149,29 +163,38 @@ class SandboxService(SandboxServiceServicer):
             if page and size > _PAGE_BYTES:
                 break
             page.append(sandbox)
+        infos = [sandbox.summary for sandbox in page]
+        if request.with_usage:
+            usages = await asyncio.to_thread(lambda: [sandbox.usage() for sandbox in page])
+            infos = [replace(info, usage=usage) for info, usage in zip(infos, usages, strict=True)]
         return to_message(
             pb.ListResponse,
-            sandboxes=[sandbox.summary for sandbox in page],
+            sandboxes=infos,
             next_page_token=_place(page[-1]) if len(page) < len(later) else "",
         )
 
     @rpc
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        present = [self._node.find(request.id)] if request.id else self._node.live.values()
-        backlog = asyncio.Queue[Event]()
+        present = [self.node.find(request.id)] if request.id else self.node.live.values()
+        backlog, caller = asyncio.Queue[Event](), callers.current.get()
         for sandbox in present:
-            backlog.put_nowait(Event(sandbox.id, sandbox.summary))
+            if request.id:
+                caller.require(*WATCHING, agent=sandbox.summary.agent)
+            if caller.may(*WATCHING, agent=sandbox.summary.agent):
+                backlog.put_nowait(Event(sandbox.id, sandbox.summary))
         most = backlog.qsize() + _WATCH_BACKLOG
 
         def watcher(event: Event) -> None:
             if backlog.qsize() >= most:
-                self._node.watchers.discard(watcher)
+                self.node.watchers.discard(watcher)
             elif request.id in ("", event.id):
-                backlog.put_nowait(event)
+                info = event.sandbox or self.node.find(event.id).summary
+                if caller.may(*WATCHING, agent=info.agent):
+                    backlog.put_nowait(event)
 
-        self._node.watchers.add(watcher)
+        self.node.watchers.add(watcher)
         try:
-            while watcher in self._node.watchers:
+            while watcher in self.node.watchers:
                 event = await backlog.get()
                 await context.write(
                     to_message(
@@ -182,11 +205,11 @@ class SandboxService(SandboxServiceServicer):
                     return
             raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
         finally:
-            self._node.watchers.discard(watcher)
+            self.node.watchers.discard(watcher)
 
     @rpc
     async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
-        return to_message(pb.PlanResponse, plan=await self._node.plan(await read.workload(request)))
+        return to_message(pb.PlanResponse, plan=await self.node.plan(await read.workload(request)))
 
     @rpc
     async def Upload(
@@ -197,12 +220,14 @@ class SandboxService(SandboxServiceServicer):
             read.upload_target(request.target),
             read.upload_data(request, request_iterator),
         )
-        await files.upload(self._node.find(request.target.id), target, data)
+        await files.upload(self.node.find(request.target.id), target, data, actor())
         return pb.UploadResponse()
 
     @rpc
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
-        pieces = files.download(self._node.find(request.id), read.sandbox_path(request.path))
+        pieces = files.download(
+            self.node.find(request.id), read.sandbox_path(request.path), actor()
+        )
         async with contextlib.aclosing(pieces):
             async for piece in pieces:
                 await context.write(
@@ -213,7 +238,8 @@ class SandboxService(SandboxServiceServicer):
     async def SetEgress(
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
-        await self._node.find(request.id).set_egress(await asyncio.to_thread(read.rules, request))
+        rules = await asyncio.to_thread(read.rules, request)
+        await asyncio.shield(self.node.find(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
     @rpc
@@ -223,7 +249,8 @@ class SandboxService(SandboxServiceServicer):
         first = await read.first(request_iterator, "target")
         if not 0 < first.target.port < 65536:
             raise InvalidInputError("must be from 1 to 65535", field="port")
-        async with self._node.find(first.target.id).connection_to(first.target.port) as connection:
+        sandbox = self.node.find(first.target.id)
+        async with sandbox.connection_to(first.target.port, actor()) as connection:
             await port_forward.carry(connection, first.data, request_iterator, context)
 
 

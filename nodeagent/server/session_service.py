@@ -8,8 +8,12 @@ from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.sessions import TurnRecord
 from nodeagent.model.wire import to_message
+from nodeagent.sandbox.node import Node
+from nodeagent.server import callers
 from nodeagent.server import requests as read
-from nodeagent.server.rpc import Context, rpc
+from nodeagent.server.gate import Gate
+from nodeagent.server.permissions import WATCHING
+from nodeagent.server.rpc import Context, Service, actor, rpc
 from nodeagent.sessions.launch import TurnRequest
 from nodeagent.sessions.sessions import Sessions
 from nodeagent.v1 import session_pb2 as pb
@@ -18,8 +22,9 @@ from nodeagent.v1.session_pb2_grpc import SessionServiceServicer
 _PAGE_SIZE, _MAX_PAGE_SIZE = 20, 1000
 
 
-class SessionService(SessionServiceServicer):
-    def __init__(self, sessions: Sessions) -> None:
+class SessionService(SessionServiceServicer, Service):
+    def __init__(self, node: Node, gate: Gate, sessions: Sessions) -> None:
+        super().__init__(node, gate)
         self._sessions = sessions
 
     @rpc
@@ -32,7 +37,8 @@ class SessionService(SessionServiceServicer):
             *read.session(request),
             read.name(request, "harness"),
             request.prompt,
-            (await read.workload(request)).spec,
+            await read.spec(request),
+            actor(),
             request.fresh,
             read.request_id(request),
         )
@@ -53,7 +59,7 @@ class SessionService(SessionServiceServicer):
     async def CancelTurn(
         self, request: pb.CancelTurnRequest, context: Context
     ) -> pb.CancelTurnResponse:
-        turn = await self._sessions.cancel(*read.session(request), request.id)
+        turn = await self._sessions.cancel(*read.session(request), request.id, actor())
         return pb.CancelTurnResponse(turn=_turn_message(turn))
 
     @rpc
@@ -77,7 +83,10 @@ class SessionService(SessionServiceServicer):
         self, request: pb.ListSessionsRequest, context: Context
     ) -> pb.ListSessionsResponse:
         after = tuple(decode(str, request.page_token, field="page_token").split("/"))
-        found, more = await self._sessions.page(read.name(request, "agent", required=False), after)
+        only, caller = read.name(request, "agent", required=False), callers.current.get()
+        found, more = await self._sessions.page(
+            lambda agent: only in ("", agent) and caller.may(*WATCHING, agent=agent), after
+        )
         token = f"{found[-1].agent}/{found[-1].session}" if more else ""
         return to_message(pb.ListSessionsResponse, sessions=found, next_page_token=token)
 
@@ -85,7 +94,7 @@ class SessionService(SessionServiceServicer):
     async def DeleteSession(
         self, request: pb.DeleteSessionRequest, context: Context
     ) -> pb.DeleteSessionResponse:
-        await self._sessions.delete(*read.session(request))
+        await self._sessions.delete(*read.session(request), actor())
         return pb.DeleteSessionResponse()
 
 

@@ -24,9 +24,14 @@ _LOOKUP_SECONDS = 2
 async def require_reachable(
     adapter: Adapter, plan: Plan, network: NetworkFacts, field: str
 ) -> None:
-    if not (url := adapter.endpoint()) or url.split_up()[0] in _INSIDE:
+    if not (url := adapter.endpoint()):
         return
     host, port, path = url.split_up()
+    if host in _INSIDE and adapter.harness.command:  # Which may start a server of its own.
+        return
+    if host in _INSIDE:
+        problem = f"{host} is the sandbox itself; for a server on the node, pin a name to it in "
+        raise RefusedError(problem + "network.hosts", field=f"{field}.base_url")
     policy = EgressPolicy(plan.egress, network)
     if isinstance(adapter, Command):  # It may use any path, and the Unix socket.
         named = policy.judge_name(host, port)

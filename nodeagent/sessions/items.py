@@ -5,6 +5,7 @@ from typing import Any
 
 from nodeagent.model.sessions import Json
 
+_MAX_PARTS, _MAX_CALL_ID = 16, 256
 _ROLES = ("assistant", "user", "system", "developer")
 
 
@@ -22,12 +23,12 @@ def reasoning(*summary: str) -> Json:
 
 def call(call_id: str, name: str, arguments: object) -> Json:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    fields = {"call_id": call_id, "name": name, "arguments": text}
+    fields = {"call_id": call_id[:_MAX_CALL_ID], "name": name, "arguments": text}
     return {"type": "function_call", **fields, "status": "completed"}
 
 
 def call_output(call_id: str, output: object, status: str = "completed") -> Json:
-    fields = {"call_id": call_id, "output": text_of(output)}
+    fields = {"call_id": call_id[:_MAX_CALL_ID], "output": text_of(output)}
     return {"type": "function_call_output", **fields, "status": status}
 
 
@@ -39,7 +40,11 @@ def text_of(content: object) -> str:
 
 
 def _texts(parts: object) -> list[str]:
-    return [*map(_text_of_part, parts)] if isinstance(parts, list) else []
+    """Each part takes four events to stream, so the surplus is joined."""
+    texts = [*map(_text_of_part, parts)] if isinstance(parts, list) else []
+    return (
+        texts if len(texts) <= _MAX_PARTS else [*texts[:_MAX_PARTS], "\n".join(texts[_MAX_PARTS:])]
+    )
 
 
 def _text_of_part(part: object) -> str:

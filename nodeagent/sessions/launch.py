@@ -20,6 +20,7 @@ class TurnRequest:
     harness: str
     prompt: str
     spec: Spec
+    actor: str = ""
     fresh: bool = False
     request_id: str = ""
 
@@ -56,4 +57,4 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
     own["PATH"] = ":".join([*places, SYSTEM_PATH, f"{HOME}/.local/bin"])
     env = {EnvName(name): value for name, value in own.items()} | spec.env
     spec = replace(spec, env=env, credentials=credentials or spec.credentials)
-    return Workload(adapter.command(), spec, request.agent, request.session)
+    return Workload(adapter.command(), spec, request.agent, request.session, request.actor)

@@ -25,6 +25,7 @@ from nodeagent.volume.leases import Leases
 _log = logging.getLogger(__name__)
 
 CUT_OFF = responses.incomplete("node_lost")
+CUT_SUFFIX = "_cut"
 _NO_OUTPUT = "The turn ended before this call returned."
 
 
@@ -206,7 +207,9 @@ class Reading:
             elif item["type"] == "function_call_output":
                 open_calls.pop(item["call_id"], None)
         for call_id, item_id in open_calls.items():
-            yield items.call_output(call_id, _NO_OUTPUT, "incomplete") | {"id": f"{item_id}_cut"}
+            yield items.call_output(call_id, _NO_OUTPUT, "incomplete") | {
+                "id": item_id + CUT_SUFFIX
+            }
 
 
 class Narration:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from nodeagent.linux import aio
@@ -57,10 +57,10 @@ class Sessions:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), None if turn else _POLL_SECONDS)
 
-    async def cancel(self, agent: str, session: str, response_id: str) -> TurnRecord:
+    async def cancel(self, agent: str, session: str, response_id: str, actor: str) -> TurnRecord:
         reading = await self._storage.run(self._record(agent, session).find, response_id)
         if turn := self._running.get(reading.info.sandbox):
-            turn.cancel()
+            turn.cancel(actor)
             await turn.ended.wait()
         if not (await self._storage.run(reading.to_the_end)).has_ended:
             raise SessionBusyError("the turn is only just starting, or runs on another node")
@@ -78,17 +78,20 @@ class Sessions:
                 yield Output(stream, data, offset)
                 offset += len(data)
 
-    async def page(self, agent: str, after: tuple[str, ...]) -> tuple[list[SessionInfo], bool]:
+    async def page(
+        self, is_wanted: Callable[[str], bool], after: tuple[str, ...]
+    ) -> tuple[list[SessionInfo], bool]:
         """With whether there are more."""
-        later = itertools.islice(self._describe(agent, after), _PAGE_OF_SESSIONS + 1)
+        later = itertools.islice(self._describe(is_wanted, after), _PAGE_OF_SESSIONS + 1)
         found = await self._storage.run(lambda: [*later])
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
 
-    async def delete(self, agent: str, session: str) -> None:
-        await asyncio.shield(self._keep(aio.spawn(self._delete(self._record(agent, session)))))
+    async def delete(self, agent: str, session: str, actor: str) -> None:
+        deleting = self._delete(self._record(agent, session), actor)
+        await asyncio.shield(self._keep(aio.spawn(deleting)))
 
-    async def close(self, patience: float) -> None:
-        """After the node's sandboxes have been stopped: waits for their turns' last rows."""
+    async def settle(self, patience: float) -> None:
+        """Waits until no turn runs."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 while self._work:
@@ -106,7 +109,7 @@ class Sessions:
         record = self._record(request.agent, request.session)
         if request.request_id and (known := await self._storage.run(_repeated, record, request)):
             return known
-        await starting.require_allowed(self._node, request)
+        request = await starting.require_allowed(self._node, request)
         turn = await starting.start(self._node, record, request)
         self._running[turn.info.sandbox] = turn
         self._keep(aio.spawn(self._see_out(turn, turn.info.sandbox)))
@@ -122,18 +125,23 @@ class Sessions:
             if len(self._imposed) > _REMEMBERED_ENDS:
                 del self._imposed[next(iter(self._imposed))]
 
-    async def _delete(self, record: Record) -> None:
+    async def _delete(self, record: Record, actor: str) -> None:
         await self._storage.run(record.require_existence)
         tenure = await self._storage.hold(record.agent, record.session)
         try:
+            names = {"agent": record.agent, "session": record.session}
+            # Even with no trail, since a full volume must be able to be emptied.
+            await self._node.trail.record("session.delete", actor=actor, **names).attempted()
             thrown = await self._storage.run(self._storage.layout.throw_away, record.directory)
         finally:
             await tenure.release()
         await self._storage.erase(thrown)
 
-    def _describe(self, agent: str, after: tuple[str, ...]) -> Iterator[SessionInfo]:
+    def _describe(
+        self, is_wanted: Callable[[str], bool], after: tuple[str, ...]
+    ) -> Iterator[SessionInfo]:
         layout = self._storage.layout
-        agents = (each for each in ([agent] if agent else layout.agents()) if (each,) >= after[:1])
+        agents = (each for each in layout.agents() if is_wanted(each) and (each,) >= after[:1])
         for names in ((each, name) for each in agents for name in layout.sessions(each)):
             if names > after:
                 with contextlib.suppress(FileNotFoundError):  # It has just been removed.

@@ -3,11 +3,14 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
-from nodeagent.model.errors import VolumeError
+from nodeagent.model.errors import NodeagentError, VolumeError
+from nodeagent.model.spec import Workload
 from nodeagent.sandbox.egress_plan import usable_secret
 from nodeagent.sandbox.node import Node
-from nodeagent.sandbox.sandbox import Wiring
+from nodeagent.sandbox.storage import Storage
+from nodeagent.sandbox.wiring import Wiring
 from nodeagent.sessions import items, responses
 from nodeagent.sessions.endpoint import require_reachable
 from nodeagent.sessions.handover import Unseen
@@ -18,14 +21,18 @@ from nodeagent.sessions.transcript import Transcript, new_item_id
 from nodeagent.sessions.turn import Turn
 
 
-async def require_allowed(node: Node, request: TurnRequest) -> None:
-    """Before the session is made or taken."""
+async def require_allowed(node: Node, request: TurnRequest) -> TurnRequest:
+    """Before the session is made or taken. Returns it with the agent's policy filled in."""
+    await node.require_open()
+    filled = await node.under_policy(Workload((), request.spec, request.agent))
+    request = replace(request, spec=filled.spec)
     harness, machinery = request.chosen(), node.machinery
     if harness.secret:
         usable_secret(harness.secret, request.agent, machinery.config, f"{request.field}.secret")
     adapter = ADAPTERS[harness.kind_as(request.harness)](harness)
     plan = await node.plan(workload_for(request, adapter))
     await require_reachable(adapter, plan, machinery.network, request.field)
+    return request
 
 
 async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
@@ -35,6 +42,8 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
         tenure = await storage.hold(request.agent, request.session)
         unless_started.push_async_callback(tenure.release)
         count, last = await storage.run(record.latest)
+        if not count and not await storage.run(record.home.exists):
+            unless_started.push_async_callback(_unmake, storage, record)
         number, states = count + 1, last.harnesses if last else {}
         state = states.get(request.harness)
         if not state or state.kind != kind or request.fresh:
@@ -49,7 +58,7 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
         prompt["id"] = new_item_id(prompt)
         unseen = Unseen(range(state.seen + 1, number), record.turn)
         stdin = await storage.run(adapter.stdin, prompt, unseen)
-        turn = Turn(storage, record, number, tenure, Transcript(adapter, kind, number))
+        turn = Turn(node.machinery, record, number, tenure, Transcript(adapter, kind, number))
         unless_started.push_async_callback(turn.abandon)
 
         async def begin(sandbox_id: str) -> None:
@@ -73,6 +82,12 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
         turn.sandbox = await node.launch(workload_for(request, adapter), wiring)
         unless_started.pop_all()
     return turn
+
+
+async def _unmake(storage: Storage, record: Record) -> None:
+    """A session that only this refused turn has made."""
+    with contextlib.suppress(NodeagentError):
+        await storage.erase(await storage.run(storage.layout.throw_away, record.directory))
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

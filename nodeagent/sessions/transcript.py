@@ -13,9 +13,10 @@ from nodeagent.model.status import Outcome, Reason
 from nodeagent.model.units import MI
 from nodeagent.sessions import responses
 from nodeagent.sessions.harnesses.base import Adapter
-from nodeagent.sessions.record import HarnessState
+from nodeagent.sessions.record import CUT_SUFFIX, HarnessState
 
 MAX_LINE = 24 * MI
+_MAX_VALUES = 200_000
 _MAX_ERROR = 2000
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _RESUME_ID = re.compile(r"[0-9A-Za-z][\w-]{0,127}", re.ASCII)
@@ -53,7 +54,8 @@ class Transcript:
 
     def last_rows(self) -> list[Json]:
         rows = self._end_line() if self._line else []
-        return rows + self._rows(self._adapter.last_items())
+        # They are no sign that it has taken the turn in: it may only have said that it cannot.
+        return rows + [{"item": item} for item in self._with_ids([*self._adapter.last_items()])]
 
     def ending(self, outcome: Outcome, imposed: Json | None) -> list[Json]:
         """`imposed` is why nodeagent itself stopped the turn, if it did."""
@@ -81,7 +83,7 @@ class Transcript:
         )
         complaint = self._complaint.decode(errors="replace").strip()
         words = report.error[:_MAX_ERROR] or f"the harness exited {how}: {complaint}".rstrip(": ")
-        if self._adapter.is_resuming and not self._ids:
+        if self._adapter.is_resuming and not self._state:
             words += (
                 " (if the harness's saved state is lost, --fresh starts it anew from the record)"
             )
@@ -89,7 +91,7 @@ class Transcript:
 
     def _end_line(self) -> list[Json]:
         line, self._line = self._line, bytearray()
-        if len(line) > MAX_LINE:
+        if len(line) > MAX_LINE or _has_too_many_values(line):
             self._overlong_lines += 1
             return []
         text = line.decode(errors="replace")
@@ -110,7 +112,7 @@ class Transcript:
 
     def _with_ids(self, items: list[Json]) -> Iterator[Json]:
         for item in items:
-            if "id" not in item or item["id"] in self._ids:
+            if "id" not in item or item["id"] in self._ids or item["id"].endswith(CUT_SUFFIX):
                 item["id"] = new_item_id(item)
             self._ids.add(item["id"])
             yield item
@@ -121,6 +123,16 @@ class Transcript:
         resume_id = said if _RESUME_ID.fullmatch(said) else self._adapter.resume_id
         before, self._state = self._state, HarnessState(self._kind, self._number, resume_id)
         return [] if before == self._state else [{"harness": self._state}]
+
+
+def _has_too_many_values(line: bytearray) -> bool:
+    """Parsed, each takes twenty times its size."""
+    if not line.lstrip().startswith(b"{") or sum(map(line.count, b",[{")) <= _MAX_VALUES:
+        return False
+    outside_strings = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if outside_strings.count(b'"') > 2 * _MAX_VALUES:
+        return True
+    return sum(map(b"".join(outside_strings.split(b'"')[::2]).count, b",[{")) > _MAX_VALUES
 
 
 def _parse(text: str) -> Any:

@@ -8,15 +8,16 @@ import os
 import time
 from collections.abc import Callable
 
-from nodeagent.model.errors import NodeagentError, VolumeError
+from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI, Size
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.feed import Feed
+from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.sandbox import Sandbox
-from nodeagent.sandbox.storage import Storage
 from nodeagent.sandbox.tenure import Tenure
+from nodeagent.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.sessions import responses
 from nodeagent.sessions.record import Beginning, Record
 from nodeagent.sessions.transcript import Transcript
@@ -25,6 +26,7 @@ from nodeagent.volume import journal, writes
 _log = logging.getLogger(__name__)
 
 MAX_ROWS = Size(32 * MI)
+MAX_ITEMS = 20_000
 MAX_RAW = Size(256 * MI)
 """Of each stream."""
 
@@ -35,7 +37,12 @@ class TooLargeError(NodeagentError):
 
 class Turn:
     def __init__(
-        self, storage: Storage, record: Record, number: int, tenure: Tenure, transcript: Transcript
+        self,
+        machinery: Machinery,
+        record: Record,
+        number: int,
+        tenure: Tenure,
+        transcript: Transcript,
     ) -> None:
         self.number = number
         self.feed = Feed()
@@ -45,13 +52,15 @@ class Turn:
         """Set and replaced whenever there is more to read."""
         self.ended = asyncio.Event()
         self.sandbox: Sandbox | None = None
-        self._storage = storage
+        self._storage = machinery.storage
+        self._watch = machinery.space
         self._record = record
         self._tenure = tenure
         self._transcript = transcript
         self._rows: journal.Appender | None = None
         self._raw: dict[Stream, int] = {}
         self._can_write = True
+        self._items = self._bytes_under_floor = 0
 
     async def begin(self, beginning: Beginning) -> None:
         self._rows = await self._storage.run(self._record.begin, self.number, beginning)
@@ -63,8 +72,8 @@ class Turn:
             await self._storage.run(self._close_files)
             await self._storage.run(self._record.rows_of(self.number).unlink)
 
-    def cancel(self) -> None:
-        self._impose(responses.incomplete("cancelled"), "its turn was cancelled", grace=5)
+    def cancel(self, actor: str) -> None:
+        self._impose(responses.incomplete("cancelled"), "it was cancelled", GRACE_SECONDS, actor)
 
     async def see_out(self) -> None:
         assert self.sandbox
@@ -97,11 +106,11 @@ class Turn:
         failure = responses.failed(error.reason.lower(), f"cannot record the turn: {error}")
         self._impose(failure, "its turn could not be recorded", grace=0)
 
-    def _impose(self, end: Json, why: str, grace: float) -> None:
+    def _impose(self, end: Json, why: str, grace: float, actor: str = "") -> None:
         if self._tenure.is_held:
             self.imposed = self.imposed or end
         if self.sandbox:
-            self.sandbox.stop(outcomes.stopped(why), grace)
+            self.sandbox.stop(outcomes.stopped(why), grace, actor)
 
     def _announce(self) -> None:
         news, self.news = self.news, asyncio.Event()
@@ -117,6 +126,10 @@ class Turn:
             self._raw[output.stream] = os.open(path, flags, 0o600)
         if os.lseek(raw := self._raw[output.stream], 0, os.SEEK_CUR) > MAX_RAW:
             raise TooLargeError(f"its {output.stream} is over the limit of {MAX_RAW}")
+        if (space := self._watch.space).margin < 1:
+            self._bytes_under_floor += 2 * len(output.data)  # Once raw, and once as items.
+            if self._bytes_under_floor > space.leeway:
+                raise VolumeFullError("the volume is under its floor of free space")
         writes.write_all(raw, output.data)
         if output.stream is Stream.STDERR:
             self._transcript.read_errors(output.data)
@@ -128,6 +141,9 @@ class Turn:
         if lines := journal.encode(rows):
             if self._rows.size + len(lines) > MAX_ROWS:
                 raise TooLargeError(f"its items are over the limit of {MAX_ROWS}")
+            self._items += sum("item" in row for row in rows)
+            if self._items > MAX_ITEMS:
+                raise TooLargeError(f"it has over the limit of {MAX_ITEMS:,} items")
             self._require_lease()
             self._rows.append(lines)
 

@@ -40,6 +40,16 @@ class NodeServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_node__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_node__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Halt = channel.unary_unary(
+                '/nodeagent.v1.NodeService/Halt',
+                request_serializer=nodeagent_dot_v1_dot_node__pb2.HaltRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_node__pb2.HaltResponse.FromString,
+                _registered_method=True)
+        self.Lift = channel.unary_unary(
+                '/nodeagent.v1.NodeService/Lift',
+                request_serializer=nodeagent_dot_v1_dot_node__pb2.LiftRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_node__pb2.LiftResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
@@ -53,6 +63,25 @@ class NodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Halt(self, request, context):
+        """Cuts all egress, open connections included, kills every sandbox, and refuses launches until the
+        halt is lifted. It returns once this node's sandboxes are gone and the halt is on the volume,
+        where other nodes see it within a moment. It may be repeated, and cancelling does not undo it.
+
+        FAILED_PRECONDITION: this node is halted, but the volume could not be written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Lift(self, request, context):
+        """Lifts a halt, for every node on the volume. With none in force it does nothing.
+        FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +89,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=nodeagent_dot_v1_dot_node__pb2.DescribeRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_node__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Halt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Halt,
+                    request_deserializer=nodeagent_dot_v1_dot_node__pb2.HaltRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_node__pb2.HaltResponse.SerializeToString,
+            ),
+            'Lift': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lift,
+                    request_deserializer=nodeagent_dot_v1_dot_node__pb2.LiftRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_node__pb2.LiftResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +129,60 @@ class NodeService:
             '/nodeagent.v1.NodeService/Describe',
             nodeagent_dot_v1_dot_node__pb2.DescribeRequest.SerializeToString,
             nodeagent_dot_v1_dot_node__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Halt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.NodeService/Halt',
+            nodeagent_dot_v1_dot_node__pb2.HaltRequest.SerializeToString,
+            nodeagent_dot_v1_dot_node__pb2.HaltResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lift(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.NodeService/Lift',
+            nodeagent_dot_v1_dot_node__pb2.LiftRequest.SerializeToString,
+            nodeagent_dot_v1_dot_node__pb2.LiftResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,17 @@ class NodeServiceStub:
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_node_pb2.DescribeRequest, _node_pb2.DescribeResponse]
     """Says what the node can do and how full it is. It changes nothing."""
+    Halt: _grpc.UnaryUnaryMultiCallable[_node_pb2.HaltRequest, _node_pb2.HaltResponse]
+    """Cuts all egress, open connections included, kills every sandbox, and refuses launches until the
+    halt is lifted. It returns once this node's sandboxes are gone and the halt is on the volume,
+    where other nodes see it within a moment. It may be repeated, and cancelling does not undo it.
+
+    FAILED_PRECONDITION: this node is halted, but the volume could not be written.
+    """
+    Lift: _grpc.UnaryUnaryMultiCallable[_node_pb2.LiftRequest, _node_pb2.LiftResponse]
+    """Lifts a halt, for every node on the volume. With none in force it does nothing.
+    FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
+    """
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -43,6 +54,17 @@ class NodeServiceAsyncStub(NodeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_node_pb2.DescribeRequest, _node_pb2.DescribeResponse]  # type: ignore[assignment]
     """Says what the node can do and how full it is. It changes nothing."""
+    Halt: _aio.UnaryUnaryMultiCallable[_node_pb2.HaltRequest, _node_pb2.HaltResponse]  # type: ignore[assignment]
+    """Cuts all egress, open connections included, kills every sandbox, and refuses launches until the
+    halt is lifted. It returns once this node's sandboxes are gone and the halt is on the volume,
+    where other nodes see it within a moment. It may be repeated, and cancelling does not undo it.
+
+    FAILED_PRECONDITION: this node is halted, but the volume could not be written.
+    """
+    Lift: _aio.UnaryUnaryMultiCallable[_node_pb2.LiftRequest, _node_pb2.LiftResponse]  # type: ignore[assignment]
+    """Lifts a halt, for every node on the volume. With none in force it does nothing.
+    FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
+    """
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """The node itself."""
@@ -54,5 +76,28 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.DescribeResponse, _abc.Awaitable[_node_pb2.DescribeResponse]]:
         """Says what the node can do and how full it is. It changes nothing."""
+
+    @_abc_1.abstractmethod
+    def Halt(
+        self,
+        request: _node_pb2.HaltRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.HaltResponse, _abc.Awaitable[_node_pb2.HaltResponse]]:
+        """Cuts all egress, open connections included, kills every sandbox, and refuses launches until the
+        halt is lifted. It returns once this node's sandboxes are gone and the halt is on the volume,
+        where other nodes see it within a moment. It may be repeated, and cancelling does not undo it.
+
+        FAILED_PRECONDITION: this node is halted, but the volume could not be written.
+        """
+
+    @_abc_1.abstractmethod
+    def Lift(
+        self,
+        request: _node_pb2.LiftRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.LiftResponse, _abc.Awaitable[_node_pb2.LiftResponse]]:
+        """Lifts a halt, for every node on the volume. With none in force it does nothing.
+        FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
+        """
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

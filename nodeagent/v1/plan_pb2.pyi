@@ -269,7 +269,7 @@ class EgressLayer(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"node" or "request"."""
+    """"node", "agent" or "request"."""
     @_builtins.property
     def rules(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Rule]: ...
     def __init__(

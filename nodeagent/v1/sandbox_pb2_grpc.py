@@ -80,6 +80,16 @@ class SandboxServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.StopRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.StopResponse.FromString,
                 _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/Pause',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.PauseRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Unpause = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/Unpause',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.FromString,
+                _registered_method=True)
         self.Get = channel.unary_unary(
                 '/nodeagent.v1.SandboxService/Get',
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.GetRequest.SerializeToString,
@@ -143,8 +153,9 @@ class SandboxServiceServicer:
         A command that cannot be executed is no error: the sandbox comes back ENDED, FAILED_TO_START.
         INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
         lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
-        cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-        ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
+        cannot give the boundary, the node is halted, or its audit trail cannot be written.
+        RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere. ABORTED: another sandbox holds
+        the session. UNAVAILABLE: the node is shutting down.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -223,6 +234,22 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pause(self, request, context):
+        """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
+        timeout runs on. Exec, Upload, Download and PortForward are then refused. It may be repeated.
+        FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unpause(self, request, context):
+        """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Get(self, request, context):
         """Returns a sandbox as it now is.
         """
@@ -231,8 +258,8 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def List(self, request, context):
-        """Lists sandboxes, oldest first. A sandbox has `usage` only once it has ended, and never
-        `egress`: Get has both.
+        """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
+        ended, and never `egress`: Get has both.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -281,9 +308,9 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetEgress(self, request, context):
-        """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
-        in force and every connection that they do not allow is closed. That includes a tunnel to a
-        host whose requests must now be read. It is safe to retry.
+        """Replaces a live sandbox's own rules; the agent's and the node's still apply. It returns once
+        the new rules are in force and every connection that they do not allow is closed. That
+        includes a tunnel to a host whose requests must now be read. It is safe to retry.
 
         Rules that Launch would refuse are refused in the same way, and the old ones stay.
         FAILED_PRECONDITION: the sandbox is not running.
@@ -346,6 +373,16 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.Stop,
                     request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.StopRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.StopResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.PauseRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.PauseResponse.SerializeToString,
+            ),
+            'Unpause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unpause,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.SerializeToString,
             ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
@@ -610,6 +647,60 @@ class SandboxService:
             '/nodeagent.v1.SandboxService/Stop',
             nodeagent_dot_v1_dot_sandbox__pb2.StopRequest.SerializeToString,
             nodeagent_dot_v1_dot_sandbox__pb2.StopResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/Pause',
+            nodeagent_dot_v1_dot_sandbox__pb2.PauseRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Unpause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/Unpause',
+            nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.FromString,
             options,
             channel_credentials,
             insecure,

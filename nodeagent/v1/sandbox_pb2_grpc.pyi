@@ -51,8 +51,9 @@ class SandboxServiceStub:
     A command that cannot be executed is no error: the sandbox comes back ENDED, FAILED_TO_START.
     INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
     lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
-    cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-    ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
+    cannot give the boundary, the node is halted, or its audit trail cannot be written.
+    RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere. ABORTED: another sandbox holds
+    the session. UNAVAILABLE: the node is shutting down.
     """
     Run: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
@@ -98,11 +99,18 @@ class SandboxServiceStub:
     returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
     shorter grace period hastens a stop under way. Cancelling does not undo it.
     """
+    Pause: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseRequest, _sandbox_pb2.PauseResponse]
+    """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
+    timeout runs on. Exec, Upload, Download and PortForward are then refused. It may be repeated.
+    FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
+    """
+    Unpause: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]
+    """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
     Get: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]
     """Returns a sandbox as it now is."""
     List: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListRequest, _sandbox_pb2.ListResponse]
-    """Lists sandboxes, oldest first. A sandbox has `usage` only once it has ended, and never
-    `egress`: Get has both.
+    """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
+    ended, and never `egress`: Get has both.
     """
     Watch: _grpc.UnaryStreamMultiCallable[_sandbox_pb2.WatchRequest, _sandbox_pb2.WatchResponse]
     """Streams the state of each live sandbox, then every change of state and each verdict when it
@@ -131,9 +139,9 @@ class SandboxServiceStub:
     is unreadable or is neither a file nor a directory.
     """
     SetEgress: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SetEgressRequest, _sandbox_pb2.SetEgressResponse]
-    """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
-    in force and every connection that they do not allow is closed. That includes a tunnel to a
-    host whose requests must now be read. It is safe to retry.
+    """Replaces a live sandbox's own rules; the agent's and the node's still apply. It returns once
+    the new rules are in force and every connection that they do not allow is closed. That
+    includes a tunnel to a host whose requests must now be read. It is safe to retry.
 
     Rules that Launch would refuse are refused in the same way, and the old ones stay.
     FAILED_PRECONDITION: the sandbox is not running.
@@ -170,8 +178,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     A command that cannot be executed is no error: the sandbox comes back ENDED, FAILED_TO_START.
     INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
     lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
-    cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-    ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
+    cannot give the boundary, the node is halted, or its audit trail cannot be written.
+    RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere. ABORTED: another sandbox holds
+    the session. UNAVAILABLE: the node is shutting down.
     """
     Run: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]  # type: ignore[assignment]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
@@ -217,11 +226,18 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
     shorter grace period hastens a stop under way. Cancelling does not undo it.
     """
+    Pause: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseRequest, _sandbox_pb2.PauseResponse]  # type: ignore[assignment]
+    """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
+    timeout runs on. Exec, Upload, Download and PortForward are then refused. It may be repeated.
+    FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
+    """
+    Unpause: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]  # type: ignore[assignment]
+    """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
     Get: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]  # type: ignore[assignment]
     """Returns a sandbox as it now is."""
     List: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListRequest, _sandbox_pb2.ListResponse]  # type: ignore[assignment]
-    """Lists sandboxes, oldest first. A sandbox has `usage` only once it has ended, and never
-    `egress`: Get has both.
+    """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
+    ended, and never `egress`: Get has both.
     """
     Watch: _aio.UnaryStreamMultiCallable[_sandbox_pb2.WatchRequest, _sandbox_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams the state of each live sandbox, then every change of state and each verdict when it
@@ -250,9 +266,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     is unreadable or is neither a file nor a directory.
     """
     SetEgress: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SetEgressRequest, _sandbox_pb2.SetEgressResponse]  # type: ignore[assignment]
-    """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
-    in force and every connection that they do not allow is closed. That includes a tunnel to a
-    host whose requests must now be read. It is safe to retry.
+    """Replaces a live sandbox's own rules; the agent's and the node's still apply. It returns once
+    the new rules are in force and every connection that they do not allow is closed. That
+    includes a tunnel to a host whose requests must now be read. It is safe to retry.
 
     Rules that Launch would refuse are refused in the same way, and the old ones stay.
     FAILED_PRECONDITION: the sandbox is not running.
@@ -292,8 +308,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         A command that cannot be executed is no error: the sandbox comes back ENDED, FAILED_TO_START.
         INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
         lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
-        cannot give the boundary. RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere.
-        ABORTED: another sandbox holds the session. UNAVAILABLE: the node is shutting down.
+        cannot give the boundary, the node is halted, or its audit trail cannot be written.
+        RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere. ABORTED: another sandbox holds
+        the session. UNAVAILABLE: the node is shutting down.
         """
 
     @_abc_1.abstractmethod
@@ -383,6 +400,25 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _sandbox_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.PauseResponse, _abc.Awaitable[_sandbox_pb2.PauseResponse]]:
+        """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
+        timeout runs on. Exec, Upload, Download and PortForward are then refused. It may be repeated.
+        FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
+        """
+
+    @_abc_1.abstractmethod
+    def Unpause(
+        self,
+        request: _sandbox_pb2.UnpauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.UnpauseResponse, _abc.Awaitable[_sandbox_pb2.UnpauseResponse]]:
+        """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+
+    @_abc_1.abstractmethod
     def Get(
         self,
         request: _sandbox_pb2.GetRequest,
@@ -396,8 +432,8 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.ListRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ListResponse, _abc.Awaitable[_sandbox_pb2.ListResponse]]:
-        """Lists sandboxes, oldest first. A sandbox has `usage` only once it has ended, and never
-        `egress`: Get has both.
+        """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
+        ended, and never `egress`: Get has both.
         """
 
     @_abc_1.abstractmethod
@@ -456,9 +492,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.SetEgressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.SetEgressResponse, _abc.Awaitable[_sandbox_pb2.SetEgressResponse]]:
-        """Replaces a live sandbox's own rules; the node's still apply. It returns once the new rules are
-        in force and every connection that they do not allow is closed. That includes a tunnel to a
-        host whose requests must now be read. It is safe to retry.
+        """Replaces a live sandbox's own rules; the agent's and the node's still apply. It returns once
+        the new rules are in force and every connection that they do not allow is closed. That
+        includes a tunnel to a host whose requests must now be read. It is safe to retry.
 
         Rules that Launch would refuse are refused in the same way, and the old ones stay.
         FAILED_PRECONDITION: the sandbox is not running.

@@ -31,6 +31,7 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     STATE_RUNNING: _State.ValueType  # 2
     STATE_STOPPING: _State.ValueType  # 3
     STATE_ENDED: _State.ValueType  # 4
+    STATE_PAUSED: _State.ValueType  # 5
 
 class State(_State, metaclass=_StateEnumTypeWrapper): ...
 
@@ -39,6 +40,7 @@ STATE_STARTING: State.ValueType  # 1
 STATE_RUNNING: State.ValueType  # 2
 STATE_STOPPING: State.ValueType  # 3
 STATE_ENDED: State.ValueType  # 4
+STATE_PAUSED: State.ValueType  # 5
 Global___State: _TypeAlias = State  # noqa: Y015
 
 class _Reason:
@@ -86,11 +88,11 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     DESCRIPTOR: _descriptor.EnumDescriptor
     CAUSE_UNSPECIFIED: _Cause.ValueType  # 0
     CAUSE_NO_RULE: _Cause.ValueType  # 1
-    """No rule of the request's matches."""
+    """No rule of the request's, or none of the agent's, matches."""
     CAUSE_DENY_RULE: _Cause.ValueType  # 2
-    """A deny rule of the request's matches."""
+    """A deny rule of the request's or the agent's matches."""
     CAUSE_OUTER_LAYER: _Cause.ValueType  # 3
-    """The rules of a layer above the request's do not allow it."""
+    """The node's rules do not allow it."""
     CAUSE_ADDRESS: _Cause.ValueType  # 4
     """The name is allowed, and its address is not."""
     CAUSE_PROTOCOL: _Cause.ValueType  # 5
@@ -104,11 +106,11 @@ class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
 CAUSE_UNSPECIFIED: Cause.ValueType  # 0
 CAUSE_NO_RULE: Cause.ValueType  # 1
-"""No rule of the request's matches."""
+"""No rule of the request's, or none of the agent's, matches."""
 CAUSE_DENY_RULE: Cause.ValueType  # 2
-"""A deny rule of the request's matches."""
+"""A deny rule of the request's or the agent's matches."""
 CAUSE_OUTER_LAYER: Cause.ValueType  # 3
-"""The rules of a layer above the request's do not allow it."""
+"""The node's rules do not allow it."""
 CAUSE_ADDRESS: Cause.ValueType  # 4
 """The name is allowed, and its address is not."""
 CAUSE_PROTOCOL: Cause.ValueType  # 5

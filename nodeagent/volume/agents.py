@@ -64,12 +64,12 @@ def _is_empty(path: Path) -> bool:
         return next(entries, None) is None
 
 
-def last_size(path: Path) -> int:
-    """Of a workspace or a home, when it was last measured."""
+def last_size(path: Path) -> int | None:
+    """Of a workspace or a home, when it was last measured. None if that is not known."""
     try:
         return int(path.with_suffix(".size").read_bytes())
     except (OSError, ValueError):
-        return 0
+        return 0 if _is_empty(path) else None
 
 
 def note_size(path: Path, size: int) -> None:

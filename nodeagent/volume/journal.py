@@ -20,13 +20,26 @@ def encode(rows: Sequence[object]) -> bytes:
 class Appender:
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        self._path = path
         self.size = os.fstat(self._fd).st_size
 
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._fd), self._path.stat())
+        except OSError:
+            return False
+
     def append(self, lines: bytes) -> None:
-        """On disk when it returns. If it fails, a line that it tore is taken off again."""
+        self.write(lines)
+        self.sync()
+
+    def sync(self) -> None:
+        os.fdatasync(self._fd)
+
+    def write(self, lines: bytes) -> None:
+        """If it fails, a line that it tore is taken off again."""
         try:
             writes.write_all(self._fd, lines)
-            os.fdatasync(self._fd)
         except OSError:
             with contextlib.suppress(OSError):
                 # No further, since a reader may already have the whole lines.
@@ -37,6 +50,8 @@ class Appender:
         self.size += len(lines)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.sync()
         with contextlib.suppress(OSError):
             os.close(self._fd)
 

@@ -21,6 +21,14 @@ class Layout:
         return self.root / "locks"
 
     @property
+    def audit(self) -> Path:
+        return self.root / "audit"
+
+    @property
+    def halt(self) -> Path:
+        return self.root / "halt"
+
+    @property
     def trash(self) -> Path:
         return self.root / "trash"
 
@@ -30,6 +38,9 @@ class Layout:
 
     def agent(self, agent: str) -> Path:
         return self.root / "agents" / Name.parse(agent)
+
+    def policy(self, agent: str) -> Path:
+        return self.agent(agent) / "policy"
 
     def workspace(self, agent: str) -> Path:
         return self.agent(agent) / "workspace"

@@ -18,6 +18,11 @@ class Space:
     margin: float
     """What is free, in bytes or in files, as a multiple of the floor."""
 
+    @property
+    def leeway(self) -> int:
+        """How much one writer may add while the volume is under its floor."""
+        return self.floor // 16
+
 
 def space_of(root: Path, min_free: int | None) -> Space:
     found = os.statvfs(root)

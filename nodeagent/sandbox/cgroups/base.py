@@ -14,6 +14,7 @@ from nodeagent.model.status import Caps
 CONTROLLER_OF = {"memory": "memory", "pids": "pids", "cpus": "cpu"}
 CPU_PERIOD = 100_000
 """In microseconds."""
+NO_FREEZER = "pausing needs a cgroup that this node can write to; see `nodeagent doctor`"
 INNER = "inner"
 """The child that holds the processes of a sandbox which could write to its own cgroup."""
 
@@ -63,6 +64,17 @@ class Cgroup(abc.ABC):
         if "cpu" in self.paths:
             self.cap_cpu(round(caps.cpus * CPU_PERIOD))
 
+    def set_frozen(self, frozen: bool, patience: float = 10) -> None:
+        """Returns once every process is. If some never are, all are thawed again."""
+        deadline = time.monotonic() + patience
+        while not self.freeze(frozen):
+            if time.monotonic() > deadline:
+                self.freeze(False)
+                raise HostError(
+                    "a process of the sandbox is stuck in the kernel and cannot be paused"
+                )
+            time.sleep(0.005)
+
     def read(self, controller: str, name: str) -> str | None:
         """None if this cgroup or this kernel has no such file."""
         if controller not in self.paths:
@@ -88,6 +100,11 @@ class Cgroup(abc.ABC):
         with _explained(f"write {value} to {path}"):
             write_file(path, value)
 
+    def pids(self) -> list[int]:
+        controller = next(iter(self.paths), "")
+        lists = (each.read(controller, "cgroup.procs") or "" for each in (self, self.child(INNER)))
+        return [int(pid) for listed in lists for pid in listed.split()]
+
     def sample(self) -> Sample:
         counters = self.counters() | {"tasks": self.read("pids", "pids.current")}
         return {name: float(value) for name, value in counters.items() if value is not None}
@@ -103,6 +120,10 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def cap_cpu(self, quota: int) -> None: ...
+
+    @abc.abstractmethod
+    def freeze(self, frozen: bool) -> bool:
+        """Asks for it, and says whether it is so yet."""
 
     @abc.abstractmethod
     def counters(self) -> dict[str, str | float | None]: ...

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import re
 import secrets
@@ -12,7 +13,7 @@ import psutil
 from nodeagent.model.errors import HostError
 from nodeagent.model.status import Caps
 from nodeagent.model.units import MI
-from nodeagent.sandbox.cgroups.base import CONTROLLER_OF, INNER, Cgroup
+from nodeagent.sandbox.cgroups.base import CONTROLLER_OF, INNER, Cgroup, write_file
 
 _NAME = re.compile(r"nodeagent-[0-9a-f]{12}")
 _RESERVE = 256 * MI
@@ -69,7 +70,8 @@ class CgroupTree:
 
     def _claim(self, own: Cgroup) -> Cgroup:
         own.prepare_for_children()
-        for directory in own.directories:
+        # The freezer first: what was paused there dies, and leaves the others, only once thawed.
+        for directory in dict.fromkeys(filter(None, [own.paths.get("freezer"), *own.directories])):
             _sweep(type(own), directory)
         while True:
             root = own.child(f"nodeagent-{secrets.token_hex(6)}")
@@ -98,6 +100,9 @@ def _sweep(kind: type[Cgroup], directory: str) -> None:
     """Only empty cgroups are left to remove: the processes died with their launcher."""
     for name in filter(_NAME.fullmatch, os.listdir(directory)):
         if (lock := _lock(path := f"{directory}/{name}")) is not None:
+            for state in glob.glob(f"{glob.escape(path)}/*/freezer.state"):
+                with contextlib.suppress(OSError):
+                    write_file(state, "THAWED")
             with contextlib.suppress(HostError):
                 kind({"": path}).remove(patience=1)
             os.close(lock)

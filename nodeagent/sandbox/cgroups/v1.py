@@ -1,8 +1,9 @@
 """cgroup v1: a hierarchy for each controller."""
 
-from nodeagent.sandbox.cgroups.base import CPU_PERIOD, INNER, Cgroup
+from nodeagent.model.errors import HostError
+from nodeagent.sandbox.cgroups.base import CPU_PERIOD, INNER, NO_FREEZER, Cgroup
 
-CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
+CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 
 
 class CgroupV1(Cgroup):
@@ -26,6 +27,12 @@ class CgroupV1(Cgroup):
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.cfs_period_us", CPU_PERIOD)
         self.write("cpu", "cpu.cfs_quota_us", quota)
+
+    def freeze(self, frozen: bool) -> bool:
+        if "freezer" not in self.paths:
+            raise HostError(NO_FREEZER)
+        self.write("freezer", "freezer.state", wanted := "FROZEN" if frozen else "THAWED")
+        return self.read("freezer", "freezer.state") == wanted
 
     def counters(self) -> dict[str, str | float | None]:
         nanoseconds = self.read("cpuacct", "cpuacct.usage")

@@ -7,7 +7,7 @@ import os
 import psutil
 
 from nodeagent.model.errors import HostError
-from nodeagent.sandbox.cgroups.base import CPU_PERIOD, Cgroup, read_file, write_file
+from nodeagent.sandbox.cgroups.base import CPU_PERIOD, NO_FREEZER, Cgroup, read_file, write_file
 
 CONTROLLERS = ("memory", "pids", "cpu")
 LEAF = "nodeagent.processes"
@@ -47,6 +47,12 @@ class CgroupV2(Cgroup):
 
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.max", f"{quota} {CPU_PERIOD}")
+
+    def freeze(self, frozen: bool) -> bool:
+        if not (any_controller := next(iter(self.paths), None)):
+            raise HostError(NO_FREEZER)
+        self.write(any_controller, "cgroup.freeze", int(frozen))
+        return self.read_key(any_controller, "cgroup.events", "frozen") == frozen
 
     def counters(self) -> dict[str, str | float | None]:
         # cpu.stat is there whichever controllers are on.

@@ -14,8 +14,7 @@ from nodeagent.sessions.handover import Unseen
 from nodeagent.sessions.harnesses.base import Adapter, Login, count
 from nodeagent.sessions.responses import Tokens
 
-MAX_TEXT = 16_000_000
-"""Characters."""
+MAX_TEXT = 16 * 1024 * 1024
 
 
 @dataclass
@@ -23,6 +22,7 @@ class Command(Adapter):
     login = Login("NODEAGENT_API_KEY", "nodeagent-placeholder-")
 
     _text: io.StringIO = field(default_factory=io.StringIO)
+    _room: int = MAX_TEXT
 
     def endpoint(self) -> BaseUrl | None:
         return self.harness.base_url
@@ -58,13 +58,13 @@ class Command(Adapter):
                 self.report.tokens = used.plus(self.report.tokens)
             case _ if item := items.from_untrusted(event):
                 yield item
-            case _ if self._text.tell() < MAX_TEXT:
-                self._text.write(line + "\n")
+            case _ if self._room > 0:
+                # By its size in the record, where a control character takes six bytes.
+                size = len(msgspec.json.encode(line))
+                self._text.write(line + "\n" if size <= self._room else line[: self._room // 6])
+                self._room -= size
 
     def last_items(self) -> Iterator[Json]:
         self.report.finished = True
         if text := self._text.getvalue().strip("\r\n"):
-            if self._text.tell() >= MAX_TEXT:
-                yield items.message(text[:MAX_TEXT]) | {"status": "incomplete"}
-            else:
-                yield items.message(text)
+            yield items.message(text) | ({} if self._room > 0 else {"status": "incomplete"})

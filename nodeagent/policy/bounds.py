@@ -1,0 +1,102 @@
+"""What an agent's policy makes of a request: it fills in what is left out, and bounds the rest."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from nodeagent.model.errors import RefusedError, quoted
+from nodeagent.model.spec import Harness, Limits, Spec, Tier
+
+Tiers = Mapping[str, Tier]
+"""For each profile, the strongest tier that it is fit for."""
+
+_FILLED_IN = ("image", "timeout", "idle_timeout", "workspace", "mounts", "socket_only")
+
+
+def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
+    """`egress` stays the request's own, since the policy's is a layer above it."""
+    for field, problem in excesses(request, policy, tiers):
+        raise RefusedError(problem, field=field)
+    filled: dict[str, Any] = {
+        name: getattr(policy, name)
+        for name in (*_FILLED_IN, "credentials")
+        if getattr(request, name) is None
+    }
+    profile = request.profile or policy.profile
+    if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
+        profile = None
+    harnesses = {
+        name: Harness(**_given(policy.harnesses.get(name)) | _given(request.harnesses.get(name)))
+        for name in policy.harnesses | request.harnesses
+    }
+    return replace(
+        request,
+        **filled,
+        limits=Limits(**_given(policy.limits) | _given(request.limits)),
+        tier=request.tier or policy.tier,
+        profile=profile,
+        env=policy.env | request.env,
+        harnesses=harnesses,
+    )
+
+
+def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, str]]:
+    """Each field in which the request asks for more, and how."""
+    for field, most in amounts_of(policy).items():
+        if (asked := amounts_of(request).get(field, most)) > most:
+            yield field, f"{asked} is over the agent's {most}"
+    floor, fit_for = tier_of(policy, tiers), tiers.get(request.profile or "")
+    if _is_weaker(request.tier, floor):
+        yield "tier", f"{request.tier} is weaker than the agent's {floor}"
+    if request.profile not in (None, policy.profile):
+        if policy.profile and not _is_weaker(tiers.get(policy.profile), fit_for):
+            problem = f"is not known to be as strong as the agent's {policy.profile}"
+            yield "profile", f"{quoted(request.profile)} {problem}"
+        elif floor is not Tier.UNTRUSTED and _is_weaker(fit_for, floor):
+            yield "profile", f"{request.profile} is weaker than the agent's {floor} tier"
+    if policy.image and request.image not in (None, policy.image):
+        yield "image", f"the agent's image is {policy.image}"
+    if policy.socket_only and request.socket_only is False:
+        yield "socket_only", "the agent's policy sets it"
+    listed = {(kind, value) for _, kind, value in _holdings(policy)}
+    for field, kind, value in _holdings(request):
+        if (kind, value) not in listed:
+            yield field, f"the agent's policy does not list the {kind} {quoted(value)}"
+
+
+def amounts_of(spec: Spec) -> dict[str, Any]:
+    """By field, those that it gives."""
+    amounts = {f"limits.{name}": value for name, value in _given(spec.limits).items()}
+    clocks = {name: getattr(spec, name) for name in ("timeout", "idle_timeout")}
+    return amounts | {name: value for name, value in clocks.items() if value}
+
+
+def tier_of(spec: Spec, tiers: Tiers) -> Tier | None:
+    return spec.tier or tiers.get(spec.profile or "")
+
+
+def secrets_of(spec: Spec) -> set[str]:
+    return {value for _, kind, value in _holdings(spec) if kind == "secret"}
+
+
+def _holdings(spec: Spec) -> Iterator[tuple[str, str, str]]:
+    """What of the node's it is given: the field, the kind, and which."""
+    for index, credential in enumerate(spec.credentials or ()):
+        yield f"credentials[{index}]", "secret", credential.secret
+    for name, harness in spec.harnesses.items():
+        if harness.secret:
+            yield f"harnesses.{name}.secret", "secret", harness.secret
+    for index, mount in enumerate(spec.mounts or ()):
+        yield f"mounts[{index}]", "mount", mount.path
+    if spec.workspace:
+        yield "workspace", "workspace", spec.workspace
+
+
+def _is_weaker(one: Tier | None, other: Tier | None) -> bool:
+    return bool(one and other and one.weaker_than(other))
+
+
+def _given(section: Limits | Harness | None) -> dict[str, Any]:
+    fields = asdict(section) if section else {}
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,115 @@
+"""Whether a change lets a sandbox or a caller have more than before. In doubt, it does.
+
+Each function gives the ways in which it does, in words; none means that it does not.
+"""
+
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from nodeagent.model.config import Config, Grant, Network, Secret
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.spec import Spec
+from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
+from nodeagent.policy.widening import widenings
+
+
+def of_agent(
+    before: AgentPolicy | None, after: AgentPolicy | None, tiers: Tiers, *, only_listed: bool
+) -> Iterator[str]:
+    """An agent with no policy may have all that the node allows, unless the node refuses it."""
+    if before is None:
+        if after and only_listed:
+            yield "the agent is listed, so it may launch"
+    elif after is None:
+        yield "its policy is removed"
+    else:
+        if before.disabled and not after.disabled:
+            yield "the agent is enabled"
+        yield from of_spec(before.spec, after.spec, tiers)
+
+
+def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
+    yield from (f"{field}: {problem}" for field, problem in excesses(after, before, tiers))
+    lifted = [*amounts_of(before).keys() - amounts_of(after).keys()]
+    lifted += [name for name in ("image", "socket_only") if _is_lifted(before, after, name)]
+    was, now = tier_of(before, tiers), tier_of(after, tiers)
+    if was and (not now or (not after.tier and now.weaker_than(was))):
+        lifted.append("tier")
+    fit_for = tiers.get(before.profile or "")
+    if _is_lifted(before, after, "profile") and not (fit_for and now and fit_for.weaker_than(now)):
+        lifted.append("profile")
+    yield from (f"{field}: is no longer bounded" for field in sorted(lifted))
+    yield from (f"egress: {how}" for how in widenings(before.egress or (), after.egress or ()))
+
+
+def _is_lifted(before: Spec, after: Spec, name: str) -> bool:
+    return bool(getattr(before, name)) and getattr(after, name) is None
+
+
+def of_config(before: Config, after: Config) -> Iterator[str]:
+    for name, was in asdict(before).items():
+        now = getattr(after, name)
+        if name == "egress" and None not in (was, now):
+            yield from (f"egress: {how}" for how in widenings(was, now))
+        elif was != now and not _IS_NO_LOOSER.get(name, lambda *_: False)(was, now):
+            yield f"{name}: may allow more"
+
+
+def _no_higher(was: Any, now: Any) -> bool:
+    pairs = ((most, getattr(now, name)) for name, most in asdict(was).items())
+    return all(most is None or (value is not None and value <= most) for most, value in pairs)
+
+
+def _grants(callers: tuple[Grant, ...]) -> set[tuple[str, str, str | None]]:
+    return {
+        (grant.identity, permission, agent)
+        for grant in callers
+        for permission in grant.permissions
+        for agent in grant.agents or [None]
+    }
+
+
+def _fewer_callers(was: tuple[Grant, ...], now: tuple[Grant, ...]) -> bool:
+    old = _grants(was)
+    return all(each in old or (*each[:2], None) in old for each in _grants(now))
+
+
+def _fewer_secrets(was: dict[str, Secret], now: dict[str, Secret]) -> bool:
+    def is_narrower(old: Secret, new: Secret) -> bool:
+        lists = {name: getattr(old, name) for name in ("hosts", "headers", "query")}
+        users, new_users = ({"*"} if each.agents is None else {*each.agents} for each in (old, new))
+        return (
+            replace(new, agents=old.agents, **lists) == old
+            and ("*" in users or new_users <= users)
+            and all({*getattr(new, name)} <= {*listed} for name, listed in lists.items())
+        )
+
+    return all(name in was and is_narrower(was[name], secret) for name, secret in now.items())
+
+
+def _less_network(was: Network, now: Network) -> bool:
+    same_otherwise = replace(now, private=was.private, ca_files=was.ca_files) == was
+    return (
+        same_otherwise and {*now.private} <= {*was.private} and {*now.ca_files} <= {*was.ca_files}
+    )
+
+
+_IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
+    "audit": lambda was, now: now.stdout >= was.stdout and (now.keep or inf) >= (was.keep or inf),
+    "callers": _fewer_callers,
+    "ceilings": _no_higher,
+    "drain": lambda *_: True,
+    "egress": lambda was, _: was is None,
+    "min_tier": lambda was, now: was.weaker_than(now),
+    "mounts": lambda was, now: all(
+        each in was or replace(each, writable=True) in was for each in now
+    ),
+    "network": _less_network,
+    "only_listed_agents": lambda _, now: now,
+    "overcommit": lambda was, now: now < was,
+    "retention": lambda *_: True,
+    "secrets": _fewer_secrets,
+}
