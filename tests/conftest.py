@@ -1,4 +1,6 @@
 import os
+import re
+import secrets
 import socket
 
 import hypothesis
@@ -27,7 +29,8 @@ CONFIG = {"network": {"hosts": dict.fromkeys(NAMES, "127.0.0.1") | {"six.test": 
 
 @pytest.fixture(scope="session")
 def root():
-    if os.geteuid() != 0 or [name for _, name in socket.if_nameindex()] != ["lo"]:
+    others = [name for _, name in socket.if_nameindex() if not re.fullmatch(r"lo|veth\d+", name)]
+    if os.geteuid() != 0 or others:
         cannot_run("this needs root and a network namespace of its own; use ./dev test")
     with account(0) as made:
         yield made
@@ -78,6 +81,11 @@ def node(root_node):
 def any_node(request):
     """The test runs twice: on root's node, and on an ordinary user's."""
     yield from _left_empty(request.getfixturevalue(request.param))
+
+
+@pytest.fixture
+def agent():
+    return f"agent-{secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from tests.sandbox.test_clean_up import is_dead
         (["--allow", "*", "true"], 125, "--allow: a bare * would match every host"),
         (["--ro", "/opt", "true"], 125, "--ro: '/opt' is not under a root"),
         (["--profile", "nestd", "true"], 125, "did you mean nested?"),
-        (["--agent", "a", "true"], 125, "--agent: not supported"),
+        (["--agent", "../a", "true"], 125, "--agent: '../a' is not a name"),
         (["-e", "NAME", "true"], 125, "-e: 'NAME' has no value; write K=V"),
         (["-f", "absent.yaml", "true"], 125, "absent.yaml: cannot be read: No such file"),
         (["-f", "a", "-f", "b", "true"], 125, "-f: is given twice"),

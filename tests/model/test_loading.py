@@ -169,7 +169,7 @@ def test_a_bad_spec_gets_one_line_with_the_file_the_field_and_the_fix(
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("listen: ['0.0.0.0:7443']", "listen[0]: '0.0.0.0:7443' is a TCP address, which needs"),
+        ("listen: ['0.0.0.0:7443']", "listen: 0.0.0.0:7443 is a TCP address, which needs"),
         ("listen: [/run/a.sock]", "write unix:PATH"),
         ("network: {private: [10.1.2.3/8]}", "has host bits set; write 10.0.0.0/8"),
         ("network: {hosts: {a.test: b.test}}", "network.hosts.a.test: 'b.test' is not an IP"),
@@ -189,7 +189,7 @@ def test_a_bad_config_is_refused(saved, content, message):
     assert "hunter2" not in str(raised.value)
 
 
-@pytest.mark.parametrize("content", ["tls: {cert: a}", "min_tier: untrusted"])
+@pytest.mark.parametrize("content", ["min_tier: untrusted"])
 def test_config_for_a_missing_feature_is_refused(saved, content):
     with pytest.raises(UnsupportedError, match="this version"):
         saved(content, Config)

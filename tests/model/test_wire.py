@@ -1,13 +1,17 @@
+import json
+
 import pytest
 
-from nodeagent.model import plan, spec, status
+from nodeagent.model import governance, plan, sessions, spec, status
 from nodeagent.model.decode import decode
+from nodeagent.model.decode import written as as_written
 from nodeagent.model.errors import UnsupportedError
 from nodeagent.model.wire import given_fields, refuse_unknown_fields, to_message
-from nodeagent.v1 import node_pb2, plan_pb2, sandbox_pb2, spec_pb2, status_pb2
+from nodeagent.v1 import sandbox_pb2
+from tests.rigs.api import FILES
 
-MODEL = vars(spec) | vars(status) | vars(plan)
-FILES = [module.DESCRIPTOR for module in (spec_pb2, status_pb2, plan_pb2, node_pb2, sandbox_pb2)]
+MODEL = vars(spec) | vars(status) | vars(plan) | vars(governance) | vars(sessions)
+del MODEL["TurnRecord"]  # It travels as JSON text.
 FIELD_999 = b"\xb8\x3e\x01"
 
 
@@ -49,6 +53,7 @@ def test_a_spec_crosses_the_wire_unchanged(written):
     sent = to_message(sandbox_pb2.PlanRequest, spec=before).SerializeToString()
     received = sandbox_pb2.PlanRequest.FromString(sent).spec
     assert decode(spec.Spec, given_fields(received)) == before
+    assert decode(spec.Spec, json.loads(json.dumps(as_written(before)))) == before
 
 
 def test_a_field_from_a_newer_client_is_refused_at_any_depth():

@@ -1,10 +1,12 @@
 """A real `nodeagent serve`, and ways to look at it from the host."""
 
 import contextlib
+import json
 import os
 import socket
 import time
 import urllib.request
+from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
@@ -28,13 +30,17 @@ def eventually(check):
     return result
 
 
+def now():
+    return datetime.now(UTC)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 class Node:
-    def __init__(self, account, config, before=(), env=None, socket=None):
+    def __init__(self, account, config, before=(), env=None, socket=None, stdout=None):
         self.account = account
         self.directory = account.directory()
         self.socket = socket or self.directory / "api.sock"
@@ -48,17 +54,25 @@ class Node:
             "metrics": f"127.0.0.1:{self.metrics_port}",
             "mounts": [{"path": str(self.shared), "writable": True}],
             "overcommit": 1000,
+            "drain": "1ms",
             **config,
         }
         self.volume = Path(config["state_dir"])
         self.config = account.file(self.directory / "config.json", config)
+        self._stdout = stdout
         self._launch = {"before": before, "env": env}
         self.start()
 
     def start(self):
         with (self.directory / "log").open("w") as log:
             self.process = self.account.start(
-                "--config", self.config, "serve", stdin=None, stdout=log, stderr=log, **self._launch
+                "--config",
+                self.config,
+                "serve",
+                stdin=None,
+                stdout=self._stdout or log,
+                stderr=log,
+                **self._launch,
             )
         eventually(lambda: "listening on" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
@@ -70,6 +84,17 @@ class Node:
             self.supervisor.terminate()
         self.process.wait(PATIENCE)
         assert "Traceback" not in self.log, self.log
+
+    def reconfigure(self, **changes):
+        """Replaces the file, and returns the audit row that tells how the node took it."""
+        rows = self.client.audit(events=["config.update", "refuse"], since=now(), follow=True)
+        config = json.loads(self.config.read_text()) | changes
+        self.account.file(self.config.with_suffix(".new"), config).replace(self.config)
+        with contextlib.closing(rows):
+            return next(row for row in rows if row["actor"] == "config-file")
+
+    def rows(self, *events, **filters):
+        return [*self.client.audit(events=events, **filters)]
 
     def crash(self):
         """SIGKILL, and a new supervisor on the same volume."""

@@ -141,5 +141,5 @@ def test_as_pid_1_it_leaves_no_zombie_and_gets_every_status_right(root):
             result = node.client.run(["sh", "-c", f"sleep 1000 & {ending}"])
             assert result.exit_code == (number if number % 10 else 128 + signal.SIGUSR1)
         family = node.supervisor.children(recursive=True)
-        assert len(family) == 3
+        assert node.sandbox_processes() == []
         assert not any(map(is_dead, family))

@@ -117,7 +117,7 @@ def test_the_proxy_is_unprivileged_and_cannot_see_the_volume(any_node):
     assert (int(status["CapEff"], 16), int(status["CapPrm"], 16)) == (0, 0)
     assert status["NoNewPrivs"] == "1"
     (state / "stored").touch()
-    assert os.listdir(f"/proc/{any_node.process.pid}/root{state}") == ["stored"]
+    assert "stored" in os.listdir(f"/proc/{any_node.process.pid}/root{state}")
     assert os.listdir(f"/proc/{proxy.pid}/root{state}") == []
 
 

@@ -275,5 +275,5 @@ def test_grpcurl_works_with_no_proto_file(node):
     run = {"command": ["echo", "hi"], "spec": {"limits": {"memory": "64Mi"}}}
     reply = json.loads(grpcurl("nodeagent.v1.SandboxService/Run", data=run).stdout)
     assert (reply["stdout"], reply["sandbox"]["outcome"]) == ("aGkK", {"reason": "REASON_EXITED"})
-    refused = grpcurl("nodeagent.v1.SandboxService/Run", data=run | {"agent": "a"})
-    assert '"reason": "UNSUPPORTED"' in refused.stderr
+    refused = grpcurl("nodeagent.v1.SandboxService/Run", data=run | {"session": "s"})
+    assert '"reason": "INVALID_INPUT"' in refused.stderr

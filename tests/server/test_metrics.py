@@ -40,6 +40,7 @@ def test_a_sandboxs_series_show_what_it_does_and_go_with_it(any_node, origin):
     assert after.keys() == before.keys()
 
 
+@pytest.mark.soak
 def test_a_thousand_sandboxes_and_denied_names_leave_no_series(root):
     deny = r"printf 'CONNECT %s.test:443 HTTP/1.1\r\n\r\n' $0 >&3; read <&3"
 

@@ -1,7 +1,5 @@
 """Scripted harnesses, and the schema that every record must meet."""
 
-import secrets
-
 import pytest
 from openresponses_types import types
 from pydantic import TypeAdapter
@@ -59,11 +57,6 @@ def first_item(session, turn_id=""):
     """Waits for it."""
     events = session.events(turn_id)
     return next(each for each in events if each["type"] == "response.output_item.done")["item"]
-
-
-@pytest.fixture
-def agent():
-    return f"agent-{secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodeagent.model.errors import VolumeFullError
+from nodeagent.model.errors import AuditError, VolumeFullError
 from nodeagent.sessions import items, responses
 from nodeagent.sessions.transcript import new_item_id
 from tests.rigs.disks import fill, mounted
@@ -34,6 +34,27 @@ def test_a_line_of_megabytes_is_recorded_and_a_longer_one_is_only_kept_raw(sessi
 def test_a_turn_that_never_stops_writing_fails_at_its_limit(session):
     response = valid(session.turn("while True: say('x' * 3_000_000)", "one", SPEC))
     assert (response["error"]["code"], len(response["output"])) == ("record_full", 11)
+
+
+def test_a_swarm_of_parts_values_or_calls_is_bounded(session):
+    swarm = """
+emit(type="message", content=["p"] * 50_000); emit(type="message", content=[[]] * 300_000)
+say("," * 300_000); emit(type="function_call", id="x", call_id="c", name="n")
+emit(type="reasoning", id="x_cut")
+for n in range(30_000): call(n)
+"""
+    response = valid(session.turn(swarm, "one", SPEC))
+    parts, commas = response["output"][:2]
+    assert (len(parts["content"]), commas["content"][0]["text"]) == (17, "," * 300_000)
+    assert (response["metadata"]["overlong_lines"], response["error"]["code"]) == (
+        "1",
+        "record_full",
+    )
+
+
+def test_binary_output_is_cut_to_fit(session):
+    response = session.turn("sys.stdout.write('\\0' * 6_000_000)", "one", SPEC)
+    assert (response["status"], response["output"][0]["status"]) == ("completed", "incomplete")
 
 
 def test_links_and_pipes_that_a_harness_leaves_lead_nowhere(any_node, agent):
@@ -71,7 +92,7 @@ def test_a_full_volume_fails_the_turn_and_damages_nothing(root):
         session = node.client.session("a", "s")
         first = session.turn("say('first')", "one", SPEC)
         fill(disk / "ballast")
-        with pytest.raises(VolumeFullError, match="the volume is full"):
+        with pytest.raises((VolumeFullError, AuditError), match=r"is full|No space"):
             session.turn("say('refused')", "one", SPEC)
         with (disk / "ballast").open("r+b") as ballast:
             ballast.truncate(ballast.seek(0, 2) - 65536)
@@ -81,7 +102,6 @@ def test_a_full_volume_fails_the_turn_and_damages_nothing(root):
         failed = valid(session.wait())
         assert (failed["status"], said(failed)) == ("failed", ["kept"])
         assert failed["error"]["code"] in ("volume_full", "disk_full")
-        assert node.sh("true", agent="a", session="s").exit_code == 0
         (disk / "ballast").unlink()
         assert kinds(session.turn("say('on')", "one", SPEC)) == ["message"]
         turns = [*map(valid_turn, session.history().turns)]

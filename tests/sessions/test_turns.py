@@ -142,6 +142,19 @@ def test_a_harness_is_handed_just_the_turns_that_it_has_not_seen(session):
     assert len(history_for("one", fresh=True)) == 11
 
 
+def test_a_harness_that_only_says_that_it_failed_has_seen_nothing(session):
+    session.turn("say('first')", "one", SPEC)
+    session.turn("print('no model'); sys.exit(1)", "two", SPEC)
+    assert "first" in said(session.turn(TELL_HISTORY, "two", SPEC))[0]
+
+
+def test_a_first_turn_that_finds_the_node_full_leaves_no_session(node, agent):
+    with node.sibling(ceilings={"sandboxes": 1}) as small, small.client.launch():
+        with pytest.raises(errors.NodeFullError):
+            small.client.session(agent, "s").start("pass", "one", SPEC)
+        assert small.client.sessions(agent) == []
+
+
 def test_a_lost_home_is_a_loud_error_until_the_caller_asks_for_a_fresh_start(node, session, agent):
     session.turn("say('first')", "one", SPEC)
     shutil.rmtree(node.volume / "agents" / agent / "sessions/s/home")
@@ -200,6 +213,7 @@ ALLOWED = [{"allow": "api.test"}]
         (CODEX, {}, "no rule allows api.test:443"),
         (CODEX, {"egress": [{"allow": "api.test", "methods": ["GET"]}]}, "POST /v1/responses"),
         (CODEX | {"base_url": "https://10.0.0.1"}, {"egress": [{"allow": "10.0.0.1"}]}, "private"),
+        (CODEX | {"base_url": "http://localhost:11434/v1"}, {}, "network.hosts"),
         (CODEX, {"egress": ALLOWED, "socket_only": True}, "socket_only"),
         (CODEX | {"secret": "absent"}, {"egress": ALLOWED}, "harnesses.codex.secret"),
         (OBEDIENT | {"kind": "command", "base_url": "http://other.test"}, {}, "other.test:80"),

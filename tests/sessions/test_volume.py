@@ -171,17 +171,38 @@ def test_a_sandbox_that_passes_its_disk_limit_ends_and_the_agent_can_clean_up(an
     assert again.reason == "disk_full"
 
 
-@pytest.mark.parametrize("opening", ["exec 3>file", "exec 3>file; rm file"], ids=["kept", "hidden"])
-def test_the_floor_stops_one_workspace_from_filling_the_volume(root, opening):
-    hog = f"{opening}; while head -c 1M /dev/zero >&3; do sleep 0.1; done"
+def test_leeway_is_not_granted_anew_at_each_launch(node, agent):
+    assert node.sh("head -c 9M /dev/zero >big", SMALL, agent=agent).reason == "disk_full"
+    creep = "head -c 400K /dev/zero >>big"
+    assert [node.sh(creep, SMALL, agent=agent).reason for _ in range(2)] == ["exited", "disk_full"]
+
+
+def test_a_file_that_is_open_and_deleted_counts(any_node, agent):
+    hide = "exec 3>file; rm file; head -c 20M /dev/zero >&3; sleep 999"
+    assert any_node.sh(hide, SMALL, agent=agent).reason == "disk_full"
+
+
+def test_a_restored_workspace_that_is_over_the_limit_can_be_cleaned_up(root):
+    with mounted(root, "tmpfs") as disk, Node(root, {"state_dir": str(disk)}) as node:
+        out(node, "true", "a")
+        (disk / "agents/a/workspace/big").write_bytes(bytes(20 << 20))
+        (disk / "agents/a/workspace.size").unlink(missing_ok=True)
+        out(node, "sleep 2.5; rm big", "a", spec=SMALL)
+
+
+def test_the_floor_stops_whoever_fills_the_volume_and_no_one_else(root):
+    steadily = "while head -c 1M /dev/zero; do sleep 0.02; done"
     with (
-        mounted(root, "tmpfs", "size=48m") as disk,
-        Node(root, {"state_dir": str(disk), "volume": {"min_free": "44Mi"}}) as node,
+        mounted(root, "tmpfs", "size=200m") as disk,
+        Node(root, {"state_dir": str(disk), "volume": {"min_free": "190Mi"}}) as node,
     ):
         neighbour = node.client.launch(agent="neighbour")
-        result = node.sh(hog, agent="hog")
-        assert (result.reason, "floor of 44Mi" in result.message) == ("disk_full", True)
+        result = node.sh(f"exec >file; {steadily}", agent="hog")
+        assert (result.reason, "floor of 190Mi" in result.message) == ("disk_full", True)
         assert b"No space" not in result.stderr
-        if "rm" not in opening:
-            assert neighbour.exec(["touch", "file"]).exit_code == 0
-        out(node, "rm -f file", "hog")
+        noisy = {"harnesses": {"h": {"command": ["sh", "-c", f"exec >&2; {steadily}"]}}}
+        response = node.client.session("noisy", "s").turn("go", "h", noisy)
+        assert "under its floor" in response["error"]["message"]
+        assert node.sh("cat /dev/zero >>file; sleep 999", agent="hog").reason == "disk_full"
+        (disk / "agents/hog/workspace/file").unlink()
+        assert neighbour.exec(["touch", "file"]).exit_code == 0
