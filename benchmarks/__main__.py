@@ -8,10 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.halt import halt
 from benchmarks.launch import launch
 from benchmarks.sessions import sessions
 
-BENCHMARKS = {each.__name__: each for each in (launch, sessions)}
+BENCHMARKS = {each.__name__: each for each in (launch, sessions, halt)}
 
 
 def line(row):

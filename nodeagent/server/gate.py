@@ -41,7 +41,13 @@ class Gate:
             caller.require(*any_of, agent=agent)
             callers.current.set(caller)
             self._open[task] = caller, any_of, agent
-            yield
+            try:
+                yield
+            except asyncio.CancelledError:
+                if task in self._open:
+                    raise
+                task.uncancel()
+                raise UnauthorizedError(f"{caller.name} has just lost its permission") from None
         except NodeagentError as error:
             is_refusal = call in AUDITED_IF_REFUSED or isinstance(error, UnauthorizedError)
             if is_refusal and not error.is_audited:
@@ -51,8 +57,9 @@ class Gate:
             self._open.pop(task, None)
 
     def close_those_no_longer_allowed(self) -> None:
-        for task, (caller, any_of, agent) in self._open.items():
+        for task, (caller, any_of, agent) in list(self._open.items()):
             if not caller.may(*any_of, agent=agent):
+                del self._open[task]
                 task.cancel()
 
     def flush(self) -> None:
