@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.halt import halt
-from benchmarks.launch import launch
+from benchmarks.launch import gvisor, launch
 from benchmarks.sessions import sessions
 
-BENCHMARKS = {each.__name__: each for each in (launch, sessions, halt)}
+BENCHMARKS = {each.__name__: each for each in (launch, gvisor, sessions, halt)}
 
 
 def line(row):

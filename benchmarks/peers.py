@@ -15,21 +15,32 @@ def bare_bubblewrap():
 
 
 def runc(directory):
-    """runc's own default container, on the same /usr, with the same kinds of cap."""
+    return _runtime(directory, "runc")
+
+
+def runsc(directory, network):
+    """With no cgroup, since on v2 it would make one beside ours."""
+    return _runtime(directory, "runsc", "--ignore-cgroups", f"--network={network}")
+
+
+def _runtime(directory, program, *flags):
+    """Its own default container, on the same /usr, with the same kinds of cap."""
     bundle = directory / "bundle"
     (bundle / "rootfs/usr").mkdir(parents=True)
     for name in LINKS:
         (bundle / "rootfs" / name).symlink_to(f"usr/{name}")
-    subprocess.run(["runc", "spec"], cwd=bundle, check=True)
+    subprocess.run([program, "spec"], cwd=bundle, check=True)
     config = json.loads((bundle / "config.json").read_text())
     config["process"] |= {"terminal": False, "args": ["/usr/bin/true"]}
-    config["mounts"].append({"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]})
+    config["mounts"].append(
+        {"destination": "/usr", "type": "bind", "source": "/usr", "options": ["rbind", "ro"]}
+    )
     config["linux"]["cgroupsPath"] = f"bench-{os.getpid()}"  # Relative, so beneath our own.
-    config["linux"]["resources"] |= {
+    config["linux"]["resources"] = config["linux"].get("resources", {}) | {
         "memory": {"limit": 2 << 30},
         "pids": {"limit": 1024},
         "cpu": {"quota": 100_000, "period": 100_000},
     }
     (bundle / "config.json").write_text(json.dumps(config))
-    command = ["runc", "--root", directory / "runc", "run", "--bundle", bundle, "bench"]
+    command = [program, *flags, "--root", directory / "state", "run", "--bundle", bundle, "bench"]
     return lambda: subprocess.run(command, stdin=subprocess.DEVNULL, check=True)

@@ -144,6 +144,8 @@ class Chain:
 
     def _next_file(self) -> journal.Appender:
         writes.make_directories(self._directory)
+        if not self._last:  # So that no rows are ever without one.
+            (self._directory / f"{self.id}.head").touch(0o600)
         path = self._directory / f"{self.id}.{self._next_seq:012d}.jsonl"
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
         self._file, self._is_new_file = journal.Appender(path), True

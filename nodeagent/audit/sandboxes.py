@@ -43,7 +43,10 @@ class SandboxTrail:
             "launch",
             session=plan.session,
             **command_fields(plan.command),
-            **{name: getattr(plan.isolation, name) for name in ("backend", "tier", "profile")},
+            **{
+                name: getattr(plan.isolation, name)
+                for name in ("backend", "tier", "profile", "image")
+            },
             limits=msgspec.to_builtins(plan.limits),
             mounts=[
                 {"path": mount.source, "at": mount.at, "writable": mount.writable}
@@ -87,6 +90,7 @@ class SandboxTrail:
             **msgspec.to_builtins(info.outcome),
             stopped_by=stopped_by,
             backend=info.isolation.backend,
+            network_stack=info.isolation.network_stack,
             host_uid=info.isolation.host_uid,
             usage=msgspec.to_builtins(info.usage),
         )

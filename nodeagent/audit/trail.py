@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import queue
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from nodeagent.audit.chain import Chain, Row, timestamp
 from nodeagent.model.config import Audit
-from nodeagent.model.errors import AuditError
+from nodeagent.model.errors import AuditError, NodeagentError
 from nodeagent.model.governance import EVENT_PREFIX, EVENTS
 from nodeagent.volume import writes
 
@@ -34,8 +36,21 @@ class _Batch:
 
 
 class Receipt:
-    def __init__(self, batch: _Batch | None = None) -> None:
+    def __init__(
+        self, batch: _Batch | None = None, void: Callable[..., object] = lambda **_: None
+    ) -> None:
         self._batch = batch
+        self._void = void
+
+    @contextlib.asynccontextmanager
+    async def before(self, *, synced: bool = False) -> AsyncIterator[None]:
+        """For what must not happen unrecorded. If it does not happen, a `fail` row says so."""
+        try:
+            await (self.synced() if synced else self.written())
+            yield
+        except NodeagentError as error:
+            self._void(reason=str(error))
+            raise
 
     async def written(self) -> None:
         """Then it outlives a crash of this process. Raises AuditError, as `synced` does."""
@@ -84,13 +99,15 @@ class Trail:
         if not self._chain:
             return Receipt()
         row = self._row(event, actor, sandbox, agent) | fields
+        who = {"actor": actor, "sandbox": sandbox, "agent": agent}
+        voids = {"event": row["event"], "time": row["time"]}
         with self._lock:
             if len(self._batch.rows) + len(self._unwritten) < _MAX_WAITING:
                 self._batch.rows.append(row)
             else:
                 self._dropped += 1
             self._wake.set()
-            return Receipt(self._batch)
+            return Receipt(self._batch, functools.partial(self.record, "fail", **who, voids=voids))
 
     async def require_writable(self) -> None:
         """After a failure it tries again, so that the cure takes effect at once."""

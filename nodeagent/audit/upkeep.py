@@ -11,8 +11,6 @@ from nodeagent.volume import writes
 from nodeagent.volume.journal import Cursor
 from nodeagent.volume.presence import Presence
 
-_SILENT_SECONDS = 900
-"""A supervisor notes its head each minute, so one on another machine is dead by then."""
 _TAIL = 4 * 1024 * 1024
 
 
@@ -53,10 +51,8 @@ def orphans(directory: Path, presence: Presence) -> Iterator[tuple[str, str]]:
     """The id and agent of each sandbox that died with its supervisor. Each is given once."""
     open_chains = {*chains_with(".head", directory)} - {*chains_with(".closed", directory)}
     for chain in sorted(open_chains):
-        if not (head := head_of(directory, chain)) or head.presence == presence.name:
-            continue
-        silent = presence.now() - (directory / f"{chain}.head").stat().st_mtime
-        if not (presence.is_surely_dead(head.presence) or silent > _SILENT_SECONDS):
+        head = head_of(directory, chain)
+        if not (head and presence.has_left(head.presence, directory / f"{chain}.head")):
             continue
         live, segments = dict(head.live), segments_in(directory).get(chain, [])
         earlier = [path for path in segments if int(path.suffixes[0][1:]) <= head.last.seq]

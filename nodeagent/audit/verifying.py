@@ -56,10 +56,13 @@ class _Verifier:
 
     def _await_heads(self) -> None:
         closed = chains_with(".closed", self._directory)
-        for chain in sorted({*chains_with(".head", self._directory), *closed}):
+        for chain in sorted(
+            {*segments_in(self._directory), *chains_with(".head", self._directory)}
+        ):
+            has_just_begun = chain not in closed and _is_empty(self._directory / f"{chain}.head")
             if head := head_of(self._directory, chain):
                 self._await(head.last, f"{chain}.head")
-            elif segments_in(self._directory).get(chain):
+            elif not has_just_begun and segments_in(self._directory).get(chain):
                 self._report(f"{chain}.head is missing or damaged")
 
     def _await(self, link: Link, source: str) -> None:
@@ -99,3 +102,9 @@ class _Verifier:
     def _report(self, problem: str) -> None:
         if len(self._problems) < _MAX_PROBLEMS:
             self._problems.append(problem)
+
+
+def _is_empty(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return not path.stat().st_size
+    return False

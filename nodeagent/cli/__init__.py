@@ -10,6 +10,7 @@ import nodeagent
 from nodeagent.cli import (
     agents,
     audit,
+    images,
     node,
     plan,
     policy,
@@ -78,6 +79,7 @@ for _command in (
     top.top,
     agents.agent,
     audit.audit,
+    images.image,
     node.halt,
     node.nodes,
     port_forward.port_forward,

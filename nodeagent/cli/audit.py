@@ -55,7 +55,7 @@ def verify(options: Options, as_json: bool) -> int:
     Example:
       nodeagent audit verify
     """
-    with options.connect(may_start=True) as node:
+    with options.connect(may_start=True, governs=True) as node:
         found = node.verify_audit()
     parent = click.get_current_context().parent
     if as_json or (parent and parent.params["as_json"]):

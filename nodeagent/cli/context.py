@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ import msgspec
 
 from nodeagent.client.finding import find_node
 from nodeagent.client.tls import Tls
-from nodeagent.model.errors import IncompleteError, NodeagentError, printable
+from nodeagent.model import locations
+from nodeagent.model.errors import IncompleteError, NodeagentError, UnavailableError, printable
 from nodeagent.model.status import SandboxInfo
 
 if TYPE_CHECKING:
@@ -29,14 +31,25 @@ class Options:
     tls: dict[str, str | None] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def connect(self, *, may_start: bool) -> Iterator["Client"]:
+    def connect(self, *, may_start: bool, governs: bool = False) -> Iterator["Client"]:
+        """With `governs`, it says if it may have found another volume than the one meant."""
         tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
         found = find_node(self.address, self.config, tls, may_start=may_start)
         # Loading gRPC takes as long as a private node needs to start, so they go side by side.
         from nodeagent.client.blocking import Client
 
+        is_by_default = governs and found.private and not self.config
         with Client(found) as node:
             yield node
+        if is_by_default:
+            _name_volume(must_be_served=self.command == "halt")
+
+
+def _name_volume(*, must_be_served: bool) -> None:
+    private, served = (locations.default_state_dir(private=each) for each in (True, False))
+    say(f"no node answered, so this was about {private} alone; for another, give --address")
+    if must_be_served and served != private and os.path.exists(served):
+        raise UnavailableError(f"the node of {served} is down; give a --config with that state_dir")
 
 
 pass_options = click.make_pass_decorator(Options, ensure=True)

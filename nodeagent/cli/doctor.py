@@ -64,7 +64,7 @@ def _examine(node: "Client") -> Iterator[Finding]:
     if info.halt:
         yield Finding("halt", "failed", f"{info.halt.reason}; lift it with `nodeagent halt --lift`")
         return
-    yield (sandbox := _attempt("sandbox", functools.partial(_launch, node, info)))
+    yield (sandbox := _attempt("sandbox", functools.partial(_launch, node)))
     if sandbox.status == "failed":
         return
     yield _attempt("proxy", functools.partial(_be_refused, node))
@@ -73,6 +73,10 @@ def _examine(node: "Client") -> Iterator[Finding]:
             yield Finding("caps", "warning", f"{cap} cannot be capped: {why}")
     else:
         yield _attempt("caps", functools.partial(_pass_the_cap, node, info))
+    for tier, backend in info.tiers.items():
+        yield _attempt(f"tier {tier}", functools.partial(_try_tier, node, info, tier, backend))
+    for tier, why in info.unavailable_tiers.items():
+        yield Finding(f"tier {tier}", "warning", f"refused, since {why}")
     if info.rootless:
         detail = "every sandbox shares your uid and groups; run as root to give each its own"
         yield Finding("rootless", "warning", detail)
@@ -85,16 +89,25 @@ def _attempt(check: str, attempt: Callable[[], str]) -> Finding:
         return Finding(check, "failed", str(error))
 
 
-def _launch(node: "Client", info: NodeInfo) -> str:
+def _launch(node: "Client") -> str:
     result = node.run(["cat", "/proc/self/status"], _PATIENCE)
     if result.exit_code:
         raise NodeagentError(f"a trial command failed: {result.message or result.stderr!r}")
     status = dict(line.split(":\t", 1) for line in result.stdout.decode().splitlines())
+    is_gvisor = bool(result.isolation and result.isolation.backend == "gvisor")
     for name, confined in _CONFINED.items():
-        if status.get(name) != confined:
+        if status.get(name) != confined and (not is_gvisor or name in ("CapPrm", "CapEff")):
             raise NodeagentError(f"{name} is {status.get(name)} inside; do not use this node")
-    backends = ", ".join(f"{name} {version}" for name, version in info.backends.items())
-    return f"{backends} ran a command with no capabilities, under seccomp"
+    return "a command ran with no capabilities, under seccomp"
+
+
+def _try_tier(node: "Client", info: NodeInfo, tier: str, backend: str) -> str:
+    result = node.run(["true"], {"tier": tier, **_PATIENCE})
+    if result.exit_code or not result.isolation:
+        raise NodeagentError(f"a trial command failed: {result.message}")
+    words = f"{backend} {info.backends[backend]}, profile {result.isolation.profile}"
+    stack = "its own" if result.isolation.network_stack == "own" else "the host's"
+    return words + (f", on {stack} network stack" if backend == "gvisor" else "")
 
 
 def _be_refused(node: "Client") -> str:
@@ -105,8 +118,8 @@ def _be_refused(node: "Client") -> str:
 
 
 def _pass_the_cap(node: "Client", info: NodeInfo) -> str:
-    fill = ["dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1"]
-    result = node.run(fill, {"limits": {"memory": "16Mi"}, **_PATIENCE})
+    fill = ["dd", "if=/dev/zero", "of=/dev/null", "bs=256M", "count=1"]
+    result = node.run(fill, {"limits": {"memory": "128Mi"}, **_PATIENCE})
     if result.reason is not Reason.OUT_OF_MEMORY:
         raise NodeagentError("a command passed its memory cap; check the kernel's cgroup support")
     return f"cgroup v{info.cgroup_version} stopped a command at its memory cap"

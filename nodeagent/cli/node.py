@@ -71,10 +71,12 @@ def halt(options: Options, reason: str, lift: bool, as_json: bool) -> None:
         else:
             say("no halt is in force" if lift else f"halted; sandboxes killed: {stopped}")
 
-    with options.connect(may_start=True) as node:
+    with options.connect(may_start=True, governs=True) as node:
         if lift:
             node.lift(reason)
-        show(None if lift else node.halt(reason))
+            show(None)
+        else:
+            show_listing(lambda: node.halt(reason), show)
 
 
 @click.command()

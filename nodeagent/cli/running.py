@@ -63,7 +63,7 @@ def run(
     """
     if detach and interactive:
         raise click.UsageError("-d leaves no one to give input; use `exec -i` afterwards")
-    if not command and not detach:
+    if not (command or detach or flags.spec.image or flags.identity["agent"]):
         raise click.UsageError("name a command after --", click.get_current_context())
     console = Console(interactive=interactive, terminal=tty)
     spec = replace(flags.spec, env=console.env | flags.spec.env)

@@ -31,9 +31,9 @@ _OPTIONS = {
     "timeout": ("", "TIME", "Stop after this long, like 90s or 30m."),
     "idle_timeout": ("", "TIME", "Stop after doing nothing for this long."),
     "socket_only": ("", "", "Reach the proxy through its Unix socket alone."),
-    "tier": ("", "NAME", "standard, or trusted."),
+    "tier": ("", "NAME", "trusted, standard, or untrusted for gVisor."),
     "profile": ("", "NAME", "default, or nested for programs that start bubblewrap."),
-    "image": ("", "NAME", "Not supported yet."),
+    "image": ("", "NAME", "Use this image as the root filesystem; see `image ls`."),
     "agent": ("", "NAME", "Run as this agent, whose workspace is kept."),
     "session": ("", "NAME", "Run in this session of the agent, whose home is kept."),
 }

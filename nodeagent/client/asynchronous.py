@@ -18,7 +18,7 @@ from collections.abc import (
 from datetime import datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, everywhere, transfer
+from nodeagent.client import calls, everywhere, images, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
 from nodeagent.client.connection import AsyncConnection, Connection
 from nodeagent.client.finding import Path, find_node
@@ -26,6 +26,7 @@ from nodeagent.client.sessions import AsyncSession
 from nodeagent.client.tls import Tls
 from nodeagent.model.errors import NotFoundError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, PolicyChange, Verification
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
@@ -229,6 +230,18 @@ class AsyncClient:
 
     async def verify_audit(self) -> Verification:
         return await self._node.in_thread(everywhere.verify_audit)
+
+    async def import_image(
+        self, archive: Path, name: str, on_progress: images.OnProgress = None
+    ) -> ImageInfo:
+        """`on_progress` is called in another thread."""
+        return await self._node.in_thread(images.import_image, archive, name, on_progress)
+
+    async def images(self) -> list[ImageInfo]:
+        return await self._node.in_thread(images.images)
+
+    async def delete_image(self, name: str) -> None:
+        await self._node.in_thread(images.delete_image, name)
 
     async def halt(self, reason: str) -> int:
         return await self._node.in_thread(everywhere.halt, reason)

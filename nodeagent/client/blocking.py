@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, everywhere, transfer
+from nodeagent.client import calls, everywhere, images, transfer
 from nodeagent.client.calls import MAX_OUTPUT, InputItem, Result, SpecLike, StreamEvent
 from nodeagent.client.connection import Connection
 from nodeagent.client.finding import FoundNode, Path, find_node
@@ -15,6 +15,7 @@ from nodeagent.client.sessions import Session
 from nodeagent.client.tls import Tls
 from nodeagent.model.errors import NotFoundError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, PolicyChange, Verification
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
@@ -230,6 +231,18 @@ class Client:
 
     def verify_audit(self) -> Verification:
         return everywhere.verify_audit(self._node)
+
+    def import_image(
+        self, archive: Path, name: str, on_progress: images.OnProgress = None
+    ) -> ImageInfo:
+        """From an OCI or `docker save` archive on this machine."""
+        return images.import_image(self._node, archive, name, on_progress)
+
+    def images(self) -> list[ImageInfo]:
+        return images.images(self._node)
+
+    def delete_image(self, name: str) -> None:
+        images.delete_image(self._node, name)
 
     def halt(self, reason: str) -> int:
         """The emergency stop. Returns how many sandboxes it killed."""

@@ -33,7 +33,7 @@ def sessions(node: Connection, agent: str) -> list[SessionInfo]:
     from nodeagent.v1.session_pb2 import ListSessionsRequest
 
     request = calls.request(ListSessionsRequest, agent=agent)
-    poll = _on_volumes(node, lambda m: _pages(node, m, "Session.ListSessions", request, "sessions"))
+    poll = on_volumes(node, lambda m: _pages(node, m, "Session.ListSessions", request, "sessions"))
     found = (from_message(SessionInfo, each) for page in poll.answers.values() for each in page)
     return poll.whole(sorted(found, key=lambda each: (each.agent, each.session)))
 
@@ -42,7 +42,7 @@ def agents(node: Connection) -> list[AgentPolicy]:
     from nodeagent.v1.agent_pb2 import ListAgentsRequest
 
     request = ListAgentsRequest()
-    poll = _on_volumes(node, lambda m: _pages(node, m, "Agent.ListAgents", request, "policies"))
+    poll = on_volumes(node, lambda m: _pages(node, m, "Agent.ListAgents", request, "policies"))
     found = (calls.policy_from(each) for page in poll.answers.values() for each in page)
     return poll.whole(sorted(found, key=lambda each: each.agent))
 
@@ -66,7 +66,7 @@ def verify_audit(node: Connection) -> Verification:
     """Of all volumes together."""
     from nodeagent.v1.audit_pb2 import VerifyAuditRequest
 
-    poll = _on_volumes(
+    poll = on_volumes(
         node, lambda m: node.placement.ask(m, "Audit.VerifyAudit", VerifyAuditRequest())
     )
     parts = [each.verification for each in poll.answers.values()]
@@ -78,7 +78,7 @@ def verify_audit(node: Connection) -> Verification:
 def _sources(node: Connection, method: str, request: Any) -> tuple[list[Attempt], Poll]:
     """The nodes whose streams together tell all: each one's, or for the trail each volume's."""
     if method.startswith("Audit."):
-        poll = _on_volumes(node, lambda _: None)
+        poll = on_volumes(node, lambda _: None)
     else:
         poll = Poll({node.placement.only: None}) if node.placement.only else _described(node)
     if getattr(request, "follow", True):  # It would have no end at which to say so.
@@ -167,7 +167,7 @@ def _described(node: Connection) -> Poll:
     return _asking(node, "Node.Describe", node_pb2.DescribeRequest())
 
 
-def _on_volumes(node: Connection, work: Callable[[Member], Any]) -> Poll:
+def on_volumes(node: Connection, work: Callable[[Member], Any]) -> Poll:
     """Where the volume is shared, one node speaks for all."""
     if node.placement.only:
         return _on_each(node, work)

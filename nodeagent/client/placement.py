@@ -1,7 +1,7 @@
 """Which of several nodes a call goes to. Kubernetes does the rest. Its methods block."""
 
 import hashlib
-import random
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +79,11 @@ class Placement:
         when, ranked = self._ranked.get(agent, (0, []))
         if not ranked or time.monotonic() - when > _FRESH_SECONDS:
             _remember(self._ranked, agent, (time.monotonic(), ranked := self._rank(agent)))
-        return ranked if agent else random.sample(ranked, len(ranked))
+        if agent:
+            return ranked
+        # A retry must come to the same node.
+        key = getattr(subject, "request_id", "") or secrets.token_hex(8)
+        return sorted(ranked, key=lambda each: _hash(key, each.address))
 
     def note_failure(self, member: Member) -> None:
         self._ranked.clear()
@@ -114,7 +118,7 @@ class Placement:
 
         def weight(member: Member) -> tuple[bytes, str]:
             name = poll.answers[member].node.name
-            return hashlib.sha256(f"{agent}/{name}".encode()).digest(), member.address
+            return _hash(agent, name), member.address
 
         ranked = sorted(poll.answers or poll.whole({}), key=weight)
         if not agent or all(each.node.shared_volume for each in poll.answers.values()):
@@ -140,6 +144,10 @@ class Placement:
                 raise NotFoundError(f"no node has a sandbox {quoted(sandbox_id)}")
             _remember(self._homes, sandbox_id, home)
         return home
+
+
+def _hash(key: str, node: str) -> bytes:
+    return hashlib.sha256(f"{key}/{node}".encode()).digest()
 
 
 def _is_one_node(found: FoundNode) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from nodeagent.audit.changes import change_fields
 from nodeagent.governance.enforcement import Enforcer
@@ -52,8 +53,7 @@ class Agents:
 
     async def all(self) -> list[AgentPolicy]:
         def read() -> list[AgentPolicy]:
-            found = (self._node.policies.latest(each)[1] for each in self._storage.layout.agents())
-            return [policy for policy in found if policy]
+            return [*filter(None, map(self._listed, self._storage.layout.agents()))]
 
         return await self._storage.run(read)
 
@@ -69,18 +69,33 @@ class Agents:
         kept = None if proposal.removes else after
         ways = await asyncio.to_thread(self._weakenings, before, kept)
         ways += ["the policy before it cannot be read"] * is_damaged
-        if ways:
-            await self._require_leave(proposal, ways)
-        await self._storage.run(self._node.policies.store, after, removed=proposal.removes)
         fields = change_fields(
             "agent", _as_written(before), _as_written(kept), ways, proposal.reason
         )
         who = {"actor": proposal.actor, "agent": proposal.agent}
-        receipt = self._node.trail.record("config.update", **who, **fields, version=after.version)
+        record = partial(
+            self._node.trail.record, "config.update", **who, **fields, version=after.version
+        )
+        store = partial(self._node.policies.store, after, removed=proposal.removes)
+        if ways:
+            _require_leave(proposal, ways)
+            async with (receipt := record()).before(synced=True):
+                await self._storage.run(store)
+        else:
+            await self._storage.run(store)
+            receipt = record()
+        self._node.revisions += 1
         with contextlib.suppress(NodeagentError):  # The change stands, and both are tried again.
             await self._enforcer.enforce()
             await receipt.synced()
         return PolicyChange(after.version, tuple(fields["weakenings"]))
+
+    def _listed(self, agent: str) -> AgentPolicy | None:
+        """One that is damaged shows as disabled, which in effect it is."""
+        version, policy, is_damaged = self._latest(agent)
+        if is_damaged:
+            return AgentPolicy(agent, Spec(), True, version, datetime.now(UTC), "", "it is damaged")
+        return policy
 
     def _check(self, spec: Spec) -> None:
         """Not against the config, since other nodes on the volume have their own."""
@@ -102,20 +117,17 @@ class Agents:
 
     def _weakenings(self, before: AgentPolicy | None, after: AgentPolicy | None) -> list[str]:
         machinery = self._node.machinery
-        only_listed = machinery.config.only_listed_agents
-        return [*weakening.of_agent(before, after, machinery.host.tiers, only_listed=only_listed)]
+        return [*weakening.of_agent(before, after, machinery.host.tiers, machinery.config)]
 
-    async def _require_leave(self, proposal: Proposal, ways: list[str]) -> None:
-        how = "; ".join(ways[:_SHOWN_WAYS]) + "; and more" * (len(ways) > _SHOWN_WAYS)
-        if not proposal.may_weaken:
-            raise UnauthorizedError(
-                f"{proposal.actor} lacks weaken, and this loosens the policy: {how}"
-            )
-        if not proposal.reason.strip():
-            raise InvalidInputError(
-                f"is needed, since this loosens the policy: {how}", field="reason"
-            )
-        await self._node.trail.require_writable()
+
+def _require_leave(proposal: Proposal, ways: list[str]) -> None:
+    how = "; ".join(ways[:_SHOWN_WAYS]) + "; and more" * (len(ways) > _SHOWN_WAYS)
+    if not proposal.may_weaken:
+        raise UnauthorizedError(
+            f"{proposal.actor} lacks weaken, and this loosens the policy: {how}"
+        )
+    if not proposal.reason.strip():
+        raise InvalidInputError(f"is needed, since this loosens the policy: {how}", field="reason")
 
 
 def _next_policy(proposal: Proposal, before: AgentPolicy | None, version: int) -> AgentPolicy:

@@ -48,7 +48,7 @@ class Enforcer:
                 raise policy
             charter = replace(sandbox.charter, policy=policy, config=self._node.machinery.config)
             found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
-            require_still_allowed(charter, host, found)
+            require_still_allowed(charter, sandbox.summary.isolation.network_stack, host, found)
             await sandbox.revise(charter)
         except NodeagentError as error:
             # With no grace, in which it would keep what it may no longer have.

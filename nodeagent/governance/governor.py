@@ -31,6 +31,8 @@ class Governor:
     async def start(self) -> None:
         await self.halter.follow_volume()
         await self._attempt(self._keep_up_trail)
+        if not self._node.machinery.invoked.private:
+            await self._attempt(self.reloader.audit_start)
         looks = [
             (self.halter.follow_volume, _HALT_SECONDS),
             (self._enforcer.enforce, _POLICY_SECONDS),
@@ -67,5 +69,6 @@ class Governor:
         for sandbox, agent in orphans:
             end = {"reason": Reason.NODE_LOST, "exit_code": EXIT_FAILED, "message": "its node died"}
             trail.record("teardown", actor="recovery", sandbox=sandbox, agent=agent, **end)
+        await storage.run(storage.images.keep_up)
         if keep := machinery.config.audit.keep:
             await storage.run(upkeep.prune, directory, keep)

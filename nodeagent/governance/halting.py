@@ -52,10 +52,9 @@ class Halter:
         async with self._changing:
             seen = self._node.halt
             if seen or await self._storage.run(halt.current, self._storage.layout):
-                await self._node.trail.record(
-                    "halt", actor=actor, reason=reason, lifted=True
-                ).synced()
-                await self._storage.run(halt.lift, self._storage.layout)
+                row = self._node.trail.record("halt", actor=actor, reason=reason, lifted=True)
+                async with row.before(synced=True):
+                    await self._storage.run(halt.lift, self._storage.layout)
             if self._node.halt is seen:  # Or a new halt has come meanwhile.
                 self._is_unstored = False
                 self._reopen()

@@ -1,20 +1,24 @@
 """Takes up a changed config file. A broken one is reported, and the old one stays."""
 
 import asyncio
+import contextlib
+import json
 import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from nodeagent.audit.changes import change_fields
+from nodeagent.audit.trail import Receipt
 from nodeagent.model.config import Config, load_config
-from nodeagent.model.decode import written
+from nodeagent.model.decode import decode, written
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.policy import weakening
 from nodeagent.sandbox.host import Host, refuse_exposed_state
 from nodeagent.sandbox.node import Node
 from nodeagent.sandbox.planner import check_defaults
 from nodeagent.sandbox.settings import Settings
+from nodeagent.volume import last_config
 
 _log = logging.getLogger(__name__)
 
@@ -49,13 +53,24 @@ class Reloader:
             settings, host, ways = await asyncio.to_thread(self._prepare)
             if await asyncio.to_thread(self._read) != self._seen:
                 return
-            if ways:
-                await self._node.trail.require_writable()
+            await self._adopt(settings, host, ways)
         except NodeagentError as error:
             self._report(error)
         else:
             self._judged, self.problem = self._seen, ""
-            self._adopt(settings, host, ways)
+
+    async def audit_start(self) -> None:
+        """Records how the config differs from the one that this node last ran with."""
+        storage, now = self._node.machinery.storage, _shown(self._node.machinery.config)
+        before = await storage.run(last_config.read, storage.layout, self._node.machinery.name)
+        if before not in (None, now):
+            try:
+                ways = [*weakening.of_config(decode(Config, before), decode(Config, now))]
+            except NodeagentError:
+                ways = ["the config before it cannot be compared"]
+            await self._record(before, now, ways, "it changed with a restart").synced()
+        if before != now:
+            await self._remember(now)
 
     def _read(self) -> bytes:
         try:
@@ -76,15 +91,27 @@ class Reloader:
         check_defaults(new, host)
         return settings, host, [*weakening.of_config(old, new)]
 
-    def _adopt(self, settings: Settings, host: Host, ways: list[str]) -> None:
+    async def _adopt(self, settings: Settings, host: Host, ways: list[str]) -> None:
         old, new = self._node.machinery.config, settings.config
         if old == new:
             return
-        fields = change_fields("node", _shown(old), _shown(new), ways, f"{self._path} changed")
-        self._node.trail.record("config.update", actor=ACTOR, **fields)
-        self._node.adopt(settings, host)
+        if ways:  # Or each look would add a row that cannot be written.
+            await self._node.trail.require_writable()
+        row = self._record(_shown(old), _shown(new), ways, f"{self._path} changed")
+        async with row.before(synced=True) if ways else contextlib.nullcontext():
+            self._node.adopt(settings, host)
         self.on_reload()
         _log.info("reloaded %s", self._path)
+        with contextlib.suppress(NodeagentError):  # Then the next start records it again.
+            await self._remember(_shown(new))
+
+    def _record(self, before: object, after: object, ways: list[str], reason: str) -> Receipt:
+        fields = change_fields("node", before, after, ways, reason)
+        return self._node.trail.record("config.update", actor=ACTOR, **fields)
+
+    async def _remember(self, shown: object) -> None:
+        storage = self._node.machinery.storage
+        await storage.run(last_config.write, storage.layout, self._node.machinery.name, shown)
 
     def _report(self, error: NodeagentError) -> None:
         """It is tried again at each look, since the fault may lie in a file that it names."""
@@ -101,4 +128,4 @@ def _shown(config: Config) -> object:
         scheme = re.match(r"unix:|.*?//", config.network.upstream)
         place = config.network.upstream.rpartition("@")[2]
         shown["network"]["upstream"] = f"{scheme and scheme[0]}***@{place}"
-    return shown
+    return json.loads(json.dumps(shown))  # As it is when read back.

@@ -1,37 +1,51 @@
-"""From a child of the launcher to bubblewrap."""
+"""From a child of the launcher to bubblewrap, or to runsc."""
 
 import os
 
-from nodeagent.launcher import mounts, namespaces, network, process
+from nodeagent.launcher import mounts, namespaces, network, process, rootfs
+from nodeagent.launcher import visor as gvisor
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges
 from nodeagent.linux.channel import memfd_with
-from nodeagent.model.launcher_messages import STEP_EXEC, Build
+from nodeagent.model.launcher_messages import STEP_EXEC, Build, Source
 
 
-def build(child: Child, request: Build, holder_socket: int, files: list[int]) -> None:
-    uid = request.confinement.uid
+def build(child: Child, request: Build, fds: list[int]) -> None:
+    stdin, stdout, *files = fds
+    uid, root, visor = request.confinement.uid, request.root, request.visor
     os.setsid()
     process.raise_oom_score(0)
     namespaces.unshare_mounts()
     mounts.mount_proc()
     # Before the stage covers /tmp, where a source may lie.
     trees = [mounts.detach(source, uid) for source in request.sources]
+    image = mounts.detach(Source(root.image, writable=False), uid) if root and root.image else None
+    runsc = mounts.detach(Source(request.argv[0], writable=False), None) if visor else None
 
     # From here on the kernel's memory is charged to the sandbox.
     process.join_cgroups(request.confinement.cgroup_files)
     mounts.stage(trees)
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
+    contents = [*map(memfd_with, request.contents), *files]
+    if root:
+        first_file = len(contents) - len(root.files)
+        rootfs.lay_out(root, image, contents[first_file:], uid)
+        del contents[first_file:]
     namespaces.unshare_network()
     network.raise_loopback()
-    doors = network.open_doors(request.proxy_socket, socket_only=request.socket_only)
+    inner = gvisor.Namespaces(visor) if visor else None
+    doors = network.open_doors(request, inner.network if inner else None)
     child.hand_over([scratch, *(door.detach() for door in doors)])
 
-    child.keep_only([*[holder_socket] * 3, *map(memfd_with, request.contents), *files])
+    argv = request.argv
+    if inner and runsc is not None:
+        argv = inner.move_in(runsc, request)
+    child.keep_only([stdin, stdout, stdout, *contents])
     process.limit_resources()
-    privileges.empty_bounding_set()
-    process.become(uid)
-    privileges.drop_capabilities()
-    with step(STEP_EXEC, request.argv[0]):
-        os.execve(request.argv[0], request.argv, {})
+    if not inner:
+        privileges.empty_bounding_set()
+        process.become(uid)
+        privileges.drop_capabilities()
+    with step(STEP_EXEC, argv[0]):
+        os.execve(argv[0], argv, {})

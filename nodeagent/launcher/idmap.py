@@ -1,4 +1,4 @@
-"""User namespaces for idmapped mounts, which show files under another owner without a chown."""
+"""User namespaces with maps of our choice. One on a mount shows files under another owner."""
 
 import contextlib
 import os
@@ -19,11 +19,20 @@ def swapping_map(one: int, other: int) -> str:
 @contextlib.contextmanager
 def swapping_namespace(owner: os.stat_result, uid: int) -> Iterator[int]:
     """A descriptor of a user namespace in which `owner`'s uid and gid trade places with `uid`."""
+    (namespace,) = new_namespaces(swapping_map(owner.st_uid, uid), swapping_map(owner.st_gid, uid))
+    try:
+        yield namespace
+    finally:
+        os.close(namespace)
+
+
+def new_namespaces(uid_map: str, gid_map: str, *, with_network: bool = False) -> list[int]:
+    """Descriptors of a user namespace, and perhaps of a network namespace that it owns."""
     # Only a process can make a user namespace, and only one outside it can write such a map.
     child = os.fork()
     if child == 0:
         try:
-            syscalls.unshare(syscalls.CLONE_NEWUSER)
+            syscalls.unshare(syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNET * with_network)
             os.kill(os.getpid(), signal.SIGSTOP)
         except OSError as error:
             os._exit(error.errno or 1)
@@ -32,13 +41,10 @@ def swapping_namespace(owner: os.stat_result, uid: int) -> Iterator[int]:
     if not os.WIFSTOPPED(status):
         raise OSError(os.WEXITSTATUS(status), "cannot make a user namespace")
     try:
-        write_file(f"/proc/{child}/uid_map", swapping_map(owner.st_uid, uid))
-        write_file(f"/proc/{child}/gid_map", swapping_map(owner.st_gid, uid))
-        namespace = os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+        write_file(f"/proc/{child}/uid_map", uid_map)
+        write_file(f"/proc/{child}/gid_map", gid_map)
+        kinds = ["user", "net"] if with_network else ["user"]
+        return [os.open(f"/proc/{child}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    try:
-        yield namespace
-    finally:
-        os.close(namespace)

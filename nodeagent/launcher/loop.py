@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from typing import NoReturn
 
-from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend
+from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend, visor
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
@@ -114,7 +114,7 @@ class Launcher:
         self._is_building = isinstance(request, messages.Build)
         if isinstance(request, messages.Build) and request.deadline is not None:
             self._deadlines[request.token] = request.deadline
-        if isinstance(request, messages.Enter | messages.Terminate):
+        if isinstance(request, messages.Enter | messages.Visit | messages.Terminate):
             self._held_signals[request.token] = []
 
     def _after_fork(self) -> None:
@@ -132,7 +132,7 @@ class Launcher:
 
         match request:
             case messages.Build():
-                build.build(child, request, fds[0], fds[1:])
+                build.build(child, request, fds)
             case messages.Enter():
                 enter.run_command(child, request, fds, announce)
             case messages.Terminate():
@@ -142,7 +142,9 @@ class Launcher:
             case messages.StartProxy():
                 helper.start_proxy(child, request, fds[0])
             case messages.Tend():
-                tend.tend(child, request, fds[0])
+                tend.tend(child, request, fds)
+            case messages.Visit():
+                visor.visit(child, request, fds, announce)
 
     def _kill_overdue(self) -> None:
         """Here, so that a session is fenced even if its supervisor hangs."""

@@ -9,12 +9,14 @@ from nodeagent.launcher import capture
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.namespaces import join_network, write_file
 from nodeagent.launcher.steps import step
-from nodeagent.model.doors import CAPTURE_PORT, PROXY_PORT
-from nodeagent.model.launcher_messages import STAGED_PROXY
+from nodeagent.model.doors import CAPTURE_PORT, OWN_IPV4, OWN_IPV6, PROXY_PORT
+from nodeagent.model.launcher_messages import STAGED_PROXY, Build
 
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 _BACKLOG = 512
+_IP_FREEBIND = 15
+_OWN = {socket.AF_INET: OWN_IPV4, socket.AF_INET6: OWN_IPV6}
 _LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 
@@ -25,21 +27,27 @@ def raise_loopback() -> None:
         write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 
 
-def open_doors(socket_name: str, *, socket_only: bool) -> list[socket.socket]:
+def open_doors(request: Build, inner_network: int | None) -> list[socket.socket]:
     """They listen before any command starts, so an early connection waits and never fails."""
     with step("listen for the proxy"):
         os.mkdir(STAGED_PROXY)
-        path = f"{STAGED_PROXY}/{socket_name}"
+        path = f"{STAGED_PROXY}/{request.proxy_socket}"
         doors = [socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)]
         os.chmod(path, 0o666)
-        if socket_only:
+        if request.socket_only:
             return doors
-        doors.append(socket.create_server(("127.0.0.1", PROXY_PORT), backlog=_BACKLOG))
-        for family in capture.redirect_everything():
-            address = (_LOOPBACK[family], CAPTURE_PORT)
-            doors.append(socket.create_server(address, family=family, backlog=_BACKLOG))
-            doors.append(socket.socket(family, socket.SOCK_DGRAM))
-            doors[-1].bind(address)
+        if inner_network is None:
+            families, addresses = capture.redirect_everything(), _LOOPBACK
+        else:
+            families, addresses = capture.redirect_from(inner_network), _OWN
+        proxy = (_OWN if request.visor else _LOOPBACK)[socket.AF_INET], PROXY_PORT
+        doors.append(socket.create_server(proxy, backlog=_BACKLOG))
+        for family in families:
+            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+                doors.append(door := socket.socket(family, kind))
+                door.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # A new address may not be ready.
+                door.bind((addresses[family], CAPTURE_PORT))
+            doors[-2].listen(_BACKLOG)
         return doors
 
 

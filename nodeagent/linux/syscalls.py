@@ -16,6 +16,7 @@ MS_RDONLY = 0x1
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
 MS_REC = 0x4000
 MS_SLAVE = 0x80000
 
@@ -23,6 +24,8 @@ MOUNT_ATTR_RDONLY = 0x1
 MOUNT_ATTR_NOSUID = 0x2
 MOUNT_ATTR_NODEV = 0x4
 MOUNT_ATTR_IDMAP = 0x100000
+
+CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER, CAP_SYS_CHROOT = 1, 2, 3, 18
 
 RESOLVE_NO_SYMLINKS = 0x4
 
@@ -43,7 +46,7 @@ _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _libc = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
     name: getattr(_libc, name)
-    for name in ("unshare", "setns", "mount", "prctl", "capset", "syscall")
+    for name in ("unshare", "setns", "mount", "prctl", "capset", "syncfs", "syscall")
 }
 
 
@@ -91,6 +94,10 @@ def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: boo
 def move_mount(tree: int, target: str) -> None:
     path = os.fsencode(target)
     _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def syncfs(fd: int) -> None:
+    _call("syncfs", fd)
 
 
 def capset_none() -> None:

@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 
 from nodeagent.model.decode import HostPath, load
-from nodeagent.model.errors import InvalidInputError, UnsupportedError, quoted
+from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
 from nodeagent.model.names import Name
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
@@ -101,6 +101,31 @@ class Defaults(Section, frozen=True):
     idle_timeout: Duration | None = None
 
 
+class BackendName(enum.StrEnum):
+    BUBBLEWRAP = "bubblewrap"
+    GVISOR = "gvisor"
+
+
+class TierSettings(Section, frozen=True):
+    backend: BackendName | None = None
+    profile: str | None = None
+    limits: Limits = Limits()
+
+
+class NetworkStack(enum.StrEnum):
+    AUTO = "auto"
+    OWN = "own"
+    HOST = "host"
+
+
+class Gvisor(Section, frozen=True):
+    network: NetworkStack = NetworkStack.AUTO
+
+
+class Images(Section, frozen=True):
+    max_size: Size = Size(20 * GI)
+
+
 class MountRoot(Section, frozen=True):
     path: HostPath
     writable: bool = False
@@ -184,6 +209,13 @@ class Retention(Section, frozen=True):
     ended_output: Size = Size(GI)
 
 
+_TIERS = {
+    Tier.TRUSTED: (BackendName.BUBBLEWRAP, "nested"),
+    Tier.STANDARD: (BackendName.BUBBLEWRAP, "default"),
+    Tier.UNTRUSTED: (BackendName.GVISOR, "default"),
+}
+
+
 class Config(Section, frozen=True):
     listen: tuple[ApiAddress, ...] = ()
     tls: ServerTls | None = None
@@ -207,13 +239,19 @@ class Config(Section, frozen=True):
     audit: Audit = Audit()
     logs: LogFormat = LogFormat.TEXT
     drain: Duration = Duration(20)
+    tiers: dict[Tier, TierSettings] = msgspec.field(default_factory=dict)
+    gvisor: Gvisor = Gvisor()
+    images: Images = Images()
 
     def __post_init__(self) -> None:
         self.require_tls_for(self.listen)
         if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
-        if self.min_tier is Tier.UNTRUSTED:
-            raise UnsupportedError("this version has no backend for untrusted", field="min_tier")
+
+    def settings_of(self, tier: Tier) -> tuple[BackendName, str, Limits]:
+        """Its backend, its profile and its default limits."""
+        given, (backend, profile) = self.tiers.get(tier, TierSettings()), _TIERS[tier]
+        return given.backend or backend, given.profile or profile, given.limits
 
     def require_tls_for(self, addresses: Sequence[ApiAddress]) -> None:
         for address in addresses:

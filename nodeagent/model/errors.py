@@ -91,6 +91,13 @@ class SessionBusyError(NodeagentError):
     reason = "SESSION_BUSY"
 
 
+class InUseError(NodeagentError):
+    """A sandbox uses the image."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "IN_USE"
+
+
 class VolumeError(NodeagentError):
     """The volume, as it now is, cannot do this."""
 
@@ -113,7 +120,7 @@ class FellBehindError(NodeagentError):
 
 
 class NotFoundError(NodeagentError):
-    """There is no such sandbox, file, session, turn or policy."""
+    """There is no such sandbox, file, session, turn, policy or image."""
 
     status = "NOT_FOUND"
     reason = "NOT_FOUND"

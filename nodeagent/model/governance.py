@@ -8,9 +8,9 @@ from nodeagent.model.spec import Spec
 
 EVENT_PREFIX = "agent_sandbox."
 EVENTS = (
-    *("launch", "refuse", "fail", "teardown", "exec", "pause", "unpause"),
+    *("launch", "refuse", "fail", "teardown", "exec", "signal", "pause", "unpause"),
     *("egress.allow", "egress.deny", "credential.inject"),
-    *("config.update", "session.delete", "halt", "audit.gap"),
+    *("config.update", "session.delete", "image.import", "image.delete", "halt", "audit.gap"),
 )
 
 

@@ -10,6 +10,13 @@ STAGE = "/tmp"
 """Where a sandbox's mount sources are laid out, in a mount namespace of their own."""
 STAGED_PROXY = f"{STAGE}/proxy"
 STAGED_SCRATCH = f"{STAGE}/scratch"
+STAGED_ROOT = f"{STAGE}/root"
+STAGED_RUNSC = f"{STAGE}/runsc"
+STAGED_BUNDLE = f"{STAGE}/bundle"
+"""runsc's own: its config.json and its state."""
+
+INNER_NETWORK_FD = 200
+"""The netlink message that makes a veth names a namespace by this descriptor."""
 
 
 def staged_source(index: int) -> str:
@@ -37,8 +44,29 @@ class Confinement(Struct, frozen=True):
     filters: tuple[bytes, ...]
 
 
+class Root(Struct, frozen=True):
+    """A root filesystem to lay out, for an image or for gVisor."""
+
+    image: str | None
+    directories: tuple[str, ...]
+    empty_files: tuple[str, ...]
+    """These two are the mount points."""
+    links: dict[str, str]
+    files: tuple[str, ...]
+    """One for each of the last of `Build`'s descriptors."""
+
+
+class Visor(Struct, frozen=True):
+    """runsc runs as root of a user namespace, and so with no privilege on the host."""
+
+    uids: dict[int, int]
+    """For each uid and gid in that namespace, the host's."""
+    config: bytes
+    has_own_stack: bool
+
+
 class Build(Message, frozen=True):
-    """Runs bubblewrap. Descriptors: report, the holder's socket, any files to follow `contents`.
+    """Runs a backend. Descriptors: report, the holder's input and output, more `contents`.
 
     Reports `Ready` with the scratch filesystem and the proxy's listeners.
     """
@@ -56,6 +84,8 @@ class Build(Message, frozen=True):
     socket_only: bool
     deadline: float | None = None
     """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
+    root: Root | None = None
+    visor: Visor | None = None
 
 
 class Extend(Message, frozen=True):
@@ -66,16 +96,13 @@ class Extend(Message, frozen=True):
 
 
 class Tend(Message, frozen=True):
-    """Runs a program in a directory that sandboxes write to. Descriptors: report, its output.
-
-    It runs as their uid, and can get past the permissions that they have set.
-    """
+    """Runs a program in a directory of the volume. Descriptors: report, its input, its output."""
 
     token: int
     argv: tuple[str, ...]
     directory: str
     uid: int | None
-    may_write: bool
+    capabilities: tuple[int, ...]
 
 
 class Enter(Message, frozen=True):
@@ -90,6 +117,20 @@ class Enter(Message, frozen=True):
     env: dict[str, str]
     cwd: str
     terminal: tuple[int, int] | None
+
+
+class Visit(Message, frozen=True):
+    """Runs a runsc command beside a sandbox. Descriptors: as for `Enter`, but first one for its 4.
+
+    Its descriptor 3 has `content`. With `listen`, it first reports `Ready` with that Unix socket.
+    """
+
+    token: int
+    confinement: Confinement
+    argv: tuple[str, ...]
+    content: bytes
+    terminal: tuple[int, int] | None = None
+    listen: str | None = None
 
 
 class Terminate(Message, frozen=True):
@@ -145,13 +186,15 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | Enter | Terminate | MakeSocket | StartProxy | Tend
+Start = Build | Enter | Visit | Terminate | MakeSocket | StartProxy | Tend
 Request = Start | Signal | Extend
 Report = Ready | Failed
 
 # The steps that the supervisor has more to say about.
 STEP_NAMESPACES = "create namespaces"
 STEP_CAPTURE = "load the nftables rules"
+STEP_VETH = "make a veth"
+STEP_OVERLAY = "mount an overlay of"
 STEP_PROC = "mount /proc"
 STEP_IDMAP = "map the owner of"
 STEP_UID = "become uid"

@@ -23,3 +23,13 @@ class Name(str):
     @staticmethod
     def is_valid(text: str) -> bool:
         return bool(_NAME.fullmatch(text))
+
+
+class ImageName(str):
+    """It may look like a registry's, as in team/tool:1.2, but nothing is ever pulled."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not Name.is_valid(re.sub("[/:]", "-", text)) or ".." in text:
+            raise ValueError(f"{quoted(text)} cannot name an image; write one like python-3.13")
+        return cls(text)

@@ -17,6 +17,8 @@ PROXY_DIR = "/run/nodeagent"
 PROXY_SOCKET = f"{PROXY_DIR}/proxy.sock"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 JAVA_TRUST_STORE = "/etc/ssl/certs/java/cacerts"
+TOOLS_DIR = "/run/nodeagent-tools"
+"""A few programs of the node's, for a root filesystem that may have none."""
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -29,6 +31,7 @@ class MountKind(enum.StrEnum):
     PROXY = "proxy"
     HOST = "host"
     VOLUME = "volume"
+    IMAGE = "image"
 
 
 class PlannedMount(Struct, frozen=True):
@@ -36,6 +39,7 @@ class PlannedMount(Struct, frozen=True):
     at: str
     source: str = ""
     writable: bool = False
+    is_file: bool = False
 
 
 class EgressLayer(Struct, frozen=True):
@@ -69,3 +73,4 @@ class Plan(Struct, frozen=True):
     trust_stores: tuple[str, ...] = ()
     agent: str = ""
     session: str = ""
+    cwd: str = WORKSPACE

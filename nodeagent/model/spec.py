@@ -10,7 +10,7 @@ import msgspec
 from nodeagent.model.decode import HostPath
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import HostPattern, normal_host, split_port
-from nodeagent.model.names import Name
+from nodeagent.model.names import ImageName, Name
 from nodeagent.model.units import MI, Cores, Count, Duration, Size
 
 _MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64, "harnesses": 64}
@@ -201,7 +201,7 @@ class Harness(Section, frozen=True):
 class Spec(Section, frozen=True):
     profile: str | None = None
     tier: Tier | None = None
-    image: str | None = None
+    image: ImageName | None = None
     limits: Limits = Limits()
     timeout: Duration | None = None
     idle_timeout: Duration | None = None
@@ -228,3 +228,5 @@ class Workload(msgspec.Struct, frozen=True):
     session: str = ""
     actor: str = ""
     """Who asks."""
+    uses_entry_point: bool = False
+    """Whether an image's own entry point and default command apply."""

@@ -98,6 +98,8 @@ class Isolation(Struct, frozen=True):
     rootless: bool
     host_uid: int | None = None
     not_enforced: tuple[str, ...] = ()
+    network_stack: str = "host"
+    image: str = ""
 
 
 class Caps(Struct, frozen=True):
@@ -180,3 +182,5 @@ class NodeInfo(Struct, frozen=True):
     halt: Halt | None = None
     draining: bool = False
     shared_volume: bool = False
+    tiers: dict[str, str] = {}
+    unavailable_tiers: dict[str, str] = {}

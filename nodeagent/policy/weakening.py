@@ -11,17 +11,21 @@ from msgspec.structs import asdict, replace
 
 from nodeagent.model.config import Config, Grant, Network, Secret
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.spec import Spec
+from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
 from nodeagent.policy.widening import widenings
 
 
 def of_agent(
-    before: AgentPolicy | None, after: AgentPolicy | None, tiers: Tiers, *, only_listed: bool
+    before: AgentPolicy | None, after: AgentPolicy | None, tiers: Tiers, config: Config
 ) -> Iterator[str]:
     """An agent with no policy may have all that the node allows, unless the node refuses it."""
+    if after and not (before and tier_of(before.spec, tiers)):
+        usual = config.defaults.tier or tiers.get(config.defaults.profile or "") or Tier.STANDARD
+        if (tier := tier_of(after.spec, tiers)) and tier.weaker_than(usual):
+            yield f"tier: a request that names none gets {tier}, not {usual}"
     if before is None:
-        if after and only_listed:
+        if after and config.only_listed_agents:
             yield "the agent is listed, so it may launch"
     elif after is None:
         yield "its policy is removed"
@@ -103,6 +107,8 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "ceilings": _no_higher,
     "drain": lambda *_: True,
     "egress": lambda was, _: was is None,
+    "gvisor": lambda _, now: now.network == "own",
+    "images": lambda was, now: now.max_size < was.max_size,
     "min_tier": lambda was, now: was.weaker_than(now),
     "mounts": lambda was, now: all(
         each in was or replace(each, writable=True) in was for each in now

@@ -4,7 +4,7 @@
     planner.py      the pure step from a request to a plan (limits, filesystem, egress_plan)
     node.py         every sandbox of the node: admission, request ids, retention
     sandbox.py      one sandbox, from its plan to its outcome
-    bubblewrap.py   the backend, which has the launcher build a sandbox, and jail.py enter it
+    backend.py      what bubblewrap.py and gvisor.py are: each has the launcher build a jail
     commands.py     the commands in a live sandbox, and command.py the streams of one
     tightening.py   what a new policy means for a live sandbox
     storage.py      the volume, with a session's lease (tenure.py) and the disk limit (quota.py)

@@ -8,61 +8,50 @@ exit status, and no environment ever appears among bubblewrap's arguments.
 import contextlib
 import functools
 import itertools
-import os
 import re
-import shutil
-import socket
-import subprocess
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model import plan as inside
-from nodeagent.model.doors import PROXY_DOOR
 from nodeagent.model.errors import HostError
-from nodeagent.model.launcher_messages import Confinement
-from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.sandbox import tools
+from nodeagent.sandbox.backend import Order, built, version_of
 from nodeagent.sandbox.jail import Jail
-from nodeagent.sandbox.launcher_link import LauncherLink, StartError
-from nodeagent.sandbox.remedies import explain_failure
+from nodeagent.sandbox.launcher_link import LauncherLink
 
 _OLDEST = (0, 8)
-# As PID 1 it takes no signal from inside, and with SIGCHLD ignored the kernel reaps its orphans.
 _HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
-_STAGED = (MountKind.HOST, MountKind.VOLUME)
-_USERS_OWN = (inside.HOME, inside.WORKSPACE)
-
-
-@dataclass(frozen=True)
-class Order:
-    """A plan, with what is only settled at launch."""
-
-    plan: Plan
-    confinement: Confinement
-    user_namespaces: bool
-    trust_stores: dict[str, int]
-    """Descriptors, by path. They are too large to be copied from message to message."""
-    scratch_bytes: int
-    deadline: float | None
+"""As `tools.HOLDER`, where the node's own /usr is there."""
 
 
 @dataclass(frozen=True)
 class Bubblewrap:
     path: str
     version: str
+    spare_uids = 0
 
     @classmethod
     def find(cls) -> "Bubblewrap":
-        if not (path := shutil.which("bwrap")):
+        if not (found := version_of("bwrap")):
             raise HostError("bubblewrap (bwrap) is not on PATH; run: apt-get install bubblewrap")
-        said = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
-        version = re.search(r"(\d+)\.(\d+)\S*", said.stdout)
+        version = re.search(r"(\d+)\.(\d+)\S*", found[1])
         if not version or (int(version[1]), int(version[2])) < _OLDEST:
-            raise HostError(f"{path} is not bubblewrap 0.8 or later; install a newer one")
-        return cls(os.path.realpath(path), version[0])
+            raise HostError(f"{found[0]} is not bubblewrap 0.8 or later; install a newer one")
+        return cls(found[0], version[0])
 
-    def request(self, token: int, order: Order) -> messages.Build:
-        plan, confinement = order.plan, order.confinement
+    def host_pids(self, pids: int) -> int:
+        return pids
+
+    def build(
+        self, launcher: LauncherLink, order: Order
+    ) -> contextlib.AbstractAsyncContextManager[Jail]:
+        request = functools.partial(self._request, order=order)
+        return built(
+            launcher, order, request, lambda monitor: Jail(launcher, monitor, order.confinement)
+        )
+
+    def _request(self, token: int, order: Order) -> messages.Build:
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
@@ -70,65 +59,20 @@ class Bubblewrap:
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
         if not order.user_namespaces:
             argv.append("--disable-userns")
-        contents = [*confinement.filters, *map(str.encode, plan.files.values())]
         descriptors = map(str, itertools.count(3))
-        for _ in confinement.filters:
+        for _ in order.confinement.filters:
             argv += ["--add-seccomp-fd", next(descriptors)]
-        for path in (*plan.files, *order.trust_stores):
+        for path in () if order.image else (*order.plan.files, *order.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
-        sources = [mount for mount in plan.mounts if mount.kind in _STAGED]
-        for mount in plan.mounts:
-            argv += _mount_arguments(mount, sources)
-        # Both are bubblewrap's own tmpfs, which has no size.
-        argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--", *_HOLDER]
-        return messages.Build(
-            token,
-            confinement,
-            tuple(argv),
-            tuple(contents),
-            tuple(
-                messages.Source(m.source, m.writable, m.kind is MountKind.VOLUME) for m in sources
-            ),
-            scratch_bytes=order.scratch_bytes,
-            scratch_dirs={
-                _scratch_name(mount): 0o755 if mount.at in _USERS_OWN else 0o1777
-                for mount in plan.mounts
-                if mount.kind is MountKind.TEMPORARY
-            },
-            proxy_socket=os.path.basename(inside.PROXY_SOCKET),
-            socket_only=PROXY_DOOR not in plan.doors,
-            deadline=order.deadline,
-        )
-
-    @contextlib.asynccontextmanager
-    async def build(self, launcher: LauncherLink, order: Order) -> AsyncIterator[Jail]:
-        """When the block ends, no process or mount of the sandbox is left."""
-        request = functools.partial(self.request, order=order)
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ours.setblocking(False)
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            try:
-                monitor = await launcher.start(
-                    request, [theirs.fileno(), *order.trust_stores.values()]
-                )
-            except StartError as error:
-                raise explain_failure(error.failed) from None
-            theirs.close()
-            jail = Jail(launcher, monitor, order.confinement)
-            try:
-                await jail.find_holder(ours)
-                yield jail
-            finally:
-                await jail.kill()
-                await jail.release()
+        for mount in order.plan.mounts:
+            argv += _mount_arguments(mount, order)
+        # bubblewrap's own tmpfs has no size.
+        argv += ["--remount-ro", "/dev"]
+        argv += ["--", *tools.HOLDER] if order.image else ["--remount-ro", "/", "--", *_HOLDER]
+        return order.request(token, argv, [*order.confinement.filters])
 
 
-def _scratch_name(mount: PlannedMount) -> str:
-    return mount.at.strip("/").replace("/", "-")
-
-
-def _mount_arguments(mount: PlannedMount, sources: list[PlannedMount]) -> list[str]:
+def _mount_arguments(mount: PlannedMount, order: Order) -> list[str]:
     match mount.kind:
         case MountKind.SYSTEM:  # "try", because a package may have been removed since start-up.
             return ["--ro-bind-try", mount.source, mount.at]
@@ -136,10 +80,6 @@ def _mount_arguments(mount: PlannedMount, sources: list[PlannedMount]) -> list[s
             return ["--symlink", mount.source, mount.at]
         case MountKind.PROC | MountKind.DEV:
             return [f"--{mount.kind}", mount.at]
-        case MountKind.TEMPORARY:
-            return ["--bind", f"{messages.STAGED_SCRATCH}/{_scratch_name(mount)}", mount.at]
-        case MountKind.PROXY:
-            return ["--ro-bind", messages.STAGED_PROXY, mount.at]
-        case MountKind.HOST | MountKind.VOLUME:
-            staged = messages.staged_source(sources.index(mount))
-            return ["--bind" if mount.writable else "--ro-bind", staged, mount.at]
+        case MountKind.IMAGE:
+            return ["--bind", messages.STAGED_ROOT, "/"]
+    return ["--bind" if mount.writable else "--ro-bind", order.staged(mount), mount.at]

@@ -7,7 +7,7 @@ import fcntl
 import functools
 import os
 import termios
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -34,6 +34,10 @@ class Invocation:
     purpose: dict[str, str] = field(default_factory=dict)
     """What the audit trail says in place of a script of nodeagent's own."""
 
+    @property
+    def whole_env(self) -> dict[str, str]:
+        return ({"TERM": "xterm"} if self.terminal else {}) | self.env
+
 
 class Sink(Protocol):
     """Takes output. `write` never waits, so that nothing that has been read can be lost."""
@@ -47,8 +51,9 @@ class Command:
     def __init__(
         self, launcher: LauncherLink, process: Process, stdin: int, outputs: dict[Stream, int]
     ) -> None:
-        self._launcher = launcher
-        self._process = process
+        self.exited: Exit = process.exited
+        self.send_signal: Callable[[int], None] = functools.partial(launcher.signal, process)
+        """A backend whose process only stands for the command replaces these two."""
         self._stdin: int | None = stdin
         self._outputs = outputs
         self._is_terminal = Stream.STDERR not in outputs
@@ -60,21 +65,12 @@ class Command:
     async def start(
         cls,
         launcher: LauncherLink,
-        holder: int,
-        confinement: messages.Confinement,
-        invocation: Invocation,
+        request: Callable[[int], messages.Start],
+        fds: list[int],
+        has_terminal: bool,
     ) -> "Command":
-        size = invocation.terminal
-        request = functools.partial(
-            messages.Enter,
-            confinement=confinement,
-            argv=invocation.argv,
-            env=({"TERM": "xterm"} if size else {}) | invocation.env,
-            cwd=invocation.cwd,
-            terminal=(size.rows, size.columns) if size else None,
-        )
-        if size:
-            process = await launcher.start(request, [holder])
+        if has_terminal:
+            process = await launcher.start(request, fds)
             if not process.handed_over:  # It was killed before it had a terminal.
                 master, slave = os.openpty()
                 os.close(slave)
@@ -87,16 +83,12 @@ class Command:
                 _pipe(ours, theirs),
                 _pipe(ours, theirs),
             )
-            process = await launcher.start(request, [holder, its_stdin, its_stdout, its_stderr])
+            process = await launcher.start(request, [*fds, its_stdin, its_stdout, its_stderr])
             ours.pop_all()
         return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
 
-    @property
-    def exited(self) -> Exit:
-        return self._process.exited
-
     def signal(self, number: int) -> None:
-        self._launcher.signal(self._process, number)
+        self.send_signal(number)
 
     async def run(
         self, source: Input | None, sinks: Sequence[Sink], until: Exit

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
 from nodeagent.model.plan import SYSTEM_PATH
-from nodeagent.model.status import Output, Stream
+from nodeagent.model.status import EXIT_NOT_FOUND, Output, Stream
 from nodeagent.sandbox.command import Invocation
 from nodeagent.sandbox.commands import Execution
 from nodeagent.sandbox.feed import Feed
@@ -132,6 +132,8 @@ async def _output(execution: Execution, failure: str) -> AsyncGenerator[bytes]:
     outcome = await asyncio.shield(execution.outcome)
     if outcome.exit_code == _MISSING:
         raise NotFoundError(f"{failure}: no such file or directory in the sandbox")
+    if outcome.exit_code == EXIT_NOT_FOUND:
+        raise SandboxStateError(f"{failure}: a copy needs sh, coreutils and tar in the image")
     if outcome.exit_code or outcome.message:
         line = complaint.decode(errors="replace").partition("\n")[0] or outcome.message
         # tar says which file. Any other name is one of the script's own.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
 from nodeagent.model.errors import HostError
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import MountKind
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.sandbox.profiles import ReadyProfile
@@ -32,6 +33,8 @@ class Host:
     own_code: tuple[str, ...]
     volume: Layout
     volume_bytes: int
+    lacks: dict[str, str]
+    """For each backend that the node cannot use: the cause and the remedy."""
 
     @property
     def tiers(self) -> dict[str, Tier]:
@@ -53,6 +56,7 @@ class Survey:
     protected: dict[str, str] = field(default_factory=dict)
     """`Host.protected`, and every other place where a bind mount shows the same files."""
     read_only: dict[str, str] = field(default_factory=dict)
+    image: ImageInfo | None = None
 
 
 def named_paths(spec: Spec) -> list[str]:

@@ -1,4 +1,4 @@
-"""A sandbox that bubblewrap has built: entering it, and ending it."""
+"""A built sandbox: entering its namespaces, and ending it."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,14 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from nodeagent.linux import aio, channel
 from nodeagent.model import launcher_messages as messages
-from nodeagent.model.errors import SandboxStateError
+from nodeagent.model.config import NetworkStack
+from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.sandbox.command import Command, Invocation
 from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError
@@ -24,12 +25,13 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Jail:
-    """A built sandbox."""
+    network_stack = NetworkStack.HOST
 
     def __init__(self, launcher: LauncherLink, monitor: Process, confinement: Confinement) -> None:
         self._launcher = launcher
         self._monitor = monitor
         self._confinement = confinement
+        self._uncapped = msgspec.structs.replace(confinement, cgroup_files=())
         self._holder: int | None = None
         self.holder_pid = 0
 
@@ -46,12 +48,13 @@ class Jail:
     def doors(self) -> list[int]:
         return self._monitor.handed_over[1:]
 
-    async def find_holder(self, line: socket.socket) -> None:
+    async def find_holder(self, asking: socket.socket, hearing: socket.socket) -> None:
         """bubblewrap's --info-fd speaks before set-up is done, so wait for an echo from inside."""
-        self.holder_pid = await _echo(line)
+        echo = functools.partial(_echo, asking, hearing, self._explain)
+        self.holder_pid = self._first_process(await echo())
         holder = os.pidfd_open(self.holder_pid)
         try:
-            await _echo(line)  # It is still alive, so that pid was still its own.
+            await echo()  # It is still alive, so that pid was still its own.
         except BaseException:
             os.close(holder)
             raise
@@ -61,8 +64,17 @@ class Jail:
         self._launcher.extend(self._monitor, deadline)
 
     async def start(self, invocation: Invocation) -> Command:
+        size = invocation.terminal
+        request = functools.partial(
+            messages.Enter,
+            confinement=self._confinement,
+            argv=invocation.argv,
+            env=invocation.whole_env,
+            cwd=invocation.cwd,
+            terminal=(size.rows, size.columns) if size else None,
+        )
         with self._holder_copy() as holder:
-            return await Command.start(self._launcher, holder, self._confinement, invocation)
+            return await Command.start(self._launcher, request, [holder], bool(size))
 
     async def connect(self, port: int) -> socket.socket:
         """To a server on the sandbox's loopback."""
@@ -83,8 +95,7 @@ class Jail:
 
     async def terminate_all(self) -> None:
         """Sends SIGTERM to every process, and returns once they have all ended."""
-        outside_caps = msgspec.structs.replace(self._confinement, cgroup_files=())
-        request = functools.partial(messages.Terminate, confinement=outside_caps)
+        request = functools.partial(messages.Terminate, confinement=self._uncapped)
         with self._holder_copy() as holder, contextlib.suppress(StartError):
             exited = await (await self._launcher.start(request, [holder])).wait()
             if exited and exited.status == 0:
@@ -107,6 +118,13 @@ class Jail:
         # The last close of the temporary filesystem frees all of its files.
         await asyncio.to_thread(channel.close_all, fds)
 
+    def _first_process(self, echoing: int) -> int:
+        """The PID 1 whose death ends the sandbox."""
+        return echoing
+
+    def _explain(self, said: str) -> HostError:
+        return explain_bubblewrap(said)
+
     @contextlib.contextmanager
     def _holder_copy(self) -> Iterator[int]:
         """A request may wait its turn, and the original's number be closed and used again."""
@@ -119,18 +137,20 @@ class Jail:
             os.close(copy)
 
 
-async def _echo(line: socket.socket) -> int:
-    """The holder's pid, as the kernel attaches it to the echo. Other words are bubblewrap's."""
+async def _echo(
+    asking: socket.socket, hearing: socket.socket, explain: Callable[[str], HostError]
+) -> int:
+    """The holder's pid, as the kernel attaches it to the echo. Other words are the backend's."""
     said = b""
     with contextlib.suppress(BrokenPipeError):
-        line.send(_PING)
+        asking.send(_PING)
     with contextlib.suppress(ConnectionResetError):
         while len(said) < 4096:
-            await aio.readable(line.fileno())
-            data, extras, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+            await aio.readable(hearing.fileno())
+            data, extras, _, _ = hearing.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
             if data == _PING:
                 return int(_CREDENTIALS.unpack(extras[0][2])[0])
             if not data:
                 break
             said += data
-    raise explain_bubblewrap(said.decode(errors="replace"))
+    raise explain(said.decode(errors="replace"))

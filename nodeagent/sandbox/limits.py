@@ -4,7 +4,7 @@ from typing import Any
 
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, RefusedError
-from nodeagent.model.spec import Spec
+from nodeagent.model.spec import Limits, Spec
 from nodeagent.model.status import Caps
 from nodeagent.model.units import GI, Cores, Count, Size
 from nodeagent.sandbox.host import Host
@@ -13,14 +13,15 @@ _BUILT_IN = {"memory": Size(2 * GI), "pids": Count(1024), "cpus": Cores(2), "dis
 _MOST_PIDS = Count(32768)
 
 
-def plan_caps(spec: Spec, config: Config, host: Host, *, on_volume: bool) -> Caps:
+def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, *, on_volume: bool) -> Caps:
     available = {
         "memory": Size(host.memory_bytes),
         "cpus": Cores(host.cpus),
         "disk": Size(max(host.memory_bytes, host.volume_bytes if on_volume else 0)),
     }
     memory, pids, cpus, disk = (
-        _limit(name, _ceiling(name, config, available), spec, config, host) for name in _BUILT_IN
+        _limit(name, _ceiling(name, config, available), spec, of_tier, config, host)
+        for name in _BUILT_IN
     )
     timeout = spec.timeout or config.defaults.timeout
     idle = spec.idle_timeout or config.defaults.idle_timeout
@@ -34,11 +35,11 @@ def plan_caps(spec: Spec, config: Config, host: Host, *, on_volume: bool) -> Cap
     )
 
 
-def _limit(name: str, ceiling: Any, spec: Spec, config: Config, host: Host) -> Any:
+def _limit(name: str, ceiling: Any, spec: Spec, of_tier: Limits, config: Config, host: Host) -> Any:
     asked = getattr(spec.limits, name)
     if asked is not None and name in host.not_enforced:
         raise HostError(f"cannot be enforced: {host.not_enforced[name]}", field=f"limits.{name}")
-    value = asked or getattr(config.defaults.limits, name)
+    value = asked or getattr(of_tier, name) or getattr(config.defaults.limits, name)
     if value is None:
         return min(_BUILT_IN[name], ceiling)
     if value > ceiling:

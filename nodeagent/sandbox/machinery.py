@@ -5,23 +5,28 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 import nodeagent
 from nodeagent.linux import aio
 from nodeagent.model import locations
-from nodeagent.model.config import Config
+from nodeagent.model.config import BackendName, Config
 from nodeagent.model.errors import HostError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.proxy_messages import NetworkFacts
+from nodeagent.model.status import Caps
 from nodeagent.sandbox import outcomes
-from nodeagent.sandbox.bubblewrap import Bubblewrap, Order
+from nodeagent.sandbox.backend import Backend, Order
+from nodeagent.sandbox.bubblewrap import Bubblewrap
 from nodeagent.sandbox.cgroups.base import Cgroup
 from nodeagent.sandbox.cgroups.own import own_cgroup
 from nodeagent.sandbox.cgroups.tree import CgroupTree
+from nodeagent.sandbox.gvisor import Gvisor
 from nodeagent.sandbox.host import Host, refuse_exposed_state
 from nodeagent.sandbox.identity import Identities, Identity
 from nodeagent.sandbox.jail import Jail
@@ -36,6 +41,10 @@ from nodeagent.sandbox.tenure import Tenure
 from nodeagent.volume.uids import UidPool
 
 _CHORE_SECONDS = 5
+_BACKENDS: dict[str, Callable[[], Backend]] = {
+    BackendName.BUBBLEWRAP: Bubblewrap.find,
+    BackendName.GVISOR: Gvisor.find,
+}
 
 
 @dataclass(frozen=True)
@@ -72,11 +81,13 @@ class Machinery:
             self._uids.proxy_uid if self._uids else None,
             hidden=(self._runtime_dir, self.state_dir),
         )
-        self.bubblewrap: Bubblewrap | HostError
-        try:
-            self.bubblewrap = Bubblewrap.find()
-        except HostError as error:
-            self.bubblewrap = error
+        self.backends: dict[str, Backend] = {}
+        self._lacks: dict[str, str] = {}
+        for name, find in _BACKENDS.items():
+            try:
+                self.backends[name] = find()
+            except HostError as error:
+                self._lacks[name] = error.message
         self.cgroups = CgroupTree(own_cgroup())
         self.host = self.host_under(settings)
 
@@ -102,6 +113,7 @@ class Machinery:
             own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
             volume=self.storage.layout,
             volume_bytes=self.space.space.total,
+            lacks=self._lacks,
         )
 
     def adopt(self, settings: Settings, host: Host) -> None:
@@ -128,8 +140,8 @@ class Machinery:
         self, identity: Identity, plan: Plan, tenure: Tenure | None
     ) -> AsyncIterator[Built]:
         """When the block ends, nothing of the sandbox is left on the host."""
-        if isinstance(self.bubblewrap, HostError):
-            raise HostError(self.bubblewrap.message)
+        if not (backend := self.backends.get(plan.isolation.backend)):
+            raise HostError(self._lacks[plan.isolation.backend])
         assert self._ready
         await asyncio.shield(self._ready)
         for credential in plan.credentials:
@@ -140,19 +152,40 @@ class Machinery:
                 uid, quota = await self._prepare_agent(plan)
             else:
                 uid, quota = held.enter_context(self._uids.lease()) if self._uids else None, None
+            spare_uids = [
+                held.enter_context(self._uids.lease())
+                for _ in range(backend.spare_uids)
+                if self._uids
+            ]
+            if image := plan.isolation.image.partition("@")[0]:
+                mark = await self.storage.run(self.storage.images.mark, image, identity.id)
+                held.push_async_callback(self.storage.run, self.storage.images.unmark, mark)
             # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
             guard_files = self.host.rootless and profile.user_namespaces
             cgroup = await asyncio.to_thread(
-                self.cgroups.add, identity.id, plan.limits, guard_files=guard_files
+                self.cgroups.add,
+                identity.id,
+                self.host_caps(plan, plan.limits),
+                guard_files=guard_files,
             )
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
-            confinement = Confinement(uid, cgroup.join_files, profile.filters_for(plan.mounts))
+            is_gvisor = plan.isolation.backend == BackendName.GVISOR
+            filters = (profile.setuid_guard,) if is_gvisor else profile.filters_for(plan.mounts)
+            confinement = Confinement(uid, cgroup.join_files, filters)
             stores = identity.trust_stores
             scratch = min(plan.limits.disk_bytes, self.host.memory_bytes)
             deadline = tenure.deadline if tenure else None
-            order = Order(plan, confinement, profile.user_namespaces, stores, scratch, deadline)
+            order = Order(
+                plan,
+                confinement,
+                profile.user_namespaces,
+                stores,
+                scratch,
+                deadline,
+                (*spare_uids,),
+            )
             try:
-                jail = await held.enter_async_context(self.bubblewrap.build(self.launcher, order))
+                jail = await held.enter_async_context(backend.build(self.launcher, order))
             except HostError:
                 if cgroup.capped.oom_kills():
                     problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
@@ -162,6 +195,9 @@ class Machinery:
             if tenure:
                 held.enter_context(tenure.followed_by(jail.extend))
             yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+
+    def host_caps(self, plan: Plan, caps: Caps) -> Caps:
+        return replace(caps, pids=self.backends[plan.isolation.backend].host_pids(caps.pids))
 
     async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:
         kept = [Path(mount.source) for mount in plan.mounts if mount.kind is MountKind.VOLUME]

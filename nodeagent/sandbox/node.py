@@ -14,20 +14,19 @@ from nodeagent.model.errors import (
     ConflictError,
     DrainingError,
     HaltedError,
-    HostError,
     NodeagentError,
     NotFoundError,
     quoted,
 )
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import Plan
-from nodeagent.model.spec import Workload
+from nodeagent.model.spec import Tier, Workload
 from nodeagent.model.status import Event, Halt, NodeInfo, Outcome, State
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.admission import Admission
 from nodeagent.sandbox.host import Host, Survey, named_paths, survey
 from nodeagent.sandbox.machinery import Machinery
-from nodeagent.sandbox.planner import BACKEND, make_plan, under_policy
+from nodeagent.sandbox.planner import make_plan, under_policy
 from nodeagent.sandbox.sandbox import Sandbox
 from nodeagent.sandbox.settings import Settings
 from nodeagent.sandbox.tightening import Charter
@@ -61,6 +60,8 @@ class Node:
         """As it was last seen."""
         self.on_halt_lifted: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.is_draining = False
+        self.revisions = 0
+        """Counts the changes made here to a policy or the config."""
         self.live: dict[str, Sandbox] = {}
         self.ended: dict[str, Sandbox] = {}
         self.watchers: set[Callable[[Event], None]] = set()
@@ -71,6 +72,7 @@ class Node:
 
     def adopt(self, settings: Settings, host: Host) -> None:
         self.machinery.adopt(settings, host)
+        self.revisions += 1
         self.admission.resize(*self._capacity())
         self.trail.settings = settings.config.audit
 
@@ -105,6 +107,9 @@ class Node:
         workload = under_policy(workload, policy, config, host)
         paths = named_paths(workload.spec)
         found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
+        if image := workload.spec.image:
+            storage = self.machinery.storage
+            found = replace(found, image=await storage.run(storage.images.find, image))
         return Charter(workload, make_plan(workload, policy, config, host, found), policy, config)
 
     def _capacity(self) -> tuple[int, int]:
@@ -141,12 +146,18 @@ class Node:
         return sandbox
 
     def describe(self) -> NodeInfo:
-        host, backend = self.machinery.host, self.machinery.bubblewrap
+        host, config = self.machinery.host, self.machinery.config
+        tiers = {str(tier): str(config.settings_of(tier)[0]) for tier in Tier}
+        unavailable = {
+            tier: host.lacks.get(backend) or f"it is below the node's min_tier of {config.min_tier}"
+            for tier, backend in tiers.items()
+            if backend in host.lacks or Tier(tier).weaker_than(config.min_tier)
+        }
         return NodeInfo(
             version=nodeagent.__version__,
             kernel=os.uname().release,
             rootless=host.rootless,
-            backends={} if isinstance(backend, HostError) else {BACKEND: backend.version},
+            backends={str(name): each.version for name, each in self.machinery.backends.items()},
             profiles=tuple(host.profiles),
             cgroup_version=self.machinery.cgroups.version,
             not_enforced=host.not_enforced,
@@ -156,6 +167,8 @@ class Node:
             halt=self.halt,
             draining=self.is_draining,
             shared_volume=self.machinery.config.volume.shared,
+            tiers={tier: backend for tier, backend in tiers.items() if tier not in unavailable},
+            unavailable_tiers=unavailable,
         )
 
     async def stop_all(self, why: Outcome, grace: float, actor: str = "") -> None:
@@ -168,12 +181,16 @@ class Node:
         began, result = time.monotonic(), "refused"
         try:
             await self.require_open()
+            revisions = self.revisions
             plan = (charter := await self._charter(workload)).plan
             async with contextlib.AsyncExitStack() as if_refused:
                 if plan.session and not wiring.tenure:
                     tenure = await self.machinery.storage.hold(plan.agent, plan.session)
                     if_refused.push_async_callback(tenure.release)
                     wiring = replace(wiring, tenure=tenure, on_gone=tenure.release)
+                while revisions != self.revisions:  # Until it is live, no tightening finds it.
+                    revisions = self.revisions
+                    plan = (charter := await self._charter(workload)).plan
                 self._refuse_if_closed()
                 self.admission.admit(plan.limits)
                 if_refused.callback(self.admission.release, plan.limits)

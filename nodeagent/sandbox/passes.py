@@ -16,8 +16,9 @@ class Pass:
         credentials = charter.plan.credentials
         self._issued = {each.prefix + secrets.token_hex(24): each for each in credentials}
         self.env = {each.env: placeholder for placeholder, each in self._issued.items()}
-        self.rules = charter.workload.spec.egress
-        """The request's own."""
+        asked = charter.workload.spec.egress
+        self.rules = asked if charter.policy else asked or ()
+        """The request's own. None takes the agent's, but never those of a later first policy."""
         self._terms = Replace(sandbox, charter.plan.egress, self._issued)
 
     async def present(

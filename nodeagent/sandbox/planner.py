@@ -6,16 +6,18 @@ from msgspec.structs import replace
 
 from nodeagent.linux.mountinfo import is_within
 from nodeagent.model import plan as inside
-from nodeagent.model.config import Config
+from nodeagent.model.config import BackendName, Config, NetworkStack
 from nodeagent.model.decode import suggestion
+from nodeagent.model.doors import GVISOR_DOOR, PROXY_DOOR
 from nodeagent.model.errors import (
+    HostError,
     InvalidInputError,
     NodeagentError,
     RefusedError,
-    UnsupportedError,
     quoted,
 )
 from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
@@ -26,9 +28,6 @@ from nodeagent.sandbox.host import Host, Survey
 from nodeagent.sandbox.limits import plan_caps
 from nodeagent.sandbox.profiles import ReadyProfile
 
-BACKEND = "bubblewrap"
-
-_PROFILE_OF = {Tier.TRUSTED: "nested", Tier.STANDARD: "default"}
 _ENVIRONMENT = {
     "HOME": inside.HOME,
     "LANG": "C.UTF-8",
@@ -58,25 +57,43 @@ def make_plan(
     workload: Workload, policy: AgentPolicy | None, config: Config, host: Host, survey: Survey
 ) -> Plan:
     spec = workload.spec
-    if spec.image is not None:
-        raise UnsupportedError.of("image")
     tier, profile = _tier_and_profile(spec, config, host)
+    backend, _, tier_limits = config.settings_of(tier)
+    is_gvisor, image = backend is BackendName.GVISOR, survey.image
+    if is_gvisor and backend in host.lacks:
+        raise HostError(f"{tier} runs on gVisor, and {host.lacks[backend]}", field="tier")
+    door, stack = (
+        (GVISOR_DOOR, config.gvisor.network) if is_gvisor else (PROXY_DOOR, NetworkStack.HOST)
+    )
+    command, cwd = _command_and_cwd(workload, image)
+    image_env = {k: v for k, v in image.env.items() if k not in ("HOME", "USER")} if image else {}
     layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
     network = egress_plan.network_variables(
-        spec, has_own_roots=bool(inspected or config.network.ca_files)
+        spec, door, has_own_roots=bool(inspected or config.network.ca_files)
     )
     return Plan(
-        command=workload.command,
-        env=_ENVIRONMENT | network | {str(name): value for name, value in spec.env.items()},
+        command=command,
+        env=_ENVIRONMENT
+        | image_env
+        | network
+        | {str(name): value for name, value in spec.env.items()},
         isolation=Isolation(
-            BACKEND, tier, profile, host.rootless, not_enforced=tuple(host.not_enforced)
+            backend,
+            tier,
+            profile,
+            host.rootless,
+            not_enforced=tuple(host.not_enforced),
+            network_stack=NetworkStack.OWN if is_gvisor and spec.socket_only else stack,
+            image=f"{image.name}@{image.digest}" if image else "",
         ),
-        limits=plan_caps(spec, config, host, on_volume=bool(workload.agent)),
-        mounts=plan_mounts(workload, host.profiles[profile], host, survey),
+        limits=plan_caps(spec, tier_limits, config, host, on_volume=bool(workload.agent)),
+        mounts=plan_mounts(
+            workload, host.profiles[profile], host, survey, needs_tools=is_gvisor or bool(image)
+        ),
         files=GENERATED_FILES,
-        doors=egress_plan.plan_doors(spec),
+        doors=egress_plan.plan_doors(spec, door),
         egress=layers,
         warnings=tuple(_warnings(spec, host.profiles[profile], host, survey)),
         credentials=credentials,
@@ -84,31 +101,46 @@ def make_plan(
         trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
         agent=workload.agent,
         session=workload.session,
+        cwd=cwd,
     )
 
 
 def check_defaults(config: Config, host: Host) -> None:
-    try:
-        make_plan(Workload(), None, config, host, Survey())
-    except NodeagentError as error:
-        error.field = f"defaults.{error.field}"
-        raise
+    for tier in (None, *(each for each in config.tiers if not each.weaker_than(config.min_tier))):
+        try:
+            make_plan(Workload(spec=Spec(tier=tier)), None, config, host, Survey())
+        except NodeagentError as error:
+            error.field = f"tiers.{tier}.{error.field}" if tier else f"defaults.{error.field}"
+            raise
+
+
+def _command_and_cwd(workload: Workload, image: ImageInfo | None) -> tuple[tuple[str, ...], str]:
+    """As in docker, a command takes the place of the image's own, after its entry point."""
+    if not workload.uses_entry_point:
+        return workload.command, inside.WORKSPACE
+    command, cwd = workload.command, inside.WORKSPACE
+    if image and (image.entry_point or not command):
+        command, cwd = (*image.entry_point, *(command or image.command)), image.cwd or cwd
+    if not command:
+        raise InvalidInputError("is empty; name a program to run", field="command")
+    return command, cwd
 
 
 def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str]:
     """Where neither the request nor the config gives one of the two, the other decides it."""
     tier = spec.tier or config.defaults.tier
-    if tier is Tier.UNTRUSTED:
-        problem = "untrusted needs gVisor, which this version of nodeagent cannot use"
-        raise UnsupportedError(problem, field="tier")
+    if tier is None and config.min_tier is Tier.UNTRUSTED:
+        tier = config.min_tier
     name = config.defaults.profile if spec.profile is None and not spec.tier else spec.profile
     if name is None:
-        name = _PROFILE_OF[tier or Tier.STANDARD]
+        tier = tier or Tier.STANDARD
+        name = config.settings_of(tier)[1]
     if name not in host.profiles:
         problem = f"{quoted(name)} is unknown; {suggestion(name, host.profiles)}"
         raise InvalidInputError(problem, field="profile")
     fit_for = host.profiles[name].tier
-    if tier and fit_for.weaker_than(tier):
+    # What sets untrusted above standard is its backend.
+    if tier and fit_for.weaker_than(Tier.STANDARD if tier is Tier.UNTRUSTED else tier):
         problem = f"{name} would weaken the {tier} tier; ask for the {fit_for} tier"
         raise RefusedError(problem, field="profile")
     if (tier or fit_for).weaker_than(config.min_tier):

@@ -23,6 +23,8 @@ class ReadyProfile:
     """The calls that a sandbox loses if it can write to the host."""
     filters: tuple[bytes, ...]
     filters_withholding: tuple[bytes, ...]
+    setuid_guard: bytes
+    """For gVisor, which needs calls that the rest forbid, and writes files for its sandbox."""
 
     def filters_for(self, mounts: Iterable[PlannedMount]) -> tuple[bytes, ...]:
         writes_to_host = any(mount.kind is MountKind.HOST and mount.writable for mount in mounts)
@@ -48,11 +50,22 @@ def _fit(profile: Profile) -> ReadyProfile:
     strict = allow_filter(profile.allow)
     whole = allow_filter(profile.allow + withheld) if withheld else strict
     return ReadyProfile(
-        profile.tier, profile.user_namespaces, system, withheld, (whole, guards), (strict, guards)
+        profile.tier,
+        profile.user_namespaces,
+        system,
+        withheld,
+        (whole, guards),
+        (strict, guards),
+        guard_filter({"": profile.guards["setuid files"]}),
     )
 
 
 def _system_mount(path: str) -> PlannedMount:
     real = os.path.realpath(path)
     is_link = real != path and real.startswith("/usr/")
-    return PlannedMount(MountKind.LINK if is_link else MountKind.SYSTEM, path, real)
+    return PlannedMount(
+        MountKind.LINK if is_link else MountKind.SYSTEM,
+        path,
+        real,
+        is_file=os.path.isfile(real) and not is_link,
+    )

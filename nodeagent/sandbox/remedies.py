@@ -51,6 +51,8 @@ def explain_failure(failed: messages.Failed) -> NodeagentError:
             problem += f"; {_MASKED_PROC}"
         case messages.STEP_IDMAP:
             problem += "; a workspace needs a filesystem with idmapped mounts, like ext4 or XFS"
+        case messages.STEP_OVERLAY:
+            problem += "; an image needs overlayfs, and under root Linux 5.19 or later"
         case messages.STEP_UID:
             problem += "; set `uids` in the config to a range that this user namespace has"
     return HostError(problem)

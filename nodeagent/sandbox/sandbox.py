@@ -62,7 +62,7 @@ class Sandbox:
         publish: Callable[[Event], None],
     ) -> None:
         plan = charter.plan
-        self.charter = charter
+        self.charter = self._first_charter = charter
         self.trail = SandboxTrail(trail, identity.id, plan.agent, charter.workload.actor)
         self._pass = Pass(identity.id, charter, machinery.proxy)
         self._stopped_by = ""
@@ -93,6 +93,7 @@ class Sandbox:
         self._commands: Commands | None = None
         """While it runs."""
         self._forwards = 0
+        self._is_built = False
         self._start_error: NodeagentError | None = None
         self._started = asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -150,23 +151,30 @@ class Sandbox:
 
     async def revise(self, charter: Charter) -> None:
         """Brings its rules, credentials and caps under a new policy or config."""
-        await self._started.wait()
         self.charter = charter
-        if not (commands := self._commands):
-            return
-        await self._pass.revise(charter, self._pass.rules)
+        if self._is_built:  # If not, it takes the charter up before its command starts.
+            await self._started.wait()
+            if self._commands:
+                await self._take_up_charter(self._commands)
+
+    async def _take_up_charter(self, commands: Commands) -> None:
+        await self._pass.revise(charter := self.charter, self._pass.rules)
         caps = lowered_caps(self.summary.limits, charter)
-        if caps != self.summary.limits and self._cgroup and self._watchdog:
-            self._watchdog.set_clocks(caps)
+        if caps != self.summary.limits and self._cgroup:
+            if self._watchdog:
+                self._watchdog.set_clocks(caps)
             commands.caps = caps
             self._change(limits=caps)
-            await asyncio.to_thread(self._cgroup.apply, caps)
+            await asyncio.to_thread(
+                self._cgroup.apply, self._machinery.host_caps(charter.plan, caps)
+            )
 
-    async def signal(self, number: int, exec_id: str = OWN) -> None:
+    async def signal(self, number: int, exec_id: str, actor: str) -> None:
         await self._started.wait()
         if not self._commands:
             raise SandboxStateError(f"sandbox {self.id} has ended, so it has no running command")
         self._commands.signal(number, exec_id)
+        await self.trail.record("signal", actor=actor, signal=number).attempted()
 
     async def exec(
         self,
@@ -181,8 +189,8 @@ class Sandbox:
 
         commands = await self._running()
         purpose = invocation.purpose or command_fields(invocation.argv)
-        await self.trail.record("exec", actor=invocation.actor, **purpose).written()
-        execution = await commands.exec(invocation, source, feed, timeout, take_last_verdicts)
+        async with self.trail.record("exec", actor=invocation.actor, **purpose).before():
+            execution = await commands.exec(invocation, source, feed, timeout, take_last_verdicts)
         self.egress.feeds.add(feed)
         return execution
 
@@ -198,14 +206,16 @@ class Sandbox:
             actor=actor,
             **change_fields("sandbox", {"egress": before}, {"egress": rules}, wider, ""),
         )
-        await (receipt.written() if wider else receipt.attempted())
-        await self._pass.revise(self.charter, rules)
+        async with receipt.before() if wider else contextlib.nullcontext():
+            await self._pass.revise(self.charter, rules)
+        await receipt.attempted()
 
     @contextlib.asynccontextmanager
     async def connection_to(self, port: int, actor: str) -> AsyncIterator[socket.socket]:
         jail = (await self._running()).jail
-        await self.trail.record("exec", actor=actor, port_forward=port).written()
-        with await jail.connect(port) as connection:
+        async with self.trail.record("exec", actor=actor, port_forward=port).before():
+            connection = await jail.connect(port)
+        with connection:
             self._forwards += 1
             try:
                 yield connection
@@ -248,7 +258,7 @@ class Sandbox:
             wiring.feed.close()
 
     async def _build_and_run(self, plan: Plan, wiring: Wiring) -> Outcome:
-        policy, proxy = self.charter.policy, self._machinery.proxy
+        policy, proxy = self._first_charter.policy, self._machinery.proxy
         audited = self.trail.launch(plan, policy.version if policy else 0)  # While it is built.
         own: asyncio.Task[Exited | None] | None = None
         async with self._machinery.build(self._identity, plan, wiring.tenure) as built:
@@ -256,7 +266,9 @@ class Sandbox:
             freezer = self._freezer = Freezer(built.cgroup)
             meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
             commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping)
-            isolation = replace(plan.isolation, host_uid=built.uid)
+            isolation = replace(
+                plan.isolation, host_uid=built.uid, network_stack=jail.network_stack
+            )
             self.summary = replace(self.summary, isolation=isolation)
             try:
                 await self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
@@ -265,8 +277,13 @@ class Sandbox:
                     raise HaltedError(self._stopping.result().message)
                 if wiring.on_built:
                     await wiring.on_built(self.id)
+                self._is_built = True
+                if self.charter is not self._first_charter:
+                    await self._take_up_charter(commands)
+                if self._grace_over.done():
+                    return self._stopping.result()
                 if plan.command:
-                    invocation = Invocation(plan.command, terminal=wiring.terminal)
+                    invocation = Invocation(plan.command, cwd=plan.cwd, terminal=wiring.terminal)
                     if isinstance(command := await commands.start(OWN, invocation), Outcome):
                         return command
                     sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]

@@ -6,21 +6,23 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from nodeagent.linux import aio
 from nodeagent.linux.clock import boot_seconds
+from nodeagent.linux.syscalls import CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER
 from nodeagent.model import locations
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, NodeagentError, VolumeError
 from nodeagent.model.launcher_messages import Tend
-from nodeagent.sandbox.launcher_link import LauncherLink, StartError
+from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
 from nodeagent.sandbox.remedies import explain_failure
 from nodeagent.sandbox.tenure import Tenure
 from nodeagent.volume import agents, writes
+from nodeagent.volume.images import Images
 from nodeagent.volume.layout import Layout
 from nodeagent.volume.leases import Leases
 from nodeagent.volume.presence import Presence
@@ -55,6 +57,7 @@ class Storage:
     ) -> None:
         self.layout = layout
         self.leases = Leases(presence, float(config.volume.lease))
+        self.images = Images(layout, presence)
         self._config = config
         self._launcher = launcher
         # Of their own, so that a slow volume holds up no other work, and no other work a renewal.
@@ -133,20 +136,39 @@ class Storage:
             agents.prepare(directory, uid)
         return uid
 
+    @contextlib.asynccontextmanager
+    async def tending(
+        self,
+        argv: tuple[str, ...],
+        directory: Path,
+        uid: int | None,
+        capabilities: tuple[int, ...],
+        streams: list[int],
+    ) -> AsyncIterator[Process]:
+        """Runs a program there, for no longer than the block, on that input and output."""
+        request = functools.partial(
+            Tend,
+            argv=argv,
+            directory=str(directory),
+            uid=uid if os.geteuid() == 0 else None,
+            capabilities=capabilities,
+        )
+        try:
+            process = await self._launcher.start(request, streams)
+        except StartError as error:
+            raise explain_failure(error.failed) from None
+        try:
+            yield process
+        finally:
+            self._launcher.signal(process, signal.SIGKILL)
+            await process.wait()
+
     async def _tend(
         self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
     ) -> bytes:
-        uid = uid if os.geteuid() == 0 else None
-        request = functools.partial(
-            Tend, argv=argv, directory=str(directory), uid=uid, may_write=may_write
-        )
+        """As the sandboxes' uid, but able to get past the permissions that they have set."""
+        kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
         with open(os.memfd_create("output"), "rb", buffering=0) as output:
-            try:
-                process = await self._launcher.start(request, [output.fileno()])
-            except StartError as error:
-                raise explain_failure(error.failed) from None
-            try:
+            async with self.tending(argv, directory, uid, kept, [output.fileno()] * 2) as process:
                 await process.wait()
-            finally:
-                self._launcher.signal(process, signal.SIGKILL)
             return os.pread(output.fileno(), 64, 0)

@@ -1,20 +1,20 @@
 """What a new policy or config means for a sandbox that is already live. Pure."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodeagent.model.config import Config, Defaults
-from nodeagent.model.errors import InvalidInputError, RefusedError
+from nodeagent.model.config import BackendName, Config, Defaults, NetworkStack
+from nodeagent.model.errors import RefusedError
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.plan import Plan, PlannedCredential
+from nodeagent.model.plan import MountKind, Plan, PlannedCredential
 from nodeagent.model.spec import Limits, Spec, Tier, Workload
 from nodeagent.model.status import Caps
 from nodeagent.model.units import Size
 from nodeagent.policy.bounds import amounts_of, secrets_of
 from nodeagent.sandbox.egress_plan import bound_credential, usable_secret
+from nodeagent.sandbox.filesystem import require_still_mountable
 from nodeagent.sandbox.host import Host, Survey
 from nodeagent.sandbox.planner import make_plan, under_policy
 
@@ -37,7 +37,7 @@ class Charter:
     config: Config
 
 
-def require_still_allowed(charter: Charter, host: Host, survey: Survey) -> None:
+def require_still_allowed(charter: Charter, stack: str, host: Host, survey: Survey) -> None:
     """Raises RefusedError if it has something that cannot be taken from a live sandbox."""
     asked, isolation, policy = charter.workload.spec, charter.plan.isolation, charter.policy
     fixed = Spec(
@@ -51,11 +51,27 @@ def require_still_allowed(charter: Charter, host: Host, survey: Survey) -> None:
     )
     if policy and policy.spec.image and not asked.image:
         raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")
-    workload = replace(charter.workload, spec=fixed)
+    workload = replace(charter.workload, spec=fixed, uses_entry_point=False)
     under_policy(workload, policy, charter.config, host)
-    config = replace(charter.config, defaults=Defaults())
-    with contextlib.suppress(InvalidInputError):  # As for a mount whose source has gone since.
-        make_plan(workload, None, config, host, survey)
+    if charter.config.settings_of(Tier(isolation.tier))[0] != isolation.backend:
+        raise RefusedError(f"{isolation.tier} no longer runs on {isolation.backend}", field="tier")
+    if (
+        charter.config.gvisor.network is NetworkStack.OWN
+        and stack == NetworkStack.HOST
+        and isolation.backend == BackendName.GVISOR
+    ):
+        raise RefusedError("gVisor must have its own network stack", field="tier")
+    # A cap inside gVisor cannot be lowered.
+    if (
+        isolation.backend == BackendName.GVISOR
+        and lowered_caps(caps := charter.plan.limits, charter).pids < caps.pids
+    ):
+        raise RefusedError("is lower now", field="limits.pids")
+    for mount in charter.plan.mounts:
+        if mount.kind is MountKind.HOST:
+            require_still_mountable(mount, host, survey)
+    unmounted = replace(workload, spec=replace(fixed, workspace=None, mounts=()))
+    make_plan(unmounted, None, replace(charter.config, defaults=Defaults()), host, survey)
 
 
 def lowered_caps(caps: Caps, charter: Charter) -> Caps:

@@ -19,6 +19,7 @@ from nodeagent.sandbox.node import Node
 from nodeagent.server.agent_service import AgentService
 from nodeagent.server.audit_service import AuditService
 from nodeagent.server.gate import Gate
+from nodeagent.server.image_service import ImageService
 from nodeagent.server.node_service import NodeService
 from nodeagent.server.policy_service import PolicyService
 from nodeagent.server.sandbox_service import SandboxService
@@ -51,6 +52,7 @@ class Api:
         services = [
             AgentService(node, gate, governor.agents),
             AuditService(node, gate),
+            ImageService(node, gate),
             NodeService(node, gate, governor.halter),
             PolicyService(node, gate),
             SandboxService(node, gate),

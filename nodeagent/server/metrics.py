@@ -97,7 +97,17 @@ class _NodeCollector(Collector):
             cap.add_metric([info.id, info.agent], info.limits.memory_bytes)
             verdicts.add_metric([info.id, info.agent, "allow"], usage.egress_allowed)
             verdicts.add_metric([info.id, info.agent, "deny"], usage.egress_denied)
-        yield from (cap, verdicts)
+        about = _Gauge(
+            "nodeagent_sandbox_info",
+            "Always 1",
+            labels=[*_LABELS, "backend", "tier", "network_stack"],
+        )
+        for info, _ in sandboxes:
+            isolation = info.isolation
+            about.add_metric(
+                [info.id, info.agent, isolation.backend, isolation.tier, isolation.network_stack], 1
+            )
+        yield from (cap, verdicts, about)
 
 
 def _registry(node: Node, collector: Collector) -> CollectorRegistry:

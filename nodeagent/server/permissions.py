@@ -43,8 +43,9 @@ NEEDS = {
     **_each("SetAgent DeleteAgent DeleteSession", (GOVERN,), Scope.AGENT),
     **_each("ReadAudit", (READ,), Scope.FILTERED),
     **_each("VerifyAudit", (READ,), Scope.NODE),
+    **_each("ImportImage DeleteImage", (GOVERN,), Scope.NODE),
     **_each("Halt Lift", (HALT,), Scope.NODE),
-    **_each("Describe", (*Permission,), Scope.FILTERED),
+    **_each("Describe ListImages", (*Permission,), Scope.FILTERED),
 }
 
 AUDITED_IF_REFUSED = {"Launch", "Run", "RunStream", "StartTurn", "SetAgent", "DeleteAgent"}

@@ -30,7 +30,10 @@ async def workload(request: Any, *, needs_command: bool = False) -> Workload:
     if request.session and not request.agent:
         raise InvalidInputError("belongs to an agent; name that too", field="session")
     agent, session = (name(request, field, required=False) for field in ("agent", "session"))
-    return Workload(_command(request, needs_command), await spec(request), agent, session, actor())
+    command = _command(request, required=False)
+    return Workload(
+        command, await spec(request), agent, session, actor(), needs_command or bool(command)
+    )
 
 
 async def spec(request: Any) -> Spec:

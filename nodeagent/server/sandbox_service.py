@@ -121,7 +121,7 @@ class SandboxService(SandboxServiceServicer, Service):
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        await self.node.find(request.id).signal(request.signal, request.exec_id)
+        await self.node.find(request.id).signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
     @rpc

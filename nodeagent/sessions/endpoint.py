@@ -6,7 +6,7 @@ import socket
 from ipaddress import ip_address
 
 from nodeagent.linux.interfaces import own_addresses
-from nodeagent.model.doors import PROXY_DOOR
+from nodeagent.model.doors import CAPTURE_DOOR
 from nodeagent.model.errors import RefusedError
 from nodeagent.model.hosts import IPAddress, join_port
 from nodeagent.model.plan import Plan
@@ -35,7 +35,7 @@ async def require_reachable(
     policy = EgressPolicy(plan.egress, network)
     if isinstance(adapter, Command):  # It may use any path, and the Unix socket.
         named = policy.judge_name(host, port)
-    elif PROXY_DOOR in plan.doors:
+    elif CAPTURE_DOOR in plan.doors:
         named = policy.judge_request(host, port, Request(("POST",), path))
     else:
         raise RefusedError(

@@ -54,7 +54,8 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
         )
     mounts = [mount.at or mount.path for mount in spec.mounts or ()]
     places = [f"{mount}/{place}" for place in (*adapter.places, *_USUAL_PLACES) for mount in mounts]
-    own["PATH"] = ":".join([*places, SYSTEM_PATH, f"{HOME}/.local/bin"])
+    if places:
+        own["PATH"] = ":".join([*places, SYSTEM_PATH, f"{HOME}/.local/bin"])
     env = {EnvName(name): value for name, value in own.items()} | spec.env
     spec = replace(spec, env=env, credentials=credentials or spec.credentials)
     return Workload(adapter.command(), spec, request.agent, request.session, request.actor)

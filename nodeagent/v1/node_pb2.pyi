@@ -207,6 +207,46 @@ class NodeInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TiersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class UnavailableTiersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     KERNEL_FIELD_NUMBER: _builtins.int
     ROOTLESS_FIELD_NUMBER: _builtins.int
@@ -220,6 +260,8 @@ class NodeInfo(_message.Message):
     HALT_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_TIERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     kernel: _builtins.str
     rootless: _builtins.bool
@@ -249,6 +291,14 @@ class NodeInfo(_message.Message):
     def halt(self) -> Global___Halt:
         """Set while one is in force."""
 
+    @_builtins.property
+    def tiers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The backend of each tier that it can run."""
+
+    @_builtins.property
+    def unavailable_tiers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each other tier: the cause and the remedy."""
+
     def __init__(
         self,
         *,
@@ -265,10 +315,12 @@ class NodeInfo(_message.Message):
         halt: Global___Halt | None = ...,
         draining: _builtins.bool = ...,
         shared_volume: _builtins.bool = ...,
+        tiers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        unavailable_tiers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "halt", b"halt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "config", b"config", "draining", b"draining", "halt", b"halt", "kernel", b"kernel", "name", b"name", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "shared_volume", b"shared_volume", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "config", b"config", "draining", b"draining", "halt", b"halt", "kernel", b"kernel", "name", b"name", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "shared_volume", b"shared_volume", "tiers", b"tiers", "unavailable_tiers", b"unavailable_tiers", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

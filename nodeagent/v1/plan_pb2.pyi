@@ -41,6 +41,8 @@ class _MountKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MountKind.V
     """A path of the node, named by the spec."""
     MOUNT_KIND_VOLUME: _MountKind.ValueType  # 8
     """An agent's workspace or a session's home, kept on the volume."""
+    MOUNT_KIND_IMAGE: _MountKind.ValueType  # 9
+    """An image, with what is written over it held as in a temporary mount."""
 
 class MountKind(_MountKind, metaclass=_MountKindEnumTypeWrapper): ...
 
@@ -58,6 +60,8 @@ MOUNT_KIND_HOST: MountKind.ValueType  # 7
 """A path of the node, named by the spec."""
 MOUNT_KIND_VOLUME: MountKind.ValueType  # 8
 """An agent's workspace or a session's home, kept on the volume."""
+MOUNT_KIND_IMAGE: MountKind.ValueType  # 9
+"""An image, with what is written over it held as in a temporary mount."""
 Global___MountKind: _TypeAlias = MountKind  # noqa: Y015
 
 @_typing.final
@@ -120,8 +124,11 @@ class Plan(_message.Message):
     TRUST_STORES_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
+    cwd: _builtins.str
+    """Where the command starts."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -179,10 +186,11 @@ class Plan(_message.Message):
         trust_stores: _abc.Iterable[_builtins.str] | None = ...,
         agent: _builtins.str = ...,
         session: _builtins.str = ...,
+        cwd: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,11 +249,13 @@ class PlannedMount(_message.Message):
     AT_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     WRITABLE_FIELD_NUMBER: _builtins.int
+    IS_FILE_FIELD_NUMBER: _builtins.int
     kind: Global___MountKind.ValueType
     at: _builtins.str
     source: _builtins.str
     """A path of the node, or the target of a link."""
     writable: _builtins.bool
+    is_file: _builtins.bool
     def __init__(
         self,
         *,
@@ -253,10 +263,11 @@ class PlannedMount(_message.Message):
         at: _builtins.str = ...,
         source: _builtins.str = ...,
         writable: _builtins.bool = ...,
+        is_file: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "kind", b"kind", "source", b"source", "writable", b"writable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "is_file", b"is_file", "kind", b"kind", "source", b"source", "writable", b"writable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -88,7 +88,9 @@ class Spec(_message.Message):
     tier: _builtins.str
     """"trusted", "standard" or "untrusted"."""
     image: _builtins.str
-    """A root filesystem that the node has. Not implemented."""
+    """A root filesystem that the node has. A command follows the image's entry point, and for Run and
+    RunStream an empty one means the image's own.
+    """
     timeout: _builtins.str
     """How long the sandbox may live, such as "90s" or "30m"."""
     idle_timeout: _builtins.str

@@ -257,13 +257,20 @@ class Isolation(_message.Message):
     ROOTLESS_FIELD_NUMBER: _builtins.int
     HOST_UID_FIELD_NUMBER: _builtins.int
     NOT_ENFORCED_FIELD_NUMBER: _builtins.int
+    NETWORK_STACK_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
+    """"bubblewrap" or "gvisor"."""
     tier: _builtins.str
     profile: _builtins.str
     rootless: _builtins.bool
     """The node runs as an ordinary user, whose uid and groups all of its sandboxes share."""
     host_uid: _builtins.int
     """Absent until one is allocated, so in a plan."""
+    network_stack: _builtins.str
+    """"host", or "own" for gVisor's. In a plan also "auto": its own if the host allows that."""
+    image: _builtins.str
+    """NAME@DIGEST, if it has one."""
     @_builtins.property
     def not_enforced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of "memory", "pids" and "cpus" that no cgroup enforces."""
@@ -277,10 +284,12 @@ class Isolation(_message.Message):
         rootless: _builtins.bool = ...,
         host_uid: _builtins.int | None = ...,
         not_enforced: _abc.Iterable[_builtins.str] | None = ...,
+        network_stack: _builtins.str = ...,
+        image: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "host_uid", b"host_uid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "not_enforced", b"not_enforced", "profile", b"profile", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "image", b"image", "network_stack", b"network_stack", "not_enforced", b"not_enforced", "profile", b"profile", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
     _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.model.errors import VolumeError
-from nodeagent.model.names import Name
+from nodeagent.model.names import ImageName, Name
 from nodeagent.volume import writes
 
 FORMAT = 1
@@ -25,8 +25,19 @@ class Layout:
         return self.root / "audit"
 
     @property
+    def configs(self) -> Path:
+        return self.root / "configs"
+
+    @property
     def halt(self) -> Path:
         return self.root / "halt"
+
+    @property
+    def images(self) -> Path:
+        return self.root / "images"
+
+    def image(self, name: str) -> Path:
+        return self.images / ImageName.parse(name).replace("/", "+")
 
     @property
     def trash(self) -> Path:

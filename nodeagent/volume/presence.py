@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 _FLOCK = struct.Struct("hhqqi4x")
+_SILENT_SECONDS = 900
 _UNKNOWN = "unknown"
 
 
@@ -34,6 +35,11 @@ class Presence:
             if kernel == self._kernel and name != self.name:
                 return self._lock(fcntl.F_OFD_GETLK, int(byte, 16)) == fcntl.F_UNLCK
         return False
+
+    def has_left(self, name: str, touched_each_minute: Path) -> bool:
+        """For what is not worth a lease: dead for sure, or silent for long."""
+        silent = self.now() - touched_each_minute.stat().st_mtime
+        return name != self.name and (self.is_surely_dead(name) or silent > _SILENT_SECONDS)
 
     def now(self) -> float:
         """By the clock that stamps the volume's files, which no node's own need agree with."""

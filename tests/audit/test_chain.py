@@ -85,3 +85,11 @@ def test_retention_removes_only_what_is_old_and_leaves_the_rest_verifiable(trail
     assert (sorted(tmp_path.glob("*.jsonl")), verify(tmp_path).problems) == (trail[3:], ())
     trail[3].unlink()
     assert verify(tmp_path).problems
+
+
+def test_rows_with_no_head_are_found_but_a_chain_that_has_just_begun_is_no_fault(trail, tmp_path):
+    assert [*Chain(tmp_path, "").write(deque([{"time": "t"}]), 0)]
+    assert verify(tmp_path).problems == ()
+    for suffix in (".head", ".closed"):
+        (tmp_path / (trail[-1].name.partition(".")[0] + suffix)).unlink()
+    assert "head is missing" in verify(tmp_path).problems[0]

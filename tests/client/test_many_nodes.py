@@ -206,3 +206,8 @@ def test_the_addresses_of_the_pod_and_of_the_machine_around_it_are_refused(root)
         addresses = [f"{NET}.0.2", "203.0.113.9", "2001:db8::9", f"{NET}.0.3"]
         verdicts = client.check("a.test", {"egress": [{"allow": "a.test"}]}, resolves_to=addresses)
         assert [each.allowed for each in verdicts] == [False, False, False, True]
+
+
+def test_a_retry_with_no_agent_comes_to_the_same_node(root):
+    with cluster(root, 2, shared=True) as (client, _):
+        assert len({client.launch(["true"], request_id="same").id for _ in range(12)}) == 1

@@ -1,6 +1,8 @@
 """Agents' policies, and the node's config, on live nodes."""
 
+import contextlib
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -149,6 +151,7 @@ def test_a_damaged_policy_fails_closed_and_can_be_replaced(node, agent):
     with pytest.raises(errors.VolumeError, match="is damaged"):
         node.sh("true", agent=agent)
     assert "is damaged" in live.wait().outcome.message
+    assert [each.disabled for each in node.client.agents() if each.agent == agent] == [True]
     assert node.client.set_agent(agent, {}, reason="mended").weakening
     assert node.sh("true", agent=agent).exit_code == 0
 
@@ -186,3 +189,70 @@ def test_a_changed_config_is_taken_up_and_a_broken_one_is_not(root, held, origin
         assert node.reconfigure(logs="text", network=network)["weakening"]
         assert reached(node, origin, origin.spec()) == ["api.test"]
         assert (node.metrics()["nodeagent_config_ok",], "hunter2" in str(node.rows())) == (1, False)
+
+
+def test_a_first_policy_gives_a_live_sandbox_nothing(node, origin, agent):
+    live, fetch = node.client.launch(agent=agent), ["curl", "-sf", origin.url()]
+    node.client.set_agent(agent, origin.spec())
+    assert (live.exec(fetch).exit_code, node.client.run(fetch, agent=agent).exit_code) == (22, 0)
+
+
+def test_moving_one_mount_away_does_not_save_another_from_a_tightening(root):
+    with Node(root, {}) as node:
+        kept, taken = node.workspace(), node.workspace()
+        (kept / "sub").mkdir()
+        mounts = [{"path": str(kept / "sub"), "at": "/opt/a"}, {"path": str(taken), "at": "/opt/b"}]
+        both, one = (
+            node.client.launch(spec={"workspace": str(kept), "mounts": each})
+            for each in (mounts, mounts[:1])
+        )
+        assert both.exec(["mv", "sub", "moved"]).exit_code == 0
+        node.reconfigure(mounts=[{"path": str(kept), "writable": True}])
+        assert "is not under a root" in both.wait().outcome.message
+        assert one.exec(["true"]).exit_code == 0
+
+
+def test_no_command_starts_once_its_agent_has_been_disabled(node, agent):
+    def launch(_):
+        with contextlib.suppress(errors.RefusedError):
+            return node.client.run(["date", "+%s.%N"], agent=agent).stdout
+
+    node.client.set_agent(agent, {})
+    assert launch(0)
+    with ThreadPoolExecutor(8) as pool:
+        launches = pool.map(launch, range(40))
+        next(launches)
+        node.client.set_agent(agent, disabled=True)
+        disabled = time.time()
+        assert [each for each in launches if each and float(each) > disabled] == []
+
+
+def test_a_loosening_that_cannot_be_audited_does_not_happen(root):
+    with Node(root, {}) as node:
+        node.client.set_agent("a", disabled=True)
+        trail = node.volume / "audit"
+        trail.rename(aside := node.volume / "aside")
+        trail.touch()
+        with pytest.raises(errors.AuditError):
+            node.client.set_agent("a", disabled=False, reason="why")
+        trail.unlink()
+        aside.rename(trail)
+        assert node.client.agent("a").disabled
+        node.sh("true")
+        attempt, correction = node.rows("config.update", "fail")[1:]
+        assert correction["voids"] == {key: attempt[key] for key in ("event", "time")}
+
+
+def test_a_config_that_changed_with_a_restart_is_audited(root):
+    with Node(root, {}) as node:
+        node.crash()
+        assert node.rows("config.update") == []
+        looser = json.loads(node.config.read_text()) | {"network": {"private": ["10.0.0.0/8"]}}
+        node.supervisor.suspend()
+        root.file(node.config, looser)
+        node.crash()
+        (row,) = node.rows("config.update")
+        assert (row["weakenings"], row["after"]["network"]) == (
+            ["network: may allow more"],
+            looser["network"],
+        )

@@ -54,6 +54,7 @@ def test_a_halt_with_no_node_running_stops_private_ones(user):
     env = {"XDG_STATE_HOME": str(user.directory())}
     with user.start("run", "sh", "-c", "echo; sleep 999", env=env) as running:
         running.stdout.readline()
-        assert user.cli("halt", "--reason", "drill", env=env).returncode == 0
+        halted = user.cli("halt", "--reason", "drill", env=env)
+        assert (halted.returncode, env["XDG_STATE_HOME"] in halted.stderr) == (0, True)
         assert (running.wait(), "halted: drill" in running.stderr.read()) == (137, True)
     assert user.cli("run", "true", env=env).returncode == 125

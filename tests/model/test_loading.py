@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode, load
 from nodeagent.model.document import parse_document
-from nodeagent.model.errors import InvalidInputError, NodeagentError, UnsupportedError
+from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.spec import Spec
 from nodeagent.model.units import Cores, Duration, Size
 
@@ -187,12 +187,6 @@ def test_a_bad_config_is_refused(saved, content, message):
         saved(content, Config)
     assert message in str(raised.value)
     assert "hunter2" not in str(raised.value)
-
-
-@pytest.mark.parametrize("content", ["min_tier: untrusted"])
-def test_config_for_a_missing_feature_is_refused(saved, content):
-    with pytest.raises(UnsupportedError, match="this version"):
-        saved(content, Config)
 
 
 @pytest.mark.parametrize(("kind", "name"), [(Spec, "sandbox"), (Config, "config")])

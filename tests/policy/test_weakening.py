@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
@@ -97,13 +98,15 @@ def test_a_change_that_moves_no_bound_is_neither(one, other):
 
 def test_listing_disabling_and_removing():
     def ways(before, after, only_listed=False):
-        return [*weakening.of_agent(before, after, TIERS, only_listed=only_listed)]
+        return [*weakening.of_agent(before, after, TIERS, Config(only_listed_agents=only_listed))]
 
     on, off = (
         AgentPolicy("a", Spec(), each, 1, datetime.now(UTC), "", "") for each in (False, True)
     )
     assert ways(None, on) == ways(on, off) == []
     assert all([ways(off, on), ways(on, None), ways(None, on, only_listed=True)])
+    trusted = replace(on, spec=Spec(tier=Tier.TRUSTED))
+    assert all([ways(None, trusted), ways(on, trusted), not ways(trusted, trusted)])
 
 
 GLOBS = ["/**", "/a/**", "/a/*", "/a/b", "/a", "/a/", "/A/**", "/ab", "/b/**", "/*/b", "/a%2Fb"]

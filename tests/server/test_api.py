@@ -150,20 +150,6 @@ def test_the_plan_is_what_a_launch_sets_up(node):
     assert all(at == "/" or at.startswith(("/proc", *planned)) for at in writable)
 
 
-UNBUILT = [
-    ({"spec": {"image": "python"}}, "image"),
-    ({"spec": {"tier": "untrusted"}}, "tier"),
-]
-
-
-@pytest.mark.parametrize(("arguments", "field"), UNBUILT)
-def test_a_field_whose_feature_is_missing_is_refused(node, arguments, field):
-    for call in (node.client.run, node.client.launch, node.client.plan):
-        with pytest.raises(errors.UnsupportedError) as raised:
-            call(["true"], **arguments)
-        assert raised.value.field == field
-
-
 def test_a_field_that_the_node_does_not_know_is_refused(api):
     start = pb.RunStart(command=["true"])
     start.spec.MergeFromString(b"\xb8\x3e\x01")

@@ -1,0 +1,170 @@
+"""A sandbox that gVisor has built. Whatever is done in it goes through a runsc command."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import psutil
+
+from nodeagent.linux import aio, channel
+from nodeagent.model import launcher_messages as messages
+from nodeagent.model import plan as inside
+from nodeagent.model.config import NetworkStack
+from nodeagent.model.errors import HostError, NodeagentError, SandboxStateError, printable
+from nodeagent.model.launcher_messages import STAGED_BUNDLE, Confinement, Exited, Failed
+from nodeagent.sandbox import tools
+from nodeagent.sandbox.command import Command, Invocation
+from nodeagent.sandbox.jail import Jail
+from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
+
+CONTAINER = "sandbox"
+STATE_FLAG = f"--root={STAGED_BUNDLE}/state"
+_REPORT = "/proc/self/fd/4"
+_EXEC = ("exec", "--process=/proc/self/fd/3", f"--internal-pid-file={_REPORT}", CONTAINER)
+_SETS = ("bounding", "effective", "inheritable", "permitted", "ambient")
+_FAILURES = {
+    "error finding executable": (messages.STEP_EXEC, errno.ENOENT),
+    "working directory": (messages.STEP_CHDIR, errno.ENOENT),
+    "no such file": (messages.STEP_EXEC, errno.ENOENT),
+    "permission denied": (messages.STEP_EXEC, errno.EACCES),
+    "exec format error": (messages.STEP_EXEC, errno.ENOEXEC),
+    "try again": (messages.STEP_FORK, errno.EAGAIN),
+}
+
+
+def process_spec(argv: Sequence[str], env: dict[str, str], cwd: str) -> dict[str, Any]:
+    return {
+        "user": {"uid": inside.UID, "gid": inside.UID},
+        "args": argv,
+        "env": [f"{name}={value}" for name, value in env.items()],
+        "cwd": cwd,
+        "capabilities": dict.fromkeys(_SETS, ()),
+        "noNewPrivileges": True,
+    }
+
+
+class GvisorJail(Jail):
+    def __init__(
+        self,
+        launcher: LauncherLink,
+        monitor: Process,
+        confinement: Confinement,
+        stack: NetworkStack,
+    ) -> None:
+        super().__init__(launcher, monitor, confinement)
+        self.network_stack = stack
+
+    def _first_process(self, echoing: int) -> int:
+        """gVisor's kernel echoes for the holder, and runsc is its parent."""
+        try:
+            return psutil.Process(echoing).ppid()
+        except psutil.Error:
+            raise self._explain("") from None
+
+    def _explain(self, said: str) -> HostError:
+        return HostError(f"runsc failed: {' '.join(said.split()) or 'it was killed'}")
+
+    async def start(self, invocation: Invocation) -> Command:
+        size = invocation.terminal
+        spec = process_spec(invocation.argv, invocation.whole_env, invocation.cwd) | {
+            "terminal": bool(size)
+        }
+        request = self._visit(
+            _EXEC, spec, self._confinement, terminal=size and (size.rows, size.columns)
+        )
+        ours, theirs = os.pipe()
+        try:
+            with self._holder_copy() as holder, open(theirs, "wb"):
+                command = await Command.start(self._launcher, request, [holder, theirs], bool(size))
+            await aio.readable(ours)
+            said = os.read(ours, 4096).decode(errors="replace")
+        finally:
+            os.close(ours)
+        if not said.isdigit():
+            await command.run(None, [], command.exited)
+            raise _start_error(said, invocation)
+        command.send_signal = functools.partial(self._signal_group, command, int(said))
+        command.exited = asyncio.ensure_future(_as_signalled(command.exited))
+        return command
+
+    async def connect(self, port: int) -> socket.socket:
+        if self.network_stack is NetworkStack.HOST:
+            return await super().connect(port)
+        path = f"{STAGED_BUNDLE}/{secrets.token_hex(4)}.sock"
+        arguments = ("port-forward", "--stream", path, CONTAINER, f"{port}")
+        process = await self._run(self._visit(arguments, {}, self._uncapped, listen=path))
+        with socket.socket(fileno=process.handed_over[0]) as listener:
+            listener.setblocking(False)
+            if (exited := await process.wait()) and not exited.status:
+                (connection := listener.accept()[0]).setblocking(False)
+                return connection
+        raise SandboxStateError(f"nothing in the sandbox listens on port {port}")
+
+    async def terminate_all(self) -> None:
+        with contextlib.suppress(StartError, NodeagentError):
+            status = await self._sh("kill -TERM -1 && kill -CONT -1")
+            while status == 0:
+                status = await self._sh("kill -0 -1")
+            if os.WEXITSTATUS(status) == 1:
+                return
+        await self._monitor.wait()  # With no word of them, they keep their grace period.
+
+    def _signal_group(self, command: Command, pid: int, number: int) -> None:
+        async def send() -> None:
+            with contextlib.suppress(StartError, NodeagentError):
+                if await self._sh(f"kill -{number:d} -{pid}") and number == signal.SIGKILL:
+                    await self._run(
+                        self._visit(("kill", f"--pid={pid}", CONTAINER, "KILL"), {}, self._uncapped)
+                    )
+
+        if not command.exited.done():
+            aio.spawn(send())
+
+    async def _sh(self, script: str) -> int:
+        spec = process_spec(tools.command("sh", "-c", script), {}, "/")
+        exited = await (await self._run(self._visit(_EXEC, spec, self._uncapped))).wait()
+        return exited.status if exited else signal.SIGKILL
+
+    async def _run(self, request: Any) -> Process:
+        nothing, report = os.open(os.devnull, os.O_RDWR), os.memfd_create("report")
+        try:
+            with self._holder_copy() as holder:
+                return await self._launcher.start(request, [holder, report, *[nothing] * 3])
+        finally:
+            channel.close_all([nothing, report])
+
+    def _visit(
+        self, arguments: Sequence[str], content: object, confinement: Confinement, **more: Any
+    ) -> Any:
+        argv = (STATE_FLAG, f"--log={_REPORT}", *arguments)
+        encoded = msgspec.json.Encoder(enc_hook=str).encode(content)
+        return functools.partial(
+            messages.Visit, confinement=confinement, argv=argv, content=encoded, **more
+        )
+
+
+async def _as_signalled(exit: asyncio.Future[Exited | None]) -> Exited | None:
+    """runsc, like a shell, gives 128+N for signal N, and so cannot tell it from that status."""
+    if (exited := await asyncio.shield(exit)) and os.WIFEXITED(exited.status):
+        number = os.WEXITSTATUS(exited.status) - 128
+        if 0 < number <= signal.SIGRTMAX:
+            return msgspec.structs.replace(exited, status=number)
+    return exited
+
+
+def _start_error(said: str, invocation: Invocation) -> StartError:
+    for words, (step, number) in _FAILURES.items():
+        if words in said:
+            detail = invocation.cwd if step == messages.STEP_CHDIR else invocation.argv[0]
+            return StartError(Failed(step, number, detail))
+    return StartError(
+        Failed(f"start a command in gVisor ({printable(said.strip())})", errno.EIO, "")
+    )

@@ -1,0 +1,59 @@
+"""ImageService. proto/nodeagent/v1/image.proto has each call's contract."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from nodeagent.linux import aio
+from nodeagent.model.decode import decode
+from nodeagent.model.images import ImageInfo
+from nodeagent.model.names import ImageName
+from nodeagent.model.wire import to_message
+from nodeagent.sandbox.importing import import_image
+from nodeagent.server import requests as read
+from nodeagent.server.rpc import Context, Service, actor, rpc
+from nodeagent.v1 import image_pb2 as pb
+from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
+
+
+class ImageService(ImageServiceServicer, Service):
+    @rpc
+    async def ImportImage(
+        self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
+    ) -> None:
+        start = (await read.first(request_iterator, "start")).start
+        name, data = _name(start.name), (request.data async for request in request_iterator)
+        await self.node.trail.require_writable()
+        events = import_image(self.node.machinery, name, start.size_bytes, data)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if isinstance(event, ImageInfo):
+                    self.node.trail.record(
+                        "image.import", actor=actor(), image=name, digest=event.digest
+                    )
+                kind = "image" if isinstance(event, ImageInfo) else "progress"
+                await context.write(to_message(pb.ImportImageResponse, **{kind: event}))
+
+    @rpc
+    async def ListImages(
+        self, request: pb.ListImagesRequest, context: Context
+    ) -> pb.ListImagesResponse:
+        storage = self.node.machinery.storage
+        return to_message(pb.ListImagesResponse, images=await storage.run(storage.images.all))
+
+    @rpc
+    async def DeleteImage(
+        self, request: pb.DeleteImageRequest, context: Context
+    ) -> pb.DeleteImageResponse:
+        await asyncio.shield(aio.spawn(self._delete(_name(request.name))))
+        return pb.DeleteImageResponse()
+
+    async def _delete(self, name: str) -> None:
+        storage = self.node.machinery.storage
+        thrown = await storage.run(storage.images.throw_away, name)
+        self.node.trail.record("image.delete", actor=actor(), image=name)
+        await storage.erase(thrown)
+
+
+def _name(text: str) -> str:
+    return str(decode(ImageName, text, field="name"))

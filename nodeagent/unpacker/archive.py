@@ -1,0 +1,193 @@
+"""Finds an image's config and layers in an OCI or `docker save` archive, and checks each digest."""
+
+import bz2  # noqa: F401 (loaded now: in the new root there is no library to load it from)
+import contextlib
+import gzip
+import hashlib
+import io
+import lzma  # noqa: F401
+import os
+import re
+import tarfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from nodeagent.model.errors import quoted
+
+T = TypeVar("T")
+
+_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
+_MAX_JSON = 4 * 1024 * 1024
+_MAX_NESTING = 4
+
+
+class BadArchiveError(Exception):
+    pass
+
+
+class _Descriptor(msgspec.Struct):
+    digest: str
+    size: int
+    platform: dict[str, Any] | None = None
+
+
+class _Manifest(msgspec.Struct):
+    """Or an index of them."""
+
+    manifests: list[_Descriptor] | None = None
+    config: _Descriptor | None = None
+    layers: list[_Descriptor] = []
+
+
+class _Saved(msgspec.Struct, rename="pascal"):
+    config: str
+    layers: list[str]
+
+
+class _Runtime(msgspec.Struct, rename="pascal"):
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
+    env: list[str] | None = None
+    working_dir: str | None = None
+
+
+class _RootFs(msgspec.Struct):
+    diff_ids: list[str] = []
+
+
+class _Config(msgspec.Struct):
+    architecture: str
+    os: str
+    rootfs: _RootFs
+    config: _Runtime | None = None
+
+
+class Layer(NamedTuple):
+    name: str
+    size: int
+    diff_id: str
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, source: IO[bytes] | gzip.GzipFile) -> None:
+        self._source = source
+        self.hash = hashlib.sha256()
+
+    def read(self, size: int = -1) -> bytes:
+        self.hash.update(data := self._source.read(size))
+        return data
+
+
+class Archive:
+    def __init__(self, file: IO[bytes]) -> None:
+        try:
+            self._tar = tarfile.open(fileobj=file)  # noqa: SIM115
+        except tarfile.ReadError:
+            raise BadArchiveError("it is cut short, or is no tar archive") from None
+        self._members = {os.path.normpath(each.name): each for each in self._tar}
+        config_name, layer_names = self._find_parts()
+        config = self._json(config_name, _Config)
+        if (config.os, config.architecture) != ("linux", _ARCHITECTURE):
+            raise _foreign(f"{config.os}/{config.architecture}")
+        if len(config.rootfs.diff_ids) != len(layer_names):
+            raise BadArchiveError("its config and its manifest list different numbers of layers")
+        pairs = zip(layer_names, config.rootfs.diff_ids, strict=True)
+        self.layers = [
+            Layer(name, self._open(name).seek(0, os.SEEK_END), diff) for name, diff in pairs
+        ]
+        run = config.config or _Runtime()
+        if "\\u0000" in msgspec.json.encode(run).decode():
+            raise BadArchiveError("its config holds a NUL character")
+        self.description: dict[str, object] = {
+            "digest": self._digest_of(config_name),
+            "entry_point": run.entrypoint or [],
+            "command": run.cmd or [],
+            "env": dict(each.split("=", 1) for each in run.env or [] if each.find("=") > 0),
+            "cwd": run.working_dir or "",
+        }
+
+    @contextlib.contextmanager
+    def opened(self, layer: Layer) -> Iterator[tuple[tarfile.TarFile, Callable[[], int]]]:
+        """Its entries, and how far they have been read. At the end its content is checked."""
+        packed = self._open(layer.name)
+        magic, _ = packed.read(4), packed.seek(0)
+        if magic == b"\x28\xb5\x2f\xfd":
+            raise BadArchiveError("a layer is compressed with zstd; export it with gzip")
+        content = _Hashing(gzip.GzipFile(fileobj=packed) if magic[:2] == b"\x1f\x8b" else packed)
+        with tarfile.open(fileobj=content, mode="r|") as entries:
+            yield entries, packed.tell
+        while content.read(1 << 20):
+            pass
+        if f"sha256:{content.hash.hexdigest()}" != layer.diff_id:
+            raise BadArchiveError(f"the layer {quoted(layer.name)} does not match its digest")
+
+    def _find_parts(self) -> tuple[str, list[str]]:
+        if "index.json" in self._members:
+            manifest = self._json("index.json", _Manifest)
+            for _ in range(_MAX_NESTING):
+                if manifest.manifests is not None:
+                    manifest = self._json(self._blob(_ours(manifest.manifests)), _Manifest)
+            if not manifest.config:
+                raise BadArchiveError("its index leads to no image")
+            return self._blob(manifest.config), [*map(self._blob, manifest.layers)]
+        if "manifest.json" not in self._members:
+            raise BadArchiveError(
+                "it has no index.json or manifest.json, so is cut short or no image"
+            )
+        saved = self._json("manifest.json", list[_Saved])
+        if len(saved) != 1:
+            raise BadArchiveError(f"it holds {len(saved)} images; save one")
+        named = re.search("[0-9a-f]{64}", config := saved[0].config)
+        if named and self._digest_of(config) != f"sha256:{named[0]}":
+            raise BadArchiveError(f"the config {quoted(config)} does not match its digest")
+        return config, saved[0].layers
+
+    def _blob(self, descriptor: _Descriptor) -> str:
+        name = "blobs/" + descriptor.digest.replace(":", "/")
+        if (size := self._open(name).seek(0, os.SEEK_END)) != descriptor.size:
+            how = "over" if size > descriptor.size else "under"
+            raise BadArchiveError(f"{quoted(name)} is {how} its stated size of {descriptor.size}")
+        if self._digest_of(name) != descriptor.digest:
+            raise BadArchiveError(f"{quoted(name)} does not match its digest")
+        return name
+
+    def _digest_of(self, name: str) -> str:
+        file: Any = self._open(name)
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+    def _json(self, name: str, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self._open(name).read(_MAX_JSON), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadArchiveError(f"{quoted(name)} is malformed: {error}") from None
+
+    def _open(self, name: str) -> IO[bytes]:
+        """A link is followed within the archive alone."""
+        with contextlib.suppress(KeyError, RecursionError):
+            if file := self._tar.extractfile(self._members[os.path.normpath(name)]):
+                return file
+        raise BadArchiveError(f"it lacks {quoted(name)}, so may be cut short")
+
+
+def _ours(listed: list[_Descriptor]) -> _Descriptor:
+    def kind(each: _Descriptor) -> str:
+        return "/".join(str((each.platform or {}).get(key)) for key in ("os", "architecture"))
+
+    fitting = {
+        each.digest: each
+        for each in listed
+        if not each.platform or kind(each) == f"linux/{_ARCHITECTURE}"
+    }
+    if listed and not fitting:
+        raise _foreign(", ".join(map(kind, listed[:5])))
+    if len(fitting) != 1:
+        raise BadArchiveError(f"it holds {len(fitting)} images; save one")
+    return fitting.popitem()[1]
+
+
+def _foreign(kinds: str) -> BadArchiveError:
+    return BadArchiveError(
+        f"it is for another architecture, {quoted(kinds)}, not linux/{_ARCHITECTURE}"
+    )

@@ -1,0 +1,50 @@
+"""One node for each backend, on which a request that names no tier gets that backend."""
+
+import pytest
+
+from tests.conftest import CONFIG
+from tests.proxy.conftest import https, pki, secret_file, site_config  # noqa: F401
+from tests.rigs.needs import need_program
+from tests.rigs.nodes import Node
+
+OWN_STACK = "gvisor, own stack"
+BACKENDS = {
+    "bubblewrap": {},
+    "gvisor": {"defaults": {"tier": "untrusted"}},
+    OWN_STACK: {"defaults": {"tier": "untrusted"}, "gvisor": {"network": "own"}},
+}
+
+
+@pytest.fixture(scope="session")
+def nodes_by_backend(root, site_config):  # noqa: F811
+    started = {}
+
+    def node_for(backend):
+        if backend not in started:
+            need_program("runsc")
+            hosts = CONFIG["network"]["hosts"] | site_config["network"]["hosts"]
+            network = site_config["network"] | {"hosts": hosts}
+            started[backend] = Node(root, site_config | {"network": network} | BACKENDS[backend])
+            started[backend].backend = backend.partition(",")[0]
+        return started[backend]
+
+    yield node_for
+    for each in started.values():
+        each.close()
+
+
+def _left_empty(node):
+    yield node
+    for info in node.client.sandboxes():
+        node.client.sandbox(info.id).stop(0)
+
+
+@pytest.fixture(params=["bubblewrap", "gvisor"])
+def either(request, nodes_by_backend):
+    yield from _left_empty(nodes_by_backend(request.param))
+
+
+@pytest.fixture(params=["bubblewrap", "gvisor", pytest.param(OWN_STACK, marks=pytest.mark.guest)])
+def any_stack(request, nodes_by_backend):
+    """Newer kernels refuse gVisor its own network stack, so the guest's is used for that."""
+    yield from _left_empty(nodes_by_backend(request.param))

@@ -1,0 +1,71 @@
+"""The way out is the same on every backend and network stack."""
+
+import json
+
+import pytest
+
+from tests.proxy.conftest import SECRET, allowing
+from tests.proxy.test_capture import DIRECT, INSIDE_V4
+from tests.rigs.nodes import first_output
+
+
+def test_each_door_leads_to_an_allowed_host_and_to_no_other(any_stack, https):
+    doors = ["curl -sS", f"{DIRECT} -4", f"{DIRECT} -6"]
+    script = "".join(
+        f"{curl} -f https://{host}/ >/dev/null && echo {host};"
+        for curl in doors
+        for host in ("api.test", "other.test")
+    )
+    result = any_stack.sh(script, allowing())
+    assert (result.stdout.split(), https.connections) == ([b"api.test"] * 3, 3)
+    assert {(each.verdict, each.host) for each in result.egress} == {
+        ("allow", "api.test"),
+        ("deny", "other.test"),
+    }
+
+
+@pytest.mark.parametrize("socket_only", [False, True])
+def test_the_unix_socket_is_a_door_too(any_stack, https, socket_only):
+    program = """
+import os, socket
+for host in ("api.test", "other.test"):
+    door = socket.socket(socket.AF_UNIX)
+    door.connect(os.environ["NODEAGENT_PROXY_SOCKET"])
+    door.sendall(f"CONNECT {host}:443 HTTP/1.1\\r\\n\\r\\n".encode())
+    print(door.recv(99).split()[1].decode())
+"""
+    spec = allowing() | {"socket_only": socket_only}
+    assert any_stack.python(program, spec).split() == ["200", "403"]
+
+
+def test_a_secret_is_put_in_and_requests_are_judged(any_stack, https):
+    get = 'curl -sS -H "Authorization: Bearer $TOKEN" https://api.test/a'
+    result = any_stack.sh(f"{get}; echo; {get} -X PUT", allowing(secret="vendor", methods=["GET"]))
+    echoed, refusal = map(json.loads, result.stdout.splitlines())
+    assert [each["headers"]["Authorization"] for each in https.requests] == [f"Bearer {SECRET}"]
+    assert (SECRET in str(echoed), "error" in refusal) == (False, True)
+
+
+def test_nothing_gets_round_the_proxy(any_stack, https, origin):
+    script = f"""
+        {DIRECT} --resolve api.test:443:{INSIDE_V4} https://api.test/ || echo address
+        {DIRECT} 127.0.0.1:{origin.port} || echo loopback
+        getent hosts other.test || echo name
+        {DIRECT} -o /dev/null https://api.test/ && echo control
+    """
+    assert any_stack.out(script, allowing()).split() == ["address", "loopback", "name", "control"]
+    assert (https.connections, origin.connections) == (1, 0)
+
+
+def test_new_rules_close_what_they_no_longer_allow(any_stack, https):
+    program = """
+import socket, ssl
+peer = socket.create_connection(("api.test", 443))
+peer = ssl.create_default_context().wrap_socket(peer, server_hostname="api.test")
+print("open", flush=True)
+peer.recv(1)
+"""
+    sandbox = any_stack.client.launch(["python3", "-c", program], allowing())
+    assert first_output(sandbox).startswith(b"open")
+    sandbox.set_egress([])
+    assert sandbox.wait().outcome.reason == "exited"

@@ -1,0 +1,160 @@
+"""Importing images, and running them on both backends."""
+
+import json
+import os
+import subprocess
+from tarfile import CHRTYPE, LNKTYPE, SYMTYPE
+
+import pytest
+
+from nodeagent.model import errors
+from tests.rigs.images import build_with_buildah, oci_files, tar_of
+from tests.rigs.nodes import Node
+
+IMAGE = {"image": "made"}
+
+
+@pytest.fixture(scope="session")
+def archives(root):
+    return build_with_buildah(root.directory())
+
+
+@pytest.fixture
+def stocked(either, archives):
+    if not either.client.images():
+        either.client.import_image(archives[0], "made")
+    return either
+
+
+@pytest.fixture(scope="module")
+def small_node(root):
+    with Node(root, {"images": {"max_size": "2Mi"}}) as node:
+        yield node
+
+
+def ask(node, *words, spec=IMAGE, **options):
+    result = node.client.run(words, spec, **options)
+    assert result.exit_code == 0, result
+    return result.stdout.decode().split()
+
+
+def take_in(node, archive, name):
+    path = node.workspace() / "image.tar"
+    path.write_bytes(archive)
+    return node.client.import_image(path, name)
+
+
+def test_it_runs_with_its_own_settings_and_its_setuid_program_gains_nothing(stocked):
+    assert ask(stocked) == ["1000", "hello", "/app"]
+    assert ask(stocked, "who", spec=IMAGE | {"env": {"GREETING": "own"}})[1] == "own"
+    assert ask(stocked, "find", "/app/source", "/bin/sh", "/usr/bin") == ["/app/source"]
+    isolation = stocked.client.run([], IMAGE).isolation
+    assert isolation.image == f"made@{stocked.client.images()[0].digest}"
+    assert isolation.backend == stocked.backend
+
+
+def test_only_writes_to_the_workspace_and_home_stay(stocked, agent):
+    places = ["/app/new", "/new", "/tmp/new", "/workspace/new", "/home/agent/new"]
+    assert ask(stocked, "write", *places, agent=agent, session="s") == places
+    assert ask(stocked, "find", *places, agent=agent, session="s") == places[3:]
+
+
+def test_with_no_shell_exec_works_and_a_copy_says_what_it_lacks(stocked):
+    sandbox = stocked.client.launch(spec=IMAGE)
+    assert sandbox.exec(["program", "write", "new"]).stdout == b"new\n"
+    with pytest.raises(errors.SandboxStateError, match="needs sh, coreutils and tar"):
+        sandbox.read_file("new")
+
+
+def test_an_mcp_server_is_driven_over_standard_streams(stocked):
+    command = ("--address", stocked.address, "run", "-i", "--image", "made", "serve")
+    with stocked.account.start(*command, stdin=subprocess.PIPE) as server:
+        for number, method in enumerate(["initialize", "tools/list"]):
+            request = {"jsonrpc": "2.0", "id": number, "method": method}
+            print(json.dumps(request), file=server.stdin, flush=True)
+            assert json.loads(server.stdout.readline())["id"] == number
+        server.stdin.close()
+        assert server.wait() == 0
+
+
+def test_both_kinds_of_archive_from_the_command_line(any_node, archives):
+    for name, archive in zip(("oci", "docker"), archives, strict=True):
+        copy = any_node.workspace() / "image.tar"
+        copy.write_bytes(archive.read_bytes())
+        imported = any_node.cli("image", "import", copy, name)
+        assert (imported.returncode, "100%" in imported.stderr) == (0, True), imported
+        assert any_node.cli("run", "--image", name).stdout == "1000 hello /app\n"
+    listed = json.loads(any_node.cli("image", "ls", "--json").stdout)
+    assert [each["digest"] for each in listed] == [imported.stdout.strip()] * 2
+    assert "already is an image" in any_node.cli("image", "import", copy, "oci").stderr
+    assert [any_node.cli("image", "rm", name).returncode for name in ("oci", "docker")] == [0, 0]
+    assert "has no image oci" in any_node.cli("run", "--image", "oci").stderr
+    assert len(any_node.rows("image.import", "image.delete")) == 4
+
+
+def test_an_image_in_use_on_any_node_cannot_be_removed(root, archives):
+    with Node(root, {}) as node, node.sibling() as other:
+        node.client.import_image(archives[0], "made")
+        with other.client.launch(spec=IMAGE) as sandbox:
+            with pytest.raises(errors.InUseError, match=sandbox.id):
+                node.client.delete_image("made")
+            assert sandbox.exec(["program", "who"]).exit_code == 0
+        other.client.launch(spec=IMAGE)
+        other.crash()
+        node.client.delete_image("made")
+        assert other.client.images() == []
+
+
+def test_whiteouts_are_applied_and_devices_left_out(small_node):
+    lower = dict.fromkeys(["gone", "kept", "opaque/old", "tree/a/b", "swapped/x"], b"old")
+    upper = {".wh.gone": b"", "opaque/new": b"", "opaque/.wh..wh..opq": b"", ".wh.tree": b""}
+    upper |= {"swapped": b"", "null": (CHRTYPE, ""), "twin": (LNKTYPE, "kept")}
+    take_in(small_node, tar_of(oci_files(lower, upper)), "layered")
+    top = small_node.volume / "images/layered/root"
+    found = {str(each.relative_to(top)) for each in top.rglob("*") if not each.is_dir()}
+    assert found == {"kept", "opaque/new", "swapped", "twin"}
+    small_node.client.delete_image("layered")
+
+
+def test_links_in_an_image_do_not_move_the_sandboxs_own_places(stocked, archives):
+    lure = stocked.workspace()
+    links = dict.fromkeys(["etc", "workspace", "run", "home", "tmp", "proc"], (SYMTYPE, str(lure)))
+    program = (archives[0].parent / "program").read_bytes()
+    take_in(stocked, tar_of(oci_files(links | {"program": program})), "sly")
+    places = ["/workspace/a", "/tmp/a", "/home/agent/a"]
+    assert ask(stocked, "/program", "write", *places, spec={"image": "sly"}) == places
+    assert os.listdir(lure) == []
+    stocked.client.delete_image("sly")
+
+
+def with_layer(change):
+    files = oci_files({"a": os.urandom(9999)})
+    name = next(iter(files))
+    return tar_of(files | {name: change(files[name])})
+
+
+BAD = {
+    "cut short": ("cut short", tar_of(oci_files({"a": os.urandom(99999)}))[:50000]),
+    "empty": ("cut short", b""),
+    "no tar": ("no tar archive", b"text" * 999),
+    "no image": ("no image", tar_of({"a": b""})),
+    "foreign": ("another architecture", tar_of(oci_files({}, architecture="s390x"))),
+    "changed": ("does not match its digest", with_layer(lambda each: each[::-1])),
+    "longer": ("over its stated size", with_layer(lambda each: each + b"x")),
+    "large": ("images.max_size", tar_of(oci_files({"a": os.urandom(3 << 20)}))),
+    "bomb": ("over the size limit", tar_of(oci_files({"a": bytes(3 << 20)}))),
+    "dots": ("leads outside", tar_of(oci_files({"../a": b""}))),
+    "absolute": ("leads outside", tar_of(oci_files({"/a": b""}))),
+    "link": ("leads outside", tar_of(oci_files({"a": (SYMTYPE, "../b")}))),
+    "hard link": ("leads outside", tar_of(oci_files({"a": (LNKTYPE, "../b")}))),
+    "behind a link": ("lead outside", tar_of(oci_files({"a": (SYMTYPE, "/b")}, {"a/c": b""}))),
+    "whiteout": ("leads outside", tar_of(oci_files({".wh...": b""}))),
+}
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_bad_archive_is_refused_by_name_and_leaves_nothing(small_node, kind):
+    words, archive = BAD[kind]
+    with pytest.raises(errors.InvalidInputError, match=words):
+        take_in(small_node, archive, "bad")
+    assert [*small_node.volume.glob("images/*"), *small_node.volume.glob("trash/*")] == []
