@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import re
 from collections.abc import AsyncIterator
@@ -17,17 +18,24 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.sandbox import tools
 from nodeagent.sandbox.backend import Order, built, version_of
-from nodeagent.sandbox.gvisor_jail import CONTAINER, STATE_FLAG, GvisorJail, process_spec
+from nodeagent.sandbox.gvisor_jail import (
+    CONTAINER,
+    NOBODY,
+    STATE_FLAG,
+    GvisorJail,
+    own_process_spec,
+)
 from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
 
 _OLDEST = "20240729"
 """With Debian 12's, a directory cannot be listed on a new kernel."""
 _REMEDY = "install the package runsc, on Debian 12 from bookworm-backports"
-_NOBODY = 65534
 _OWN_TASKS = 256
-_REFUSALS = ("root network namespace", messages.STEP_VETH)
-"""How a host says that it cannot have gVisor's own network stack."""
+_REFUSAL = re.compile(f"root network namespace|{messages.STEP_VETH}.*not (supported|permitted)")
+"""How a host says that it can never have gVisor's own network stack."""
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -63,9 +71,10 @@ class Gvisor:
                 try:
                     jail = await held.enter_async_context(self._built(launcher, order, "sandbox"))
                 except HostError as error:
-                    if not any(words in error.message for words in _REFUSALS):
+                    if not _REFUSAL.search(error.message):
                         raise
                     self.own_stack_refused = error.message
+                    _log.info("gVisor cannot have its own network stack here: %s", error.message)
             if not jail and wanted == NetworkStack.OWN:
                 raise HostError(
                     f"gVisor cannot have its own network stack here: {self.own_stack_refused}"
@@ -79,7 +88,7 @@ class Gvisor:
         uids = {
             0: order.spare_uids[0],
             inside.UID: order.confinement.uid,
-            _NOBODY: order.spare_uids[1],
+            NOBODY: order.spare_uids[1],
         }
         config = msgspec.json.Encoder(enc_hook=str).encode(_config(order, network))
         argv = [
@@ -112,7 +121,7 @@ def _config(order: Order, network: str) -> dict[str, Any]:
     return {
         "ociVersion": "1.0.2",
         "hostname": inside.HOSTNAME,
-        "process": process_spec(tools.HOLDER, {}, "/") | {"rlimits": rlimits},
+        "process": own_process_spec(tools.HOLDER) | {"rlimits": rlimits},
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
         "mounts": [*filter(None, (_mount(each, order) for each in order.plan.mounts))],

@@ -26,6 +26,7 @@ from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
 
 CONTAINER = "sandbox"
+NOBODY = 65534
 STATE_FLAG = f"--root={STAGED_BUNDLE}/state"
 _REPORT = "/proc/self/fd/4"
 _EXEC = ("exec", "--process=/proc/self/fd/3", f"--internal-pid-file={_REPORT}", CONTAINER)
@@ -40,9 +41,15 @@ _FAILURES = {
 }
 
 
-def process_spec(argv: Sequence[str], env: dict[str, str], cwd: str) -> dict[str, Any]:
+def own_process_spec(argv: Sequence[str]) -> dict[str, Any]:
+    """As another user, whom the sandbox can neither signal nor leave with no room to start."""
+    may_signal = dict.fromkeys(_SETS, ("CAP_KILL",))
+    return _process_spec(argv, {}, "/", NOBODY) | {"capabilities": may_signal}
+
+
+def _process_spec(argv: Sequence[str], env: dict[str, str], cwd: str, uid: int) -> dict[str, Any]:
     return {
-        "user": {"uid": inside.UID, "gid": inside.UID},
+        "user": {"uid": uid, "gid": uid},
         "args": argv,
         "env": [f"{name}={value}" for name, value in env.items()],
         "cwd": cwd,
@@ -74,9 +81,8 @@ class GvisorJail(Jail):
 
     async def start(self, invocation: Invocation) -> Command:
         size = invocation.terminal
-        spec = process_spec(invocation.argv, invocation.whole_env, invocation.cwd) | {
-            "terminal": bool(size)
-        }
+        spec = _process_spec(invocation.argv, invocation.whole_env, invocation.cwd, inside.UID)
+        spec["terminal"] = bool(size)
         request = self._visit(
             _EXEC, spec, self._confinement, terminal=size and (size.rows, size.columns)
         )
@@ -129,7 +135,7 @@ class GvisorJail(Jail):
             aio.spawn(send())
 
     async def _sh(self, script: str) -> int:
-        spec = process_spec(tools.command("sh", "-c", script), {}, "/")
+        spec = own_process_spec(tools.command("sh", "-c", script))
         exited = await (await self._run(self._visit(_EXEC, spec, self._uncapped))).wait()
         return exited.status if exited else signal.SIGKILL
 

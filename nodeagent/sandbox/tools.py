@@ -15,7 +15,7 @@ def command(name: str, *arguments: str) -> tuple[str, ...]:
     return (f"{TOOLS_DIR}/ld.so", "--library-path", TOOLS_DIR, f"{TOOLS_DIR}/{name}", *arguments)
 
 
-# As PID 1 it takes no signal from inside, and with SIGCHLD ignored the kernel reaps its orphans.
+# It is PID 1, and with SIGCHLD ignored the kernel reaps its orphans.
 HOLDER = command("env", "--ignore-signal=CHLD", *command("cat"))
 
 

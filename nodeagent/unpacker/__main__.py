@@ -36,6 +36,7 @@ def unpack(max_size: int) -> None:
                         ]
                     )
         tree.end_layer()
+    os.makedirs(archive.cwd or "/", 0o755, exist_ok=True)
     syscalls.syncfs(os.open("/", os.O_RDONLY))
     say(image=archive.description | {"size_bytes": tree.size})
 

@@ -100,12 +100,13 @@ class Archive:
         run = config.config or _Runtime()
         if "\\u0000" in msgspec.json.encode(run).decode():
             raise BadArchiveError("its config holds a NUL character")
+        self.cwd = os.path.join("/", run.working_dir) if run.working_dir else ""
         self.description: dict[str, object] = {
             "digest": self._digest_of(config_name),
             "entry_point": run.entrypoint or [],
             "command": run.cmd or [],
             "env": dict(each.split("=", 1) for each in run.env or [] if each.find("=") > 0),
-            "cwd": run.working_dir or "",
+            "cwd": self.cwd,
         }
 
     @contextlib.contextmanager

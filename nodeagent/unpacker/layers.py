@@ -27,9 +27,7 @@ class Tree:
         self._of_this_layer.clear()
 
     def add(self, layer: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
-        self.size += entry.size + _BLOCK - entry.size % _BLOCK
-        if self.size > self._max_size:
-            raise BadArchiveError(f"unpacked, it is over the size limit of {Size(self._max_size)}")
+        self._count(entry.size + _BLOCK - entry.size % _BLOCK)
         if (path := _inside(entry.name)) == "/":
             return
         directory, name = os.path.split(path)
@@ -46,6 +44,11 @@ class Tree:
             self._of_this_layer.add(path)
             _create(layer, entry, path)
 
+    def _count(self, size: int) -> None:
+        self.size += size
+        if self.size > self._max_size:
+            raise BadArchiveError(f"unpacked, it is over the size limit of {Size(self._max_size)}")
+
     def _make_way_to(self, directory: str, name: str) -> None:
         if directory == "/":
             return
@@ -53,6 +56,8 @@ class Tree:
         if os.path.islink(directory):
             raise BadArchiveError(f"{quoted(name)} lies behind a link, which could lead outside")
         if not _is_directory(directory):
+            self._count(_BLOCK)
+            _remove(directory)
             os.mkdir(directory, 0o755)
         self._of_this_layer.add(directory)
 

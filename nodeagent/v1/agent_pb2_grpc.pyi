@@ -44,8 +44,9 @@ class AgentServiceStub:
     not the present one. Then nothing was changed.
     """
     GetAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GetAgentRequest, _agent_pb2.GetAgentResponse]
+    """Gives the latest version of a policy."""
     ListAgents: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListAgentsRequest, _agent_pb2.ListAgentsResponse]
-    """Lists the policies that the caller may read, by agent."""
+    """Lists the policies that the caller may read, by agent. A damaged one shows as disabled."""
     DeleteAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DeleteAgentRequest, _agent_pb2.DeleteAgentResponse]
     """Removes a policy, which always counts as loosening. The agent's workspace and sessions stay.
     Errors are those of SetAgent.
@@ -67,8 +68,9 @@ class AgentServiceAsyncStub(AgentServiceStub):
     not the present one. Then nothing was changed.
     """
     GetAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.GetAgentRequest, _agent_pb2.GetAgentResponse]  # type: ignore[assignment]
+    """Gives the latest version of a policy."""
     ListAgents: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListAgentsRequest, _agent_pb2.ListAgentsResponse]  # type: ignore[assignment]
-    """Lists the policies that the caller may read, by agent."""
+    """Lists the policies that the caller may read, by agent. A damaged one shows as disabled."""
     DeleteAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.DeleteAgentRequest, _agent_pb2.DeleteAgentResponse]  # type: ignore[assignment]
     """Removes a policy, which always counts as loosening. The agent's workspace and sessions stay.
     Errors are those of SetAgent.
@@ -98,7 +100,8 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _agent_pb2.GetAgentRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_agent_pb2.GetAgentResponse, _abc.Awaitable[_agent_pb2.GetAgentResponse]]: ...
+    ) -> _typing.Union[_agent_pb2.GetAgentResponse, _abc.Awaitable[_agent_pb2.GetAgentResponse]]:
+        """Gives the latest version of a policy."""
 
     @_abc_1.abstractmethod
     def ListAgents(
@@ -106,7 +109,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.ListAgentsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ListAgentsResponse, _abc.Awaitable[_agent_pb2.ListAgentsResponse]]:
-        """Lists the policies that the caller may read, by agent."""
+        """Lists the policies that the caller may read, by agent. A damaged one shows as disabled."""
 
     @_abc_1.abstractmethod
     def DeleteAgent(

@@ -97,6 +97,23 @@ print(made)
     assert int(either.python(program, {"limits": {"pids": 20}})) < 20
 
 
+def test_it_cannot_kill_its_holder_nor_shut_signals_out_by_filling_its_cap(either):
+    program = """
+import contextlib, os, signal, time
+with contextlib.suppress(PermissionError):
+    os.kill(1, signal.SIGKILL)
+with contextlib.suppress(BlockingIOError):
+    while os.fork(): pass
+    time.sleep(999)
+signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
+print(flush=True)
+time.sleep(999)
+"""
+    sandbox = either.client.launch(["python3", "-S", "-c", program], {"limits": {"pids": 10}})
+    first_output(sandbox)
+    assert sandbox.stop(100).outcome.exit_code == 3
+
+
 def test_a_host_directory_keeps_its_owner_and_gets_no_setuid_file(either):
     workspace, shown = either.workspace(), either.workspace()
     (shown / "given").write_text("read")

@@ -143,6 +143,7 @@ BAD = {
     "longer": ("over its stated size", with_layer(lambda each: each + b"x")),
     "large": ("images.max_size", tar_of(oci_files({"a": os.urandom(3 << 20)}))),
     "bomb": ("over the size limit", tar_of(oci_files({"a": bytes(3 << 20)}))),
+    "deep": ("over the size limit", tar_of(oci_files({"a/" * 300 + "b": b"", "c/" * 300: b""}))),
     "dots": ("leads outside", tar_of(oci_files({"../a": b""}))),
     "absolute": ("leads outside", tar_of(oci_files({"/a": b""}))),
     "link": ("leads outside", tar_of(oci_files({"a": (SYMTYPE, "../b")}))),
