@@ -1,0 +1,10 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nodeagent
+spec:
+  template:
+    spec:
+      volumes:
+        - name: state
+          hostPath: {path: /var/lib/nodeagent, type: DirectoryOrCreate}
