@@ -1,0 +1,131 @@
+"""A real API server takes the manifests, and they hold together."""
+
+import json
+
+import pytest
+import yaml
+
+from nodeagent.model.config import Config
+from nodeagent.model.decode import decode
+from tests.deploy.conftest import DAEMONSET
+from tests.rigs.cluster.api_server import ApiServer
+
+pytestmark = pytest.mark.manifests
+
+OVERLAYS = sorted(path.name for path in (DAEMONSET / "overlays").iterdir())
+STRICT = ("apply", "--validate=strict", "--warnings-as-errors")
+
+
+@pytest.fixture(scope="module")
+def api(daemons):
+    return ApiServer(daemons)
+
+
+@pytest.fixture(scope="module", params=OVERLAYS)
+def overlay(request, api):
+    """Each object, by its kind and name."""
+    built = api.kubectl("kustomize", DAEMONSET / "overlays" / request.param).stdout
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built)}
+
+
+def apply(api, objects):
+    return api.kubectl(*STRICT, "-f-", input=yaml.safe_dump_all(objects), check=False)
+
+
+def pod_of(overlay):
+    return overlay["DaemonSet", "nodeagent"]["spec"]["template"]
+
+
+def config_of(overlay):
+    return yaml.safe_load(overlay["ConfigMap", "nodeagent"]["data"]["config.yaml"])
+
+
+def test_an_overlay_and_its_pod_are_accepted_without_a_warning(api, overlay):
+    # There is no controller here to make the account, or the pod.
+    names = {"name": "default", "namespace": "nodeagent"}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": names}
+    applied = apply(api, [*overlay.values(), account])
+    assert (applied.returncode, applied.stderr) == (0, "")
+    assert len(applied.stdout.splitlines()) == len(overlay) + 1
+
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": names, "spec": pod_of(overlay)["spec"]}
+    admitted = api.kubectl(*STRICT, "--dry-run=server", "-ojson", "-f-", input=json.dumps(pod))
+    spec = json.loads(admitted.stdout)["spec"]
+    assert spec["priority"] > 0
+    assert not {"hostNetwork", "hostPID", "hostIPC"} & spec.keys()
+    assert [volume for volume in spec["volumes"] if "projected" in volume] == []
+
+
+def test_the_api_server_does_refuse_and_warn(api, overlay):
+    daemonset = overlay["DaemonSet", "nodeagent"] | {"metadata": {"name": "control"}}
+    misspelt = apply(api, [daemonset | {"spec": daemonset["spec"] | {"minReadySecs": 1}}])
+    assert (misspelt.returncode, "unknown field" in misspelt.stderr) == (1, True)
+    outside_its_namespace = apply(api, [daemonset])
+    assert outside_its_namespace.returncode == 1
+    assert "would violate PodSecurity" in outside_its_namespace.stderr
+
+
+def test_the_config_agrees_with_the_pod(overlay):
+    written, pod = config_of(overlay), pod_of(overlay)["spec"]
+    config = decode(Config, written, base="/")
+    [container] = pod["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    listeners = {"api": config.listen[0], "health": config.health, "metrics": config.metrics}
+    assert {name: int(each.rpartition(":")[2]) for name, each in listeners.items()} == ports
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    assert {probe["grpc"]["port"] for probe in probes} == {ports["health"]}
+    assert pod["terminationGracePeriodSeconds"] == config.drain + 20
+    [state] = (volume for volume in pod["volumes"] if volume["name"] == "state")
+    assert config.volume.shared == ("persistentVolumeClaim" in state)
+
+
+def test_the_policies_admit_only_the_api_and_metrics_ports(overlay):
+    labels, [container] = (
+        pod_of(overlay)["metadata"]["labels"],
+        pod_of(overlay)["spec"]["containers"],
+    )
+    names = {port["containerPort"]: port["name"] for port in container["ports"]}
+    policies = [each["spec"] for (kind, _), each in overlay.items() if kind == "NetworkPolicy"]
+    assert {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]} in policies
+    assert all(each["podSelector"].get("matchLabels", labels) == labels for each in policies)
+    rules = [rule for policy in policies for rule in policy.get("ingress", ())]
+    assert all(rule["from"] for rule in rules)
+    assert sorted(names[port["port"]] for rule in rules for port in rule["ports"]) == [
+        "api",
+        "metrics",
+    ]
+
+
+def test_the_overlays_configs_differ_only_in_the_volume():
+    paths = (DAEMONSET / "overlays" / name / "config.yaml" for name in OVERLAYS)
+    local, shared = (yaml.safe_load(path.read_text()) for path in paths)
+    assert shared == local | {"volume": {"shared": True}}
+
+
+def open_type(kind):
+    """The operator's own definitions are in no package, so this one takes any `spec`."""
+    spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def test_the_monitoring_objects_are_accepted(api):
+    api.kubectl(*STRICT, "-f", DAEMONSET / "base/namespace.yaml")
+    assert apply(api, map(open_type, ("PodMonitor", "PrometheusRule"))).returncode == 0
+
+    def are_served():
+        return len((api.get("/apis/monitoring.coreos.com/v1") or {}).get("resources", ())) == 2
+
+    api.daemons.until(are_served, "the new types")
+    applied = api.kubectl(*STRICT, "-k", DAEMONSET / "monitoring")
+    assert (len(applied.stdout.splitlines()), applied.stderr) == (3, "")
