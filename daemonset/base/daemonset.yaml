@@ -72,7 +72,8 @@ spec:
             - {name: tls, mountPath: /etc/nodeagent/tls, readOnly: true}
             - {name: secrets, mountPath: /etc/nodeagent/secrets, readOnly: true}
             - {name: state, mountPath: /var/lib/nodeagent}
-            - {name: run, mountPath: /run/nodeagent}
+            # Not /run/nodeagent itself: anyone may write to an emptyDir, which the node refuses.
+            - {name: run, mountPath: /run}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: config
