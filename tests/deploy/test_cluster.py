@@ -77,9 +77,10 @@ def test_a_sandbox_has_tools_and_no_compiler(install):
     assert found.stdout.decode().split() == tools
 
 
-def test_doctor_passes_inside_the_pod(install):
+def test_doctor_passes_inside_the_pod_with_every_tier(install):
     report = install.kubectl("exec", "daemonset/nodeagent", "--", "nodeagent", "doctor", "--json")
-    assert {finding["status"] for finding in json.loads(report)} == {"ok"}
+    statuses = {finding["check"]: finding["status"] for finding in json.loads(report)}
+    assert ({*statuses.values()}, "tier untrusted" in statuses) == ({"ok"}, True), report
 
 
 def test_a_sandbox_over_its_memory_dies_alone_beneath_the_containers_cgroup(install):

@@ -29,7 +29,7 @@ class ApiServer:
         done = subprocess.run(
             command, env=self.env, input=input, text=True, capture_output=True, check=False
         )
-        assert done.returncode == 0 or not check, done.stderr
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done
 
     def get(self, path):
