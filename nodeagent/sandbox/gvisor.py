@@ -16,14 +16,13 @@ from nodeagent.model import plan as inside
 from nodeagent.model.config import NetworkStack
 from nodeagent.model.errors import HostError
 from nodeagent.model.plan import MountKind, PlannedMount
-from nodeagent.sandbox import tools
 from nodeagent.sandbox.backend import Order, built, version_of
 from nodeagent.sandbox.gvisor_jail import (
     CONTAINER,
     NOBODY,
     STATE_FLAG,
     GvisorJail,
-    own_process_spec,
+    holder_spec,
 )
 from nodeagent.sandbox.jail import Jail
 from nodeagent.sandbox.launcher_link import LauncherLink
@@ -121,7 +120,7 @@ def _config(order: Order, network: str) -> dict[str, Any]:
     return {
         "ociVersion": "1.0.2",
         "hostname": inside.HOSTNAME,
-        "process": own_process_spec(tools.HOLDER) | {"rlimits": rlimits},
+        "process": holder_spec() | {"rlimits": rlimits},
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
         "mounts": [*filter(None, (_mount(each, order) for each in order.plan.mounts))],

@@ -41,10 +41,16 @@ _FAILURES = {
 }
 
 
-def own_process_spec(argv: Sequence[str]) -> dict[str, Any]:
-    """As another user, whom the sandbox can neither signal nor leave with no room to start."""
+def holder_spec() -> dict[str, Any]:
+    """As another user, since gVisor lets a signal from inside kill PID 1."""
+    return _process_spec(tools.HOLDER, {}, "/", NOBODY)
+
+
+def _signaller_spec(script: str) -> dict[str, Any]:
+    """As another user, so that it starts at the cap on processes. Only root keeps a capability."""
     may_signal = dict.fromkeys(_SETS, ("CAP_KILL",))
-    return _process_spec(argv, {}, "/", NOBODY) | {"capabilities": may_signal}
+    spec = _process_spec(tools.command("sh", "-c", script), {}, "/", 0)
+    return spec | {"capabilities": may_signal}
 
 
 def _process_spec(argv: Sequence[str], env: dict[str, str], cwd: str, uid: int) -> dict[str, Any]:
@@ -135,7 +141,7 @@ class GvisorJail(Jail):
             aio.spawn(send())
 
     async def _sh(self, script: str) -> int:
-        spec = own_process_spec(tools.command("sh", "-c", script))
+        spec = _signaller_spec(script)
         exited = await (await self._run(self._visit(_EXEC, spec, self._uncapped))).wait()
         return exited.status if exited else signal.SIGKILL
 

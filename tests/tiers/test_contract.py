@@ -58,7 +58,7 @@ def test_streams_and_statuses(either):
     result = sandbox.exec(["sh", "-c", "pwd; echo $A"], cwd="/tmp", env={"A": "b"})
     assert result.stdout == b"/tmp\nb\n"
     assert sandbox.exec(["sleep", "999"], timeout="50ms").reason == "timeout"
-    assert sandbox.exec(["pgrep", "sleep"]).stdout == b""
+    eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
 
 
 def test_signals_and_a_graceful_stop(either):
