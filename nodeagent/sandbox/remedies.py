@@ -16,8 +16,8 @@ _NAMESPACE_SWITCHES = (
     (
         "kernel.apparmor_restrict_unprivileged_userns",
         "1",
-        "AppArmor forbids user namespaces here; give this program an AppArmor profile with the "
-        "`userns` rule, or run: sysctl -w kernel.apparmor_restrict_unprivileged_userns=0",
+        "AppArmor forbids user namespaces here; load the profile packaging/apparmor/nodeagent, "
+        "as docs/hosts.md says, or run: sysctl -w kernel.apparmor_restrict_unprivileged_userns=0",
     ),
     (
         "kernel.unprivileged_userns_clone",
