@@ -144,8 +144,7 @@ class Chain:
 
     def _next_file(self) -> journal.Appender:
         writes.make_directories(self._directory)
-        if not self._last:  # So that no rows are ever without one.
-            (self._directory / f"{self.id}.head").touch(0o600)
+        (self._directory / f"{self.id}.head").touch(0o600)  # So that no rows are without one.
         path = self._directory / f"{self.id}.{self._next_seq:012d}.jsonl"
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
         self._file, self._is_new_file = journal.Appender(path), True

@@ -86,7 +86,8 @@ class Agents:
             receipt = record()
         self._node.revisions += 1
         with contextlib.suppress(NodeagentError):  # The change stands, and both are tried again.
-            await self._enforcer.enforce()
+            for stopped in await self._enforcer.enforce():
+                await stopped.wait()
             await receipt.synced()
         return PolicyChange(after.version, tuple(fields["weakenings"]))
 

@@ -17,16 +17,16 @@ class Enforcer:
         self._node = node
         self._one_at_a_time = asyncio.Lock()
 
-    async def enforce(self) -> None:
-        """A sandbox whose policy cannot be read, or cannot be applied to it, is stopped."""
+    async def enforce(self) -> list[Sandbox]:
+        """Stops those whose policy cannot be read or applied, and gives them before they end."""
         node = self._node
         async with self._one_at_a_time:
             sandboxes = list(node.live.values())
             if not sandboxes:
-                return
+                return []
             agents = {each.summary.agent for each in sandboxes}
             policies = await node.machinery.storage.run(lambda: {a: self._read(a) for a in agents})
-            await asyncio.gather(
+            stopped = await asyncio.gather(
                 *(
                     self._revise(each, policy)
                     for each in sandboxes
@@ -34,6 +34,7 @@ class Enforcer:
                     or each.charter.config is not node.machinery.config
                 )
             )
+        return [*filter(None, stopped)]
 
     def _read(self, agent: str) -> AgentPolicy | NodeagentError | None:
         try:
@@ -41,7 +42,9 @@ class Enforcer:
         except NodeagentError as error:
             return error
 
-    async def _revise(self, sandbox: Sandbox, policy: AgentPolicy | NodeagentError | None) -> None:
+    async def _revise(
+        self, sandbox: Sandbox, policy: AgentPolicy | NodeagentError | None
+    ) -> Sandbox | None:
         host, paths = self._node.machinery.host, named_paths(sandbox.charter.workload.spec)
         try:
             if isinstance(policy, NodeagentError):
@@ -53,3 +56,5 @@ class Enforcer:
         except NodeagentError as error:
             # With no grace, in which it would keep what it may no longer have.
             sandbox.stop(outcomes.stopped(f"stopped by a change of policy: {error}"), 0)
+            return sandbox
+        return None

@@ -33,7 +33,7 @@ class Governor:
         await self._attempt(self._keep_up_trail)
         if not self._node.machinery.invoked.private:
             await self._attempt(self.reloader.audit_start)
-        looks = [
+        looks: list[tuple[Callable[[], Awaitable[object]], float]] = [
             (self.halter.follow_volume, _HALT_SECONDS),
             (self._enforcer.enforce, _POLICY_SECONDS),
             (self._keep_up_trail, _UPKEEP_SECONDS),
@@ -45,13 +45,13 @@ class Governor:
     async def close(self) -> None:
         await aio.cancel(*self._loops)
 
-    async def _repeat(self, look: Callable[[], Awaitable[None]], seconds: float) -> None:
+    async def _repeat(self, look: Callable[[], Awaitable[object]], seconds: float) -> None:
         problem = ""
         while True:
             await asyncio.sleep(seconds)
             problem = await self._attempt(look, problem)
 
-    async def _attempt(self, look: Callable[[], Awaitable[None]], known: str = "") -> str:
+    async def _attempt(self, look: Callable[[], Awaitable[object]], known: str = "") -> str:
         """Nothing may end a loop. A problem is logged when it first appears."""
         try:
             await look()
