@@ -71,7 +71,8 @@ class Gate:
             case Scope.AGENT:
                 return str(getattr(subject, "agent", ""))
             case Scope.SANDBOX:
-                return self._node.find(subject.id).summary.agent if hasattr(subject, "id") else ""
+                named = getattr(subject, "id", "")
+                return self._node.find(named).summary.agent if named else ""
             case Scope.FILTERED:
                 return getattr(subject, "agent", "") or None
             case Scope.NODE:

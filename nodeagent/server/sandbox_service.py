@@ -109,6 +109,7 @@ class SandboxService(SandboxServiceServicer, Service):
         async for output in sandbox.output.read(request.offset, follow=to_the_end):
             await context.write(to_message(pb.AttachResponse, output=output))
         if to_the_end:
+            await sandbox.wait()
             await context.write(to_message(pb.AttachResponse, ended=await sandbox.describe()))
 
     @rpc

@@ -10,6 +10,7 @@ import pytest
 
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing
+from tests.rigs.nodes import Node
 
 CURL = "curl -sS --max-time 60"
 BEARER = f'{CURL} -H "Authorization: Bearer $TOKEN"'
@@ -139,7 +140,15 @@ def test_a_compressed_reply_is_not_passed_unread(site, https):
     assert site.out(fetch, allowing(secret="unmasked")) == SECRET
 
 
-def test_after_use_the_secret_is_nowhere_but_at_the_origin(site, https):
+@pytest.fixture
+def fresh_site(root, site_config):
+    """With nothing of other tests' in its memory or on its volume."""
+    with Node(root, site_config) as node:
+        yield node
+
+
+def test_after_use_the_secret_is_nowhere_but_at_the_origin(fresh_site, https):
+    site = fresh_site
     script = f"""
         {BEARER} -v https://api.test 2>&1 | tee reply; env
         cat /proc/[0-9]*/{{environ,cmdline}} reply; tar -c /workspace /tmp /etc /run ~ 2>/dev/null
@@ -169,7 +178,7 @@ def test_after_use_the_secret_is_nowhere_but_at_the_origin(site, https):
 
 
 def memory_of(process):
-    content = b""
+    content = bytearray()
     with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as memory:
         for region in process.memory_maps(grouped=False):
             if region.perms == "rw-p" and region.rss:

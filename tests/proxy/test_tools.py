@@ -167,6 +167,7 @@ def test_git_pushes_and_clones(site, repository, either_way):
     assert remote == local
 
 
+@pytest.mark.soak
 def test_git_logs_in_with_a_placeholder_and_pushes_200_mib_in_flat_memory(site, repository):
     def peak():
         with open(f"/proc/{site.proxy.pid}/status") as status:

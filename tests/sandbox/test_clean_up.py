@@ -132,6 +132,7 @@ def test_sigterm_stops_the_sandboxes_and_removes_the_nodes_own_traces(anyone):
     assert all(map(is_dead, doomed))
 
 
+@pytest.mark.soak
 def test_as_pid_1_it_leaves_no_zombie_and_gets_every_status_right(root):
     with Node(root, {}, before=["unshare", "--pid", "--fork", "--mount-proc"]) as node:
         status = status_of(Path(f"/proc/{node.supervisor.pid}/status").read_text())

@@ -187,7 +187,7 @@ def test_an_error_carries_its_reason_and_its_field(api):
     [
         ("Get", pb.GetRequest(id="x" * 100_000), Code.NOT_FOUND),
         ("Stop", pb.StopRequest(id="gone"), Code.NOT_FOUND),
-        ("Stop", pb.StopRequest(id="gone", grace_seconds=float("nan")), Code.INVALID_ARGUMENT),
+        ("Stop", pb.StopRequest(grace_seconds=float("nan")), Code.INVALID_ARGUMENT),
         ("Attach", pb.AttachRequest(id="gone"), Code.NOT_FOUND),
         ("Run", pb.RunRequest(), Code.INVALID_ARGUMENT),
         ("Run", pb.RunRequest(command=["a\0b"]), Code.INVALID_ARGUMENT),

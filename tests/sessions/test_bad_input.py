@@ -36,6 +36,7 @@ def test_a_turn_that_never_stops_writing_fails_at_its_limit(session):
     assert (response["error"]["code"], len(response["output"])) == ("record_full", 11)
 
 
+@pytest.mark.soak
 def test_a_swarm_of_parts_values_or_calls_is_bounded(session):
     swarm = """
 emit(type="message", content=["p"] * 50_000); emit(type="message", content=[[]] * 300_000)
