@@ -110,6 +110,8 @@ class GvisorJail(Jail):
     async def connect(self, port: int) -> socket.socket:
         if self.network_stack is NetworkStack.HOST:
             return await super().connect(port)
+        if len(self.doors) == 1:
+            raise SandboxStateError("gVisor cannot forward a port into a socket_only sandbox")
         path = f"{STAGED_BUNDLE}/{secrets.token_hex(4)}.sock"
         arguments = ("port-forward", "--stream", path, CONTAINER, f"{port}")
         process = await self._run(self._visit(arguments, {}, self._uncapped, listen=path))

@@ -20,7 +20,8 @@ async def carry(
     context: Context,
 ) -> None:
     loop = asyncio.get_running_loop()
-    inside.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if inside.family != socket.AF_UNIX:  # As it is on gVisor's own network stack.
+        inside.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def inward() -> None:
         with contextlib.suppress(OSError):  # The other direction reports it, after the last data.

@@ -1,6 +1,8 @@
 """A real API server takes the manifests, and they hold together."""
 
 import json
+import subprocess
+from ipaddress import ip_address, ip_network
 
 import pytest
 import yaml
@@ -94,6 +96,51 @@ def test_the_policies_admit_only_the_api_and_metrics_ports(overlay):
         "api",
         "metrics",
     ]
+
+
+def test_every_peer_is_named_and_no_private_address_is_let_out(overlay):
+    policies = [each["spec"] for (kind, _), each in overlay.items() if kind == "NetworkPolicy"]
+    inward, outward = (
+        [rule for policy in policies for rule in policy.get(way, ())]
+        for way in ("ingress", "egress")
+    )
+    peers = [peer for rule in inward for peer in rule["from"]]
+    peers += [peer for rule in outward for peer in rule["to"]]
+    blocks = [peer["ipBlock"] for peer in peers if "ipBlock" in peer]
+    for peer in (each for each in peers if "ipBlock" not in each):
+        assert all(peer[kind]["matchLabels"] for kind in ("namespaceSelector", "podSelector"))
+    assert [sorted(port["port"] for port in rule["ports"]) for rule in outward] == [
+        [80, 443],
+        [53, 53],
+    ]
+
+    def is_let_out(address):
+        def lies_in(*ranges):
+            return any(ip_address(address) in ip_network(each) for each in ranges)
+
+        return any(
+            lies_in(each["cidr"]) and not lies_in(*each.get("except", ())) for each in blocks
+        )
+
+    public = ["203.0.113.1", "2001:db8::1"]
+    others = [
+        "10.0.0.1",
+        "169.254.169.254",
+        "168.63.129.16",
+        "172.16.0.1",
+        "192.168.0.1",
+        "fd00::1",
+    ]
+    assert [*filter(is_let_out, public + others)] == public
+
+
+def test_no_callers_certificate_can_take_the_place_of_the_cas(tmp_path):
+    def make(caller):
+        return subprocess.call([DAEMONSET / "make-certificates", tmp_path, caller])
+
+    assert make("team") == 0
+    key = (tmp_path / "ca.key").read_bytes()
+    assert (make("ca"), make("./ca"), (tmp_path / "ca.key").read_bytes()) == (2, 2, key)
 
 
 def test_the_overlays_configs_differ_only_in_the_volume():

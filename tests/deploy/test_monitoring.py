@@ -114,7 +114,7 @@ def test_promtool_passes_a_test_of_every_alert(tmp_path):
     subprocess.run(["promtool", "test", "rules", tests], check=True)
     groups = load("monitoring/alerts.test.yaml")["tests"]
     cases = (case for group in groups for case in group["alert_rule_test"])
-    assert {case["alertname"] for case in cases if "exp_alerts" in case} == ALERTS.keys()
+    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == ALERTS.keys()
 
 
 def test_prometheus_finds_a_sandboxs_series(prometheus, sandbox):

@@ -1,15 +1,17 @@
 """What every backend must do."""
 
+import contextlib
 import json
 import os
 import signal
+import threading
 
 import psutil
 import pytest
 
 from nodeagent.model import errors
 from tests.cli.test_terminal import Screen
-from tests.rigs.nodes import Node, eventually, first_output, status_of
+from tests.rigs.nodes import PATIENCE, Node, eventually, first_output, status_of
 from tests.sessions.conftest import SPEC, said
 from tests.tiers.conftest import BACKENDS
 
@@ -154,12 +156,19 @@ def test_a_session_keeps_its_files_and_can_change_backend(either, agent):
 
 
 def test_a_pause_and_a_port_forward(any_stack):
+    def ask_and_stay():
+        yield b"hi"
+        answered.wait(PATIENCE)
+
     serve = "import socket; s = socket.create_server(('127.0.0.1', 3000)); print(flush=True)\n"
-    serve += "peer = s.accept()[0]; peer.sendall(peer.recv(9).upper()); peer.close(); s.accept()"
+    serve += "peer = s.accept()[0]; peer.sendall(peer.recv(9).upper()); s.accept()"
     sandbox = any_stack.client.launch(["python3", "-S", "-c", serve])
+    answered = threading.Event()
     first_output(sandbox)
     assert (sandbox.pause().state, sandbox.unpause().state) == ("paused", "running")
-    assert b"".join(sandbox.connect(3000, b"hi")) == b"HI"
+    with contextlib.closing(sandbox.connect(3000, ask_and_stay())) as replies:
+        assert next(replies) == b"HI"
+        answered.set()
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap", "gvisor"])

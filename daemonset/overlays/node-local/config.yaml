@@ -13,6 +13,10 @@ drain: 60s
 logs: json
 audit: {stdout: true}
 state_dir: /var/lib/nodeagent
+# On the node's root disk, set this above kubelet's eviction threshold, 15% of the disk:
+# volume: {min_free: 20Gi}
+# A policy holds only on its agent's node. This keeps callers from going to another:
+# only_listed_agents: true
 defaults: {limits: {memory: 1Gi}}
 mounts: [{path: /opt/harnesses}]
 # Each key of the Secret `nodeagent-secrets` is a file:
