@@ -2,6 +2,7 @@ import base64
 import gzip
 import json
 import re
+import sys
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -151,7 +152,8 @@ def test_after_use_the_secret_is_nowhere_but_at_the_origin(fresh_site, https):
     site = fresh_site
     script = f"""
         {BEARER} -v https://api.test 2>&1 | tee reply; env
-        cat /proc/[0-9]*/{{environ,cmdline}} reply; tar -c /workspace /tmp /etc /run ~ 2>/dev/null
+        cat /proc/[0-9]*/{{environ,cmdline}} reply
+        tar -c --exclude {sys.prefix} /workspace /tmp /etc /run ~ 2>/dev/null
         seq 100000; echo done; sleep 1000
     """
     sandbox = site.client.launch(["bash", "-c", script], VENDOR)

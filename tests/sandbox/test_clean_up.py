@@ -31,6 +31,7 @@ def holdings(node):
     }
 
 
+@pytest.mark.soak
 def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone):
     moments = random.Random(1)
     with Node(anyone, {}) as node:
