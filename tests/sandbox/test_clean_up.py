@@ -31,19 +31,25 @@ def holdings(node):
     }
 
 
+def holdings_at_rest(node):
+    """The node opens files now and then by itself, so only looks that agree count."""
+    looks = [time.sleep(0.23) or holdings(node) for _ in range(4)]
+    return all(each == looks[0] for each in looks) and looks[0]
+
+
 @pytest.mark.soak
 def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone):
     moments = random.Random(1)
     with Node(anyone, {}) as node:
         node.sh("true")
-        before = holdings(node)
+        before = eventually(lambda: holdings_at_rest(node))
         for _ in range(100 // SLOWNESS):
             sandbox = node.client.launch(["sh", "-c", "setsid sleep 1000 & sleep 1000"])
             assert node.cgroups(sandbox.id)
             time.sleep(moments.uniform(0, 0.05))
             assert sandbox.stop().outcome.reason == "stopped"
             assert node.cgroups(sandbox.id) == []
-        assert holdings(node) == before
+        assert eventually(lambda: holdings_at_rest(node)) == before
 
 
 def test_what_a_command_leaves_running_ends_with_it(any_node):
