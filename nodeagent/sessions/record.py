@@ -177,13 +177,19 @@ class Reading:
         if self.has_ended:
             return False
         rows, self._rows = self._rows or self._cursor.read(synced=True), []
-        if not rows and self._record.live_lease() != self.beginning.lease:
+        if rows and "end" in rows[-1] and self._holds_session():
+            # Whoever learns that a turn has ended must find its session free.
+            self._rows = [rows.pop()]
+        elif not rows and not self._holds_session():
             # Its last rows may have been written just before the lease was released.
             rows = self._cursor.read(synced=True) or [{"end": if_cut_off}]
         for row in rows:
             if not self.has_ended:
                 self._apply(row)
         return bool(rows)
+
+    def _holds_session(self) -> bool:
+        return self._record.live_lease() == self.beginning.lease
 
     def _apply(self, row: Json) -> None:
         metadata = self.response["metadata"]

@@ -1,0 +1,18 @@
+from nodeagent.sessions.record import Beginning, Reading, Record
+from nodeagent.volume import journal
+from nodeagent.volume.layout import Layout
+from nodeagent.volume.leases import Leases
+from nodeagent.volume.presence import Presence
+
+
+def test_a_turn_reads_as_ended_only_once_its_session_is_free(tmp_path):
+    layout = Layout(tmp_path)
+    leases = Leases(Presence(layout.locks), 100)
+    record, lease = Record(layout, leases, "a", "s"), leases.take(layout.lease("a", "s"))
+    response = {"id": "resp_1_x", "status": "in_progress", "metadata": {"sandbox": ""}}
+    rows = record.begin(1, Beginning([], response, {}, lease.claim.name))
+    rows.append(journal.encode([{"item": {"type": "message"}}, {"end": {"status": "completed"}}]))
+    reading = Reading(record, 1).to_the_end()
+    assert (reading.has_ended, len(reading.response["output"])) == (False, 1)
+    lease.release()
+    assert reading.to_the_end().response["status"] == "completed"
