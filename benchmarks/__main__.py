@@ -8,17 +8,23 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.chart import chart
+from benchmarks.crowd import crowd, rules
 from benchmarks.halt import halt
-from benchmarks.launch import gvisor, launch
+from benchmarks.launch import burst, cli, gvisor, launch
+from benchmarks.proxy import neighbours, proxy
 from benchmarks.sessions import sessions
 
-BENCHMARKS = {each.__name__: each for each in (launch, gvisor, sessions, halt)}
+BENCHMARKS = {
+    each.__name__: each
+    for each in (launch, burst, cli, gvisor, crowd, rules, proxy, neighbours, sessions, halt)
+}
 
 
 def line(row):
     ours, theirs = (row.as_json()[side] for side in ("nodeagent", "peer"))
     spread = f"{ours['p25']:.3g} to {ours['p75']:.3g}"
-    target = "" if row.target is None else f"{row.target:g}{' missed' * row.is_missed}"
+    target = "" if row.target is None else f"{row.target:.3g}{' missed' * row.is_missed}"
     figures = (f"{ours['median']:.3g} {row.unit}", spread, f"{ours['p99']:.3g}")
     cells = (row.work, *figures, f"{row.peer}: {theirs['median']:.3g}", f"{row.ratio:.2f}", target)
     return f"| {' | '.join(cells)} |"
@@ -29,6 +35,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
     options = parser.parse_args()
     for name in set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {name}")
@@ -44,6 +51,8 @@ def main():
                 rows.append(row)
     print(file=table)
     print(json.dumps([row.as_json() for row in rows]))
+    if options.chart:
+        options.chart.write_text(chart([row.as_json() for row in rows]))
     sys.exit(any(row.is_missed for row in rows))
 
 

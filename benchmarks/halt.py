@@ -5,23 +5,21 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measuring import Row, checked, interleaved, private_node
+from benchmarks.measuring import Row
+from benchmarks.nodes import served
 
 SANDBOXES, HALTS, TARGET_MS = 200, 5, 250
 TALK = "exec 3<>/dev/tcp/api.test/$0; read -u 3"
 
 
 def halt(directory, rounds):
-    config = {"overcommit": 1000, "network": {"hosts": {"api.test": "127.0.0.1"}}}
     with (
-        private_node(directory, **config) as node,
+        served(directory, network={"hosts": {"api.test": "127.0.0.1"}}) as node,
         socket.create_server(("127.0.0.1", 0)) as origin,
     ):
-        launches = interleaved({"ours": lambda: checked(node.run(["true"]))}, rounds // 4)["ours"]
-        times = [_one_halt(node, origin) for _ in range(HALTS)]
-    work = f"halt, until the last of {SANDBOXES} connections has ended"
+        times = [_one_halt(node.client, origin) for _ in range(HALTS)]
+    work = f"halt of {SANDBOXES} connected sandboxes"
     yield Row(work, times, "the target", [TARGET_MS], 1)
-    yield Row(work, times, "one launch", launches, None)
 
 
 def _one_halt(node, origin):

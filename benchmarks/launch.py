@@ -1,28 +1,71 @@
-"""`true`, from launch to exit, through the Python client."""
+"""`true`, from launch to exit."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import peers
-from benchmarks.measuring import Row, checked, interleaved, private_node
+from benchmarks.measuring import Row, checked, interleaved
+from benchmarks.nodes import NO_POOL, NODEAGENT, served
+
+BURST, AT_A_TIME = 500, 16
+
+
+def true_on(node, *spec, **options):
+    return lambda: checked(node.client.run(["true"], *spec, **options))
 
 
 def launch(directory, rounds):
-    with private_node(directory) as node:
+    with served(directory) as warm, served(directory, **NO_POOL) as cold:
+        sandbox = cold.client.launch()
         contenders = {
-            "ours": lambda: checked(node.run(["true"])),
+            "warm": true_on(warm),
+            "cold": true_on(cold),
+            "persistent": true_on(cold, agent="bench"),
+            "exec": lambda: checked(sandbox.exec(["true"])),
             "bwrap": peers.bare_bubblewrap(),
             "runc": peers.runc(directory),
         }
-        times = interleaved(contenders, rounds)
-    yield Row("launch", times["ours"], "runc run", times["runc"], 1)
-    yield Row("launch", times["ours"], "bare bwrap", times["bwrap"], None)
+        times = interleaved(contenders, rounds, pause=0.06)
+    yield Row("launch, warm pool", times["warm"], "bare bwrap", times["bwrap"], 1)
+    yield Row("launch, no pool", times["cold"], "runc run", times["runc"], 0.75)
+    yield Row("launch, persistent workspace", times["persistent"], "runc run", times["runc"], 0.75)
+    yield Row("exec in a live sandbox", times["exec"], "bare bwrap", times["bwrap"], 1.25)
+
+
+def burst(directory, rounds):
+    def many(work):
+        with ThreadPoolExecutor(AT_A_TIME) as threads:
+            for each in [threads.submit(work) for _ in range(BURST)]:
+                each.result()
+
+    with served(directory) as node:
+        contenders = {"ours": true_on(node), "runc": peers.runc(directory)}
+        bursts = {name: lambda work=work: many(work) for name, work in contenders.items()}
+        times = interleaved(bursts, rounds // 40, pause=2, warm_up=0)
+    ours, theirs = ([each / 1000 for each in times[name]] for name in contenders)
+    yield Row(f"{BURST} launches, {AT_A_TIME} at a time", ours, "runc run", theirs, 1 / 1.5, "s")
+
+
+def cli(directory, rounds):
+    def command(*options):
+        return lambda: subprocess.run([NODEAGENT, *options, "run", "--", "true"], check=True)
+
+    (config := directory / "private.yaml").write_text("{listen: ['unix:none'], state_dir: state}")
+    with served(directory) as node:
+        contenders = {
+            "running": command("--address", node.address),
+            "private": command("--config", config),
+            "srt": peers.srt(directory),
+        }
+        times = interleaved(contenders, rounds // 8, pause=0.06, warm_up=2)
+    yield Row("`nodeagent run`, running node", times["running"], "srt", times["srt"], 0.6)
+    yield Row("`nodeagent run`, private node", times["private"], "srt", times["srt"], 1.5)
 
 
 def gvisor(directory, rounds):
-    spec = {"tier": "untrusted"}
-    with private_node(directory) as node:
-        has_own_stack = node.run(["true"], spec).isolation.network_stack == "own"
-        contenders = {
-            "ours": lambda: checked(node.run(["true"], spec)),
-            "runsc": peers.runsc(directory, "sandbox" if has_own_stack else "host"),
-        }
-        times = interleaved(contenders, rounds // 4)
-    yield Row("launch on gVisor", times["ours"], "runsc run", times["runsc"], 1.25)
+    with served(directory, **NO_POOL) as node:
+        ours = true_on(node, {"tier": "untrusted"})
+        network = "sandbox" if ours().isolation.network_stack == "own" else "host"
+        contenders = {"ours": ours, "runsc": peers.runsc(directory, network)}
+        times = interleaved(contenders, rounds // 4, pause=0.06)
+    yield Row("launch on gVisor, no pool", times["ours"], "runsc run", times["runsc"], 1.25)

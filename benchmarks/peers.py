@@ -1,5 +1,6 @@
 """Other ways to run `true` in a sandbox."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -16,6 +17,12 @@ def bare_bubblewrap():
 
 def runc(directory):
     return _runtime(directory, "runc")
+
+
+def srt(directory):
+    """sandbox-runtime, with its default settings."""
+    env = {"PATH": os.environ["PATH"], "HOME": str(directory), "TMPDIR": str(directory)}
+    return lambda: subprocess.run(["srt", "true"], cwd=directory, env=env, check=True)
 
 
 def runsc(directory, network):
@@ -35,12 +42,13 @@ def _runtime(directory, program, *flags):
     config["mounts"].append(
         {"destination": "/usr", "type": "bind", "source": "/usr", "options": ["rbind", "ro"]}
     )
-    config["linux"]["cgroupsPath"] = f"bench-{os.getpid()}"  # Relative, so beneath our own.
     config["linux"]["resources"] = config["linux"].get("resources", {}) | {
         "memory": {"limit": 2 << 30},
         "pids": {"limit": 1024},
         "cpu": {"quota": 100_000, "period": 100_000},
     }
     (bundle / "config.json").write_text(json.dumps(config))
-    command = [program, *flags, "--root", directory / "state", "run", "--bundle", bundle, "bench"]
-    return lambda: subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+    command = [program, *flags, "--root", directory / "state", "run", "--bundle", bundle]
+    # With no cgroupsPath, a container's cgroup has its name and lies beneath our own.
+    names = map(f"bench-{os.getpid()}-{{}}".format, itertools.count())
+    return lambda: subprocess.run([*command, next(names)], stdin=subprocess.DEVNULL, check=True)

@@ -1,17 +1,20 @@
 """What a long session costs, beside a short one."""
 
-from benchmarks.measuring import Row, interleaved, milliseconds, private_node
+from benchmarks.measuring import Row, interleaved, milliseconds
+from benchmarks.nodes import served
 
 SHORT, LONG = 10, 10_000
 SPEC = {"harnesses": {"echo": {"command": ["echo", "An answer of one line."]}}}
 
 
 def sessions(directory, rounds):
-    with private_node(directory) as node:
-        made = {size: _grown(node, directory, size) for size in (SHORT, LONG)}
+    with served(directory, state_dir=str(directory / "state")) as node:
+        made = {size: _grown(node.client, directory, size) for size in (SHORT, LONG)}
         reads = {size: lambda s=session: s.history(SHORT) for size, (session, _) in made.items()}
-        reading = interleaved(reads, rounds)
-        starting = interleaved({size: size for size in made}, rounds, lambda n: _start(*made[n], n))
+        reading = interleaved(reads, rounds // 2)
+        starting = interleaved(
+            {size: size for size in made}, rounds // 2, lambda n: _start(*made[n], n)
+        )
     for work, times in (("last page of history", reading), ("starting a turn", starting)):
         yield Row(f"{work} at 10,000 turns", times[LONG], "at 10 turns", times[SHORT], 2)
 
@@ -32,6 +35,5 @@ def _grown(node, directory, size):
 def _start(session, turns, size):
     taken = milliseconds(lambda: session.start("A prompt.", "echo", SPEC))
     assert session.wait()["status"] == "completed"
-    session.cancel()  # Returns once the session is free.
     (turns / f"{size + 1:08d}.jsonl").unlink()
     return taken

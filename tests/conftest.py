@@ -8,7 +8,7 @@ import pytest
 
 from tests.rigs.accounts import ORDINARY_UID, account
 from tests.rigs.needs import cannot_run
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import POOL, Node
 from tests.rigs.origins import WebOrigin
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -56,13 +56,13 @@ def anyone(request):
 
 @pytest.fixture(scope="session")
 def root_node(root):
-    with Node(root, CONFIG) as node:
+    with Node(root, CONFIG | POOL) as node:
         yield node
 
 
 @pytest.fixture(scope="session")
 def user_node(user):
-    with Node(user, CONFIG) as node:
+    with Node(user, CONFIG | POOL) as node:
         yield node
 
 

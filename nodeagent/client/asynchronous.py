@@ -374,7 +374,8 @@ async def _fed_events(
     node: AsyncConnection, method: str, start: Any, stdin: Input
 ) -> AsyncGenerator[StreamEvent]:
     requests = calls.InputRequests(start)
-    events = _events(node.stream(method, start, _all_of(requests, stdin)))
+    rest = None if requests.declare_if_empty(stdin) else _all_of(requests, stdin)
+    events = _events(node.stream(method, start, rest))
     with requests.raising_errors():
         async with contextlib.aclosing(events):
             async for event in events:
@@ -389,9 +390,7 @@ async def _events(
         async for response in responses:
             if event := calls.event_of(response):
                 yield event
-            if response.HasField(
-                "ended"
-            ):  # A write that is still under way would spoil the status.
+            if response.HasField("ended"):  # A write still under way would spoil the status.
                 return
     if must_end:
         calls.require_end(response)

@@ -385,6 +385,8 @@ def _events(
         for response in responses:
             if event := calls.event_of(response):
                 yield event
+            if response.HasField("ended"):
+                return
     if must_end:
         calls.require_end(response)
 
@@ -393,8 +395,9 @@ def _fed_events(
     node: Connection, method: str, start: Any, stdin: Input
 ) -> Generator[StreamEvent, None, None]:
     requests = calls.InputRequests(start)
+    rest = None if requests.declare_if_empty(stdin) else requests.all_of(stdin)
     with requests.raising_errors():
-        yield from _events(node.stream(method, start, requests.all_of(stdin)))
+        yield from _events(node.stream(method, start, rest))
 
 
 def _collect(events: Generator[StreamEvent, None, None], collector: calls.Collector) -> Result:

@@ -158,10 +158,16 @@ def _argv(command: Sequence[str]) -> dict[str, tuple[str, ...]]:
 class InputRequests:
     """Turns a caller's input into requests, and keeps an error that gRPC would swallow."""
 
-    def __init__(self, start: Message) -> None:
+    def __init__(self, start: Any) -> None:
         self.start = start
         self._kind = type(start)
         self._error: Exception | None = None
+
+    def declare_if_empty(self, given: object) -> bool:
+        """Whether there is no input. Then the first request says so, and is the only one."""
+        is_empty = given is None or (isinstance(given, bytes | str) and not given)
+        self.start.start.no_input = is_empty
+        return is_empty
 
     def of(self, item: object) -> Iterator[Message]:
         if isinstance(item, TerminalSize):

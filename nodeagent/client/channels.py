@@ -44,24 +44,34 @@ def members_at(address: ApiAddress) -> list[Member]:
     return [Member(ApiAddress(join_port(each, port)), host) for each in sorted(chosen)]
 
 
+class _OneRequest:
+    """Has a two-way stream take a lone request. It is the same on the wire, and needs no thread."""
+
+    def __init__(self, channel: Any) -> None:
+        self.unary_unary, self.stream_unary = channel.unary_unary, channel.stream_unary
+        self.unary_stream = self.stream_stream = channel.unary_stream
+
+
 class Channels:
     def __init__(self, library: Any, tls: Tls | None) -> None:
         """`library` is grpc or grpc.aio."""
         self._library = library
         self._tls = tls
         self._lock = threading.Lock()
-        self._open: dict[Member, tuple[Any, dict[str, Any]]] = {}
+        self._open: dict[Member, tuple[Any, dict[object, Any]]] = {}
 
-    def method(self, member: Member, method: str) -> Any:
+    def method(self, member: Member, method: str, *, streams_requests: bool = False) -> Any:
         service, _, name = method.partition(".")
         with self._lock:
             if member not in self._open:
                 self._open[member] = self._connect(member), {}
             channel, stubs = self._open[member]
-        if service not in stubs:  # Loaded only now, so that a command pays for what it uses.
+        # Loaded only now, so that a command pays for what it uses.
+        if (key := (service, streams_requests)) not in stubs:
             module = importlib.import_module(f"nodeagent.v1.{service.lower()}_pb2_grpc")
-            stubs[service] = getattr(module, f"{service}ServiceStub")(channel)
-        return getattr(stubs[service], name)
+            stub = getattr(module, f"{service}ServiceStub")
+            stubs[key] = stub(channel if streams_requests else _OneRequest(channel))
+        return getattr(stubs[key], name)
 
     def forget(self, member: Member) -> None:
         """The next call then connects at once, with the certificates as they now are."""

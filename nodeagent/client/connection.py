@@ -69,7 +69,9 @@ class Connection:
             decided.wait()
             yield from rest if attempt.is_accepted else ()
 
-        begin = self.placement.channels.method(attempt.member, attempt.method)
+        begin = self.placement.channels.method(
+            attempt.member, attempt.method, streams_requests=rest is not None
+        )
         call = begin(request if rest is None else requests(rest))
         try:
             with calls.translated_errors():
@@ -182,7 +184,8 @@ class AsyncConnection:
     @contextlib.asynccontextmanager
     async def _begun(self, attempt: Attempt, request: Any) -> AsyncIterator[Any]:
         _, channels = await self.open()
-        call = channels.method(attempt.member, attempt.method)(request)
+        streams = isinstance(request, AsyncIterator)
+        call = channels.method(attempt.member, attempt.method, streams_requests=streams)(request)
         try:
             with calls.translated_errors():
                 yield call

@@ -1,4 +1,8 @@
-"""From a child of the launcher to a process in a live sandbox."""
+"""From a child of the launcher to a process in a live sandbox.
+
+The child joins the sandbox and gives up every privilege, but only its own children are in the
+sandbox's PID namespace. So the sandbox first sees a process when that is fully confined.
+"""
 
 import contextlib
 import errno
@@ -17,40 +21,41 @@ from nodeagent.model.launcher_messages import (
     STEP_FORK,
     Confinement,
     Enter,
+    Program,
     Terminate,
 )
+
+WAITING = "nodeagent-ready"
+"""The name of a child that waits for its program."""
 
 # Above the holder's, so that the OOM killer takes a command and leaves the sandbox standing.
 _OOM_SCORE = 500
 
-Announce = Callable[[int], None]
-"""Tells the launcher the pid of the process that stands for the request from now on."""
 
-
-def run_command(child: Child, request: Enter, fds: list[int], announce: Announce) -> None:
-    holder, *streams = fds
-    uid = request.confinement.uid
-    if uid is not None:
-        for stream in streams:
-            os.fchown(stream, uid, uid)  # Or the command could not open /dev/stdout.
-    _enter(holder, request.confinement, announce)
-
-    os.setsid()
-    if request.terminal:
-        master, slave = terminal.open_controlling(request.terminal)
-        child.hand_over([master])
-        streams = [slave] * 3
-    child.keep_only(streams)
+def run_command(child: Child, request: Enter, holder: int) -> None:
+    _confine(holder, request.confinement)
     process.limit_resources()
-    with step(STEP_CHDIR, request.cwd):
-        os.chdir(request.cwd)
-    with step(STEP_EXEC, request.argv[0]):
-        _execute(request.argv, request.env)
+    privileges.set_name(WAITING)
+    program, streams = child.receive_program()
+    with step(STEP_CHDIR, program.cwd):
+        os.chdir(program.cwd)
+    if program.terminal:
+        child.continue_in_child()
+        os.setsid()
+        master, slave = terminal.open_controlling(program.terminal)
+        child.hand_over([master])
+        child.keep_only([slave] * 3)
+        _execute(program, os.execve)
+    else:  # With no fork, since to copy this process and discard the copy takes longer than `true`.
+        child.keep_only(streams)
+        child.announce(_execute(program, syscalls.posix_spawn))
+        process.close_descriptors()  # Now, as an exit closes them only once the memory is freed.
 
 
-def terminate_all(request: Terminate, holder: int, announce: Announce) -> None:
+def terminate_all(child: Child, request: Terminate, holder: int) -> None:
     """From inside, pid -1 is every process but PID 1 and the caller, and none can fork past it."""
-    _enter(holder, request.confinement, announce)
+    _confine(holder, request.confinement)
+    child.continue_in_child()
     process.close_descriptors()
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGTERM)
@@ -62,8 +67,7 @@ def terminate_all(request: Terminate, holder: int, announce: Announce) -> None:
             os.kill(-1, 0)
 
 
-def _enter(holder: int, confinement: Confinement, announce: Announce) -> None:
-    """Returns in a new process, which the sandbox can first see when it is fully confined."""
+def _confine(holder: int, confinement: Confinement) -> None:
     process.raise_oom_score(_OOM_SCORE)
     process.join_cgroups(confinement.cgroup_files)
     namespaces.join_network(holder)
@@ -75,26 +79,27 @@ def _enter(holder: int, confinement: Confinement, announce: Announce) -> None:
     with step("load the seccomp filter"):
         for program in confinement.filters:
             syscalls.seccomp(program)
-    with step(STEP_FORK):
-        pid = os.fork()
-    if pid:
-        announce(pid)
-        os._exit(0)
 
 
-def _execute(argv: tuple[str, ...], env: dict[str, str]) -> None:
+def _execute(program: Program, run: Callable[[str, tuple[str, ...], dict[str, str]], int]) -> int:
     """As execvp(3), with the command's own PATH."""
-    name = argv[0]
-    directories = env.get("PATH", "").split(":")
-    candidates = [name] if "/" in name else [f"{path or '.'}/{name}" for path in directories]
+    name, *arguments = argv = program.argv
+    on_path = (f"{path or '.'}/{name}" for path in program.env.get("PATH", "").split(":"))
     failure: OSError = FileNotFoundError(errno.ENOENT, "")
-    for path in candidates:
+    for path in [name] if "/" in name else on_path:
         try:
-            os.execve(path, argv, env)
+            if path != name:
+                os.stat(path)  # Each attempt would cost a process.
+            try:
+                return run(path, argv, program.env)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                return run("/bin/sh", ("sh", path, *arguments), program.env)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
-            if error.errno == errno.ENOEXEC:
-                os.execve("/bin/sh", ("sh", path, *argv[1:]), env)
             failure = error
-    raise failure
+    is_forks = failure.errno in (errno.EAGAIN, errno.ENOMEM)
+    with step(STEP_FORK) if is_forks else step(STEP_EXEC, name):
+        raise failure

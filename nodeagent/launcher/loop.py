@@ -7,13 +7,12 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 from collections import deque
 from typing import NoReturn
 
 from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend, visor
-from nodeagent.launcher.child import Child
+from nodeagent.launcher.child import ANNOUNCEMENT, Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
@@ -21,7 +20,6 @@ from nodeagent.linux.clock import boot_seconds
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model.launcher_messages import Exited, Failed, Ready
 
-_ANNOUNCEMENT = struct.Struct("QI")
 _WATCH_SECONDS = 0.2
 _QUIET_SECONDS, _BUILD_SECONDS = 0.005, 0.05
 """Spares are forked once nothing has happened for so long, so that they slow no launch."""
@@ -123,28 +121,8 @@ class Launcher:
         self._supervisor.close()
 
     def _work(self, request: messages.Start, fds: list[int]) -> NoReturn:
-        child = Child(fds[0])
-        child.run(lambda: self._as_child(child, request, fds[1:]))
-
-    def _as_child(self, child: Child, request: messages.Start, fds: list[int]) -> None:
-        def announce(pid: int) -> None:
-            os.write(self._announce, _ANNOUNCEMENT.pack(request.token, pid))
-
-        match request:
-            case messages.Build():
-                build.build(child, request, fds)
-            case messages.Enter():
-                enter.run_command(child, request, fds, announce)
-            case messages.Terminate():
-                enter.terminate_all(request, fds[0], announce)
-            case messages.MakeSocket():
-                network.make_socket(child, request.family, fds[0])
-            case messages.StartProxy():
-                helper.start_proxy(child, request, fds[0])
-            case messages.Tend():
-                tend.tend(child, request, fds)
-            case messages.Visit():
-                visor.visit(child, request, fds, announce)
+        child = Child(request.token, fds[0], self._announce)
+        child.run(lambda: _carry_out(child, request, fds[1:]))
 
     def _kill_overdue(self) -> None:
         """Here, so that a session is fenced even if its supervisor hangs."""
@@ -161,8 +139,8 @@ class Launcher:
     def _adopt_announced(self) -> None:
         """A child announces its own child before it exits, so before either can be reaped here."""
         with contextlib.suppress(BlockingIOError):
-            while announced := os.read(self._announcements, _ANNOUNCEMENT.size):
-                token, pid = _ANNOUNCEMENT.unpack(announced)
+            while announced := os.read(self._announcements, ANNOUNCEMENT.size):
+                token, pid = ANNOUNCEMENT.unpack(announced)
                 self._track(token, pid)
                 for request in self._held_signals.pop(token, ()):
                     self._signal(request)
@@ -196,3 +174,21 @@ class Launcher:
             except ProcessLookupError:  # It has not yet made its group, or has just been reaped.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, request.number)
+
+
+def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
+    match request:
+        case messages.Build():
+            build.build(child, request, fds)
+        case messages.Enter():
+            enter.run_command(child, request, fds[0])
+        case messages.Terminate():
+            enter.terminate_all(child, request, fds[0])
+        case messages.MakeSocket():
+            network.make_socket(child, request.family, fds[0])
+        case messages.StartProxy():
+            helper.start_proxy(child, request, fds[0])
+        case messages.Tend():
+            tend.tend(child, request, fds)
+        case messages.Visit():
+            visor.visit(child, request, fds)

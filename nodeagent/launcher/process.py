@@ -1,5 +1,6 @@
 """The state that a child would otherwise inherit from the launcher."""
 
+import contextlib
 import fcntl
 import os
 import resource
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 
 from nodeagent.launcher.namespaces import write_file
 from nodeagent.launcher.steps import step
-from nodeagent.linux import privileges
+from nodeagent.linux import privileges, syscalls
 from nodeagent.model.launcher_messages import STEP_UID
 
 _MAX_OPEN_FILES = 65536
@@ -19,6 +20,15 @@ def reset_signals() -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def own_memory() -> None:
+    """Copies now the pages that it shares with the launcher, or each would fault in its turn."""
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:  # It needs Linux 5.14.
+        for span, access, *_ in [*map(str.split, maps)]:
+            if access == "rw-p":
+                start, end = (int(address, 16) for address in span.split("-"))
+                syscalls.madvise(start, end - start, syscalls.MADV_POPULATE_WRITE)
 
 
 def limit_resources() -> None:
@@ -48,14 +58,14 @@ def become(uid: int | None) -> None:
             privileges.become(uid)
 
 
-def arrange_descriptors(fds: Sequence[int], report: int) -> int:
-    """Makes `fds` 0, 1, 2 and so on, and closes all others but `report`, which it returns moved."""
-    *copies, report = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds)) for fd in [*fds, report])
+def arrange_descriptors(fds: Sequence[int], own: Sequence[int]) -> range:
+    """Makes `fds` 0, 1, 2 and so on, and closes all others but `own`, which it returns moved."""
+    end = len(fds) + len(own)
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, end) for fd in (*fds, *own)]
     for number, copy in enumerate(copies):
-        os.dup2(copy, number)
-    os.closerange(len(fds), report)
-    close_descriptors(report + 1)
-    return report
+        os.dup2(copy, number, inheritable=number < len(fds))
+    close_descriptors(end)
+    return range(len(fds), end)
 
 
 def close_descriptors(first: int = 0) -> None:

@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import select
 import socket
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
+from nodeagent.launcher import process
 from nodeagent.linux import channel, privileges
 from nodeagent.model import launcher_messages as messages
 
 NAME = "nodeagent-spare"
 _WANTED = 2
 """One to build a sandbox, and one to enter it."""
+_IDLE_SECONDS = 0.02
+"""On a busy node a spare is taken sooner, and preparing it would only add work."""
 
 Work = Callable[[messages.Start, list[int]], NoReturn]
 
@@ -57,10 +61,8 @@ class Spares:
         try:
             self._after_fork()
             privileges.set_name(NAME)
-            # Once for practice, so that the pages which it takes are copied now.
-            practice = channel.socket_pair()
-            channel.send(practice[0], messages.MakeSocket(0, 0))
-            self._receiver.receive(practice[1])
+            if not select.select([theirs], [], [], _IDLE_SECONDS)[0]:
+                process.own_memory()
             request = self._receiver.receive(theirs)
             privileges.set_name("nodeagent-child")
             self._work(*request)

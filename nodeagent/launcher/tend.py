@@ -7,9 +7,9 @@ from nodeagent.launcher import process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
-from nodeagent.model.launcher_messages import STEP_EXEC, Tend
-from nodeagent.model.plan import SYSTEM_PATH
-from nodeagent.model.units import GI
+from nodeagent.model.launcher_messages import STEP_EXEC, SYSTEM_PATH, Tend
+
+_MAX_MEMORY = 1 << 30
 
 
 def tend(child: Child, request: Tend, streams: list[int]) -> None:
@@ -18,7 +18,7 @@ def tend(child: Child, request: Tend, streams: list[int]) -> None:
         os.fchdir(syscalls.openat2(request.directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))
     child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY)])
     # It is under no sandbox's caps, and someone else chose how large its work is.
-    resource.setrlimit(resource.RLIMIT_AS, (GI, GI))
+    resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
     process.raise_oom_score(1000)
     os.nice(10)
     with step("give up privileges"):

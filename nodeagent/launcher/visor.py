@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 
 from nodeagent.launcher import idmap, process, terminal
 from nodeagent.launcher.child import Child
@@ -13,7 +12,6 @@ from nodeagent.model.launcher_messages import (
     STAGED_BUNDLE,
     STAGED_RUNSC,
     STEP_EXEC,
-    STEP_FORK,
     STEP_NAMESPACES,
     Build,
     Visit,
@@ -53,7 +51,7 @@ class Namespaces:
         return (*_AS_PID_1, STAGED_RUNSC, *request.argv[1:])
 
 
-def visit(child: Child, request: Visit, fds: list[int], announce: Callable[[int], None]) -> None:
+def visit(child: Child, request: Visit, fds: list[int]) -> None:
     runsc, report, *streams = fds
     assert request.confinement.uid
     os.fchown(report, request.confinement.uid, request.confinement.uid)
@@ -63,11 +61,7 @@ def visit(child: Child, request: Visit, fds: list[int], announce: Callable[[int]
         syscalls.setns(runsc, syscalls.CLONE_NEWNET)
         syscalls.setns(runsc, _OF_RUNSC)
         privileges.become(0)
-    with step(STEP_FORK):
-        pid = os.fork()
-    if pid:
-        announce(pid)
-        os._exit(0)
+    child.continue_in_child()
     os.setsid()
     if request.terminal:
         master, slave = terminal.open_controlling(request.terminal)

@@ -72,8 +72,8 @@ class Receiver(Generic[T]):
         space = socket.CMSG_SPACE(_MAX_DESCRIPTORS * fds.itemsize)
         try:
             packet, rights, flags, _ = sock.recvmsg(_MAX_PACKET, space, socket.MSG_CMSG_CLOEXEC)
-        except ConnectionResetError:
-            raise EOFError from None
+        except ConnectionResetError:  # It left some of ours unread. Its last words still follow.
+            return self.receive(sock)
         for _, _, data in rights:
             fds.frombytes(data)
         if not packet:

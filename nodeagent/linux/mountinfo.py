@@ -43,12 +43,15 @@ def rebase(path: str, old: str, new: str) -> str:
     return (new.rstrip("/") + path[len(old.rstrip("/")) :]).rstrip("/") or "/"
 
 
+def mount_of(path: str, mounts: list[MountEntry]) -> MountEntry | None:
+    holding = (mount for mount in reversed(mounts) if is_within(path, mount.point))
+    return max(holding, key=lambda mount: len(mount.point), default=None)
+
+
 def other_views(path: str, mounts: list[MountEntry]) -> set[str]:
     """Every place where `path`, or a part of it, can be seen, bind mounts included."""
-    holding = [mount for mount in mounts if is_within(path, mount.point)]
-    if not holding:
+    if not (home := mount_of(path, mounts)):
         return {path}
-    home = max(reversed(holding), key=lambda mount: len(mount.point))
     on_device = rebase(path, home.point, home.root)
     views = {path}
     for mount in mounts:

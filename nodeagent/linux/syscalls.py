@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from collections.abc import Mapping, Sequence
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -28,6 +29,7 @@ MOUNT_ATTR_IDMAP = 0x100000
 CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER, CAP_SYS_CHROOT = 1, 2, 3, 18
 
 RESOLVE_NO_SYMLINKS = 0x4
+MADV_POPULATE_WRITE = 23
 
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
@@ -39,6 +41,7 @@ _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
+_POSIX_SPAWN_SETSIGDEF, _POSIX_SPAWN_SETSID = 0x4, 0x80
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
@@ -46,7 +49,17 @@ _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _libc = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
     name: getattr(_libc, name)
-    for name in ("unshare", "setns", "mount", "prctl", "capset", "syncfs", "syscall")
+    for name in (
+        "unshare",
+        "setns",
+        "mount",
+        "prctl",
+        "capset",
+        "syncfs",
+        "madvise",
+        "syscall",
+        "posix_spawn",
+    )
 }
 
 
@@ -96,6 +109,10 @@ def move_mount(tree: int, target: str) -> None:
     _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
 
 
+def madvise(address: int, length: int, advice: int) -> None:
+    _call("madvise", address, length, advice)
+
+
 def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 
@@ -114,3 +131,33 @@ def seccomp(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     sock_fprog = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, sock_fprog, 0, 0)
+
+
+def _spawn_attributes() -> ctypes.Array[ctypes.c_char]:
+    attributes = ctypes.create_string_buffer(1024)
+    _libc.posix_spawnattr_init(attributes)
+    _libc.posix_spawnattr_setflags(attributes, _POSIX_SPAWN_SETSID | _POSIX_SPAWN_SETSIGDEF)
+    _libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * 128)
+    return attributes
+
+
+_SPAWN_ATTRIBUTES = _spawn_attributes()
+
+
+def posix_spawn(path: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
+    """In a new session. Python's own would leave it with glibc's signals 32 and 33 ignored."""
+    pid, variables = ctypes.c_int(), [f"{name}={value}" for name, value in env.items()]
+    if number := _FUNCTIONS["posix_spawn"](
+        ctypes.byref(pid),
+        os.fsencode(path),
+        None,
+        _SPAWN_ATTRIBUTES,
+        _strings(argv),
+        _strings(variables),
+    ):
+        raise OSError(number, os.strerror(number))
+    return pid.value
+
+
+def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(texts) + 1))(*map(str.encode, texts))

@@ -14,10 +14,11 @@ from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
 from nodeagent.model.names import Name
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
-from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size
+from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size, Whole
 from nodeagent.model.upstream import UpstreamUrl
 
 _MAX_SOCKET_PATH = 107
+_MAX_POOL = 256
 
 
 class ApiAddress(HostPath):
@@ -120,6 +121,14 @@ class NetworkStack(enum.StrEnum):
 
 class Gvisor(Section, frozen=True):
     network: NetworkStack = NetworkStack.AUTO
+
+
+class Pool(Section, frozen=True):
+    size: Whole = Whole(4)
+
+    def __post_init__(self) -> None:
+        if self.size > _MAX_POOL:
+            raise InvalidInputError(f"must be from 0 to {_MAX_POOL}", field="size")
 
 
 class Images(Section, frozen=True):
@@ -242,6 +251,7 @@ class Config(Section, frozen=True):
     tiers: dict[Tier, TierSettings] = msgspec.field(default_factory=dict)
     gvisor: Gvisor = Gvisor()
     images: Images = Images()
+    pool: Pool = Pool()
 
     def __post_init__(self) -> None:
         self.require_tls_for(self.listen)

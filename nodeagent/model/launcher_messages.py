@@ -2,9 +2,13 @@
 
 Each request that starts a process carries a report socket as its first descriptor. The new
 process answers there itself, and the socket closes when it has executed its program.
+
+This imports no other part of the model, since a fork costs more with each page of the launcher.
 """
 
 from msgspec import Struct
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 STAGE = "/tmp"
 """Where a sandbox's mount sources are laid out, in a mount namespace of their own."""
@@ -106,13 +110,22 @@ class Tend(Message, frozen=True):
 
 
 class Enter(Message, frozen=True):
-    """Runs a command in a sandbox. Descriptors: report, the holder's pidfd, the three streams.
+    """Has a process join a sandbox and wait for a `Program`.
 
-    With a terminal there are no streams, and it reports `Ready` with the terminal's master.
+    Descriptors: report, the holder's pidfd.
     """
 
     token: int
     confinement: Confinement
+
+
+class Program(Message, frozen=True):
+    """Goes to that process on its report socket, so the launcher itself never sees it.
+
+    Descriptors: the three streams. With a terminal there are none, and it reports `Ready` with the
+    terminal's master.
+    """
+
     argv: tuple[str, ...]
     env: dict[str, str]
     cwd: str
@@ -120,9 +133,10 @@ class Enter(Message, frozen=True):
 
 
 class Visit(Message, frozen=True):
-    """Runs a runsc command beside a sandbox. Descriptors: as for `Enter`, but first one for its 4.
+    """Runs a runsc command beside a sandbox. Descriptors: report, runsc's pidfd, its 4, streams.
 
     Its descriptor 3 has `content`. With `listen`, it first reports `Ready` with that Unix socket.
+    A terminal is as for `Program`.
     """
 
     token: int

@@ -19,7 +19,6 @@ CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 JAVA_TRUST_STORE = "/etc/ssl/certs/java/cacerts"
 TOOLS_DIR = "/run/nodeagent-tools"
 """A few programs of the node's, for a root filesystem that may have none."""
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class MountKind(enum.StrEnum):

@@ -160,6 +160,7 @@ class Capacity(Struct, frozen=True):
     max_sandboxes: int
     admitted_memory_bytes: int
     max_admitted_memory_bytes: int
+    ready_sandboxes: int = 0
 
 
 class Halt(Struct, frozen=True):

@@ -95,12 +95,22 @@ class Cores(float):
 class Count(int):
     """A whole number above zero."""
 
+    least = 1
+
     @classmethod
     def parse(cls, text: str) -> Self:
         digits = text.strip().removesuffix(".0")
-        if not re.fullmatch("[0-9]{1,10}", digits) or not 0 < int(digits) < 2**32:
-            raise ValueError(f"{quoted(text)} is not a whole number from 1 to {2**32 - 1}")
+        if not re.fullmatch("[0-9]{1,10}", digits) or not cls.least <= int(digits) < 2**32:
+            raise ValueError(
+                f"{quoted(text)} is not a whole number from {cls.least} to {2**32 - 1}"
+            )
         return cls(digits)
+
+
+class Whole(Count):
+    """A whole number that may be zero."""
+
+    least = 0
 
 
 class Factor(float):

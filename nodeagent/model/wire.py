@@ -1,18 +1,22 @@
 """Converts between the model and protobuf messages, whose fields have the same names."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from nodeagent.model.errors import UnsupportedError
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
+
+Convert = Callable[[Any], Any]
 
 _TIMESTAMP = "google.protobuf.Timestamp"
 
@@ -55,63 +59,71 @@ def _is_list(message_type: Any) -> bool:
     return bool(message_type.name.endswith("List"))
 
 
-@functools.cache
-def _enum_prefix(enum_type: Any) -> str:
-    return str(enum_type.values[0].name.removesuffix("UNSPECIFIED"))
+def _enum_names(enum_type: Any) -> dict[int, str]:
+    prefix = enum_type.values[0].name.removesuffix("UNSPECIFIED")
+    return {value.number: value.name.removeprefix(prefix).lower() for value in enum_type.values}
+
+
+def _each(field: Any, convert: Convert) -> Convert:
+    if _is_map(field):
+        return lambda items: {key: convert(items[key]) for key in sorted(items)}
+    return (lambda items: [*map(convert, items)]) if field.is_repeated else convert
 
 
 def _outgoing(message_type: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
-    converted: dict[str, Any] = {}
-    for name, value in fields.items():
-        field = message_type.fields_by_name[name]
-        if value is None:
-            continue
-        if isinstance(value, Mapping) and _is_map(field):
-            entry = field.message_type.fields_by_name["value"]
-            converted[name] = {key: _outgoing_value(entry, item) for key, item in value.items()}
-        elif field.is_repeated:
-            converted[name] = [_outgoing_value(field, item) for item in value]
-        else:
-            converted[name] = _outgoing_value(field, value)
-    return converted
+    writers = _writers(message_type)
+    return {name: writers[name](value) for name, value in fields.items() if value is not None}
 
 
-def _outgoing_value(field: Any, value: Any) -> object:
+@functools.cache
+def _writers(message_type: Any) -> dict[str, Convert]:
+    """Worked out once, since asking a descriptor takes longer than converting a value."""
+    return {field.name: _each(field, _writer(field)) for field in message_type.fields}
+
+
+def _writer(field: Any) -> Convert:
+    if _is_map(field):
+        return _writer(field.message_type.fields_by_name["value"])
     if field.enum_type:
-        return _enum_prefix(field.enum_type) + value.upper()
-    if field.type == field.TYPE_STRING:
-        return str(value)
-    if isinstance(value, msgspec.Struct):
-        return _outgoing(field.message_type, msgspec.structs.asdict(value))
-    if field.message_type and _is_list(field.message_type):
-        return _outgoing(field.message_type, {"items": value})
-    return value
+        return {name: number for number, name in _enum_names(field.enum_type).items()}.__getitem__
+    if not (kind := field.message_type):
+        return str if field.type == field.TYPE_STRING else _same
+    if _is_list(kind):
+        return lambda items: _outgoing(kind, {"items": items})
+    return lambda value: _outgoing(kind, asdict(value)) if isinstance(value, Struct) else value
 
 
 def _incoming(message: Message, with_zeros: bool) -> dict[str, Any]:
-    given = {field.name for field, _ in message.ListFields()}
-    fields: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        if field.name not in given and (field.has_presence or not with_zeros):
-            continue
-        value = getattr(message, field.name)
-        if _is_map(field):
-            value = {key: _incoming_value(field, value[key], with_zeros) for key in sorted(value)}
-        elif field.is_repeated:
-            value = [_incoming_value(field, item, with_zeros) for item in value]
-        else:
-            value = _incoming_value(field, value, with_zeros)
-        fields[field.name] = value
-    return fields
+    readers, zeros = _readers(message.DESCRIPTOR, with_zeros)
+    return zeros | {field.name: readers[field.name](value) for field, value in message.ListFields()}
 
 
-def _incoming_value(field: Any, value: Any, with_zeros: bool) -> object:
+@functools.cache
+def _readers(message_type: Any, with_zeros: bool) -> tuple[dict[str, Convert], dict[str, Any]]:
+    """With what stands for each field that a message leaves out."""
+    readers = {each.name: _each(each, _reader(each, with_zeros)) for each in message_type.fields}
+    zeros = {
+        each.name: readers[each.name](() if each.is_repeated else each.default_value)
+        for each in message_type.fields
+        if with_zeros and not each.has_presence
+    }
+    return readers, zeros
+
+
+def _reader(field: Any, with_zeros: bool) -> Convert:
+    if _is_map(field):
+        return _reader(field.message_type.fields_by_name["value"], with_zeros)
     if field.enum_type:
-        known = field.enum_type.values_by_number.get(value)
-        return known.name.removeprefix(_enum_prefix(field.enum_type)).lower() if known else value
-    if not isinstance(value, Message):
-        return value
-    if value.DESCRIPTOR.full_name == _TIMESTAMP:
-        return value.ToDatetime(UTC)  # type: ignore[attr-defined]
-    fields = _incoming(value, with_zeros)
-    return fields.get("items", []) if _is_list(value.DESCRIPTOR) else fields
+        names = _enum_names(field.enum_type)
+        return lambda number: names.get(number, number)
+    if not (kind := field.message_type):
+        return _same
+    if kind.full_name == _TIMESTAMP:
+        return lambda stamp: stamp.ToDatetime(UTC)
+    if _is_list(kind):
+        return lambda message: _incoming(message, with_zeros).get("items", [])
+    return lambda message: _incoming(message, with_zeros)
+
+
+def _same(value: object) -> object:
+    return value

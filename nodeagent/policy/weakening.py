@@ -116,6 +116,7 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "network": _less_network,
     "only_listed_agents": lambda _, now: now,
     "overcommit": lambda was, now: now < was,
+    "pool": lambda *_: True,
     "retention": lambda *_: True,
     "secrets": _fewer_secrets,
 }

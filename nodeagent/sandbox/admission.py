@@ -29,9 +29,13 @@ class Admission:
         self._sandboxes += 1
         self._memory += caps.memory_bytes
 
+    def has_room_for(self, more: list[Caps]) -> bool:
+        memory = self._memory + sum(caps.memory_bytes for caps in more)
+        return self._sandboxes + len(more) <= self._max_sandboxes and memory <= self._max_memory
+
     def release(self, caps: Caps) -> None:
         self._sandboxes -= 1
         self._memory -= caps.memory_bytes
 
-    def capacity(self) -> Capacity:
-        return Capacity(self._sandboxes, self._max_sandboxes, self._memory, self._max_memory)
+    def capacity(self, ready: int) -> Capacity:
+        return Capacity(self._sandboxes, self._max_sandboxes, self._memory, self._max_memory, ready)

@@ -7,9 +7,9 @@ import fcntl
 import functools
 import os
 import termios
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from nodeagent.linux import aio
 from nodeagent.model import launcher_messages as messages
@@ -65,12 +65,12 @@ class Command:
     async def start(
         cls,
         launcher: LauncherLink,
-        request: Callable[[int], messages.Start],
-        fds: list[int],
+        execute: Callable[[list[int]], Awaitable[Process]],
         has_terminal: bool,
     ) -> "Command":
+        """`execute` is given the command's ends of its streams."""
         if has_terminal:
-            process = await launcher.start(request, fds)
+            process = await execute([])
             if not process.handed_over:  # It was killed before it had a terminal.
                 master, slave = os.openpty()
                 os.close(slave)
@@ -83,7 +83,7 @@ class Command:
                 _pipe(ours, theirs),
                 _pipe(ours, theirs),
             )
-            process = await launcher.start(request, [*fds, its_stdin, its_stdout, its_stderr])
+            process = await execute([its_stdin, its_stdout, its_stderr])
             ours.pop_all()
         return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
 
@@ -91,9 +91,9 @@ class Command:
         self.send_signal(number)
 
     async def run(
-        self, source: Input | None, sinks: Sequence[Sink], until: Exit
+        self, source: Input | None, sinks: Sequence[Sink], until: asyncio.Future[Any]
     ) -> messages.Exited | None:
-        """Carries the streams until that exit, then passes on what was written before it.
+        """Carries the streams until it has exited and `until` is done, then passes on the rest.
 
         It does not wait for the end of the output, which a background process may hold open.
         """

@@ -58,6 +58,7 @@ class Commands:
         self._stopping = stopping
         self.running: dict[str, Command] = {}
         self.execs_started = 0
+        self._execs_starting = 0
         self._oom_kills_outlived = 0
         """Those that happened during an exec, and that the sandbox's own command lived through."""
 
@@ -77,6 +78,13 @@ class Commands:
         self.running[exec_id] = command
         return command
 
+    @property
+    def have_left_nothing(self) -> bool:
+        """Whether its own command has ended, and the kernel counts no process that any made."""
+        if self._execs_starting or self.running.keys() != {OWN}:
+            return False
+        return self.running[OWN].exited.done() and self._meter.is_bare(self.jail.idle_tasks)
+
     def signal(self, number: int, exec_id: str) -> None:
         if not (command := self.running.get(exec_id)) or command.exited.done():
             what = f"exec {quoted(exec_id)}" if exec_id else "command of its own"
@@ -94,11 +102,14 @@ class Commands:
         self.execs_started += 1
         exec_id, oom_kills = str(self.execs_started), self._meter.oom_kills()
         patience, began = min(timeout or _START_SECONDS, _START_SECONDS), time.monotonic()
+        self._execs_starting += 1
         try:
             async with asyncio.timeout(patience):
                 started = await self.start(exec_id, invocation)
         except TimeoutError:
             started = outcomes.timed_out(patience)
+        finally:
+            self._execs_starting -= 1
 
         async def see_out() -> Outcome:
             outcome = started

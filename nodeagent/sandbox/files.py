@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 
 from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
-from nodeagent.model.plan import SYSTEM_PATH
+from nodeagent.model.launcher_messages import SYSTEM_PATH
 from nodeagent.model.status import EXIT_NOT_FOUND, Output, Stream
 from nodeagent.sandbox.command import Invocation
 from nodeagent.sandbox.commands import Execution

@@ -65,6 +65,8 @@ def _process_spec(argv: Sequence[str], env: dict[str, str], cwd: str, uid: int) 
 
 
 class GvisorJail(Jail):
+    idle_tasks = None
+
     def __init__(
         self,
         launcher: LauncherLink,
@@ -85,6 +87,9 @@ class GvisorJail(Jail):
     def _explain(self, said: str) -> HostError:
         return HostError(f"runsc failed: {' '.join(said.split()) or 'it was killed'}")
 
+    async def prepare_start(self) -> None:
+        """runsc takes a command's streams as it starts, so it cannot start ahead."""
+
     async def start(self, invocation: Invocation) -> Command:
         size = invocation.terminal
         spec = _process_spec(invocation.argv, invocation.whole_env, invocation.cwd, inside.UID)
@@ -95,7 +100,11 @@ class GvisorJail(Jail):
         ours, theirs = os.pipe()
         try:
             with self._holder_copy() as holder, open(theirs, "wb"):
-                command = await Command.start(self._launcher, request, [holder, theirs], bool(size))
+                command = await Command.start(
+                    self._launcher,
+                    lambda streams: self._launcher.start(request, [holder, theirs, *streams]),
+                    bool(size),
+                )
             await aio.readable(ours)
             said = os.read(ours, 4096).decode(errors="replace")
         finally:

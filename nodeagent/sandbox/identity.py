@@ -25,7 +25,7 @@ class Identities:
         self._next: Identity | None = None
 
     def take(self) -> Identity:
-        taken, self._next = self._next or self._new(), None
+        taken, self._next = self._next or self.new(), None
         return taken
 
     def renew(self, roots: Roots) -> None:
@@ -34,9 +34,9 @@ class Identities:
         self._roots, self._next = roots, None
 
     def prepare_next(self) -> None:
-        self._next = self._next or self._new()
+        self._next = self._next or self.new()
 
-    def _new(self) -> Identity:
+    def new(self) -> Identity:
         sandbox_id = secrets.token_hex(6)
         authority = new_authority(sandbox_id)
         return Identity(sandbox_id, authority, self._roots.stores_with(authority))

@@ -17,7 +17,7 @@ from nodeagent.model.config import NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.sandbox.command import Command, Invocation
-from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError
+from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, StartError, Starting
 from nodeagent.sandbox.remedies import explain_bubblewrap
 
 _PING = b"\0"
@@ -26,6 +26,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 class Jail:
     network_stack = NetworkStack.HOST
+    idle_tasks: int | None = 2
+    """What its cgroup counts when nothing runs in it: bubblewrap and the holder."""
 
     def __init__(self, launcher: LauncherLink, monitor: Process, confinement: Confinement) -> None:
         self._launcher = launcher
@@ -33,6 +35,8 @@ class Jail:
         self._confinement = confinement
         self._uncapped = msgspec.structs.replace(confinement, cgroup_files=())
         self._holder: int | None = None
+        self._waiting: Starting | None = None
+        self._is_sealed = False
         self.holder_pid = 0
 
     @property
@@ -63,18 +67,38 @@ class Jail:
     def extend(self, deadline: float) -> None:
         self._launcher.extend(self._monitor, deadline)
 
+    async def prepare_start(self) -> None:
+        """Has a process enter now, and wait for the first command."""
+        self._waiting = await self._enter()
+
+    def dismiss_waiting(self) -> None:
+        if self._waiting:
+            self._waiting.abandon()
+            self._waiting = None
+
+    @property
+    def is_sound(self) -> bool:
+        return not (
+            self.collapsed.done() or (self._waiting and self._waiting.process.exited.done())
+        )
+
     async def start(self, invocation: Invocation) -> Command:
         size = invocation.terminal
-        request = functools.partial(
-            messages.Enter,
-            confinement=self._confinement,
-            argv=invocation.argv,
-            env=invocation.whole_env,
-            cwd=invocation.cwd,
-            terminal=(size.rows, size.columns) if size else None,
+        program = messages.Program(
+            invocation.argv,
+            invocation.whole_env,
+            invocation.cwd,
+            (size.rows, size.columns) if size else None,
         )
-        with self._holder_copy() as holder:
-            return await Command.start(self._launcher, request, [holder], bool(size))
+
+        async def execute(streams: list[int]) -> Process:
+            if (uid := self._confinement.uid) is not None:
+                for stream in streams:
+                    os.fchown(stream, uid, uid)  # Or the command could not open /dev/stdout.
+            waiting, self._waiting = self._waiting, None
+            return await (waiting or await self._enter()).finish(program, streams)
+
+        return await Command.start(self._launcher, execute, bool(size))
 
     async def connect(self, port: int) -> socket.socket:
         """To a server on the sandbox's loopback."""
@@ -102,8 +126,14 @@ class Jail:
                 return
         await self._monitor.wait()  # With no word of them, they keep their grace period.
 
+    def seal(self) -> None:
+        """No command starts from now on."""
+        self._is_sealed = True
+        self.dismiss_waiting()
+
     async def kill(self) -> None:
         """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""
+        self.seal()
         if self._holder is None:
             self._launcher.signal(self._monitor, signal.SIGKILL)
         else:
@@ -118,6 +148,11 @@ class Jail:
         # The last close of the temporary filesystem frees all of its files.
         await asyncio.to_thread(channel.close_all, fds)
 
+    async def _enter(self) -> Starting:
+        request = functools.partial(messages.Enter, confinement=self._confinement)
+        with self._holder_copy() as holder:
+            return await self._launcher.begin(request, [holder])
+
     def _first_process(self, echoing: int) -> int:
         """The PID 1 whose death ends the sandbox."""
         return echoing
@@ -128,7 +163,7 @@ class Jail:
     @contextlib.contextmanager
     def _holder_copy(self) -> Iterator[int]:
         """A request may wait its turn, and the original's number be closed and used again."""
-        if self._holder is None:
+        if self._holder is None or self._is_sealed:
             raise SandboxStateError("the sandbox has ended")
         copy = os.dup(self._holder)
         try:

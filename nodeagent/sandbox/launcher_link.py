@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import signal
+import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
-from nodeagent.model.launcher_messages import Exited, Extend, Failed, Report, Signal, Start
+from nodeagent.model.launcher_messages import Exited, Extend, Failed, Program, Report, Signal, Start
 from nodeagent.sandbox.interpreter import python_command
 from nodeagent.sandbox.remedies import explain_failure
 
@@ -70,37 +71,24 @@ class LauncherLink:
 
     async def start(self, request: Callable[[int], Start], fds: Sequence[int]) -> Process:
         """Returns once the program has been executed. `request` is given the new token."""
+        return await (await self.begin(request, fds)).finish()
+
+    async def begin(self, request: Callable[[int], Start], fds: Sequence[int]) -> "Starting":
         if self.lost.is_set():
             raise UnavailableError(LOST)
         ours, theirs = channel.socket_pair()
         process = Process(next(self._tokens), asyncio.get_running_loop().create_future(), [])
-        with ours, theirs:
+        with theirs:
             self._running[process.token] = process.exited
             try:
                 await self._channel.send(request(process.token), [theirs.fileno(), *fds])
             except BaseException as error:
+                ours.close()
                 self._running.pop(process.token, None)
                 if isinstance(error, ConnectionError):
                     raise UnavailableError(LOST) from None
                 raise
-            theirs.close()
-            await self._read_reports(process, aio.Channel(ours, _REPORTS))
-        return process
-
-    async def _read_reports(self, process: Process, reports: aio.Channel[Report]) -> None:
-        try:
-            while True:
-                report, fds = await reports.receive()
-                process.handed_over.extend(fds)
-                if isinstance(report, Failed):
-                    await process.wait()
-                    raise StartError(report)
-        except EOFError:
-            return
-        except BaseException:
-            self.signal(process, signal.SIGKILL)
-            channel.close_all(process.handed_over)
-            raise
+        return Starting(self, process, ours)
 
     def signal(self, process: Process, number: int) -> None:
         if not process.exited.done():
@@ -122,3 +110,36 @@ class LauncherLink:
         self.lost.set()
         while self._running:
             self._running.popitem()[1].set_result(None)
+
+
+@dataclass(frozen=True)
+class Starting:
+    """A process that has not yet executed its program. It must be finished or abandoned."""
+
+    launcher: LauncherLink
+    process: Process
+    line: socket.socket
+
+    async def finish(self, program: Program | None = None, fds: Sequence[int] = ()) -> Process:
+        process, reports = self.process, aio.Channel(self.line, _REPORTS)
+        try:
+            if program:
+                with contextlib.suppress(ConnectionError):  # Then it has said why.
+                    await reports.send(program, fds)
+            while True:
+                report, handed_over = await reports.receive()
+                process.handed_over.extend(handed_over)
+                if isinstance(report, Failed):
+                    await process.wait()
+                    raise StartError(report)
+        except EOFError:
+            return process
+        except BaseException:
+            self.launcher.signal(process, signal.SIGKILL)
+            channel.close_all(process.handed_over)
+            raise
+        finally:
+            self.line.close()
+
+    def abandon(self) -> None:
+        self.line.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 import sys
@@ -15,7 +16,7 @@ import nodeagent
 from nodeagent.linux import aio
 from nodeagent.model import locations
 from nodeagent.model.config import BackendName, Config
-from nodeagent.model.errors import HostError
+from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.launcher_messages import Confinement
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.proxy_messages import NetworkFacts
@@ -40,7 +41,11 @@ from nodeagent.sandbox.storage import Storage, open_volume
 from nodeagent.sandbox.tenure import Tenure
 from nodeagent.volume.uids import UidPool
 
+_log = logging.getLogger(__name__)
+
 _CHORE_SECONDS = 5
+_REPLY_SECONDS = 0.003
+"""The kernel's work of taking a sandbox down would hold up the reply to its caller."""
 _BACKENDS: dict[str, Callable[[], Backend]] = {
     BackendName.BUBBLEWRAP: Bubblewrap.find,
     BackendName.GVISOR: Gvisor.find,
@@ -63,6 +68,7 @@ class Machinery:
         self.name = os.environ.get("NODEAGENT_NODE_NAME") or socket.gethostname()
         self.settings = settings = Settings(config, invoked)
         self._ready: asyncio.Task[None] | None = None
+        self._leftovers: set[asyncio.Task[None]] = set()
         layout, self.presence = open_volume(config, private=invoked.private)
         self.state_dir = str(layout.root)
         self._runtime_dir = os.path.realpath(locations.claim_runtime_dir())
@@ -99,6 +105,11 @@ class Machinery:
     def network(self) -> NetworkFacts:
         return self.settings.network
 
+    @property
+    def has_uids_to_spare(self) -> bool:
+        """For sandboxes that are not yet, or no longer, anyone's."""
+        return self._uids is None or self._uids.has_plenty
+
     def host_under(self, settings: Settings) -> Host:
         own = {self.state_dir: "the node's state_dir", self._runtime_dir: "the node's sockets"}
         return Host(
@@ -132,6 +143,8 @@ class Machinery:
     async def close(self) -> None:
         await aio.cancel(*filter(None, [self._ready]))
         await self.storage.finish_chores(_CHORE_SECONDS)
+        if self._leftovers:
+            await asyncio.wait(self._leftovers, timeout=_CHORE_SECONDS)
         await self.launcher.close()
         await asyncio.to_thread(self.cgroups.remove)
 
@@ -144,8 +157,6 @@ class Machinery:
             raise HostError(self._lacks[plan.isolation.backend])
         assert self._ready
         await asyncio.shield(self._ready)
-        for credential in plan.credentials:
-            await self.secrets.read(credential.secret)  # Fail now, not at the first request.
         profile = self.host.profiles[plan.isolation.profile]
         async with contextlib.AsyncExitStack() as held:
             if plan.agent:
@@ -195,6 +206,20 @@ class Machinery:
             if tenure:
                 held.enter_context(tenure.followed_by(jail.extend))
             yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+
+    def take_down(self, held: contextlib.AsyncExitStack) -> asyncio.Task[None]:
+        """In the background: what `build` made, when no process of a workload is in it."""
+
+        async def close() -> None:
+            await asyncio.sleep(_REPLY_SECONDS)
+            try:
+                await held.aclose()
+            except (NodeagentError, OSError) as error:
+                _log.error("cannot remove a sandbox: %s", error)
+
+        self._leftovers.add(task := aio.spawn(close()))
+        task.add_done_callback(self._leftovers.discard)
+        return task
 
     def host_caps(self, plan: Plan, caps: Caps) -> Caps:
         return replace(caps, pids=self.backends[plan.isolation.backend].host_pids(caps.pids))

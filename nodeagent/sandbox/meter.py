@@ -8,9 +8,11 @@ import time
 
 import psutil
 
+from nodeagent.model.units import MI
 from nodeagent.sandbox.cgroups.base import Cgroup, Sample
 
 _SCAN_SECONDS = 1
+_LITTLE_BYTES = 16 * MI
 _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
 
@@ -28,7 +30,7 @@ class Meter:
     def sample(self) -> Sample:
         with self._lock:
             if self._final_oom_kills is None:
-                self._measure()
+                self._take(self._cgroup.sample())
             return dict(self._latest)
 
     def deleted_bytes(self, device: int) -> int:
@@ -54,6 +56,11 @@ class Meter:
         disk = os.fstatvfs(self._scratch)
         return disk.f_bavail == 0 or disk.f_favail == 0
 
+    def is_bare(self, idle_tasks: int | None) -> bool:
+        """Whether it is sure to hold no other task, and no temporary files worth waiting for."""
+        is_idle = self._cgroup.read("pids", "pids.current") == str(idle_tasks)
+        return is_idle and self._disk_bytes() < _LITTLE_BYTES
+
     def finish(self, cpu_seconds: float, peak_bytes: int) -> None:
         """Takes the last reading, once the processes are dead and before the cgroup is removed.
 
@@ -61,26 +68,28 @@ class Meter:
         """
         with self._lock:
             self._holder_pid = 0
-            if "cpu_seconds" not in self._cgroup.sample():
+            if "cpu_seconds" not in (now := self._cgroup.sample()):
                 self._raise_to({"cpu_seconds": cpu_seconds})
             if "memory" not in self._cgroup.paths:
                 self._raise_to({"memory_peak_bytes": peak_bytes})
-            self._measure()
+            self._take(now)
             self._finally_full = self.disk_is_full()
-            self._final_oom_kills = self._cgroup.oom_kills()
+            self._final_oom_kills = int(self._latest["oom_kills"])
 
-    def _measure(self) -> None:
-        now = self._cgroup.sample()
+    def _take(self, now: Sample) -> None:
         if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
             now = _sum_processes(self._holder_pid) | now
         now.setdefault("memory_peak_bytes", now["memory_bytes"])
         self._raise_to({name: now.pop(name) for name in _ONLY_GROW})
-        disk = os.fstatvfs(self._scratch)
         self._latest |= now | {
-            "disk_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            "disk_bytes": self._disk_bytes(),
             "oom_kills": self._cgroup.oom_kills(),
             "wall_seconds": time.monotonic() - self._started,
         }
+
+    def _disk_bytes(self) -> int:
+        disk = os.fstatvfs(self._scratch)
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
 
     def _raise_to(self, figures: Sample) -> None:
         for name, value in figures.items():

@@ -21,12 +21,13 @@ from nodeagent.model.errors import (
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Tier, Workload
-from nodeagent.model.status import Event, Halt, NodeInfo, Outcome, State
+from nodeagent.model.status import Capacity, Event, Halt, NodeInfo, Outcome, State
 from nodeagent.sandbox import outcomes
 from nodeagent.sandbox.admission import Admission
 from nodeagent.sandbox.host import Host, Survey, named_paths, survey
 from nodeagent.sandbox.machinery import Machinery
 from nodeagent.sandbox.planner import make_plan, under_policy
+from nodeagent.sandbox.pool import Pool
 from nodeagent.sandbox.sandbox import Sandbox
 from nodeagent.sandbox.settings import Settings
 from nodeagent.sandbox.tightening import Charter
@@ -55,7 +56,8 @@ class Node:
         self.machinery = machinery
         self.trail = trail
         self.policies = Policies(machinery.storage.layout)
-        self.admission = Admission(*self._capacity())
+        self.admission = Admission(*self._bounds())
+        self.pool = Pool(machinery, self.admission, lambda: not (self.halt or self.is_draining))
         self.halt: Halt | None = None
         """As it was last seen."""
         self.on_halt_lifted: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
@@ -73,7 +75,8 @@ class Node:
     def adopt(self, settings: Settings, host: Host) -> None:
         self.machinery.adopt(settings, host)
         self.revisions += 1
-        self.admission.resize(*self._capacity())
+        self.admission.resize(*self._bounds())
+        self.pool.trim()
         self.trail.settings = settings.config.audit
 
     async def policy_of(self, agent: str) -> AgentPolicy | None:
@@ -89,7 +92,7 @@ class Node:
     async def require_open(self) -> None:
         """Reads the volume, so that what another node has acknowledged of a halt holds here too."""
         storage = self.machinery.storage
-        stored = await storage.run(halt.current, storage.layout)
+        stored = await storage.glance(halt.current, storage.layout)
         if self.halt and not stored:
             await self.on_halt_lifted()
         self._refuse_if_closed(stored)
@@ -112,7 +115,7 @@ class Node:
             found = replace(found, image=await storage.run(storage.images.find, image))
         return Charter(workload, make_plan(workload, policy, config, host, found), policy, config)
 
-    def _capacity(self) -> tuple[int, int]:
+    def _bounds(self) -> tuple[int, int]:
         config = self.machinery.config
         return config.ceilings.sandboxes, int(self.machinery.host.memory_bytes * config.overcommit)
 
@@ -145,6 +148,9 @@ class Node:
             raise NotFoundError(f"this node has no sandbox {quoted(sandbox_id)}")
         return sandbox
 
+    def capacity(self) -> Capacity:
+        return self.admission.capacity(ready=len(self.pool))
+
     def describe(self) -> NodeInfo:
         host, config = self.machinery.host, self.machinery.config
         tiers = {str(tier): str(config.settings_of(tier)[0]) for tier in Tier}
@@ -161,7 +167,7 @@ class Node:
             profiles=tuple(host.profiles),
             cgroup_version=self.machinery.cgroups.version,
             not_enforced=host.not_enforced,
-            capacity=self.admission.capacity(),
+            capacity=self.capacity(),
             config=self.machinery.invoked.config_path,
             name=self.machinery.name,
             halt=self.halt,
@@ -172,6 +178,7 @@ class Node:
         )
 
     async def stop_all(self, why: Outcome, grace: float, actor: str = "") -> None:
+        self.pool.trim()
         sandboxes = list(self.live.values())
         for sandbox in sandboxes:
             sandbox.stop(why, grace, actor)
@@ -194,9 +201,12 @@ class Node:
                 self._refuse_if_closed()
                 self.admission.admit(plan.limits)
                 if_refused.callback(self.admission.release, plan.limits)
-                identity = self.machinery.identities.take()
+                warm = self.pool.take(plan)
+                identity = warm.identity if warm else self.machinery.identities.take()
                 if_refused.pop_all()
-            sandbox = Sandbox(identity, charter, wiring, self.machinery, self.trail, self._publish)
+            sandbox = Sandbox(
+                identity, charter, wiring, self.machinery, self.trail, self._publish, warm
+            )
             self.live[sandbox.id] = sandbox
             result = "failed"
             await sandbox.started()

@@ -21,12 +21,12 @@ class Pass:
         """The request's own. None takes the agent's, but never those of a later first policy."""
         self._terms = Replace(sandbox, charter.plan.egress, self._issued)
 
-    async def present(
+    def present(
         self, authority: Authority, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
         terms = self._terms
         admit = Admit(terms.sandbox, terms.layers, authority, terms.credentials)
-        await self._proxy.admit(admit, doors, on_traffic)
+        self._proxy.admit(admit, doors, on_traffic)
 
     async def revise(self, charter: Charter, rules: tuple[Rule, ...] | None) -> None:
         layers = plan_layers(rules, charter.policy, charter.config)

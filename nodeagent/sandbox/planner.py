@@ -18,6 +18,7 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
+from nodeagent.model.launcher_messages import SYSTEM_PATH
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
@@ -32,7 +33,7 @@ _ENVIRONMENT = {
     "HOME": inside.HOME,
     "LANG": "C.UTF-8",
     "LOGNAME": inside.USER,
-    "PATH": f"{inside.SYSTEM_PATH}:{inside.HOME}/.local/bin",
+    "PATH": f"{SYSTEM_PATH}:{inside.HOME}/.local/bin",
     "SHELL": "/bin/bash",
     "USER": inside.USER,
 }

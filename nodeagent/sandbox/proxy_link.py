@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import select
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,16 @@ class _Tenant:
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
     is_cut: bool
+    knocks: select.epoll | None = None
+    """Watches the doors until the first is used. Most short commands never use one."""
+    is_known: bool = False
+    """To the proxy."""
+
+    def stop_watching(self) -> None:
+        if self.knocks:
+            asyncio.get_running_loop().remove_reader(self.knocks.fileno())
+            self.knocks.close()
+            self.knocks = None
 
 
 class ProxyLink:
@@ -78,18 +89,29 @@ class ProxyLink:
     async def confirm(self) -> None:
         """Returns once the proxy answers, which it does only after it has dropped privileges."""
         first = self._running
-        await self.refresh("")
+        await self._ask(lambda serial: Report("", serial, dismiss=False))
         if first is None or first is not self._running:
             await aio.cancel(self._keeper)
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
-    async def admit(
+    def admit(
         self, admit: Admit, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
+        tenant = self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic, self.is_cut)
+        tenant.knocks = select.epoll()
+        for door in doors:
+            tenant.knocks.register(door, select.EPOLLIN)
+        asyncio.get_running_loop().add_reader(tenant.knocks.fileno(), self._on_knock, tenant)
+
+    def _on_knock(self, tenant: _Tenant) -> None:
+        tenant.stop_watching()
+        aio.spawn(self._introduce(tenant))
+
+    async def _introduce(self, tenant: _Tenant) -> None:
         async with self._changing:
-            self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic, self.is_cut)
-            if not self.is_cut:
-                await self._send(admit, doors)
+            if tenant.admit.sandbox in self._tenants and not tenant.is_cut:
+                tenant.is_known = True
+                await self._send(tenant.admit, tenant.doors)
 
     async def replace(self, change: Replace) -> None:
         """Returns once no connection that the new rules forbid is left."""
@@ -124,7 +146,8 @@ class ProxyLink:
 
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
-        await self._ask(lambda serial: Report(sandbox, serial, dismiss))
+        if (tenant := self._tenants.get(sandbox)) and tenant.is_known:
+            await self._ask(lambda serial: Report(sandbox, serial, dismiss))
 
     async def _ask(self, question: Callable[[int], ToProxy]) -> None:
         serial = next(self._serials)
@@ -138,12 +161,14 @@ class ProxyLink:
 
     async def dismiss(self, sandbox: str) -> None:
         """The proxy closes the sandbox's connections, and the caller may close its doors."""
-        asked = self._running
+        if not (tenant := self._tenants.get(sandbox)):
+            return
+        tenant.stop_watching()
+        async with self._changing:  # From now on no proxy is given its doors.
+            tenant.is_cut = True
         await self.refresh(sandbox, dismiss=True)
         async with self._changing:
             del self._tenants[sandbox]
-        if self._running is not asked:  # A new proxy was given the sandbox meanwhile.
-            await self.refresh(sandbox, dismiss=True)
 
     async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
         if self._running:
@@ -191,7 +216,7 @@ class ProxyLink:
     async def _readmit_and_release(self) -> None:
         try:
             for tenant in self._tenants.values():
-                if not tenant.is_cut:
+                if tenant.is_known and not tenant.is_cut:
                     await self._send(tenant.admit, tenant.doors)
         finally:
             self._changing.release()

@@ -41,7 +41,7 @@ class SpaceWatch:
         self._watcher: asyncio.Task[None] | None = None
 
     async def look(self) -> None:
-        space = await self._storage.run(space_of, self._storage.layout.root, self._min_free)
+        space = await self._storage.glance(space_of, self._storage.layout.root, self._min_free)
         self.lost += max(self.space.free - space.free, 0)
         self.space = space
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nodeagent.audit.changes import change_fields
 from nodeagent.audit.sandboxes import SandboxTrail, command_fields
-from nodeagent.audit.trail import Trail
+from nodeagent.audit.trail import Receipt, Trail
 from nodeagent.linux import aio
 from nodeagent.model.errors import HaltedError, NodeagentError, NodeFullError, SandboxStateError
 from nodeagent.model.launcher_messages import Exited
@@ -39,10 +39,11 @@ from nodeagent.sandbox.egress_record import EgressRecord
 from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.freezer import Freezer
 from nodeagent.sandbox.identity import Identity
-from nodeagent.sandbox.machinery import Machinery
+from nodeagent.sandbox.machinery import Built, Machinery
 from nodeagent.sandbox.meter import Meter
 from nodeagent.sandbox.output_log import OutputLog
 from nodeagent.sandbox.passes import Pass
+from nodeagent.sandbox.pool import Warm
 from nodeagent.sandbox.quota import Quota
 from nodeagent.sandbox.tightening import Charter, lowered_caps
 from nodeagent.sandbox.watchdog import GRACE_SECONDS, Watchdog
@@ -60,6 +61,7 @@ class Sandbox:
         machinery: Machinery,
         trail: Trail,
         publish: Callable[[Event], None],
+        warm: Warm | None = None,
     ) -> None:
         plan = charter.plan
         self.charter = self._first_charter = charter
@@ -94,13 +96,15 @@ class Sandbox:
         """While it runs."""
         self._forwards = 0
         self._is_built = False
+        self._is_bare = False
+        """Its command ended, and left only the idle holder."""
         self._start_error: NodeagentError | None = None
-        self._started = asyncio.Event()
+        self._started, self._ended = asyncio.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[Outcome] = loop.create_future()
         self._grace_over: asyncio.Future[None] = loop.create_future()
         self._kill_timers: list[asyncio.TimerHandle] = []
-        self._life = aio.spawn(self._live(plan, wiring))
+        self._life = aio.spawn(self._live(plan, wiring, warm))
 
     @property
     def has_ended(self) -> bool:
@@ -111,7 +115,12 @@ class Sandbox:
         if self._start_error:
             raise self._start_error
 
+    async def ended(self) -> None:
+        """No process of its workload is left. Its namespaces and its cgroup may be."""
+        await self._ended.wait()
+
     async def wait(self) -> None:
+        """Nothing of it is left."""
         await asyncio.shield(self._life)
 
     def usage(self) -> Usage:
@@ -231,18 +240,37 @@ class Sandbox:
             raise SandboxStateError(f"sandbox {self.id} is paused; unpause it first")
         return self._commands
 
-    async def _live(self, plan: Plan, wiring: Wiring) -> None:
+    async def _live(self, plan: Plan, wiring: Wiring, warm: Warm | None) -> None:
         self._change()
         if wiring.feed:
             self.egress.feeds.add(wiring.feed)
+        policy, remains = self._first_charter.policy, None
+        audited = self.trail.launch(plan, policy.version if policy else 0)  # While it is built.
         try:
-            outcome = await self._build_and_run(plan, wiring)
+            async with contextlib.AsyncExitStack() as held:
+                built = await held.enter_async_context(
+                    warm.claimed(plan)
+                    if warm
+                    else self._machinery.build(self._identity, plan, wiring.tenure)
+                )
+                outcome = await self._run(built, plan, wiring, audited)
+                if self._is_bare:  # Most of a short run's time would go on taking it down.
+                    remains = held.pop_all()
+            is_fenced = wiring.tenure and not wiring.tenure.is_held
+            outcome = outcomes.LEASE_LOST if is_fenced else await self._with_quota(outcome)
         except Exception as error:
-            failure = _as_node_error(error, self.id)
-            outcome = Outcome(Reason.NODE_LOST, EXIT_FAILED, str(failure))
-            if not self._started.is_set():
-                self._start_error, failure.is_audited = failure, True
-                outcome = Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
+            outcome = self._outcome_of(_as_node_error(error, self.id))
+        await self._end(outcome, wiring)
+        if remains:
+            await self._machinery.take_down(remains)
+
+    def _outcome_of(self, failure: NodeagentError) -> Outcome:
+        if self._started.is_set():
+            return Outcome(Reason.NODE_LOST, EXIT_FAILED, str(failure))
+        self._start_error, failure.is_audited = failure, True
+        return Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
+
+    async def _end(self, outcome: Outcome, wiring: Wiring) -> None:
         while self._kill_timers:
             self._kill_timers.pop().cancel()
         self.output.close()
@@ -253,58 +281,72 @@ class Sandbox:
         await self.trail.teardown(replace(self.summary, **end), self._stopped_by).attempted()
         self._change(state=State.ENDED, **end)
         self._started.set()
+        self._ended.set()
         if wiring.feed:
             self.egress.feeds.remove(wiring.feed)
             wiring.feed.close()
 
-    async def _build_and_run(self, plan: Plan, wiring: Wiring) -> Outcome:
-        policy, proxy = self._first_charter.policy, self._machinery.proxy
-        audited = self.trail.launch(plan, policy.version if policy else 0)  # While it is built.
+    async def _run(self, built: Built, plan: Plan, wiring: Wiring, audited: Receipt) -> Outcome:
+        for credential in plan.credentials:  # Fail now, not at the first request.
+            await self._machinery.secrets.read(credential.secret)
+        jail, self._quota, self._cgroup = built.jail, built.quota, built.cgroup
+        freezer = self._freezer = Freezer(built.cgroup)
+        meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
+        commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping)
+        isolation = replace(plan.isolation, host_uid=built.uid, network_stack=jail.network_stack)
+        self.summary = replace(self.summary, isolation=isolation)
         own: asyncio.Task[Exited | None] | None = None
-        async with self._machinery.build(self._identity, plan, wiring.tenure) as built:
-            jail, self._quota, self._cgroup = built.jail, built.quota, built.cgroup
-            freezer = self._freezer = Freezer(built.cgroup)
-            meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
-            commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping)
-            isolation = replace(
-                plan.isolation, host_uid=built.uid, network_stack=jail.network_stack
-            )
-            self.summary = replace(self.summary, isolation=isolation)
-            try:
-                await self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
-                await audited.synced()
-                if self._grace_over.done() and self._stopping.result().reason is Reason.HALTED:
-                    raise HaltedError(self._stopping.result().message)
-                if wiring.on_built:
-                    await wiring.on_built(self.id)
-                self._is_built = True
-                if self.charter is not self._first_charter:
-                    await self._take_up_charter(commands)
-                if self._grace_over.done():
-                    return self._stopping.result()
-                if plan.command:
-                    invocation = Invocation(plan.command, cwd=plan.cwd, terminal=wiring.terminal)
-                    if isinstance(command := await commands.start(OWN, invocation), Outcome):
-                        return command
-                    sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]
-                    # Beyond its own exit, for the last words of others in their grace period.
-                    own = asyncio.create_task(command.run(wiring.input, sinks, jail.collapsed))
-                self._commands = commands
-                self._change(state=State.RUNNING)
-                self._started.set()
-                was_stopped = await self._until_end(commands, meter, freezer)
-            finally:
-                self._commands = None
-                await asyncio.gather(jail.kill(), freezer.thaw_for_good())
-                exited = await own if own else jail.collapsed.result()
-                used = exited or Exited(0, 0)
-                await asyncio.gather(
-                    proxy.dismiss(self.id),
-                    asyncio.to_thread(meter.finish, used.cpu_seconds, used.peak_bytes),
-                )
-        if wiring.tenure and not wiring.tenure.is_held:
-            return outcomes.LEASE_LOST
-        return await self._with_quota(commands.judge_own(exited, was_stopped=was_stopped))
+        all_dead = asyncio.get_running_loop().create_future()
+        try:
+            self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
+            await audited.synced()
+            await self._clear_for_start(commands, wiring)
+            if self._grace_over.done():
+                return self._stopping.result()
+            if plan.command:
+                invocation = Invocation(plan.command, cwd=plan.cwd, terminal=wiring.terminal)
+                if isinstance(command := await commands.start(OWN, invocation), Outcome):
+                    return command
+                sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]
+                # Beyond its own exit, for the last words of others in their grace period.
+                own = asyncio.create_task(command.run(wiring.input, sinks, all_dead))
+            self._commands = commands
+            self._change(state=State.RUNNING)
+            self._started.set()
+            was_stopped = await self._until_end(commands, meter, freezer)
+        finally:
+            self._commands = None
+            await self._kill_workload(commands, freezer)
+            all_dead.set_result(None)
+            exited = await own if own else jail.collapsed.result()
+            await self._close_accounts(meter, exited or Exited(0, 0))
+        return commands.judge_own(exited, was_stopped=was_stopped)
+
+    async def _clear_for_start(self, commands: Commands, wiring: Wiring) -> None:
+        if self._grace_over.done() and self._stopping.result().reason is Reason.HALTED:
+            raise HaltedError(self._stopping.result().message)
+        if wiring.on_built:
+            await wiring.on_built(self.id)
+        self._is_built = True
+        if self.charter is not self._first_charter:
+            await self._take_up_charter(commands)
+
+    async def _kill_workload(self, commands: Commands, freezer: Freezer) -> None:
+        commands.jail.seal()
+        # An image stays in use, and a uid taken, for as long as the jail stands.
+        may_stand = self._machinery.has_uids_to_spare and not self.summary.isolation.image
+        if may_stand and commands.have_left_nothing:
+            self._is_bare = True
+            await freezer.thaw_for_good()
+        else:
+            await asyncio.gather(commands.jail.kill(), freezer.thaw_for_good())
+
+    async def _close_accounts(self, meter: Meter, used: Exited) -> None:
+        await self._machinery.proxy.dismiss(self.id)
+        if self._is_bare:  # Then it has a cgroup, whose counters are quickly read.
+            meter.finish(used.cpu_seconds, used.peak_bytes)
+        else:
+            await asyncio.to_thread(meter.finish, used.cpu_seconds, used.peak_bytes)
 
     async def _with_quota(self, outcome: Outcome) -> Outcome:
         """A command may have passed its limit and exited before that was seen."""

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from nodeagent.linux import aio
 from nodeagent.linux.clock import boot_seconds
+from nodeagent.linux.mountinfo import mount_of, read_mounts
 from nodeagent.linux.syscalls import CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER
 from nodeagent.model import locations
 from nodeagent.model.config import Config
@@ -35,6 +36,7 @@ T = TypeVar("T")
 _MEASURE = ("du", "--summarize", "--one-file-system", "--block-size=1")
 _ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
 _WALKS_AT_ONCE = 4
+_LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
 
 
 def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
@@ -59,6 +61,8 @@ class Storage:
         self.leases = Leases(presence, float(config.volume.lease))
         self.images = Images(layout, presence)
         self._config = config
+        mount = mount_of(str(layout.root), read_mounts())
+        self._is_local = mount and mount.filesystem in _LOCAL
         self._launcher = launcher
         # Of their own, so that a slow volume holds up no other work, and no other work a renewal.
         self._workers = ThreadPoolExecutor(16, "volume")
@@ -70,6 +74,15 @@ class Storage:
         call = functools.partial(work, *args, **kwargs)
         try:
             return await asyncio.get_running_loop().run_in_executor(self._workers, call)
+        except OSError as error:
+            raise writes.volume_error(error) from None
+
+    async def glance(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For a read that a local filesystem answers from memory, sooner than a thread wakes."""
+        if not self._is_local:
+            return await self.run(work, *args, **kwargs)
+        try:
+            return work(*args, **kwargs)
         except OSError as error:
             raise writes.volume_error(error) from None
 

@@ -90,6 +90,9 @@ async def _supervise(config: Config, invoked: Invoked) -> None:
         governor = Governor(node)
         running.push_async_callback(governor.close)
         await governor.start()
+        if not invoked.private:
+            node.pool.start()
+            running.push_async_callback(node.pool.close)
         api = Api(node, governor)
         if config.metrics and not invoked.private:
             from nodeagent.server.metrics import serving_metrics

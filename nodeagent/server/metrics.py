@@ -34,6 +34,7 @@ _USAGE = (
 )
 _CAPACITY = (
     ("sandboxes", "Live sandboxes"),
+    ("ready_sandboxes", "Sandboxes in the warm pool"),
     ("max_sandboxes", "The most sandboxes that the node admits"),
     ("admitted_memory_bytes", "The sum of the live sandboxes' memory caps"),
     ("max_admitted_memory_bytes", "The most that the sum of memory caps may be"),
@@ -78,7 +79,8 @@ class _NodeCollector(Collector):
             name, text = "nodeagent_tls_expiry_timestamp_seconds", "When its certificate expires"
             yield _Gauge(name, text, value=expires.timestamp())
         yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=machinery.proxy.restarts)
-        capacity = node.admission.capacity()
+        yield _Counter("nodeagent_warm_launches", "Launches from the pool", value=node.pool.served)
+        capacity = node.capacity()
         for field, text in _CAPACITY:
             yield _Gauge(f"nodeagent_{field}", text, value=getattr(capacity, field))
 

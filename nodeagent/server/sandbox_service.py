@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncIterator
+from typing import Any
 
 from google.protobuf.message import Message
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
 from nodeagent.sandbox import files, outcomes
+from nodeagent.sandbox.command import Input
 from nodeagent.sandbox.feed import Feed
 from nodeagent.sandbox.node import CALLER_LEFT
 from nodeagent.sandbox.sandbox import Sandbox
@@ -55,7 +57,7 @@ class SandboxService(SandboxServiceServicer, Service):
                     break
                 expected += len(output.data)
                 kept[output.stream] += output.data[: _RUN_OUTPUT - len(kept[output.stream])]
-            await sandbox.wait()
+            await sandbox.ended()
         finally:
             if key is None:
                 sandbox.stop(CALLER_LEFT)
@@ -74,8 +76,7 @@ class SandboxService(SandboxServiceServicer, Service):
         start = (await read.first(request_iterator, "start")).start
         workload = await read.workload(start, needs_command=True)
         relay = _Relay(context, pb.RunStreamResponse, Feed())
-        source = read.streamed_input(request_iterator, relay.feed, relay.fail)
-        wiring = Wiring(read.terminal(start), source, relay.feed)
+        wiring = Wiring(read.terminal(start), relay.input_of(start, request_iterator), relay.feed)
         with contextlib.closing(relay.feed):
             sandbox = await self.node.launch(workload, wiring, owned=True)
             try:
@@ -90,7 +91,7 @@ class SandboxService(SandboxServiceServicer, Service):
         start = (await read.first(request_iterator, "start")).start
         invocation, timeout = read.invocation(start)
         relay = _Relay(context, pb.ExecResponse, Feed())
-        source = read.streamed_input(request_iterator, relay.feed, relay.fail)
+        source = relay.input_of(start, request_iterator)
         execution = await self.node.find(start.id).exec(invocation, source, relay.feed, timeout)
         try:
             await relay.send(started=ExecStarted(execution.id))
@@ -269,7 +270,12 @@ class _Relay:
         self._error: NodeagentError | None = None
         self.feed = feed
 
-    def fail(self, error: NodeagentError) -> None:
+    def input_of(self, start: pb.RunStart | pb.ExecStart, rest: AsyncIterator[Any]) -> Input:
+        if start.no_input:
+            return read.whole_input(b"")
+        return read.streamed_input(rest, self.feed, self._fail)
+
+    def _fail(self, error: NodeagentError) -> None:
         self._error = error
         self.feed.close()
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
-from nodeagent.model.plan import HOME, SYSTEM_PATH
+from nodeagent.model.launcher_messages import SYSTEM_PATH
+from nodeagent.model.plan import HOME
 from nodeagent.model.spec import Credential, EnvName, Harness, Prefix, Spec, Workload
 from nodeagent.sessions.harnesses.base import Adapter
 

@@ -334,12 +334,17 @@ class Capacity(_message.Message):
     MAX_SANDBOXES_FIELD_NUMBER: _builtins.int
     ADMITTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     MAX_ADMITTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    READY_SANDBOXES_FIELD_NUMBER: _builtins.int
     sandboxes: _builtins.int
     max_sandboxes: _builtins.int
     admitted_memory_bytes: _builtins.int
     """The sum of the live sandboxes' memory caps."""
     max_admitted_memory_bytes: _builtins.int
     """The most that this sum may be: the memory that sandboxes have, times `overcommit`."""
+    ready_sandboxes: _builtins.int
+    """Those in the warm pool. They take only room that is left under both bounds, and give it up to
+    any launch.
+    """
     def __init__(
         self,
         *,
@@ -347,10 +352,11 @@ class Capacity(_message.Message):
         max_sandboxes: _builtins.int = ...,
         admitted_memory_bytes: _builtins.int = ...,
         max_admitted_memory_bytes: _builtins.int = ...,
+        ready_sandboxes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_memory_bytes", b"admitted_memory_bytes", "max_admitted_memory_bytes", b"max_admitted_memory_bytes", "max_sandboxes", b"max_sandboxes", "sandboxes", b"sandboxes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_memory_bytes", b"admitted_memory_bytes", "max_admitted_memory_bytes", b"max_admitted_memory_bytes", "max_sandboxes", b"max_sandboxes", "ready_sandboxes", b"ready_sandboxes", "sandboxes", b"sandboxes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -231,8 +231,11 @@ class RunStart(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    NO_INPUT_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
+    no_input: _builtins.bool
+    """The command's input is empty, and no other request is read."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -249,10 +252,11 @@ class RunStart(_message.Message):
         agent: _builtins.str = ...,
         session: _builtins.str = ...,
         terminal: Global___TerminalSize | None = ...,
+        no_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "session", b"session", "spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "no_input", b"no_input", "session", b"session", "spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -356,11 +360,14 @@ class ExecStart(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    NO_INPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cwd: _builtins.str
     """The working directory; /workspace unless given."""
     timeout: _builtins.str
     """After this long, such as "30s", the command's process group is killed."""
+    no_input: _builtins.bool
+    """As in RunStart."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -380,10 +387,11 @@ class ExecStart(_message.Message):
         cwd: _builtins.str = ...,
         timeout: _builtins.str = ...,
         terminal: Global___TerminalSize | None = ...,
+        no_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cwd", b"cwd", "env", b"env", "id", b"id", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cwd", b"cwd", "env", b"env", "id", b"id", "no_input", b"no_input", "terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

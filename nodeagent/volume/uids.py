@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from nodeagent.model.config import UidRange
 from nodeagent.model.errors import NodeFullError
 
+_PLENTY = 64
+
 
 class UidPool:
     """A uid is held by a lock on that byte of a file, so a crash gives it back."""
@@ -18,6 +20,10 @@ class UidPool:
         self._uids = range(uids.first + 1, uids.first + uids.count)
         self._locks = os.open(lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         self._held: set[int] = set()  # A process never conflicts with its own locks.
+
+    @property
+    def has_plenty(self) -> bool:
+        return len(self._uids) - len(self._held) >= _PLENTY
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import POOL, Node
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
 
@@ -54,7 +54,7 @@ def site_config(pki, secret_file):
 
 @pytest.fixture(scope="session")
 def site_node(root, site_config):
-    with Node(root, site_config, env={"VENDOR_KEY": FROM_ENV}) as node:
+    with Node(root, site_config | POOL, env={"VENDOR_KEY": FROM_ENV}) as node:
         yield node
         assert "in the proxy at" not in node.log
 

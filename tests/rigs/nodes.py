@@ -13,13 +13,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent import Client
-from nodeagent.launcher import spares
+from nodeagent.launcher import enter, spares
 from nodeagent.sandbox.cgroups.own import own_cgroup
 
 PATIENCE = 100
 """Seconds. Only a failing test waits this long, and the guest is slow."""
 SLOWNESS = int(os.environ.get("SLOWNESS", "1"))
 """Divides the rounds of a long loop, so that the emulated guest keeps CI short."""
+POOL = {"pool": {"size": 2}}
+"""For nodes that many tests share. The others have none, so that their processes can be counted."""
 
 
 def eventually(check):
@@ -55,6 +57,7 @@ class Node:
             "mounts": [{"path": str(self.shared), "writable": True}],
             "overcommit": 1000,
             "drain": "1ms",
+            "pool": {"size": 0},
             **config,
         }
         self.volume = Path(config["state_dir"])
@@ -135,10 +138,16 @@ class Node:
                     return child
         return None
 
-    def sandbox_processes(self):
+    def sandbox_processes(self, sandbox_id=""):
         proxy = self.proxy
         others = (each for each in self.launcher.children(recursive=True) if each != proxy)
-        return [each for each in others if not _is_spare(each)]
+        return [
+            each for each in others if _name_of(each) != spares.NAME and _is_in(each, sandbox_id)
+        ]
+
+    def waiting(self):
+        """One process for each sandbox in the pool."""
+        return [each for each in self.launcher.children() if _name_of(each) == enter.WAITING]
 
     def process_named(self, name):
         def find():
@@ -181,10 +190,14 @@ class Node:
         return {(each.name, *each.labels.values()): each.value for each in samples}
 
 
-def _is_spare(process):
+def _name_of(process):
     with contextlib.suppress(psutil.Error):
-        return process.name() == spares.NAME
-    return False
+        return process.name()
+
+
+def _is_in(process, sandbox_id):
+    with contextlib.suppress(OSError):
+        return not sandbox_id or sandbox_id in Path(f"/proc/{process.pid}/cgroup").read_text()
 
 
 def first_output(sandbox):

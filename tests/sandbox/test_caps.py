@@ -76,11 +76,11 @@ def test_a_fork_bomb_stops_at_the_cap_and_the_api_still_answers(any_node):
     with any_node.client.launch(["perl", "-e", bomb], {"limits": {"pids": 20}}) as sandbox:
         assert first_output(sandbox).startswith(b"refused")
         assert 18 <= sandbox.info().usage.tasks <= 20
-        assert len(any_node.sandbox_processes()) <= 20
+        assert 18 <= len(any_node.sandbox_processes(sandbox.id)) <= 20
         assert any_node.out("echo neighbour") == "neighbour"
         with pytest.raises(SandboxStateError, match="at its cap of 20 pids"):
             sandbox.exec(["true"])
-    assert any_node.sandbox_processes() == []
+    assert any_node.sandbox_processes(sandbox.id) == []
 
 
 def test_cpu_time_is_throttled_at_the_cap(any_node):
@@ -107,7 +107,7 @@ def test_the_caps_are_in_cgroups_beneath_the_supervisors_own(any_node):
     limits = {"memory": "48Mi", "pids": 33, "cpus": 0.5}
     with any_node.client.launch(["sleep", "1000"], {"limits": limits}) as sandbox:
         supervisors = memberships(any_node.process.pid)
-        for process in any_node.sandbox_processes():
+        for process in [any_node.process_named("sleep"), *any_node.sandbox_processes(sandbox.id)]:
             moved = memberships(process.pid).items() - supervisors.items()
             assert moved
             for controller, path in moved:
@@ -140,6 +140,7 @@ def test_a_nested_sandbox_cannot_lift_its_cap(any_node):
     command = ["unshare", "-UrmC", "sh", "-c", lift, "sh", *take(128)]
     result = any_node.client.run(command, {"profile": "nested", "limits": {"memory": "32Mi"}})
     assert (result.stdout, result.reason) == (b"mounted\n", "out_of_memory")
+    any_node.client.sandbox(result.id).wait()
     assert any_node.cgroups(result.id) == []
 
 

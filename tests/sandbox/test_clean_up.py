@@ -55,8 +55,14 @@ def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone):
 def test_what_a_command_leaves_running_ends_with_it(any_node):
     result = any_node.sh("(trap '' TERM; setsid sleep 1000 &) ; echo done")
     assert (result.stdout, result.reason) == (b"done\n", "exited")
-    assert any_node.sandbox_processes() == []
+    assert any_node.sandbox_processes(result.id) == []
     assert any_node.cgroups(result.id) == []
+
+
+def test_the_sandbox_of_a_command_that_left_nothing_goes_too(any_node):
+    result = any_node.sh("true")
+    any_node.client.sandbox(result.id).wait()
+    assert (any_node.sandbox_processes(result.id), any_node.cgroups(result.id)) == ([], [])
 
 
 def test_stop_runs_the_term_trap_of_every_process(any_node):
@@ -148,6 +154,5 @@ def test_as_pid_1_it_leaves_no_zombie_and_gets_every_status_right(root):
             ending = f"exit {number}" if number % 10 else "kill -USR1 $$"
             result = node.client.run(["sh", "-c", f"sleep 1000 & {ending}"])
             assert result.exit_code == (number if number % 10 else 128 + signal.SIGUSR1)
-        family = node.supervisor.children(recursive=True)
-        assert node.sandbox_processes() == []
-        assert not any(map(is_dead, family))
+        eventually(lambda: node.sandbox_processes() == [])
+        assert not any(map(is_dead, node.supervisor.children(recursive=True)))

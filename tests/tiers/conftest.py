@@ -5,7 +5,7 @@ import pytest
 from tests.conftest import CONFIG
 from tests.proxy.conftest import https, pki, secret_file, site_config  # noqa: F401
 from tests.rigs.needs import need_program
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import POOL, SLOWNESS, Node
 
 OWN_STACK = "gvisor, own stack"
 BACKENDS = {
@@ -24,7 +24,8 @@ def nodes_by_backend(root, site_config):  # noqa: F811
             need_program("runsc")
             hosts = CONFIG["network"]["hosts"] | site_config["network"]["hosts"]
             network = site_config["network"] | {"hosts": hosts}
-            started[backend] = Node(root, site_config | {"network": network} | BACKENDS[backend])
+            config = site_config | {"network": network} | BACKENDS[backend]
+            started[backend] = Node(root, config | (POOL if SLOWNESS == 1 else {}))
             started[backend].backend = backend.partition(",")[0]
         return started[backend]
 

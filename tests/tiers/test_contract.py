@@ -42,8 +42,8 @@ def test_it_has_no_privilege_and_sees_nothing_of_the_host(either):
     """
     expected = ["1000", "sandbox", "/workspace", "/tmp", "/home/agent", "/dev/shm", "0"]
     assert either.out(script).split() == expected
-    either.client.launch()
-    assert 0 not in {uid for each in either.sandbox_processes() for uid in each.uids()}
+    processes = either.sandbox_processes(either.client.launch().id)
+    assert min(uid for each in processes for uid in each.uids()) > 0
 
 
 def test_streams_and_statuses(either):

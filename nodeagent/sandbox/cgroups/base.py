@@ -141,8 +141,11 @@ class Cgroup(abc.ABC):
 
 def read_file(path: str) -> str | None:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode().strip()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, 65536), b"")).decode().strip()
+        finally:
+            os.close(fd)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENODEV):  # ENODEV: removed while it was open.
             return None
@@ -150,8 +153,11 @@ def read_file(path: str) -> str | None:
 
 
 def write_file(path: str, value: object) -> None:
-    with open(path, "r+b", buffering=0) as file:
-        file.write(str(value).encode())
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
 
 
 def _remove_tree(directory: str) -> bool:

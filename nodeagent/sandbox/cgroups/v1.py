@@ -18,11 +18,15 @@ class CgroupV1(Cgroup):
         return True
 
     def cap_memory(self, size: int) -> None:
-        self.write("memory", "memory.limit_in_bytes", size)
-        if self.has("memory", "memory.memsw.limit_in_bytes"):
-            self.write("memory", "memory.memsw.limit_in_bytes", size)
-        else:
+        files = ["memory.limit_in_bytes"]
+        if not self.has("memory", with_swap := "memory.memsw.limit_in_bytes"):
             self.write("memory", "memory.swappiness", 0)  # Then reaching the cap swaps nothing out.
+        elif size > int(self.read("memory", with_swap) or 0):  # It may never be the lower one.
+            files.insert(0, with_swap)
+        else:
+            files.append(with_swap)
+        for name in files:
+            self.write("memory", name, size)
 
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.cfs_period_us", CPU_PERIOD)
