@@ -49,8 +49,8 @@ def _judging(size):
     policy, request = EgressPolicy([layer], NetworkFacts()), Request(("GET",), "/a/b")
 
     def judge():
-        for _ in range(VERDICTS // 2):
-            assert policy.judge_request(f"a.host{size - 1}.example.com", 443, request).allowed
-            assert not policy.judge_request("other.example.com", 443, request).allowed
+        for n in range(VERDICTS // 2):  # More names than the policy remembers.
+            assert policy.judge_request(f"a{n}.host{size - 1}.example.com", 443, request).allowed
+            assert not policy.judge_request(f"other{n}.example.com", 443, request).allowed
 
     return judge

@@ -12,14 +12,21 @@ from benchmarks.servers import LARGE, ORIGIN_PORT
 HOST = f"api.test:{ORIGIN_PORT}"
 TUNNELLED = {"egress": [{"allow": HOST}]}
 INTERCEPTED = TUNNELLED | {"credentials": [{"env": "TOKEN", "secret": "bench"}]}
-CURL = 'curl --silent --show-error --fail --fail-early --http1.1 -H "Authorization: Bearer $TOKEN"'
+CURL = 'curl --no-progress-meter --fail --fail-early --http1.1 -H "Authorization: Bearer $TOKEN"'
 
+_BUSY = "--parallel --parallel-immediate --parallel-max 16"
 _GB = 4 * LARGE / 1e9
 WORKS = [
     # The work, what curl fetches, the CPU seconds that make one unit, the unit, and the target.
     ("tunnel, CPU for each GB", "{}/large?[1-4]", _GB, "s", 0.75),
-    ("new tunnel, CPU", "-H Connection:close {}/small?[1-200]", 0.2, "ms", 1.5),
-    ("intercepted request with a credential, CPU", "{}/keyed/small?[1-500]", 0.5, "ms", 0.1),
+    ("new tunnel, CPU", f"{_BUSY} -H Connection:close {{}}/small?[1-300]", 0.3, "ms", 1.5),
+    (
+        "intercepted request with a credential, CPU",
+        f"{_BUSY} {{}}/keyed/small?[1-2000]",
+        2,
+        "ms",
+        0.1,
+    ),
     ("intercepted bulk, CPU for each GB", "{}/keyed/large", _GB / 4, "s", 0.55),
 ]
 FLOODS = {
@@ -57,7 +64,7 @@ def _cpu_of(contender):
     processes, work = contender
     before = sum(map(cpu_seconds, processes))
     work()
-    time.sleep(0.03)  # For the last report to the supervisor.
+    time.sleep(0.15)  # For the last report to the supervisor.
     return sum(map(cpu_seconds, processes)) - before
 
 

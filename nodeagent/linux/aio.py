@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import select
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
@@ -52,7 +53,9 @@ async def connect(sock: socket.socket, address: str | tuple[str, int]) -> None:
     """To an address, never a name."""
     sock.setblocking(False)
     if (failure := sock.connect_ex(address)) == errno.EINPROGRESS:
-        await writable(sock.fileno())
+        (poll := select.poll()).register(sock, select.POLLOUT)
+        if not poll.poll(0):  # On this host it is made at once.
+            await writable(sock.fileno())
         failure = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
     if failure:
         raise OSError(failure, os.strerror(failure))

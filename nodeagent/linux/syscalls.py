@@ -42,6 +42,7 @@ _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _POSIX_SPAWN_SETSIGDEF, _POSIX_SPAWN_SETSID = 0x4, 0x80
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
@@ -111,6 +112,12 @@ def move_mount(tree: int, target: str) -> None:
 
 def madvise(address: int, length: int, advice: int) -> None:
     _call("madvise", address, length, advice)
+
+
+def keep_freed_memory() -> None:
+    """By mallopt(3). Or each large buffer is new from the kernel, with a fault for each page."""
+    _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 def syncfs(fd: int) -> None:

@@ -67,16 +67,18 @@ class Cut(Message, frozen=True):
 
 
 class WantSecret(Message, frozen=True):
-    """Sent for each request, so that a rotated secret is used at once."""
-
     sandbox: str
     serial: int
     name: str
 
 
 class SecretValue(Message, frozen=True):
+    """Descriptors: the witnesses of its file."""
+
     serial: int
     value: bytes | None
+    stamps: tuple[int, ...] | None = None
+    """Theirs, from before it was read. With none, it is good for one request."""
 
 
 class Report(Message, frozen=True):

@@ -5,6 +5,7 @@ call some of these public. The ranges come from IANA's special-purpose address r
 """
 
 import enum
+import functools
 from ipaddress import IPv4Address, IPv6Address, ip_network
 
 from nodeagent.model.hosts import IPAddress
@@ -80,6 +81,7 @@ def unwrap(address: IPAddress) -> IPAddress:
     return address.sixtofour or address
 
 
+@functools.lru_cache(1024)
 def classify(address: IPAddress) -> tuple[Kind, str]:
     """The kind of an unwrapped address, and words that follow "it is"."""
     return next((kind, words) for network, kind, words in _TABLE if address in network)

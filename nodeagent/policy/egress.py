@@ -1,5 +1,6 @@
 """The decisions about a destination, which the resolver, the proxy and `policy check` share."""
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from ipaddress import ip_address, ip_network
@@ -17,6 +18,7 @@ from nodeagent.policy.rules import Match, RuleSet, is_listed, matches_request
 
 _NODE, _REQUEST = "node", "request"
 _SHOWN_PATH = 200
+_REMEMBERED = 64
 
 
 class Request(NamedTuple):
@@ -40,6 +42,13 @@ class EgressPolicy:
         self._private = [ip_network(text) for text in network.private]
         self._node_addresses = {*map(ip_address, network.node_addresses)}
         self._listeners = [(ip_address(host), port) for host, port in network.listeners]
+        # A policy never changes, and a connection asks each of these several times.
+        remembered = functools.lru_cache(_REMEMBERED)
+        self.judge_name = remembered(self._judge_name)
+        self.is_governed = remembered(self._is_governed)
+        self.names_port = remembered(self._names_port)
+        self.known_addresses = remembered(self._known_addresses)
+        self._has_conditions = remembered(self._any_has_conditions)
 
     def judge_lookup(self, host: str) -> Verdict:
         """A name exists inside if some port of it is allowed."""
@@ -49,7 +58,7 @@ class EgressPolicy:
         reason = verdict.reason.replace(f"allows {join_port(host, verdict.port)}", f"allows {host}")
         return replace(verdict, port=0, reason=reason)
 
-    def judge_name(self, host: str, port: int) -> Verdict:
+    def _judge_name(self, host: str, port: int) -> Verdict:
         """Whether anything at all may go there."""
         for layer, rules in self._layers.items():
             in_play = rules.in_play(host, port)
@@ -62,7 +71,8 @@ class EgressPolicy:
         return verdict
 
     def judge_request(self, host: str, port: int, request: Request) -> Verdict:
-        if not (verdict := self.judge_name(host, port)).allowed:
+        verdict = self.judge_name(host, port)
+        if not (verdict.allowed and self._has_conditions(host, port)):
             return verdict
         for layer, rules in self._layers.items():
             verdict = _judge_request(layer, rules.in_play(host, port), host, port, request)
@@ -70,12 +80,16 @@ class EgressPolicy:
                 break
         return verdict
 
-    def is_governed(self, host: str, port: int) -> bool:
+    def _is_governed(self, host: str, port: int) -> bool:
         """Whether a rule needs the requests to be read."""
         layers = self._layers.values()
         return any(rule.governs for rules in layers for _, rule in rules.in_play(host, port))
 
-    def names_port(self, host: str, port: int) -> bool:
+    def _any_has_conditions(self, host: str, port: int) -> bool:
+        layers = self._layers.values()
+        return any(rule.is_conditional for rules in layers for _, rule in rules.in_play(host, port))
+
+    def _names_port(self, host: str, port: int) -> bool:
         """Whether every layer's rule spells the port out, which opens it to any protocol."""
         last_rules = (rules.in_play(host, port)[-1:] for rules in self._layers.values())
         return all(last and split_port(last[0][1].pattern)[1] for last in last_rules)
@@ -83,7 +97,7 @@ class EgressPolicy:
     def uses_upstream(self, host: str, port: int) -> bool:
         return self._network.has_upstream and not is_listed(self._network.direct, host, port, None)
 
-    def known_addresses(self, host: str) -> list[IPAddress]:
+    def _known_addresses(self, host: str) -> list[IPAddress]:
         """The addresses of a host that needs no lookup; otherwise none."""
         if literal := as_address(host):
             return [literal]

@@ -6,36 +6,26 @@ import socket
 import struct
 
 from nodeagent.linux import aio
+from nodeagent.proxy.turnstile import Turnstile
 
 STALL_SECONDS = 10
 """For a client to finish a greeting, a head or a query."""
 
-_CHUNK = 64 * 1024
+CHUNK = 128 * 1024
 _LINGER_SECONDS = 1
 
 
-class Turnstile:
-    """Lets one task pass in each round of the event loop.
-
-    A sandbox's connections share one, so 256 of them delay a neighbour no more than one does.
-    """
-
-    def __init__(self) -> None:
-        self._lock = asyncio.Lock()
-
-    async def enter(self) -> None:
-        await self._lock.acquire()
-        asyncio.get_running_loop().call_soon(self._lock.release)
+def tune(tcp: socket.socket) -> None:
+    # Or a reply sent in two writes stalls for the peer's delayed acknowledgement.
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 class Connection:
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
-        if sock.family != socket.AF_UNIX:
-            # Or a reply sent in two writes stalls for the peer's delayed acknowledgement.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def __init__(self, sock: socket.socket, turnstile: Turnstile) -> None:
+        """The socket is non-blocking."""
         self.socket = sock
+        self.turnstile = turnstile
         self.unread = b""
         """Taken from the socket, and still to be received."""
         self.ended_cleanly = True
@@ -45,9 +35,11 @@ class Connection:
     async def receive(self) -> bytes:
         """Empty at the end. It waits its turn, so that no busy peer starves the others."""
         while not self.unread:
-            await aio.readable(self.socket.fileno())
-            with contextlib.suppress(BlockingIOError):
+            await self.turnstile.readable(self.socket.fileno())
+            try:
                 return self._read_now()
+            except BlockingIOError:
+                continue
         data, self.unread = self.unread, b""
         return data
 
@@ -67,6 +59,11 @@ class Connection:
                 unsent = unsent[self.socket.send(unsent) :]
             except BlockingIOError:
                 await aio.writable(self.socket.fileno())
+
+    async def is_heard_before(self, other: "Connection") -> bool:
+        """Waits until either has sent something, or hung up."""
+        own = self.socket.fileno()
+        return await self.turnstile.readable(own, other.socket.fileno()) == own
 
     def is_quiet(self) -> bool:
         """Whether the peer has neither sent more nor hung up."""
@@ -96,7 +93,8 @@ class Connection:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
+        self.turnstile.forget(self.socket.fileno())
         self.socket.close()
 
     def _read_now(self) -> bytes:
-        return self.socket.recv(_CHUNK)
+        return self.socket.recv(CHUNK)

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import functools
 from collections.abc import Awaitable, Callable
 from urllib.parse import quote_from_bytes, unquote_plus
 
@@ -11,6 +12,7 @@ from nodeagent.proxy.http1 import Fields
 from nodeagent.proxy.masking import spellings
 
 _REMEMBERED_VALUES = 4
+_REMEMBERED_PLACES = 64
 _MAX_LOGIN = 512
 
 
@@ -26,8 +28,9 @@ class Vault:
 
     def replace(self, credentials: dict[str, PlannedCredential]) -> None:
         self._credentials = {key.encode(): each for key, each in credentials.items()}
+        self.bound_to = functools.lru_cache(_REMEMBERED_PLACES)(self._bound_to)
 
-    def bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
+    def _bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
         """By placeholder."""
         everything = self._credentials.items()
         return {key: each for key, each in everything if is_listed(each.hosts, host, port, 443)}
@@ -87,5 +90,7 @@ def into_query(
             return name + b"=" + quote_from_bytes(secret, "").encode()
         return parameter
 
+    if placeholder not in target:
+        return target
     path, mark, query = target.partition(b"?")
     return path + mark + b"&".join(map(filled, query.split(b"&")))

@@ -12,9 +12,10 @@ from nodeagent.linux import aio
 from nodeagent.model.hosts import IPAddress, as_address, join_port
 from nodeagent.model.upstream import Upstream
 from nodeagent.proxy import http1
-from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.connection import Connection, tune
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.tls import HTTP2, TlsConnection, client_context
+from nodeagent.proxy.turnstile import Turnstile
 
 _MAX_LOOKUPS = 8
 """At once for one sandbox, since each holds a thread that all sandboxes share."""
@@ -29,7 +30,8 @@ class NoCommonProtocolError(GatewayError):
 
 
 class Dialer:
-    def __init__(self, upstream: Upstream | None, roots: bytes) -> None:
+    def __init__(self, upstream: Upstream | None, roots: bytes, turnstile: Turnstile) -> None:
+        self._turnstile = turnstile
         self._upstream = upstream
         self._roots = roots
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
@@ -53,7 +55,7 @@ class Dialer:
     ) -> tuple[Connection, str]:
         """To the first of the places that answers."""
         places = places[:_MAX_ADDRESSES]
-        attempt = self._tunnel_to if via_upstream else _connect_tcp
+        attempt = self._tunnel_to if via_upstream else self._connect_tcp
         for place in places:
             last = place == places[-1]
             try:
@@ -75,7 +77,7 @@ class Dialer:
         host, port = self._upstream.host, self._upstream.port
         try:
             if port is None:
-                return await _connect_unix(host)
+                return await self._connect_unix(host)
             places = [host] if as_address(host) else [*map(str, await self.look_up(host))]
             return (await self.connect(places, port, via_upstream=False))[0]
         except (OSError, GatewayError) as error:
@@ -111,6 +113,26 @@ class Dialer:
             raise
         return connection
 
+    async def _connect_tcp(self, address: str, port: int) -> Connection:
+        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
+        return await self._connect(sock, (address, port))
+
+    async def _connect_unix(self, path: str) -> Connection:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            while True:
+                try:
+                    return await self._connect(socket.socket(socket.AF_UNIX), path)
+                except BlockingIOError:  # Its backlog is full, and no event says when that ends.
+                    await asyncio.sleep(0.01)
+
+    async def _connect(self, sock: socket.socket, address: str | tuple[str, int]) -> Connection:
+        try:
+            await aio.connect(sock, address)
+        except BaseException:
+            sock.close()
+            raise
+        return Connection(sock, self._turnstile)
+
     def _lookup_ended(self, answer: asyncio.Future[Any]) -> None:
         answer.exception()  # Marks it as seen, in case the client has left.
         self._lookups.release()
@@ -140,26 +162,3 @@ async def _read_status(connection: Connection) -> int:
 
 def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or "timed out"
-
-
-async def _connect_tcp(address: str, port: int) -> Connection:
-    return await _connect(socket.AF_INET6 if ":" in address else socket.AF_INET, (address, port))
-
-
-async def _connect_unix(path: str) -> Connection:
-    async with asyncio.timeout(_CONNECT_SECONDS):
-        while True:
-            try:
-                return await _connect(socket.AF_UNIX, path)
-            except BlockingIOError:  # Its backlog is full, and no event says when that ends.
-                await asyncio.sleep(0.01)
-
-
-async def _connect(family: int, address: str | tuple[str, int]) -> Connection:
-    sock = socket.socket(family)
-    try:
-        await aio.connect(sock, address)
-        return Connection(sock)
-    except BaseException:
-        sock.close()
-        raise

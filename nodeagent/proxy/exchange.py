@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 
 from nodeagent.linux import aio
@@ -13,6 +14,9 @@ from nodeagent.proxy.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.tunnel import tunnel
+
+_SHORT_BODY = 16 * 1024
+"""A socket takes so much at once, whether or not its peer reads."""
 
 
 class Peer:
@@ -58,26 +62,49 @@ class Exchange:
         self.keep_origin = False
 
     async def run(self) -> None:
-        """Both ways at once, since an origin may answer before it has read the whole request."""
-        upload = asyncio.create_task(self._send_request())
-        download = asyncio.create_task(self._send_reply())
+        request = self._request
+        is_short = not request.chunked and (request.length or 0) <= _SHORT_BODY
         try:
-            await asyncio.wait([upload, download], return_when=asyncio.FIRST_COMPLETED)
-            if upload.done():
-                upload.result()
-            switched = await download
+            if not (is_short and self._client.parser.has_whole_message):
+                switched = await self._send_reply_during(self._send_request_and_watch)
+            elif await self._send_request() and await self._has_whole_reply():
+                switched = await self._send_reply()
+            else:
+                switched = await self._send_reply_during(self._watch_client)
         except (OSError, EOFError, ProtocolError):
             if not self._replying:
                 raise
             self._client.connection.abort()
             return
-        finally:
-            await aio.cancel(upload, download)
         if switched:
             client, server = self._client.leave_http(), self._server.leave_http()
             await tunnel(client, server, self._ledger, self._inspection.masker)
 
-    async def _send_request(self) -> None:
+    async def _has_whole_reply(self) -> bool:
+        """At its first read, as most do. Then the exchange needs no tasks, which cost much."""
+        server = self._server.connection
+        has_spoken = await server.is_heard_before(self._client.connection)
+        if has_spoken and not server.is_quiet() and server.unread:
+            await self._server.read_more()
+        return self._server.parser.has_whole_message
+
+    async def _send_reply_during(self, other: Callable[[], Coroutine[None, None, None]]) -> bool:
+        """Both ways at once, since an origin may answer before it has read the whole request."""
+        upload, download = asyncio.create_task(other()), asyncio.create_task(self._send_reply())
+        try:
+            await asyncio.wait([upload, download], return_when=asyncio.FIRST_COMPLETED)
+            if upload.done():
+                upload.result()
+            return await download
+        finally:
+            await aio.cancel(upload, download)
+
+    async def _send_request_and_watch(self) -> None:
+        await self._send_request()
+        await self._watch_client()
+
+    async def _send_request(self) -> bool:
+        """Whether the origin took all of it."""
         request = self._request
         target, fields = request.target, request.fields + _upgrade_fields(request)
         if self._origin.is_upstream:
@@ -90,14 +117,17 @@ class Exchange:
             # A head and a short body go out together, as they came.
             if not self._client.parser.has_events:
                 if not await self._to_origin(data):
-                    return
+                    return False
                 data = b""
             event = await self._client.next_event()
             assert not isinstance(event, Head)
             data += http1.body_bytes(event, chunked=request.chunked)
             ended = isinstance(event, End)
         self._request_sent = await self._to_origin(data)
-        if not request.upgrade and self._client.parser.is_between_messages:
+        return self._request_sent
+
+    async def _watch_client(self) -> None:
+        if not self._request.upgrade and self._client.parser.is_between_messages:
             try:
                 await self._client.read_more()
             except EOFError:  # Or an origin that is slow to answer would never learn of it.

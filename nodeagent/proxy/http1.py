@@ -20,7 +20,11 @@ Fields = list[tuple[bytes, bytes]]
 _SLICE = 4096
 # httptools knows a closed list of methods, so another, like LIST, is parsed as PUT.
 _UNUSUAL_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|CONNECT|PRI) )[A-Z][A-Z_-]{0,31}(?= )")
-_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization"}
+_HOP_BY_HOP = frozenset(
+    (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
+)
+_NEVER_DROPPED = {b"content-length", b"transfer-encoding", b"host"}
+"""A client must not be able to have the framing or the host taken away."""
 
 
 class ProtocolError(Exception):
@@ -40,29 +44,18 @@ class Head:
     keep_alive: bool = True
     upgrade: bytes = b""
     """The protocol that follows the head, if it is no longer HTTP."""
+    chunked: bool = False
+    length: int | None = None
 
     def values(self, name: bytes) -> list[bytes]:
         return [value for key, value in self.fields if key.lower() == name]
 
-    @property
-    def chunked(self) -> bool:
-        return bool(self.values(b"transfer-encoding"))
-
-    @property
-    def length(self) -> int | None:
-        return next(map(int, self.values(b"content-length")), None)
-
     def end_to_end_fields(self) -> Fields:
         """Without those that speak only of this connection (RFC 9110, 7.6.1)."""
-        tokens = b",".join(self.values(b"connection")).lower().split(b",")
-        # A client must not be able to have the framing or the host taken away.
-        named = {token.strip() for token in tokens} - {
-            b"content-length",
-            b"transfer-encoding",
-            b"host",
-        }
-        dropped = _HOP_BY_HOP | named | {b"upgrade"}
-        return [(key, value) for key, value in self.fields if key.lower() not in dropped]
+        dropped = _HOP_BY_HOP
+        for tokens in self.values(b"connection"):
+            dropped |= {*map(bytes.strip, tokens.lower().split(b","))} - _NEVER_DROPPED
+        return [pair for pair in self.fields if pair[0].lower() not in dropped]
 
 
 @dataclass
@@ -92,6 +85,16 @@ class Parser:
     @property
     def has_events(self) -> bool:
         return bool(self._events)
+
+    @property
+    def has_whole_message(self) -> bool:
+        """Whether the next message can be read to its end. An interim reply does not count."""
+        is_interim = 0 < self._head.status < 200
+        return bool(self._events) and isinstance(self._events[-1], End) and not is_interim
+
+    @property
+    def has_head(self) -> bool:
+        return any(isinstance(event, Head) for event in self._events)
 
     @property
     def is_between_messages(self) -> bool:
@@ -180,7 +183,7 @@ class Parser:
         offer = b",".join(head.values(b"upgrade")) if parser.should_upgrade() else b""
         # Any other upgrade, h2c above all, would carry requests that the proxy does not read.
         head.upgrade = offer if head.status or offer.lower() == b"websocket" else b""
-        _check(head)
+        _settle_framing(head)
         self._fields = []
         self._emit(head)
 
@@ -193,12 +196,19 @@ class Parser:
         self._emit(End(self._fields))
 
 
-def _check(head: Head) -> None:
+def _settle_framing(head: Head) -> None:
     if head.version not in ("1.0", "1.1"):
         raise ProtocolError(f"HTTP/{head.version} is not spoken here")
-    if len(head.target) + sum(len(key) + len(value) + 4 for key, value in head.fields) > MAX_HEAD:
+    size, codings = len(head.target), []
+    for name, value in head.fields:
+        size += len(name) + len(value) + 4
+        if (name := name.lower()) == b"transfer-encoding":
+            codings.append(value.lower())
+        elif name == b"content-length":  # httptools refuses a second.
+            head.length = int(value)
+    head.chunked = bool(codings)
+    if size > MAX_HEAD:
         raise ProtocolError(f"the head is longer than {MAX_HEAD} bytes")
-    codings = [value.lower() for value in head.values(b"transfer-encoding")]
     if codings and (codings != [b"chunked"] or head.version == "1.0" or head.length is not None):
         raise ProtocolError("the body's framing is ambiguous")
     if head.method and (head.upgrade or head.method == b"CONNECT") and (codings or head.length):
@@ -206,7 +216,7 @@ def _check(head: Head) -> None:
 
 
 def _lines(first: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:
-    return b"\r\n".join([first, *(b"%s: %s" % pair for pair in fields), b"\r\n"])
+    return b"\r\n".join([first, *map(b": ".join, fields), b"\r\n"])
 
 
 def request_head(method: bytes, target: bytes, fields: Fields, version: str = "1.1") -> bytes:

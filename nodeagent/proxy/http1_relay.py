@@ -22,6 +22,8 @@ async def next_request(client: Peer, *, is_first: bool) -> Head:
     if client.parser.is_between_messages:
         async with asyncio.timeout(STALL_SECONDS if is_first else IDLE_SECONDS):
             await client.read_more()
+    if client.parser.has_head:  # Which spares a timer.
+        return await client.next_head()
     try:
         async with asyncio.timeout(STALL_SECONDS):
             return await client.next_head()

@@ -57,10 +57,8 @@ async def relay_streams(connection: Connection, origin: Origin) -> None:
 class _Relay:
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
-        self._ledger, self._turnstile = origin.perimeter.ledger, origin.perimeter.turnstile
-        self._client = Side(
-            connection, self._ledger.count_received, self._turnstile, is_origin=False
-        )
+        self._ledger = origin.perimeter.ledger
+        self._client = Side(connection, self._ledger.count_received, is_origin=False)
         self._client.on_progress = self._pump
         self._server: Side | None = None
         self._by_near: dict[int, _Pair] = {}
@@ -171,7 +169,7 @@ class _Relay:
             self._client.reset(near, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
 
     def _meet_origin(self, connection: Connection) -> Side:
-        self._server = Side(connection, self._ledger.count_sent, self._turnstile, is_origin=True)
+        self._server = Side(connection, self._ledger.count_sent, is_origin=True)
         self._server.on_progress = self._pump
         self._start(self._read_origin(self._server), vital=False)
         self._start(self._write_origin(self._server), vital=False)

@@ -14,7 +14,7 @@ import h2.exceptions
 import h2.settings
 from h2.settings import SettingCodes
 
-from nodeagent.proxy.connection import Connection, Turnstile
+from nodeagent.proxy.connection import Connection
 from nodeagent.proxy.http1 import MAX_HEAD, Fields
 
 MAX_STREAMS = 100
@@ -55,11 +55,9 @@ class Side:
         self,
         connection: Connection,
         count: Callable[[int], None],
-        turnstile: Turnstile,
         *,
         is_origin: bool,
     ) -> None:
-        self._turnstile = turnstile
         self._unparsed = b""
         self._preface = 0 if is_origin else _PREFACE
         self._connection = connection
@@ -102,7 +100,7 @@ class Side:
             if not (data := await self._connection.receive()):
                 raise EOFError
             self._unparsed += data
-        await self._turnstile.enter()
+        await self._connection.turnstile.enter()
         frame, self._unparsed, self._preface = self._unparsed[:size], self._unparsed[size:], 0
         return self.h2.receive_data(frame)
 

@@ -1,10 +1,13 @@
 """Hides secrets in what an origin sends back. Pure."""
 
 import base64
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from urllib.parse import quote_from_bytes, quote_plus
 
+_WINDOW = 28_000
+"""From 30,000 bytes on, `find` turns to an algorithm that takes twice as long here."""
 _GRPC_PREFIX = 5
 """A flag, and the length of the message."""
 _SHORTEST_BASE64 = 8
@@ -44,14 +47,18 @@ class Masker:
     def whole(self, data: bytes) -> bytes:
         return _starred(data, self._spans(data))
 
-    def fields(self, fields: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    def fields(self, fields: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        if not self._spans(b"".join(itertools.chain(*fields))):
+            return fields
         return [(self.whole(name), self.whole(value)) for name, value in fields]
 
     def feed(self, data: bytes) -> bytes:
         """The next part of a stream. It holds back only an end that could begin a secret."""
         raw, given_out = self._tail + data, len(self._tail) - len(self._held)
-        masked = _starred(raw[:given_out] + self._held + data, self._spans(raw))
-        start = min((_start_of_unfinished(raw, each) for each in self._secrets), default=len(raw))
+        so_far = raw[:given_out] + self._held + data if self._tail else data
+        masked, start = _starred(so_far, self._spans(raw)), len(raw)
+        for secret in self._secrets:
+            start = min(start, _start_of_unfinished(raw, secret))
         cut = max(start, given_out)
         self._tail, self._held = raw[start:], masked[cut:]
         return masked[given_out:cut]
@@ -61,11 +68,14 @@ class Masker:
         held, self._held = self._held, b""
         return held
 
-    def _spans(self, data: bytes) -> Iterator[tuple[int, int]]:
+    def _spans(self, data: bytes) -> list[tuple[int, int]]:
+        spans = []
         for secret in self._secrets:
-            position = -1
-            while (position := data.find(secret, position + 1)) >= 0:
-                yield position, len(secret)
+            for start in range(0, len(data), _WINDOW):
+                position, end = start - 1, start + _WINDOW + len(secret) - 1
+                while (position := data.find(secret, position + 1, end)) >= 0:
+                    spans.append((position, len(secret)))
+        return spans
 
 
 class MessageMasker(Masker):
@@ -88,8 +98,8 @@ class MessageMasker(Masker):
         return super().feed(data) + (b"" if self._left or self._prefix else self.flush())
 
 
-def _starred(data: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
-    if not (spans := list(spans)):
+def _starred(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    if not spans:
         return data
     starred = bytearray(data)
     for start, length in spans:
@@ -98,8 +108,8 @@ def _starred(data: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
 
 
 def _start_of_unfinished(data: bytes, secret: bytes) -> int:
-    position, view = max(len(data) - len(secret), -1), memoryview(data)
+    position = max(len(data) - len(secret), -1)
     while (position := data.find(secret[:1], position + 1)) >= 0:
-        if secret.startswith(view[position:]):
+        if secret.startswith(memoryview(data)[position:]):
             return position
     return len(data)

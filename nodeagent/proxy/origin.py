@@ -77,6 +77,8 @@ class Origin:
 
     def require_own_name(self, written: bytes, where: str) -> None:
         """An address may serve many names, and SNI and `Host` pick among them."""
+        if written in (self.host.encode(), str(self).encode()) and ":" not in self.host:
+            return
         try:
             host, port = split_port(written.decode())
             if (normal_host(host), port or self.port) == (self.host, self.port):

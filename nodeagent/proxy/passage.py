@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ssl
 
-from nodeagent.linux import aio
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.proxy import sniffing
 from nodeagent.proxy.connection import STALL_SECONDS, Connection
@@ -70,11 +69,10 @@ async def _read_more(client: Connection) -> None:
 
 async def _sniff(client: Connection, origin: Origin) -> Protocol:
     lenient = origin.connection and origin.perimeter.takes_any_protocol(origin.host, origin.port)
-    if lenient and origin.connection and not client.unread:
-        if await _speaks_first(origin.connection, client):
-            return Protocol.OTHER
-        with contextlib.suppress(EOFError):
-            await _read_more(client)
+    if lenient and origin.connection and await _speaks_first(origin.connection, client):
+        return Protocol.OTHER
+    if protocol := sniffing.classify(client.unread):
+        return protocol
     # No pause gets the first byte of a TLS record past the check of its name.
     lenient = lenient and not client.unread.startswith(b"\x16")
     try:
@@ -93,18 +91,16 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
 
 async def _speaks_first(server: Connection, client: Connection) -> bool:
     """As SSH and SMTP servers do, and no TLS or HTTP server does."""
-    if server.unread:
-        return True
-    waits = [asyncio.create_task(aio.readable(each.socket.fileno())) for each in (server, client)]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        return not waits[1].done()
-    finally:
-        await aio.cancel(*waits)
+    if client.unread or server.unread:
+        return not client.unread
+    server_spoke = await server.is_heard_before(client)
+    return client.is_quiet() and server_spoke
 
 
 async def _read_hello(client: Connection, origin: Origin) -> Hello:
     try:
+        if hello := sniffing.read_hello(client.unread):
+            return hello
         async with asyncio.timeout(STALL_SECONDS):
             while not (hello := sniffing.read_hello(client.unread)):
                 await _read_more(client)

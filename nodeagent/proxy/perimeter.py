@@ -8,11 +8,11 @@ from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.certificates import Issuer
-from nodeagent.proxy.connection import Turnstile
 from nodeagent.proxy.credentials import Vault
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.ledger import Ledger
 from nodeagent.proxy.names import AddressBook
+from nodeagent.proxy.turnstile import Turnstile
 
 Objection = Callable[[], Verdict | None]
 """Why an open connection is not allowed under the present policy, if it is not."""
@@ -26,9 +26,9 @@ class Perimeter:
     issuer: Issuer
     vault: Vault
     names: AddressBook
+    turnstile: Turnstile
     connections: dict[Objection, asyncio.Task[object]] = field(default_factory=dict)
     http2_connections: int = 0
-    turnstile: Turnstile = field(default_factory=Turnstile)
 
     def is_governed(self, host: str, port: int) -> bool:
         return self.policy.is_governed(host, port) or bool(self.vault.bound_to(host, port))

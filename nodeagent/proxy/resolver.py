@@ -7,7 +7,6 @@ import socket
 import dnslib
 from dnslib.label import DNSLabelError
 
-from nodeagent.linux import aio
 from nodeagent.model.hosts import as_address, normal_host
 from nodeagent.model.status import Verdict
 from nodeagent.proxy.connection import STALL_SECONDS, Connection
@@ -55,13 +54,11 @@ def _judge(labels: tuple[bytes, ...], perimeter: Perimeter) -> Verdict:
     return Verdict.denial("", 0, "a lookup of something that is not a host name")
 
 
-async def serve_datagrams(door: socket.socket, perimeter: Perimeter) -> None:
-    while True:
-        await aio.readable(door.fileno())
-        with contextlib.suppress(OSError):
-            packet, client = door.recvfrom(_MAX_QUERY + 1)
-            if reply := answer(packet, perimeter):
-                door.sendto(reply, client)
+def answer_datagram(door: socket.socket, perimeter: Perimeter) -> None:
+    with contextlib.suppress(OSError):
+        packet, client = door.recvfrom(_MAX_QUERY + 1)
+        if reply := answer(packet, perimeter):
+            door.sendto(reply, client)
 
 
 async def serve_stream(client: Connection, perimeter: Perimeter) -> None:

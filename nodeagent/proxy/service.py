@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import encodings.idna  # noqa: F401 (loaded now: after the drop, the library may be unreadable)
 import functools
-import itertools
 import logging
 import os
 import signal
@@ -15,7 +14,7 @@ import sys
 import idna.uts46data  # noqa: F401
 import uvloop
 
-from nodeagent.linux import aio, channel, privileges
+from nodeagent.linux import aio, channel, privileges, syscalls
 from nodeagent.model import proxy_messages as messages
 from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
@@ -25,9 +24,11 @@ from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.ledger import Ledger
 from nodeagent.proxy.names import AddressBook
 from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.supply import Supply
 from nodeagent.proxy.tenant import Tenant
+from nodeagent.proxy.turnstile import Turnstile
 
-_REPORT_DELAY = 0.02
+_REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
 _RESOLVER_THREADS = 64
 
 
@@ -39,6 +40,7 @@ def main() -> None:
     # No search list, which would turn an allowed name into another: see resolv.conf(5).
     os.environ["LOCALDOMAIN"] = "."
     logging.basicConfig(format="nodeagent: %(message)s")
+    syscalls.keep_freed_memory()
     loop = uvloop.new_event_loop()
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_RESOLVER_THREADS))
     if len(sys.argv) > 1:
@@ -59,8 +61,7 @@ class Service:
         self._tenants: dict[str, Tenant] = {}
         self._unreported: set[str] = set()
         self._news = asyncio.Event()
-        self._serials = itertools.count(1)
-        self._secrets: dict[int, asyncio.Future[bytes | None]] = {}
+        self._secrets = Supply(self._supervisor.send)
 
     async def serve(self) -> None:
         aio.spawn(self._report_news())
@@ -81,8 +82,7 @@ class Service:
                 case messages.Report():
                     await self._answer(message)
                 case messages.SecretValue():
-                    if not (wanted := self._secrets.pop(message.serial)).done():
-                        wanted.set_result(message.value)
+                    self._secrets.take(message, fds)
 
     def _admit(self, admit: messages.Admit, fds: list[int]) -> None:
         def on_news() -> None:
@@ -90,23 +90,17 @@ class Service:
             self._news.set()
 
         hosts = (split_port(rule.allow)[0] for rule in admit.layers[-1].rules if rule.allow)
+        turnstile = Turnstile()
         perimeter = Perimeter(
             EgressPolicy(admit.layers, self._config.network),
             Ledger(on_news),
-            Dialer(self._config.upstream, self._config.roots),
+            Dialer(self._config.upstream, self._config.roots, turnstile),
             Issuer(admit.authority),
-            Vault(admit.credentials, functools.partial(self._fetch_secret, admit.sandbox)),
+            Vault(admit.credentials, functools.partial(self._secrets.fetch, admit.sandbox)),
             AddressBook(host for host in hosts if "*" not in host and not as_address(host)),
+            turnstile,
         )
         self._tenants[admit.sandbox] = Tenant([socket.socket(fileno=fd) for fd in fds], perimeter)
-
-    async def _fetch_secret(self, sandbox: str, name: str) -> bytes | None:
-        serial = next(self._serials)
-        wanted = asyncio.get_running_loop().create_future()
-        await self._supervisor.send(messages.WantSecret(sandbox, serial, name))
-        self._secrets[serial] = wanted
-        value: bytes | None = await wanted
-        return value
 
     async def _answer(self, request: messages.Report) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)
@@ -126,3 +120,4 @@ class Service:
             for sandbox in batch:
                 if tenant := self._tenants.get(sandbox):
                     await self._supervisor.send(tenant.perimeter.ledger.take(sandbox))
+            await asyncio.sleep(_REPORT_PAUSE)

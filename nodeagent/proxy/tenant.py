@@ -1,6 +1,7 @@
 """One sandbox's listeners, and the connections that they accept."""
 
 import asyncio
+import functools
 import logging
 import socket
 import traceback
@@ -9,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from nodeagent.linux import aio
 from nodeagent.model.doors import CAPTURE_PORT
 from nodeagent.proxy import resolver
-from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.connection import Connection, tune
 from nodeagent.proxy.doors import serve_captured, serve_proxy_client
 from nodeagent.proxy.perimeter import Perimeter
 
@@ -17,6 +18,8 @@ _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
 """More wait in the listener's backlog, which is the sandbox's own memory."""
+
+_RETRY_SECONDS = 0.05
 
 Handler = Callable[[Connection, Perimeter], Awaitable[None]]
 
@@ -26,36 +29,54 @@ class Tenant:
         self.perimeter = perimeter
         self._doors = doors
         self._connections: set[asyncio.Task[None]] = set()
-        self._vacancy = asyncio.Event()
-        self._listeners = [asyncio.create_task(self._listen(door)) for door in doors]
+        self._resting: dict[socket.socket, Handler] = {}
+        """Doors at which nothing is accepted for now."""
+        for door in doors:
+            self._open(door)
 
     async def close(self) -> None:
-        await aio.cancel(*self._listeners, *self._connections)
-        for door in self._doors:
+        doors, self._doors = self._doors, []
+        self._resting.clear()
+        for door in doors:
+            self.perimeter.turnstile.forget(door.fileno())
             door.close()
+        await aio.cancel(*self._connections)
+        if doors:
+            self.perimeter.turnstile.close()
 
-    async def _listen(self, door: socket.socket) -> None:
+    def _open(self, door: socket.socket) -> None:
         door.setblocking(False)
         if door.type == socket.SOCK_DGRAM:
-            await resolver.serve_datagrams(door, self.perimeter)
-        elif door.family != socket.AF_UNIX and door.getsockname()[1] == CAPTURE_PORT:
-            await self._accept(door, serve_captured)
+            answer = functools.partial(resolver.answer_datagram, door, self.perimeter)
+            self.perimeter.turnstile.watch(door.fileno(), answer)
+        elif door.family == socket.AF_UNIX:
+            self._listen(door, serve_proxy_client)
         else:
-            await self._accept(door, serve_proxy_client)
+            is_capture = door.getsockname()[1] == CAPTURE_PORT
+            self._listen(door, serve_captured if is_capture else serve_proxy_client)
 
-    async def _accept(self, door: socket.socket, handler: Handler) -> None:
-        while True:
-            await aio.readable(door.fileno())
-            if len(self._connections) >= MAX_CONNECTIONS:
-                self._vacancy.clear()
-                await self._vacancy.wait()
-                continue
+    def _listen(self, door: socket.socket, handler: Handler) -> None:
+        accept = functools.partial(self._accept, door, handler)
+        self.perimeter.turnstile.watch(door.fileno(), accept)
+
+    def _accept(self, door: socket.socket, handler: Handler) -> None:
+        if len(self._connections) < MAX_CONNECTIONS:
             try:
-                client = Connection(door.accept()[0])
+                client, peer = door.accept()
             except OSError:  # Out of descriptors, or the client has already gone.
-                await asyncio.sleep(0.05)
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._wake_doors)
             else:
-                self._serve(client, handler)
+                client.setblocking(False)
+                if isinstance(peer, tuple):
+                    tune(client)
+                self._serve(Connection(client, self.perimeter.turnstile), handler)
+                return
+        self.perimeter.turnstile.pause(door.fileno())
+        self._resting[door] = handler
+
+    def _wake_doors(self) -> None:
+        while self._resting:
+            self._listen(*self._resting.popitem())
 
     def _serve(self, client: Connection, handler: Handler) -> None:
         async def serve() -> None:
@@ -70,7 +91,7 @@ class Tenant:
                 client.abort()
             client.close()
             self._connections.remove(task)
-            self._vacancy.set()
+            self._wake_doors()
 
         task = asyncio.create_task(serve())
         self._connections.add(task)

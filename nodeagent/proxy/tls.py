@@ -5,13 +5,14 @@ import contextlib
 import functools
 import ssl
 
-from nodeagent.linux import aio
-from nodeagent.proxy.connection import Connection
+from nodeagent.proxy.connection import CHUNK, Connection
 
 HTTP1, HTTP2 = "http/1.1", "h2"
 
 _RECORD = 16 * 1024
 _MAX_UNSENT = 256 * 1024
+_SCRATCH = memoryview(bytearray(CHUNK))
+"""For every connection, and never in use across an `await`."""
 
 
 @functools.cache
@@ -31,7 +32,7 @@ class TlsConnection(Connection):
 
     def __init__(self, plain: Connection, context: ssl.SSLContext, host: str | None = None) -> None:
         """With a `host` it is the client, and without one the server."""
-        super().__init__(plain.socket)
+        super().__init__(plain.socket, plain.turnstile)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._incoming.write(plain.unread)
         plain.unread = b""
@@ -50,7 +51,7 @@ class TlsConnection(Connection):
                 break
             except ssl.SSLWantReadError:
                 await self._flush()
-                await aio.readable(self.socket.fileno())
+                await self.turnstile.readable(self.socket.fileno())
                 with contextlib.suppress(BlockingIOError):
                     self._take_in()
             except ssl.SSLError:
@@ -86,8 +87,8 @@ class TlsConnection(Connection):
     def _take_in(self) -> None:
         if self._outgoing.pending > _MAX_UNSENT:
             raise ConnectionAbortedError("the peer asks for answers that it does not read")
-        if data := super()._read_now():
-            self._incoming.write(data)
+        if size := self.socket.recv_into(_SCRATCH, CHUNK):
+            self._incoming.write(_SCRATCH[:size])
         elif self._tls.version():
             # Told of this, OpenSSL would refuse to send too, and a half-close could not pass.
             self._ended, self.ended_cleanly = True, False
@@ -96,10 +97,13 @@ class TlsConnection(Connection):
 
     def _decrypt(self) -> bytes:
         pieces = []
-        with contextlib.suppress(ssl.SSLWantReadError):
-            with contextlib.suppress(ssl.SSLZeroReturnError):
-                while not self._ended and (piece := self._tls.read(_RECORD)):
-                    pieces.append(piece)
+        try:
+            while not self._ended and (self._incoming.pending or self._tls.pending()):
+                pieces.append(piece := self._tls.read(_RECORD))
+                self._ended = not piece
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
             self._ended = True
         return b"".join(pieces)
 

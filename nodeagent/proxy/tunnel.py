@@ -5,7 +5,9 @@ import contextlib
 import fcntl
 import functools
 import os
+import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from nodeagent.linux import aio
 from nodeagent.proxy.connection import Connection
@@ -26,20 +28,25 @@ async def tunnel(
 
     With no masker both must be plain sockets, and the bytes never leave the kernel.
     """
-    if masker:
-        up = _copy(client, origin, ledger.count_sent, Masker(()))
-        down = _copy(origin, client, ledger.count_received, masker)
-    else:
-        up = _splice(client, origin, ledger.count_sent)
-        down = _splice(origin, client, ledger.count_received)
-    directions = [asyncio.create_task(up), asyncio.create_task(down)]
     try:
-        await asyncio.gather(*directions)
+        if masker:
+            await _copy_both_ways(client, origin, ledger, masker)
+        else:
+            await _Splicing(client, origin, ledger).run()
     except OSError:
         client.abort()
         origin.abort()
+
+
+async def _copy_both_ways(
+    client: Connection, origin: Connection, ledger: Ledger, masker: Masker
+) -> None:
+    up = asyncio.create_task(_copy(client, origin, ledger.count_sent, Masker(())))
+    down = asyncio.create_task(_copy(origin, client, ledger.count_received, masker))
+    try:
+        await asyncio.gather(up, down)
     finally:
-        await aio.cancel(*directions)
+        await aio.cancel(up, down)
 
 
 async def _copy(source: Connection, sink: Connection, count: Count, masker: Masker) -> None:
@@ -58,20 +65,84 @@ async def _copy(source: Connection, sink: Connection, count: Count, masker: Mask
             return await sink.end_sending(cleanly=source.ended_cleanly)
 
 
-async def _splice(source: Connection, sink: Connection, count: Count) -> None:
-    early, source.unread = source.unread, b""
-    count(len(early))
-    await sink.send(early)
-    while True:
-        await aio.readable(source.socket.fileno())
+@dataclass
+class _Direction:
+    source: socket.socket
+    sink: socket.socket
+    count: Count
+    unsent: bytes
+    is_blocked: bool = False
+
+
+class _Splicing:
+    """By callbacks, since to wake a task costs as much as to move 64Ki."""
+
+    def __init__(self, client: Connection, origin: Connection, ledger: Ledger) -> None:
+        self._loop, self._turnstile = asyncio.get_running_loop(), client.turnstile
+        self._over = self._loop.create_future()
+        self._open = [
+            _Direction(client.socket, origin.socket, ledger.count_sent, client.unread),
+            _Direction(origin.socket, client.socket, ledger.count_received, origin.unread),
+        ]
+        client.unread = origin.unread = b""
+
+    async def run(self) -> None:
         try:
-            size, unsent = _splice_once(source.socket.fileno(), sink.socket.fileno())
+            for direction in self._open:
+                direction.count(len(direction.unsent))
+                self._send(direction)
+            await self._over
+        finally:
+            for direction in self._open:
+                self._turnstile.pause(direction.source.fileno())
+                self._loop.remove_writer(direction.sink.fileno())
+
+    def _pass_on(self, direction: _Direction) -> None:
+        try:
+            size, direction.unsent = _splice_once(
+                direction.source.fileno(), direction.sink.fileno()
+            )
         except BlockingIOError:
-            continue
-        if not size:
-            return await sink.end_sending()
-        count(size)
-        await sink.send(unsent)
+            return
+        except OSError as error:
+            self._end(error)
+            return
+        direction.count(size)
+        if direction.unsent:
+            self._send(direction)
+        elif not size:
+            self._turnstile.forget(direction.source.fileno())
+            with contextlib.suppress(OSError):
+                direction.sink.shutdown(socket.SHUT_WR)
+            self._open.remove(direction)
+            if not self._open:
+                self._end(None)
+
+    def _send(self, direction: _Direction) -> None:
+        """The source is read again only once the sink has taken all."""
+        source, sink = direction.source.fileno(), direction.sink.fileno()
+        try:
+            if direction.unsent:
+                with contextlib.suppress(BlockingIOError):
+                    direction.unsent = direction.unsent[direction.sink.send(direction.unsent) :]
+            if direction.is_blocked:
+                self._loop.remove_writer(sink)
+            direction.is_blocked = bool(direction.unsent)
+            if direction.is_blocked:
+                self._turnstile.pause(source)
+                self._loop.add_writer(sink, self._send, direction)
+            else:
+                self._turnstile.watch(source, functools.partial(self._pass_on, direction))
+        except OSError as error:
+            self._end(error)
+
+    def _end(self, error: OSError | None) -> None:
+        if self._over.done():
+            return
+        if error:
+            self._over.set_exception(error)
+        else:
+            self._over.set_result(None)
 
 
 @functools.cache

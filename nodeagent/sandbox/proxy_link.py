@@ -223,12 +223,15 @@ class ProxyLink:
 
     async def _supply(self, want: WantSecret, link: aio.Channel[FromProxy]) -> None:
         """The proxy gets only the secrets of the sandboxes that are live."""
-        value, tenant = None, self._tenants.get(want.sandbox)
+        answer, tenant = SecretValue(want.serial, None), self._tenants.get(want.sandbox)
+        fds: list[int] = []
         if tenant and any(each.secret == want.name for each in tenant.admit.credentials.values()):
             with contextlib.suppress(HostError):
-                value = await self._secrets.read(want.name)
+                value, fds, stamps = await self._secrets.read_witnessed(want.name)
+                answer = SecretValue(want.serial, value, stamps)
         with contextlib.suppress(OSError):
-            await link.send(SecretValue(want.serial, value))
+            await link.send(answer, fds)
+        channel.close_all(fds)
 
     async def _read_messages(self) -> None:
         if not self._running:

@@ -5,6 +5,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from nodeagent.linux import channel, witnesses
 from nodeagent.model.config import Secret
 from nodeagent.model.errors import HostError, InvalidInputError
 
@@ -27,6 +28,20 @@ class SecretStore:
     async def read(self, name: str) -> bytes:
         """Anew each time, so that a rotation takes effect at once."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
+
+    async def read_witnessed(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
+        """With what `witnesses.summon` gives, by which the proxy can tell that it still holds."""
+
+        def read() -> tuple[bytes, list[int], tuple[int, ...] | None]:
+            path = (secret := self.secrets.get(name)) and secret.file
+            fds, stamps = witnesses.summon(path) if path else ([], ())
+            try:
+                return self._read(name), fds, stamps
+            except HostError:
+                channel.close_all(fds)
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._reader, read)
 
     def _read(self, name: str) -> bytes:
         if not (secret := self.secrets.get(name)):

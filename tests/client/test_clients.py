@@ -59,10 +59,11 @@ def test_the_async_client_does_every_job(node, tmp_path):
 
 def test_with_no_address_a_private_node_lasts_as_long_as_the_client(root, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(state := root.directory()))
-    before = set(psutil.Process().children(recursive=True))
+    before = set(psutil.Process().children())
     with Client() as node:
         node.launch(["sleep", "1000"])
-        started = set(psutil.Process().children(recursive=True)) - before
+        (supervisor,) = set(psutil.Process().children()) - before
+        started = [supervisor, *supervisor.children(recursive=True)]
     assert len(started) > 5
     assert not any(process.is_running() for process in started)
     assert (state / "nodeagent").is_dir()

@@ -9,9 +9,11 @@ from urllib.parse import quote
 
 import pytest
 
+from nodeagent.linux import witnesses
+from nodeagent.linux.channel import close_all
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import Node, eventually
 
 CURL = "curl -sS --max-time 60"
 BEARER = f'{CURL} -H "Authorization: Bearer $TOKEN"'
@@ -90,6 +92,7 @@ def test_a_rotated_secret_is_used_from_the_next_request(site, https, secret_file
     https.routes["/rotate"] = rotate
     https.routes["/old"] = lambda call: call.reply(SECRET.encode())
     https.routes["/remove"] = lambda call: (secret_file.unlink(), call.reply(b""))
+    eventually(lambda: time.time() - secret_file.stat().st_ctime > 2.1)  # So that it is kept.
     try:
         output = site.out(f"{BEARER} https://api.test/{{a,rotate,b,old,remove,c}}", VENDOR)
     finally:
@@ -98,6 +101,31 @@ def test_a_rotated_secret_is_used_from_the_next_request(site, https, secret_file
     assert (sent, https.connections) == ([f"Bearer {SECRET}", "Bearer second-0123456789"], 1)
     assert f"}}{STARS}{{" in output
     assert "the node cannot read the secret vendor" in output
+
+
+@pytest.mark.parametrize("how", ["write", "rename", "link", "link above", "remove"])
+def test_the_witnesses_of_a_secret_show_each_way_to_change_it(tmp_path, monkeypatch, how):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "key").write_text(name)
+    (tmp_path / "data").symlink_to("one")
+    (path := tmp_path / "key").symlink_to("data/key")
+    monkeypatch.setattr(witnesses, "_SETTLED_NANOSECONDS", 10**12)
+    assert witnesses.summon(str(path)) == ([], None)
+    monkeypatch.setattr(witnesses, "_SETTLED_NANOSECONDS", 0)
+    time.sleep(0.03)
+    fds, stamps = witnesses.summon(str(path))
+    assert (path.read_text(), len(fds), witnesses.stamps(fds)) == ("one", 3, stamps)
+    (new := tmp_path / "new").symlink_to("two" if how == "link above" else "two/key")
+    {
+        "write": lambda: path.write_text("two"),
+        "rename": lambda: (tmp_path / "two/key").rename(tmp_path / "one/key"),
+        "link": lambda: new.rename(path),
+        "link above": lambda: new.rename(tmp_path / "data"),
+        "remove": (tmp_path / "one/key").unlink,
+    }[how]()
+    assert witnesses.stamps(fds) != stamps
+    close_all(fds)
 
 
 def test_a_secret_that_comes_back_is_masked_at_equal_length(site, https):

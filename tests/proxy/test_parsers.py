@@ -19,10 +19,10 @@ from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy import http1, resolver, sniffing
 from nodeagent.proxy.certificates import Issuer
-from nodeagent.proxy.connection import Turnstile
 from nodeagent.proxy.ledger import Ledger
 from nodeagent.proxy.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.names import MAX_NAMES, AddressBook
+from nodeagent.proxy.turnstile import Turnstile
 from nodeagent.sandbox.trust import new_authority
 from tests.policy.test_egress import layer
 
@@ -293,3 +293,9 @@ def test_a_sandbox_that_outlives_a_leaf_gets_a_new_one(days):
     step(start_tls(issuer.context_for("api.test", "h2", then))[1](step()))
     leaf = x509.load_der_x509_certificate(client.getpeercert(True))
     assert leaf.not_valid_before_utc < then < leaf.not_valid_after_utc - timedelta(5)
+
+
+def test_a_secret_is_masked_wherever_it_lies_in_a_long_read():
+    secret = b"0123456789abcdef"
+    for before in range(27_960, 28_005):
+        assert Masker([secret]).feed(bytes(before) + secret * 2) == bytes(before) + b"*" * 32

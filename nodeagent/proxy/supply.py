@@ -1,0 +1,45 @@
+"""Gets secrets from the supervisor, and keeps each for a moment while its file is unchanged."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+
+from nodeagent.linux import channel, witnesses
+from nodeagent.model.proxy_messages import SecretValue, WantSecret
+
+_KEEP_SECONDS = 0.1
+"""For a change that no witness shows, as when a directory above the file is swapped."""
+
+Key = tuple[str, str]
+"""A sandbox, and a secret's name."""
+
+
+class Supply:
+    def __init__(self, send: Callable[[WantSecret], Awaitable[None]]) -> None:
+        self._send = send
+        self._serials = itertools.count(1)
+        self._wanted: dict[int, tuple[Key, asyncio.Future[bytes | None]]] = {}
+        self._kept: dict[Key, tuple[SecretValue, list[int]]] = {}
+
+    async def fetch(self, sandbox: str, name: str) -> bytes | None:
+        kept = self._kept.get((sandbox, name))
+        if kept and witnesses.stamps(kept[1]) == kept[0].stamps:
+            return kept[0].value
+        serial, answered = next(self._serials), asyncio.get_running_loop().create_future()
+        await self._send(WantSecret(sandbox, serial, name))
+        self._wanted[serial] = (sandbox, name), answered
+        value: bytes | None = await answered
+        return value
+
+    def take(self, answer: SecretValue, fds: list[int]) -> None:
+        key, answered = self._wanted.pop(answer.serial)
+        if not answered.done():
+            answered.set_result(answer.value)
+        if answer.stamps is None or key in self._kept:
+            channel.close_all(fds)
+        else:
+            self._kept[key] = answer, fds
+            asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._drop, key)
+
+    def _drop(self, key: Key) -> None:
+        channel.close_all(self._kept.pop(key)[1])

@@ -1,0 +1,69 @@
+"""Shares the event loop fairly among sandboxes."""
+
+import asyncio
+import functools
+import select
+from collections.abc import Callable
+
+
+class Turnstile:
+    """Lets one of a sandbox's sockets be read in each round of the event loop.
+
+    So 256 busy connections delay a neighbour no more than one does. A socket stays registered
+    between reads, since to add and remove it costs more than the read.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._lock = asyncio.Lock()
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[], object] | None] = {}
+        self._loop.add_reader(self._epoll.fileno(), self._pass_one)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._epoll.fileno())
+        self._epoll.close()
+        self._callbacks.clear()
+
+    async def enter(self) -> None:
+        """For work on what has already been read: one task passes in each round."""
+        await self._lock.acquire()
+        self._loop.call_soon(self._lock.release)
+
+    async def readable(self, *fds: int) -> int:
+        """Returns the first that is."""
+        ready: asyncio.Future[int] = self._loop.create_future()
+        try:
+            for fd in fds:
+                self.watch(fd, functools.partial(_settle, ready, fd))
+            return await ready
+        finally:
+            for fd in fds:
+                self.pause(fd)
+
+    def watch(self, fd: int, on_readable: Callable[[], object]) -> None:
+        if fd not in self._callbacks:
+            self._epoll.register(fd, select.EPOLLIN)
+        self._callbacks[fd] = on_readable
+
+    def pause(self, fd: int) -> None:
+        if fd in self._callbacks:
+            self._callbacks[fd] = None
+
+    def forget(self, fd: int) -> None:
+        """Before it is closed."""
+        if fd in self._callbacks:
+            del self._callbacks[fd]
+            self._epoll.unregister(fd)
+
+    def _pass_one(self) -> None:
+        for fd, _ in self._epoll.poll(0, 1):  # The kernel gives those that are ready in turn.
+            if on_readable := self._callbacks[fd]:
+                on_readable()
+            else:
+                self.forget(fd)
+
+
+def _settle(ready: asyncio.Future[int], fd: int) -> None:
+    if not ready.done():
+        ready.set_result(fd)
