@@ -1,5 +1,6 @@
 """The command line: commands and their output. It knows a node only through the client."""
 
+import importlib
 import os
 import signal
 import sys
@@ -7,27 +8,48 @@ import sys
 import click
 
 import nodeagent
-from nodeagent.cli import (
-    agents,
-    audit,
-    images,
-    node,
-    plan,
-    policy,
-    port_forward,
-    running,
-    sandboxes,
-    sessions,
-    top,
-    turn,
-)
 from nodeagent.cli.context import Options, say
-from nodeagent.cli.doctor import doctor
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import EXIT_FAILED
 
+_MODULES = {
+    "agents": ["agent"],
+    "audit": ["audit"],
+    "doctor": ["doctor"],
+    "images": ["image"],
+    "node": ["completion", "halt", "nodes", "serve"],
+    "plan": ["plan"],
+    "policy": ["policy"],
+    "port_forward": ["port-forward"],
+    "running": ["exec", "run"],
+    "sandboxes": ["cp", "inspect", "logs", "ls", "pause", "stop", "unpause"],
+    "sessions": ["history", "session"],
+    "top": ["top"],
+    "turn": ["turn"],
+}
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _Commands(click.Group):
+    """Loads only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For an unknown name all are loaded, so that click can suggest the nearest.
+        for name in [cmd_name] if cmd_name in _MODULE_OF else _MODULE_OF:
+            found = vars(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")).values()
+            self.add_command(
+                next(c for c in found if isinstance(c, click.Command) and c.name == name)
+            )
+        return self.commands.get(cmd_name)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.option(
     "--config",
     metavar="FILE",
@@ -66,36 +88,7 @@ def cli(
     options.command = context.invoked_subcommand
 
 
-for _command in (
-    running.run,
-    running.exec_,
-    sandboxes.ls,
-    sandboxes.inspect,
-    sandboxes.logs,
-    sandboxes.stop,
-    sandboxes.pause,
-    sandboxes.unpause,
-    sandboxes.cp,
-    top.top,
-    agents.agent,
-    audit.audit,
-    images.image,
-    node.halt,
-    node.nodes,
-    port_forward.port_forward,
-    turn.turn,
-    sessions.history,
-    sessions.session,
-    plan.plan,
-    policy.policy,
-    node.serve,
-    node.completion,
-    doctor,
-):
-    cli.add_command(_command)
-
-
-def main() -> None:
+def main() -> int:
     # gRPC's core would otherwise write its own notes among the command's standard error.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # A closed standard stream would give its number to the next descriptor that is opened.
@@ -105,7 +98,7 @@ def main() -> None:
     os.close(spare)
     options = Options()
     try:
-        sys.exit(cli.main(prog_name="nodeagent", standalone_mode=False, obj=options))
+        return cli.main(prog_name="nodeagent", standalone_mode=False, obj=options) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = 2
@@ -114,7 +107,7 @@ def main() -> None:
         say(f"{error.format_message().removesuffix('.')}; see `{where} --help`")
         status = 2
     except (click.Abort, KeyboardInterrupt):
-        sys.exit(128 + signal.SIGINT)
+        return 128 + signal.SIGINT
     except NodeagentError as error:
         say(str(error))
         status = 1
@@ -127,4 +120,4 @@ def main() -> None:
         say(f"{type(error).__name__}: {error} (NODEAGENT_DEBUG=1 shows where)")
         status = 1
     # Any other status could be mistaken for the command's own.
-    sys.exit(EXIT_FAILED if options.command in ("run", "exec") else status)
+    return EXIT_FAILED if options.command in ("run", "exec") else status

@@ -69,7 +69,10 @@ class Console:
         self._undo.close()
         self._is_raw = False
 
-    def input(self) -> Iterator[bytes | TerminalSize]:
+    def input(self) -> bytes | Iterator[bytes | TerminalSize]:
+        return self._typed() if self._interactive or self.size else b""
+
+    def _typed(self) -> Iterator[bytes | TerminalSize]:
         """Runs in a thread of gRPC's, which reads no faster than the command does."""
         watched = [*([0] if self._interactive else []), *([self._wake_read] if self.size else [])]
         while watched:

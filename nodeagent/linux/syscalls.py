@@ -1,4 +1,4 @@
-"""System calls that Python 3.11 lacks, each named as in its manual page."""
+"""What Python 3.11 lacks of the kernel and the C library, each named as in its manual page."""
 
 import ctypes
 import os
@@ -62,6 +62,9 @@ _FUNCTIONS = {
         "posix_spawn",
     )
 }
+_memmem = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p, ctypes.c_size_t] * 2)(
+    ("memmem", _libc)
+)
 
 
 def _call(name: str, *arguments: int | bytes | None) -> int:
@@ -118,6 +121,10 @@ def keep_freed_memory() -> None:
     """By mallopt(3). Or each large buffer is new from the kernel, with a fault for each page."""
     _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     _libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+
+
+def memmem(haystack: bytes, needle: bytes) -> bool:
+    return _memmem(haystack, len(haystack), needle, len(needle)) is not None
 
 
 def syncfs(fd: int) -> None:

@@ -15,8 +15,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from nodeagent.model.document import child_field, read_document
-from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
+from nodeagent.model.errors import InvalidInputError, NodeagentError, child_field, quoted
 from nodeagent.model.units import Cores, Count, Factor
 
 T = TypeVar("T")
@@ -41,6 +40,8 @@ class HostPath(str):
 
 def load(kind: type[T], path: str | os.PathLike[str]) -> T:
     """Reads a file, in which relative paths start at the file's directory."""
+    from nodeagent.model.document import read_document  # YAML is slow to load, and often unused.
+
     path = os.fspath(path)
     try:
         document = read_document(path)

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.errors import InvalidInputError, child_field, quoted
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
@@ -61,11 +61,6 @@ def parse_document(text: str) -> object:
         return _YamlReader(yaml.parse(text, Loader=_LOADER)).document()
     except yaml.YAMLError as error:
         raise InvalidInputError(_syntax_error(error, text)) from None
-
-
-def child_field(field: str, key: object) -> str:
-    name = key if isinstance(key, str) and key.isprintable() and 0 < len(key) < 80 else quoted(key)
-    return f"{field}.{name}" if field else name
 
 
 def _duplicate(field: str, key: str) -> InvalidInputError:

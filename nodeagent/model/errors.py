@@ -180,6 +180,11 @@ def quoted(value: object) -> str:
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
+def child_field(field: str, key: object) -> str:
+    name = key if isinstance(key, str) and key.isprintable() and 0 < len(key) < 80 else quoted(key)
+    return f"{field}.{name}" if field else name
+
+
 def printable(text: str) -> str:
     """Text that a sandbox may have chosen must not reach a terminal as control codes."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -6,8 +6,10 @@ import json
 from collections.abc import Iterable
 from urllib.parse import quote_from_bytes, quote_plus
 
-_WINDOW = 28_000
-"""From 30,000 bytes on, `find` turns to an algorithm that takes twice as long here."""
+from nodeagent.linux.syscalls import memmem
+
+_LONG = 8192
+"""Beyond this, the C library searches twice as fast as `find`."""
 _GRPC_PREFIX = 5
 """A flag, and the length of the message."""
 _SHORTEST_BASE64 = 8
@@ -71,10 +73,11 @@ class Masker:
     def _spans(self, data: bytes) -> list[tuple[int, int]]:
         spans = []
         for secret in self._secrets:
-            for start in range(0, len(data), _WINDOW):
-                position, end = start - 1, start + _WINDOW + len(secret) - 1
-                while (position := data.find(secret, position + 1, end)) >= 0:
-                    spans.append((position, len(secret)))
+            if len(data) > _LONG and not memmem(data, secret):
+                continue
+            position = -1
+            while (position := data.find(secret, position + 1)) >= 0:
+                spans.append((position, len(secret)))
         return spans
 
 

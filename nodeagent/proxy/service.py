@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import encodings.idna  # noqa: F401 (loaded now: after the drop, the library may be unreadable)
 import functools
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,7 @@ def main() -> None:
     os.environ["LOCALDOMAIN"] = "."
     logging.basicConfig(format="nodeagent: %(message)s")
     syscalls.keep_freed_memory()
+    gc.freeze()
     loop = uvloop.new_event_loop()
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_RESOLVER_THREADS))
     if len(sys.argv) > 1:

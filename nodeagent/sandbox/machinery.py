@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,7 +78,9 @@ class Machinery:
         self.launcher = LauncherLink(self.presence.fd)
         self.storage = Storage(layout, self.presence, config, self.launcher)
         self.space = SpaceWatch(self.storage, config.volume.min_free)
-        self._profiles = load_profiles()
+        with ThreadPoolExecutor() as threads:  # Each waits for a program to tell its version.
+            finding = {name: threads.submit(find) for name, find in _BACKENDS.items()}
+            self._profiles = load_profiles()
         rootless = os.geteuid() != 0
         self._uids = None if rootless else UidPool(config.uids, f"{self._runtime_dir}/uids.lock")
         self.proxy = ProxyLink(
@@ -89,9 +92,9 @@ class Machinery:
         )
         self.backends: dict[str, Backend] = {}
         self._lacks: dict[str, str] = {}
-        for name, find in _BACKENDS.items():
+        for name, found in finding.items():
             try:
-                self.backends[name] = find()
+                self.backends[name] = found.result()
             except HostError as error:
                 self._lacks[name] = error.message
         self.cgroups = CgroupTree(own_cgroup())
@@ -156,7 +159,9 @@ class Machinery:
         if not (backend := self.backends.get(plan.isolation.backend)):
             raise HostError(self._lacks[plan.isolation.backend])
         assert self._ready
-        await asyncio.shield(self._ready)
+        # A private node's one launch need not wait for a proxy that it has no use for.
+        if self._ready.done() or plan.egress[-1].rules or not self.invoked.private:
+            await asyncio.shield(self._ready)
         profile = self.host.profiles[plan.isolation.profile]
         async with contextlib.AsyncExitStack() as held:
             if plan.agent:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from nodeagent.server.api import Api
 
 _log = logging.getLogger(__name__)
+
+_GC_THRESHOLD = 2000
 
 
 def serve(
@@ -99,6 +102,8 @@ async def _supervise(config: Config, invoked: Invoked) -> None:
 
             running.enter_context(serving_metrics(node, governor, api.certificates, config.metrics))
         await api.start()
+        gc.freeze()  # Or each full collection would stop the node to look through its own code.
+        gc.set_threshold(_GC_THRESHOLD)
         running.push_async_callback(api.stop)
 
         lost = aio.spawn(machinery.launcher.lost.wait())

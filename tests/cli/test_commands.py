@@ -13,6 +13,8 @@ from tests.rigs.accounts import NODEAGENT
 from tests.rigs.nodes import eventually
 from tests.sandbox.test_clean_up import is_dead
 
+COMMANDS = {name: cli.get_command(None, name) for name in cli.list_commands(None)}
+
 
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
@@ -222,7 +224,7 @@ def test_a_workspace_that_holds_nodeagent_itself_gives_a_warning(root):
 
 @pytest.mark.parametrize(
     "command",
-    [cli, *cli.commands.values(), cli.commands["policy"].commands["check"]],
+    [cli, *COMMANDS.values(), COMMANDS["policy"].commands["check"]],
     ids=lambda each: each.name,
 )
 def test_help_has_examples(command):
