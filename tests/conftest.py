@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import secrets
 import socket
@@ -25,6 +26,22 @@ hypothesis.settings.load_profile("seeded")
 
 NAMES = ["api.test", "other.test", "a.wild.test", "deep.a.wild.test", "wild.test"]
 CONFIG = {"network": {"hosts": dict.fromkeys(NAMES, "127.0.0.1") | {"six.test": "::1"}}}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--short", action="store_true", help="a few rounds of each soak, as in CI")
+    parser.addoption("--seed", type=int, default=1, help="for the soak's choices and moments")
+
+
+@pytest.fixture
+def dice(request):
+    return random.Random(request.config.getoption("--seed"))
+
+
+@pytest.fixture
+def rounds(request):
+    """Chooses between a soak's full length and its short one."""
+    return lambda full, short: short if request.config.getoption("--short") else full
 
 
 @pytest.fixture(scope="session")

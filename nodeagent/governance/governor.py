@@ -10,7 +10,7 @@ from nodeagent.governance.enforcement import Enforcer
 from nodeagent.governance.halting import Halter
 from nodeagent.governance.reloading import Reloader
 from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError
+from nodeagent.model.errors import NodeagentError, shortage
 from nodeagent.model.status import EXIT_FAILED, Reason
 from nodeagent.sandbox.node import Node
 
@@ -57,7 +57,7 @@ class Governor:
             await look()
         except Exception as error:
             if str(error) != known:
-                is_bug = not isinstance(error, NodeagentError)
+                is_bug = not (isinstance(error, NodeagentError) or shortage(error))
                 _log.error("%s", error, exc_info=error if is_bug else None)
             return str(error)
         return ""

@@ -43,7 +43,7 @@ def run_command(child: Child, request: Enter, holder: int) -> None:
         child.continue_in_child()
         os.setsid()
         master, slave = terminal.open_controlling(program.terminal)
-        child.hand_over([master])
+        child.hand_over([master] * 2)
         child.keep_only([slave] * 3)
         _execute(program, os.execve)
     else:  # With no fork, since to copy this process and discard the copy takes longer than `true`.

@@ -65,7 +65,7 @@ def visit(child: Child, request: Visit, fds: list[int]) -> None:
     os.setsid()
     if request.terminal:
         master, slave = terminal.open_controlling(request.terminal)
-        child.hand_over([master])
+        child.hand_over([master] * 2)
         streams = [slave] * 3
     if request.listen:
         with step("listen at", request.listen):

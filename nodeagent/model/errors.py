@@ -1,8 +1,10 @@
 """The errors that a user can act on. Each crosses the API and arrives as the same class."""
 
+import errno
 from typing import Any, ClassVar
 
 ERROR_DOMAIN = "nodeagent"
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 class NodeagentError(Exception):
@@ -172,6 +174,13 @@ def error_class(reason: str) -> type[NodeagentError]:
     kinds: list[type[NodeagentError]] = [*NodeagentError.__subclasses__(), DrainingError]
     known = {kind.reason: kind for kind in kinds}
     return known.get(reason, NodeagentError)
+
+
+def shortage(error: BaseException) -> NodeFullError | None:
+    """If the error is no fault of anyone's, but says that the machine has run out of something."""
+    if isinstance(error, OSError) and error.errno in SHORTAGES:
+        return NodeFullError(f"the node is short of resources: {error.strerror}")
+    return None
 
 
 def quoted(value: object) -> str:

@@ -123,7 +123,7 @@ class Program(Message, frozen=True):
     """Goes to that process on its report socket, so the launcher itself never sees it.
 
     Descriptors: the three streams. With a terminal there are none, and it reports `Ready` with the
-    terminal's master.
+    terminal's master, twice.
     """
 
     argv: tuple[str, ...]

@@ -30,7 +30,8 @@ from nodeagent.proxy.tenant import Tenant
 from nodeagent.proxy.turnstile import Turnstile
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
-_RESOLVER_THREADS = 64
+_RESOLVER_THREADS = 1024
+"""Each is made when it is needed. A sandbox whose names get no answer holds eight."""
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import socket
 import traceback
 from collections.abc import Awaitable, Callable
 
-from nodeagent.linux import aio
+from nodeagent.linux import aio, descriptors
 from nodeagent.model.doors import CAPTURE_PORT
 from nodeagent.proxy import resolver
 from nodeagent.proxy.connection import Connection, tune
@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 256
 """More wait in the listener's backlog, which is the sandbox's own memory."""
 
+_CLIENTS_SHARE = 0.45
+"""Of the descriptors. The rest are for their origins, and for new sandboxes."""
 _RETRY_SECONDS = 0.05
 
 Handler = Callable[[Connection, Perimeter], Awaitable[None]]
@@ -61,16 +63,10 @@ class Tenant:
 
     def _accept(self, door: socket.socket, handler: Handler) -> None:
         if len(self._connections) < MAX_CONNECTIONS:
-            try:
-                client, peer = door.accept()
-            except OSError:  # Out of descriptors, or the client has already gone.
-                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._wake_doors)
-            else:
-                client.setblocking(False)
-                if isinstance(peer, tuple):
-                    tune(client)
+            if client := _accepted(door):
                 self._serve(Connection(client, self.perimeter.turnstile), handler)
                 return
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._wake_doors)
         self.perimeter.turnstile.pause(door.fileno())
         self._resting[door] = handler
 
@@ -96,6 +92,19 @@ class Tenant:
         task = asyncio.create_task(serve())
         self._connections.add(task)
         task.add_done_callback(release)
+
+
+def _accepted(door: socket.socket) -> socket.socket | None:
+    if descriptors.lowest_free() > _CLIENTS_SHARE * descriptors.limit():
+        return None
+    try:
+        client, peer = door.accept()
+    except OSError:  # The client has already gone.
+        return None
+    client.setblocking(False)
+    if isinstance(peer, tuple):
+        tune(client)
+    return client
 
 
 def _place_of(error: BaseException) -> str:

@@ -1,8 +1,22 @@
 """Whether the node has room for one more sandbox."""
 
+from nodeagent.linux import descriptors
 from nodeagent.model.errors import NodeFullError
 from nodeagent.model.status import Capacity, Caps
 from nodeagent.model.units import Size, rounded_size
+
+_RESERVED_DESCRIPTORS = 128
+"""So that what already runs can go on, and end."""
+
+
+def require_descriptors() -> None:
+    if not _has_descriptors(_RESERVED_DESCRIPTORS):
+        most = descriptors.limit()
+        raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
+
+
+def _has_descriptors(count: int) -> bool:
+    return descriptors.limit() - descriptors.lowest_free() >= count
 
 
 class Admission:
@@ -16,6 +30,7 @@ class Admission:
         self._max_memory = max_memory_bytes
 
     def admit(self, caps: Caps) -> None:
+        require_descriptors()
         if self._sandboxes >= self._max_sandboxes:
             raise NodeFullError(
                 f"the node is full: it has its ceiling of {self._max_sandboxes} sandboxes"
@@ -31,7 +46,8 @@ class Admission:
 
     def has_room_for(self, more: list[Caps]) -> bool:
         memory = self._memory + sum(caps.memory_bytes for caps in more)
-        return self._sandboxes + len(more) <= self._max_sandboxes and memory <= self._max_memory
+        fits = self._sandboxes + len(more) <= self._max_sandboxes and memory <= self._max_memory
+        return fits and _has_descriptors(2 * _RESERVED_DESCRIPTORS)
 
     def release(self, caps: Caps) -> None:
         self._sandboxes -= 1

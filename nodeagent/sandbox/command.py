@@ -73,10 +73,9 @@ class Command:
             process = await execute([])
             if not process.handed_over:  # It was killed before it had a terminal.
                 master, slave = os.openpty()
-                os.close(slave)
-                process.handed_over.append(master)
-            master = process.handed_over[0]
-            return cls(launcher, process, os.dup(master), {Stream.STDOUT: master})
+                process.handed_over.extend([master, os.dup2(master, slave, inheritable=False)])
+            typing, screen = process.handed_over
+            return cls(launcher, process, typing, {Stream.STDOUT: screen})
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr) = (
                 _pipe(theirs, ours),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import SandboxStateError, quoted
+from nodeagent.model.errors import SandboxStateError, quoted, shortage
 from nodeagent.model.launcher_messages import STEP_FORK, Exited
 from nodeagent.model.status import Caps, Outcome
 from nodeagent.sandbox import outcomes
@@ -66,6 +66,8 @@ class Commands:
         """An outcome, if it could not be executed."""
         try:
             command = await self.jail.start(replace(invocation, env=self._env | invocation.env))
+        except OSError as error:
+            raise shortage(error) or error from None
         except StartError as error:
             if outcome := outcomes.of_failed_start(error.failed):
                 return outcome

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from nodeagent.linux import aio, channel
+from nodeagent.linux import aio
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model import plan as inside
 from nodeagent.model.config import NetworkStack
@@ -99,7 +99,7 @@ class GvisorJail(Jail):
         )
         ours, theirs = os.pipe()
         try:
-            with self._holder_copy() as holder, open(theirs, "wb"):
+            with open(theirs, "wb"), self._holder_copy() as holder:
                 command = await Command.start(
                     self._launcher,
                     lambda streams: self._launcher.start(request, [holder, theirs, *streams]),
@@ -157,12 +157,13 @@ class GvisorJail(Jail):
         return exited.status if exited else signal.SIGKILL
 
     async def _run(self, request: Any) -> Process:
-        nothing, report = os.open(os.devnull, os.O_RDWR), os.memfd_create("report")
-        try:
-            with self._holder_copy() as holder:
-                return await self._launcher.start(request, [holder, report, *[nothing] * 3])
-        finally:
-            channel.close_all([nothing, report])
+        with (
+            open(os.devnull, "r+b") as nothing,
+            open(os.memfd_create("report"), "rb") as report,
+            self._holder_copy() as holder,
+        ):
+            fds = [holder, report.fileno(), *[nothing.fileno()] * 3]
+            return await self._launcher.start(request, fds)
 
     def _visit(
         self, arguments: Sequence[str], content: object, confinement: Confinement, **more: Any

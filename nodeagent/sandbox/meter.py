@@ -1,4 +1,7 @@
-"""Measures a sandbox. Its methods may block, and any thread may call them."""
+"""Measures a sandbox. Its methods may block, and any thread may call them.
+
+A reading that fails leaves the last one standing: nothing here may keep a sandbox from ending.
+"""
 
 import contextlib
 import glob
@@ -24,13 +27,15 @@ class Meter:
         self._started = time.monotonic()
         self._lock = threading.Lock()
         self._latest: Sample = {}
-        self._final_oom_kills: int | None = None
+        self._oom_kills = 0
+        self._is_final = False
         self._finally_full = False
 
     def sample(self) -> Sample:
         with self._lock:
-            if self._final_oom_kills is None:
-                self._take(self._cgroup.sample())
+            if not self._is_final:
+                with contextlib.suppress(OSError):
+                    self._take(self._cgroup.sample())
             return dict(self._latest)
 
     def deleted_bytes(self, device: int) -> int:
@@ -47,19 +52,23 @@ class Meter:
 
     def oom_kills(self) -> int:
         """Quick enough for the event loop, like `disk_is_full`."""
-        count = self._cgroup.oom_kills()
-        return count if self._final_oom_kills is None else self._final_oom_kills
+        if not self._is_final:
+            with contextlib.suppress(OSError):
+                self._oom_kills = max(self._oom_kills, self._cgroup.oom_kills())
+        return self._oom_kills
 
     def disk_is_full(self) -> bool:
-        if self._final_oom_kills is not None:
+        if self._is_final:
             return self._finally_full
         disk = os.fstatvfs(self._scratch)
         return disk.f_bavail == 0 or disk.f_favail == 0
 
     def is_bare(self, idle_tasks: int | None) -> bool:
         """Whether it is sure to hold no other task, and no temporary files worth waiting for."""
-        is_idle = self._cgroup.read("pids", "pids.current") == str(idle_tasks)
-        return is_idle and self._disk_bytes() < _LITTLE_BYTES
+        with contextlib.suppress(OSError):
+            is_idle = self._cgroup.read("pids", "pids.current") == str(idle_tasks)
+            return is_idle and self._disk_bytes() < _LITTLE_BYTES
+        return False
 
     def finish(self, cpu_seconds: float, peak_bytes: int) -> None:
         """Takes the last reading, once the processes are dead and before the cgroup is removed.
@@ -68,13 +77,13 @@ class Meter:
         """
         with self._lock:
             self._holder_pid = 0
-            if "cpu_seconds" not in (now := self._cgroup.sample()):
-                self._raise_to({"cpu_seconds": cpu_seconds})
-            if "memory" not in self._cgroup.paths:
-                self._raise_to({"memory_peak_bytes": peak_bytes})
-            self._take(now)
-            self._finally_full = self.disk_is_full()
-            self._final_oom_kills = int(self._latest["oom_kills"])
+            with contextlib.suppress(OSError):
+                if "cpu_seconds" not in (now := self._cgroup.sample()):
+                    self._raise_to({"cpu_seconds": cpu_seconds})
+                if "memory" not in self._cgroup.paths:
+                    self._raise_to({"memory_peak_bytes": peak_bytes})
+                self._take(now)
+            self._finally_full, self._is_final = self.disk_is_full(), True
 
     def _take(self, now: Sample) -> None:
         if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
@@ -83,7 +92,7 @@ class Meter:
         self._raise_to({name: now.pop(name) for name in _ONLY_GROW})
         self._latest |= now | {
             "disk_bytes": self._disk_bytes(),
-            "oom_kills": self._cgroup.oom_kills(),
+            "oom_kills": self.oom_kills(),
             "wall_seconds": time.monotonic() - self._started,
         }
 

@@ -47,7 +47,7 @@ class _Tenant:
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
     is_cut: bool
-    knocks: select.epoll | None = None
+    knocks: select.epoll | None
     """Watches the doors until the first is used. Most short commands never use one."""
     is_known: bool = False
     """To the proxy."""
@@ -97,11 +97,12 @@ class ProxyLink:
     def admit(
         self, admit: Admit, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
-        tenant = self._tenants[admit.sandbox] = _Tenant(admit, doors, on_traffic, self.is_cut)
-        tenant.knocks = select.epoll()
+        knocks = select.epoll()
         for door in doors:
-            tenant.knocks.register(door, select.EPOLLIN)
-        asyncio.get_running_loop().add_reader(tenant.knocks.fileno(), self._on_knock, tenant)
+            knocks.register(door, select.EPOLLIN)
+        tenant = _Tenant(admit, doors, on_traffic, self.is_cut, knocks)
+        self._tenants[admit.sandbox] = tenant
+        asyncio.get_running_loop().add_reader(knocks.fileno(), self._on_knock, tenant)
 
     def _on_knock(self, tenant: _Tenant) -> None:
         tenant.stop_watching()

@@ -1,11 +1,10 @@
 """Turns a failed step of a launch into its cause and what to do about it."""
 
-import errno
 import os
 from pathlib import Path
 
 from nodeagent.model import launcher_messages as messages
-from nodeagent.model.errors import HostError, NodeagentError, NodeFullError, quoted
+from nodeagent.model.errors import SHORTAGES, HostError, NodeagentError, NodeFullError, quoted
 
 _SYSCTLS = Path("/proc/sys")
 _MASKED_PROC = (
@@ -30,14 +29,13 @@ _NAMESPACE_SWITCHES = (
         "user namespaces are off; run: sysctl -w user.max_user_namespaces=16384",
     ),
 )
-_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 def explain_failure(failed: messages.Failed) -> NodeagentError:
     cause = os.strerror(failed.errno)
     action = f"{failed.step} {quoted(failed.detail)}" if failed.detail else failed.step
     problem = f"cannot {action}: {cause}"
-    if failed.errno in _OUT_OF_RESOURCES and failed.step != messages.STEP_CAPTURE:
+    if failed.errno in SHORTAGES and failed.step != messages.STEP_CAPTURE:
         return NodeFullError(problem)
     match failed.step:
         case messages.STEP_NAMESPACES:

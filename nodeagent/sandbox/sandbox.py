@@ -15,7 +15,7 @@ from nodeagent.audit.changes import change_fields
 from nodeagent.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.audit.trail import Receipt, Trail
 from nodeagent.linux import aio
-from nodeagent.model.errors import HaltedError, NodeagentError, NodeFullError, SandboxStateError
+from nodeagent.model.errors import HaltedError, NodeagentError, SandboxStateError, shortage
 from nodeagent.model.launcher_messages import Exited
 from nodeagent.model.plan import Plan
 from nodeagent.model.proxy_messages import Traffic
@@ -31,6 +31,7 @@ from nodeagent.model.status import (
 )
 from nodeagent.policy.widening import widenings
 from nodeagent.sandbox import outcomes
+from nodeagent.sandbox.admission import require_descriptors
 from nodeagent.sandbox.cgroups.base import Cgroup
 from nodeagent.sandbox.command import Input, Invocation, Sink
 from nodeagent.sandbox.commands import OWN, Commands, Execution
@@ -197,6 +198,7 @@ class Sandbox:
             self.egress.feeds.discard(feed)
 
         commands = await self._running()
+        require_descriptors()
         purpose = invocation.purpose or command_fields(invocation.argv)
         async with self.trail.record("exec", actor=invocation.actor, **purpose).before():
             execution = await commands.exec(invocation, source, feed, timeout, take_last_verdicts)
@@ -222,6 +224,7 @@ class Sandbox:
     @contextlib.asynccontextmanager
     async def connection_to(self, port: int, actor: str) -> AsyncIterator[socket.socket]:
         jail = (await self._running()).jail
+        require_descriptors()
         async with self.trail.record("exec", actor=actor, port_forward=port).before():
             connection = await jail.connect(port)
         with connection:
@@ -342,11 +345,11 @@ class Sandbox:
             await asyncio.gather(commands.jail.kill(), freezer.thaw_for_good())
 
     async def _close_accounts(self, meter: Meter, used: Exited) -> None:
-        await self._machinery.proxy.dismiss(self.id)
         if self._is_bare:  # Then it has a cgroup, whose counters are quickly read.
             meter.finish(used.cpu_seconds, used.peak_bytes)
         else:
             await asyncio.to_thread(meter.finish, used.cpu_seconds, used.peak_bytes)
+        await self._machinery.proxy.dismiss(self.id)
 
     async def _with_quota(self, outcome: Outcome) -> Outcome:
         """A command may have passed its limit and exited before that was seen."""
@@ -402,7 +405,7 @@ class Sandbox:
 def _as_node_error(error: Exception, sandbox: str) -> NodeagentError:
     if isinstance(error, NodeagentError):
         return error
+    if lack := shortage(error):
+        return lack
     _log.error("a sandbox failed", exc_info=error, extra={"sandbox": sandbox})
-    if isinstance(error, OSError):
-        return NodeFullError(f"the supervisor is short of resources: {error.strerror}")
     return NodeagentError(f"internal error: {error!r}")

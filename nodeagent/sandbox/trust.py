@@ -68,12 +68,13 @@ class Roots:
         """Descriptors, by path. The caller closes them."""
         entry, digest = _jks_entry("nodeagent", authority.certificate), self._jks_digest.copy()
         digest.update(entry)
-        return {
-            CA_BUNDLE: memfd_with(
-                self._pem, ssl.DER_cert_to_PEM_cert(authority.certificate).encode()
-            ),
-            JAVA_TRUST_STORE: memfd_with(self._jks, entry, digest.digest()),
-        }
+        bundle = memfd_with(self._pem, ssl.DER_cert_to_PEM_cert(authority.certificate).encode())
+        try:
+            java = memfd_with(self._jks, entry, digest.digest())
+        except OSError:
+            os.close(bundle)
+            raise
+        return {CA_BUNDLE: bundle, JAVA_TRUST_STORE: java}
 
 
 def _jks_entry(alias: str, der: bytes) -> bytes:

@@ -12,7 +12,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from nodeagent.model.config import Permission
-from nodeagent.model.errors import ERROR_DOMAIN, NodeagentError
+from nodeagent.model.errors import ERROR_DOMAIN, NodeagentError, shortage
 from nodeagent.model.wire import refuse_unknown_fields
 from nodeagent.sandbox.node import Node
 from nodeagent.server import callers
@@ -57,8 +57,9 @@ def rpc(handler: Handler) -> Handler:
         except Exception as error:
             if context.done() or isinstance(error, grpc.aio.BaseError):
                 raise asyncio.CancelledError from None  # The caller has gone.
-            _log.exception("%s failed", handler.__name__)
-            await _abort(context, NodeagentError(f"internal error: {error!r}"))
+            if not (lack := shortage(error)):
+                _log.exception("%s failed", handler.__name__)
+            await _abort(context, lack or NodeagentError(f"internal error: {error!r}"))
 
     return cast(Handler, guarded)
 

@@ -91,13 +91,14 @@ class Leases:
             )
         claim = Claim(latest.number + 1, self._presence.name)
         own_name = f"{claim.name}.{self.term * 1000:.0f}"
-        with writes.opened(own_name, os.O_RDWR | os.O_CREAT | os.O_EXCL, directory) as file:
-            try:
-                os.link(own_name, str(claim.number), src_dir_fd=directory, dst_dir_fd=directory)
-            except OSError:
-                os.unlink(own_name, dir_fd=directory)
-                raise
-            return Lease(os.dup(directory), os.dup(file), claim)
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, kept := os.dup(directory))
+            file = os.open(own_name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+            undo.callback(os.unlink, own_name, dir_fd=directory)
+            undo.callback(os.close, file)
+            os.link(own_name, str(claim.number), src_dir_fd=directory, dst_dir_fd=directory)
+            undo.pop_all()
+        return Lease(kept, file, claim)
 
     def _latest(self, directory: int) -> Claim:
         if not (number := max(_numbers(directory), default=0)):

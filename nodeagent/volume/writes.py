@@ -7,12 +7,14 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError
+from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError, shortage
 
 PARTIAL = ".partial-"
 
 
 def volume_error(error: OSError) -> NodeagentError:
+    if lack := shortage(error):
+        return lack
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return VolumeFullError("the volume is full; free some space, or enlarge it")
     place = f"{error.filename}: " if isinstance(error.filename, str) else ""

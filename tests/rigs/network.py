@@ -38,6 +38,8 @@ class Resolver:
     def __init__(self, addresses, directory):
         self.addresses = addresses
         self.asked = []
+        self.ignores = ()
+        """The endings of names that get no answer."""
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", 53))
         threading.Thread(target=self._serve, daemon=True).start()
@@ -60,6 +62,8 @@ class Resolver:
                 labels.append(query[end + 1 : end + 1 + length].decode())
                 end += 1 + length
             self.asked.append(name := ".".join(labels))
+            if name.endswith(self.ignores):
+                continue
             found = self.addresses.get(name, []) if query[end + 2] == 1 else []
             flags = 0x8180 if name in self.addresses else 0x8183
             reply = query[:2] + struct.pack("!5H", flags, 1, len(found), 0, 0) + query[12 : end + 5]

@@ -1,55 +1,31 @@
 """However a sandbox or its node ends, nothing is left."""
 
 import os
-import random
 import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from nodeagent.model.errors import UnavailableError
+from tests.rigs.holdings import holdings_at_rest, is_dead
 from tests.rigs.nodes import SLOWNESS, Node, eventually, first_output, status_of
 
 pytestmark = pytest.mark.cgroups
 
 
-def is_dead(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def holdings(node):
-    return {
-        "descriptors": [each.num_fds() for each in (node.supervisor, node.launcher, node.proxy)],
-        "mounts": Path(f"/proc/{node.process.pid}/mountinfo").read_text(),
-        "files": sorted(node.directory.rglob("*")),
-        "processes": node.sandbox_processes(),
-    }
-
-
-def holdings_at_rest(node):
-    """The node opens files now and then by itself, so only looks that agree count."""
-    looks = [time.sleep(0.23) or holdings(node) for _ in range(4)]
-    return all(each == looks[0] for each in looks) and looks[0]
-
-
 @pytest.mark.soak
-def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone):
-    moments = random.Random(1)
+def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone, dice):
     with Node(anyone, {}) as node:
         node.sh("true")
-        before = eventually(lambda: holdings_at_rest(node))
+        before = holdings_at_rest(node), sorted(node.directory.rglob("*"))
         for _ in range(100 // SLOWNESS):
             sandbox = node.client.launch(["sh", "-c", "setsid sleep 1000 & sleep 1000"])
             assert node.cgroups(sandbox.id)
-            time.sleep(moments.uniform(0, 0.05))
+            time.sleep(dice.uniform(0, 0.05))
             assert sandbox.stop().outcome.reason == "stopped"
             assert node.cgroups(sandbox.id) == []
-        assert eventually(lambda: holdings_at_rest(node)) == before
+        assert (holdings_at_rest(node), sorted(node.directory.rglob("*"))) == before
 
 
 def test_what_a_command_leaves_running_ends_with_it(any_node):

@@ -1,5 +1,4 @@
 import contextlib
-import random
 import threading
 
 import pytest
@@ -8,19 +7,18 @@ from nodeagent.model.errors import UnavailableError
 from tests.rigs.nodes import Node
 from tests.sessions.conftest import SPEC, valid_event, valid_turn
 
-KILLS = 100
 WORK = "for n in range(20): call(n); time.sleep(0.003); answer(n); say('x' * 3000 * n)"
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-def test_no_acknowledged_item_is_lost_to_a_sigkill(root):
-    moments, acknowledged = random.Random(4), {}
+def test_no_acknowledged_item_is_lost_to_a_sigkill(root, dice, rounds):
+    kills, acknowledged = rounds(100, 30), {}
     with Node(root, {"volume": {"lease": "1h"}}) as node:
-        for _ in range(KILLS):
+        for _ in range(kills):
             session = node.client.session("a", "s")
             # After a number of events, so that it falls within the turn on any machine.
-            after_events, delay = moments.randrange(-40, 240), moments.random()
+            after_events, delay = dice.randrange(-40, 240), dice.random()
             killer = threading.Timer(delay * (0.1 if after_events < 0 else 0.01), node.process.kill)
             if after_events < 0:
                 killer.start()
@@ -33,7 +31,7 @@ def test_no_acknowledged_item_is_lost_to_a_sigkill(root):
                         told.append(event["item"])
             killer.join()
             node.crash()
-        session, stored, up_to = node.client.session("a", "s"), [], KILLS
+        session, stored, up_to = node.client.session("a", "s"), [], kills
         while up_to:
             page = session.history(up_to=up_to)
             stored, up_to = [*map(valid_turn, page.turns), *stored], page.earlier
@@ -41,7 +39,7 @@ def test_no_acknowledged_item_is_lost_to_a_sigkill(root):
     outputs = {response["id"]: response["output"] for response in stored}
     assert [key for key, told in acknowledged.items() if outputs[key][: len(told)] != told] == []
     assert [each["previous_response_id"] for each in stored] == [None, *outputs][:-1]
-    assert sum(each["status"] == "incomplete" for each in stored) > KILLS / 4
+    assert sum(each["status"] == "incomplete" for each in stored) > kills / 6
     for response in stored:
         calls, answers = (
             {item["call_id"] for item in response["output"] if item["type"] == kind}

@@ -60,7 +60,7 @@ class CgroupTree:
             capped.apply(caps)
             if guard_files:
                 joined.create()
-        except HostError:
+        except BaseException:
             capped.remove()
             raise
         return SandboxCgroup(capped, joined.join_files())
