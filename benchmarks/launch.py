@@ -8,6 +8,7 @@ from benchmarks.measuring import Row, checked, interleaved
 from benchmarks.nodes import NO_POOL, NODEAGENT, served
 
 BURST, AT_A_TIME = 500, 16
+UNTRUSTED = {"tier": "untrusted"}
 
 
 def true_on(node, *spec, **options):
@@ -41,7 +42,7 @@ def burst(directory, rounds):
     with served(directory) as node:
         contenders = {"ours": true_on(node), "runc": peers.runc(directory)}
         bursts = {name: lambda work=work: many(work) for name, work in contenders.items()}
-        times = interleaved(bursts, rounds // 40, pause=2, warm_up=0)
+        times = interleaved(bursts, rounds // 60, pause=2, warm_up=0)
     ours, theirs = ([each / 1000 for each in times[name]] for name in contenders)
     yield Row(f"{BURST} launches, {AT_A_TIME} at a time", ours, "runc run", theirs, 1 / 1.5, "s")
 
@@ -63,9 +64,10 @@ def cli(directory, rounds):
 
 
 def gvisor(directory, rounds):
-    with served(directory, **NO_POOL) as node:
-        ours = true_on(node, {"tier": "untrusted"})
-        network = "sandbox" if ours().isolation.network_stack == "own" else "host"
-        contenders = {"ours": ours, "runsc": peers.runsc(directory, network)}
-        times = interleaved(contenders, rounds // 4, pause=0.06)
-    yield Row("launch on gVisor, no pool", times["ours"], "runsc run", times["runsc"], 1.25)
+    with served(directory) as warm, served(directory, **NO_POOL) as cold:
+        contenders = {"warm pool": true_on(warm, UNTRUSTED), "no pool": true_on(cold, UNTRUSTED)}
+        network = "sandbox" if contenders["no pool"]().isolation.network_stack == "own" else "host"
+        runsc = {"runsc": peers.runsc(directory, network)}
+        times = interleaved(contenders | runsc, rounds // 8, pause=0.45, warm_up=2)
+    for name in contenders:
+        yield Row(f"launch on gVisor, {name}", times[name], "runsc run", times["runsc"], 1.25)

@@ -7,7 +7,7 @@ closes.
 
     loop.py        reads requests, forks a child for each, reaps; spares.py forks ahead
     build.py       the child that becomes bubblewrap
-    enter.py       the child that becomes a command in a live sandbox
+    enter.py       the child that starts a command in a live sandbox
     visor.py       what differs for gVisor's runsc in those two
     helper.py      the child that becomes the proxy
     tend.py        the child that measures or erases a directory of the volume

@@ -80,7 +80,7 @@ class HostPattern(str):
         host = host.removeprefix(wildcard)
         if host == "*" or (wildcard and not host):
             raise ValueError('a bare * would match every host; name a domain, like "*.example.com"')
-        if "*" in host or (wildcard and as_address(host)):
+        if "*" in host or (wildcard and as_address(normal_host(host))):
             raise ValueError(f'{quoted(text)}: a * goes only before a domain, like "*.example.com"')
         return cls(join_port(wildcard + normal_host(host), port))
 

@@ -91,6 +91,8 @@ class GvisorJail(Jail):
         """runsc takes a command's streams as it starts, so it cannot start ahead."""
 
     async def start(self, invocation: Invocation) -> Command:
+        if invocation.cwd.rstrip("/") != inside.WORKSPACE:
+            await self._require_directory(invocation.cwd)
         size = invocation.terminal
         spec = _process_spec(invocation.argv, invocation.whole_env, invocation.cwd, inside.UID)
         spec["terminal"] = bool(size)
@@ -151,8 +153,18 @@ class GvisorJail(Jail):
         if not command.exited.done():
             aio.spawn(send())
 
+    async def _require_directory(self, path: str) -> None:
+        """runsc would start the command elsewhere, and say nothing."""
+        spec = _process_spec(
+            tools.command("sh", "-c", 'cd "$0" || exit 1', path), {}, "/", inside.UID
+        )
+        if os.waitstatus_to_exitcode(await self._status_of(spec)) == 1:
+            raise StartError(Failed(messages.STEP_CHDIR, errno.ENOENT, path))
+
     async def _sh(self, script: str) -> int:
-        spec = _signaller_spec(script)
+        return await self._status_of(_signaller_spec(script))
+
+    async def _status_of(self, spec: dict[str, Any]) -> int:
         exited = await (await self._run(self._visit(_EXEC, spec, self._uncapped))).wait()
         return exited.status if exited else signal.SIGKILL
 

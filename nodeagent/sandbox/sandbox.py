@@ -46,6 +46,7 @@ from nodeagent.sandbox.output_log import OutputLog
 from nodeagent.sandbox.passes import Pass
 from nodeagent.sandbox.pool import Warm
 from nodeagent.sandbox.quota import Quota
+from nodeagent.sandbox.stopping import Stopping
 from nodeagent.sandbox.tightening import Charter, lowered_caps
 from nodeagent.sandbox.watchdog import GRACE_SECONDS, Watchdog
 from nodeagent.sandbox.wiring import Wiring
@@ -68,7 +69,6 @@ class Sandbox:
         self.charter = self._first_charter = charter
         self.trail = SandboxTrail(trail, identity.id, plan.agent, charter.workload.actor)
         self._pass = Pass(identity.id, charter, machinery.proxy)
-        self._stopped_by = ""
         self._tenure = wiring.tenure
         self._freezer: Freezer | None = None
         self._watchdog: Watchdog | None = None
@@ -101,10 +101,7 @@ class Sandbox:
         """Its command ended, and left only the idle holder."""
         self._start_error: NodeagentError | None = None
         self._started, self._ended = asyncio.Event(), asyncio.Event()
-        loop = asyncio.get_running_loop()
-        self._stopping: asyncio.Future[Outcome] = loop.create_future()
-        self._grace_over: asyncio.Future[None] = loop.create_future()
-        self._kill_timers: list[asyncio.TimerHandle] = []
+        self._stopping = Stopping()
         self._life = aio.spawn(self._live(plan, wiring, warm))
 
     @property
@@ -139,23 +136,15 @@ class Sandbox:
         return replace(self.summary, usage=usage, egress=self.egress.verdicts())
 
     def stop(self, why: Outcome, grace: float = GRACE_SECONDS, actor: str = "") -> None:
-        """The first reason stands, and so does the earliest deadline."""
-        if self.has_ended:
-            return
-        if not self._stopping.done():
-            self._stopping.set_result(why)
-            self._stopped_by = actor
-        if grace:
-            self._kill_timers.append(asyncio.get_running_loop().call_later(grace, self._end_grace))
-        else:
-            self._end_grace()
+        if not self.has_ended:
+            self._stopping.order(why, grace, actor)
 
     async def set_paused(self, paused: bool, actor: str) -> None:
         await self._running(may_be_paused=True)
         assert self._freezer
         if self._tenure and not self._tenure.is_held:  # It must not run for one more moment.
             raise SandboxStateError(outcomes.LEASE_LOST.message)
-        if await self._freezer.set(paused) and not self._stopping.done():
+        if await self._freezer.set(paused) and not self._stopping.why.done():
             self._change(state=State.PAUSED if paused else State.RUNNING)
             await self.trail.record("pause" if paused else "unpause", actor=actor).attempted()
 
@@ -236,7 +225,7 @@ class Sandbox:
 
     async def _running(self, *, may_be_paused: bool = False) -> Commands:
         await self._started.wait()
-        if not self._commands or self._stopping.done():
+        if not self._commands or self._stopping.why.done():
             state = "has ended" if self.has_ended else "is stopping"
             raise SandboxStateError(f"sandbox {self.id} {state}")
         if self.summary.state is State.PAUSED and not may_be_paused:
@@ -274,14 +263,13 @@ class Sandbox:
         return Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
 
     async def _end(self, outcome: Outcome, wiring: Wiring) -> None:
-        while self._kill_timers:
-            self._kill_timers.pop().cancel()
+        self._stopping.close()
         self.output.close()
         self._identity.close_stores()
         if wiring.on_gone:
             await wiring.on_gone()
         end = {"ended": datetime.now(UTC), "outcome": outcome, "usage": self.usage()}
-        await self.trail.teardown(replace(self.summary, **end), self._stopped_by).attempted()
+        await self.trail.teardown(replace(self.summary, **end), self._stopping.actor).attempted()
         self._change(state=State.ENDED, **end)
         self._started.set()
         self._ended.set()
@@ -295,7 +283,7 @@ class Sandbox:
         jail, self._quota, self._cgroup = built.jail, built.quota, built.cgroup
         freezer = self._freezer = Freezer(built.cgroup)
         meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
-        commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping)
+        commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping.why)
         isolation = replace(plan.isolation, host_uid=built.uid, network_stack=jail.network_stack)
         self.summary = replace(self.summary, isolation=isolation)
         own: asyncio.Task[Exited | None] | None = None
@@ -304,8 +292,8 @@ class Sandbox:
             self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
             await audited.synced()
             await self._clear_for_start(commands, wiring)
-            if self._grace_over.done():
-                return self._stopping.result()
+            if self._stopping.grace_over.done():
+                return self._stopping.why.result()
             if plan.command:
                 invocation = Invocation(plan.command, cwd=plan.cwd, terminal=wiring.terminal)
                 if isinstance(command := await commands.start(OWN, invocation), Outcome):
@@ -326,8 +314,8 @@ class Sandbox:
         return commands.judge_own(exited, was_stopped=was_stopped)
 
     async def _clear_for_start(self, commands: Commands, wiring: Wiring) -> None:
-        if self._grace_over.done() and self._stopping.result().reason is Reason.HALTED:
-            raise HaltedError(self._stopping.result().message)
+        if self._stopping.grace_over.done() and self._stopping.why.result().reason is Reason.HALTED:
+            raise HaltedError(self._stopping.why.result().message)
         if wiring.on_built:
             await wiring.on_built(self.id)
         self._is_built = True
@@ -363,21 +351,23 @@ class Sandbox:
     async def _until_end(self, commands: Commands, meter: Meter, freezer: Freezer) -> bool:
         """Whether it was stopped, as against ending by itself."""
         jail = commands.jail
-        ends: list[asyncio.Future[Any]] = [self._stopping, jail.collapsed]
+        ends: list[asyncio.Future[Any]] = [self._stopping.why, jail.collapsed]
         if own := commands.running.get(OWN):
             ends.append(own.exited)
         self._watchdog = Watchdog(self.stop, meter, self._quota, self._activity)
         self._watchdog.set_clocks(self.summary.limits)
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        was_stopped = self._stopping.done()
+        was_stopped = self._stopping.why.done()
         if was_stopped:
             self._change(state=State.STOPPING)
         else:
-            self._stopping.set_result(outcomes.stopped("the sandbox ended"))
-        if was_stopped and not self._grace_over.done():
+            self._stopping.why.set_result(outcomes.stopped("the sandbox ended"))
+        if was_stopped and not self._stopping.grace_over.done():
             await freezer.thaw_for_good()
             terminating = asyncio.create_task(jail.terminate_all())
-            await asyncio.wait([terminating, self._grace_over], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [terminating, self._stopping.grace_over], return_when=asyncio.FIRST_COMPLETED
+            )
             await aio.cancel(terminating)
         await self._watchdog.close()
         return was_stopped
@@ -392,10 +382,6 @@ class Sandbox:
             return None
         typed = sum(command.bytes_in for command in commands.running.values())
         return commands.execs_started, typed, self.output.end, *self.egress.totals.values()
-
-    def _end_grace(self) -> None:
-        with contextlib.suppress(asyncio.InvalidStateError):
-            self._grace_over.set_result(None)
 
     def _change(self, **fields: object) -> None:
         self.summary = replace(self.summary, **fields)

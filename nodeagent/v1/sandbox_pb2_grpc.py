@@ -163,7 +163,8 @@ class SandboxServiceServicer:
 
     def Run(self, request, context):
         """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
-        Attach has the rest. A command that fails is no error.
+        Attach has the rest. A command that fails is no error. By then no process of the command's is
+        left, though the empty sandbox may be for a moment: Wait waits for that too.
 
         Cancelling the call stops the sandbox, unless there is a `request_id`: then the sandbox goes
         on, and a retry waits for the same one.

@@ -57,7 +57,8 @@ class SandboxServiceStub:
     """
     Run: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
-    Attach has the rest. A command that fails is no error.
+    Attach has the rest. A command that fails is no error. By then no process of the command's is
+    left, though the empty sandbox may be for a moment: Wait waits for that too.
 
     Cancelling the call stops the sandbox, unless there is a `request_id`: then the sandbox goes
     on, and a retry waits for the same one.
@@ -184,7 +185,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """
     Run: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RunRequest, _sandbox_pb2.RunResponse]  # type: ignore[assignment]
     """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
-    Attach has the rest. A command that fails is no error.
+    Attach has the rest. A command that fails is no error. By then no process of the command's is
+    left, though the empty sandbox may be for a moment: Wait waits for that too.
 
     Cancelling the call stops the sandbox, unless there is a `request_id`: then the sandbox goes
     on, and a retry waits for the same one.
@@ -320,7 +322,8 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.RunResponse, _abc.Awaitable[_sandbox_pb2.RunResponse]]:
         """Launches as Launch does, waits for the end, and returns the first MiB of each output stream.
-        Attach has the rest. A command that fails is no error.
+        Attach has the rest. A command that fails is no error. By then no process of the command's is
+        left, though the empty sandbox may be for a moment: Wait waits for that too.
 
         Cancelling the call stops the sandbox, unless there is a `request_id`: then the sandbox goes
         on, and a retry waits for the same one.

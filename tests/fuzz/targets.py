@@ -74,7 +74,7 @@ def dns(data):
     return answer
 
 
-@target(b"/a/%2e%2e;x//b\\c/../%252f")
+@target(b"a/%2e%2e;x/b", b"a//b\\c")
 def path(data):
     with contextlib.suppress(ValueError):
         found = paths.readings("/" + data.decode(errors="replace"))
@@ -119,8 +119,8 @@ def masking(data):
     size, stream = 1 + int.from_bytes(data[:1]) % 8, data[1:]
     for masker in (Masker([b"aba", b"baab"]), MessageMasker([b"aba", b"baab"])):
         pieces = [masker.feed(stream[n : n + size]) for n in range(0, len(stream), size)]
-        assert len(shown := b"".join(pieces) + masker.flush()) == len(stream)
-        assert b"aba" not in shown
+        shown = b"".join(pieces) + masker.flush()
+        assert (len(shown), b"aba" in shown) == (len(stream), False)
     return shown
 
 

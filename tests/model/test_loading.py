@@ -204,3 +204,12 @@ def test_any_text_is_a_spec_or_one_line_of_error(text):
     except NodeagentError as error:
         answer = str(error)
     assert isinstance(answer, Spec) or "\n" not in answer
+
+
+@pytest.mark.parametrize("address", ["::", "10.0.0.1", "10.0.0.1.", "::.", "\uff11.2.3.4"])
+def test_a_wildcard_before_an_address_is_refused_however_it_is_spelt(address):
+    assert (
+        decode(Spec, {"egress": [{"allow": "*.example.com."}]}).egress[0].allow == "*.example.com"
+    )
+    with pytest.raises(InvalidInputError):
+        decode(Spec, {"egress": [{"allow": f"*.{address}"}]})

@@ -231,3 +231,10 @@ def test_a_required_network_stack_is_had_or_the_launch_is_refused(root):
         else:
             with pytest.raises(errors.HostError, match="cannot have its own network stack"):
                 node.sh("true")
+
+
+def test_a_command_runs_in_the_directory_that_was_asked_for_or_not_at_all(either):
+    with either.client.launch() as sandbox:
+        assert sandbox.exec(["pwd"], cwd="/tmp").stdout == b"/tmp\n"
+        result = sandbox.exec(["pwd"], cwd="/absent")
+    assert (result.exit_code, result.stdout, "/absent" in result.message) == (126, b"", True)
