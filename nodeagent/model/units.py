@@ -22,7 +22,7 @@ _SECONDS: dict[str, int | Decimal] = {
 }
 _DURATION_PART = _NUMBER + r" ?(ms|d|h|m|s) ?"
 
-KI, MI, GI = 1024, 1024**2, 1024**3
+MI, GI = 1024**2, 1024**3
 
 
 class Size(int):

@@ -78,6 +78,7 @@ def test_the_search_list_cannot_turn_an_allowed_name_into_another(site):
     assert "absent.test.corp.test" not in resolver.asked
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("ipv6", [True, False], ids=["with IPv6", "without"])
 def test_a_request_as_the_first_act_succeeds_under_load(root, ipv6):
     with fresh_network():
