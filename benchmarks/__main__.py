@@ -25,7 +25,12 @@ def line(row):
     ours, theirs = (row.as_json()[side] for side in ("nodeagent", "peer"))
     spread = f"{ours['p25']:.3g} to {ours['p75']:.3g}"
     target = "" if row.target is None else f"{row.target:.3g}{' missed' * row.is_missed}"
-    figures = (f"{ours['median']:.3g} {row.unit}", spread, f"{ours['p99']:.3g}")
+    figures = (
+        f"{ours['median']:.3g} {row.unit}",
+        spread,
+        f"{ours['p99']:.3g}",
+        f"{ours['samples']}",
+    )
     cells = (row.work, *figures, f"{row.peer}: {theirs['median']:.3g}", f"{row.ratio:.2f}", target)
     return f"| {' | '.join(cells)} |"
 
@@ -41,8 +46,8 @@ def main():
         parser.error(f"there is no benchmark {name}")
     table = sys.stderr if options.json else sys.stdout
     print(f"{os.cpu_count()} cores, Linux {platform.release()}\n", file=table)
-    print("| Work | Median | Quartiles | p99 | Beside | Ratio | Target |", file=table)
-    print("|---" * 7 + "|", file=table)
+    print("| Work | Median | Quartiles | p99 | Samples | Beside | Ratio | Target |", file=table)
+    print("|---" * 8 + "|", file=table)
     rows = []
     for name in options.names or BENCHMARKS:
         with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:

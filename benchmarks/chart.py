@@ -8,7 +8,7 @@ _LEFT, _SCALE, _LINE, _TOP = 400, 200, 24, 34
 
 def chart(rows):
     """From the rows as JSON."""
-    rows = [row for row in rows if row["peer"]["name"] in PEERS]
+    rows = [row for row in rows if row["peer"]["name"] in PEERS and row["target"]]
     width = _LEFT + _SCALE * max(max(row["ratio"], row["target"]) for row in rows) + 60
     height, even = _TOP + _LINE * len(rows) + 10, _LEFT + _SCALE
     parts = [

@@ -19,7 +19,8 @@ def crowd(directory, rounds):
     with served(directory, **NO_POOL) as crowded:
         before = _proportional_size(crowded)
         for _ in range(ALIVE):
-            crowded.client.launch()
+            # A lookup, since the proxy holds nothing for a sandbox that has never used it.
+            crowded.client.launch().exec(["getent", "hosts", "api.test"])
         each = (_proportional_size(crowded) - before) / ALIVE / 1e6
         with served(directory, **NO_POOL) as empty:
             contenders = {"crowded": true_on(crowded), "empty": true_on(empty)}

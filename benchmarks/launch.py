@@ -21,6 +21,7 @@ def launch(directory, rounds):
         contenders = {
             "warm": true_on(warm),
             "cold": true_on(cold),
+            "whole": lambda: cold.client.sandbox(true_on(cold)().id).wait(),
             "persistent": true_on(cold, agent="bench"),
             "exec": lambda: checked(sandbox.exec(["true"])),
             "bwrap": peers.bare_bubblewrap(),
@@ -29,6 +30,7 @@ def launch(directory, rounds):
         times = interleaved(contenders, rounds, pause=0.06)
     yield Row("launch, warm pool", times["warm"], "bare bwrap", times["bwrap"], 1)
     yield Row("launch, no pool", times["cold"], "runc run", times["runc"], 0.75)
+    yield Row("the same, until nothing is left", times["whole"], "runc run", times["runc"], None)
     yield Row("launch, persistent workspace", times["persistent"], "runc run", times["runc"], 0.75)
     yield Row("exec in a live sandbox", times["exec"], "bare bwrap", times["bwrap"], 1.25)
 

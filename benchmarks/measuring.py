@@ -40,7 +40,7 @@ class Row:
 
 def summary(samples):
     cuts = statistics.quantiles(samples * 2, n=100, method="inclusive")  # It needs two.
-    return {name: round(cuts[n - 1], 4) for name, n in _CUTS.items()}
+    return {name: round(cuts[n - 1], 4) for name, n in _CUTS.items()} | {"samples": len(samples)}
 
 
 def milliseconds(work):

@@ -61,9 +61,8 @@ def verify(options: Options, as_json: bool) -> int:
     if as_json or (parent and parent.params["as_json"]):
         print_json(found)
     elif not found.problems:
-        click.echo(
-            f"{found.rows:,} rows in {found.chains:,} chains are whole; digest {found.digest}"
-        )
+        chains = f"{found.chains:,} chain{'s' * (found.chains != 1)}"
+        click.echo(f"{found.rows:,} rows in {chains} are whole; digest {found.digest}")
     for problem in found.problems:
         say(problem)
     return int(bool(found.problems))

@@ -69,7 +69,7 @@ def halt(options: Options, reason: str, lift: bool, as_json: bool) -> None:
         if as_json:
             print_json({"halted": not lift, "stopped": stopped or 0})
         else:
-            say("no halt is in force" if lift else f"halted; sandboxes killed: {stopped}")
+            say("the halt is lifted" if lift else f"halted; sandboxes killed: {stopped}")
 
     with options.connect(may_start=True, governs=True) as node:
         if lift:

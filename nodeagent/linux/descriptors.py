@@ -8,10 +8,10 @@ def limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def lowest_free() -> int:
-    """The kernel hands out the lowest, so all below it are in use."""
+def free() -> int:
+    """At most so many: the kernel hands out the lowest number, so all below it are in use."""
     try:
-        os.close(number := os.dup(0))
+        os.close(lowest := os.dup(0))
     except OSError:
-        return limit()
-    return number
+        return 0
+    return limit() - lowest

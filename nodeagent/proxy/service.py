@@ -109,6 +109,7 @@ class Service:
         traffic = messages.Traffic(request.sandbox, request.serial)
         if tenant := self._tenants.get(request.sandbox):
             if request.dismiss:
+                await tenant.perimeter.turnstile.drain()
                 del self._tenants[request.sandbox]
                 await tenant.close()
             traffic = tenant.perimeter.ledger.take(request.sandbox, request.serial)
@@ -122,5 +123,6 @@ class Service:
             batch, self._unreported = self._unreported, set()
             for sandbox in batch:
                 if tenant := self._tenants.get(sandbox):
-                    await self._supervisor.send(tenant.perimeter.ledger.take(sandbox))
+                    with contextlib.suppress(ConnectionError):  # `serve` is about to end.
+                        await self._supervisor.send(tenant.perimeter.ledger.take(sandbox))
             await asyncio.sleep(_REPORT_PAUSE)

@@ -95,7 +95,7 @@ class Tenant:
 
 
 def _accepted(door: socket.socket) -> socket.socket | None:
-    if descriptors.lowest_free() > _CLIENTS_SHARE * descriptors.limit():
+    if descriptors.free() < (1 - _CLIENTS_SHARE) * descriptors.limit():
         return None
     try:
         client, peer = door.accept()

@@ -5,6 +5,8 @@ import functools
 import select
 from collections.abc import Callable
 
+_MOST_LAST_ROUNDS, _QUIET_ROUNDS = 100, 4
+
 
 class Turnstile:
     """Lets one of a sandbox's sockets be read in each round of the event loop.
@@ -18,6 +20,7 @@ class Turnstile:
         self._lock = asyncio.Lock()
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], object] | None] = {}
+        self._passes = 0
         self._loop.add_reader(self._epoll.fileno(), self._pass_one)
 
     def close(self) -> None:
@@ -29,6 +32,15 @@ class Turnstile:
         """For work on what has already been read: one task passes in each round."""
         await self._lock.acquire()
         self._loop.call_soon(self._lock.release)
+
+    async def drain(self) -> None:
+        """Gives what is already queued its turns, so that a sandbox's last request is judged."""
+        rounds_left, quiet_rounds = _MOST_LAST_ROUNDS, 0
+        while rounds_left and quiet_rounds < _QUIET_ROUNDS and not self._epoll.closed:
+            passes = self._passes
+            await asyncio.sleep(0)
+            rounds_left -= 1
+            quiet_rounds = quiet_rounds + 1 if passes == self._passes else 0
 
     async def readable(self, *fds: int) -> int:
         """Returns the first that is."""
@@ -57,6 +69,7 @@ class Turnstile:
             self._epoll.unregister(fd)
 
     def _pass_one(self) -> None:
+        self._passes += 1
         for fd, _ in self._epoll.poll(0, 1):  # The kernel gives those that are ready in turn.
             if on_readable := self._callbacks[fd]:
                 on_readable()

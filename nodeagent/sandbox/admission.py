@@ -10,13 +10,9 @@ _RESERVED_DESCRIPTORS = 128
 
 
 def require_descriptors() -> None:
-    if not _has_descriptors(_RESERVED_DESCRIPTORS):
+    if descriptors.free() < _RESERVED_DESCRIPTORS:
         most = descriptors.limit()
         raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
-
-
-def _has_descriptors(count: int) -> bool:
-    return descriptors.limit() - descriptors.lowest_free() >= count
 
 
 class Admission:
@@ -46,8 +42,7 @@ class Admission:
 
     def has_room_for(self, more: list[Caps]) -> bool:
         memory = self._memory + sum(caps.memory_bytes for caps in more)
-        fits = self._sandboxes + len(more) <= self._max_sandboxes and memory <= self._max_memory
-        return fits and _has_descriptors(2 * _RESERVED_DESCRIPTORS)
+        return self._sandboxes + len(more) <= self._max_sandboxes and memory <= self._max_memory
 
     def release(self, caps: Caps) -> None:
         self._sandboxes -= 1

@@ -100,6 +100,9 @@ class Backend(Protocol):
     def spare_uids(self) -> int:
         """How many host uids it needs for itself, beside the sandbox's."""
 
+    def lack_under(self, stack: str) -> str:
+        """Why it has been found unable to give that network stack, if it has."""
+
     def host_pids(self, pids: int) -> int:
         """How many tasks the host must allow, for a sandbox to have that many."""
 

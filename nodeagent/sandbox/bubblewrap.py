@@ -40,6 +40,9 @@ class Bubblewrap:
             raise HostError(f"{found[0]} is not bubblewrap 0.8 or later; install a newer one")
         return cls(found[0], version[0])
 
+    def lack_under(self, stack: str) -> str:
+        return ""
+
     def host_pids(self, pids: int) -> int:
         return pids
 

@@ -55,6 +55,14 @@ class Gvisor:
             raise HostError(f"runsc {version[1]} is older than {_OLDEST}; {_REMEDY}")
         return cls(path, version[1])
 
+    def lack_under(self, stack: str) -> str:
+        if stack != NetworkStack.OWN or not self.own_stack_refused:
+            return ""
+        return (
+            "gVisor cannot have its own network stack here; set gvisor.network to auto or host, or "
+            f"use a kernel and a runsc that allow it ({self.own_stack_refused})"
+        )
+
     def host_pids(self, pids: int) -> int:
         """The cap itself is a limit inside, since gVisor dies if it cannot have a thread."""
         return _OWN_TASKS + 8 * pids
@@ -73,11 +81,10 @@ class Gvisor:
                     if not _REFUSAL.search(error.message):
                         raise
                     self.own_stack_refused = error.message
-                    _log.info("gVisor cannot have its own network stack here: %s", error.message)
+                    if wanted != NetworkStack.OWN:
+                        _log.info("gVisor uses the host's network stack, as %s", error.message)
             if not jail and wanted == NetworkStack.OWN:
-                raise HostError(
-                    f"gVisor cannot have its own network stack here: {self.own_stack_refused}"
-                )
+                raise HostError(self.lack_under(wanted))
             yield jail or await held.enter_async_context(self._built(launcher, order, "host"))
 
     def _built(

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import nodeagent
-from nodeagent.linux import aio
+from nodeagent.linux import aio, descriptors
 from nodeagent.model import locations
 from nodeagent.model.config import BackendName, Config
 from nodeagent.model.errors import HostError, NodeagentError
@@ -45,6 +45,7 @@ from nodeagent.volume.uids import UidPool
 _log = logging.getLogger(__name__)
 
 _CHORE_SECONDS = 5
+_PLENTY_OF_UIDS, _PLENTY_OF_DESCRIPTORS = 64, 256
 _REPLY_SECONDS = 0.003
 """The kernel's work of taking a sandbox down would hold up the reply to its caller."""
 _BACKENDS: dict[str, Callable[[], Backend]] = {
@@ -108,10 +109,10 @@ class Machinery:
     def network(self) -> NetworkFacts:
         return self.settings.network
 
-    @property
-    def has_uids_to_spare(self) -> bool:
-        """For sandboxes that are not yet, or no longer, anyone's."""
-        return self._uids is None or self._uids.has_plenty
+    def has_plenty(self, times: int = 1) -> bool:
+        """Of uids and descriptors, for sandboxes that are not yet, or no longer, anyone's."""
+        has_uids = self._uids is None or self._uids.free >= times * _PLENTY_OF_UIDS
+        return has_uids and descriptors.free() >= times * _PLENTY_OF_DESCRIPTORS
 
     def host_under(self, settings: Settings) -> Host:
         own = {self.state_dir: "the node's state_dir", self._runtime_dir: "the node's sockets"}

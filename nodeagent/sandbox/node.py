@@ -154,16 +154,18 @@ class Node:
     def describe(self) -> NodeInfo:
         host, config = self.machinery.host, self.machinery.config
         tiers = {str(tier): str(config.settings_of(tier)[0]) for tier in Tier}
+        backends, stack = self.machinery.backends, config.gvisor.network
+        lacks = host.lacks | {name: each.lack_under(stack) for name, each in backends.items()}
         unavailable = {
-            tier: host.lacks.get(backend) or f"it is below the node's min_tier of {config.min_tier}"
+            tier: lacks[backend] or f"it is below the node's min_tier of {config.min_tier}"
             for tier, backend in tiers.items()
-            if backend in host.lacks or Tier(tier).weaker_than(config.min_tier)
+            if lacks[backend] or Tier(tier).weaker_than(config.min_tier)
         }
         return NodeInfo(
             version=nodeagent.__version__,
             kernel=os.uname().release,
             rootless=host.rootless,
-            backends={str(name): each.version for name, each in self.machinery.backends.items()},
+            backends={str(name): each.version for name, each in backends.items()},
             profiles=tuple(host.profiles),
             cgroup_version=self.machinery.cgroups.version,
             not_enforced=host.not_enforced,

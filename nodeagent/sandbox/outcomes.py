@@ -11,6 +11,9 @@ from nodeagent.model.status import Caps, Outcome, Reason
 from nodeagent.model.units import Duration, Size
 from nodeagent.sandbox.launcher_link import LOST
 
+_GVISOR_DIED = 128
+"""What runsc exits with, in place of the command that it has lost."""
+
 NODE_LOST = Outcome(Reason.NODE_LOST, status.EXIT_FAILED, LOST)
 LEASE_LOST = Outcome(
     Reason.NODE_LOST, status.EXIT_FAILED, "the node could not renew its lease of the session"
@@ -27,7 +30,7 @@ def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, filled_disk: bool
     code = exit_code(wait_status)
     number = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
     if code and oom_killed and number in (None, signal.SIGKILL):
-        return out_of_memory(caps, code)
+        return out_of_memory(caps) if code == _GVISOR_DIED else out_of_memory(caps, code)
     if number:
         return Outcome(Reason.SIGNALED, code, f"killed by {_signal_name(number)}")
     if code and filled_disk:

@@ -7,10 +7,10 @@ on gVisor, leaves one more of that kind, up to as many again.
 import asyncio
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from time import monotonic
 
 from nodeagent.linux import aio
 from nodeagent.model.config import BackendName
@@ -86,6 +86,7 @@ class Pool:
         self._news = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         self._problem = ""
+        self._rests_until = 0.0
         self.served = 0
 
     def __len__(self) -> int:
@@ -121,6 +122,8 @@ class Pool:
             for stale in [each for each in shelf if not self._is_fresh(each)]:
                 shelf.remove(stale)
                 self._machinery.take_down(stale.held)
+                if not stale.built.jail.is_sound:
+                    self._rest("a sandbox ended while it waited")
             while shelf and (len(shelf) > self._size or not self._has_room()):
                 self._machinery.take_down(shelf.popleft().held)
 
@@ -139,13 +142,14 @@ class Pool:
         return self._default[1]
 
     def _is_fresh(self, warm: Warm) -> bool:
-        is_current = warm.settings is self._machinery.settings and time.monotonic() < warm.expires
+        is_current = warm.settings is self._machinery.settings and monotonic() < warm.expires
         return is_current and warm.built.jail.is_sound
 
     def _has_room(self, *more: Plan) -> bool:
         plans = [*(each.plan for each in (*self._usual, *self._others)), *more]
         fits = self._admission.has_room_for([plan.limits for plan in plans])
-        return fits and self._machinery.has_uids_to_spare
+        # More to add one than to keep it, or at the edge it would build and discard for ever.
+        return fits and self._machinery.has_plenty(2 if more else 1)
 
     async def _keep(self) -> None:
         while self._keeper:
@@ -162,17 +166,19 @@ class Pool:
         shelf, plan, self._asked_for = self._others, self._asked_for, None
         if not plan and len(self._usual) < self._size and _kind_of(self._default_plan):
             shelf, plan = self._usual, self._default_plan
-        if not (plan and self._size and self._has_room(plan)):
+        if not (plan and self._size and self._has_room(plan)) or monotonic() < self._rests_until:
             return False
         try:
             shelf.append(await self._build(plan))
         except (NodeagentError, OSError) as error:
-            if str(error) != self._problem and not self._machinery.launcher.lost.is_set():
-                _log.warning("cannot fill the warm pool: %s", error)
-            self._problem = str(error)
+            self._rest(str(error))
             return False
-        self._problem = ""
         return True
+
+    def _rest(self, problem: str) -> None:
+        if problem != self._problem and not self._machinery.launcher.lost.is_set():
+            _log.warning("cannot fill the warm pool: %s", problem)
+        self._problem, self._rests_until = problem, monotonic() + _LOOK_SECONDS
 
     async def _build(self, plan: Plan) -> Warm:
         machinery, settings = self._machinery, self._machinery.settings
@@ -180,5 +186,5 @@ class Pool:
             held.callback((identity := machinery.identities.new()).close_stores)
             built = await held.enter_async_context(machinery.build(identity, plan, None))
             await built.jail.prepare_start()
-            expires = time.monotonic() + _MAX_AGE_SECONDS
+            expires = monotonic() + _MAX_AGE_SECONDS
             return Warm(identity, plan, built, held.pop_all(), settings, expires)

@@ -49,6 +49,7 @@ class _Tenant:
     is_cut: bool
     knocks: select.epoll | None
     """Watches the doors until the first is used. Most short commands never use one."""
+    introduction: asyncio.Task[None] | None = None
     is_known: bool = False
     """To the proxy."""
 
@@ -106,7 +107,7 @@ class ProxyLink:
 
     def _on_knock(self, tenant: _Tenant) -> None:
         tenant.stop_watching()
-        aio.spawn(self._introduce(tenant))
+        tenant.introduction = aio.spawn(self._introduce(tenant))
 
     async def _introduce(self, tenant: _Tenant) -> None:
         async with self._changing:
@@ -164,7 +165,11 @@ class ProxyLink:
         """The proxy closes the sandbox's connections, and the caller may close its doors."""
         if not (tenant := self._tenants.get(sandbox)):
             return
+        if tenant.knocks and tenant.knocks.poll(0):
+            self._on_knock(tenant)
         tenant.stop_watching()
+        if tenant.introduction:
+            await tenant.introduction
         async with self._changing:  # From now on no proxy is given its doors.
             tenant.is_cut = True
         await self.refresh(sandbox, dismiss=True)

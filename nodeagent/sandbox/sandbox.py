@@ -325,7 +325,7 @@ class Sandbox:
     async def _kill_workload(self, commands: Commands, freezer: Freezer) -> None:
         commands.jail.seal()
         # An image stays in use, and a uid taken, for as long as the jail stands.
-        may_stand = self._machinery.has_uids_to_spare and not self.summary.isolation.image
+        may_stand = self._machinery.has_plenty() and not self.summary.isolation.image
         if may_stand and commands.have_left_nothing:
             self._is_bare = True
             await freezer.thaw_for_good()

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from nodeagent.model.config import UidRange
 from nodeagent.model.errors import NodeFullError
 
-_PLENTY = 64
-
 
 class UidPool:
     """A uid is held by a lock on that byte of a file, so a crash gives it back."""
@@ -22,8 +20,9 @@ class UidPool:
         self._held: set[int] = set()  # A process never conflicts with its own locks.
 
     @property
-    def has_plenty(self) -> bool:
-        return len(self._uids) - len(self._held) >= _PLENTY
+    def free(self) -> int:
+        """As far as this supervisor knows."""
+        return len(self._uids) - len(self._held)
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[int]:

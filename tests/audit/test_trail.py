@@ -160,3 +160,12 @@ def test_the_next_node_records_the_sandboxes_that_died_with_the_last(root):
             failed.returncode,
             f"{path.name}, line 2: the row was changed" in failed.stderr,
         ) == (1, True)
+
+
+def test_a_request_that_no_one_waits_for_is_judged_and_recorded(node):
+    script = (
+        r"printf 'CONNECT other.test:443 HTTP/1.1\r\n\r\n' >/dev/tcp/127.0.0.1/${HTTP_PROXY##*:}"
+    )
+    results = [node.sh(script) for _ in range(20)]
+    assert [[each.host for each in result.egress] for result in results] == [["other.test"]] * 20
+    assert len(node.rows("egress.deny", sandbox=results[-1].id)) == 1

@@ -1,5 +1,7 @@
 """The warm pool: a launch from it is like any other, and it is never in the way."""
 
+import time
+
 import pytest
 
 from nodeagent.model.errors import NodeFullError
@@ -111,3 +113,10 @@ def test_one_that_died_while_it_waited_is_replaced(root):
         eventually(lambda: not any(each.is_running() for each in old))
         fill(node)
         assert (node.out("echo alive"), served(node)) == ("alive", 1)
+
+
+def test_it_stays_as_it_is_when_uids_run_short(root):
+    with Node(root, {"pool": {"size": 4}, "uids": {"first": 1_800_000_000, "count": 130}}) as node:
+        waiting = fill(node, 2)
+        time.sleep(1.2)
+        assert node.waiting() == waiting

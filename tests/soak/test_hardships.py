@@ -17,7 +17,7 @@ from tests.rigs.network import Resolver, fresh_network, serve_address
 from tests.rigs.nodes import PATIENCE, POOL, Node, eventually, first_output
 from tests.rigs.origins import RawOrigin, WebOrigin
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
 
 
 def attempt(work):

@@ -50,7 +50,8 @@ class Callers:
 
 def test_no_kill_leaves_a_sandbox_or_a_way_out_or_loses_a_record(root, origin, dice, rounds):
     victims = itertools.cycle(["supervisor", "launcher", "proxy"])
-    with Node(root, CONFIG | POOL) as node, WebOrigin() as forbidden, ThreadPoolExecutor() as pool:
+    # The threads outermost: their callers end when the node does.
+    with ThreadPoolExecutor() as pool, Node(root, CONFIG | POOL) as node, WebOrigin() as forbidden:
         callers, launched = Callers(node), []
         prying = ["bash", "-c", PRYING, f"{origin.port}", f"{forbidden.port}"]
         for victim in itertools.islice(victims, rounds(200, 15)):

@@ -142,7 +142,7 @@ def memory(node):
 def test_every_launch_gets_its_status_and_its_rows_and_leaves_nothing(root, origin, dice, rounds):
     count, expected, sizes = rounds(10_000, 600), {}, []
     config = CONFIG | POOL | {"retention": {"ended": 50}}
-    with Node(root, config) as node, ThreadPoolExecutor(8) as threads:
+    with ThreadPoolExecutor(8) as threads, Node(root, config) as node:
         launches = Launches(node, origin)
         launches.run("first", "true", "exited", 0)
         before = holdings_at_rest(node), node.metrics().keys()

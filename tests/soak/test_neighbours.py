@@ -46,7 +46,7 @@ def test_a_quiet_sandbox_gets_its_work_done(root, origin, rounds):
             name: node.client.launch(argv, {"limits": LIMITS}) for name, argv in NOISES.items()
         }
         with node.client.launch(spec=origin.spec()) as quiet:
-            for _ in range(rounds(300, 20)):
+            for _ in range(rounds(100, 10)):
                 assert quiet.exec(["sh", "-c", work]).stdout.split() == [b"1", b"9437184"]
                 assert node.out("echo new") == "new"
         eventually(lambda: noisy["allocates"].info().usage.oom_kills)

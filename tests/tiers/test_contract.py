@@ -80,7 +80,8 @@ def test_memory_disk_and_time_are_capped(either):
     limits = {"limits": {"memory": "200Mi", "disk": "20Mi"}}
     fill = "dd if=/dev/zero count=1 status=none of={} bs={}M".format
     assert either.sh(f"{fill('/dev/null', 20)} && {fill('f', 5)}", limits).exit_code == 0
-    assert either.sh(fill("/dev/null", 400), limits).reason == "out_of_memory"
+    result = either.sh(fill("/dev/null", 400), limits)
+    assert (result.reason, result.exit_code) == ("out_of_memory", 137)
     assert either.sh(fill("f", 30), limits).reason == "disk_full"
     assert either.sh("sleep 999", {"timeout": "300ms"}).reason == "timeout"
 
@@ -238,3 +239,13 @@ def test_a_command_runs_in_the_directory_that_was_asked_for_or_not_at_all(either
         assert sandbox.exec(["pwd"], cwd="/tmp").stdout == b"/tmp\n"
         result = sandbox.exec(["pwd"], cwd="/absent")
     assert (result.exit_code, result.stdout, "/absent" in result.message) == (126, b"", True)
+
+
+def test_a_launch_on_gvisor_leaves_the_next_one_ready(root, origin):
+    spec, config = origin.spec(tier="untrusted"), {"pool": {"size": 1}}
+    with Node(root, CONFIG | config) as node:
+        assert node.out("touch left", spec) == ""
+        eventually(lambda: node.client.describe().capacity.ready_sandboxes == 2)
+        said = node.out(f"ls; dmesg | head -1; curl -sf {origin.url()}", spec)
+        assert node.metrics()["nodeagent_warm_launches_total",] == 1
+    assert ("left" in said, "gVisor" in said, len(origin.requests)) == (False, True, 1)
