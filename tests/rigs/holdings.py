@@ -1,5 +1,6 @@
 """What a node holds, to compare before and after."""
 
+import contextlib
 import re
 import time
 from collections import Counter
@@ -17,15 +18,19 @@ def is_dead(process):
         return True
 
 
+def _opened_by(pid):
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield fd.readlink()
+
+
 def cgroup_trees(node):
     """The node's own cgroups, which hold those of its sandboxes. It keeps each open."""
-    opened = (fd.resolve() for fd in Path(f"/proc/{node.process.pid}/fd").iterdir())
-    return {path for path in opened if path.is_relative_to("/sys/fs/cgroup") and path.is_dir()}
+    return {path for path in _opened_by(node.process.pid) if path.match("nodeagent-" + "?" * 12)}
 
 
 def _kinds_of_descriptor(pid):
-    targets = (str(fd.readlink()) for fd in Path(f"/proc/{pid}/fd").iterdir())
-    return Counter(re.sub(r"\[\d+]|/#\d+.*", "", target) for target in targets)
+    return Counter(re.sub(r"\[\d+]|/#\d+.*", "", str(target)) for target in _opened_by(pid))
 
 
 def holdings(node):

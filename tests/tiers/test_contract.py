@@ -11,6 +11,7 @@ import pytest
 
 from nodeagent.model import errors
 from tests.cli.test_terminal import Screen
+from tests.conftest import CONFIG
 from tests.rigs.nodes import PATIENCE, Node, eventually, first_output, status_of
 from tests.sessions.conftest import SPEC, said
 from tests.tiers.conftest import BACKENDS
