@@ -15,11 +15,11 @@ pytestmark = pytest.mark.cgroups
 
 
 @pytest.mark.soak
-def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone, dice):
+def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone, dice, rounds):
     with Node(anyone, {}) as node:
         node.sh("true")
         before = holdings_at_rest(node), sorted(node.directory.rglob("*"))
-        for _ in range(100 // SLOWNESS):
+        for _ in range(rounds(100, 40) // SLOWNESS):
             sandbox = node.client.launch(["sh", "-c", "setsid sleep 1000 & sleep 1000"])
             assert node.cgroups(sandbox.id)
             time.sleep(dice.uniform(0, 0.05))
