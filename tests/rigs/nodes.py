@@ -141,8 +141,9 @@ class Node:
     def sandbox_processes(self, sandbox_id=""):
         proxy = self.proxy
         others = (each for each in self.launcher.children(recursive=True) if each != proxy)
+        passing = (spares.NAME, enter.WAITING, None)
         return [
-            each for each in others if _name_of(each) != spares.NAME and _is_in(each, sandbox_id)
+            each for each in others if _name_of(each) not in passing and _is_in(each, sandbox_id)
         ]
 
     def waiting(self):

@@ -44,7 +44,7 @@ def test_it_is_on_by_default_and_no_sandbox_is_used_twice(anyone):
     assert not any(tree.exists() for tree in trees)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pooled(root):
     with Node(root, POOL) as node:
         yield node
@@ -98,18 +98,17 @@ def test_it_gives_way_to_launches_and_follows_the_config_and_a_halt(root):
         eventually(lambda: not any(each.is_running() for each in old))
         fill(node, 1)
         node.client.halt("a drill")
-        eventually(lambda: node.sandbox_processes() == [])
+        eventually(lambda: node.sandbox_processes() == node.waiting() == [])
         node.client.lift("it is over")
         fill(node, 1)
 
 
 def test_one_that_died_while_it_waited_is_replaced(root):
     with Node(root, POOL) as node:
-        one, _ = old = fill(node)
-        one.kill()
-        for process in node.sandbox_processes():
-            if process.name() == "cat" and process.uids() == old[1].uids():
-                process.kill()
+        old = fill(node)
+        holders = {each.uids(): each for each in node.sandbox_processes() if each.name() == "cat"}
+        for process in (holders[old[1].uids()], old[0]):
+            process.kill()
         eventually(lambda: not any(each.is_running() for each in old))
         fill(node)
         assert (node.out("echo alive"), served(node)) == ("alive", 1)
