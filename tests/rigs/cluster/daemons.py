@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+from nodeagent.linux.mountinfo import is_within, read_mounts
 from tests.rigs.needs import need_program
 
 PATIENCE = 400
@@ -47,3 +48,7 @@ class Daemons:
         for process in reversed(self._running.values()):
             process.kill()
             process.wait()
+        # kubelet and containerd leave mounts, which would keep the directory from being removed.
+        for mount in reversed(read_mounts()):
+            if is_within(mount.point, str(self.directory)):
+                subprocess.run(["umount", "--lazy", mount.point], check=False)
