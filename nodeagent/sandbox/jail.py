@@ -127,9 +127,12 @@ class Jail:
         await self._monitor.wait()  # With no word of them, they keep their grace period.
 
     def seal(self) -> None:
-        """No command starts from now on."""
+        """Sends the holder SIGKILL, without waiting. No command starts from now on."""
         self._is_sealed = True
         self.dismiss_waiting()
+        if self._holder is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._holder, signal.SIGKILL)
 
     async def kill(self) -> None:
         """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""
@@ -137,8 +140,6 @@ class Jail:
         if self._holder is None:
             self._launcher.signal(self._monitor, signal.SIGKILL)
         else:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._holder, signal.SIGKILL)
             await aio.readable(self._holder)
         await self._monitor.wait()
 

@@ -66,8 +66,8 @@ class Meter:
     def is_bare(self, idle_tasks: int | None) -> bool:
         """Whether it is sure to hold no other task, and no temporary files worth waiting for."""
         with contextlib.suppress(OSError):
-            is_idle = self._cgroup.read("pids", "pids.current") == str(idle_tasks)
-            return is_idle and self._disk_bytes() < _LITTLE_BYTES
+            if idle_tasks and (tasks := self._cgroup.read("pids", "pids.current")):
+                return int(tasks) <= idle_tasks and self._disk_bytes() < _LITTLE_BYTES
         return False
 
     def finish(self, cpu_seconds: float, peak_bytes: int) -> None:

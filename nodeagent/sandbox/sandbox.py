@@ -98,7 +98,7 @@ class Sandbox:
         self._forwards = 0
         self._is_built = False
         self._is_bare = False
-        """Its command ended, and left only the idle holder."""
+        """Its command ended, and left only the holder, which has been sent SIGKILL."""
         self._start_error: NodeagentError | None = None
         self._started, self._ended = asyncio.Event(), asyncio.Event()
         self._stopping = Stopping()
@@ -323,7 +323,7 @@ class Sandbox:
             await self._take_up_charter(commands)
 
     async def _kill_workload(self, commands: Commands, freezer: Freezer) -> None:
-        commands.jail.seal()
+        commands.jail.seal()  # Before the count: the workload may have taken the holder over.
         # An image stays in use, and a uid taken, for as long as the jail stands.
         may_stand = self._machinery.has_plenty() and not self.summary.isolation.image
         if may_stand and commands.have_left_nothing:
