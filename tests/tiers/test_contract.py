@@ -118,6 +118,13 @@ time.sleep(999)
     assert sandbox.stop(100).outcome.exit_code == 3
 
 
+def test_a_host_directory_is_writable_whichever_uids_are_drawn(either):
+    workspace = either.workspace()
+    for number in range(10):
+        either.out(f"touch {number}", {"workspace": str(workspace)})
+    assert len([*workspace.iterdir()]) == 10
+
+
 def test_a_host_directory_keeps_its_owner_and_gets_no_setuid_file(either):
     workspace, shown = either.workspace(), either.workspace()
     (shown / "given").write_text("read")
