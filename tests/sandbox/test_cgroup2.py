@@ -32,6 +32,14 @@ def test_the_guest_is_cgroup_v2(node):
     assert node.client.describe().cgroup_version == 2
 
 
+def test_the_guest_outlives_cpu_caps_that_come_and_go(pod):
+    """Each makes the kernel patch its code, which can freeze an emulator that runs two threads."""
+    for _ in range(200):
+        pod.cap_cpu(50_000)
+        pod.write("cpu", "cpu.max", "max")
+    assert pod.read("cpu", "cpu.max") == "max 100000"
+
+
 def test_swap_is_no_way_past_the_memory_cap(node, pod):
     assert psutil.swap_memory().free > 256 * MI
     pod.write("memory", "memory.max", 64 * MI)
