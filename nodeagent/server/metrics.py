@@ -75,7 +75,7 @@ class _NodeCollector(Collector):
             yield _Gauge(
                 "nodeagent_volume_floor_bytes", "The least that is kept free", value=space.floor
             )
-        if expires := self._certificates.expires:
+        if expires := self._certificates.expiry():
             name, text = "nodeagent_tls_expiry_timestamp_seconds", "When its certificate expires"
             yield _Gauge(name, text, value=expires.timestamp())
         yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=machinery.proxy.restarts)

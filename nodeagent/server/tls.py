@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from cryptography import x509
@@ -17,39 +17,56 @@ from nodeagent.model.errors import InvalidInputError
 _log = logging.getLogger(__name__)
 
 
+class _Files(NamedTuple):
+    cert: bytes
+    key: bytes
+    client_ca: bytes
+
+
 class Certificates:
-    def __init__(self, files: Callable[[], ServerTls | None]) -> None:
-        self._files = files
-        self._read: tuple[bytes, ...] = ()
+    """gRPC and the metrics server call it, each from a thread of its own."""
+
+    def __init__(self, paths: Callable[[], ServerTls | None]) -> None:
+        self._paths = paths
+        self._valid: _Files | None = None
+        self._in_use: _Files | None = None
         self._problem = ""
-        self.expires: datetime | None = None
 
     def credentials(self) -> grpc.ServerCredentials:
-        first = self._if_changed()
+        self._load()
+        first = self._for_handshake()
         assert first
         fetch: Any = self._for_handshake  # The type stubs leave out that it may return None.
         return grpc.dynamic_ssl_server_credentials(first, fetch, require_client_authentication=True)
 
+    def expiry(self) -> datetime | None:
+        """Of the certificate that the next caller will be shown."""
+        files = self._in_use and self._latest()
+        return x509.load_pem_x509_certificate(files.cert).not_valid_after_utc if files else None
+
     def _for_handshake(self) -> grpc.ServerCertificateConfiguration | None:
-        """gRPC calls it in a thread of its own. None keeps the ones in use."""
+        """None keeps the ones in use."""
+        if (files := self._latest()) is None or files == self._in_use:
+            return None
+        self._in_use = files
+        return grpc.ssl_server_certificate_configuration([(files.key, files.cert)], files.client_ca)
+
+    def _latest(self) -> _Files | None:
         try:
-            changed, self._problem = self._if_changed(), ""
+            self._load()
+            self._problem = ""
         except InvalidInputError as error:  # As between the new key and the new certificate.
             if str(error) != self._problem:
                 _log.warning("the old certificates stay: %s", error)
-            changed, self._problem = None, str(error)
-        return changed
+            self._problem = str(error)
+        return self._valid
 
-    def _if_changed(self) -> grpc.ServerCertificateConfiguration | None:
-        files = self._files()
-        assert files
-        read = tuple(_read(getattr(files, name), name) for name in ("cert", "key", "client_ca"))
-        if read == self._read:
-            return None
-        cert, key, client_ca = read
-        _check(cert, key, client_ca)
-        self._read, self.expires = read, x509.load_pem_x509_certificate(cert).not_valid_after_utc
-        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+    def _load(self) -> None:
+        paths = self._paths()
+        files = _Files(*(_read(getattr(paths, name), name) for name in _Files._fields))
+        if files != self._valid:
+            _check(*files)
+            self._valid = files
 
 
 def _read(path: str, name: str) -> bytes:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import grpc
@@ -175,6 +176,21 @@ def test_certificates_rotate_and_a_permission_taken_away_ends_its_calls(root):
             with pytest.raises(errors.UnauthorizedError):
                 admin.sandboxes()
         assert node.client.sandbox(started.id).wait().outcome.reason == "stopped"
+
+
+def test_a_renewal_shows_in_the_metrics_before_anyone_calls(root):
+    def days_left():
+        expiry = node.metrics()["nodeagent_tls_expiry_timestamp_seconds",]
+        return round((expiry - time.time()) / 86400)
+
+    with TlsNode(root) as node:
+        cert, key = node.authority.issue(SERVER_NAME, days=90)
+        shutil.copy(cert, node.tls["cert"])
+        assert days_left() == 1
+        shutil.copy(key, node.tls["key"])
+        assert days_left() == 90
+        with node.as_caller(ADMIN) as admin:
+            assert admin.sandboxes() == []
 
 
 def test_the_command_line_calls_over_tls(site, root):
