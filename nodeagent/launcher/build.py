@@ -19,7 +19,8 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     namespaces.unshare_mounts()
     mounts.mount_proc()
     # Before the stage covers /tmp, where a source may lie.
-    trees = [mounts.detach(source, uid) for source in request.sources]
+    helpers = visor.uids.values() if visor else ()
+    trees = [mounts.detach(source, uid, helpers) for source in request.sources]
     image = mounts.detach(Source(root.image, writable=False), uid) if root and root.image else None
     runsc = mounts.detach(Source(request.argv[0], writable=False), None) if visor else None
 

@@ -9,17 +9,19 @@ from nodeagent.launcher.namespaces import write_file
 from nodeagent.linux import syscalls
 
 
-def swapping_map(one: int, other: int) -> str:
-    """Swaps two ids and keeps those below them, since no file of an unmapped id is writable."""
+def swapping_map(one: int, other: int, last: int) -> str:
+    """Swaps two ids and keeps the rest up to `last`: an unmapped id cannot write or be written."""
     low, high = sorted((one, other))
     ranges = [(0, 0, low), (low, high, 1), (low + 1, low + 1, high - low - 1), (high, low, 1)]
+    ranges.append((high + 1, high + 1, last - high))
     return "\n".join(dict.fromkeys(f"{a} {b} {count}" for a, b, count in ranges if count > 0))
 
 
 @contextlib.contextmanager
-def swapping_namespace(owner: os.stat_result, uid: int) -> Iterator[int]:
+def swapping_namespace(owner: os.stat_result, uid: int, last: int) -> Iterator[int]:
     """A descriptor of a user namespace in which `owner`'s uid and gid trade places with `uid`."""
-    (namespace,) = new_namespaces(swapping_map(owner.st_uid, uid), swapping_map(owner.st_gid, uid))
+    maps = (swapping_map(own, uid, last) for own in (owner.st_uid, owner.st_gid))
+    (namespace,) = new_namespaces(*maps)
     try:
         yield namespace
     finally:

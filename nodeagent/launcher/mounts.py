@@ -6,6 +6,7 @@ It all happens in a mount namespace that ends with bubblewrap, so there is nothi
 import errno
 import os
 import stat
+from collections.abc import Iterable
 
 from nodeagent.launcher import idmap
 from nodeagent.launcher.steps import step
@@ -28,8 +29,11 @@ def mount_proc() -> None:
         syscalls.mount("proc", "/proc", _SAFE | syscalls.MS_NOEXEC)
 
 
-def detach(source: Source, uid: int | None) -> int:
-    """A copy of the source's mounts, in which `uid` stands in for the source's owner."""
+def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
+    """A copy of the source's mounts, in which `uid` stands in for the source's owner.
+
+    `helpers` are the uids that create files on its behalf, as gVisor's does.
+    """
     with step("open", source.path):
         # The supervisor checked this path with its links resolved. A link in it now was planted.
         found = syscalls.openat2(source.path, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS)
@@ -43,7 +47,8 @@ def detach(source: Source, uid: int | None) -> int:
         syscalls.mount_setattr(tree, attributes)
     if uid is not None and owner.st_uid != uid:
         is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
-        with step(STEP_IDMAP, source.path), idmap.swapping_namespace(owner, uid) as namespace:
+        swapping = idmap.swapping_namespace(owner, uid, last=max(helpers, default=uid))
+        with step(STEP_IDMAP, source.path), swapping as namespace:
             _map_owner(tree, namespace, required=source.writable and not is_open)
     return tree
 

@@ -174,9 +174,6 @@ class Machinery:
                 for _ in range(backend.spare_uids)
                 if self._uids
             ]
-            if uid is not None and not plan.agent:
-                # A mount's id map ends at the sandbox's uid, and gVisor creates files as another.
-                *spare_uids, uid = sorted([uid, *spare_uids])
             if image := plan.isolation.image.partition("@")[0]:
                 mark = await self.storage.run(self.storage.images.mark, image, identity.id)
                 held.push_async_callback(self.storage.run, self.storage.images.unmark, mark)

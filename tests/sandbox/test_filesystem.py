@@ -80,9 +80,10 @@ def test_root_can_use_another_users_directory(node):
 @pytest.mark.parametrize(
     ("ids", "lines"),
     [
-        ((0, 9), ["0 9 1", "1 1 8", "9 0 1"]),
-        ((9, 8), ["0 0 8", "8 9 1", "9 8 1"]),
-        ((9, 9), ["0 0 9", "9 9 1"]),
+        ((0, 9, 9), ["0 9 1", "1 1 8", "9 0 1"]),
+        ((9, 8, 8), ["0 0 8", "8 9 1", "9 8 1"]),
+        ((9, 9, 9), ["0 0 9", "9 9 1"]),
+        ((0, 1, 4), ["0 1 1", "1 0 1", "2 2 3"]),
     ],
 )
 def test_the_id_map_has_no_gap_or_overlap(ids, lines):

@@ -118,11 +118,12 @@ time.sleep(999)
     assert sandbox.stop(100).outcome.exit_code == 3
 
 
-def test_a_host_directory_is_writable_whichever_uids_are_drawn(either):
-    workspace = either.workspace()
-    for number in range(10):
-        either.out(f"touch {number}", {"workspace": str(workspace)})
-    assert len([*workspace.iterdir()]) == 10
+def test_gvisor_writes_to_a_host_directory_when_its_own_uids_are_the_higher(root):
+    low = {"volume": {"agent_uids": {"first": 1_800_000_000, "count": 1000}}}
+    with Node(root, BACKENDS["gvisor"] | low) as node:
+        spec = {"workspace": str(workspace := node.workspace())}
+        assert node.sh("touch made", spec, agent="low").stderr == b""
+    assert (workspace / "made").stat().st_uid == workspace.stat().st_uid
 
 
 def test_a_host_directory_keeps_its_owner_and_gets_no_setuid_file(either):
