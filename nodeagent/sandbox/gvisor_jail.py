@@ -91,6 +91,15 @@ class GvisorJail(Jail):
         """runsc takes a command's streams as it starts, so it cannot start ahead."""
 
     async def start(self, invocation: Invocation) -> Command:
+        """The command would outlive `runsc exec`, and only a finished start gives its pid."""
+        starting = aio.spawn(self._start(invocation))
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            aio.spawn(_kill_once_started(starting))
+            raise
+
+    async def _start(self, invocation: Invocation) -> Command:
         if invocation.cwd.rstrip("/") != inside.WORKSPACE:
             await self._require_directory(invocation.cwd)
         size = invocation.terminal
@@ -185,6 +194,13 @@ class GvisorJail(Jail):
         return functools.partial(
             messages.Visit, confinement=confinement, argv=argv, content=encoded, **more
         )
+
+
+async def _kill_once_started(starting: asyncio.Task[Command]) -> None:
+    with contextlib.suppress(StartError, NodeagentError, OSError):
+        (command := await starting).signal(signal.SIGKILL)
+        await command.exited  # First, as the end of its input must not reach it.
+        await command.run(None, [], command.exited)
 
 
 async def _as_signalled(exit: asyncio.Future[Exited | None]) -> Exited | None:

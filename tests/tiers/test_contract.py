@@ -60,8 +60,14 @@ def test_streams_and_statuses(either):
     ]
     result = sandbox.exec(["sh", "-c", "pwd; echo $A"], cwd="/tmp", env={"A": "b"})
     assert result.stdout == b"/tmp\nb\n"
-    assert sandbox.exec(["sleep", "999"], timeout="50ms").reason == "timeout"
+
+
+def test_a_command_whose_time_runs_out_as_it_starts_is_killed(either):
+    sandbox = either.client.launch()
+    for milliseconds in (1, 2, 3, 5, 8, 12, 18, 25, 35, 50, 70, 100, 200):
+        assert sandbox.exec(["sleep", "999"], timeout=f"{milliseconds}ms").reason == "timeout"
     eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
+    assert sandbox.exec(["sh", "-c", "sleep 9 & until pgrep sleep; do :; done"]).exit_code == 0
 
 
 def test_signals_and_a_graceful_stop(either):
