@@ -21,6 +21,8 @@ T = TypeVar("T")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
 _MAX_JSON = 4 * 1024 * 1024
 _MAX_NESTING = 4
+_OF_NOTHING = f"sha256:{hashlib.sha256().hexdigest()}"
+"""Some builders write an empty layer as no bytes at all, which `tarfile` takes for damage."""
 
 
 class BadArchiveError(Exception):
@@ -117,7 +119,8 @@ class Archive:
         if magic == b"\x28\xb5\x2f\xfd":
             raise BadArchiveError("a layer is compressed with zstd; export it with gzip")
         content = _Hashing(gzip.GzipFile(fileobj=packed) if magic[:2] == b"\x1f\x8b" else packed)
-        with tarfile.open(fileobj=content, mode="r|") as entries:
+        tar = io.BytesIO(bytes(tarfile.BLOCKSIZE)) if layer.diff_id == _OF_NOTHING else content
+        with tarfile.open(fileobj=tar, mode="r|") as entries:
             yield entries, packed.tell
         while content.read(1 << 20):
             pass

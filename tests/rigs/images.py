@@ -84,7 +84,7 @@ def oci_files(*layers, architecture=ARCHITECTURE):
         files[f"blobs/{digest_of(content).replace(':', '/')}"] = content
         return {"digest": digest_of(content), "size": len(content)}
 
-    tars = [*map(tar_of, layers)]
+    tars = [each if isinstance(each, bytes) else tar_of(each) for each in layers]
     listed = [blob(gzip.compress(each)) for each in tars]
     rootfs = {"diff_ids": [*map(digest_of, tars)]}
     config = blob({"os": "linux", "architecture": architecture, "rootfs": rootfs})

@@ -116,6 +116,12 @@ def test_whiteouts_are_applied_and_devices_left_out(small_node):
     small_node.client.delete_image("layered")
 
 
+def test_a_layer_may_be_empty(small_node):
+    take_in(small_node, tar_of(oci_files(b"", {"kept": b""}, {})), "sparse")
+    assert os.listdir(small_node.volume / "images/sparse/root") == ["kept"]
+    small_node.client.delete_image("sparse")
+
+
 def test_links_in_an_image_do_not_move_the_sandboxs_own_places(stocked, archives):
     lure = stocked.workspace()
     links = dict.fromkeys(["etc", "workspace", "run", "home", "tmp", "proc"], (SYMTYPE, str(lure)))
