@@ -22,8 +22,10 @@ _MISSING = 44
 _MAX_ERROR, _MAX_PATH = 400, 4096
 _ENV = {"PATH": SYSTEM_PATH, "LC_ALL": "C", "TAR_OPTIONS": ""}
 
+# It waits for a first line, since a start that is given up ends in SIGKILL, with its input closed.
 _PLACE = """
 set -e
+read -r _
 path=$1
 case $path in */) mkdir -p -- "$path" ;; esac
 if [ -n "$2" ] && [ -d "$path" ]; then path=$path/$2; fi
@@ -77,6 +79,7 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes], a
     cut: list[NodeagentError] = []
 
     async def guarded() -> AsyncIterator[bytes]:
+        yield b"\n"
         try:
             async for chunk in data:
                 yield chunk

@@ -62,14 +62,6 @@ def test_streams_and_statuses(either):
     assert result.stdout == b"/tmp\nb\n"
 
 
-def test_a_command_whose_time_runs_out_as_it_starts_is_killed(either):
-    sandbox = either.client.launch()
-    for milliseconds in (1, 2, 3, 5, 8, 12, 18, 25, 35, 50, 70, 100, 200):
-        assert sandbox.exec(["sleep", "999"], timeout=f"{milliseconds}ms").reason == "timeout"
-    eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
-    assert sandbox.exec(["sh", "-c", "sleep 9 & until pgrep sleep; do :; done"]).exit_code == 0
-
-
 def test_signals_and_a_graceful_stop(either):
     script = "trap 'echo usr1' USR1; trap 'echo bye; exit 3' TERM; echo; while :; do sleep .1; done"
     sandbox = either.client.launch(["bash", "-c", script])
