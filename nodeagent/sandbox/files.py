@@ -10,6 +10,7 @@ import signal
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 
+from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
 from nodeagent.model.launcher_messages import SYSTEM_PATH
 from nodeagent.model.status import EXIT_NOT_FOUND, Output, Stream
@@ -20,9 +21,10 @@ from nodeagent.sandbox.sandbox import Sandbox
 
 _MISSING = 44
 _MAX_ERROR, _MAX_PATH = 400, 4096
+_SECONDS_AFTER_EACH_SIGTERM = (0.25, 1, 8)
 _ENV = {"PATH": SYSTEM_PATH, "LC_ALL": "C", "TAR_OPTIONS": ""}
 
-# It waits for a first line, since a start that is given up ends in SIGKILL, with its input closed.
+# It waits for a first line, since a start that is given up ends in SIGKILL, and no trap runs.
 _PLACE = """
 set -e
 read -r _
@@ -85,7 +87,7 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes], a
                 yield chunk
         except NodeagentError as error:
             cut.append(error)
-            execution.abandon(signal.SIGTERM)
+            _end(execution)
             raise
 
     script = _PLACE + (_PUT_DIRECTORY if target.directory else _PUT_FILE)
@@ -122,6 +124,19 @@ def _script(script: str, path: str, *arguments: str) -> Invocation:
     return Invocation(("/bin/sh", "-c", script, "sh", anchored, *arguments), _ENV)
 
 
+def _end(execution: Execution) -> None:
+    """SIGTERM lets the script clean up, but a child that the shell is just forking misses it."""
+
+    async def insist() -> None:
+        for seconds in _SECONDS_AFTER_EACH_SIGTERM:
+            execution.abandon(signal.SIGTERM)
+            if (await asyncio.wait([execution.outcome], timeout=seconds))[0]:
+                return
+        execution.abandon(signal.SIGKILL)
+
+    aio.spawn(insist())
+
+
 async def _output(execution: Execution, failure: str) -> AsyncGenerator[bytes]:
     complaint = b""
     try:
@@ -131,7 +146,7 @@ async def _output(execution: Execution, failure: str) -> AsyncGenerator[bytes]:
             elif isinstance(event, Output):
                 complaint = (complaint + event.data)[:_MAX_ERROR]
     finally:
-        execution.abandon(signal.SIGTERM)
+        _end(execution)
     outcome = await asyncio.shield(execution.outcome)
     if outcome.exit_code == _MISSING:
         raise NotFoundError(f"{failure}: no such file or directory in the sandbox")
