@@ -67,9 +67,17 @@ def visit(child: Child, request: Visit, fds: list[int]) -> None:
         master, slave = terminal.open_controlling(request.terminal)
         child.hand_over([master] * 2)
         streams = [slave] * 3
-    if request.listen:
-        with step("listen at", request.listen):
-            child.hand_over([socket.create_server(request.listen, family=socket.AF_UNIX).detach()])
-    child.keep_only([*streams, memfd_with(request.content), report])
+    listener = [_listen(child)] if request.listens else []
+    child.keep_only([*streams, memfd_with(request.content), report, *listener])
     with step(STEP_EXEC, STAGED_RUNSC):
         os.execve(STAGED_RUNSC, (STAGED_RUNSC, *request.argv), {})
+
+
+def _listen(child: Child) -> int:
+    """Hands over a socket that keeps no name, and returns the only path to it."""
+    name = f"{STAGED_BUNDLE}/{os.getpid()}.sock"
+    with step("listen at", name):
+        child.hand_over([socket.create_server(name, family=socket.AF_UNIX).detach()])
+        path = os.open(name, os.O_PATH)
+        os.unlink(name)
+    return path

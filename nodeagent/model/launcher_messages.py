@@ -135,8 +135,8 @@ class Program(Message, frozen=True):
 class Visit(Message, frozen=True):
     """Runs a runsc command beside a sandbox. Descriptors: report, runsc's pidfd, its 4, streams.
 
-    Its descriptor 3 has `content`. With `listen`, it first reports `Ready` with that Unix socket.
-    A terminal is as for `Program`.
+    Its descriptor 3 has `content`. If it `listens`, it first reports `Ready` with a Unix socket,
+    to which its descriptor 5 is the path. A terminal is as for `Program`.
     """
 
     token: int
@@ -144,7 +144,7 @@ class Visit(Message, frozen=True):
     argv: tuple[str, ...]
     content: bytes
     terminal: tuple[int, int] | None = None
-    listen: str | None = None
+    listens: bool = False
 
 
 class Terminate(Message, frozen=True):

@@ -15,7 +15,7 @@ from nodeagent.linux import aio
 from nodeagent.model import launcher_messages as messages
 from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.status import Stream, TerminalSize
-from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process
+from nodeagent.sandbox.launcher_link import Exit, LauncherLink, Process, Starting
 
 _CHUNK = 64 * 1024
 _TERMINAL_BUFFER = 256 * 1024
@@ -65,12 +65,13 @@ class Command:
     async def start(
         cls,
         launcher: LauncherLink,
-        execute: Callable[[list[int]], Awaitable[Process]],
+        begin: Callable[[list[int]], Awaitable[Starting]],
         has_terminal: bool,
+        program: messages.Program | None = None,
     ) -> "Command":
-        """`execute` is given the command's ends of its streams."""
+        """`begin` is given the command's ends of its streams, which also go with `program`."""
         if has_terminal:
-            process = await execute([])
+            process = await (await begin([])).finish(program)
             if not process.handed_over:  # It was killed before it had a terminal.
                 master, slave = os.openpty()
                 process.handed_over.extend([master, os.dup2(master, slave, inheritable=False)])
@@ -82,8 +83,14 @@ class Command:
                 _pipe(ours, theirs),
                 _pipe(ours, theirs),
             )
-            process = await execute([its_stdin, its_stdout, its_stderr])
-            ours.pop_all()
+            starting = await begin(streams := [its_stdin, its_stdout, its_stderr])
+            kept = ours.pop_all()
+            try:
+                process = await starting.finish(program, streams)
+            except BaseException:
+                # Until it has been killed, or it would take the cut for the end of its input.
+                starting.process.exited.add_done_callback(lambda _: kept.close())
+                raise
         return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
 
     def signal(self, number: int) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import errno
 import functools
 import os
-import secrets
 import signal
 import socket
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ from nodeagent.sandbox.launcher_link import LauncherLink, Process, StartError
 CONTAINER = "sandbox"
 NOBODY = 65534
 STATE_FLAG = f"--root={STAGED_BUNDLE}/state"
-_REPORT = "/proc/self/fd/4"
+_REPORT, _LISTENER = "/proc/self/fd/4", "/proc/self/fd/5"
 _EXEC = ("exec", "--process=/proc/self/fd/3", f"--internal-pid-file={_REPORT}", CONTAINER)
 _SETS = ("bounding", "effective", "inheritable", "permitted", "ambient")
 _FAILURES = {
@@ -91,7 +90,9 @@ class GvisorJail(Jail):
         """runsc takes a command's streams as it starts, so it cannot start ahead."""
 
     async def start(self, invocation: Invocation) -> Command:
-        """The command would outlive `runsc exec`, and only a finished start gives its pid."""
+        if invocation.cwd.rstrip("/") != inside.WORKSPACE:
+            await self._require_directory(invocation.cwd)
+        # The command would outlive `runsc exec`, and only a finished start gives its pid.
         starting = aio.spawn(self._start(invocation))
         try:
             return await asyncio.shield(starting)
@@ -100,8 +101,6 @@ class GvisorJail(Jail):
             raise
 
     async def _start(self, invocation: Invocation) -> Command:
-        if invocation.cwd.rstrip("/") != inside.WORKSPACE:
-            await self._require_directory(invocation.cwd)
         size = invocation.terminal
         spec = _process_spec(invocation.argv, invocation.whole_env, invocation.cwd, inside.UID)
         spec["terminal"] = bool(size)
@@ -113,7 +112,7 @@ class GvisorJail(Jail):
             with open(theirs, "wb"), self._holder_copy() as holder:
                 command = await Command.start(
                     self._launcher,
-                    lambda streams: self._launcher.start(request, [holder, theirs, *streams]),
+                    lambda streams: self._launcher.begin(request, [holder, theirs, *streams]),
                     bool(size),
                 )
             await aio.readable(ours)
@@ -132,9 +131,8 @@ class GvisorJail(Jail):
             return await super().connect(port)
         if len(self.doors) == 1:
             raise SandboxStateError("gVisor cannot forward a port into a socket_only sandbox")
-        path = f"{STAGED_BUNDLE}/{secrets.token_hex(4)}.sock"
-        arguments = ("port-forward", "--stream", path, CONTAINER, f"{port}")
-        process = await self._run(self._visit(arguments, {}, self._uncapped, listen=path))
+        arguments = ("port-forward", "--stream", _LISTENER, CONTAINER, f"{port}")
+        process = await self._run(self._visit(arguments, {}, self._uncapped, listens=True))
         with socket.socket(fileno=process.handed_over[0]) as listener:
             listener.setblocking(False)
             if (exited := await process.wait()) and not exited.status:

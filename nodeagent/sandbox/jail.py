@@ -91,14 +91,14 @@ class Jail:
             (size.rows, size.columns) if size else None,
         )
 
-        async def execute(streams: list[int]) -> Process:
+        async def begin(streams: list[int]) -> Starting:
             if (uid := self._confinement.uid) is not None:
                 for stream in streams:
                     os.fchown(stream, uid, uid)  # Or the command could not open /dev/stdout.
             waiting, self._waiting = self._waiting, None
-            return await (waiting or await self._enter()).finish(program, streams)
+            return waiting or await self._enter()
 
-        return await Command.start(self._launcher, execute, bool(size))
+        return await Command.start(self._launcher, begin, bool(size), program)
 
     async def connect(self, port: int) -> socket.socket:
         """To a server on the sandbox's loopback."""

@@ -5,11 +5,13 @@ import json
 import os
 import signal
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
 
 from nodeagent.model import errors
+from nodeagent.model.launcher_messages import STAGED_BUNDLE
 from tests.cli.test_terminal import Screen
 from tests.conftest import CONFIG
 from tests.rigs.nodes import PATIENCE, Node, eventually, first_output, status_of
@@ -177,6 +179,10 @@ def test_a_pause_and_a_port_forward(any_stack):
     with contextlib.closing(sandbox.connect(3000, ask_and_stay())) as replies:
         assert next(replies) == b"HI"
         answered.set()
+    if any_stack.backend == "gvisor":
+        roots = [Path(f"/proc/{each.pid}/root") for each in any_stack.sandbox_processes()]
+        left = {each.name for root in roots for each in root.glob(f".{STAGED_BUNDLE}/*")}
+        assert left == {"config.json", "state"}
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap", "gvisor"])

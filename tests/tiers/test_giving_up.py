@@ -1,5 +1,6 @@
 """Whenever a call on a live sandbox is given up, what it began is ended."""
 
+import contextlib
 import threading
 import time
 
@@ -16,6 +17,7 @@ MOMENTS = [0.001 * 1.5**step for step in range(13)]
 """Seconds, from before a command has started until after, on either backend."""
 
 SLEEP = ["sleep", "999"]
+MARK_THE_END_OF_INPUT = ["sh", "-c", "read line; : >ended"]
 SERVER = """
 import socket
 listener = socket.create_server(("127.0.0.1", 3000))
@@ -28,54 +30,87 @@ while True:
 
 
 @pytest.fixture(scope="module", params=["bubblewrap", "gvisor"])
-def serving(request, root):
+def node(request, root):
     with Node(root, BACKENDS[request.param]) as node:
-        first_output(sandbox := node.client.launch(["python3", "-S", "-c", SERVER]))
-        yield node, sandbox
+        yield node
 
 
-def commands_in(sandbox):
-    return sorted(sandbox.exec(["ps", "-eo", "comm="]).stdout.split())
+@pytest.fixture
+def sandbox(node):
+    """At the end it must be as it was."""
+
+    def commands():
+        return sorted(sandbox.exec(["ps", "-eo", "comm="]).stdout.split())
+
+    def holdings():
+        return holdings_at_rest(node) | {"processes": 0}  # gVisor keeps spare ones of its own.
+
+    with node.client.launch(["python3", "-S", "-c", SERVER]) as sandbox:
+        first_output(sandbox)
+        ran, held = commands(), holdings()
+        assert b"python3" in ran
+        yield sandbox
+        eventually(lambda: commands() == ran and holdings() == held)
+        assert commands() == ran
 
 
-def descriptors_of(node):
-    """gVisor keeps spare processes of its own."""
-    return holdings_at_rest(node) | {"processes": 0}
+@contextlib.contextmanager
+def raw_api(node):
+    """The stub, and what makes a stream of requests that does not end."""
 
-
-def test_a_command_whose_time_runs_out_as_it_starts_is_killed(serving):
-    _, sandbox = serving
-    before = commands_in(sandbox)
-    assert b"python3" in before
-    for moment in MOMENTS:
-        assert sandbox.exec(SLEEP, timeout=moment).reason == "timeout"
-    eventually(lambda: commands_in(sandbox) == before)
-
-
-def test_cancelled_calls_leave_no_process_file_or_descriptor(serving):
     def unfinished(first):
         yield first
         over.wait(PATIENCE)
 
-    node, sandbox = serving
-    over, target, size = threading.Event(), {"id": sandbox.id}, {"rows": 24, "columns": 80}
-    commands, descriptors = commands_in(sandbox), descriptors_of(node)
+    over = threading.Event()
     with grpc.insecure_channel(node.address) as channel:
-        api = SandboxServiceStub(channel)
-        calls = [
+        yield SandboxServiceStub(channel), unfinished
+        over.set()
+
+
+def test_a_command_whose_time_runs_out_as_it_starts_is_killed(sandbox):
+    for moment in MOMENTS:
+        assert sandbox.exec(SLEEP, timeout=moment).reason == "timeout"
+
+
+def test_a_start_that_is_given_up_does_not_look_like_the_end_of_input(node, sandbox):
+    start = {"id": sandbox.id, "command": MARK_THE_END_OF_INPUT}
+    with raw_api(node) as (api, unfinished):
+        for milliseconds in range(1, 21):
+            request = pb.ExecRequest(start=start | {"timeout": f"{milliseconds}ms"})
+            assert [*api.Exec(unfinished(request))][-1].HasField("ended")
+    assert sandbox.exec(["ls", "-A"]).stdout == b"large\n"
+    sandbox.exec(MARK_THE_END_OF_INPUT)
+    assert sandbox.exec(["ls", "-A"]).stdout == b"ended\nlarge\n"
+
+
+def test_cancelled_calls_leave_no_process_file_or_descriptor(node, sandbox):
+    def audited():
+        return len(node.rows("exec", sandbox=sandbox.id))
+
+    target, size = {"id": sandbox.id}, {"rows": 24, "columns": 80}
+    with raw_api(node) as (api, unfinished):
+        for method, first in [
             (api.Exec, pb.ExecRequest(start=target | {"command": SLEEP})),
             (api.Exec, pb.ExecRequest(start=target | {"command": SLEEP, "terminal": size})),
             (api.Upload.future, pb.UploadRequest(target=target | {"path": "cut"}, data=b"a")),
             (api.PortForward, pb.PortForwardRequest(target=target | {"port": 3000})),
             (lambda first: api.Download(next(first)), pb.DownloadRequest(path="large", **target)),
-        ]
-        for moment in MOMENTS:
-            for method, first in calls:
+        ]:
+            before, call = audited(), method(unfinished(first))
+            eventually(lambda before=before: audited() > before)
+            assert call.cancel(), call.details()
+            for moment in MOMENTS:
                 call = method(unfinished(first))
                 time.sleep(moment)
                 assert call.cancel(), call.details()
-        over.set()
-    eventually(lambda: commands_in(sandbox) == commands)
-    assert sandbox.exec(["ls", "-A"]).stdout == b"large\n"
-    eventually(lambda: descriptors_of(node) == descriptors)
-    assert {"upload", "download", "port_forward", "command"} <= set().union(*node.rows("exec"))
+    eventually(lambda: sandbox.exec(["ls", "-A"]).stdout == b"large\n")
+
+
+def test_a_cancelled_upload_ends_though_its_script_misses_the_signal(node, sandbox):
+    first = pb.UploadRequest(target={"id": sandbox.id, "path": "cut"}, data=b"a")
+    with raw_api(node) as (api, unfinished):
+        call = api.Upload.future(unfinished(first))
+        stop = "test -s .upload.* && pkill -STOP --newest -x cat"
+        eventually(lambda: sandbox.exec(["sh", "-c", stop]).exit_code == 0)
+        assert call.cancel(), call.details()
