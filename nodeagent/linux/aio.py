@@ -30,6 +30,16 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def seen_through(work: Coroutine[Any, Any, T]) -> T:
+    """A cancellation takes effect only once the work is over."""
+    task = spawn(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.shield(asyncio.gather(task, return_exceptions=True))
+        raise
+
+
 async def readable(fd: int) -> None:
     loop = asyncio.get_running_loop()
     await _ready(fd, loop.add_reader, loop.remove_reader)

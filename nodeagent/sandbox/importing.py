@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,17 +23,32 @@ from nodeagent.volume import images, writes
 
 
 async def import_image(
-    machinery: Machinery, name: str, size: int, data: AsyncIterator[bytes]
+    machinery: Machinery,
+    name: str,
+    size: int,
+    data: AsyncIterator[bytes],
+    on_kept: Callable[[ImageInfo], object],
 ) -> AsyncGenerator[ImportProgress | ImageInfo]:
-    """If it fails or is closed early, nothing is left."""
+    """If it fails or is closed before `on_kept`, nothing is left."""
+
+    async def keep(info: ImageInfo) -> None:
+        await storage.run(storage.images.finish_import, partial, info)
+        on_kept(info)
+
+    async def abandon() -> None:
+        with contextlib.suppress(NodeagentError):
+            await storage.erase(await storage.run(storage.images.abandon_import, partial))
+
     storage, most = machinery.storage, machinery.config.images.max_size
     if size > most:
         raise InvalidInputError(
             f"is over the size limit of {most}; see images.max_size", field="archive"
         )
-    partial = await storage.run(storage.images.begin_import, name)
+    partial = storage.images.unused_place()
     try:
-        with await storage.run(tempfile.TemporaryFile, dir=partial) as archive:
+        # A worker thread goes on when its caller is cancelled, and would race with the clean-up.
+        await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
+        with await aio.seen_through(storage.run(tempfile.TemporaryFile, dir=partial)) as archive:
             await machinery.space.look()
             room = machinery.space.space.free - machinery.space.space.floor - size
             if room <= 0:
@@ -45,7 +60,7 @@ async def import_image(
                     raise InvalidInputError(
                         f"is over its stated size of {Size(size)}", field="archive"
                     )
-                await storage.run(writes.write_all, archive.fileno(), chunk)
+                await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
                 yield ImportProgress("receiving", received, size)
             if received < size:
                 raise InvalidInputError("was cut short on its way", field="archive")
@@ -62,10 +77,9 @@ async def import_image(
         info = msgspec.convert(
             line["image"] | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
         )
-        await storage.run(storage.images.finish_import, partial, info)
+        await aio.seen_through(keep(info))
     except BaseException:
-        with contextlib.suppress(NodeagentError):
-            await storage.erase(await storage.run(storage.images.abandon_import, partial))
+        await aio.seen_through(abandon())
         raise
     yield info
 

@@ -21,16 +21,15 @@ class ImageService(ImageServiceServicer, Service):
     async def ImportImage(
         self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
     ) -> None:
+        def record(image: ImageInfo) -> None:
+            self.node.trail.record("image.import", actor=actor(), image=name, digest=image.digest)
+
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
         await self.node.trail.require_writable()
-        events = import_image(self.node.machinery, name, start.size_bytes, data)
+        events = import_image(self.node.machinery, name, start.size_bytes, data, record)
         async with contextlib.aclosing(events):
             async for event in events:
-                if isinstance(event, ImageInfo):
-                    self.node.trail.record(
-                        "image.import", actor=actor(), image=name, digest=event.digest
-                    )
                 kind = "image" if isinstance(event, ImageInfo) else "progress"
                 await context.write(to_message(pb.ImportImageResponse, **{kind: event}))
 

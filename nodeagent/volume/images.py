@@ -63,14 +63,16 @@ class Images:
                 if self._presence.has_left(partial.name.split(".")[1].partition("-")[2], partial):
                     self._layout.throw_away(partial)
 
-    def begin_import(self, name: str) -> Path:
+    def unused_place(self) -> Path:
+        """For an image on its way in or out."""
+        return self._layout.images / f"{_IMPORTING}{self._presence.name}.{secrets.token_hex(4)}"
+
+    def begin_import(self, partial: Path, name: str) -> None:
         self._layout.check_format()
         if self._layout.image(name).exists():
             raise _taken(name)
-        partial = self._layout.images / f"{_IMPORTING}{self._presence.name}.{secrets.token_hex(4)}"
         writes.make_directories(partial / ROOT)
         self._marks.add(partial)
-        return partial
 
     def finish_import(self, partial: Path, info: ImageInfo) -> None:
         writes.create(partial / INFO, msgspec.json.format(msgspec.json.encode(info)) + b"\n")
@@ -92,9 +94,7 @@ class Images:
         if not path.exists():
             raise _absent(name)
         self._require_unused(name, path)
-        aside = path.rename(
-            path.with_name(f"{_IMPORTING}{self._presence.name}.{secrets.token_hex(4)}")
-        )
+        aside = path.rename(self.unused_place())
         try:  # Again, now that no launch can find it.
             self._require_unused(name, aside)
         except InUseError:

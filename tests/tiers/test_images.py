@@ -3,13 +3,17 @@
 import json
 import os
 import subprocess
+import time
 from tarfile import CHRTYPE, LNKTYPE, SYMTYPE
 
+import grpc
 import pytest
 
 from nodeagent.model import errors
+from nodeagent.v1 import image_pb2 as pb
+from nodeagent.v1.image_pb2_grpc import ImageServiceStub
 from tests.rigs.images import build_with_buildah, oci_files, tar_of
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import Node, eventually
 
 IMAGE = {"image": "made"}
 
@@ -165,3 +169,25 @@ def test_a_bad_archive_is_refused_by_name_and_leaves_nothing(small_node, kind):
     with pytest.raises(errors.InvalidInputError, match=words):
         take_in(small_node, archive, "bad")
     assert [*small_node.volume.glob("images/*"), *small_node.volume.glob("trash/*")] == []
+
+
+def test_a_cancelled_import_leaves_nothing_or_else_an_audited_image(root):
+    def requests(name):
+        yield pb.ImportImageRequest(start={"name": name, "size_bytes": len(archive)})
+        for offset in range(0, len(archive), 1024):
+            yield pb.ImportImageRequest(data=archive[offset : offset + 1024])
+
+    def is_settled():
+        kept = {each.name for each in node.volume.glob("images/*")}
+        audited = {row["image"] for row in node.rows("image.import")}
+        return kept == audited and not any(node.volume.glob("trash/*"))
+
+    archive = tar_of(oci_files({"a": os.urandom(99999)}))
+    with Node(root, {}) as node, grpc.insecure_channel(node.address) as channel:
+        api = ImageServiceStub(channel)
+        assert [*api.ImportImage(requests("whole"))][-1].image.name == "whole"
+        for step in range(16):
+            call = api.ImportImage(requests(f"cut-{step}"))
+            time.sleep(0.001 * 1.5**step)
+            call.cancel()
+        eventually(is_settled)
