@@ -32,7 +32,7 @@ def test_the_guest_is_cgroup_v2(node):
     assert node.client.describe().cgroup_version == 2
 
 
-def test_the_guest_outlives_cpu_caps_that_come_and_go(pod):
+def test_the_guest_survives_cpu_caps_that_come_and_go(pod):
     """Each makes the kernel patch its code, which can freeze an emulator that runs two threads."""
     for _ in range(200):
         pod.cap_cpu(50_000)
