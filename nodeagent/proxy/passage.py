@@ -129,7 +129,7 @@ async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
     try:
         async with asyncio.timeout(STALL_SECONDS):
             await client.handshake()
-    except (ssl.SSLError, TimeoutError, ConnectionError) as error:
+    except (ssl.SSLError, TimeoutError) as error:  # A client that just hangs up was not refused.
         cause = getattr(error, "reason", None) or "it was not finished"
         reason = f"the client's TLS handshake failed ({cause}); does it trust $SSL_CERT_FILE?"
         origin.record(Verdict.denial(origin.host, origin.port, reason))

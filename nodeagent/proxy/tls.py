@@ -55,7 +55,8 @@ class TlsConnection(Connection):
                 with contextlib.suppress(BlockingIOError):
                     self._take_in()
             except ssl.SSLError:
-                await self._flush()  # The alert.
+                with contextlib.suppress(OSError):  # Which would hide the cause.
+                    await self._flush()  # The alert.
                 raise
         await self._flush()
         self.unread = self._decrypt()

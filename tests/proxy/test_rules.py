@@ -101,6 +101,38 @@ def test_the_origins_certificate_is_always_verified(site, root, https):
     assert "HTTP/1.1 200 OK" in fetch("https://api.test")
 
 
+HALF_A_HANDSHAKE = """
+import contextlib, socket, ssl, struct, sys, urllib.request
+incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+trusts_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+tls = trusts_nobody.wrap_bio(incoming, outgoing, server_hostname="api.test")
+with socket.create_connection(("api.test", 443)) as peer:
+    with contextlib.suppress(ssl.SSLCertVerificationError):
+        while True:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                tls.do_handshake()
+            peer.sendall(outgoing.read())
+            incoming.write(peer.recv(65536))
+    if sys.argv[1] == "objects":
+        peer.sendall(outgoing.read())
+    if sys.argv[2] == "resets":
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+print(urllib.request.urlopen("https://api.test").status)
+"""
+
+
+@pytest.mark.parametrize("leaving", ["closes", "resets"])
+@pytest.mark.parametrize(("manner", "denials"), [("objects", 1), ("is silent", 0)])
+def test_a_client_that_only_leaves_its_handshake_was_not_denied(
+    site, https, manner, denials, leaving
+):
+    command = ["python3", "-c", HALF_A_HANDSHAKE, manner, leaving]
+    result = site.client.run(command, allowing(inspect=True))
+    assert result.stdout == b"200\n", result.stderr
+    reasons = [each.reason for each in result.egress if not each.allowed]
+    assert ["does it trust $SSL_CERT_FILE?" in reason for reason in reasons] == [True] * denials
+
+
 HOLD = """
 import socket, sys
 peer = socket.create_connection((sys.argv[1], 8443))
