@@ -72,6 +72,12 @@ def holder_of(nodes):
     )
 
 
+def notice_the_loss(client):
+    """A call sent before the client sees that a socket has closed may have arrived, so it fails."""
+    with pytest.raises(errors.IncompleteError):
+        client.sandboxes()
+
+
 def turn_once_free(session, prompt):
     def attempt():
         with contextlib.suppress(errors.SessionBusyError):
@@ -93,6 +99,7 @@ while not os.path.exists("stop"):
         first_item(session, session.start(write, "one", SPEC).id)
         (killed := holder_of(nodes)).process.kill()
         killed.process.wait()
+        notice_the_loss(client)
 
         first_item(session, turn_once_free(session, write).id)
         (hung := holder_of(nodes)).supervisor.suspend()
@@ -152,6 +159,7 @@ def test_on_a_shared_volume_an_agent_keeps_to_one_node_until_that_cannot_take_it
         assert other.client.sandbox(client.run(["true"], agent="a").id).info().outcome
         assert session.cancel()["status"] == "incomplete"
         home.process.wait()
+        notice_the_loss(client)
         assert client.run(["true"], agent="a").exit_code == 0
 
         with pytest.raises(errors.IncompleteError) as raised:
@@ -173,6 +181,7 @@ def test_with_volumes_of_their_own_an_agent_never_moves(root):
         (gone, first), (_, second) = nodes.items()
         live = second.client.launch()
         first.close()
+        notice_the_loss(client)
         for agent in ("a0", "new"):
             with (
                 Client([*nodes], tls=client.tls) as fresh,
