@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -72,19 +72,15 @@ class Storage:
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         call = functools.partial(work, *args, **kwargs)
-        try:
+        with _naming_the_cause():
             return await asyncio.get_running_loop().run_in_executor(self._workers, call)
-        except OSError as error:
-            raise writes.volume_error(error) from None
 
     async def glance(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For a read that a local filesystem answers from memory, sooner than a thread wakes."""
         if not self._is_local:
             return await self.run(work, *args, **kwargs)
-        try:
+        with _naming_the_cause():
             return work(*args, **kwargs)
-        except OSError as error:
-            raise writes.volume_error(error) from None
 
     def meanwhile(self, chore: Coroutine[Any, Any, object]) -> None:
         """No caller waits for it, but `finish_chores` does."""
@@ -181,7 +177,15 @@ class Storage:
     ) -> bytes:
         """As the sandboxes' uid, but able to get past the permissions that they have set."""
         kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
-        with open(os.memfd_create("output"), "rb", buffering=0) as output:
+        with _naming_the_cause(), open(os.memfd_create("output"), "rb", buffering=0) as output:
             async with self.tending(argv, directory, uid, kept, [output.fileno()] * 2) as process:
                 await process.wait()
             return os.pread(output.fileno(), 64, 0)
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise writes.volume_error(error) from None

@@ -64,4 +64,4 @@ class Watchdog:
         self._stop(outcomes.idle(seconds), GRACE_SECONDS)
 
     async def _cpu_seconds(self) -> float:
-        return (await asyncio.to_thread(self._meter.sample))["cpu_seconds"]
+        return (await asyncio.to_thread(self._meter.sample)).get("cpu_seconds", 0)

@@ -81,6 +81,16 @@ def test_a_supervisor_near_its_last_descriptor_starts_nothing_and_ends_what_runs
         assert node.sh("true", agent="a", session="s").exit_code == 0
 
 
+def test_a_disk_limit_still_holds_after_a_measurement_had_no_descriptors(root):
+    fill = "head -c 32M /dev/zero >big; sleep 999"
+    with Node(root, {}) as node:
+        live = node.client.launch(spec={"limits": {"disk": "8Mi"}}, agent="a")
+        with descriptors_left(node.supervisor, -25):
+            time.sleep(3)  # The first measurement is due after two seconds.
+        attempt(lambda: live.exec(["timeout", "20", "sh", "-c", fill]))
+        assert "over the disk limit" in live.stop(0).outcome.message
+
+
 def test_a_supervisor_that_runs_out_of_descriptors_at_any_moment(root, origin, dice, rounds):
     fetch, spec, refusals = ["curl", "-sf", origin.url()], origin.spec(), 0
     with (
