@@ -30,8 +30,15 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
+def _is_worth_telling(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller leaves just as its status is sent."""
+    error = record.exc_info[1] if record.exc_info else None
+    return type(error).__name__ != "ExecuteBatchError"  # By name, as gRPC is not loaded yet.
+
+
 def set_up(kind: LogFormat, *, quiet: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if kind is LogFormat.JSON else _Text())
     logging.basicConfig(handlers=[handler])
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_telling)
     logging.getLogger("nodeagent").setLevel(logging.WARNING if quiet else logging.INFO)
