@@ -56,7 +56,11 @@ class Jail:
         """bubblewrap's --info-fd speaks before set-up is done, so wait for an echo from inside."""
         echo = functools.partial(_echo, asking, hearing, self._explain)
         self.holder_pid = self._first_process(await echo())
-        holder = os.pidfd_open(self.holder_pid)
+        try:
+            holder = os.pidfd_open(self.holder_pid)
+        except OSError:
+            await echo()  # If it has died, this says why.
+            raise
         try:
             await echo()  # It is still alive, so that pid was still its own.
         except BaseException:
