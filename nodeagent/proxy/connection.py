@@ -10,6 +10,9 @@ from nodeagent.proxy.turnstile import Turnstile
 
 STALL_SECONDS = 10
 """For a client to finish a greeting, a head or a query."""
+SETUP_SECONDS = 60
+"""For a client to begin to speak, or for its TLS handshake. It loads its trusted roots then,
+which takes long for many clients under one CPU cap."""
 
 CHUNK = 128 * 1024
 _LINGER_SECONDS = 1

@@ -6,7 +6,7 @@ import re
 from http import HTTPStatus
 
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.connection import SETUP_SECONDS, STALL_SECONDS, Connection
 from nodeagent.proxy.exchange import Exchange, Peer
 from nodeagent.proxy.http1 import Head, ProtocolError
 from nodeagent.proxy.inspection import Inspection
@@ -20,7 +20,7 @@ URL = re.compile(rb"(https?)://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 
 async def next_request(client: Peer, *, is_first: bool) -> Head:
     if client.parser.is_between_messages:
-        async with asyncio.timeout(STALL_SECONDS if is_first else IDLE_SECONDS):
+        async with asyncio.timeout(SETUP_SECONDS if is_first else IDLE_SECONDS):
             await client.read_more()
     if client.parser.has_head:  # Which spares a timer.
         return await client.next_head()

@@ -15,7 +15,7 @@ from h2.errors import ErrorCodes
 
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.connection import SETUP_SECONDS, Connection
 from nodeagent.proxy.http1 import MAX_FIELDS, Fields, Head
 from nodeagent.proxy.http1_relay import IDLE_SECONDS
 from nodeagent.proxy.http2_side import Part, Side
@@ -98,7 +98,7 @@ class _Relay:
 
     async def _read_client(self) -> None:
         try:
-            patience = STALL_SECONDS
+            patience = SETUP_SECONDS
             while True:
                 events, patience = await self._next_from_client(patience), IDLE_SECONDS
                 for event in events:

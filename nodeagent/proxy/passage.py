@@ -6,7 +6,7 @@ import ssl
 
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.proxy import sniffing
-from nodeagent.proxy.connection import STALL_SECONDS, Connection
+from nodeagent.proxy.connection import SETUP_SECONDS, STALL_SECONDS, Connection
 from nodeagent.proxy.dialer import NoCommonProtocolError
 from nodeagent.proxy.http1_relay import relay_requests
 from nodeagent.proxy.http2_relay import relay_streams
@@ -71,6 +71,9 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
     lenient = origin.connection and origin.perimeter.takes_any_protocol(origin.host, origin.port)
     if lenient and origin.connection and await _speaks_first(origin.connection, client):
         return Protocol.OTHER
+    if not (lenient or client.unread):
+        async with asyncio.timeout(SETUP_SECONDS):
+            await _read_more(client)
     if protocol := sniffing.classify(client.unread):
         return protocol
     # No pause gets the first byte of a TLS record past the check of its name.
@@ -81,8 +84,6 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
                 await _read_more(client)
                 await origin.perimeter.turnstile.enter()
     except (TimeoutError, EOFError):
-        if not lenient and not client.unread:
-            raise
         if not lenient and client.unread.startswith(b"\x16"):
             return Protocol.TLS
         return Protocol.OTHER
@@ -127,14 +128,16 @@ async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
     await origin.perimeter.turnstile.enter()
     client = TlsConnection(plain, origin.perimeter.issuer.context_for(origin.host, origin.tls))
     try:
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(SETUP_SECONDS):
             await client.handshake()
-    except (ssl.SSLError, TimeoutError) as error:  # A client that just hangs up was not refused.
-        cause = getattr(error, "reason", None) or "it was not finished"
-        reason = f"the client's TLS handshake failed ({cause}); does it trust $SSL_CERT_FILE?"
-        origin.record(Verdict.denial(origin.host, origin.port, reason))
+    except TimeoutError:
+        fault = f"took more than {SETUP_SECONDS} s"
+    except ssl.SSLError as error:  # A client that just hangs up was not refused.
+        fault = f"failed ({error.reason or 'it was not finished'}); does it trust $SSL_CERT_FILE?"
+    else:
+        await (relay_streams if origin.tls == HTTP2 else relay_requests)(client, origin)
         return
-    await (relay_streams if origin.tls == HTTP2 else relay_requests)(client, origin)
+    origin.record(Verdict.denial(origin.host, origin.port, f"the client's TLS handshake {fault}"))
 
 
 async def _choose_protocol(origin: Origin, hello: Hello) -> str:

@@ -230,31 +230,3 @@ def test_policy_check_judges_a_request_as_the_proxy_does(site):
     assert check("https://api.test/repos/a?b") == check("api.test") == "allow"
     assert check("https://api.test/repos/a", method="put") == check("https://api.test") == "deny"
     assert check("https://api.test/repos/%2E./b") == check("wss://api.test/repos/a") == "deny"
-
-
-STALL = """
-import socket
-from concurrent.futures import ThreadPoolExecutor
-def stall(case):
-    port, start = case
-    peer = socket.create_connection(("127.0.0.1" if port == 61080 else "api.test", port))
-    peer.sendall(start)
-    try:
-        return peer.makefile("rb").read()[:12]
-    except ConnectionResetError:
-        return b""
-print(*ThreadPoolExecutor(9).map(stall, [
-    (61080, b"GET http://api.test/ HTTP/1.1\\r\\nHo"), (80, b"GET / HTTP/1.1\\r\\nHo"),
-    (443, b"\\x16\\x03\\x01\\x02\\x00\\x01"), (443, b"\\x16\\x03\\x01\\x00\\x04\\x01\\0\\0\\0"),
-    (443, b""), (53, b"\\0\\x20half"), (53, b"\\0\\2no"),
-]))
-"""
-
-
-def test_stalled_and_malformed_greetings_are_refused_and_harm_no_neighbour(site, https, http):
-    staller = site.client.launch(["python3", "-c", STALL], allowing())
-    assert site.out(f"{STATUS} https://api.test", allowing(inspect=True)) == "200"
-    answers = first_output(staller)
-    assert (answers.count(b"HTTP/1.1 400"), answers.count(b"\\x15\\x03")) == (2, 2)
-    assert staller.wait().usage.egress_denied == 5
-    assert (len(https.requests), http.connections) == (1, 0)

@@ -40,8 +40,9 @@ for host in ("api.test", "other.test"):
 
 def test_a_secret_is_put_in_and_requests_are_judged(any_stack, https):
     get = 'curl -sS -H "Authorization: Bearer $TOKEN" https://api.test/a'
-    result = any_stack.sh(f"{get}; echo; {get} -X PUT", allowing(secret="vendor", methods=["GET"]))
-    echoed, refusal = map(json.loads, result.stdout.splitlines())
+    spec = allowing(secret="vendor", methods=["GET"])
+    replies = any_stack.out(f"{get} && echo && {get} -X PUT", spec)
+    echoed, refusal = map(json.loads, replies.splitlines())
     assert [each["headers"]["Authorization"] for each in https.requests] == [f"Bearer {SECRET}"]
     assert (SECRET in str(echoed), "error" in refusal) == (False, True)
 
