@@ -113,7 +113,9 @@ async def _read_hello(client: Connection, origin: Origin) -> Hello:
 
 async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> None:
     origin.tunnelled = protocol
-    connection = origin.connection or await origin.connect()
+    connection = origin.connection
+    if not connection or protocol is Protocol.TLS:  # It may have tired of a slow client.
+        connection = await origin.connect()
     origin.record(origin.require_allowed())
     await tunnel(client, connection, origin.perimeter.ledger)
 

@@ -7,8 +7,9 @@ from tests.proxy.conftest import allowing
 from tests.rigs.nodes import first_output
 
 STALL = """
-import socket
+import socket, ssl
 from concurrent.futures import ThreadPoolExecutor
+silent = socket.create_connection(("api.test", 443))
 def stall(case):
     port, start = case
     peer = socket.create_connection(("127.0.0.1" if port == 61080 else "api.test", port))
@@ -22,6 +23,7 @@ print(*ThreadPoolExecutor(9).map(stall, [
     (443, b"\\x16\\x03\\x01\\x02\\x00\\x01"), (443, b"\\x16\\x03\\x01\\x00\\x04\\x01\\0\\0\\0"),
     (53, b"\\0\\x20half"), (53, b"\\0\\2no"),
 ]))
+ssl.create_default_context().wrap_socket(silent, server_hostname="api.test")
 """
 
 
@@ -30,7 +32,9 @@ def test_stalled_and_malformed_greetings_are_refused_and_harm_no_neighbour(site,
     assert site.out("curl -sSf https://api.test", allowing(inspect=True))
     answers = first_output(staller)
     assert (answers.count(b"HTTP/1.1 400"), answers.count(b"\\x15\\x03")) == (2, 2)
-    assert staller.wait().usage.egress_denied == 5
+    ended = staller.wait()
+    assert ended.usage.egress_denied == 5
+    assert ended.outcome.exit_code == 0, "the refusals came no sooner than a silent client's end"
     assert (len(https.requests), http.connections) == (1, 0)
 
 
@@ -82,7 +86,7 @@ STEPS = ["connect", "hello", "finished", "request", "preface", "none"]
 
 def test_a_client_may_be_slow_to_take_each_step(site, https):
     """As one is that loads its trusted roots under a CPU cap."""
-    served = site.python(PAUSE, allowing(inspect=True), STALL_SECONDS + 1, *STEPS)
+    served = site.python(PAUSE, allowing(inspect=True), STALL_SECONDS + 3, *STEPS)
     assert served.split() == STEPS
 
 
@@ -93,3 +97,21 @@ def test_a_client_that_never_takes_its_next_step_is_dropped(site, https):
     assert [each.reason for each in result.egress if not each.allowed] == [
         "the client's TLS handshake took more than 60 s"
     ]
+
+
+LATE_HELLO = """
+import socket, ssl, urllib.request
+peer = socket.create_connection(("127.0.0.1", 61080))
+peer.sendall(b"CONNECT api.test:443 HTTP/1.1\\r\\n\\r\\n")
+peer.recv(99)
+urllib.request.urlopen("https://api.test")  # The origin takes its connections in order.
+peer = ssl.create_default_context().wrap_socket(peer, server_hostname="api.test")
+peer.sendall(b"GET / HTTP/1.1\\r\\nHost: api.test\\r\\n\\r\\n")
+print(peer.recv(12).decode())
+"""
+
+
+def test_an_origin_that_tired_of_waiting_is_dialled_again(site, https, either_way):
+    takes_it = iter([False, True, True])
+    https.verify_request = lambda *_: next(takes_it)
+    assert site.python(LATE_HELLO, either_way) == "HTTP/1.1 200"
