@@ -7,21 +7,23 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.model.errors import HaltedError, NotFoundError, RefusedError
+from tests.rigs.images import PROGRAM
+from tests.rigs.needs import need_program
 from tests.rigs.nodes import Node
 from tests.sessions.conftest import SPEC, said, valid_event, valid_turn
 
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture
-def volume(anyone):
-    path = shutil.copytree(FORMATS / "1", anyone.directory() / "volume")
-    subprocess.run(["chown", "-R", f"{anyone.uid}:{anyone.uid}", path], check=True)
-    return path
+def restored(account, name):
+    path = shutil.copytree(FORMATS / name, account.directory() / "volume")
+    subprocess.run(["chown", "-R", f"{account.uid}:{account.uid}", path], check=True)
+    return {"state_dir": str(path)}
 
 
-def test_format_1_opens_whole_and_goes_on(anyone, volume):
-    with Node(anyone, {"state_dir": str(volume)}) as node:
+def test_format_1_opens_whole_and_goes_on(anyone):
+    with Node(anyone, restored(anyone, "1")) as node:
         assert [(each.session, each.turns) for each in node.client.sessions()] == [("task", 3)]
         session = node.client.session("helper", "task")
         turns = session.history().turns
@@ -39,3 +41,60 @@ def test_format_1_opens_whole_and_goes_on(anyone, volume):
         if anyone.uid == 0:
             uid = node.sh("echo more >>work", agent="helper").isolation.host_uid
             assert f"{uid}\n" == (FORMATS / "1/agents/helper/uid").read_text()
+
+
+def test_format_1_keeps_its_halt_its_policies_and_its_trail(anyone):
+    with Node(anyone, restored(anyone, "1-governed")) as node:
+        client = node.client
+        written = json.loads((FORMATS / "1-governed-audit.json").read_text())
+        assert [row for row in client.audit() if row["node"] == "node.example.com"] == written
+        assert [row["call"] for row in node.rows("refuse", agent="disabled")] == ["RunStream"]
+
+        assert client.describe().halt.reason == "drill"
+        with pytest.raises(HaltedError, match="drill"):
+            node.sh("true")
+        client.lift("over")
+
+        policies = [(each.agent, each.version, each.disabled) for each in client.agents()]
+        assert policies == [("bounded", 2, False), ("disabled", 1, True)]
+        result = node.sh("cat work; echo , $TEAM", agent="bounded")
+        assert result.stdout == b"kept, blue\n"
+        assert client.sandbox(result.id).info().limits.memory_bytes == 128 * 2**20
+        with pytest.raises(RefusedError, match="memory"):
+            node.sh("true", {"limits": {"memory": "256Mi"}}, agent="bounded")
+        anywhere = {"egress": [{"allow": "*.example.com"}]}
+        for host, allowed in (("api", True), ("other", False)):
+            (verdict,) = client.check(f"https://{host}.example.com", anywhere, agent="bounded")
+            assert verdict.allowed is allowed
+        with pytest.raises(RefusedError, match="disabled"):
+            node.sh("true", agent="disabled")
+        with pytest.raises(NotFoundError):
+            client.agent("removed")
+        assert node.sh("true", agent="removed").exit_code == 0
+        assert client.set_agent("removed", {}, reason="back").version == 3
+
+        verification = client.verify_audit()
+        assert (verification.problems, verification.chains) == ((), 3)
+        assert verification.rows > len(written)
+
+
+@pytest.mark.parametrize(
+    ("who", "tier"), [("root", "standard"), ("user", "standard"), ("root", "untrusted")]
+)
+def test_an_image_of_format_1_runs(request, who, tier):
+    """The image holds only data, so that it suits any architecture. Its entry point is mounted."""
+    account = request.getfixturevalue(who)
+    if tier == "untrusted":
+        need_program("runsc")
+    with Node(account, restored(account, "1-governed")) as node:
+        node.client.lift("over")
+        tools = node.workspace()
+        compiler = ["gcc", "-static", "-x", "c", "-o", tools / "program", "-"]
+        subprocess.run(compiler, input=PROGRAM.encode(), check=True)
+        (image,) = node.client.images()
+        assert (image.name, image.entry_point) == ("team/data", ("/tools/program",))
+        spec = {"image": image.name, "tier": tier, "mounts": [{"path": tools, "at": "/tools"}]}
+        result = node.client.run([], spec)
+        assert result.stdout == b"1000 hello /app\n", result
+        assert result.isolation.image == f"team/data@{image.digest}"
+        assert node.client.run(["find", "greeting", "/bin/sh"], spec).stdout == b"greeting\n"
