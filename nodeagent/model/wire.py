@@ -18,6 +18,9 @@ M = TypeVar("M", bound=Message)
 
 Convert = Callable[[Any], Any]
 
+ACCEPTS_UNKNOWN_ENUMS = ("nodeagent-unknown-enums", "accept")
+"""The gRPC metadata by which a caller says that it can read enum values newer than itself."""
+
 _TIMESTAMP = "google.protobuf.Timestamp"
 
 
