@@ -133,7 +133,7 @@ def test_launches_are_refused_while_the_trail_cannot_be_written(root):
         assert ([*workspace.iterdir()], node.metrics()["nodeagent_audit_writable",]) == ([], 0)
         assert live.stop().outcome.reason == "stopped"
         (node.volume / "audit").unlink()
-        assert node.out("echo again") == "again"
+        assert node.out("touch ran; ls", {"workspace": str(workspace)}) == "ran"
         shutil.copytree(
             node.volume / "aside",
             node.volume / "audit",

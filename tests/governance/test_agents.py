@@ -1,6 +1,5 @@
 """Agents' policies, and the node's config, on live nodes."""
 
-import contextlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -188,7 +187,9 @@ def test_a_changed_config_is_taken_up_and_a_broken_one_is_not(root, held, origin
         }
         assert node.reconfigure(logs="text", network=network)["weakening"]
         assert reached(node, origin, origin.spec()) == ["api.test"]
-        assert (node.metrics()["nodeagent_config_ok",], "hunter2" in str(node.rows())) == (1, False)
+        assert node.metrics()["nodeagent_config_ok",] == 1
+        trail = str(node.rows())
+        assert ("127.0.0.1:9" in trail, "hunter2" in trail) == (True, False)
 
 
 def test_a_first_policy_gives_a_live_sandbox_nothing(node, origin, agent):
@@ -213,18 +214,26 @@ def test_moving_one_mount_away_does_not_save_another_from_a_tightening(root):
 
 
 def test_no_command_starts_once_its_agent_has_been_disabled(node, agent):
-    def launch(_):
-        with contextlib.suppress(errors.RefusedError):
-            return node.client.run(["date", "+%s.%N"], agent=agent).stdout
+    def launch_until_refused(starts):
+        for _ in range(2000):
+            try:
+                printed = node.client.run(["date", "+%s.%N"], agent=agent).stdout
+            except errors.RefusedError as refusal:
+                return refusal.message
+            if printed:  # One that is stopped as it starts prints nothing.
+                starts.append(float(printed))
+        return "never refused"
 
     node.client.set_agent(agent, {})
-    assert launch(0)
+    starts_by_thread = [[] for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        launches = pool.map(launch, range(40))
-        next(launches)
+        refusals = pool.map(launch_until_refused, starts_by_thread)
+        eventually(lambda: all(starts_by_thread))
         node.client.set_agent(agent, disabled=True)
         disabled = time.time()
-        assert [each for each in launches if each and float(each) > disabled] == []
+        # Each thread was launching both before and after the change, so all of them raced it.
+        assert ["is disabled" in each for each in refusals] == [True] * 8
+    assert max(map(max, starts_by_thread)) < disabled
 
 
 def test_a_loosening_that_cannot_be_audited_does_not_happen(root):

@@ -17,6 +17,7 @@ def test_a_halt_ends_everything_on_every_node_until_it_is_lifted(root, held):
         session = other.client.session("a", "s")
         session.start("call(1); until('never')", "one", SPEC)
         first_item(session)
+        assert node.sandbox_processes()
 
         assert json.loads(node.cli("halt", "--reason", "drill", "--json").stdout)["stopped"] == 2
         assert (node.sandbox_processes(), node.metrics()["nodeagent_halted",]) == ([], 1)

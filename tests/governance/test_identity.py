@@ -103,7 +103,7 @@ def test_a_certificate_with_no_permission_can_make_no_call(site, method):
         first_answer("stranger.test", common_name="reader.test")
         is grpc.StatusCode.PERMISSION_DENIED
     )
-    assert first_answer(ADMIN) not in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INTERNAL)
+    assert first_answer(ADMIN).name in ("OK", "INVALID_ARGUMENT", "NOT_FOUND")
 
 
 def test_each_permission_opens_only_its_own_calls(site):

@@ -39,7 +39,7 @@ def test_a_paused_sandbox_does_not_outlive_its_supervisor(root):
     with Node(root, {"volume": {"lease": "1h"}}) as node:
         sandbox = node.client.launch(["sleep", "999"], agent="a", session="s")
         process = node.process_named("sleep")
-        sandbox.pause()
+        assert (sandbox.pause().state, bool(node.cgroups(sandbox.id))) == ("paused", True)
         node.crash()
         eventually(lambda: not process.is_running())
         assert node.cgroups(sandbox.id) == []

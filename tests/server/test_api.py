@@ -146,6 +146,7 @@ def test_the_plan_is_what_a_launch_sets_up(node):
     assert dict(line.split("=", 1) for line in env) == plan.env
     writable = {at: options.startswith("rw") for _, at, _, options, *_ in rows}
     planned = {each.at: each.writable for each in plan.mounts if each.kind not in ("link", "proc")}
+    assert ("/etc/passwd" in plan.files, planned["/data"]) == (True, False)
     assert planned.items() <= writable.items()
     assert all(at == "/" or at.startswith(("/proc", *planned)) for at in writable)
 

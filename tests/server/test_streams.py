@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from nodeagent import AsyncClient
@@ -56,7 +58,7 @@ def test_a_slow_reader_gets_50_mib_whole_while_the_supervisors_memory_stays_flat
                 sizes.append(node.supervisor.memory_info().rss)
             digest.update(output_of([event]))
         sizes.append(node.supervisor.memory_info().rss)
-    assert digest.digest() == expected
+    assert (digest.digest(), len(sizes)) == (expected, 4)
     assert max(sizes) - sizes[0] < 15 * MI
 
 
@@ -118,24 +120,48 @@ def test_input_that_is_cut_off_never_looks_whole(node):
 
 
 def test_an_exec_cancelled_at_any_moment_leaves_no_process(node):
-    async def cancel_many():
-        async with AsyncClient(node.address) as client:
-            for step in range(200):
-                running = client.sandbox(sandbox.id).exec(["sleep", "1000"])
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(running, step / 15_000)
+    workspace = node.workspace()
+    command = ["sh", "-c", "echo >>started; exec sleep 1000"]
 
-    with node.client.launch() as sandbox:
-        asyncio.run(cancel_many())
-        eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 1)
+    def started():
+        return len((workspace / "started").read_text())
+
+    async def cancel_ever_later():
+        """Goes from cancelling before the call is sent to well after its command has started."""
+        async with AsyncClient(node.address) as client:
+            for step in range(1000):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(client.sandbox(sandbox.id).exec(command), step / 15_000)
+                if step >= 200 and started() >= 20:
+                    break
+        return step + 1
+
+    (workspace / "started").touch()
+    with node.client.launch(spec={"workspace": workspace}) as sandbox:
+        with contextlib.closing(sandbox.stream(["sleep", "1000"])) as control:
+            next(control)
+            eventually(lambda: sandbox.exec(["pgrep", "sleep"]).exit_code == 0)
+        attempts = asyncio.run(cancel_ever_later())
+        assert 20 <= started() < attempts
+        eventually(lambda: sandbox.exec(["pgrep", "-x", "sleep|sh"]).exit_code == 1)
 
 
 def test_an_execs_timeout_holds_though_the_workload_stops_it_as_it_starts(node):
+    def has_stopped_process():
+        with contextlib.suppress(psutil.Error):
+            return "stopped" in [each.status() for each in node.sandbox_processes(sandbox.id)]
+
     with node.client.launch(["perl", "-e", "$| = 1; print 1; kill 'STOP', -1 while 1"]) as sandbox:
         first_output(sandbox)
         assert {sandbox.exec(["sleep", "1000"], timeout=0.2).reason for _ in range(3)} == {
             "timeout"
         }
+        with ThreadPoolExecutor() as pool:
+            pool.submit(sandbox.exec, ["sleep", "1000"])
+            try:
+                eventually(has_stopped_process)
+            finally:
+                sandbox.stop(0)
 
 
 def test_an_exec_returns_though_its_background_child_keeps_writing(node):

@@ -90,6 +90,7 @@ def test_a_custom_tool_of_codex_is_a_function_call():
 def test_an_id_that_could_be_a_flag_is_not_stored():
     stream = recorded("claude", "tool-call")
     honest = replay("claude", stream)[1].resume_id.encode()
+    assert len(honest) == 36
     assert replay("claude", stream.replace(honest, b"--evil"))[1].resume_id == ""
 
 

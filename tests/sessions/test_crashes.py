@@ -37,6 +37,7 @@ def test_no_acknowledged_item_is_lost_to_a_sigkill(root, dice, rounds):
             stored, up_to = [*map(valid_turn, page.turns), *stored], page.earlier
         assert session.turn("pass", "one", SPEC)["status"] == "completed"
     outputs = {response["id"]: response["output"] for response in stored}
+    assert any(acknowledged.values())
     assert [key for key, told in acknowledged.items() if outputs[key][: len(told)] != told] == []
     assert [each["previous_response_id"] for each in stored] == [None, *outputs][:-1]
     assert sum(each["status"] == "incomplete" for each in stored) > kills / 6

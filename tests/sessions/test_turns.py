@@ -188,7 +188,7 @@ def test_history_is_paged_by_turns_and_by_size(session):
 def test_removing_a_session_keeps_the_workspace_and_follows_no_link(any_node, agent):
     outside = any_node.account.file(any_node.workspace() / "file", "safe")
     mess = f"touch kept; cd; mkdir -p a/b; mkfifo a/p; ln -s {outside.parent} a/l; chmod 0 a/b a"
-    assert any_node.sh(mess, agent=agent, session="s").exit_code == 0
+    assert any_node.sh(f"set -e; {mess}", agent=agent, session="s").exit_code == 0
     session = any_node.client.session(agent, "s")
     session.turn("pass", "one", SPEC)
     assert [(each.session, each.turns) for each in any_node.client.sessions(agent)] == [("s", 1)]
