@@ -5,9 +5,9 @@ import time
 from benchmarks.launch import true_on
 from benchmarks.measuring import Row, interleaved
 from benchmarks.nodes import NO_POOL, served
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.decode import decode
 from nodeagent.model.plan import EgressLayer
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.model.spec import Spec
 from nodeagent.policy.egress import EgressPolicy, Request
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
 from nodeagent.cli.tables import print_table
-from nodeagent.model.doors import RESOLVER
 from nodeagent.model.errors import NodeagentError, printable
+from nodeagent.model.listeners import RESOLVER
 from nodeagent.model.status import NodeInfo, Reason
 
 if TYPE_CHECKING:

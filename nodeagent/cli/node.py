@@ -29,7 +29,7 @@ def serve(options: Options, private: bool) -> None:
       nodeagent serve
       nodeagent --config /etc/nodeagent/config.yaml serve
     """
-    from nodeagent.server.main import serve
+    from nodeagent.supervisor.main import serve
 
     try:
         config = load_config(options.config)

@@ -2,13 +2,13 @@
 
 import os
 
+from nodeagent.ipc.launcher import STEP_EXEC, Build, Source
 from nodeagent.launcher import mounts, namespaces, network, process, rootfs
-from nodeagent.launcher import visor as gvisor
+from nodeagent.launcher import runsc as gvisor
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges
 from nodeagent.linux.channel import memfd_with
-from nodeagent.model.launcher_messages import STEP_EXEC, Build, Source
 
 
 def build(child: Child, request: Build, fds: list[int]) -> None:

@@ -11,9 +11,9 @@ import struct
 
 import msgspec
 
+from nodeagent.ipc.launcher import INNER_NETWORK_FD, STEP_CAPTURE, STEP_VETH
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
-from nodeagent.model.launcher_messages import INNER_NETWORK_FD, STEP_CAPTURE, STEP_VETH
 
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
 _NETLINK_NETFILTER = 12

@@ -22,8 +22,8 @@ from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-from nodeagent.model.doors import CAPTURE_PORT, INNER_IPV4, INNER_IPV6, OWN_IPV4, OWN_IPV6
-from nodeagent.model.launcher_messages import INNER_NETWORK_FD
+from nodeagent.ipc.launcher import INNER_NETWORK_FD
+from nodeagent.model.listeners import CAPTURE_PORT, INNER_IPV4, INNER_IPV6, OWN_IPV4, OWN_IPV6
 
 _TABLE = "nodeagent"
 _CREATE = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE

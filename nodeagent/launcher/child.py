@@ -6,10 +6,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from nodeagent.ipc.launcher import STEP_FORK, Failed, Program, Ready
 from nodeagent.launcher import process
 from nodeagent.launcher.steps import StepError, step
 from nodeagent.linux import channel
-from nodeagent.model.launcher_messages import STEP_FORK, Failed, Program, Ready
 
 ANNOUNCEMENT = struct.Struct("QI")
 """A token and a pid."""

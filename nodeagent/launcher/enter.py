@@ -11,11 +11,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from nodeagent.launcher import namespaces, process, terminal
-from nodeagent.launcher.child import Child
-from nodeagent.launcher.steps import step
-from nodeagent.linux import privileges, syscalls
-from nodeagent.model.launcher_messages import (
+from nodeagent.ipc.launcher import (
     STEP_CHDIR,
     STEP_EXEC,
     STEP_FORK,
@@ -24,6 +20,10 @@ from nodeagent.model.launcher_messages import (
     Program,
     Terminate,
 )
+from nodeagent.launcher import namespaces, process, terminal
+from nodeagent.launcher.child import Child
+from nodeagent.launcher.steps import step
+from nodeagent.linux import privileges, syscalls
 
 WAITING = "nodeagent-ready"
 """The name of a child that waits for its program."""

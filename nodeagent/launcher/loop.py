@@ -11,14 +11,17 @@ import sys
 from collections import deque
 from typing import NoReturn
 
-from nodeagent.launcher import build, enter, helper, namespaces, network, process, tend, visor
+from nodeagent.ipc import launcher as messages
+from nodeagent.ipc.launcher import Exited, Failed, Ready
+from nodeagent.launcher import build, enter, namespaces, network, process
+from nodeagent.launcher import proxy as helper
+from nodeagent.launcher import runsc as visor
+from nodeagent.launcher import volume_tool as tend
 from nodeagent.launcher.child import ANNOUNCEMENT, Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
 from nodeagent.linux.clock import boot_seconds
-from nodeagent.model import launcher_messages as messages
-from nodeagent.model.launcher_messages import Exited, Failed, Ready
 
 _WATCH_SECONDS = 0.2
 _QUIET_SECONDS, _BUILD_SECONDS = 0.005, 0.05

@@ -8,10 +8,7 @@ import os
 import stat
 from collections.abc import Iterable
 
-from nodeagent.launcher import idmap
-from nodeagent.launcher.steps import step
-from nodeagent.linux import syscalls
-from nodeagent.model.launcher_messages import (
+from nodeagent.ipc.launcher import (
     STAGE,
     STAGED_SCRATCH,
     STEP_IDMAP,
@@ -19,6 +16,9 @@ from nodeagent.model.launcher_messages import (
     Source,
     staged_source,
 )
+from nodeagent.launcher import idmap
+from nodeagent.launcher.steps import step
+from nodeagent.linux import syscalls
 
 _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
 

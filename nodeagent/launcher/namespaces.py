@@ -2,9 +2,9 @@
 
 import os
 
+from nodeagent.ipc.launcher import STEP_NAMESPACES
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
-from nodeagent.model.launcher_messages import STEP_NAMESPACES
 
 _ALL_BUT_NETWORK = (
     syscalls.CLONE_NEWUSER

@@ -5,12 +5,12 @@ import os
 import socket
 import struct
 
+from nodeagent.ipc.launcher import STAGED_PROXY, Build
 from nodeagent.launcher import capture
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.namespaces import join_network, write_file
 from nodeagent.launcher.steps import step
-from nodeagent.model.doors import CAPTURE_PORT, OWN_IPV4, OWN_IPV6, PROXY_PORT
-from nodeagent.model.launcher_messages import STAGED_PROXY, Build
+from nodeagent.model.listeners import CAPTURE_PORT, OWN_IPV4, OWN_IPV6, PROXY_PORT
 
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1

@@ -7,10 +7,10 @@ import resource
 import signal
 from collections.abc import Sequence
 
+from nodeagent.ipc.launcher import STEP_UID
 from nodeagent.launcher.namespaces import write_file
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
-from nodeagent.model.launcher_messages import STEP_UID
 
 _MAX_OPEN_FILES = 65536
 

@@ -6,9 +6,9 @@ whatever the image has in their place. So no one ever follows a link that the im
 
 import os
 
+from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, STEP_OVERLAY, Root
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
-from nodeagent.model.launcher_messages import STAGE, STAGED_ROOT, STAGED_SCRATCH, STEP_OVERLAY, Root
 
 _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
 _IMAGE = f"{STAGE}/image"

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
+from nodeagent.ipc import launcher as messages
 from nodeagent.launcher import process
 from nodeagent.linux import channel, privileges
-from nodeagent.model import launcher_messages as messages
 
 NAME = "nodeagent-spare"
 _WANTED = 2

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from nodeagent.model.launcher_messages import Failed
+from nodeagent.ipc.launcher import Failed
 
 
 class StepError(Exception):

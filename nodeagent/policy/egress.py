@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.hosts import IPAddress, as_address, join_port, split_port
 from nodeagent.model.plan import EgressLayer
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.model.status import Cause, Decision, Verdict
 from nodeagent.policy import paths
 from nodeagent.policy.addresses import Kind, classify, unwrap

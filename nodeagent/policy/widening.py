@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.hosts import join_port, split_port
 from nodeagent.model.plan import EgressLayer
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.model.spec import Rule
 from nodeagent.policy import paths
 from nodeagent.policy.egress import EgressPolicy

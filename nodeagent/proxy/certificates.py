@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from nodeagent.ipc.proxy import Authority
 from nodeagent.linux.channel import memfd_with
 from nodeagent.model.hosts import as_address
-from nodeagent.model.proxy_messages import Authority
 
 MAX_CERTIFICATES = 64
 _VALIDITY = timedelta(days=7)

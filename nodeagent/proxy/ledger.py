@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from nodeagent.model.proxy_messages import MAX_VERDICTS, Traffic
+from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
 from nodeagent.model.status import Decision, Verdict
 
 

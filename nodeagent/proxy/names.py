@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from ipaddress import ip_network
 
-from nodeagent.model.doors import NAMES_IPV4, NAMES_IPV6
 from nodeagent.model.hosts import IPAddress
+from nodeagent.model.listeners import NAMES_IPV4, NAMES_IPV6
 
 MAX_NAMES = 4096
 _RANGES = {4: ip_network(NAMES_IPV4), 6: ip_network(NAMES_IPV6)}

@@ -15,8 +15,8 @@ import sys
 import idna.uts46data  # noqa: F401
 import uvloop
 
+from nodeagent.ipc import proxy as messages
 from nodeagent.linux import aio, channel, privileges, syscalls
-from nodeagent.model import proxy_messages as messages
 from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.certificates import Issuer

@@ -4,8 +4,9 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from nodeagent.linux import channel, witnesses
-from nodeagent.model.proxy_messages import SecretValue, WantSecret
+from nodeagent.ipc.proxy import SecretValue, WantSecret
+from nodeagent.linux import channel
+from nodeagent.linux import file_stamps as witnesses
 
 _KEEP_SECONDS = 0.1
 """For a change that no witness shows, as when a directory above the file is swapped."""

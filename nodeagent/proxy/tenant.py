@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 
 from nodeagent.linux import aio, descriptors
-from nodeagent.model.doors import CAPTURE_PORT
+from nodeagent.model.listeners import CAPTURE_PORT
 from nodeagent.proxy import resolver
 from nodeagent.proxy.connection import Connection, tune
 from nodeagent.proxy.doors import serve_captured, serve_proxy_client

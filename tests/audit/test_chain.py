@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodeagent.audit import upkeep
-from nodeagent.audit.chain import Chain, seal, timestamp
-from nodeagent.audit.verifying import verify
+from nodeagent.supervisor.audit import upkeep
+from nodeagent.supervisor.audit.chain import Chain, seal, timestamp
+from nodeagent.supervisor.audit.verifying import verify
 
 ROWS = 9
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from nodeagent import Client
-from nodeagent.sandbox.cgroups.own import own_cgroup
+from nodeagent.supervisor.cgroups.own import own_cgroup
 from tests.rigs.cluster.worker import need_guest
 from tests.rigs.nodes import eventually
 from tests.sandbox.test_caps import MI, take

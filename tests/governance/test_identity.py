@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodeagent import Client
 from nodeagent.model import errors
-from nodeagent.server.permissions import NEEDS
+from nodeagent.supervisor.api.permissions import NEEDS
 from tests.rigs.api import METHODS
 from tests.rigs.identities import SERVER_NAME, Authority
 from tests.rigs.needs import need_program

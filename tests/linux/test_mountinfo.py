@@ -1,5 +1,5 @@
 from nodeagent.linux.mountinfo import other_views, parse_mounts
-from nodeagent.sandbox.cgroups.own import locate
+from nodeagent.supervisor.cgroups.own import locate
 
 MOUNTS = parse_mounts(
     "1 0 8:1 / / rw - ext4 /dev/sda rw\n"

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.decode import decode
 from nodeagent.model.hosts import normal_host
 from nodeagent.model.plan import EgressLayer
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.model.spec import Rule
 from nodeagent.policy.egress import EgressPolicy
 

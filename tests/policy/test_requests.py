@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.errors import InvalidInputError
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.policy import paths
 from nodeagent.policy.egress import EgressPolicy, Request
 from nodeagent.policy.rules import RuleSet

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import RefusedError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import EgressLayer
-from nodeagent.model.proxy_messages import NetworkFacts
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy import weakening
 from nodeagent.policy.bounds import amounts_of, bounded, secrets_of, tier_of

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from nodeagent.linux import witnesses
+from nodeagent.linux import file_stamps as witnesses
 from nodeagent.linux.channel import close_all
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing

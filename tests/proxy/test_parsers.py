@@ -15,7 +15,7 @@ from cryptography import x509
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodeagent.model.proxy_messages import NetworkFacts
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy import http1, resolver, sniffing
 from nodeagent.proxy.certificates import Issuer
@@ -23,7 +23,7 @@ from nodeagent.proxy.ledger import Ledger
 from nodeagent.proxy.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.names import MAX_NAMES, AddressBook
 from nodeagent.proxy.turnstile import Turnstile
-from nodeagent.sandbox.trust import new_authority
+from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.test_egress import layer
 
 CUTS = st.lists(st.integers(0, 400), max_size=6)

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nodeagent.sandbox.cgroups.own import own_cgroup
-from nodeagent.sandbox.cgroups.v2 import LEAF
+from nodeagent.supervisor.cgroups.own import own_cgroup
+from nodeagent.supervisor.cgroups.v2 import LEAF
 
 NODEAGENT = str(Path(sys.executable).with_name("nodeagent"))
 ORDINARY_UID = 54321

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent import Client
 from nodeagent.launcher import enter, spares
-from nodeagent.sandbox.cgroups.own import own_cgroup
+from nodeagent.supervisor.cgroups.own import own_cgroup
 
 PATIENCE = 100
 """Seconds. Only a failing test waits this long, and the guest is slow."""

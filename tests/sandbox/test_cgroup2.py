@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nodeagent.sandbox.cgroups.own import own_cgroup
+from nodeagent.supervisor.cgroups.own import own_cgroup
 from tests.rigs.accounts import ORDINARY_UID, account
 from tests.rigs.nodes import Node, eventually
 from tests.sandbox.test_caps import MI, take

@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
+from nodeagent.ipc.launcher import Source
 from nodeagent.launcher.idmap import swapping_map
 from nodeagent.launcher.mounts import detach
 from nodeagent.launcher.steps import StepError
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
-from nodeagent.model.launcher_messages import Source
 from tests.rigs.nodes import Node
 
 WRITABLE = ["/workspace", "/home/agent", "/tmp", "/var/tmp", "/dev/shm"]

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
+from nodeagent.ipc.launcher import Confinement
 from nodeagent.model.errors import HostError
-from nodeagent.model.launcher_messages import Confinement
-from nodeagent.sandbox.jail import Jail
+from nodeagent.supervisor.backends.jail import Jail
 
 
 def test_a_holder_that_dies_just_after_its_echo_is_a_failure_with_a_cause():

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.model.status import Stream
-from nodeagent.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.output_log import OutputLog
 
 PATTERN = bytes(range(251)) * 600
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nodeagent.sandbox import remedies
+from nodeagent.supervisor.processes import remedies
 from tests.rigs.accounts import NODEAGENT
 from tests.rigs.nodes import Node
 

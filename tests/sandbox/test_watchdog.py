@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from nodeagent.sandbox.watchdog import Watchdog
+from nodeagent.supervisor.sandbox.watchdog import Watchdog
 from tests.rigs.nodes import PATIENCE
 
 

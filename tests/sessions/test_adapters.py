@@ -11,10 +11,10 @@ from nodeagent.model.decode import decode
 from nodeagent.model.sessions import TurnRecord
 from nodeagent.model.spec import Harness, Spec
 from nodeagent.model.status import Outcome, Reason
-from nodeagent.sessions import handover, items, responses
-from nodeagent.sessions.harnesses import ADAPTERS
-from nodeagent.sessions.launch import TurnRequest, workload_for
-from nodeagent.sessions.transcript import Transcript
+from nodeagent.supervisor.sessions import handover, items, responses
+from nodeagent.supervisor.sessions.harnesses import ADAPTERS
+from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
+from nodeagent.supervisor.sessions.transcript import Transcript
 from tests.rigs import models
 from tests.sessions.conftest import kinds, said, valid
 

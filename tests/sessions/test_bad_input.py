@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.model.errors import AuditError, VolumeFullError
-from nodeagent.sessions import items, responses
-from nodeagent.sessions.transcript import new_item_id
+from nodeagent.supervisor.sessions import items, responses
+from nodeagent.supervisor.sessions.transcript import new_item_id
 from tests.rigs.disks import fill, mounted
 from tests.rigs.nodes import Node
 from tests.sessions.conftest import SPEC, first_item, kinds, said, valid, valid_turn

@@ -1,8 +1,8 @@
-from nodeagent.sessions.record import Beginning, Reading, Record
-from nodeagent.volume import journal
-from nodeagent.volume.layout import Layout
-from nodeagent.volume.leases import Leases
-from nodeagent.volume.presence import Presence
+from nodeagent.supervisor.sessions.record import Beginning, Reading, Record
+from nodeagent.supervisor.volume import journal
+from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.leases import Leases
+from nodeagent.supervisor.volume.presence import Presence
 
 
 def test_a_turn_reads_as_ended_only_once_its_session_is_free(tmp_path):

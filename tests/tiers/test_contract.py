@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nodeagent.ipc.launcher import STAGED_BUNDLE
 from nodeagent.model import errors
-from nodeagent.model.launcher_messages import STAGED_BUNDLE
 from tests.cli.test_terminal import Screen
 from tests.conftest import CONFIG
 from tests.rigs.nodes import PATIENCE, Node, eventually, first_output, status_of

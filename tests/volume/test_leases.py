@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nodeagent.model.errors import SessionBusyError
-from nodeagent.volume.leases import Leases
-from nodeagent.volume.presence import Presence
+from nodeagent.supervisor.volume.leases import Leases
+from nodeagent.supervisor.volume.presence import Presence
 
 
 @pytest.fixture

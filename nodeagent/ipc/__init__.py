@@ -1,0 +1,1 @@
+"""The messages between nodeagent's own processes. None of them is public."""

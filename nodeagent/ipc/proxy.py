@@ -1,0 +1,107 @@
+"""What the supervisor and the proxy say to each other."""
+
+from msgspec import Struct
+
+from nodeagent.ipc.launcher import Message
+from nodeagent.model.plan import EgressLayer, PlannedCredential
+from nodeagent.model.status import Verdict
+from nodeagent.model.upstream import Upstream
+
+MAX_VERDICTS = 1000
+"""How many distinct allows, and how many distinct denials, are kept for a sandbox."""
+
+
+class NetworkFacts(Struct, frozen=True):
+    """The node's part in judging an address."""
+
+    private: tuple[str, ...] = ()
+    pinned: dict[str, tuple[str, ...]] = {}
+    listeners: tuple[tuple[str, int], ...] = ()
+    """The supervisor's own."""
+    has_upstream: bool = False
+    direct: tuple[str, ...] = ()
+    upstream_resolves: bool = False
+    node_addresses: tuple[str, ...] = ()
+    """Those of the machine around a pod, which no interface here has."""
+
+
+class Configure(Message, frozen=True):
+    """The first message."""
+
+    network: NetworkFacts
+    upstream: Upstream | None
+    roots: bytes
+    """The certificates that origins are verified against, in DER."""
+
+
+class Authority(Struct, frozen=True):
+    """A sandbox's own CA."""
+
+    private_key: bytes
+    """The scalar, on P-256."""
+    certificate: bytes
+
+
+class Admit(Message, frozen=True):
+    """Serves a sandbox. Descriptors: its listeners."""
+
+    sandbox: str
+    layers: tuple[EgressLayer, ...]
+    authority: Authority
+    credentials: dict[str, PlannedCredential]
+    """By placeholder."""
+
+
+class Replace(Message, frozen=True):
+    """Changes a sandbox's rules, and closes the connections that they do not allow."""
+
+    sandbox: str
+    layers: tuple[EgressLayer, ...]
+    credentials: dict[str, PlannedCredential]
+
+
+class Cut(Message, frozen=True):
+    """Closes every connection of every sandbox, and takes no more. Answered as a `Report` is."""
+
+    serial: int
+
+
+class WantSecret(Message, frozen=True):
+    sandbox: str
+    serial: int
+    name: str
+
+
+class SecretValue(Message, frozen=True):
+    """Descriptors: the witnesses of its file."""
+
+    serial: int
+    value: bytes | None
+    stamps: tuple[int, ...] | None = None
+    """Theirs, from before it was read. With none, it is good for one request."""
+
+
+class Report(Message, frozen=True):
+    """Asks for a `Traffic` now, which has the same serial number."""
+
+    sandbox: str
+    serial: int
+    dismiss: bool
+    """Also close the sandbox's listeners and connections."""
+
+
+class Traffic(Message, frozen=True):
+    """What a sandbox did since the last one."""
+
+    sandbox: str
+    serial: int = 0
+    verdicts: tuple[Verdict, ...] = ()
+    allowed: int = 0
+    denied: int = 0
+    injected: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+
+
+ToProxy = Configure | Admit | Replace | Cut | Report | SecretValue
+FromProxy = Traffic | WantSecret

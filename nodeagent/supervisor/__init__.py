@@ -1,0 +1,1 @@
+"""The supervisor: the process that serves the API and decides everything."""

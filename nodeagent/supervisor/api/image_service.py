@@ -1,0 +1,58 @@
+"""ImageService. proto/nodeagent/v1/image.proto has each call's contract."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from nodeagent.linux import aio
+from nodeagent.model.decode import decode
+from nodeagent.model.images import ImageInfo
+from nodeagent.model.names import ImageName
+from nodeagent.model.wire import to_message
+from nodeagent.supervisor.api import requests as read
+from nodeagent.supervisor.api.rpc import Context, Service, actor, rpc
+from nodeagent.supervisor.storage.image_import import import_image
+from nodeagent.v1 import image_pb2 as pb
+from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
+
+
+class ImageService(ImageServiceServicer, Service):
+    @rpc
+    async def ImportImage(
+        self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
+    ) -> None:
+        def record(image: ImageInfo) -> None:
+            self.node.trail.record("image.import", actor=actor(), image=name, digest=image.digest)
+
+        start = (await read.first(request_iterator, "start")).start
+        name, data = _name(start.name), (request.data async for request in request_iterator)
+        await self.node.trail.require_writable()
+        events = import_image(self.node.machinery, name, start.size_bytes, data, record)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                kind = "image" if isinstance(event, ImageInfo) else "progress"
+                await context.write(to_message(pb.ImportImageResponse, **{kind: event}))
+
+    @rpc
+    async def ListImages(
+        self, request: pb.ListImagesRequest, context: Context
+    ) -> pb.ListImagesResponse:
+        storage = self.node.machinery.storage
+        return to_message(pb.ListImagesResponse, images=await storage.run(storage.images.all))
+
+    @rpc
+    async def DeleteImage(
+        self, request: pb.DeleteImageRequest, context: Context
+    ) -> pb.DeleteImageResponse:
+        await asyncio.shield(aio.spawn(self._delete(_name(request.name))))
+        return pb.DeleteImageResponse()
+
+    async def _delete(self, name: str) -> None:
+        storage = self.node.machinery.storage
+        thrown = await storage.run(storage.images.throw_away, name)
+        self.node.trail.record("image.delete", actor=actor(), image=name)
+        await storage.erase(thrown)
+
+
+def _name(text: str) -> str:
+    return str(decode(ImageName, text, field="name"))

@@ -1,0 +1,54 @@
+"""PolicyService. proto/nodeagent/v1/policy.proto has the contract."""
+
+import re
+from ipaddress import ip_address
+
+from nodeagent.linux.interfaces import own_addresses
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.hosts import Address, IPAddress, as_address, normal_host, split_port
+from nodeagent.model.spec import Method
+from nodeagent.model.wire import to_message
+from nodeagent.policy.egress import EgressPolicy, Request
+from nodeagent.supervisor.api import requests as read
+from nodeagent.supervisor.api.rpc import Context, Service, rpc
+from nodeagent.v1 import policy_pb2 as pb
+from nodeagent.v1.policy_pb2_grpc import PolicyServiceServicer
+
+_URL = re.compile(r"(?:([a-zA-Z][a-zA-Z0-9+.-]*)://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*).*", re.DOTALL)
+_PORT_OF = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+
+
+class PolicyService(PolicyServiceServicer, Service):
+    @rpc
+    async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
+        plan = await self.node.plan(await read.workload(request))
+        host, port, asked = _question(request.url, request.method or "GET")
+        given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
+        if given and as_address(host):
+            raise InvalidInputError(f"{host} is already an address", field="resolves_to")
+        policy = EgressPolicy(plan.egress, self.node.machinery.network)
+        named = policy.judge_request(host, port, asked) if asked else policy.judge_name(host, port)
+        own = own_addresses()
+        addresses: list[IPAddress | None] = [*map(ip_address, given)] or [
+            *policy.known_addresses(host)
+        ]
+        verdicts = [policy.judge_address(named, address, own) for address in addresses or [None]]
+        return to_message(pb.CheckResponse, verdicts=verdicts)
+
+
+def _question(url: str, method: str) -> tuple[str, int, Request | None]:
+    """With no request if it is about a connection alone."""
+    parts = _URL.fullmatch(url.strip())
+    assert parts  # Every part is optional.
+    scheme, path = (parts[1] or "").lower(), parts[3]
+    method = decode(Method, method, field="method")
+    is_request = scheme in _PORT_OF or (not scheme and (path or method != "GET"))
+    request = Request((method,), path or "/", websocket=scheme in ("ws", "wss"))
+    try:
+        host, port = split_port(parts[2])
+        if not (port := port or _PORT_OF.get(scheme or "https")):
+            raise ValueError(f"{quoted(url)} needs a port")
+        return normal_host(host), port, request if is_request else None
+    except ValueError as error:
+        raise InvalidInputError(str(error), field="url") from None

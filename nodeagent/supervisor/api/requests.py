@@ -1,0 +1,172 @@
+"""Reads requests into the model, checking all that a caller can get wrong."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
+from nodeagent.model.names import Name
+from nodeagent.model.plan import WORKSPACE
+from nodeagent.model.spec import EnvName, Rule, Spec, Workload
+from nodeagent.model.status import TerminalSize
+from nodeagent.model.units import Duration
+from nodeagent.model.wire import given_fields
+from nodeagent.supervisor.api.rpc import actor
+from nodeagent.supervisor.node.node import RequestKey
+from nodeagent.supervisor.sandbox.command import Input, Invocation
+from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.files import Target
+from nodeagent.v1 import sandbox_pb2 as pb
+
+_MAX_REQUEST_ID = 128
+_MAX_REASON = 1000
+_CANCELLATION_SECONDS = 1
+_LARGE_SPEC = 16 * 1024
+
+
+async def workload(request: Any, *, needs_command: bool = False) -> Workload:
+    if request.session and not request.agent:
+        raise InvalidInputError("belongs to an agent; name that too", field="session")
+    agent, session = (name(request, field, required=False) for field in ("agent", "session"))
+    command = _command(request, required=False)
+    return Workload(
+        command, await spec(request), agent, session, actor(), needs_command or bool(command)
+    )
+
+
+async def spec(request: Any) -> Spec:
+    def read() -> Spec:
+        return decode(Spec, given_fields(request.spec))
+
+    return await asyncio.to_thread(read) if request.spec.ByteSize() > _LARGE_SPEC else read()
+
+
+def reason(request: Any, *, required: bool) -> str:
+    if required and not request.reason.strip():
+        raise InvalidInputError("is missing; say why, for the audit trail", field="reason")
+    if len(request.reason) > _MAX_REASON:
+        raise InvalidInputError(f"is over {_MAX_REASON} characters", field="reason")
+    return str(request.reason)
+
+
+def name(request: Any, field: str, *, required: bool = True) -> str:
+    if not (text := getattr(request, field)) and required:
+        raise InvalidInputError("is missing; name one", field=field)
+    return str(text and decode(Name, text, field=field))
+
+
+def session(request: Any) -> tuple[str, str]:
+    return name(request, "agent"), name(request, "session")
+
+
+def _command(request: Any, required: bool) -> tuple[str, ...]:
+    command = decode(tuple[str, ...], list(getattr(request, "command", ())), field="command")
+    if (required and not command) or (command and not command[0]):
+        raise InvalidInputError("is empty; name a program to run", field="command")
+    return command
+
+
+def request_id(request: Any) -> str:
+    if len(request.request_id) > _MAX_REQUEST_ID:
+        raise InvalidInputError(f"is over {_MAX_REQUEST_ID} characters", field="request_id")
+    return str(request.request_id)
+
+
+def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
+    if not request_id(request):
+        return None
+    whole = type(request).__name__.encode() + request.SerializeToString(deterministic=True)
+    return RequestKey(request.request_id, hashlib.sha256(whole).digest())
+
+
+def terminal(request: pb.LaunchRequest | pb.RunStart | pb.ExecStart) -> TerminalSize | None:
+    return _terminal_size(request.terminal) if request.HasField("terminal") else None
+
+
+def _terminal_size(size: pb.TerminalSize) -> TerminalSize:
+    if max(size.rows, size.columns) > 0xFFFF:
+        raise InvalidInputError("has at most 65535 rows and columns", field="terminal")
+    return TerminalSize(size.rows or 24, size.columns or 80)
+
+
+def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
+    """With its timeout."""
+    env = decode(dict[EnvName, str], dict(start.env), field="env")
+    cwd = decode(str, start.cwd, field="cwd")
+    return Invocation(
+        _command(start, required=True),
+        {str(name): value for name, value in env.items()},
+        cwd if cwd.startswith("/") else f"{WORKSPACE}/{cwd}",
+        terminal(start),
+        actor(),
+    ), decode(Duration, start.timeout, field="timeout") if start.timeout else None
+
+
+async def first(requests: AsyncIterator[Any], field: str) -> Any:
+    request = await anext(requests, None)
+    if request is None or not request.HasField(field):
+        raise InvalidInputError("must be in the first request", field=field)
+    return request
+
+
+async def streamed_input(
+    requests: AsyncIterator[pb.RunStreamRequest | pb.ExecRequest],
+    feed: Feed,
+    on_error: Callable[[NodeagentError], None],
+) -> Input:
+    """Raises unless the input really ended. The feed is closed when the caller has gone."""
+    try:
+        async for request in requests:
+            if request.HasField("start"):
+                raise InvalidInputError("must be in the first request alone", field="start")
+            if request.end_of_input:
+                return
+            yield _terminal_size(request.resize) if request.HasField("resize") else request.stdin
+    except NodeagentError as error:
+        on_error(error)
+        raise
+    # gRPC shows a cancelled call as the end of its requests, a moment before it says more.
+    await asyncio.sleep(_CANCELLATION_SECONDS)
+    if feed.closed:
+        raise UnavailableError("the caller has gone")
+
+
+def rules(request: pb.SetEgressRequest) -> tuple[Rule, ...]:
+    given = given_fields(request)
+    if "egress" not in given:
+        raise InvalidInputError("is missing; to deny all, give an empty list", field="egress")
+    return decode(Spec, {"egress": given["egress"]}).egress or ()
+
+
+async def whole_input(data: bytes) -> Input:
+    yield data
+
+
+def sandbox_path(path: str) -> str:
+    if not path:
+        raise InvalidInputError("is empty; name a path in the sandbox", field="path")
+    return decode(str, path, field="path")
+
+
+def upload_target(target: pb.UploadTarget) -> Target:
+    if "/" in decode(str, target.name, field="name") or target.name in (".", ".."):
+        raise InvalidInputError("must be one file name", field="name")
+    if target.mode > 0o777 or (target.directory and target.HasField("mode")):
+        raise InvalidInputError("is for a file, and at most 0777", field="mode")
+    mode = target.mode if target.HasField("mode") else Target.mode
+    return Target(sandbox_path(target.path), target.name, target.directory, mode)
+
+
+async def upload_data(
+    request: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
+) -> AsyncIterator[bytes]:
+    while True:
+        yield request.data
+        if request.last:
+            return
+        following = await anext(rest, None)
+        if following is None or following.HasField("target"):
+            raise InvalidInputError("the upload was cut off before its `last` request")
+        request = following

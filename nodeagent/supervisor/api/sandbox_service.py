@@ -1,0 +1,289 @@
+"""SandboxService. proto/nodeagent/v1/sandbox.proto has each call's contract."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator
+from typing import Any
+
+from google.protobuf.message import Message
+from msgspec.structs import replace
+
+from nodeagent.model.errors import FellBehindError, InvalidInputError, NodeagentError
+from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
+from nodeagent.model.units import MI
+from nodeagent.model.wire import to_message
+from nodeagent.supervisor.api import callers, port_forward
+from nodeagent.supervisor.api import requests as read
+from nodeagent.supervisor.api.permissions import WATCHING
+from nodeagent.supervisor.api.rpc import Context, Service, actor, may_see, rpc
+from nodeagent.supervisor.node.node import CALLER_LEFT
+from nodeagent.supervisor.sandbox import files, outcomes
+from nodeagent.supervisor.sandbox.command import Input
+from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.v1 import sandbox_pb2 as pb
+from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer
+
+_RUN_OUTPUT = MI
+_PAGE_SIZE = 500
+_PAGE_BYTES = MI
+_MAX_GRACE_SECONDS = 3600
+_WATCH_BACKLOG = 10_000
+
+
+class SandboxService(SandboxServiceServicer, Service):
+    @rpc
+    async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
+        workload, wiring = await read.workload(request), Wiring(read.terminal(request))
+        if wiring.terminal and not workload.command:
+            raise InvalidInputError("needs a command to run on it", field="terminal")
+        sandbox = await self.node.launch(workload, wiring, read.request_key(request))
+        info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
+        return to_message(pb.LaunchResponse, sandbox=info)
+
+    @rpc
+    async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
+        workload, key = await read.workload(request, needs_command=True), read.request_key(request)
+        wiring = Wiring(input=read.whole_input(request.stdin))
+        sandbox = await self.node.launch(workload, wiring, key, owned=key is None)
+        kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
+        expected = 0
+        try:
+            async for output in sandbox.output.read(0, follow=True):
+                if output.offset != expected:
+                    break
+                expected += len(output.data)
+                kept[output.stream] += output.data[: _RUN_OUTPUT - len(kept[output.stream])]
+            await sandbox.ended()
+        finally:
+            if key is None:
+                sandbox.stop(CALLER_LEFT)
+        return to_message(
+            pb.RunResponse,
+            sandbox=await sandbox.describe(),
+            stdout=bytes(kept[Stream.STDOUT]),
+            stderr=bytes(kept[Stream.STDERR]),
+            truncated=sum(map(len, kept.values())) < sandbox.output.end,
+        )
+
+    @rpc
+    async def RunStream(
+        self, request_iterator: AsyncIterator[pb.RunStreamRequest], context: Context
+    ) -> None:
+        start = (await read.first(request_iterator, "start")).start
+        workload = await read.workload(start, needs_command=True)
+        relay = _Relay(context, pb.RunStreamResponse, Feed())
+        wiring = Wiring(read.terminal(start), relay.input_of(start, request_iterator), relay.feed)
+        with contextlib.closing(relay.feed):
+            sandbox = await self.node.launch(workload, wiring, owned=True)
+            try:
+                await relay.send(started=sandbox.summary)
+                await relay.send_feed()
+            finally:
+                sandbox.stop(CALLER_LEFT)
+        await relay.send(ended=await sandbox.describe())
+
+    @rpc
+    async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
+        start = (await read.first(request_iterator, "start")).start
+        invocation, timeout = read.invocation(start)
+        relay = _Relay(context, pb.ExecResponse, Feed())
+        source = relay.input_of(start, request_iterator)
+        execution = await self.node.find(start.id).exec(invocation, source, relay.feed, timeout)
+        try:
+            await relay.send(started=ExecStarted(execution.id))
+            await relay.send_feed()
+        finally:
+            execution.abandon()
+        await relay.send(ended=await asyncio.shield(execution.outcome))
+
+    @rpc
+    async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
+        sandbox = self.node.find(request.id)
+        if request.offset > sandbox.output.end:
+            problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
+            raise InvalidInputError(problem, field="offset")
+        to_the_end = request.follow or sandbox.has_ended
+        async for output in sandbox.output.read(request.offset, follow=to_the_end):
+            await context.write(to_message(pb.AttachResponse, output=output))
+        if to_the_end:
+            await sandbox.wait()
+            await context.write(to_message(pb.AttachResponse, ended=await sandbox.describe()))
+
+    @rpc
+    async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
+        sandbox = self.node.find(request.id)
+        await sandbox.wait()
+        return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
+
+    @rpc
+    async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
+        if not 1 <= request.signal <= signal.SIGRTMAX:
+            raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
+        await self.node.find(request.id).signal(request.signal, request.exec_id, actor())
+        return pb.SignalResponse()
+
+    @rpc
+    async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        grace = request.grace_seconds if request.HasField("grace_seconds") else GRACE_SECONDS
+        if not 0 <= grace <= _MAX_GRACE_SECONDS:
+            problem = f"must be from 0 to {_MAX_GRACE_SECONDS}"
+            raise InvalidInputError(problem, field="grace_seconds")
+        sandbox = self.node.find(request.id)
+        sandbox.stop(outcomes.stopped("stopped on request"), grace, actor())
+        await sandbox.wait()
+        return to_message(pb.StopResponse, sandbox=await sandbox.describe())
+
+    @rpc
+    async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
+        sandbox = self.node.find(request.id)
+        await asyncio.shield(sandbox.set_paused(True, actor()))
+        return to_message(pb.PauseResponse, sandbox=sandbox.summary)
+
+    @rpc
+    async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
+        sandbox = self.node.find(request.id)
+        await asyncio.shield(sandbox.set_paused(False, actor()))
+        return to_message(pb.UnpauseResponse, sandbox=sandbox.summary)
+
+    @rpc
+    async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
+        return to_message(pb.GetResponse, sandbox=await self.node.find(request.id).describe())
+
+    @rpc
+    async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
+        known = [*self.node.live.values(), *(self.node.ended.values() if request.all else ())]
+        visible = (each for each in known if may_see(each.summary.agent, WATCHING))
+        later = sorted((each for each in visible if _place(each) > request.page_token), key=_place)
+        page: list[Sandbox] = []
+        size = 0
+        for sandbox in later[: request.page_size or _PAGE_SIZE]:
+            size += sum(map(len, sandbox.summary.command))
+            if page and size > _PAGE_BYTES:
+                break
+            page.append(sandbox)
+        infos = [sandbox.summary for sandbox in page]
+        if request.with_usage:
+            usages = await asyncio.to_thread(lambda: [sandbox.usage() for sandbox in page])
+            infos = [replace(info, usage=usage) for info, usage in zip(infos, usages, strict=True)]
+        return to_message(
+            pb.ListResponse,
+            sandboxes=infos,
+            next_page_token=_place(page[-1]) if len(page) < len(later) else "",
+        )
+
+    @rpc
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        present = [self.node.find(request.id)] if request.id else self.node.live.values()
+        backlog, caller = asyncio.Queue[Event](), callers.current.get()
+        for sandbox in present:
+            if request.id:
+                caller.require(*WATCHING, agent=sandbox.summary.agent)
+            if caller.may(*WATCHING, agent=sandbox.summary.agent):
+                backlog.put_nowait(Event(sandbox.id, sandbox.summary))
+        most = backlog.qsize() + _WATCH_BACKLOG
+
+        def watcher(event: Event) -> None:
+            if backlog.qsize() >= most:
+                self.node.watchers.discard(watcher)
+            elif request.id in ("", event.id):
+                info = event.sandbox or self.node.find(event.id).summary
+                if caller.may(*WATCHING, agent=info.agent):
+                    backlog.put_nowait(event)
+
+        self.node.watchers.add(watcher)
+        try:
+            while watcher in self.node.watchers:
+                event = await backlog.get()
+                await context.write(
+                    to_message(
+                        pb.WatchResponse, id=event.id, sandbox=event.sandbox, verdict=event.verdict
+                    )
+                )
+                if request.id and event.sandbox and event.sandbox.state is State.ENDED:
+                    return
+            raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
+        finally:
+            self.node.watchers.discard(watcher)
+
+    @rpc
+    async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
+        return to_message(pb.PlanResponse, plan=await self.node.plan(await read.workload(request)))
+
+    @rpc
+    async def Upload(
+        self, request_iterator: AsyncIterator[pb.UploadRequest], context: Context
+    ) -> pb.UploadResponse:
+        request = await read.first(request_iterator, "target")
+        target, data = (
+            read.upload_target(request.target),
+            read.upload_data(request, request_iterator),
+        )
+        await files.upload(self.node.find(request.target.id), target, data, actor())
+        return pb.UploadResponse()
+
+    @rpc
+    async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
+        pieces = files.download(
+            self.node.find(request.id), read.sandbox_path(request.path), actor()
+        )
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                await context.write(
+                    pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
+                )
+
+    @rpc
+    async def SetEgress(
+        self, request: pb.SetEgressRequest, context: Context
+    ) -> pb.SetEgressResponse:
+        rules = await asyncio.to_thread(read.rules, request)
+        await asyncio.shield(self.node.find(request.id).set_egress(rules, actor()))
+        return pb.SetEgressResponse()
+
+    @rpc
+    async def PortForward(
+        self, request_iterator: AsyncIterator[pb.PortForwardRequest], context: Context
+    ) -> None:
+        first = await read.first(request_iterator, "target")
+        if not 0 < first.target.port < 65536:
+            raise InvalidInputError("must be from 1 to 65535", field="port")
+        sandbox = self.node.find(first.target.id)
+        async with sandbox.connection_to(first.target.port, actor()) as connection:
+            await port_forward.carry(connection, first.data, request_iterator, context)
+
+
+def _place(sandbox: Sandbox) -> str:
+    """Sorts by age, and still marks a place in the list once that sandbox is forgotten."""
+    return f"{sandbox.summary.created:%Y%m%d%H%M%S%f}-{sandbox.id}"
+
+
+class _Relay:
+    """Writes a command's events to its caller."""
+
+    def __init__(self, context: Context, response: type[Message], feed: Feed) -> None:
+        self._context = context
+        self._response = response
+        self._error: NodeagentError | None = None
+        self.feed = feed
+
+    def input_of(self, start: pb.RunStart | pb.ExecStart, rest: AsyncIterator[Any]) -> Input:
+        if start.no_input:
+            return read.whole_input(b"")
+        return read.streamed_input(rest, self.feed, self._fail)
+
+    def _fail(self, error: NodeagentError) -> None:
+        self._error = error
+        self.feed.close()
+
+    async def send(self, **event: object) -> None:
+        await self._context.write(to_message(self._response, **event))
+
+    async def send_feed(self) -> None:
+        async for event in self.feed:
+            await self.send(**{"output" if isinstance(event, Output) else "verdict": event})
+        if self._error:
+            raise self._error

@@ -1,0 +1,106 @@
+"""SessionService. proto/nodeagent/v1/session.proto has each call's contract."""
+
+import asyncio
+
+import msgspec
+
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError
+from nodeagent.model.sessions import TurnRecord
+from nodeagent.model.wire import to_message
+from nodeagent.supervisor.api import callers
+from nodeagent.supervisor.api import requests as read
+from nodeagent.supervisor.api.gate import Gate
+from nodeagent.supervisor.api.permissions import WATCHING
+from nodeagent.supervisor.api.rpc import Context, Service, actor, rpc
+from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.sessions.launch import TurnRequest
+from nodeagent.supervisor.sessions.sessions import Sessions
+from nodeagent.v1 import session_pb2 as pb
+from nodeagent.v1.session_pb2_grpc import SessionServiceServicer
+
+_PAGE_SIZE, _MAX_PAGE_SIZE = 20, 1000
+
+
+class SessionService(SessionServiceServicer, Service):
+    def __init__(self, node: Node, gate: Gate, sessions: Sessions) -> None:
+        super().__init__(node, gate)
+        self._sessions = sessions
+
+    @rpc
+    async def StartTurn(
+        self, request: pb.StartTurnRequest, context: Context
+    ) -> pb.StartTurnResponse:
+        if not request.prompt.strip():
+            raise InvalidInputError("is empty; say what the harness is to do", field="prompt")
+        asked = TurnRequest(
+            *read.session(request),
+            read.name(request, "harness"),
+            request.prompt,
+            await read.spec(request),
+            actor(),
+            request.fresh,
+            read.request_id(request),
+        )
+        return to_message(pb.StartTurnResponse, turn=await self._sessions.start_turn(asked))
+
+    @rpc
+    async def FollowTurn(self, request: pb.FollowTurnRequest, context: Context) -> None:
+        after = request.starting_after if request.HasField("starting_after") else -1
+        async for event in self._sessions.follow(*read.session(request), request.id):
+            if (number := event["sequence_number"]) <= after:
+                await asyncio.sleep(0)
+                continue
+            await context.write(
+                pb.FollowTurnResponse(sequence_number=number, type=event["type"], json=_json(event))
+            )
+
+    @rpc
+    async def CancelTurn(
+        self, request: pb.CancelTurnRequest, context: Context
+    ) -> pb.CancelTurnResponse:
+        turn = await self._sessions.cancel(*read.session(request), request.id, actor())
+        return pb.CancelTurnResponse(turn=_turn_message(turn))
+
+    @rpc
+    async def GetHistory(
+        self, request: pb.GetHistoryRequest, context: Context
+    ) -> pb.GetHistoryResponse:
+        if (size := request.page_size or _PAGE_SIZE) > _MAX_PAGE_SIZE:
+            raise InvalidInputError(f"must be at most {_MAX_PAGE_SIZE}", field="page_size")
+        page = await self._sessions.history(*read.session(request), size, request.up_to)
+        return pb.GetHistoryResponse(turns=map(_turn_message, page.turns), earlier=page.earlier)
+
+    @rpc
+    async def ReadRawOutput(self, request: pb.ReadRawOutputRequest, context: Context) -> None:
+        async for output in self._sessions.raw_output(*read.session(request), request.id):
+            await context.write(
+                to_message(pb.ReadRawOutputResponse, stream=output.stream, data=output.data)
+            )
+
+    @rpc
+    async def ListSessions(
+        self, request: pb.ListSessionsRequest, context: Context
+    ) -> pb.ListSessionsResponse:
+        after = tuple(decode(str, request.page_token, field="page_token").split("/"))
+        only, caller = read.name(request, "agent", required=False), callers.current.get()
+        found, more = await self._sessions.page(
+            lambda agent: only in ("", agent) and caller.may(*WATCHING, agent=agent), after
+        )
+        token = f"{found[-1].agent}/{found[-1].session}" if more else ""
+        return to_message(pb.ListSessionsResponse, sessions=found, next_page_token=token)
+
+    @rpc
+    async def DeleteSession(
+        self, request: pb.DeleteSessionRequest, context: Context
+    ) -> pb.DeleteSessionResponse:
+        await self._sessions.delete(*read.session(request), actor())
+        return pb.DeleteSessionResponse()
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _turn_message(turn: TurnRecord) -> pb.TurnRecord:
+    return pb.TurnRecord(input_json=_json(turn.input), response_json=_json(turn.response))

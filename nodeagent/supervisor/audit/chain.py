@@ -1,0 +1,158 @@
+"""One supervisor's rows on disk, each with the hash of the one before. All of it may block."""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nodeagent.model.governance import EVENT_PREFIX
+from nodeagent.supervisor.volume import journal, writes
+
+Row = dict[str, Any]
+
+_SEGMENT = re.compile(r"(.+)\.([0-9]{12})\.jsonl")
+_SEAL = re.compile(rb'(.*),"hash":"([0-9a-f]{64})"}', re.DOTALL)
+
+
+class Link(msgspec.Struct, frozen=True):
+    """Names one row."""
+
+    chain: str
+    seq: int
+    hash: str
+    time: str
+
+
+class Head(msgspec.Struct, frozen=True):
+    """A recent row of a chain, so that the loss of its end shows."""
+
+    last: Link
+    presence: str
+    live: dict[str, str]
+    """The agent of each sandbox that had a launch and no teardown by then."""
+
+
+def timestamp(moment: datetime) -> str:
+    """Of one width, so that the order of texts is that of times."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def seal(row: Row) -> tuple[bytes, str]:
+    """The line, and its hash. In ASCII, so that no one's text is a control code to a reader."""
+    body = json.dumps(row, separators=(",", ":"))[:-1].encode()
+    digest = hashlib.sha256(body).hexdigest()
+    return b'%s,"hash":"%s"}\n' % (body, digest.encode()), digest
+
+
+def is_sealed(line: bytes) -> bool:
+    parts = _SEAL.fullmatch(line)
+    return bool(parts and hashlib.sha256(parts[1]).hexdigest().encode() == parts[2])
+
+
+def segments_in(directory: Path) -> dict[str, list[Path]]:
+    """By chain, oldest first."""
+    found = defaultdict(list)
+    for name in writes.names_in(directory):
+        if parts := _SEGMENT.fullmatch(name):
+            found[parts[1]].append(directory / name)
+    return dict(found)
+
+
+def chains_with(suffix: str, directory: Path) -> list[str]:
+    return [name[: -len(suffix)] for name in writes.names_in(directory) if name.endswith(suffix)]
+
+
+def head_of(directory: Path, chain: str) -> Head | None:
+    try:
+        return msgspec.json.decode((directory / f"{chain}.head").read_bytes(), type=Head)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def track(live: dict[str, str], row: Row) -> None:
+    if row.get("event") == f"{EVENT_PREFIX}launch":
+        live[row["sandbox"]] = row["agent"]
+    elif row.get("event") == f"{EVENT_PREFIX}teardown":
+        live.pop(row["sandbox"], None)
+
+
+class Chain:
+    def __init__(self, directory: Path, presence: str) -> None:
+        self.id = f"{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{secrets.token_hex(4)}"
+        self._directory = directory
+        self._presence = presence
+        self._last: Link | None = None
+        self._live: dict[str, str] = {}
+        self._file: journal.Appender | None = None
+        self._is_new_file = False
+
+    def write(self, rows: deque[Row], rotate_at: int) -> Iterator[bytes]:
+        """Takes each row off as it is written, and gives its line."""
+        if self._file and (self._file.size >= rotate_at or not self._file.is_in_place()):
+            self._file.close()
+            self._file = None
+        while rows:
+            file = self._file or self._next_file()
+            row: Row = rows[0] | {
+                "chain": self.id,
+                "seq": self._next_seq,
+                "prev": self._previous_hash,
+            }
+            if not file.size:
+                row["follows"] = msgspec.to_builtins(self._last or self._latest_other())
+            line, digest = seal(row)
+            file.write(line)
+            self._last = Link(self.id, row["seq"], digest, row["time"])
+            track(self._live, rows.popleft())
+            yield line
+
+    def sync(self) -> None:
+        if self._file:
+            self._file.sync()
+        if self._is_new_file:
+            writes.sync_directory(self._directory)
+            self._is_new_file = False
+
+    def note_head(self) -> None:
+        """Only after a sync, so that it never names a row which a power cut could take."""
+        if self._last:
+            head = msgspec.json.encode(Head(self._last, self._presence, self._live))
+            writes.replace(self._directory / f"{self.id}.head", head + b"\n")
+
+    def close(self) -> None:
+        self.note_head()
+        if self._file:
+            self._file.close()
+        if self._last and not self._live:
+            (self._directory / f"{self.id}.closed").touch(0o600)
+
+    @property
+    def _next_seq(self) -> int:
+        return self._last.seq + 1 if self._last else 1
+
+    @property
+    def _previous_hash(self) -> str | None:
+        return self._last.hash if self._last else None
+
+    def _next_file(self) -> journal.Appender:
+        writes.make_directories(self._directory)
+        (self._directory / f"{self.id}.head").touch(0o600)  # So that no rows are without one.
+        path = self._directory / f"{self.id}.{self._next_seq:012d}.jsonl"
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
+        self._file, self._is_new_file = journal.Appender(path), True
+        return self._file
+
+    def _latest_other(self) -> Link | None:
+        """So that the loss of a whole chain shows in the next."""
+        heads = (
+            head_of(self._directory, each) for each in chains_with(".head", self._directory)[::-1]
+        )
+        return next((head.last for head in heads if head), None)

@@ -1,0 +1,190 @@
+"""Takes rows on the event loop, and has a thread of its own write them in order."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from nodeagent.model.config import Audit
+from nodeagent.model.errors import AuditError, NodeagentError
+from nodeagent.model.governance import EVENT_PREFIX, EVENTS
+from nodeagent.supervisor.audit.chain import Chain, Row, timestamp
+from nodeagent.supervisor.volume import writes
+
+_log = logging.getLogger(__name__)
+
+_MAX_WAITING = 50_000
+_HEAD_SECONDS, _HEARTBEAT_SECONDS = 1, 60
+_PATIENCE_SECONDS = 10
+
+
+@dataclass
+class _Batch:
+    rows: list[Row] = field(default_factory=list)
+    written: Future[str] = field(default_factory=Future)
+    """Gives why it failed, or nothing. So does the next."""
+    synced: Future[str] = field(default_factory=Future)
+
+
+class Receipt:
+    def __init__(
+        self, batch: _Batch | None = None, void: Callable[..., object] = lambda **_: None
+    ) -> None:
+        self._batch = batch
+        self._void = void
+
+    @contextlib.asynccontextmanager
+    async def before(self, *, synced: bool = False) -> AsyncIterator[None]:
+        """For what must not happen unrecorded. If it does not happen, a `fail` row says so."""
+        try:
+            await (self.synced() if synced else self.written())
+            yield
+        except NodeagentError as error:
+            self._void(reason=str(error))
+            raise
+
+    async def written(self) -> None:
+        """Then it outlives a crash of this process. Raises AuditError, as `synced` does."""
+        if self._batch:
+            await self._wait(self._batch.written)
+
+    async def synced(self) -> None:
+        if self._batch:
+            await self._wait(self._batch.synced)
+
+    async def attempted(self) -> None:
+        """For what must go ahead in any case. The row is kept, and tried again."""
+        with contextlib.suppress(AuditError):
+            await self.written()
+
+    async def _wait(self, step: Future[str]) -> None:
+        if not step.done():
+            await asyncio.wait([asyncio.wrap_future(step)], timeout=_PATIENCE_SECONDS)
+        if problem := step.result() if step.done() else "the volume does not answer":
+            raise AuditError(f"the audit trail cannot be written: {problem}")
+
+
+class Trail:
+    """With no chain it records nothing, which is for the node's own trial launch."""
+
+    def __init__(self, chain: Chain | None, node: str, settings: Audit) -> None:
+        self.settings = settings
+        self.problem = ""
+        self._chain = chain
+        self._node = node
+        self._batch = _Batch()
+        self._unwritten: deque[Row] = deque()
+        self._dropped = 0
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._closing = False
+        self._echo: queue.Queue[bytes] | None = None
+        self._writer = threading.Thread(target=self._write_forever, args=[chain], daemon=True)
+        if chain:
+            self._writer.start()
+
+    def record(
+        self, event: str, *, actor: str, sandbox: str = "", agent: str = "", **fields: object
+    ) -> Receipt:
+        assert event in EVENTS
+        if not self._chain:
+            return Receipt()
+        row = self._row(event, actor, sandbox, agent) | fields
+        who = {"actor": actor, "sandbox": sandbox, "agent": agent}
+        voids = {"event": row["event"], "time": row["time"]}
+        with self._lock:
+            if len(self._batch.rows) + len(self._unwritten) < _MAX_WAITING:
+                self._batch.rows.append(row)
+            else:
+                self._dropped += 1
+            self._wake.set()
+            return Receipt(self._batch, functools.partial(self.record, "fail", **who, voids=voids))
+
+    async def require_writable(self) -> None:
+        """After a failure it tries again, so that the cure takes effect at once."""
+        if self.problem:
+            await self._next_batch().synced()
+
+    async def caught_up(self) -> None:
+        await self._next_batch().attempted()
+
+    def _next_batch(self) -> Receipt:
+        with self._lock:
+            self._wake.set()
+            return Receipt(self._batch if self._chain else None)
+
+    async def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if self._chain:
+            await asyncio.to_thread(self._writer.join, _PATIENCE_SECONDS)
+        for _ in range(20):
+            if self._echo and self._echo.unfinished_tasks:
+                await asyncio.sleep(0.05)
+
+    def _row(self, event: str, actor: str, sandbox: str = "", agent: str = "") -> Row:
+        when = timestamp(datetime.now(UTC))
+        who = {"sandbox": sandbox, "agent": agent, "actor": actor, "node": self._node}
+        return {"time": when, "event": EVENT_PREFIX + event, **who}
+
+    def _write_forever(self, chain: Chain) -> None:
+        noted_at, has_news, is_last = 0.0, False, False
+        while not is_last:
+            self._wake.wait(_HEAD_SECONDS if has_news or self.problem else _HEARTBEAT_SECONDS)
+            with self._lock:
+                self._wake.clear()
+                batch, self._batch, is_last = self._batch, _Batch(), self._closing
+                self._unwritten += batch.rows
+                if self._dropped and not self.problem:
+                    self._unwritten.append(self._row("audit.gap", "") | {"count": self._dropped})
+                    self._dropped = 0
+            has_news = has_news or bool(self._unwritten)
+            self._write(chain, batch)
+            with contextlib.suppress(OSError):
+                if is_last and not self.problem:
+                    chain.close()
+                elif not self.problem and time.monotonic() - noted_at >= _HEAD_SECONDS:
+                    noted_at, has_news = time.monotonic(), False
+                    chain.note_head()
+
+    def _write(self, chain: Chain, batch: _Batch) -> None:
+        problem = ""
+        try:
+            for line in chain.write(self._unwritten, self.settings.rotate):
+                if self.settings.stdout:
+                    self._print(line)
+            batch.written.set_result("")
+            chain.sync()
+        except OSError as error:
+            problem = error.strerror or str(error)
+        if problem != self.problem:
+            words = f"cannot be written: {problem}" if problem else "can be written again"
+            _log.log(logging.ERROR if problem else logging.INFO, "the audit trail %s", words)
+        self.problem = problem
+        for step in (batch.written, batch.synced):
+            if not step.done():
+                step.set_result(problem)
+
+    def _print(self, line: bytes) -> None:
+        """From another thread, since a reader that stops must not stop the trail."""
+        if not self._echo:
+            self._echo = queue.Queue(_MAX_WAITING)
+            threading.Thread(target=_print_forever, args=[self._echo], daemon=True).start()
+        with contextlib.suppress(queue.Full):  # The gap shows in `seq`.
+            self._echo.put_nowait(line)
+
+
+def _print_forever(lines: queue.Queue[bytes]) -> None:
+    while True:
+        with contextlib.suppress(OSError):
+            writes.write_all(sys.stdout.fileno(), lines.get())
+        lines.task_done()

@@ -1,0 +1,1 @@
+"""The backends, which build the box that a sandbox runs in."""

@@ -1,0 +1,88 @@
+"""The bubblewrap backend.
+
+bubblewrap builds the sandbox once, around an idle holder that is its PID 1. Every command, the
+first included, then enters through the launcher, so there is one path for streams, signals and
+exit status, and no environment ever appears among bubblewrap's arguments.
+"""
+
+import contextlib
+import functools
+import itertools
+import re
+from dataclasses import dataclass
+
+from nodeagent.ipc import launcher as messages
+from nodeagent.model import plan as inside
+from nodeagent.model.errors import HostError
+from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.protocol import Order, built, version_of
+from nodeagent.supervisor.planning import tools
+from nodeagent.supervisor.processes.launcher_link import LauncherLink
+
+_OLDEST = (0, 8)
+_HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
+"""As `tools.HOLDER`, where the node's own /usr is there."""
+
+
+@dataclass(frozen=True)
+class Bubblewrap:
+    path: str
+    version: str
+    spare_uids = 0
+
+    @classmethod
+    def find(cls) -> "Bubblewrap":
+        if not (found := version_of("bwrap")):
+            raise HostError("bubblewrap (bwrap) is not on PATH; run: apt-get install bubblewrap")
+        version = re.search(r"(\d+)\.(\d+)\S*", found[1])
+        if not version or (int(version[1]), int(version[2])) < _OLDEST:
+            raise HostError(f"{found[0]} is not bubblewrap 0.8 or later; install a newer one")
+        return cls(found[0], version[0])
+
+    def lack_under(self, stack: str) -> str:
+        return ""
+
+    def host_pids(self, pids: int) -> int:
+        return pids
+
+    def build(
+        self, launcher: LauncherLink, order: Order
+    ) -> contextlib.AbstractAsyncContextManager[Jail]:
+        request = functools.partial(self._request, order=order)
+        return built(
+            launcher, order, request, lambda monitor: Jail(launcher, monitor, order.confinement)
+        )
+
+    def _request(self, token: int, order: Order) -> messages.Build:
+        # The launcher has already made the network namespace.
+        argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+        argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
+        argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
+        argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
+        if not order.user_namespaces:
+            argv.append("--disable-userns")
+        descriptors = map(str, itertools.count(3))
+        for _ in order.confinement.filters:
+            argv += ["--add-seccomp-fd", next(descriptors)]
+        for path in () if order.image else (*order.plan.files, *order.trust_stores):
+            argv += ["--perms", "0644", "--file", next(descriptors), path]
+        for mount in order.plan.mounts:
+            argv += _mount_arguments(mount, order)
+        # bubblewrap's own tmpfs has no size.
+        argv += ["--remount-ro", "/dev"]
+        argv += ["--", *tools.HOLDER] if order.image else ["--remount-ro", "/", "--", *_HOLDER]
+        return order.request(token, argv, [*order.confinement.filters])
+
+
+def _mount_arguments(mount: PlannedMount, order: Order) -> list[str]:
+    match mount.kind:
+        case MountKind.SYSTEM:  # "try", because a package may have been removed since start-up.
+            return ["--ro-bind-try", mount.source, mount.at]
+        case MountKind.LINK:
+            return ["--symlink", mount.source, mount.at]
+        case MountKind.PROC | MountKind.DEV:
+            return [f"--{mount.kind}", mount.at]
+        case MountKind.IMAGE:
+            return ["--bind", messages.STAGED_ROOT, "/"]
+    return ["--bind" if mount.writable else "--ro-bind", order.staged(mount), mount.at]

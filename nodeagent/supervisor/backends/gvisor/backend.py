@@ -1,0 +1,149 @@
+"""The gVisor backend: `runsc run` around an idle holder, and `runsc exec` for each command."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from nodeagent.ipc import launcher as messages
+from nodeagent.model import plan as inside
+from nodeagent.model.config import NetworkStack
+from nodeagent.model.errors import HostError
+from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.supervisor.backends.gvisor.jail import (
+    CONTAINER,
+    NOBODY,
+    STATE_FLAG,
+    GvisorJail,
+    holder_spec,
+)
+from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.protocol import Order, built, version_of
+from nodeagent.supervisor.processes.launcher_link import LauncherLink
+
+_OLDEST = "20240729"
+"""With Debian 12's, a directory cannot be listed on a new kernel."""
+_REMEDY = "install the package runsc, on Debian 12 from bookworm-backports"
+_OWN_TASKS = 256
+_REFUSAL = re.compile(f"root network namespace|{messages.STEP_VETH}.*not (supported|permitted)")
+"""How a host says that it can never have gVisor's own network stack."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Gvisor:
+    path: str
+    version: str
+    own_stack_refused: str = ""
+    spare_uids = 2
+
+    @classmethod
+    def find(cls) -> "Gvisor":
+        if os.geteuid() != 0:
+            raise HostError("gVisor needs several host uids; run the node as root")
+        path, said = version_of("runsc") or ("", "")
+        if not (version := re.search(r"version (\S+)", said)):
+            raise HostError(f"gVisor (runsc) is not on PATH; {_REMEDY}")
+        if (date := re.search(r"20\d{6}", version[1])) and date[0] < _OLDEST:
+            raise HostError(f"runsc {version[1]} is older than {_OLDEST}; {_REMEDY}")
+        return cls(path, version[1])
+
+    def lack_under(self, stack: str) -> str:
+        if stack != NetworkStack.OWN or not self.own_stack_refused:
+            return ""
+        return (
+            "gVisor cannot have its own network stack here; set gvisor.network to auto or host, or "
+            f"use a kernel and a runsc that allow it ({self.own_stack_refused})"
+        )
+
+    def host_pids(self, pids: int) -> int:
+        """The cap itself is a limit inside, since gVisor dies if it cannot have a thread."""
+        return _OWN_TASKS + 8 * pids
+
+    @contextlib.asynccontextmanager
+    async def build(self, launcher: LauncherLink, order: Order) -> AsyncIterator[Jail]:
+        wanted, has_doors = order.plan.isolation.network_stack, len(order.plan.doors) > 1
+        async with contextlib.AsyncExitStack() as held:
+            jail = None
+            if not has_doors:
+                jail = await held.enter_async_context(self._built(launcher, order, "none"))
+            elif wanted != NetworkStack.HOST and not self.own_stack_refused:
+                try:
+                    jail = await held.enter_async_context(self._built(launcher, order, "sandbox"))
+                except HostError as error:
+                    if not _REFUSAL.search(error.message):
+                        raise
+                    self.own_stack_refused = error.message
+                    if wanted != NetworkStack.OWN:
+                        _log.info("gVisor uses the host's network stack, as %s", error.message)
+            if not jail and wanted == NetworkStack.OWN:
+                raise HostError(self.lack_under(wanted))
+            yield jail or await held.enter_async_context(self._built(launcher, order, "host"))
+
+    def _built(
+        self, launcher: LauncherLink, order: Order, network: str
+    ) -> contextlib.AbstractAsyncContextManager[Jail]:
+        assert order.confinement.uid
+        uids = {
+            0: order.spare_uids[0],
+            inside.UID: order.confinement.uid,
+            NOBODY: order.spare_uids[1],
+        }
+        config = msgspec.json.Encoder(enc_hook=str).encode(_config(order, network))
+        argv = [
+            self.path,
+            STATE_FLAG,
+            "--ignore-cgroups",
+            f"--network={network}",
+            "--host-uds=open",
+        ]
+        # The launcher makes any overlay itself, under the disk limit.
+        argv += ["--overlay2=none", "run", "--bundle", messages.STAGED_BUNDLE, CONTAINER]
+        visor = messages.Visor(uids, config, has_own_stack=network != "host")
+        request = functools.partial(order.request, argv=argv, contents=[], visor=visor)
+        stack = NetworkStack.HOST if network == "host" else NetworkStack.OWN
+        jail_of = functools.partial(
+            GvisorJail, launcher, confinement=order.confinement, stack=stack
+        )
+        return built(launcher, order, request, jail_of)
+
+
+def _config(order: Order, network: str) -> dict[str, Any]:
+    """An OCI runtime configuration."""
+    limits = {"NPROC": order.plan.limits.pids, "NOFILE": 65536, "CORE": 0}
+    rlimits = [
+        {"type": f"RLIMIT_{name}", "soft": most, "hard": most} for name, most in limits.items()
+    ]
+    namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
+    if network != "host":
+        namespaces.append({"type": "network", "path": "/proc/self/ns/net"})
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": inside.HOSTNAME,
+        "process": holder_spec() | {"rlimits": rlimits},
+        # The launcher has made it read-only if it is to be. runsc may not remount it.
+        "root": {"path": messages.STAGED_ROOT},
+        "mounts": [*filter(None, (_mount(each, order) for each in order.plan.mounts))],
+        "linux": {"namespaces": namespaces},
+    }
+
+
+def _mount(mount: PlannedMount, order: Order) -> dict[str, Any] | None:
+    if mount.kind is MountKind.PROC:
+        return {"destination": mount.at, "type": "proc", "source": "proc"}
+    if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE):
+        return None
+    options = ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"]
+    return {
+        "destination": mount.at,
+        "type": "bind",
+        "source": order.staged(mount),
+        "options": options,
+    }

@@ -1,0 +1,153 @@
+"""What a backend is: something that builds a plan into a jail."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from nodeagent.ipc import launcher as messages
+from nodeagent.ipc.launcher import Confinement
+from nodeagent.model import plan as inside
+from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
+from nodeagent.supervisor.processes.remedies import explain_failure
+
+_USERS_OWN = (inside.HOME, inside.WORKSPACE)
+_STAGED = (MountKind.HOST, MountKind.VOLUME)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A plan, with what is only settled at launch."""
+
+    plan: Plan
+    confinement: Confinement
+    user_namespaces: bool
+    trust_stores: dict[str, int]
+    """Descriptors, by path. They are too large to be copied from message to message."""
+    scratch_bytes: int
+    deadline: float | None
+    spare_uids: tuple[int, ...]
+
+    @property
+    def image(self) -> str | None:
+        return next(
+            (each.source for each in self.plan.mounts if each.kind is MountKind.IMAGE), None
+        )
+
+    def staged(self, mount: PlannedMount) -> str:
+        """Where the backend finds a mount's source."""
+        if mount.kind is MountKind.TEMPORARY:
+            return f"{messages.STAGED_SCRATCH}/{_scratch_name(mount)}"
+        if mount.kind in _STAGED:
+            return messages.staged_source(self._sources.index(mount))
+        return messages.STAGED_PROXY if mount.kind is MountKind.PROXY else mount.source
+
+    def request(
+        self,
+        token: int,
+        argv: list[str],
+        contents: list[bytes],
+        visor: messages.Visor | None = None,
+    ) -> messages.Build:
+        """After `contents` come the generated files."""
+        mounts = self.plan.mounts
+        return messages.Build(
+            token,
+            self.confinement,
+            tuple(argv),
+            (*contents, *map(str.encode, self.plan.files.values())),
+            tuple(
+                messages.Source(m.source, m.writable, m.kind is MountKind.VOLUME)
+                for m in self._sources
+            ),
+            scratch_bytes=self.scratch_bytes,
+            scratch_dirs={
+                _scratch_name(mount): 0o755 if mount.at in _USERS_OWN else 0o1777
+                for mount in mounts
+                if mount.kind is MountKind.TEMPORARY
+            },
+            proxy_socket=os.path.basename(inside.PROXY_SOCKET),
+            socket_only=len(self.plan.doors) == 1,
+            deadline=self.deadline,
+            root=self._root() if visor or self.image else None,
+            visor=visor,
+        )
+
+    @property
+    def _sources(self) -> list[PlannedMount]:
+        return [mount for mount in self.plan.mounts if mount.kind in _STAGED]
+
+    def _root(self) -> messages.Root:
+        mounts = [each for each in self.plan.mounts if each.kind is not MountKind.IMAGE]
+        links = {each.at: each.source for each in mounts if each.kind is MountKind.LINK}
+        files = [each.at for each in mounts if each.is_file]
+        directories = [each.at for each in mounts if not each.is_file and each.at not in links]
+        generated = (*self.plan.files, *self.trust_stores)
+        return messages.Root(self.image, (*directories, "/sys"), (*files,), links, generated)
+
+
+class Backend(Protocol):
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def spare_uids(self) -> int:
+        """How many host uids it needs for itself, beside the sandbox's."""
+
+    def lack_under(self, stack: str) -> str:
+        """Why it has been found unable to give that network stack, if it has."""
+
+    def host_pids(self, pids: int) -> int:
+        """How many tasks the host must allow, for a sandbox to have that many."""
+
+    def build(
+        self, launcher: LauncherLink, order: Order
+    ) -> contextlib.AbstractAsyncContextManager[Jail]:
+        """When the block ends, no process or mount of the sandbox is left."""
+
+
+def version_of(program: str) -> tuple[str, str] | None:
+    """Its path, and what it says of its version."""
+    if not (path := shutil.which(program)):
+        return None
+    said = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
+    return os.path.realpath(path), said.stdout
+
+
+@contextlib.asynccontextmanager
+async def built(
+    launcher: LauncherLink,
+    order: Order,
+    request: Callable[[int], messages.Build],
+    jail_of: Callable[[Process], Jail],
+) -> AsyncIterator[Jail]:
+    """For a program that runs an idle holder on its standard streams."""
+    # Two, since gVisor takes a second copy of one socket to be non-blocking.
+    (asking, stdin), (hearing, stdout) = socket.socketpair(), socket.socketpair()
+    with asking, stdin, hearing, stdout:
+        hearing.setblocking(False)
+        hearing.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        try:
+            fds = [stdin.fileno(), stdout.fileno(), *order.trust_stores.values()]
+            monitor = await launcher.start(request, fds)
+        except StartError as error:
+            raise explain_failure(error.failed) from None
+        stdin.close()
+        stdout.close()
+        jail = jail_of(monitor)
+        try:
+            await jail.find_holder(asking, hearing)
+            yield jail
+        finally:
+            await jail.kill()
+            await jail.release()
+
+
+def _scratch_name(mount: PlannedMount) -> str:
+    return mount.at.strip("/").replace("/", "-")

@@ -1,0 +1,116 @@
+"""The node's subtree: one cgroup that holds a child for each sandbox."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import re
+import secrets
+from dataclasses import dataclass
+
+import psutil
+
+from nodeagent.model.errors import HostError
+from nodeagent.model.status import Caps
+from nodeagent.model.units import MI
+from nodeagent.supervisor.cgroups.base import CONTROLLER_OF, INNER, Cgroup, write_file
+
+_NAME = re.compile(r"nodeagent-[0-9a-f]{12}")
+_RESERVE = 256 * MI
+"""Memory kept back for the supervisor, the launcher and the proxy."""
+
+
+@dataclass(frozen=True)
+class SandboxCgroup:
+    capped: Cgroup
+    join_files: tuple[str, ...]
+
+
+class CgroupTree:
+    """A supervisor holds a lock on its tree, so a tree with no lock is a dead one's."""
+
+    def __init__(self, own: Cgroup) -> None:
+        memory = min([psutil.virtual_memory().total, *own.inherited_memory()])
+        self.memory_bytes = (memory - min(_RESERVE, memory // 2)) // MI * MI
+        """What sandboxes have, together."""
+        self.cpus = min([float(len(os.sched_getaffinity(0))), *own.inherited_cpus()])
+        cause = ""
+        try:
+            self._root = self._claim(own)
+        except HostError as error:
+            self._root, cause = type(own)({}), error.message
+        if "memory" in self._root.paths:
+            # A pod's own limit would take the supervisor too, with every sandbox.
+            self._root.cap_memory(self.memory_bytes)
+        self.version = self._root.version if self._root.paths else 0
+        self.not_enforced = {
+            cap: cause or _why_not(own, controller)
+            for cap, controller in CONTROLLER_OF.items()
+            if controller not in self._root.paths
+        }
+        if "memory" in self._root.paths and not self._root.can_cap_swap():
+            self.not_enforced["memory"] = "the kernel does not count swap; boot with swapaccount=1"
+
+    def add(self, name: str, caps: Caps, *, guard_files: bool) -> SandboxCgroup:
+        """`guard_files` puts the caps a level above all that the sandbox's namespace can see."""
+        capped = self._root.child(name)
+        joined = capped.child(INNER) if guard_files else capped
+        try:
+            capped.create()
+            capped.apply(caps)
+            if guard_files:
+                joined.create()
+        except BaseException:
+            capped.remove()
+            raise
+        return SandboxCgroup(capped, joined.join_files())
+
+    def remove(self) -> None:
+        self._root.remove()
+
+    def _claim(self, own: Cgroup) -> Cgroup:
+        own.prepare_for_children()
+        # The freezer first: what was paused there dies, and leaves the others, only once thawed.
+        for directory in dict.fromkeys(filter(None, [own.paths.get("freezer"), *own.directories])):
+            _sweep(type(own), directory)
+        while True:
+            root = own.child(f"nodeagent-{secrets.token_hex(6)}")
+            root.create()
+            # The descriptors stay open for life. Another node's sweep may have come in between.
+            if all(_lock(directory) is not None for directory in root.directories):
+                root.prepare_for_children()
+                return root
+            root.remove()
+
+
+def _lock(directory: str) -> int | None:
+    try:
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return None
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.isdir(directory):
+            return fd
+    os.close(fd)
+    return None
+
+
+def _sweep(kind: type[Cgroup], directory: str) -> None:
+    """Only empty cgroups are left to remove: the processes died with their launcher."""
+    for name in filter(_NAME.fullmatch, os.listdir(directory)):
+        if (lock := _lock(path := f"{directory}/{name}")) is not None:
+            for state in glob.glob(f"{glob.escape(path)}/*/freezer.state"):
+                with contextlib.suppress(OSError):
+                    write_file(state, "THAWED")
+            with contextlib.suppress(HostError):
+                kind({"": path}).remove(patience=1)
+            os.close(lock)
+
+
+def _why_not(own: Cgroup, controller: str) -> str:
+    if own.version == 2 and own.paths:
+        return f"the {controller} controller is not delegated; add it to the unit's Delegate="
+    if os.geteuid() == 0:
+        return "this process's cgroup is not writable; run the container privileged"
+    return "this user has no cgroup to write to; run as root, or in a systemd session on cgroup v2"

@@ -1,0 +1,81 @@
+"""cgroup v2: one hierarchy, in which a cgroup has either processes or controlled children."""
+
+import contextlib
+import errno
+import os
+
+import psutil
+
+from nodeagent.model.errors import HostError
+from nodeagent.supervisor.cgroups.base import CPU_PERIOD, NO_FREEZER, Cgroup, read_file, write_file
+
+CONTROLLERS = ("memory", "pids", "cpu")
+LEAF = "nodeagent.processes"
+"""Where the processes of the supervisor's cgroup go, so that it can have controlled children."""
+
+
+class CgroupV2(Cgroup):
+    version = 2
+    join_file = "cgroup.procs"
+
+    def prepare_for_children(self) -> None:
+        for directory in self.directories:
+            try:
+                self._enable_controllers(directory)
+            except OSError as error:
+                problem = f"cannot enable controllers in {directory}: {error.strerror}"
+                raise HostError(problem) from None
+
+    def _enable_controllers(self, directory: str) -> None:
+        wanted = " ".join(f"+{name}" for name in CONTROLLERS if name in self.paths)
+        for _ in range(100):  # A process may fork while its neighbours are moved.
+            try:
+                return write_file(f"{directory}/cgroup.subtree_control", wanted)
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+            _move_processes(directory, f"{directory}/{LEAF}")
+        raise OSError(errno.EBUSY, "it holds processes that cannot be moved")
+
+    def can_cap_swap(self) -> bool:
+        return self.has("memory", "memory.swap.max") or psutil.swap_memory().total == 0
+
+    def cap_memory(self, size: int) -> None:
+        self.write("memory", "memory.max", size)
+        if self.has("memory", "memory.swap.max"):
+            self.write("memory", "memory.swap.max", 0)
+
+    def cap_cpu(self, quota: int) -> None:
+        self.write("cpu", "cpu.max", f"{quota} {CPU_PERIOD}")
+
+    def freeze(self, frozen: bool) -> bool:
+        if not (any_controller := next(iter(self.paths), None)):
+            raise HostError(NO_FREEZER)
+        self.write(any_controller, "cgroup.freeze", int(frozen))
+        return self.read_key(any_controller, "cgroup.events", "frozen") == frozen
+
+    def counters(self) -> dict[str, str | float | None]:
+        # cpu.stat is there whichever controllers are on.
+        microseconds = self.read_key(next(iter(self.paths), ""), "cpu.stat", "usage_usec")
+        return {
+            "cpu_seconds": microseconds and microseconds / 1e6,
+            "memory_bytes": self.read("memory", "memory.current"),
+            "memory_peak_bytes": self.read("memory", "memory.peak"),
+        }
+
+    def oom_kills(self) -> int:
+        return self.read_key("memory", "memory.events", "oom_kill") or 0
+
+    def inherited_memory(self) -> list[int]:
+        return [int(text) for text in self.read_upward("memory", "memory.max") if text != "max"]
+
+    def inherited_cpus(self) -> list[float]:
+        pairs = map(str.split, self.read_upward("cpu", "cpu.max"))
+        return [int(quota) / int(period) for quota, period in pairs if quota != "max"]
+
+
+def _move_processes(source: str, leaf: str) -> None:
+    os.makedirs(leaf, exist_ok=True)
+    for pid in (read_file(f"{source}/cgroup.procs") or "").split():
+        with contextlib.suppress(ProcessLookupError):
+            write_file(f"{leaf}/cgroup.procs", pid)

@@ -1,0 +1,1 @@
+"""The supervisor's side of the proxy: registering sandboxes, secrets and trust."""

@@ -1,0 +1,264 @@
+"""The supervisor's end of the proxy, which it has restarted whenever it ends."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import logging
+import select
+import signal
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from nodeagent.ipc.launcher import StartProxy
+from nodeagent.ipc.proxy import (
+    Admit,
+    Configure,
+    Cut,
+    FromProxy,
+    Replace,
+    Report,
+    SecretValue,
+    ToProxy,
+    Traffic,
+    WantSecret,
+)
+from nodeagent.linux import aio, channel
+from nodeagent.model.errors import HostError, NodeagentError
+from nodeagent.supervisor.egress.secret_store import SecretStore
+from nodeagent.supervisor.processes.interpreter import python_command
+from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
+from nodeagent.supervisor.processes.remedies import explain_failure
+
+_log = logging.getLogger(__name__)
+
+_MESSAGES = channel.Receiver[FromProxy](FromProxy)
+_HUNG_SECONDS = 20
+_CUT_SECONDS = 0.15
+_RESTART_SECONDS = 0.2
+
+
+@dataclass
+class _Tenant:
+    admit: Admit
+    doors: Sequence[int]
+    """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
+    on_traffic: Callable[[Traffic], None]
+    is_cut: bool
+    knocks: select.epoll | None
+    """Watches the doors until the first is used. Most short commands never use one."""
+    introduction: asyncio.Task[None] | None = None
+    is_known: bool = False
+    """To the proxy."""
+
+    def stop_watching(self) -> None:
+        if self.knocks:
+            asyncio.get_running_loop().remove_reader(self.knocks.fileno())
+            self.knocks.close()
+            self.knocks = None
+
+
+class ProxyLink:
+    def __init__(
+        self,
+        launcher: LauncherLink,
+        configure: Configure,
+        secrets: SecretStore,
+        uid: int | None,
+        hidden: tuple[str, ...],
+    ) -> None:
+        self._configure = configure
+        self._secrets = secrets
+        self._launcher = launcher
+        argv = python_command("nodeagent.proxy", *([] if uid is None else [str(uid)]))
+        self._request = functools.partial(StartProxy, argv=argv, hidden=hidden)
+        self._tenants: dict[str, _Tenant] = {}
+        self._changing = asyncio.Lock()
+        self._serials = itertools.count(1)
+        self._awaited: dict[int, asyncio.Event] = {}
+        self.is_cut = False
+        """While it is set, no sandbox is served."""
+        self.restarts = 0
+        self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
+
+    async def start(self) -> None:
+        await self._start_process()
+        self._keeper = aio.spawn(self._keep_running())
+
+    async def confirm(self) -> None:
+        """Returns once the proxy answers, which it does only after it has dropped privileges."""
+        first = self._running
+        await self._ask(lambda serial: Report("", serial, dismiss=False))
+        if first is None or first is not self._running:
+            await aio.cancel(self._keeper)
+            raise HostError("the proxy ended as it started; its own words are on standard error")
+
+    def admit(
+        self, admit: Admit, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
+    ) -> None:
+        knocks = select.epoll()
+        for door in doors:
+            knocks.register(door, select.EPOLLIN)
+        tenant = _Tenant(admit, doors, on_traffic, self.is_cut, knocks)
+        self._tenants[admit.sandbox] = tenant
+        asyncio.get_running_loop().add_reader(knocks.fileno(), self._on_knock, tenant)
+
+    def _on_knock(self, tenant: _Tenant) -> None:
+        tenant.stop_watching()
+        tenant.introduction = aio.spawn(self._introduce(tenant))
+
+    async def _introduce(self, tenant: _Tenant) -> None:
+        async with self._changing:
+            if tenant.admit.sandbox in self._tenants and not tenant.is_cut:
+                tenant.is_known = True
+                await self._send(tenant.admit, tenant.doors)
+
+    async def replace(self, change: Replace) -> None:
+        """Returns once no connection that the new rules forbid is left."""
+        async with self._changing:
+            if tenant := self._tenants.get(change.sandbox):
+                tenant.admit = msgspec.structs.replace(
+                    tenant.admit, layers=change.layers, credentials=change.credentials
+                )
+                await self._send(change)
+        await self.refresh(change.sandbox)
+
+    def reconfigure(self, configure: Configure) -> None:
+        """By a restart, since any open connection may lead where it no longer should."""
+        if configure != self._configure:
+            self._configure = configure
+            if self._running:
+                self._launcher.signal(self._running[0], signal.SIGKILL)
+
+    async def cut(self) -> None:
+        """Returns once no sandbox has a connection. A proxy that is slow about it is killed."""
+        self.is_cut = True
+        for tenant in self._tenants.values():
+            tenant.is_cut = True
+        if not (running := self._running):
+            return
+        try:
+            async with asyncio.timeout(_CUT_SECONDS):
+                await self._ask(Cut)
+        except TimeoutError:
+            self._launcher.signal(running[0], signal.SIGKILL)
+            await running[0].wait()
+
+    async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
+        """Returns once the sandbox's traffic so far has been reported."""
+        if (tenant := self._tenants.get(sandbox)) and tenant.is_known:
+            await self._ask(lambda serial: Report(sandbox, serial, dismiss))
+
+    async def _ask(self, question: Callable[[int], ToProxy]) -> None:
+        serial = next(self._serials)
+        answered = self._awaited[serial] = asyncio.Event()
+        try:
+            if await self._send(question(serial)):
+                async with self._unless_hung():
+                    await answered.wait()
+        finally:
+            del self._awaited[serial]
+
+    async def dismiss(self, sandbox: str) -> None:
+        """The proxy closes the sandbox's connections, and the caller may close its doors."""
+        if not (tenant := self._tenants.get(sandbox)):
+            return
+        if tenant.knocks and tenant.knocks.poll(0):
+            self._on_knock(tenant)
+        tenant.stop_watching()
+        if tenant.introduction:
+            await tenant.introduction
+        async with self._changing:  # From now on no proxy is given its doors.
+            tenant.is_cut = True
+        await self.refresh(sandbox, dismiss=True)
+        async with self._changing:
+            del self._tenants[sandbox]
+
+    async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
+        if self._running:
+            with contextlib.suppress(ConnectionError):
+                async with self._unless_hung():
+                    await self._running[1].send(message, fds)
+                    return True
+        return False
+
+    @contextlib.asynccontextmanager
+    async def _unless_hung(self) -> AsyncIterator[None]:
+        running = self._running
+        try:
+            async with asyncio.timeout(_HUNG_SECONDS):
+                yield
+        except TimeoutError:
+            if running:
+                self._launcher.signal(running[0], signal.SIGKILL)
+
+    async def _start_process(self) -> None:
+        ours, theirs = channel.socket_pair()
+        with theirs:
+            try:
+                process = await self._launcher.start(self._request, [theirs.fileno()])
+            except StartError as error:
+                raise explain_failure(error.failed) from None
+        self._running = (process, aio.Channel(ours, _MESSAGES))
+        await self._send(self._configure)
+
+    async def _keep_running(self) -> None:
+        while True:
+            await self._read_messages()
+            await asyncio.sleep(_RESTART_SECONDS)
+            if self._launcher.lost.is_set():
+                return
+            _log.warning("the proxy ended; restarting it")
+            self.restarts += 1
+            with contextlib.suppress(NodeagentError, OSError):
+                await self._changing.acquire()
+                try:
+                    await self._start_process()
+                finally:
+                    aio.spawn(self._readmit_and_release())
+
+    async def _readmit_and_release(self) -> None:
+        try:
+            for tenant in self._tenants.values():
+                if tenant.is_known and not tenant.is_cut:
+                    await self._send(tenant.admit, tenant.doors)
+        finally:
+            self._changing.release()
+
+    async def _supply(self, want: WantSecret, link: aio.Channel[FromProxy]) -> None:
+        """The proxy gets only the secrets of the sandboxes that are live."""
+        answer, tenant = SecretValue(want.serial, None), self._tenants.get(want.sandbox)
+        fds: list[int] = []
+        if tenant and any(each.secret == want.name for each in tenant.admit.credentials.values()):
+            with contextlib.suppress(HostError):
+                value, fds, stamps = await self._secrets.read_witnessed(want.name)
+                answer = SecretValue(want.serial, value, stamps)
+        with contextlib.suppress(OSError):
+            await link.send(answer, fds)
+        channel.close_all(fds)
+
+    async def _read_messages(self) -> None:
+        if not self._running:
+            return
+        process, link = self._running
+        try:
+            while True:
+                message, fds = await link.receive()
+                channel.close_all(fds)
+                if isinstance(message, WantSecret):
+                    aio.spawn(self._supply(message, link))
+                    continue
+                if tenant := self._tenants.get(message.sandbox):
+                    tenant.on_traffic(message)
+                if answered := self._awaited.get(message.serial):
+                    answered.set()
+        except Exception as error:
+            if not isinstance(error, EOFError):
+                _log.error("the proxy sent a bad message: %r", error)
+        self._running = None
+        self._launcher.signal(process, signal.SIGKILL)
+        await link.close()
+        for answered in self._awaited.values():
+            answered.set()

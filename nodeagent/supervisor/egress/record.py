@@ -1,0 +1,50 @@
+"""All that the proxy has reported about one sandbox."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+
+from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
+from nodeagent.model.status import Decision, Verdict
+from nodeagent.supervisor.sandbox.feed import Feed
+
+
+class EgressRecord:
+    def __init__(self, on_new_verdict: Callable[[Verdict], None]) -> None:
+        self._on_new_verdict = on_new_verdict
+        self._counts = Counter[Verdict]()
+        self._distinct = Counter[Decision]()
+        self.feeds: set[Feed] = set()
+        self.totals = {
+            "egress_sent_bytes": 0,
+            "egress_received_bytes": 0,
+            "egress_allowed": 0,
+            "egress_denied": 0,
+            "credentials_injected": 0,
+        }
+        """Fields of `Usage`."""
+
+    def add(self, traffic: Traffic) -> None:
+        self.totals["egress_sent_bytes"] += traffic.sent_bytes
+        self.totals["egress_received_bytes"] += traffic.received_bytes
+        self.totals["egress_allowed"] += traffic.allowed
+        self.totals["egress_denied"] += traffic.denied
+        self.totals["credentials_injected"] += traffic.injected
+        for reported in traffic.verdicts:
+            verdict = msgspec.structs.replace(reported, count=1)
+            for feed in self.feeds:
+                feed.add_verdict(verdict)
+            if verdict not in self._counts:
+                # Apart, so that a flood of denials cannot hide where traffic did go.
+                if self._distinct[verdict.verdict] == MAX_VERDICTS:
+                    continue
+                self._distinct[verdict.verdict] += 1
+                self._on_new_verdict(verdict)
+            self._counts[verdict] += reported.count
+
+    def verdicts(self) -> list[Verdict]:
+        return [msgspec.structs.replace(each, count=n) for each, n in self._counts.items()]
+
+    def __len__(self) -> int:
+        return len(self._counts)

@@ -1,0 +1,68 @@
+"""Reads the node's secrets. Their values go from here to the proxy, and nowhere else."""
+
+import asyncio
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from nodeagent.linux import channel
+from nodeagent.linux import file_stamps as witnesses
+from nodeagent.model.config import Secret
+from nodeagent.model.errors import HostError, InvalidInputError
+
+_MAX_BYTES = 16 * 1024
+
+
+def require_users(secrets: dict[str, Secret]) -> None:
+    for name, secret in secrets.items():
+        if secret.agents is None:
+            problem = 'is missing; name who may use it, or write ["*"] for any sandbox'
+            raise InvalidInputError(problem, field=f"secrets.{name}.agents")
+
+
+class SecretStore:
+    def __init__(self, secrets: dict[str, Secret]) -> None:
+        self.secrets = secrets
+        # Of its own, so that a flood of requests holds up no launch.
+        self._reader = ThreadPoolExecutor(1)
+
+    async def read(self, name: str) -> bytes:
+        """Anew each time, so that a rotation takes effect at once."""
+        return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
+
+    async def read_witnessed(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
+        """With what `witnesses.summon` gives, by which the proxy can tell that it still holds."""
+
+        def read() -> tuple[bytes, list[int], tuple[int, ...] | None]:
+            path = (secret := self.secrets.get(name)) and secret.file
+            fds, stamps = witnesses.summon(path) if path else ([], ())
+            try:
+                return self._read(name), fds, stamps
+            except HostError:
+                channel.close_all(fds)
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._reader, read)
+
+    def _read(self, name: str) -> bytes:
+        if not (secret := self.secrets.get(name)):
+            raise HostError(f"the secret {name} is no longer in the config")
+        where = secret.file or f"${secret.env}"
+        try:
+            value = _read_file(secret.file) if secret.file else os.getenvb(f"{secret.env}".encode())
+        except OSError as error:
+            raise HostError(
+                f"cannot read the secret {name} from {where}: {error.strerror}"
+            ) from None
+        value = (value or b"").removeprefix(b"\xef\xbb\xbf").strip()
+        if not 0 < len(value) <= _MAX_BYTES or re.search(rb"[\x00-\x1f\x7f]", value):
+            raise HostError(f"the secret {name} in {where} must be one line, of 1 to 16Ki bytes")
+        return value
+
+
+def _read_file(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(fd, 2 * _MAX_BYTES)
+    finally:
+        os.close(fd)

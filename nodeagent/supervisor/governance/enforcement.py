@@ -1,0 +1,60 @@
+"""Holds live sandboxes to the policy and the config as they now are."""
+
+import asyncio
+from dataclasses import replace
+
+from nodeagent.model.errors import NodeagentError
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.planning.host import Survey, named_paths, survey
+from nodeagent.supervisor.planning.tightening import require_still_allowed
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+
+
+class Enforcer:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._one_at_a_time = asyncio.Lock()
+
+    async def enforce(self) -> list[Sandbox]:
+        """Stops those whose policy cannot be read or applied, and gives them before they end."""
+        node = self._node
+        async with self._one_at_a_time:
+            sandboxes = list(node.live.values())
+            if not sandboxes:
+                return []
+            agents = {each.summary.agent for each in sandboxes}
+            policies = await node.machinery.storage.run(lambda: {a: self._read(a) for a in agents})
+            stopped = await asyncio.gather(
+                *(
+                    self._revise(each, policy)
+                    for each in sandboxes
+                    if (policy := policies[each.summary.agent]) != each.charter.policy
+                    or each.charter.config is not node.machinery.config
+                )
+            )
+        return [*filter(None, stopped)]
+
+    def _read(self, agent: str) -> AgentPolicy | NodeagentError | None:
+        try:
+            return self._node.policies.latest(agent)[1] if agent else None
+        except NodeagentError as error:
+            return error
+
+    async def _revise(
+        self, sandbox: Sandbox, policy: AgentPolicy | NodeagentError | None
+    ) -> Sandbox | None:
+        host, paths = self._node.machinery.host, named_paths(sandbox.charter.workload.spec)
+        try:
+            if isinstance(policy, NodeagentError):
+                raise policy
+            charter = replace(sandbox.charter, policy=policy, config=self._node.machinery.config)
+            found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
+            require_still_allowed(charter, sandbox.summary.isolation.network_stack, host, found)
+            await sandbox.revise(charter)
+        except NodeagentError as error:
+            # With no grace, in which it would keep what it may no longer have.
+            sandbox.stop(outcomes.stopped(f"stopped by a change of policy: {error}"), 0)
+            return sandbox
+        return None

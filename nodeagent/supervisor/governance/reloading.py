@@ -1,0 +1,131 @@
+"""Takes up a changed config file. A broken one is reported, and the old one stays."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from nodeagent.model.config import Config, load_config
+from nodeagent.model.decode import decode, written
+from nodeagent.model.errors import InvalidInputError, NodeagentError
+from nodeagent.policy import weakening
+from nodeagent.supervisor.audit.changes import change_fields
+from nodeagent.supervisor.audit.trail import Receipt
+from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
+from nodeagent.supervisor.planning.planner import check_defaults
+from nodeagent.supervisor.planning.settings import Settings
+from nodeagent.supervisor.volume import last_config
+
+_log = logging.getLogger(__name__)
+
+ACTOR = "config-file"
+_NEED_A_RESTART = (
+    "listen",
+    "health",
+    "metrics",
+    "state_dir",
+    "uids",
+    "volume",
+    "logs",
+    "allow_uncapped",
+)
+
+
+class Reloader:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._path = node.machinery.invoked.config_path
+        self._seen: bytes | None = None
+        self._judged: bytes | None = None
+        self.problem = ""
+        self.on_reload: Callable[[], None] = lambda: None
+
+    async def look(self) -> None:
+        """It acts on what it has seen twice, so never on a file that is half written."""
+        before, self._seen = self._seen, await asyncio.to_thread(self._read)
+        if before != self._seen or self._seen == self._judged:
+            return
+        try:
+            settings, host, ways = await asyncio.to_thread(self._prepare)
+            if await asyncio.to_thread(self._read) != self._seen:
+                return
+            await self._adopt(settings, host, ways)
+        except NodeagentError as error:
+            self._report(error)
+        else:
+            self._judged, self.problem = self._seen, ""
+
+    async def audit_start(self) -> None:
+        """Records how the config differs from the one that this node last ran with."""
+        storage, now = self._node.machinery.storage, _shown(self._node.machinery.config)
+        before = await storage.run(last_config.read, storage.layout, self._node.machinery.name)
+        if before not in (None, now):
+            try:
+                ways = [*weakening.of_config(decode(Config, before), decode(Config, now))]
+            except NodeagentError:
+                ways = ["the config before it cannot be compared"]
+            await self._record(before, now, ways, "it changed with a restart").synced()
+        if before != now:
+            await self._remember(now)
+
+    def _read(self) -> bytes:
+        try:
+            return Path(self._path).read_bytes()
+        except OSError as error:
+            return str(error).encode()
+
+    def _prepare(self) -> tuple[Settings, Host, list[str]]:
+        machinery = self._node.machinery
+        old, new = machinery.config, load_config(self._path)
+        if not (self._seen or b"").strip() and old != new:
+            raise InvalidInputError("is empty; for the defaults, write {}")
+        for name in _NEED_A_RESTART:
+            if getattr(old, name) != getattr(new, name):
+                raise InvalidInputError("changes only with a restart", field=name)
+        settings = Settings(new, machinery.invoked)
+        refuse_exposed_state(host := machinery.host_under(settings))
+        check_defaults(new, host)
+        return settings, host, [*weakening.of_config(old, new)]
+
+    async def _adopt(self, settings: Settings, host: Host, ways: list[str]) -> None:
+        old, new = self._node.machinery.config, settings.config
+        if old == new:
+            return
+        if ways:  # Or each look would add a row that cannot be written.
+            await self._node.trail.require_writable()
+        row = self._record(_shown(old), _shown(new), ways, f"{self._path} changed")
+        async with row.before(synced=True) if ways else contextlib.nullcontext():
+            self._node.adopt(settings, host)
+        self.on_reload()
+        _log.info("reloaded %s", self._path)
+        with contextlib.suppress(NodeagentError):  # Then the next start records it again.
+            await self._remember(_shown(new))
+
+    def _record(self, before: object, after: object, ways: list[str], reason: str) -> Receipt:
+        fields = change_fields("node", before, after, ways, reason)
+        return self._node.trail.record("config.update", actor=ACTOR, **fields)
+
+    async def _remember(self, shown: object) -> None:
+        storage = self._node.machinery.storage
+        await storage.run(last_config.write, storage.layout, self._node.machinery.name, shown)
+
+    def _report(self, error: NodeagentError) -> None:
+        """It is tried again at each look, since the fault may lie in a file that it names."""
+        error.source = self._path
+        if str(error) != self.problem:
+            self.problem = str(error)
+            _log.error("the old config stays: %s", error)
+            self._node.trail.record("refuse", actor=ACTOR, call="reload", reason=self.problem)
+
+
+def _shown(config: Config) -> object:
+    shown = written(config)
+    if config.network.upstream and config.network.upstream.parsed().login:
+        scheme = re.match(r"unix:|.*?//", config.network.upstream)
+        place = config.network.upstream.rpartition("@")[2]
+        shown["network"]["upstream"] = f"{scheme and scheme[0]}***@{place}"
+    return json.loads(json.dumps(shown))  # As it is when read back.

@@ -1,0 +1,1 @@
+"""All of a node's sandboxes: admission, the warm pool and retention."""

@@ -1,0 +1,99 @@
+"""The part of a plan that is about the network: rules, credentials and variables. Pure."""
+
+import itertools
+
+from nodeagent.model import plan as inside
+from nodeagent.model.config import Config, Secret
+from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.listeners import CAPTURE_DOOR
+from nodeagent.model.plan import EgressLayer, PlannedCredential
+from nodeagent.model.spec import Credential, Rule, Spec
+from nodeagent.policy.rules import RuleSet
+
+_MAX_WARNINGS = 5
+_BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+)
+
+
+def plan_layers(
+    rules: tuple[Rule, ...] | None, policy: AgentPolicy | None, config: Config
+) -> tuple[EgressLayer, ...]:
+    refuse_shadowed(rules)
+    node = () if config.egress is None else (EgressLayer("node", config.egress),)
+    agent = (EgressLayer("agent", policy.spec.egress or ()),) if policy else ()
+    request = () if policy and rules is None else (EgressLayer("request", rules or ()),)
+    return (*node, *agent, *request)
+
+
+def refuse_shadowed(rules: tuple[Rule, ...] | None) -> None:
+    if rules and any(rule.governs for rule in rules):
+        RuleSet(rules).refuse_shadowed()
+
+
+def rule_warnings(rules: tuple[Rule, ...] | None) -> list[str]:
+    if not rules or not any(rule.deny for rule in rules):
+        return []
+    return [*itertools.islice(RuleSet(rules).idle_denials(), _MAX_WARNINGS)]
+
+
+def plan_doors(spec: Spec, proxy_door: str) -> tuple[str, ...]:
+    socket = f"unix:{inside.PROXY_SOCKET}"
+    return (socket,) if spec.socket_only else (socket, proxy_door, CAPTURE_DOOR)
+
+
+def plan_credentials(spec: Spec, agent: str, config: Config) -> tuple[PlannedCredential, ...]:
+    planned: list[PlannedCredential] = []
+    for index, asked in enumerate(spec.credentials or ()):
+        field = f"credentials[{index}]"
+        secret = usable_secret(asked.secret, agent, config, f"{field}.secret")
+        if asked.env in spec.env or any(asked.env == other.env for other in planned):
+            problem = f"{quoted(asked.env)} is set twice; keep one"
+            raise InvalidInputError(problem, field=f"{field}.env")
+        planned.append(bound_credential(asked, secret))
+    return tuple(planned)
+
+
+def bound_credential(asked: Credential | PlannedCredential, secret: Secret) -> PlannedCredential:
+    binding = (secret.hosts, secret.headers, secret.query, secret.allow_plaintext, secret.mask)
+    return PlannedCredential(asked.env, asked.secret, asked.prefix, *binding)
+
+
+def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:
+    secret = config.secrets.get(name)
+    # One answer for both, so that a caller cannot list the secrets that it may not use.
+    if not secret or (secret.agents is not None and not {"*", agent or "*"} & set(secret.agents)):
+        problem = f"this node has no secret {quoted(name)} that this sandbox may use"
+        raise RefusedError(problem, field=field)
+    return secret
+
+
+def inspected_hosts(
+    layers: tuple[EgressLayer, ...], credentials: tuple[PlannedCredential, ...]
+) -> tuple[str, ...]:
+    by_rule = (rule.pattern for layer in layers for rule in layer.rules if rule.governs)
+    return tuple(dict.fromkeys([*by_rule, *(host for each in credentials for host in each.hosts)]))
+
+
+def network_variables(spec: Spec, proxy_door: str, *, has_own_roots: bool) -> dict[str, str]:
+    env = dict.fromkeys(_BUNDLE_VARIABLES, inside.CA_BUNDLE)
+    env["NODEAGENT_PROXY_SOCKET"] = inside.PROXY_SOCKET
+    if has_own_roots:
+        # Only then, since every JVM announces it. Debian's find the store without it.
+        env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={inside.JAVA_TRUST_STORE}"
+    if not spec.socket_only:
+        proxy, local = f"http://{proxy_door}", f"localhost,127.0.0.1,::1,{inside.HOSTNAME}"
+        # Tools differ in which case they read.
+        for name, value in (("http_proxy", proxy), ("https_proxy", proxy), ("no_proxy", local)):
+            env[name] = env[name.upper()] = value
+    return env

@@ -1,0 +1,156 @@
+"""The filesystem that a sandbox will see. Pure."""
+
+from pathlib import Path
+
+from nodeagent.linux.mountinfo import is_within, rebase
+from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
+from nodeagent.model.listeners import RESOLVER
+from nodeagent.model.plan import (
+    CA_BUNDLE,
+    HOME,
+    HOSTNAME,
+    JAVA_TRUST_STORE,
+    PROXY_DIR,
+    TOOLS_DIR,
+    UID,
+    USER,
+    WORKSPACE,
+    MountKind,
+    PlannedMount,
+)
+from nodeagent.model.spec import Spec, Workload
+from nodeagent.supervisor.planning import tools
+from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
+from nodeagent.supervisor.planning.profiles import ReadyProfile
+from nodeagent.supervisor.volume import images
+
+GENERATED_FILES = {
+    "/etc/passwd": (
+        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+        f"{USER}:x:{UID}:{UID}:{USER}:{HOME}:/bin/bash\n"
+        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+    ),
+    "/etc/group": f"root:x:0:\n{USER}:x:{UID}:\nnogroup:x:65534:\n",
+    "/etc/hostname": f"{HOSTNAME}\n",
+    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "/etc/resolv.conf": f"nameserver {RESOLVER}\n",
+}
+
+_TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
+_OWN_PLACES = (
+    *_TEMPORARY,
+    HOME,
+    WORKSPACE,
+    PROXY_DIR,
+    TOOLS_DIR,
+    "/proc",
+    CA_BUNDLE,
+    JAVA_TRUST_STORE,
+)
+
+
+def plan_mounts(
+    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey, *, needs_tools: bool
+) -> tuple[PlannedMount, ...]:
+    spec, agent, session = workload.spec, workload.agent, workload.session
+    workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if agent else None)
+    home = _own_directory(HOME, host.volume.home(agent, session) if session else None)
+    if spec.workspace:
+        source = _source(spec.workspace, "workspace", host, survey, writable=True)
+        workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
+    system = (*(() if spec.image else profile.system), *(tools.mounts() if needs_tools else ()))
+    image = spec.image and str(host.volume.image(spec.image) / images.ROOT)
+    return (
+        *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
+        *system,
+        PlannedMount(MountKind.PROC, "/proc"),
+        PlannedMount(MountKind.DEV, "/dev"),
+        PlannedMount(MountKind.PROXY, PROXY_DIR),
+        *(_own_directory(at, None) for at in _TEMPORARY),
+        home,
+        workspace,
+        *_read_only_mounts(spec, (*system, home, workspace), host, survey),
+    )
+
+
+def _own_directory(at: str, on_volume: Path | None) -> PlannedMount:
+    kind = MountKind.VOLUME if on_volume else MountKind.TEMPORARY
+    return PlannedMount(kind, at, str(on_volume or ""), writable=True)
+
+
+def _read_only_mounts(
+    spec: Spec, present: tuple[PlannedMount, ...], host: Host, survey: Survey
+) -> list[PlannedMount]:
+    planned: list[PlannedMount] = []
+    outermost_first = sorted(enumerate(spec.mounts or ()), key=lambda e: e[1].at or e[1].path)
+    for index, mount in outermost_first:
+        field, at = f"mounts[{index}]", str(mount.at or mount.path)
+        source = _source(mount.path, f"{field}.path", host, survey, writable=False)
+        if (
+            _is_kernel_path(at)
+            or is_within(at, PROXY_DIR)
+            or is_within(at, TOOLS_DIR)
+            or _covers_own_place(at)
+        ):
+            problem = f"{quoted(at)} is the sandbox's own; mount it elsewhere with `at`"
+            raise InvalidInputError(problem, field=field)
+        # No mount point can be made in a directory of the host, and one may be a planted link.
+        hosts = (other for other in (*present, *planned) if other.kind is not MountKind.TEMPORARY)
+        outer = next((other for other in hosts if is_within(at, other.at)), None)
+        if outer is None:
+            planned.append(
+                PlannedMount(
+                    MountKind.HOST, at, source, is_file=not survey.paths[mount.path].is_directory
+                )
+            )
+        elif outer.writable or rebase(at, outer.at, outer.source) not in (source, mount.path):
+            problem = f"{quoted(at)} lies in the mount at {outer.at}; mount it elsewhere with `at`"
+            raise InvalidInputError(problem, field=field)
+    return planned
+
+
+def _covers_own_place(at: str) -> bool:
+    return any(is_within(place, at) for place in _OWN_PLACES)
+
+
+def _is_kernel_path(path: str) -> bool:
+    inside = any(is_within(path, place) for place in ("/proc", "/sys", "/dev"))
+    return inside and not path.startswith("/dev/shm/")
+
+
+def require_still_mountable(mount: PlannedMount, host: Host, survey: Survey) -> None:
+    """By where it lay at launch, since the sandbox may have moved it since."""
+    _require_root(mount.source, mount.source, "mounts", host, writable=mount.writable)
+    _require_unexposed(mount.source, mount.source, "mounts", survey, writable=mount.writable)
+
+
+def _require_root(path: str, real: str, field: str, host: Host, *, writable: bool) -> None:
+    if host.mount_roots is not None and not any(
+        is_within(real, root) and (may_write or not writable)
+        for root, may_write in host.mount_roots.items()
+    ):
+        need = "with `writable: true` " if writable else ""
+        problem = f"{quoted(path)} is not under a root {need}in `mounts` of the node's config"
+        raise RefusedError(problem, field=field)
+
+
+def _require_unexposed(path: str, real: str, field: str, survey: Survey, *, writable: bool) -> None:
+    if exposed := exposed_by(real, survey.protected | (survey.read_only if writable else {})):
+        problem = (
+            f"{quoted(path)} would expose {exposed}; mount a directory apart from it, or move it"
+        )
+        raise RefusedError(problem, field=field)
+
+
+def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool) -> str:
+    found = survey.paths[path]
+    # First, so that a caller learns nothing about the paths that it may not mount.
+    _require_root(path, found.real, field, host, writable=writable)
+    if found.problem or (writable and not found.is_directory):
+        problem = found.problem or "is not a directory"
+        raise InvalidInputError(f"{quoted(path)} {problem}", field=field)
+    _require_unexposed(path, found.real, field, survey, writable=writable)
+    if _is_kernel_path(found.real):
+        raise RefusedError(f"{quoted(path)} is the kernel's, and is never mounted", field=field)
+    return found.real

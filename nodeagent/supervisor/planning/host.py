@@ -1,0 +1,106 @@
+"""What the planner needs to know about the machine. Only this file looks; the planner decides."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+
+from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
+from nodeagent.model.errors import HostError
+from nodeagent.model.images import ImageInfo
+from nodeagent.model.plan import MountKind
+from nodeagent.model.spec import Spec, Tier
+from nodeagent.supervisor.planning.profiles import ReadyProfile
+from nodeagent.supervisor.volume.layout import Layout
+
+
+@dataclass(frozen=True)
+class Host:
+    """Learnt once, at start-up."""
+
+    rootless: bool
+    memory_bytes: int
+    cpus: float
+    not_enforced: dict[str, str]
+    """For each cap that no cgroup can enforce: the cause and the remedy."""
+    profiles: dict[str, ReadyProfile]
+    mount_roots: dict[str, bool] | None
+    """What callers may mount, with links resolved, and whether writable. None for a private
+    node, whose caller is its owner."""
+    protected: dict[str, str]
+    """What no mount may expose, and its name in an error. Links in these may still change."""
+    read_only: dict[str, str]
+    """The same, for what no writable mount may expose."""
+    own_code: tuple[str, ...]
+    volume: Layout
+    volume_bytes: int
+    lacks: dict[str, str]
+    """For each backend that the node cannot use: the cause and the remedy."""
+
+    @property
+    def tiers(self) -> dict[str, Tier]:
+        return {name: profile.tier for name, profile in self.profiles.items()}
+
+
+@dataclass(frozen=True)
+class FoundPath:
+    real: str
+    is_directory: bool = False
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The paths that one spec names, as they now are."""
+
+    paths: dict[str, FoundPath] = field(default_factory=dict)
+    protected: dict[str, str] = field(default_factory=dict)
+    """`Host.protected`, and every other place where a bind mount shows the same files."""
+    read_only: dict[str, str] = field(default_factory=dict)
+    image: ImageInfo | None = None
+
+
+def named_paths(spec: Spec) -> list[str]:
+    return [*(mount.path for mount in spec.mounts or ()), *filter(None, [spec.workspace])]
+
+
+def survey(paths: list[str], host: Host) -> Survey:
+    """May block, as a path may lie on a network filesystem."""
+    mounts = read_mounts()
+
+    def views(named: dict[str, str]) -> dict[str, str]:
+        places = ((place, name) for path, name in named.items() for place in _places_of(path))
+        return {view: name for place, name in places for view in other_views(place, mounts)}
+
+    found = {path: _find(path) for path in paths}
+    return Survey(found, views(host.protected), views(host.read_only))
+
+
+def exposed_by(source: str, protected: dict[str, str]) -> str | None:
+    for path, name in protected.items():
+        if is_within(path, source) or is_within(source, path):
+            return f"{name} ({path})"
+    return None
+
+
+def refuse_exposed_state(host: Host) -> None:
+    protected = survey([], host).protected
+    for mount in (mount for profile in host.profiles.values() for mount in profile.system):
+        if (exposed := exposed_by(mount.source, protected)) and mount.kind is MountKind.SYSTEM:
+            raise HostError(f"every sandbox sees {mount.source}; move {exposed} out of it")
+
+
+def _places_of(path: str) -> set[str]:
+    """A secret may be a link, which a sandbox must no more redirect than follow."""
+    directory, name = os.path.split(path)
+    return {os.path.realpath(path), os.path.join(os.path.realpath(directory), name)}
+
+
+def _find(path: str) -> FoundPath:
+    real = os.path.realpath(path)
+    try:
+        mode = os.stat(real).st_mode
+    except OSError as error:
+        return FoundPath(real, problem=f"cannot be mounted: {error.strerror}")
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        return FoundPath(real, problem="is neither a file nor a directory")
+    return FoundPath(real, stat.S_ISDIR(mode))

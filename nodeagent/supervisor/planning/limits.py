@@ -1,0 +1,56 @@
+"""From the limits that were asked for to the caps that will hold. Pure."""
+
+from typing import Any
+
+from nodeagent.model.config import Config
+from nodeagent.model.errors import HostError, RefusedError
+from nodeagent.model.spec import Limits, Spec
+from nodeagent.model.status import Caps
+from nodeagent.model.units import GI, Cores, Count, Size
+from nodeagent.supervisor.planning.host import Host
+
+_BUILT_IN = {"memory": Size(2 * GI), "pids": Count(1024), "cpus": Cores(2), "disk": Size(GI)}
+_MOST_PIDS = Count(32768)
+
+
+def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, *, on_volume: bool) -> Caps:
+    available = {
+        "memory": Size(host.memory_bytes),
+        "cpus": Cores(host.cpus),
+        "disk": Size(max(host.memory_bytes, host.volume_bytes if on_volume else 0)),
+    }
+    memory, pids, cpus, disk = (
+        _limit(name, _ceiling(name, config, available), spec, of_tier, config, host)
+        for name in _BUILT_IN
+    )
+    timeout = spec.timeout or config.defaults.timeout
+    idle = spec.idle_timeout or config.defaults.idle_timeout
+    return Caps(
+        int(memory),
+        int(pids),
+        float(cpus),
+        int(disk),
+        timeout_seconds=float(timeout) if timeout else None,
+        idle_timeout_seconds=float(idle) if idle else None,
+    )
+
+
+def _limit(name: str, ceiling: Any, spec: Spec, of_tier: Limits, config: Config, host: Host) -> Any:
+    asked = getattr(spec.limits, name)
+    if asked is not None and name in host.not_enforced:
+        raise HostError(f"cannot be enforced: {host.not_enforced[name]}", field=f"limits.{name}")
+    value = asked or getattr(of_tier, name) or getattr(config.defaults.limits, name)
+    if value is None:
+        return min(_BUILT_IN[name], ceiling)
+    if value > ceiling:
+        problem = f"{value} is over this node's ceiling of {ceiling}"
+        raise RefusedError(problem, field=f"limits.{name}")
+    return value
+
+
+def _ceiling(name: str, config: Config, available: dict[str, Any]) -> Any:
+    """A cap above what the node has could never be met, so that is a ceiling too."""
+    configured = getattr(config.ceilings, name)
+    if name == "pids":
+        return configured or _MOST_PIDS
+    return min(configured or available[name], available[name])

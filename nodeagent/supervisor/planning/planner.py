@@ -1,0 +1,167 @@
+"""From the node's config and a request to a plan, or to a refusal. Pure."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from nodeagent.ipc.launcher import SYSTEM_PATH
+from nodeagent.linux.mountinfo import is_within
+from nodeagent.model import plan as inside
+from nodeagent.model.config import BackendName, Config, NetworkStack
+from nodeagent.model.decode import suggestion
+from nodeagent.model.errors import (
+    HostError,
+    InvalidInputError,
+    NodeagentError,
+    RefusedError,
+    quoted,
+)
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.images import ImageInfo
+from nodeagent.model.listeners import GVISOR_DOOR, PROXY_DOOR
+from nodeagent.model.plan import Plan
+from nodeagent.model.spec import Spec, Tier, Workload
+from nodeagent.model.status import Isolation
+from nodeagent.policy.bounds import bounded
+from nodeagent.supervisor.planning import egress_plan
+from nodeagent.supervisor.planning.filesystem import GENERATED_FILES, plan_mounts
+from nodeagent.supervisor.planning.host import Host, Survey
+from nodeagent.supervisor.planning.limits import plan_caps
+from nodeagent.supervisor.planning.profiles import ReadyProfile
+
+_ENVIRONMENT = {
+    "HOME": inside.HOME,
+    "LANG": "C.UTF-8",
+    "LOGNAME": inside.USER,
+    "PATH": f"{SYSTEM_PATH}:{inside.HOME}/.local/bin",
+    "SHELL": "/bin/bash",
+    "USER": inside.USER,
+}
+
+
+def under_policy(
+    workload: Workload, policy: AgentPolicy | None, config: Config, host: Host
+) -> Workload:
+    """The first step, which gives the paths that `make_plan` needs a survey of."""
+    if policy is None and config.only_listed_agents:
+        problem = "this node launches only for agents that have a policy; see `agent set`"
+        raise RefusedError(problem, field="agent")
+    if policy and policy.disabled:
+        raise RefusedError(f"{policy.agent} is disabled", field="agent")
+    spec = bounded(workload.spec, policy.spec, host.tiers) if policy else workload.spec
+    for name, harness in spec.harnesses.items():
+        harness.check(name)
+    return replace(workload, spec=spec)
+
+
+def make_plan(
+    workload: Workload, policy: AgentPolicy | None, config: Config, host: Host, survey: Survey
+) -> Plan:
+    spec = workload.spec
+    tier, profile = _tier_and_profile(spec, config, host)
+    backend, _, tier_limits = config.settings_of(tier)
+    is_gvisor, image = backend is BackendName.GVISOR, survey.image
+    if is_gvisor and backend in host.lacks:
+        raise HostError(f"{tier} runs on gVisor, and {host.lacks[backend]}", field="tier")
+    door, stack = (
+        (GVISOR_DOOR, config.gvisor.network) if is_gvisor else (PROXY_DOOR, NetworkStack.HOST)
+    )
+    command, cwd = _command_and_cwd(workload, image)
+    image_env = {k: v for k, v in image.env.items() if k not in ("HOME", "USER")} if image else {}
+    layers = egress_plan.plan_layers(spec.egress, policy, config)
+    credentials = egress_plan.plan_credentials(spec, workload.agent, config)
+    inspected = egress_plan.inspected_hosts(layers, credentials)
+    network = egress_plan.network_variables(
+        spec, door, has_own_roots=bool(inspected or config.network.ca_files)
+    )
+    return Plan(
+        command=command,
+        env=_ENVIRONMENT
+        | image_env
+        | network
+        | {str(name): value for name, value in spec.env.items()},
+        isolation=Isolation(
+            backend,
+            tier,
+            profile,
+            host.rootless,
+            not_enforced=tuple(host.not_enforced),
+            network_stack=NetworkStack.OWN if is_gvisor and spec.socket_only else stack,
+            image=f"{image.name}@{image.digest}" if image else "",
+        ),
+        limits=plan_caps(spec, tier_limits, config, host, on_volume=bool(workload.agent)),
+        mounts=plan_mounts(
+            workload, host.profiles[profile], host, survey, needs_tools=is_gvisor or bool(image)
+        ),
+        files=GENERATED_FILES,
+        doors=egress_plan.plan_doors(spec, door),
+        egress=layers,
+        warnings=tuple(_warnings(spec, host.profiles[profile], host, survey)),
+        credentials=credentials,
+        inspected=inspected,
+        trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
+        agent=workload.agent,
+        session=workload.session,
+        cwd=cwd,
+    )
+
+
+def check_defaults(config: Config, host: Host) -> None:
+    for tier in (None, *(each for each in config.tiers if not each.weaker_than(config.min_tier))):
+        try:
+            make_plan(Workload(spec=Spec(tier=tier)), None, config, host, Survey())
+        except NodeagentError as error:
+            error.field = f"tiers.{tier}.{error.field}" if tier else f"defaults.{error.field}"
+            raise
+
+
+def _command_and_cwd(workload: Workload, image: ImageInfo | None) -> tuple[tuple[str, ...], str]:
+    """As in docker, a command takes the place of the image's own, after its entry point."""
+    if not workload.uses_entry_point:
+        return workload.command, inside.WORKSPACE
+    command, cwd = workload.command, inside.WORKSPACE
+    if image and (image.entry_point or not command):
+        command, cwd = (*image.entry_point, *(command or image.command)), image.cwd or cwd
+    if not command:
+        raise InvalidInputError("is empty; name a program to run", field="command")
+    return command, cwd
+
+
+def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str]:
+    """Where neither the request nor the config gives one of the two, the other decides it."""
+    tier = spec.tier or config.defaults.tier
+    if tier is None and config.min_tier is Tier.UNTRUSTED:
+        tier = config.min_tier
+    name = config.defaults.profile if spec.profile is None and not spec.tier else spec.profile
+    if name is None:
+        tier = tier or Tier.STANDARD
+        name = config.settings_of(tier)[1]
+    if name not in host.profiles:
+        problem = f"{quoted(name)} is unknown; {suggestion(name, host.profiles)}"
+        raise InvalidInputError(problem, field="profile")
+    fit_for = host.profiles[name].tier
+    # What sets untrusted above standard is its backend.
+    if tier and fit_for.weaker_than(Tier.STANDARD if tier is Tier.UNTRUSTED else tier):
+        problem = f"{name} would weaken the {tier} tier; ask for the {fit_for} tier"
+        raise RefusedError(problem, field="profile")
+    if (tier or fit_for).weaker_than(config.min_tier):
+        problem = f"the {tier or fit_for} tier is below this node's min_tier of {config.min_tier}"
+        raise RefusedError(problem, field="tier" if tier else "profile")
+    return tier or fit_for, name
+
+
+def _warnings(spec: Spec, profile: ReadyProfile, host: Host, survey: Survey) -> Iterator[str]:
+    if host.not_enforced:
+        cause = next(iter(host.not_enforced.values()))
+        yield f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}"
+    yield from egress_plan.rule_warnings(spec.egress)
+    if not spec.workspace:
+        return
+    if profile.withheld:
+        yield (
+            f"with a host workspace {', '.join(profile.withheld)} is refused, since it could leave "
+            "a setuid file there; a bubblewrap that needs it, as Debian's 0.12 does, will not start"
+        )
+    workspace = survey.paths[spec.workspace].real
+    if any(is_within(code, workspace) or is_within(workspace, code) for code in host.own_code):
+        yield "the workspace holds nodeagent's own code, which the sandbox can therefore change"

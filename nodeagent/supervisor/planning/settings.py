@@ -1,0 +1,73 @@
+"""All that follows from the config, checked and prepared. A reload makes it anew."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nodeagent.ipc.proxy import Configure, NetworkFacts
+from nodeagent.model.config import ApiAddress, Config
+from nodeagent.model.decode import decode
+from nodeagent.model.hosts import Address, split_port
+from nodeagent.supervisor.egress.secret_store import require_users
+from nodeagent.supervisor.egress.trust import Roots
+from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
+
+
+@dataclass(frozen=True)
+class Invoked:
+    """How the node was started."""
+
+    config_path: str
+    addresses: Sequence[ApiAddress]
+    private: bool
+
+
+class Settings:
+    def __init__(self, config: Config, invoked: Invoked) -> None:
+        """May block."""
+        config.require_tls_for(invoked.addresses)
+        refuse_shadowed(config.egress)
+        if not invoked.private:
+            require_users(config.secrets)
+        self.config = config
+        self.network = _network_facts(config, invoked.addresses)
+        self.roots = Roots(config.network.ca_files)
+        upstream = config.network.upstream.parsed() if config.network.upstream else None
+        self.for_proxy = Configure(self.network, upstream, self.roots.der)
+        mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
+        self.mount_roots = None if invoked.private else dict(mountable)
+        self.protected: dict[str, str] = {
+            **{each.path: "the API socket" for each in invoked.addresses if each.is_unix},
+            **{each.file: "a secret" for each in config.secrets.values() if each.file},
+            **({config.tls.key: "the node's TLS key"} if config.tls else {}),
+        }
+        if upstream and upstream.port is None:
+            self.protected[upstream.host] = "the upstream proxy's socket"
+        if upstream and upstream.login:
+            self.protected[invoked.config_path] = "the upstream proxy's login"
+        reloaded = [invoked.config_path, *config.network.ca_files]
+        reloaded += [config.tls.cert, config.tls.client_ca] if config.tls else []
+        self.reloaded = [] if invoked.private else [*filter(None, reloaded)]
+        """A sandbox that could write to one of these could govern the node."""
+
+
+def _network_facts(config: Config, addresses: Sequence[ApiAddress]) -> NetworkFacts:
+    on_tcp = [address for address in (*addresses, *config.listen) if not address.is_unix]
+    listeners: set[tuple[str, int]] = set()
+    for host, port in map(split_port, filter(None, [config.metrics, config.health, *on_tcp])):
+        with contextlib.suppress(OSError):  # Then it cannot be listened on either.
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            listeners |= {(str(entry[4][0]), port or 0) for entry in found}
+    around = os.environ.get("NODEAGENT_HOST_IPS", "").replace(",", " ").split()
+    network = config.network
+    return NetworkFacts(
+        network.private,
+        network.pinned(),
+        tuple(sorted(listeners)),
+        has_upstream=network.upstream is not None,
+        direct=network.direct,
+        upstream_resolves=network.upstream_resolves,
+        node_addresses=decode(tuple[Address, ...], around, field="NODEAGENT_HOST_IPS"),
+    )

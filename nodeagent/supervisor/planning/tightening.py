@@ -1,0 +1,94 @@
+"""What a new policy or config means for a sandbox that is already live. Pure."""
+
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from nodeagent.model.config import BackendName, Config, Defaults, NetworkStack
+from nodeagent.model.errors import RefusedError
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.plan import MountKind, Plan, PlannedCredential
+from nodeagent.model.spec import Limits, Spec, Tier, Workload
+from nodeagent.model.status import Caps
+from nodeagent.model.units import Size
+from nodeagent.policy.bounds import amounts_of, secrets_of
+from nodeagent.supervisor.planning.egress_plan import bound_credential, usable_secret
+from nodeagent.supervisor.planning.filesystem import require_still_mountable
+from nodeagent.supervisor.planning.host import Host, Survey
+from nodeagent.supervisor.planning.planner import make_plan, under_policy
+
+_FIELD_OF = {
+    "memory_bytes": "limits.memory",
+    "pids": "limits.pids",
+    "cpus": "limits.cpus",
+    "timeout_seconds": "timeout",
+    "idle_timeout_seconds": "idle_timeout",
+}
+
+
+@dataclass(frozen=True)
+class Charter:
+    """What a sandbox was launched as, and under which rules."""
+
+    workload: Workload
+    plan: Plan
+    policy: AgentPolicy | None
+    config: Config
+
+
+def require_still_allowed(charter: Charter, stack: str, host: Host, survey: Survey) -> None:
+    """Raises RefusedError if it has something that cannot be taken from a live sandbox."""
+    asked, isolation, policy = charter.workload.spec, charter.plan.isolation, charter.policy
+    fixed = Spec(
+        tier=Tier(isolation.tier),
+        profile=isolation.profile,
+        image=asked.image,
+        limits=Limits(disk=Size(charter.plan.limits.disk_bytes)),
+        workspace=asked.workspace,
+        mounts=asked.mounts or (),
+        socket_only=bool(asked.socket_only),
+    )
+    if policy and policy.spec.image and not asked.image:
+        raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")
+    workload = replace(charter.workload, spec=fixed, uses_entry_point=False)
+    under_policy(workload, policy, charter.config, host)
+    if charter.config.settings_of(Tier(isolation.tier))[0] != isolation.backend:
+        raise RefusedError(f"{isolation.tier} no longer runs on {isolation.backend}", field="tier")
+    if (
+        charter.config.gvisor.network is NetworkStack.OWN
+        and stack == NetworkStack.HOST
+        and isolation.backend == BackendName.GVISOR
+    ):
+        raise RefusedError("gVisor must have its own network stack", field="tier")
+    # A cap inside gVisor cannot be lowered.
+    if (
+        isolation.backend == BackendName.GVISOR
+        and lowered_caps(caps := charter.plan.limits, charter).pids < caps.pids
+    ):
+        raise RefusedError("is lower now", field="limits.pids")
+    for mount in charter.plan.mounts:
+        if mount.kind is MountKind.HOST:
+            require_still_mountable(mount, host, survey)
+    unmounted = replace(workload, spec=replace(fixed, workspace=None, mounts=()))
+    make_plan(unmounted, None, replace(charter.config, defaults=Defaults()), host, survey)
+
+
+def lowered_caps(caps: Caps, charter: Charter) -> Caps:
+    ceilings = amounts_of(Spec(limits=charter.config.ceilings))
+    for bounds in (ceilings, amounts_of(charter.policy.spec) if charter.policy else {}):
+        for name, field in _FIELD_OF.items():
+            if field in bounds and bounds[field] < (getattr(caps, name) or math.inf):
+                caps = replace(caps, **{name: bounds[field].real})
+    return caps
+
+
+def remaining_credential(planned: PlannedCredential, charter: Charter) -> PlannedCredential | None:
+    """As its secret is now bound, or None if the sandbox may no longer use it."""
+    if charter.policy and planned.secret not in secrets_of(charter.policy.spec):
+        return None
+    try:
+        secret = usable_secret(planned.secret, charter.plan.agent, charter.config, "")
+    except RefusedError:
+        return None
+    return bound_credential(planned, secret)

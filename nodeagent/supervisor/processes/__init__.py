@@ -1,0 +1,1 @@
+"""The supervisor's side of the launcher, which starts every other process."""

@@ -1,0 +1,145 @@
+"""The supervisor's end of the launcher."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nodeagent.ipc.launcher import Exited, Extend, Failed, Program, Report, Signal, Start
+from nodeagent.linux import aio, channel
+from nodeagent.model.errors import UnavailableError
+from nodeagent.supervisor.processes.interpreter import python_command
+from nodeagent.supervisor.processes.remedies import explain_failure
+
+LOST = "the node's launcher has ended"
+
+Exit = asyncio.Future[Exited | None]
+"""None if the launcher itself ended, and took the process with it."""
+
+_REPORTS = channel.Receiver[Report](Report)
+
+
+class StartError(Exception):
+    def __init__(self, failed: Failed) -> None:
+        super().__init__(failed)
+        self.failed = failed
+
+
+@dataclass(frozen=True)
+class Process:
+    """One that the launcher started."""
+
+    token: int
+    exited: Exit
+    handed_over: list[int]
+
+    async def wait(self) -> Exited | None:
+        return await asyncio.shield(self.exited)
+
+
+class LauncherLink:
+    def __init__(self, presence: int) -> None:
+        """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
+        ours, theirs = channel.socket_pair()
+        argv = python_command("nodeagent.launcher")
+        with theirs:
+            self._process = subprocess.Popen(
+                argv, stdin=theirs.fileno(), stdout=presence, env={}, start_new_session=True
+            )
+        self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
+        self._tokens = itertools.count(1)
+        self._running: dict[int, Exit] = {}
+        self.lost = asyncio.Event()
+
+    async def connect(self) -> None:
+        try:
+            greeting, _ = await self._channel.receive()
+        except EOFError:
+            raise UnavailableError(LOST) from None
+        if isinstance(greeting, Failed):
+            raise explain_failure(greeting)
+        aio.spawn(self._collect_exits())
+
+    async def close(self) -> None:
+        """Returns once every process of the node is dead."""
+        self._channel.hang_up()
+        await asyncio.to_thread(self._process.wait)
+
+    async def start(self, request: Callable[[int], Start], fds: Sequence[int]) -> Process:
+        """Returns once the program has been executed. `request` is given the new token."""
+        return await (await self.begin(request, fds)).finish()
+
+    async def begin(self, request: Callable[[int], Start], fds: Sequence[int]) -> "Starting":
+        if self.lost.is_set():
+            raise UnavailableError(LOST)
+        ours, theirs = channel.socket_pair()
+        process = Process(next(self._tokens), asyncio.get_running_loop().create_future(), [])
+        with theirs:
+            self._running[process.token] = process.exited
+            try:
+                await self._channel.send(request(process.token), [theirs.fileno(), *fds])
+            except BaseException as error:
+                ours.close()
+                self._running.pop(process.token, None)
+                if isinstance(error, ConnectionError):
+                    raise UnavailableError(LOST) from None
+                raise
+        return Starting(self, process, ours)
+
+    def signal(self, process: Process, number: int) -> None:
+        if not process.exited.done():
+            aio.spawn(self._tell(Signal(process.token, int(number))))
+
+    def extend(self, process: Process, deadline: float) -> None:
+        aio.spawn(self._tell(Extend(process.token, deadline)))
+
+    async def _tell(self, request: Signal | Extend) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._channel.send(request)
+
+    async def _collect_exits(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                message, _ = await self._channel.receive()
+                assert isinstance(message, Exited)
+                self._running.pop(message.token).set_result(message)
+        self.lost.set()
+        while self._running:
+            self._running.popitem()[1].set_result(None)
+
+
+@dataclass(frozen=True)
+class Starting:
+    """A process that has not yet executed its program. It must be finished or abandoned."""
+
+    launcher: LauncherLink
+    process: Process
+    line: socket.socket
+
+    async def finish(self, program: Program | None = None, fds: Sequence[int] = ()) -> Process:
+        process, reports = self.process, aio.Channel(self.line, _REPORTS)
+        try:
+            if program:
+                with contextlib.suppress(ConnectionError):  # Then it has said why.
+                    await reports.send(program, fds)
+            while True:
+                report, handed_over = await reports.receive()
+                process.handed_over.extend(handed_over)
+                if isinstance(report, Failed):
+                    await process.wait()
+                    raise StartError(report)
+        except EOFError:
+            return process
+        except BaseException:
+            self.launcher.signal(process, signal.SIGKILL)
+            channel.close_all(process.handed_over)
+            raise
+        finally:
+            self.line.close()
+
+    def abandon(self) -> None:
+        self.line.close()

@@ -1,0 +1,62 @@
+"""From a request for a turn to the workload that runs its harness. Pure."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from nodeagent.ipc.launcher import SYSTEM_PATH
+from nodeagent.model.decode import suggestion
+from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.plan import HOME
+from nodeagent.model.spec import Credential, EnvName, Harness, Prefix, Spec, Workload
+from nodeagent.supervisor.sessions.harnesses.base import Adapter
+
+_USUAL_PLACES = ("bin", "node_modules/.bin")
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    agent: str
+    session: str
+    harness: str
+    prompt: str
+    spec: Spec
+    actor: str = ""
+    fresh: bool = False
+    request_id: str = ""
+
+    @property
+    def field(self) -> str:
+        return f"harnesses.{self.harness}"
+
+    def chosen(self) -> Harness:
+        harnesses: dict[str, Harness] = {str(key): h for key, h in self.spec.harnesses.items()}
+        if self.harness not in harnesses:
+            example = (
+                f"add harnesses: {{{self.harness}: {{model: ..., base_url: ..., secret: ...}}}}"
+            )
+            fix = suggestion(self.harness, harnesses) if harnesses else example
+            raise InvalidInputError(
+                f"the spec has no {quoted(self.harness)}; {fix}", field="harness"
+            )
+        return harnesses[self.harness]
+
+
+def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
+    spec, login, secret = request.spec, adapter.login, adapter.harness.secret
+    credentials, own = spec.credentials or (), adapter.env()
+    if secret:
+        credentials += (Credential(EnvName(login.env), secret, Prefix(login.prefix)),)
+    elif login.header and login.env not in (*spec.env, *(each.env for each in credentials)):
+        own[login.env] = "none"  # It will not start without one.
+    for name in own.keys() & spec.env.keys():
+        raise InvalidInputError(
+            "is set for the harness by nodeagent; remove it", field=f"env.{name}"
+        )
+    mounts = [mount.at or mount.path for mount in spec.mounts or ()]
+    places = [f"{mount}/{place}" for place in (*adapter.places, *_USUAL_PLACES) for mount in mounts]
+    if places:
+        own["PATH"] = ":".join([*places, SYSTEM_PATH, f"{HOME}/.local/bin"])
+    env = {EnvName(name): value for name, value in own.items()} | spec.env
+    spec = replace(spec, env=env, credentials=credentials or spec.credentials)
+    return Workload(adapter.command(), spec, request.agent, request.session, request.actor)

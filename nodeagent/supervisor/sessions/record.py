@@ -1,0 +1,243 @@
+"""A session's turns on the volume. docs/record.md has the format. Every method may block.
+
+A turn is one file of rows, which only its own supervisor ever appends to. So a crash needs no
+repair: a turn with no last row, whose lease is gone, reads as incomplete.
+"""
+
+import logging
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from nodeagent.model.errors import NotFoundError, VolumeError, quoted
+from nodeagent.model.sessions import Json, SessionInfo, TurnInfo, TurnRecord
+from nodeagent.model.status import Stream
+from nodeagent.supervisor.sessions import items, responses
+from nodeagent.supervisor.volume import journal, writes
+from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.leases import Leases
+
+_log = logging.getLogger(__name__)
+
+CUT_OFF = responses.incomplete("node_lost")
+CUT_SUFFIX = "_cut"
+_NO_OUTPUT = "The turn ended before this call returned."
+
+
+class HarnessState(msgspec.Struct, frozen=True):
+    kind: str
+    seen: int = 0
+    """The number of the last turn that it knows of."""
+    resume_id: str = ""
+
+
+class Beginning(msgspec.Struct, frozen=True):
+    input: list[Json]
+    response: Json
+    harnesses: dict[str, HarnessState]
+    """Carried from turn to turn, so that the latest is all that the next one has to read."""
+    lease: str
+    request_id: str = ""
+
+
+class Record:
+    def __init__(self, layout: Layout, leases: Leases, agent: str, session: str) -> None:
+        self.agent = agent
+        self.session = session
+        self.directory = layout.session(agent, session)
+        self.home = layout.home(agent, session)
+        self._turns = layout.turns(agent, session)
+        self._lease = layout.lease(agent, session)
+        self._leases = leases
+
+    def __str__(self) -> str:
+        return f"session {self.session} of {self.agent}"
+
+    def require_existence(self) -> None:
+        if not self.directory.is_dir():
+            raise NotFoundError(f"the volume has no {self}")
+
+    def live_lease(self) -> str | None:
+        claim = self._leases.latest(self._lease)
+        return claim.name if claim.is_live else None
+
+    def rows_of(self, number: int) -> Path:
+        return self._turns / f"{number:08d}.jsonl"
+
+    def raw_of(self, number: int, stream: Stream) -> Path:
+        return self._turns / f"{number:08d}.{stream}"
+
+    def count(self) -> int:
+        """By bisection, since listing the directory would cost more with each turn."""
+        if not self._turns.is_dir():
+            return 0
+        with writes.opened(self._turns, os.O_RDONLY):  # NFS then forgets what it thought absent.
+            there, absent = 0, 1
+            while self._has_from(absent):
+                there, absent = absent, absent * 2
+            while absent - there > 1:
+                middle = (there + absent) // 2
+                there, absent = (middle, absent) if self._has_from(middle) else (there, middle)
+        return there
+
+    def _has_from(self, number: int) -> bool:
+        """Two, so that one lost file does not hide the turns after it."""
+        return any(os.access(f"{self._turns}/{n:08d}.jsonl", os.F_OK) for n in (number, number + 1))
+
+    def begin(self, number: int, beginning: Beginning) -> journal.Appender:
+        writes.make_directories(self._turns)
+        writes.create(self.rows_of(number), journal.encode([{"begin": beginning}]))
+        return journal.Appender(self.rows_of(number))
+
+    def find(self, response_id: str) -> "Reading":
+        """With no id, the latest."""
+        self.require_existence()
+        named = re.fullmatch(r"resp_([0-9]{1,9})_\w+", response_id)
+        number = int(named[1]) if named else 0 if response_id else self.count()
+        if self.rows_of(number).exists():
+            reading = Reading(self, number)
+            if response_id in ("", reading.info.id):
+                return reading
+        raise NotFoundError(
+            f"the {self} has no turn {quoted(response_id) if response_id else 'yet'}"
+        )
+
+    def info_of(self, number: int, beginning: Beginning) -> TurnInfo:
+        response = beginning.response
+        sandbox = response["metadata"]["sandbox"]
+        return TurnInfo(response["id"], self.agent, self.session, number, sandbox)
+
+    def describe(self) -> SessionInfo:
+        turns = self.count()
+        stamp = (self.rows_of(turns) if turns else self.directory).stat().st_mtime
+        updated = datetime.fromtimestamp(stamp, UTC)
+        return SessionInfo(self.agent, self.session, turns, bool(self.live_lease()), updated)
+
+    def whole(self, number: int) -> "Reading | None":
+        """None if its file or its first line is lost, which must not cost the other turns."""
+        try:
+            return Reading(self, number).to_the_end()
+        except (FileNotFoundError, VolumeError) as error:
+            _log.warning("turn %d of the %s is lost: %s", number, self, error)
+            return None
+
+    def turn(self, number: int) -> TurnRecord | None:
+        return reading.turn if (reading := self.whole(number)) else None
+
+    def latest(self) -> "tuple[int, Reading | None]":
+        """How many turns there are, and the last that can be read."""
+        count = self.count()
+        return count, next(filter(None, map(self.whole, range(count, 0, -1))), None)
+
+
+def new_response_id(number: int) -> str:
+    return f"resp_{number}_{secrets.token_hex(12)}"
+
+
+class Reading:
+    """One turn, as far as it has been read."""
+
+    def __init__(self, record: Record, number: int) -> None:
+        self._record = record
+        self._cursor = journal.Cursor(record.rows_of(number))
+        first, *self._rows = self._cursor.read(synced=True) or [{}]
+        try:
+            self.beginning = msgspec.convert(first.get("begin"), Beginning)
+        except msgspec.ValidationError:
+            raise VolumeError(f"the first line of {self._cursor.path} is damaged") from None
+        self.harnesses = dict(self.beginning.harnesses)
+        self.response: Json = self.beginning.response | {"output": []}
+        self.info = record.info_of(number, self.beginning)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.response["status"] != "in_progress")
+
+    @property
+    def size(self) -> int:
+        return self._cursor.offset
+
+    @property
+    def turn(self) -> TurnRecord:
+        return TurnRecord(self.beginning.input, self.response)
+
+    def to_the_end(self) -> "Reading":
+        """Or, if the turn still runs, as far as it has come."""
+        while self.advance():
+            pass
+        return self
+
+    def advance(self, if_cut_off: Json = CUT_OFF) -> bool:
+        """Reads on. False if there was nothing new."""
+        if self.has_ended:
+            return False
+        rows, self._rows = self._rows or self._cursor.read(synced=True), []
+        if rows and "end" in rows[-1] and self._holds_session():
+            # Whoever learns that a turn has ended must find its session free.
+            self._rows = [rows.pop()]
+        elif not rows and not self._holds_session():
+            # Its last rows may have been written just before the lease was released.
+            rows = self._cursor.read(synced=True) or [{"end": if_cut_off}]
+        for row in rows:
+            if not self.has_ended:
+                self._apply(row)
+        return bool(rows)
+
+    def _holds_session(self) -> bool:
+        return self._record.live_lease() == self.beginning.lease
+
+    def _apply(self, row: Json) -> None:
+        metadata = self.response["metadata"]
+        match row:
+            case {"item": dict(item)}:
+                self.response["output"].append(item)
+            case {"usage": dict(usage)}:
+                self.response["usage"] = usage
+            case {"harness": dict(state)}:
+                self.harnesses[metadata["harness"]] = msgspec.convert(state, HarnessState)
+            case {"end": dict(end)}:
+                self.response |= end | {"metadata": metadata | end.get("metadata", {})}
+                if end["status"] != "completed":
+                    self.response["output"] += [*self._outputs_of_open_calls()]
+
+    def _outputs_of_open_calls(self) -> Iterator[Json]:
+        open_calls = {}
+        for item in self.response["output"]:
+            if item["type"] == "function_call":
+                open_calls[item["call_id"]] = item["id"]
+            elif item["type"] == "function_call_output":
+                open_calls.pop(item["call_id"], None)
+        for call_id, item_id in open_calls.items():
+            yield items.call_output(call_id, _NO_OUTPUT, "incomplete") | {
+                "id": item_id + CUT_SUFFIX
+            }
+
+
+class Narration:
+    """A turn's events. They follow from its rows alone, so every telling numbers them alike."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self._events_told = 0
+        self._items_told = 0
+
+    def news(self) -> Iterator[Json]:
+        for event in self._untold():
+            self._events_told += 1
+            yield {"type": event["type"], "sequence_number": self._events_told - 1} | event
+
+    def _untold(self) -> Iterator[Json]:
+        response = self.reading.response
+        if not self._events_told:
+            for kind in ("response.created", "response.in_progress"):
+                yield {"type": kind, "response": self.reading.beginning.response}
+        for index in range(self._items_told, len(response["output"])):
+            yield from responses.item_events(response["output"][index], index)
+            self._items_told += 1
+        if self.reading.has_ended:
+            yield {"type": f"response.{response['status']}", "response": response}

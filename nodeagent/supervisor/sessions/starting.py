@@ -1,0 +1,94 @@
+"""Starts a turn: takes its session, finds what its harness knows, and launches that."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from nodeagent.model.errors import NodeagentError, VolumeError
+from nodeagent.model.spec import Workload
+from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.planning.egress_plan import usable_secret
+from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sessions import items, responses
+from nodeagent.supervisor.sessions.endpoint import require_reachable
+from nodeagent.supervisor.sessions.handover import Unseen
+from nodeagent.supervisor.sessions.harnesses import ADAPTERS
+from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
+from nodeagent.supervisor.sessions.record import Beginning, HarnessState, Record, new_response_id
+from nodeagent.supervisor.sessions.transcript import Transcript, new_item_id
+from nodeagent.supervisor.sessions.turn import Turn
+from nodeagent.supervisor.storage.storage import Storage
+
+
+async def require_allowed(node: Node, request: TurnRequest) -> TurnRequest:
+    """Before the session is made or taken. Returns it with the agent's policy filled in."""
+    await node.require_open()
+    filled = await node.under_policy(Workload((), request.spec, request.agent))
+    request = replace(request, spec=filled.spec)
+    harness, machinery = request.chosen(), node.machinery
+    if harness.secret:
+        usable_secret(harness.secret, request.agent, machinery.config, f"{request.field}.secret")
+    adapter = ADAPTERS[harness.kind_as(request.harness)](harness)
+    plan = await node.plan(workload_for(request, adapter))
+    await require_reachable(adapter, plan, machinery.network, request.field)
+    return request
+
+
+async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
+    storage, harness = node.machinery.storage, request.chosen()
+    kind = harness.kind_as(request.harness)
+    async with contextlib.AsyncExitStack() as unless_started:
+        tenure = await storage.hold(request.agent, request.session)
+        unless_started.push_async_callback(tenure.release)
+        count, last = await storage.run(record.latest)
+        if not count and not await storage.run(record.home.exists):
+            unless_started.push_async_callback(_unmake, storage, record)
+        number, states = count + 1, last.harnesses if last else {}
+        state = states.get(request.harness)
+        if not state or state.kind != kind or request.fresh:
+            state = states[request.harness] = HarnessState(kind)
+        if state.seen and not await storage.run(record.home.is_dir):
+            raise VolumeError(
+                f"the home of the {record} is gone, and {request.harness}'s state with it; "
+                "restore it, or start the harness anew from the record with --fresh"
+            )
+        adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
+        prompt = items.message(request.prompt, "user")
+        prompt["id"] = new_item_id(prompt)
+        unseen = Unseen(range(state.seen + 1, number), record.turn)
+        stdin = await storage.run(adapter.stdin, prompt, unseen)
+        turn = Turn(node.machinery, record, number, tenure, Transcript(adapter, kind, number))
+        unless_started.push_async_callback(turn.abandon)
+
+        async def begin(sandbox_id: str) -> None:
+            metadata = {
+                "agent": request.agent,
+                "session": request.session,
+                "turn": str(number),
+                "harness": request.harness,
+                "sandbox": sandbox_id,
+                "handed_over": str(len(unseen.numbers)),
+            }
+            previous, model = last.info.id if last else None, harness.model or request.harness
+            response = responses.new_response(
+                new_response_id(number), previous, model, int(time.time()), metadata
+            )
+            await turn.begin(
+                Beginning([prompt], response, states, tenure.claim, request.request_id)
+            )
+
+        wiring = Wiring(input=_once(stdin), feed=turn.feed, tenure=tenure, on_built=begin)
+        turn.sandbox = await node.launch(workload_for(request, adapter), wiring)
+        unless_started.pop_all()
+    return turn
+
+
+async def _unmake(storage: Storage, record: Record) -> None:
+    """A session that only this refused turn has made."""
+    with contextlib.suppress(NodeagentError):
+        await storage.erase(await storage.run(storage.layout.throw_away, record.directory))
+
+
+async def _once(data: bytes) -> AsyncIterator[bytes]:
+    yield data

@@ -1,0 +1,172 @@
+"""A turn that runs on this node, from its first row to the release of its session."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError
+from nodeagent.model.sessions import Json
+from nodeagent.model.status import Output, Stream
+from nodeagent.model.units import MI, Size
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.machinery import Machinery
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.supervisor.sessions import responses
+from nodeagent.supervisor.sessions.record import Beginning, Record
+from nodeagent.supervisor.sessions.transcript import Transcript
+from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.volume import journal, writes
+
+_log = logging.getLogger(__name__)
+
+MAX_ROWS = Size(32 * MI)
+MAX_ITEMS = 20_000
+MAX_RAW = Size(256 * MI)
+"""Of each stream."""
+
+
+class TooLargeError(NodeagentError):
+    reason = "RECORD_FULL"
+
+
+class Turn:
+    def __init__(
+        self,
+        machinery: Machinery,
+        record: Record,
+        number: int,
+        tenure: Tenure,
+        transcript: Transcript,
+    ) -> None:
+        self.number = number
+        self.feed = Feed()
+        self.imposed: Json | None = None
+        """Why nodeagent stopped it. Followers are told even if that cannot be stored."""
+        self.news = asyncio.Event()
+        """Set and replaced whenever there is more to read."""
+        self.ended = asyncio.Event()
+        self.sandbox: Sandbox | None = None
+        self._storage = machinery.storage
+        self._watch = machinery.space
+        self._record = record
+        self._tenure = tenure
+        self._transcript = transcript
+        self._rows: journal.Appender | None = None
+        self._raw: dict[Stream, int] = {}
+        self._can_write = True
+        self._items = self._bytes_under_floor = 0
+
+    async def begin(self, beginning: Beginning) -> None:
+        self._rows = await self._storage.run(self._record.begin, self.number, beginning)
+        self.info = self._record.info_of(self.number, beginning)
+
+    async def abandon(self) -> None:
+        """Its harness never started."""
+        if self._rows:
+            await self._storage.run(self._close_files)
+            await self._storage.run(self._record.rows_of(self.number).unlink)
+
+    def cancel(self, actor: str) -> None:
+        self._impose(responses.incomplete("cancelled"), "it was cancelled", GRACE_SECONDS, actor)
+
+    async def see_out(self) -> None:
+        assert self.sandbox
+        try:
+            async for event in self.feed:
+                if isinstance(event, Output) and self._can_write:
+                    await self._write(functools.partial(self._take, event))
+            await self.sandbox.wait()
+            if self._can_write:
+                await self._write(lambda: self._append(self._transcript.last_rows()))
+            await self._write(self._end)
+        finally:
+            await self._storage.run(self._close_files)
+            await self._tenure.release()
+            self.ended.set()
+            self._announce()
+
+    async def _write(self, work: Callable[[], None]) -> None:
+        try:
+            await self._storage.run(work)
+        except NodeagentError as error:
+            self._give_up(error)
+        except Exception as error:
+            _log.error("a turn failed", exc_info=error)
+            self._give_up(NodeagentError(f"internal error: {error!r}"))
+        self._announce()
+
+    def _give_up(self, error: NodeagentError) -> None:
+        self._can_write = False
+        failure = responses.failed(error.reason.lower(), f"cannot record the turn: {error}")
+        self._impose(failure, "its turn could not be recorded", grace=0)
+
+    def _impose(self, end: Json, why: str, grace: float, actor: str = "") -> None:
+        if self._tenure.is_held:
+            self.imposed = self.imposed or end
+        if self.sandbox:
+            self.sandbox.stop(outcomes.stopped(why), grace, actor)
+
+    def _announce(self) -> None:
+        news, self.news = self.news, asyncio.Event()
+        news.set()
+
+    # The rest runs in a thread, one call at a time.
+
+    def _take(self, output: Output) -> None:
+        self._require_lease()
+        if output.stream not in self._raw:
+            path = self._record.raw_of(self.number, output.stream)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+            self._raw[output.stream] = os.open(path, flags, 0o600)
+        if os.lseek(raw := self._raw[output.stream], 0, os.SEEK_CUR) > MAX_RAW:
+            raise TooLargeError(f"its {output.stream} is over the limit of {MAX_RAW}")
+        if (space := self._watch.space).margin < 1:
+            self._bytes_under_floor += 2 * len(output.data)  # Once raw, and once as items.
+            if self._bytes_under_floor > space.leeway:
+                raise VolumeFullError("the volume is under its floor of free space")
+        writes.write_all(raw, output.data)
+        if output.stream is Stream.STDERR:
+            self._transcript.read_errors(output.data)
+        else:
+            self._append(self._transcript.read(output.data))
+
+    def _append(self, rows: list[Json]) -> None:
+        assert self._rows
+        if lines := journal.encode(rows):
+            if self._rows.size + len(lines) > MAX_ROWS:
+                raise TooLargeError(f"its items are over the limit of {MAX_ROWS}")
+            self._items += sum("item" in row for row in rows)
+            if self._items > MAX_ITEMS:
+                raise TooLargeError(f"it has over the limit of {MAX_ITEMS:,} items")
+            self._require_lease()
+            self._rows.append(lines)
+
+    def _end(self) -> None:
+        assert self._rows
+        assert self.sandbox
+        assert self.sandbox.summary.outcome
+        self._require_lease()
+        with contextlib.suppress(OSError):
+            for raw in self._raw.values():
+                os.fdatasync(raw)
+        rows = self._transcript.ending(self.sandbox.summary.outcome, self.imposed)
+        if rows[-1]["end"]["status"] == "completed":
+            rows[-1]["end"]["completed_at"] = int(time.time())
+        self._rows.append(journal.encode(rows))
+
+    def _require_lease(self) -> None:
+        if not self._tenure.is_held:
+            raise VolumeError(outcomes.LEASE_LOST.message)
+
+    def _close_files(self) -> None:
+        for raw in self._raw.values():
+            with contextlib.suppress(OSError):
+                os.close(raw)
+        if self._rows:
+            self._rows.close()

@@ -1,0 +1,1 @@
+"""The volume as sandboxes use it: workspaces, leases, quotas and images."""

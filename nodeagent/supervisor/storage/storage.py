@@ -1,0 +1,191 @@
+"""The volume as the supervisor uses it: off the event loop, and with errors that name the cause."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from nodeagent.ipc.launcher import Tend
+from nodeagent.linux import aio
+from nodeagent.linux.clock import boot_seconds
+from nodeagent.linux.mountinfo import mount_of, read_mounts
+from nodeagent.linux.syscalls import CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER
+from nodeagent.model import locations
+from nodeagent.model.config import Config
+from nodeagent.model.errors import HostError, NodeagentError, VolumeError
+from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
+from nodeagent.supervisor.processes.remedies import explain_failure
+from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.volume import agents, writes
+from nodeagent.supervisor.volume.images import Images
+from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.leases import Leases
+from nodeagent.supervisor.volume.presence import Presence
+
+_log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MEASURE = ("du", "--summarize", "--one-file-system", "--block-size=1")
+_ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
+_WALKS_AT_ONCE = 4
+_LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
+
+
+def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
+    path = config.state_dir or locations.default_state_dir(private=private)
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(0, "it is not writable")
+        layout = Layout(Path(path).resolve())
+        layout.claim()
+        return layout, Presence(layout.locks)
+    except OSError as error:
+        problem = f"cannot use {path}: {error.strerror}; set state_dir or XDG_STATE_HOME"
+        raise HostError(problem) from None
+
+
+class Storage:
+    def __init__(
+        self, layout: Layout, presence: Presence, config: Config, launcher: LauncherLink
+    ) -> None:
+        self.layout = layout
+        self.leases = Leases(presence, float(config.volume.lease))
+        self.images = Images(layout, presence)
+        self._config = config
+        mount = mount_of(str(layout.root), read_mounts())
+        self._is_local = mount and mount.filesystem in _LOCAL
+        self._launcher = launcher
+        # Of their own, so that a slow volume holds up no other work, and no other work a renewal.
+        self._workers = ThreadPoolExecutor(16, "volume")
+        self._renewers = ThreadPoolExecutor(4, "lease")
+        self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        call = functools.partial(work, *args, **kwargs)
+        with _naming_the_cause():
+            return await asyncio.get_running_loop().run_in_executor(self._workers, call)
+
+    async def glance(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For a read that a local filesystem answers from memory, sooner than a thread wakes."""
+        if not self._is_local:
+            return await self.run(work, *args, **kwargs)
+        with _naming_the_cause():
+            return work(*args, **kwargs)
+
+    def meanwhile(self, chore: Coroutine[Any, Any, object]) -> None:
+        """No caller waits for it, but `finish_chores` does."""
+
+        async def attempt() -> None:
+            try:
+                await chore
+            except NodeagentError as error:
+                _log.warning("%s", error)
+
+        self._chores.add(task := aio.spawn(attempt()))
+        task.add_done_callback(self._chores.discard)
+
+    async def finish_chores(self, patience: float) -> None:
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=patience)
+            await aio.cancel(*self._chores)
+
+    async def hold(self, agent: str, session: str) -> Tenure:
+        """The caller must not be cancelled, or the lease is left to run out."""
+        await self.run(self.layout.check_format)
+        asked_at = boot_seconds()
+        lease = await self.run(self.leases.take, self.layout.lease(agent, session))
+        return Tenure(lease, self.leases.term, asked_at, self._renewers)
+
+    async def prepare(self, agent: str, directories: list[Path]) -> int | None:
+        """Returns the agent's uid, unless the node is rootless."""
+        return await self.run(self._prepare, agent, directories)
+
+    async def measure(self, directory: Path, uid: int | None) -> int:
+        async with self._walks:
+            said = (await self._tend(_MEASURE, directory, uid, may_write=False)).split()
+        if not (said and said[0].isdigit()):
+            raise VolumeError(f"cannot measure {directory}")
+        return int(said[0])
+
+    async def erase(self, thrown: Path) -> None:
+        """Something in the trash. What sandboxes wrote there is erased as their user."""
+        if await self.run((home := thrown / "home").is_dir):
+            owner = (await self.run(home.lstat)).st_uid
+            await self._tend(_ERASE, home, owner or None, may_write=True)
+            with contextlib.suppress(VolumeError):
+                await self.run(home.rmdir)
+        await self._tend(_ERASE, thrown, None, may_write=True)
+        await self.run(thrown.rmdir)
+
+    async def empty_trash(self) -> None:
+        for name in await self.run(writes.names_in, self.layout.trash):
+            with contextlib.suppress(NodeagentError):  # Another node may be at it too.
+                await self.erase(self.layout.trash / name)
+
+    def _prepare(self, agent: str, directories: list[Path]) -> int | None:
+        self.layout.check_format()
+        uid = None
+        if os.geteuid() == 0:
+            uid = agents.uid_of(self.layout, agent, self._config.volume.agent_uids)
+            if uid in self._config.uids:
+                raise VolumeError(
+                    f"the uid of {agent}, {uid}, lies in this node's `uids`; move them"
+                )
+        for directory in directories:
+            agents.prepare(directory, uid)
+        return uid
+
+    @contextlib.asynccontextmanager
+    async def tending(
+        self,
+        argv: tuple[str, ...],
+        directory: Path,
+        uid: int | None,
+        capabilities: tuple[int, ...],
+        streams: list[int],
+    ) -> AsyncIterator[Process]:
+        """Runs a program there, for no longer than the block, on that input and output."""
+        request = functools.partial(
+            Tend,
+            argv=argv,
+            directory=str(directory),
+            uid=uid if os.geteuid() == 0 else None,
+            capabilities=capabilities,
+        )
+        try:
+            process = await self._launcher.start(request, streams)
+        except StartError as error:
+            raise explain_failure(error.failed) from None
+        try:
+            yield process
+        finally:
+            self._launcher.signal(process, signal.SIGKILL)
+            await process.wait()
+
+    async def _tend(
+        self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
+    ) -> bytes:
+        """As the sandboxes' uid, but able to get past the permissions that they have set."""
+        kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
+        with _naming_the_cause(), open(os.memfd_create("output"), "rb", buffering=0) as output:
+            async with self.tending(argv, directory, uid, kept, [output.fileno()] * 2) as process:
+                await process.wait()
+            return os.pread(output.fileno(), 64, 0)
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise writes.volume_error(error) from None

@@ -1,0 +1,128 @@
+"""Unpacked images, and which supervisors are using each."""
+
+import contextlib
+import errno
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from nodeagent.model.errors import ConflictError, InUseError, NotFoundError, VolumeError
+from nodeagent.model.images import ImageInfo
+from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.presence import Presence
+
+ROOT, INFO = "root", "image.json"
+_IMPORTING = ".importing-"
+
+
+class Images:
+    def __init__(self, layout: Layout, presence: Presence) -> None:
+        self._layout = layout
+        self._presence = presence
+        self._marks: set[Path] = set()
+
+    def find(self, name: str) -> ImageInfo:
+        try:
+            return self._read(self._layout.image(name))
+        except FileNotFoundError:
+            raise _absent(name) from None
+
+    def all(self) -> list[ImageInfo]:
+        found = []
+        for name in writes.names_in(self._layout.images):
+            with contextlib.suppress(FileNotFoundError):  # It has just been removed.
+                found.append(self._read(self._layout.images / name))
+        return found
+
+    def mark(self, name: str, sandbox: str) -> Path:
+        """Says that a sandbox uses it, until `unmark`."""
+        mark = self._layout.image(name) / "users" / f"{self._presence.name}.{sandbox}"
+        try:
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+        except FileNotFoundError:
+            raise _absent(name) from None
+        self._marks.add(mark)
+        return mark
+
+    def unmark(self, mark: Path) -> None:
+        self._marks.discard(mark)
+        with contextlib.suppress(OSError):  # Then it goes stale.
+            mark.unlink()
+
+    def keep_up(self) -> None:
+        """Renews our marks, and throws away the imports of supervisors that have died."""
+        for mark in list(self._marks):
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(mark)
+        for partial in self._layout.images.glob(f"{_IMPORTING}*"):
+            with contextlib.suppress(FileNotFoundError):
+                if self._presence.has_left(partial.name.split(".")[1].partition("-")[2], partial):
+                    self._layout.throw_away(partial)
+
+    def unused_place(self) -> Path:
+        """For an image on its way in or out."""
+        return self._layout.images / f"{_IMPORTING}{self._presence.name}.{secrets.token_hex(4)}"
+
+    def begin_import(self, partial: Path, name: str) -> None:
+        self._layout.check_format()
+        if self._layout.image(name).exists():
+            raise _taken(name)
+        writes.make_directories(partial / ROOT)
+        self._marks.add(partial)
+
+    def finish_import(self, partial: Path, info: ImageInfo) -> None:
+        writes.create(partial / INFO, msgspec.json.format(msgspec.json.encode(info)) + b"\n")
+        try:
+            partial.rename(self._layout.image(info.name))
+        except OSError as error:
+            raise (
+                _taken(info.name) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error
+            ) from None
+        self._marks.discard(partial)
+        writes.sync_directory(self._layout.images)
+
+    def abandon_import(self, partial: Path) -> Path:
+        self._marks.discard(partial)
+        return self._layout.throw_away(partial)
+
+    def throw_away(self, name: str) -> Path:
+        path = self._layout.image(name)
+        if not path.exists():
+            raise _absent(name)
+        self._require_unused(name, path)
+        aside = path.rename(self.unused_place())
+        try:  # Again, now that no launch can find it.
+            self._require_unused(name, aside)
+        except InUseError:
+            aside.rename(path)
+            raise
+        return self._layout.throw_away(aside)
+
+    def _require_unused(self, name: str, path: Path) -> None:
+        for mark in writes.names_in(path / "users"):
+            holder, _, sandbox = mark.partition(".")
+            with contextlib.suppress(FileNotFoundError):
+                if not self._presence.has_left(holder, path / "users" / mark):
+                    raise InUseError(f"sandbox {sandbox} uses the image {name}; stop it first")
+
+    def _read(self, path: Path) -> ImageInfo:
+        try:
+            return msgspec.json.decode((path / INFO).read_bytes(), type=ImageInfo)
+        except msgspec.DecodeError:
+            raise VolumeError(
+                f"{path / INFO} is damaged; remove the image and import it anew"
+            ) from None
+
+
+def _absent(name: str) -> NotFoundError:
+    return NotFoundError(
+        f"this node has no image {name}; see `nodeagent image import`", field="image"
+    )
+
+
+def _taken(name: str) -> ConflictError:
+    return ConflictError(f"there already is an image {name}; remove it, or choose another name")

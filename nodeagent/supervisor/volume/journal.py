@@ -1,0 +1,92 @@
+"""Files of JSON lines that one process appends to while others read."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nodeagent.supervisor.volume import writes
+
+_CHUNK = 256 * 1024
+
+
+def encode(rows: Sequence[object]) -> bytes:
+    return msgspec.json.Encoder(enc_hook=str).encode_lines(rows)
+
+
+class Appender:
+    def __init__(self, path: Path) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        self._path = path
+        self.size = os.fstat(self._fd).st_size
+
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._fd), self._path.stat())
+        except OSError:
+            return False
+
+    def append(self, lines: bytes) -> None:
+        self.write(lines)
+        self.sync()
+
+    def sync(self) -> None:
+        os.fdatasync(self._fd)
+
+    def write(self, lines: bytes) -> None:
+        """If it fails, a line that it tore is taken off again."""
+        try:
+            writes.write_all(self._fd, lines)
+        except OSError:
+            with contextlib.suppress(OSError):
+                # No further, since a reader may already have the whole lines.
+                written = lines[: max(os.fstat(self._fd).st_size - self.size, 0)]
+                self.size += written.rfind(b"\n") + 1
+                os.ftruncate(self._fd, self.size)
+            raise
+        self.size += len(lines)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.sync()
+        with contextlib.suppress(OSError):
+            os.close(self._fd)
+
+
+class Cursor:
+    """Gives each whole line once. One that is torn or damaged is passed over."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path = path
+        self.offset = offset
+
+    def read(self, *, synced: bool = False) -> list[dict[str, Any]]:
+        """Some of the next rows; none at the end. `synced`: only what a power cut would spare."""
+        while lines := self.read_lines(synced=synced):
+            if rows := [row for row in map(_decode, lines) if row]:
+                return rows
+        return []
+
+    def read_lines(self, *, synced: bool = False) -> list[bytes]:
+        # Anew each time, since only that makes NFS look for what another node has added.
+        with writes.opened(self.path, os.O_RDONLY) as fd:
+            data = b""
+            while more := os.pread(fd, max(_CHUNK, len(data)), self.offset + len(data)):
+                data += more
+                if b"\n" in more:
+                    break
+            *lines, torn = data.split(b"\n")
+            if lines and synced:
+                os.fdatasync(fd)
+        self.offset += len(data) - len(torn)
+        return lines
+
+
+def _decode(line: bytes) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(line, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

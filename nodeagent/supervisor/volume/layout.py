@@ -1,0 +1,99 @@
+"""Where things lie on the volume, and which format it has."""
+
+import contextlib
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.model.errors import VolumeError
+from nodeagent.model.names import ImageName, Name
+from nodeagent.supervisor.volume import writes
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def locks(self) -> Path:
+        return self.root / "locks"
+
+    @property
+    def audit(self) -> Path:
+        return self.root / "audit"
+
+    @property
+    def configs(self) -> Path:
+        return self.root / "configs"
+
+    @property
+    def halt(self) -> Path:
+        return self.root / "halt"
+
+    @property
+    def images(self) -> Path:
+        return self.root / "images"
+
+    def image(self, name: str) -> Path:
+        return self.images / ImageName.parse(name).replace("/", "+")
+
+    @property
+    def trash(self) -> Path:
+        return self.root / "trash"
+
+    @property
+    def uids(self) -> Path:
+        return self.root / "uids"
+
+    def agent(self, agent: str) -> Path:
+        return self.root / "agents" / Name.parse(agent)
+
+    def policy(self, agent: str) -> Path:
+        return self.agent(agent) / "policy"
+
+    def workspace(self, agent: str) -> Path:
+        return self.agent(agent) / "workspace"
+
+    def session(self, agent: str, session: str) -> Path:
+        return self.agent(agent) / "sessions" / Name.parse(session)
+
+    def home(self, agent: str, session: str) -> Path:
+        return self.session(agent, session) / "home"
+
+    def lease(self, agent: str, session: str) -> Path:
+        return self.session(agent, session) / "lease"
+
+    def turns(self, agent: str, session: str) -> Path:
+        return self.session(agent, session) / "turns"
+
+    def agents(self) -> list[str]:
+        return [*filter(Name.is_valid, writes.names_in(self.root / "agents"))]
+
+    def sessions(self, agent: str) -> list[str]:
+        return [*filter(Name.is_valid, writes.names_in(self.agent(agent) / "sessions"))]
+
+    def claim(self) -> None:
+        """Marks a new volume with the format, and refuses one that this version cannot read."""
+        if not (self.root / "format").exists():
+            with contextlib.suppress(FileExistsError):
+                writes.create(self.root / "format", b"%d\n" % FORMAT)
+        self.check_format()
+
+    def check_format(self) -> None:
+        found = (self.root / "format").read_bytes().strip()
+        if not found.isdigit():
+            raise VolumeError(f"{self.root}/format holds no number; is this nodeagent's volume?")
+        if int(found) > FORMAT:
+            raise VolumeError(
+                f"the volume at {self.root} has format {int(found)}, and this version of "
+                f"nodeagent reads up to format {FORMAT}; upgrade nodeagent"
+            )
+
+    def throw_away(self, path: Path) -> Path:
+        """Takes it out of use in one step. Returns where it now lies, to be erased."""
+        writes.make_directories(self.trash)
+        thrown = path.rename(self.trash / secrets.token_hex(8))
+        writes.sync_directory(path.parent)
+        return thrown

@@ -1,0 +1,131 @@
+"""One holder for a session at a time, among all nodes.
+
+A lease is an empty file named by a number, and the highest number holds. A second link to it names
+the holder and the term. Its modification time is the last renewal, and zero once it is released.
+None of that needs free space, so a full volume can still be cleaned up.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.model.errors import SessionBusyError
+from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume.presence import Presence
+
+_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The latest lease of a session."""
+
+    number: int = 0
+    holder: str = ""
+    seconds_left: float = 0
+    """Until it may be taken over."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.number}.{self.holder}"
+
+    @property
+    def is_live(self) -> bool:
+        return self.seconds_left > 0
+
+
+class Lease:
+    def __init__(self, directory: int, file: int, claim: Claim) -> None:
+        self._directory = directory
+        self._file = file
+        self.claim = claim
+
+    def renew(self) -> bool:
+        """False if another has taken over."""
+        os.utime(self._file)
+        return max(_numbers(self._directory), default=0) == self.claim.number
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):  # Then it runs out.
+            os.utime(self._file, (0, 0))
+        os.close(self._file)
+        os.close(self._directory)
+
+
+class Leases:
+    def __init__(self, presence: Presence, term: float) -> None:
+        self._presence = presence
+        self.term = term
+
+    def latest(self, path: Path) -> Claim:
+        for _ in range(_ATTEMPTS):
+            # A lease that goes while it is read has made way for a higher one.
+            with contextlib.suppress(FileNotFoundError), writes.opened(path, os.O_RDONLY) as fd:
+                return self._latest(fd)
+        return Claim()
+
+    def take(self, path: Path) -> Lease:
+        for _ in range(_ATTEMPTS):
+            with (
+                contextlib.suppress(FileExistsError, FileNotFoundError),
+                contextlib.ExitStack() as unless_kept,
+            ):
+                writes.make_directories(path)
+                with writes.opened(path, os.O_RDONLY) as directory:
+                    lease = self._take(directory)
+                    unless_kept.callback(lease.release)
+                    # Meanwhile the session may have been removed, or this number used and dropped.
+                    if os.path.samestat(path.stat(), os.fstat(directory)) and lease.renew():
+                        _drop_those_before(directory, lease.claim.number)
+                        unless_kept.pop_all()
+                        return lease
+        raise SessionBusyError("others keep taking the session; try again")
+
+    def _take(self, directory: int) -> Lease:
+        if (latest := self._latest(directory)).is_live:
+            ours = latest.holder == self._presence.name
+            raise SessionBusyError(
+                f"the session is in use by a sandbox on {'this' if ours else 'another'} node"
+                + ("" if ours else f"; if that has died, try in {latest.seconds_left + 1:.0f} s")
+            )
+        claim = Claim(latest.number + 1, self._presence.name)
+        own_name = f"{claim.name}.{self.term * 1000:.0f}"
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, kept := os.dup(directory))
+            file = os.open(own_name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+            undo.callback(os.unlink, own_name, dir_fd=directory)
+            undo.callback(os.close, file)
+            os.link(own_name, str(claim.number), src_dir_fd=directory, dst_dir_fd=directory)
+            undo.pop_all()
+        return Lease(kept, file, claim)
+
+    def _latest(self, directory: int) -> Claim:
+        if not (number := max(_numbers(directory), default=0)):
+            return Claim()
+        # Opened, since only that makes NFS ask the server for its time.
+        with writes.opened(str(number), os.O_RDONLY, directory) as file:
+            found = os.fstat(file)
+        holder, term = "", self.term
+        for name in os.listdir(directory):
+            parts = name.split(".")
+            if len(parts) == 3 and parts[0] == str(number):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(found, os.stat(name, dir_fd=directory)):
+                        holder, term = parts[1], int(parts[2]) / 1000
+        if not found.st_mtime or self._presence.is_surely_dead(holder):
+            return Claim(number, holder)
+        # Its launcher kills the sandbox after one term. The second is the margin.
+        return Claim(number, holder, found.st_mtime + 2 * term - self._presence.now())
+
+
+def _numbers(directory: int) -> list[int]:
+    with writes.opened(".", os.O_RDONLY, directory) as afresh:
+        return [int(name) for name in os.listdir(afresh) if name.isdecimal()]
+
+
+def _drop_those_before(directory: int, number: int) -> None:
+    for name in os.listdir(directory):
+        if (older := name.partition(".")[0]).isdecimal() and int(older) < number:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=directory)
