@@ -60,7 +60,7 @@ class Root(Struct, frozen=True):
     """One for each of the last of `Build`'s descriptors."""
 
 
-class Visor(Struct, frozen=True):
+class RunscConfig(Struct, frozen=True):
     """runsc runs as root of a user namespace, and so with no privilege on the host."""
 
     uids: dict[int, int]
@@ -89,7 +89,7 @@ class Build(Message, frozen=True):
     deadline: float | None = None
     """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
     root: Root | None = None
-    visor: Visor | None = None
+    runsc_config: RunscConfig | None = None
 
 
 class Extend(Message, frozen=True):
@@ -99,7 +99,7 @@ class Extend(Message, frozen=True):
     deadline: float
 
 
-class Tend(Message, frozen=True):
+class RunVolumeTool(Message, frozen=True):
     """Runs a program in a directory of the volume. Descriptors: report, its input, its output."""
 
     token: int
@@ -200,7 +200,7 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | Enter | Visit | Terminate | MakeSocket | StartProxy | Tend
+Start = Build | Enter | Visit | Terminate | MakeSocket | StartProxy | RunVolumeTool
 Request = Start | Signal | Extend
 Report = Ready | Failed
 

@@ -13,16 +13,16 @@ from nodeagent.linux.channel import memfd_with
 
 def build(child: Child, request: Build, fds: list[int]) -> None:
     stdin, stdout, *files = fds
-    uid, root, visor = request.confinement.uid, request.root, request.visor
+    uid, root, runsc_config = request.confinement.uid, request.root, request.runsc_config
     os.setsid()
     process.raise_oom_score(0)
     namespaces.unshare_mounts()
     mounts.mount_proc()
     # Before the stage covers /tmp, where a source may lie.
-    helpers = visor.uids.values() if visor else ()
+    helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
     image = mounts.detach(Source(root.image, writable=False), uid) if root and root.image else None
-    runsc = mounts.detach(Source(request.argv[0], writable=False), None) if visor else None
+    runsc = mounts.detach(Source(request.argv[0], writable=False), None) if runsc_config else None
 
     # From here on the kernel's memory is charged to the sandbox.
     process.join_cgroups(request.confinement.cgroup_files)
@@ -35,9 +35,9 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
         del contents[first_file:]
     namespaces.unshare_network()
     network.raise_loopback()
-    inner = gvisor.Namespaces(visor) if visor else None
-    doors = network.open_doors(request, inner.network if inner else None)
-    child.hand_over([scratch, *(door.detach() for door in doors)])
+    inner = gvisor.Namespaces(runsc_config) if runsc_config else None
+    listeners = network.open_listeners(request, inner.network if inner else None)
+    child.hand_over([scratch, *(listener.detach() for listener in listeners)])
 
     argv = request.argv
     if inner and runsc is not None:

@@ -13,10 +13,7 @@ from typing import NoReturn
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.launcher import Exited, Failed, Ready
-from nodeagent.launcher import build, enter, namespaces, network, process
-from nodeagent.launcher import proxy as helper
-from nodeagent.launcher import runsc as visor
-from nodeagent.launcher import volume_tool as tend
+from nodeagent.launcher import build, enter, namespaces, network, process, proxy, runsc, volume_tool
 from nodeagent.launcher.child import ANNOUNCEMENT, Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
@@ -190,8 +187,8 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
         case messages.MakeSocket():
             network.make_socket(child, request.family, fds[0])
         case messages.StartProxy():
-            helper.start_proxy(child, request, fds[0])
-        case messages.Tend():
-            tend.tend(child, request, fds)
+            proxy.start_proxy(child, request, fds[0])
+        case messages.RunVolumeTool():
+            volume_tool.run(child, request, fds)
         case messages.Visit():
-            visor.visit(child, request, fds)
+            runsc.visit(child, request, fds)

@@ -27,28 +27,30 @@ def raise_loopback() -> None:
         write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 
 
-def open_doors(request: Build, inner_network: int | None) -> list[socket.socket]:
+def open_listeners(request: Build, inner_network: int | None) -> list[socket.socket]:
     """They listen before any command starts, so an early connection waits and never fails."""
     with step("listen for the proxy"):
         os.mkdir(STAGED_PROXY)
         path = f"{STAGED_PROXY}/{request.proxy_socket}"
-        doors = [socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)]
+        listeners = [socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)]
         os.chmod(path, 0o666)
         if request.socket_only:
-            return doors
+            return listeners
         if inner_network is None:
             families, addresses = capture.redirect_everything(), _LOOPBACK
         else:
             families, addresses = capture.redirect_from(inner_network), _OWN
-        proxy = (_OWN if request.visor else _LOOPBACK)[socket.AF_INET], PROXY_PORT
-        doors.append(socket.create_server(proxy, backlog=_BACKLOG))
+        proxy = (_OWN if request.runsc_config else _LOOPBACK)[socket.AF_INET], PROXY_PORT
+        listeners.append(socket.create_server(proxy, backlog=_BACKLOG))
         for family in families:
             for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
-                doors.append(door := socket.socket(family, kind))
-                door.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # A new address may not be ready.
-                door.bind((addresses[family], CAPTURE_PORT))
-            doors[-2].listen(_BACKLOG)
-        return doors
+                listeners.append(listener := socket.socket(family, kind))
+                listener.setsockopt(
+                    socket.SOL_IP, _IP_FREEBIND, 1
+                )  # A new address may not be ready.
+                listener.bind((addresses[family], CAPTURE_PORT))
+            listeners[-2].listen(_BACKLOG)
+        return listeners
 
 
 def make_socket(child: Child, family: int, holder: int) -> None:

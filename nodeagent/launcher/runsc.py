@@ -9,8 +9,8 @@ from nodeagent.ipc.launcher import (
     STEP_EXEC,
     STEP_NAMESPACES,
     Build,
+    RunscConfig,
     Visit,
-    Visor,
 )
 from nodeagent.launcher import idmap, process, terminal
 from nodeagent.launcher.child import Child
@@ -24,12 +24,12 @@ _OF_RUNSC = syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPI
 
 
 class Namespaces:
-    def __init__(self, visor: Visor) -> None:
-        self._visor = visor
-        mapping = "\n".join(f"{inside} {host} 1" for inside, host in visor.uids.items())
+    def __init__(self, runsc_config: RunscConfig) -> None:
+        self._visor = runsc_config
+        mapping = "\n".join(f"{inside} {host} 1" for inside, host in runsc_config.uids.items())
         with step(STEP_NAMESPACES):
-            made = idmap.new_namespaces(mapping, mapping, with_network=visor.has_own_stack)
-        self._user, self.network = made[0], made[1] if visor.has_own_stack else None
+            made = idmap.new_namespaces(mapping, mapping, with_network=runsc_config.has_own_stack)
+        self._user, self.network = made[0], made[1] if runsc_config.has_own_stack else None
 
     def move_in(self, runsc: int, request: Build) -> tuple[str, ...]:
         """Returns what to execute."""

@@ -3,7 +3,7 @@
 import os
 import resource
 
-from nodeagent.ipc.launcher import STEP_EXEC, SYSTEM_PATH, Tend
+from nodeagent.ipc.launcher import STEP_EXEC, SYSTEM_PATH, RunVolumeTool
 from nodeagent.launcher import process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
@@ -12,7 +12,7 @@ from nodeagent.linux import privileges, syscalls
 _MAX_MEMORY = 1 << 30
 
 
-def tend(child: Child, request: Tend, streams: list[int]) -> None:
+def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
     os.setsid()
     with step("open", request.directory):
         os.fchdir(syscalls.openat2(request.directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))

@@ -13,15 +13,15 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 """A second change within one tick of a filesystem's clock would leave the same stamp."""
 
 
-def stamps(witnesses: Sequence[int]) -> tuple[int, ...] | None:
+def stamps(fds: Sequence[int]) -> tuple[int, ...] | None:
     """A write, a rename onto it and a removal each change a file's ctime."""
     try:
-        return tuple([os.fstat(fd).st_ctime_ns for fd in witnesses])
+        return tuple([os.fstat(fd).st_ctime_ns for fd in fds])
     except OSError:
         return None
 
 
-def summon(path: str) -> tuple[list[int], tuple[int, ...] | None]:
+def open_stamped(path: str) -> tuple[list[int], tuple[int, ...] | None]:
     """Of the file and of each link on the way, with their stamps if those can be relied on."""
     opened: list[int] = []
     try:

@@ -5,14 +5,14 @@ PROXY_PORT = 61080
 CAPTURE_PORT = 61081
 """Where the kernel redirects all other TCP, and DNS."""
 
-PROXY_DOOR = f"127.0.0.1:{PROXY_PORT}"
-CAPTURE_DOOR = "capture"
+LOOPBACK_PROXY = f"127.0.0.1:{PROXY_PORT}"
+CAPTURE = "capture"
 
 # From the range for benchmarks, and from a unique-local prefix.
 OWN_IPV4 = "198.18.0.1"
 OWN_IPV6 = "fd6e:6f64:6561::1"
-GVISOR_DOOR = f"{OWN_IPV4}:{PROXY_PORT}"
-"""In place of PROXY_DOOR, since with its own network stack gVisor has its own loopback."""
+GATEWAY_PROXY = f"{OWN_IPV4}:{PROXY_PORT}"
+"""In place of LOOPBACK_PROXY, since with its own network stack gVisor has its own loopback."""
 INNER_IPV4 = "198.18.0.2"
 INNER_IPV6 = "fd6e:6f64:6561::2"
 """That stack's end of a veth, whose other end then has the two above."""

@@ -1,6 +1,6 @@
 """The runtime proxy: the unprivileged process that alone parses what sandboxes send.
 
-The supervisor hands it each sandbox's listening sockets and policy (`model.proxy_messages`), so a
+The supervisor hands it each sandbox's listening sockets and policy (`ipc.proxy`), so a
 connection's sandbox is known from the socket it arrived on. A connection then goes:
 
     service.py, tenant.py      the process; one sandbox's listeners and limits

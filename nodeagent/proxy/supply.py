@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 
 from nodeagent.ipc.proxy import SecretValue, WantSecret
-from nodeagent.linux import channel
-from nodeagent.linux import file_stamps as witnesses
+from nodeagent.linux import channel, file_stamps
 
 _KEEP_SECONDS = 0.1
 """For a change that no witness shows, as when a directory above the file is swapped."""
@@ -24,7 +23,7 @@ class Supply:
 
     async def fetch(self, sandbox: str, name: str) -> bytes | None:
         kept = self._kept.get((sandbox, name))
-        if kept and witnesses.stamps(kept[1]) == kept[0].stamps:
+        if kept and file_stamps.stamps(kept[1]) == kept[0].stamps:
             return kept[0].value
         serial, answered = next(self._serials), asyncio.get_running_loop().create_future()
         await self._send(WantSecret(sandbox, serial, name))

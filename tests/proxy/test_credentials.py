@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from nodeagent.linux import file_stamps as witnesses
+from nodeagent.linux import file_stamps
 from nodeagent.linux.channel import close_all
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing
@@ -110,12 +110,12 @@ def test_the_witnesses_of_a_secret_show_each_way_to_change_it(tmp_path, monkeypa
         (tmp_path / name / "key").write_text(name)
     (tmp_path / "data").symlink_to("one")
     (path := tmp_path / "key").symlink_to("data/key")
-    monkeypatch.setattr(witnesses, "_SETTLED_NANOSECONDS", 10**12)
-    assert witnesses.summon(str(path)) == ([], None)
-    monkeypatch.setattr(witnesses, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(file_stamps, "_SETTLED_NANOSECONDS", 10**12)
+    assert file_stamps.open_stamped(str(path)) == ([], None)
+    monkeypatch.setattr(file_stamps, "_SETTLED_NANOSECONDS", 0)
     time.sleep(0.03)
-    fds, stamps = witnesses.summon(str(path))
-    assert (path.read_text(), len(fds), witnesses.stamps(fds)) == ("one", 3, stamps)
+    fds, stamps = file_stamps.open_stamped(str(path))
+    assert (path.read_text(), len(fds), file_stamps.stamps(fds)) == ("one", 3, stamps)
     (new := tmp_path / "new").symlink_to("two" if how == "link above" else "two/key")
     {
         "write": lambda: path.write_text("two"),
@@ -124,7 +124,7 @@ def test_the_witnesses_of_a_secret_show_each_way_to_change_it(tmp_path, monkeypa
         "link above": lambda: new.rename(tmp_path / "data"),
         "remove": (tmp_path / "one/key").unlink,
     }[how]()
-    assert witnesses.stamps(fds) != stamps
+    assert file_stamps.stamps(fds) != stamps
     close_all(fds)
 
 

@@ -21,7 +21,7 @@ from nodeagent.supervisor.node.node import CALLER_LEFT
 from nodeagent.supervisor.sandbox import files, outcomes
 from nodeagent.supervisor.sandbox.command import Input
 from nodeagent.supervisor.sandbox.feed import Feed
-from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -37,18 +37,18 @@ _WATCH_BACKLOG = 10_000
 class SandboxService(SandboxServiceServicer, Service):
     @rpc
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
-        workload, wiring = await read.workload(request), Wiring(read.terminal(request))
-        if wiring.terminal and not workload.command:
+        workload, launch_io = await read.workload(request), LaunchIO(read.terminal(request))
+        if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
-        sandbox = await self.node.launch(workload, wiring, read.request_key(request))
+        sandbox = await self.node.launch(workload, launch_io, read.request_key(request))
         info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
         return to_message(pb.LaunchResponse, sandbox=info)
 
     @rpc
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         workload, key = await read.workload(request, needs_command=True), read.request_key(request)
-        wiring = Wiring(input=read.whole_input(request.stdin))
-        sandbox = await self.node.launch(workload, wiring, key, owned=key is None)
+        launch_io = LaunchIO(input=read.whole_input(request.stdin))
+        sandbox = await self.node.launch(workload, launch_io, key, owned=key is None)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         expected = 0
         try:
@@ -76,9 +76,11 @@ class SandboxService(SandboxServiceServicer, Service):
         start = (await read.first(request_iterator, "start")).start
         workload = await read.workload(start, needs_command=True)
         relay = _Relay(context, pb.RunStreamResponse, Feed())
-        wiring = Wiring(read.terminal(start), relay.input_of(start, request_iterator), relay.feed)
+        launch_io = LaunchIO(
+            read.terminal(start), relay.input_of(start, request_iterator), relay.feed
+        )
         with contextlib.closing(relay.feed):
-            sandbox = await self.node.launch(workload, wiring, owned=True)
+            sandbox = await self.node.launch(workload, launch_io, owned=True)
             try:
                 await relay.send(started=sandbox.summary)
                 await relay.send_feed()

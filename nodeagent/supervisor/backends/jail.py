@@ -55,7 +55,7 @@ class Jail:
         return self._monitor.handed_over[0]
 
     @property
-    def doors(self) -> list[int]:
+    def listeners(self) -> list[int]:
         return self._monitor.handed_over[1:]
 
     async def find_holder(self, asking: socket.socket, hearing: socket.socket) -> None:

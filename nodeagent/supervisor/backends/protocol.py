@@ -22,7 +22,7 @@ _STAGED = (MountKind.HOST, MountKind.VOLUME)
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     """A plan, with what is only settled at launch."""
 
     plan: Plan
@@ -48,12 +48,12 @@ class Order:
             return messages.staged_source(self._sources.index(mount))
         return messages.STAGED_PROXY if mount.kind is MountKind.PROXY else mount.source
 
-    def request(
+    def message(
         self,
         token: int,
         argv: list[str],
         contents: list[bytes],
-        visor: messages.Visor | None = None,
+        runsc_config: messages.RunscConfig | None = None,
     ) -> messages.Build:
         """After `contents` come the generated files."""
         mounts = self.plan.mounts
@@ -75,8 +75,8 @@ class Order:
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
             socket_only=len(self.plan.doors) == 1,
             deadline=self.deadline,
-            root=self._root() if visor or self.image else None,
-            visor=visor,
+            root=self._root() if runsc_config or self.image else None,
+            runsc_config=runsc_config,
         )
 
     @property
@@ -107,7 +107,7 @@ class Backend(Protocol):
         """How many tasks the host must allow, for a sandbox to have that many."""
 
     def build(
-        self, launcher: LauncherLink, order: Order
+        self, launcher: LauncherLink, request: BuildRequest
     ) -> contextlib.AbstractAsyncContextManager[Jail]:
         """When the block ends, no process or mount of the sandbox is left."""
 
@@ -123,8 +123,8 @@ def version_of(program: str) -> tuple[str, str] | None:
 @contextlib.asynccontextmanager
 async def built(
     launcher: LauncherLink,
-    order: Order,
-    request: Callable[[int], messages.Build],
+    request: BuildRequest,
+    message: Callable[[int], messages.Build],
     jail_of: Callable[[Process], Jail],
 ) -> AsyncIterator[Jail]:
     """For a program that runs an idle holder on its standard streams."""
@@ -134,8 +134,8 @@ async def built(
         hearing.setblocking(False)
         hearing.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         try:
-            fds = [stdin.fileno(), stdout.fileno(), *order.trust_stores.values()]
-            monitor = await launcher.start(request, fds)
+            fds = [stdin.fileno(), stdout.fileno(), *request.trust_stores.values()]
+            monitor = await launcher.start(message, fds)
         except StartError as error:
             raise explain_failure(error.failed) from None
         stdin.close()

@@ -43,21 +43,21 @@ _RESTART_SECONDS = 0.2
 @dataclass
 class _Tenant:
     admit: Admit
-    doors: Sequence[int]
+    listeners: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
     is_cut: bool
-    knocks: select.epoll | None
-    """Watches the doors until the first is used. Most short commands never use one."""
+    first_use: select.epoll | None
+    """Watches the listeners until the first is used. Most short commands never use one."""
     introduction: asyncio.Task[None] | None = None
     is_known: bool = False
     """To the proxy."""
 
     def stop_watching(self) -> None:
-        if self.knocks:
-            asyncio.get_running_loop().remove_reader(self.knocks.fileno())
-            self.knocks.close()
-            self.knocks = None
+        if self.first_use:
+            asyncio.get_running_loop().remove_reader(self.first_use.fileno())
+            self.first_use.close()
+            self.first_use = None
 
 
 class ProxyLink:
@@ -96,16 +96,16 @@ class ProxyLink:
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
     def admit(
-        self, admit: Admit, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
+        self, admit: Admit, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
-        knocks = select.epoll()
-        for door in doors:
-            knocks.register(door, select.EPOLLIN)
-        tenant = _Tenant(admit, doors, on_traffic, self.is_cut, knocks)
+        first_use = select.epoll()
+        for listener in listeners:
+            first_use.register(listener, select.EPOLLIN)
+        tenant = _Tenant(admit, listeners, on_traffic, self.is_cut, first_use)
         self._tenants[admit.sandbox] = tenant
-        asyncio.get_running_loop().add_reader(knocks.fileno(), self._on_knock, tenant)
+        asyncio.get_running_loop().add_reader(first_use.fileno(), self._on_first_use, tenant)
 
-    def _on_knock(self, tenant: _Tenant) -> None:
+    def _on_first_use(self, tenant: _Tenant) -> None:
         tenant.stop_watching()
         tenant.introduction = aio.spawn(self._introduce(tenant))
 
@@ -113,7 +113,7 @@ class ProxyLink:
         async with self._changing:
             if tenant.admit.sandbox in self._tenants and not tenant.is_cut:
                 tenant.is_known = True
-                await self._send(tenant.admit, tenant.doors)
+                await self._send(tenant.admit, tenant.listeners)
 
     async def replace(self, change: Replace) -> None:
         """Returns once no connection that the new rules forbid is left."""
@@ -162,15 +162,15 @@ class ProxyLink:
             del self._awaited[serial]
 
     async def dismiss(self, sandbox: str) -> None:
-        """The proxy closes the sandbox's connections, and the caller may close its doors."""
+        """The proxy closes the sandbox's connections, and the caller may close its listeners."""
         if not (tenant := self._tenants.get(sandbox)):
             return
-        if tenant.knocks and tenant.knocks.poll(0):
-            self._on_knock(tenant)
+        if tenant.first_use and tenant.first_use.poll(0):
+            self._on_first_use(tenant)
         tenant.stop_watching()
         if tenant.introduction:
             await tenant.introduction
-        async with self._changing:  # From now on no proxy is given its doors.
+        async with self._changing:  # From now on no proxy is given its listeners.
             tenant.is_cut = True
         await self.refresh(sandbox, dismiss=True)
         async with self._changing:
@@ -223,7 +223,7 @@ class ProxyLink:
         try:
             for tenant in self._tenants.values():
                 if tenant.is_known and not tenant.is_cut:
-                    await self._send(tenant.admit, tenant.doors)
+                    await self._send(tenant.admit, tenant.listeners)
         finally:
             self._changing.release()
 
@@ -233,7 +233,7 @@ class ProxyLink:
         fds: list[int] = []
         if tenant and any(each.secret == want.name for each in tenant.admit.credentials.values()):
             with contextlib.suppress(HostError):
-                value, fds, stamps = await self._secrets.read_witnessed(want.name)
+                value, fds, stamps = await self._secrets.read_stamped(want.name)
                 answer = SecretValue(want.serial, value, stamps)
         with contextlib.suppress(OSError):
             await link.send(answer, fds)

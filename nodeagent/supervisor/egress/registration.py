@@ -7,30 +7,30 @@ from nodeagent.ipc.proxy import Admit, Authority, Replace, Traffic
 from nodeagent.model.spec import Rule
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.planning.egress_plan import plan_layers
-from nodeagent.supervisor.planning.tightening import Charter, remaining_credential
+from nodeagent.supervisor.planning.tightening import LaunchContext, remaining_credential
 
 
-class Pass:
-    def __init__(self, sandbox: str, charter: Charter, proxy: ProxyLink) -> None:
+class ProxyRegistration:
+    def __init__(self, sandbox: str, context: LaunchContext, proxy: ProxyLink) -> None:
         self._proxy = proxy
-        credentials = charter.plan.credentials
+        credentials = context.plan.credentials
         self._issued = {each.prefix + secrets.token_hex(24): each for each in credentials}
         self.env = {each.env: placeholder for placeholder, each in self._issued.items()}
-        asked = charter.workload.spec.egress
-        self.rules = asked if charter.policy else asked or ()
+        asked = context.workload.spec.egress
+        self.rules = asked if context.policy else asked or ()
         """The request's own. None takes the agent's, but never those of a later first policy."""
-        self._terms = Replace(sandbox, charter.plan.egress, self._issued)
+        self._terms = Replace(sandbox, context.plan.egress, self._issued)
 
     def present(
-        self, authority: Authority, doors: Sequence[int], on_traffic: Callable[[Traffic], None]
+        self, authority: Authority, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
         terms = self._terms
         admit = Admit(terms.sandbox, terms.layers, authority, terms.credentials)
-        self._proxy.admit(admit, doors, on_traffic)
+        self._proxy.admit(admit, listeners, on_traffic)
 
-    async def revise(self, charter: Charter, rules: tuple[Rule, ...] | None) -> None:
-        layers = plan_layers(rules, charter.policy, charter.config)
-        remaining = {key: remaining_credential(each, charter) for key, each in self._issued.items()}
+    async def revise(self, context: LaunchContext, rules: tuple[Rule, ...] | None) -> None:
+        layers = plan_layers(rules, context.policy, context.config)
+        remaining = {key: remaining_credential(each, context) for key, each in self._issued.items()}
         terms = Replace(
             self._terms.sandbox, layers, {k: each for k, each in remaining.items() if each}
         )

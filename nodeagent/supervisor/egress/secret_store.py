@@ -5,8 +5,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from nodeagent.linux import channel
-from nodeagent.linux import file_stamps as witnesses
+from nodeagent.linux import channel, file_stamps
 from nodeagent.model.config import Secret
 from nodeagent.model.errors import HostError, InvalidInputError
 
@@ -30,12 +29,12 @@ class SecretStore:
         """Anew each time, so that a rotation takes effect at once."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
 
-    async def read_witnessed(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
-        """With what `witnesses.summon` gives, by which the proxy can tell that it still holds."""
+    async def read_stamped(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
+        """Also returns file stamps, by which the proxy can tell that the value still holds."""
 
         def read() -> tuple[bytes, list[int], tuple[int, ...] | None]:
             path = (secret := self.secrets.get(name)) and secret.file
-            fds, stamps = witnesses.summon(path) if path else ([], ())
+            fds, stamps = file_stamps.open_stamped(path) if path else ([], ())
             try:
                 return self._read(name), fds, stamps
             except HostError:

@@ -30,8 +30,8 @@ class Enforcer:
                 *(
                     self._revise(each, policy)
                     for each in sandboxes
-                    if (policy := policies[each.summary.agent]) != each.charter.policy
-                    or each.charter.config is not node.machinery.config
+                    if (policy := policies[each.summary.agent]) != each.context.policy
+                    or each.context.config is not node.machinery.config
                 )
             )
         return [*filter(None, stopped)]
@@ -45,14 +45,14 @@ class Enforcer:
     async def _revise(
         self, sandbox: Sandbox, policy: AgentPolicy | NodeagentError | None
     ) -> Sandbox | None:
-        host, paths = self._node.machinery.host, named_paths(sandbox.charter.workload.spec)
+        host, paths = self._node.machinery.host, named_paths(sandbox.context.workload.spec)
         try:
             if isinstance(policy, NodeagentError):
                 raise policy
-            charter = replace(sandbox.charter, policy=policy, config=self._node.machinery.config)
+            context = replace(sandbox.context, policy=policy, config=self._node.machinery.config)
             found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
-            require_still_allowed(charter, sandbox.summary.isolation.network_stack, host, found)
-            await sandbox.revise(charter)
+            require_still_allowed(context, sandbox.summary.isolation.network_stack, host, found)
+            await sandbox.revise(context)
         except NodeagentError as error:
             # With no grace, in which it would keep what it may no longer have.
             sandbox.stop(outcomes.stopped(f"stopped by a change of policy: {error}"), 0)

@@ -27,9 +27,9 @@ from nodeagent.supervisor.node.pool import Pool
 from nodeagent.supervisor.planning.host import Host, Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.settings import Settings
-from nodeagent.supervisor.planning.tightening import Charter
+from nodeagent.supervisor.planning.tightening import LaunchContext
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.machinery import Machinery
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.volume import halt
@@ -87,7 +87,7 @@ class Node:
         return under_policy(workload, policy, self.machinery.config, self.machinery.host)
 
     async def plan(self, workload: Workload) -> Plan:
-        return (await self._charter(workload)).plan
+        return (await self._context_for(workload)).plan
 
     async def require_open(self) -> None:
         """Reads the volume, so that what another node has acknowledged of a halt holds here too."""
@@ -104,7 +104,7 @@ class Node:
         if self.is_draining:
             raise DrainingError("the node is shutting down")
 
-    async def _charter(self, workload: Workload) -> Charter:
+    async def _context_for(self, workload: Workload) -> LaunchContext:
         policy = await self.policy_of(workload.agent)
         host, config = self.machinery.host, self.machinery.config
         workload = under_policy(workload, policy, config, host)
@@ -113,7 +113,9 @@ class Node:
         if image := workload.spec.image:
             storage = self.machinery.storage
             found = replace(found, image=await storage.run(storage.images.find, image))
-        return Charter(workload, make_plan(workload, policy, config, host, found), policy, config)
+        return LaunchContext(
+            workload, make_plan(workload, policy, config, host, found), policy, config
+        )
 
     def _bounds(self) -> tuple[int, int]:
         config = self.machinery.config
@@ -122,7 +124,7 @@ class Node:
     async def launch(
         self,
         workload: Workload,
-        wiring: Wiring,
+        launch_io: LaunchIO,
         key: RequestKey | None = None,
         *,
         owned: bool = False,
@@ -133,7 +135,7 @@ class Node:
             if first != key:
                 raise ConflictError("was already used for another request", field="request_id")
         else:
-            launching = aio.spawn(self._launch(workload, wiring, key))
+            launching = aio.spawn(self._launch(workload, launch_io, key))
             if key:
                 self._requests[key.id] = (key, launching)
         try:
@@ -186,20 +188,24 @@ class Node:
             sandbox.stop(why, grace, actor)
         await asyncio.gather(*(sandbox.wait() for sandbox in sandboxes))
 
-    async def _launch(self, workload: Workload, wiring: Wiring, key: RequestKey | None) -> Sandbox:
+    async def _launch(
+        self, workload: Workload, launch_io: LaunchIO, key: RequestKey | None
+    ) -> Sandbox:
         began, result = time.monotonic(), "refused"
         try:
             await self.require_open()
             revisions = self.revisions
-            plan = (charter := await self._charter(workload)).plan
+            plan = (context := await self._context_for(workload)).plan
             async with contextlib.AsyncExitStack() as if_refused:
-                if plan.session and not wiring.tenure:
-                    tenure = await self.machinery.storage.hold(plan.agent, plan.session)
-                    if_refused.push_async_callback(tenure.release)
-                    wiring = replace(wiring, tenure=tenure, on_gone=tenure.release)
+                if plan.session and not launch_io.lease_keeper:
+                    lease_keeper = await self.machinery.storage.hold(plan.agent, plan.session)
+                    if_refused.push_async_callback(lease_keeper.release)
+                    launch_io = replace(
+                        launch_io, lease_keeper=lease_keeper, on_gone=lease_keeper.release
+                    )
                 while revisions != self.revisions:  # Until it is live, no tightening finds it.
                     revisions = self.revisions
-                    plan = (charter := await self._charter(workload)).plan
+                    plan = (context := await self._context_for(workload)).plan
                 self._refuse_if_closed()
                 self.admission.admit(plan.limits)
                 if_refused.callback(self.admission.release, plan.limits)
@@ -207,7 +213,7 @@ class Node:
                 identity = warm.identity if warm else self.machinery.identities.take()
                 if_refused.pop_all()
             sandbox = Sandbox(
-                identity, charter, wiring, self.machinery, self.trail, self._publish, warm
+                identity, context, launch_io, self.machinery, self.trail, self._publish, warm
             )
             self.live[sandbox.id] = sandbox
             result = "failed"
@@ -235,7 +241,7 @@ class Node:
             watcher(event)
 
     def _retire(self, sandbox: Sandbox) -> None:
-        self.admission.release(sandbox.charter.plan.limits)
+        self.admission.release(sandbox.context.plan.limits)
         self.ended[sandbox.id] = sandbox
         self._ended_output += sandbox.output.final_size
         self._ended_records += _record_size(sandbox)
@@ -255,9 +261,9 @@ class Node:
 
 
 def _record_size(sandbox: Sandbox) -> int:
-    plan = sandbox.charter.plan
+    plan = sandbox.context.plan
     texts = sum(map(len, (*plan.command, *plan.env.values())))
-    rules = len(sandbox.charter.workload.spec.egress or ())
+    rules = len(sandbox.context.workload.spec.egress or ())
     return texts + (len(sandbox.egress) + rules) * _VERDICT_BYTES
 
 

@@ -5,8 +5,8 @@ from nodeagent.model.spec import Workload
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.planning.host import Survey
 from nodeagent.supervisor.planning.planner import make_plan
-from nodeagent.supervisor.planning.tightening import Charter
-from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.planning.tightening import LaunchContext
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.machinery import Machinery
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 
@@ -14,12 +14,12 @@ from nodeagent.supervisor.sandbox.sandbox import Sandbox
 async def trial_launch(machinery: Machinery) -> tuple[str, ...]:
     """Returns its warnings."""
     workload, config = Workload(("/bin/true",)), machinery.config
-    charter = Charter(
+    context = LaunchContext(
         workload, make_plan(workload, None, config, machinery.host, Survey()), None, config
     )
     no_trail = Trail(None, "", config.audit)
     trial = Sandbox(
-        machinery.identities.take(), charter, Wiring(), machinery, no_trail, lambda _: None
+        machinery.identities.take(), context, LaunchIO(), machinery, no_trail, lambda _: None
     )
     await trial.started()
     await trial.wait()

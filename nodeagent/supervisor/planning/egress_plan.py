@@ -6,7 +6,7 @@ from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, Secret
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.listeners import CAPTURE_DOOR
+from nodeagent.model.listeners import CAPTURE
 from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.spec import Credential, Rule, Spec
 from nodeagent.policy.rules import RuleSet
@@ -47,9 +47,9 @@ def rule_warnings(rules: tuple[Rule, ...] | None) -> list[str]:
     return [*itertools.islice(RuleSet(rules).idle_denials(), _MAX_WARNINGS)]
 
 
-def plan_doors(spec: Spec, proxy_door: str) -> tuple[str, ...]:
+def plan_listeners(spec: Spec, proxy_address: str) -> tuple[str, ...]:
     socket = f"unix:{inside.PROXY_SOCKET}"
-    return (socket,) if spec.socket_only else (socket, proxy_door, CAPTURE_DOOR)
+    return (socket,) if spec.socket_only else (socket, proxy_address, CAPTURE)
 
 
 def plan_credentials(spec: Spec, agent: str, config: Config) -> tuple[PlannedCredential, ...]:
@@ -85,14 +85,14 @@ def inspected_hosts(
     return tuple(dict.fromkeys([*by_rule, *(host for each in credentials for host in each.hosts)]))
 
 
-def network_variables(spec: Spec, proxy_door: str, *, has_own_roots: bool) -> dict[str, str]:
+def network_variables(spec: Spec, proxy_address: str, *, has_own_roots: bool) -> dict[str, str]:
     env = dict.fromkeys(_BUNDLE_VARIABLES, inside.CA_BUNDLE)
     env["NODEAGENT_PROXY_SOCKET"] = inside.PROXY_SOCKET
     if has_own_roots:
         # Only then, since every JVM announces it. Debian's find the store without it.
         env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={inside.JAVA_TRUST_STORE}"
     if not spec.socket_only:
-        proxy, local = f"http://{proxy_door}", f"localhost,127.0.0.1,::1,{inside.HOSTNAME}"
+        proxy, local = f"http://{proxy_address}", f"localhost,127.0.0.1,::1,{inside.HOSTNAME}"
         # Tools differ in which case they read.
         for name, value in (("http_proxy", proxy), ("https_proxy", proxy), ("no_proxy", local)):
             env[name] = env[name.upper()] = value

@@ -18,7 +18,7 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
-from nodeagent.model.listeners import GVISOR_DOOR, PROXY_DOOR
+from nodeagent.model.listeners import GATEWAY_PROXY, LOOPBACK_PROXY
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
@@ -63,8 +63,8 @@ def make_plan(
     is_gvisor, image = backend is BackendName.GVISOR, survey.image
     if is_gvisor and backend in host.lacks:
         raise HostError(f"{tier} runs on gVisor, and {host.lacks[backend]}", field="tier")
-    door, stack = (
-        (GVISOR_DOOR, config.gvisor.network) if is_gvisor else (PROXY_DOOR, NetworkStack.HOST)
+    listener, stack = (
+        (GATEWAY_PROXY, config.gvisor.network) if is_gvisor else (LOOPBACK_PROXY, NetworkStack.HOST)
     )
     command, cwd = _command_and_cwd(workload, image)
     image_env = {k: v for k, v in image.env.items() if k not in ("HOME", "USER")} if image else {}
@@ -72,7 +72,7 @@ def make_plan(
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
     network = egress_plan.network_variables(
-        spec, door, has_own_roots=bool(inspected or config.network.ca_files)
+        spec, listener, has_own_roots=bool(inspected or config.network.ca_files)
     )
     return Plan(
         command=command,
@@ -94,7 +94,7 @@ def make_plan(
             workload, host.profiles[profile], host, survey, needs_tools=is_gvisor or bool(image)
         ),
         files=GENERATED_FILES,
-        doors=egress_plan.plan_doors(spec, door),
+        doors=egress_plan.plan_listeners(spec, listener),
         egress=layers,
         warnings=tuple(_warnings(spec, host.profiles[profile], host, survey)),
         credentials=credentials,

@@ -28,7 +28,7 @@ _FIELD_OF = {
 
 
 @dataclass(frozen=True)
-class Charter:
+class LaunchContext:
     """What a sandbox was launched as, and under which rules."""
 
     workload: Workload
@@ -37,26 +37,26 @@ class Charter:
     config: Config
 
 
-def require_still_allowed(charter: Charter, stack: str, host: Host, survey: Survey) -> None:
+def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey: Survey) -> None:
     """Raises RefusedError if it has something that cannot be taken from a live sandbox."""
-    asked, isolation, policy = charter.workload.spec, charter.plan.isolation, charter.policy
+    asked, isolation, policy = context.workload.spec, context.plan.isolation, context.policy
     fixed = Spec(
         tier=Tier(isolation.tier),
         profile=isolation.profile,
         image=asked.image,
-        limits=Limits(disk=Size(charter.plan.limits.disk_bytes)),
+        limits=Limits(disk=Size(context.plan.limits.disk_bytes)),
         workspace=asked.workspace,
         mounts=asked.mounts or (),
         socket_only=bool(asked.socket_only),
     )
     if policy and policy.spec.image and not asked.image:
         raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")
-    workload = replace(charter.workload, spec=fixed, uses_entry_point=False)
-    under_policy(workload, policy, charter.config, host)
-    if charter.config.settings_of(Tier(isolation.tier))[0] != isolation.backend:
+    workload = replace(context.workload, spec=fixed, uses_entry_point=False)
+    under_policy(workload, policy, context.config, host)
+    if context.config.settings_of(Tier(isolation.tier))[0] != isolation.backend:
         raise RefusedError(f"{isolation.tier} no longer runs on {isolation.backend}", field="tier")
     if (
-        charter.config.gvisor.network is NetworkStack.OWN
+        context.config.gvisor.network is NetworkStack.OWN
         and stack == NetworkStack.HOST
         and isolation.backend == BackendName.GVISOR
     ):
@@ -64,31 +64,33 @@ def require_still_allowed(charter: Charter, stack: str, host: Host, survey: Surv
     # A cap inside gVisor cannot be lowered.
     if (
         isolation.backend == BackendName.GVISOR
-        and lowered_caps(caps := charter.plan.limits, charter).pids < caps.pids
+        and lowered_caps(caps := context.plan.limits, context).pids < caps.pids
     ):
         raise RefusedError("is lower now", field="limits.pids")
-    for mount in charter.plan.mounts:
+    for mount in context.plan.mounts:
         if mount.kind is MountKind.HOST:
             require_still_mountable(mount, host, survey)
     unmounted = replace(workload, spec=replace(fixed, workspace=None, mounts=()))
-    make_plan(unmounted, None, replace(charter.config, defaults=Defaults()), host, survey)
+    make_plan(unmounted, None, replace(context.config, defaults=Defaults()), host, survey)
 
 
-def lowered_caps(caps: Caps, charter: Charter) -> Caps:
-    ceilings = amounts_of(Spec(limits=charter.config.ceilings))
-    for bounds in (ceilings, amounts_of(charter.policy.spec) if charter.policy else {}):
+def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:
+    ceilings = amounts_of(Spec(limits=context.config.ceilings))
+    for bounds in (ceilings, amounts_of(context.policy.spec) if context.policy else {}):
         for name, field in _FIELD_OF.items():
             if field in bounds and bounds[field] < (getattr(caps, name) or math.inf):
                 caps = replace(caps, **{name: bounds[field].real})
     return caps
 
 
-def remaining_credential(planned: PlannedCredential, charter: Charter) -> PlannedCredential | None:
+def remaining_credential(
+    planned: PlannedCredential, context: LaunchContext
+) -> PlannedCredential | None:
     """As its secret is now bound, or None if the sandbox may no longer use it."""
-    if charter.policy and planned.secret not in secrets_of(charter.policy.spec):
+    if context.policy and planned.secret not in secrets_of(context.policy.spec):
         return None
     try:
-        secret = usable_secret(planned.secret, charter.plan.agent, charter.config, "")
+        secret = usable_secret(planned.secret, context.plan.agent, context.config, "")
     except RefusedError:
         return None
     return bound_credential(planned, secret)

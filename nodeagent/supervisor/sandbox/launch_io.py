@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from nodeagent.model.status import TerminalSize
 from nodeagent.supervisor.sandbox.command import Input
 from nodeagent.supervisor.sandbox.feed import Feed
-from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 
 
 @dataclass(frozen=True)
-class Wiring:
+class LaunchIO:
     terminal: TerminalSize | None = None
     input: Input | None = None
     feed: Feed | None = None
     """These three are for its own command."""
-    tenure: Tenure | None = None
+    lease_keeper: LeaseKeeper | None = None
     """The session's lease. A caller that passes one releases it itself."""
     on_built: Callable[[str], Awaitable[None]] | None = None
     """Given the sandbox's id before any command runs. If it raises, the launch fails."""

@@ -25,7 +25,7 @@ from nodeagent.model.status import Caps
 from nodeagent.supervisor.backends.bubblewrap.backend import Bubblewrap
 from nodeagent.supervisor.backends.gvisor.backend import Gvisor
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import Backend, Order
+from nodeagent.supervisor.backends.protocol import Backend, BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.own import own_cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
@@ -37,7 +37,7 @@ from nodeagent.supervisor.planning.profiles import load_profiles
 from nodeagent.supervisor.planning.settings import Invoked, Settings
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.quota import Quota, SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage, open_volume
 from nodeagent.supervisor.volume.uids import UidPool
@@ -154,7 +154,7 @@ class Machinery:
 
     @contextlib.asynccontextmanager
     async def build(
-        self, identity: Identity, plan: Plan, tenure: Tenure | None
+        self, identity: Identity, plan: Plan, lease_keeper: LeaseKeeper | None
     ) -> AsyncIterator[Built]:
         """When the block ends, nothing of the sandbox is left on the host."""
         if not (backend := self.backends.get(plan.isolation.backend)):
@@ -191,8 +191,8 @@ class Machinery:
             confinement = Confinement(uid, cgroup.join_files, filters)
             stores = identity.trust_stores
             scratch = min(plan.limits.disk_bytes, self.host.memory_bytes)
-            deadline = tenure.deadline if tenure else None
-            order = Order(
+            deadline = lease_keeper.deadline if lease_keeper else None
+            request = BuildRequest(
                 plan,
                 confinement,
                 profile.user_namespaces,
@@ -202,15 +202,15 @@ class Machinery:
                 (*spare_uids,),
             )
             try:
-                jail = await held.enter_async_context(backend.build(self.launcher, order))
+                jail = await held.enter_async_context(backend.build(self.launcher, request))
             except HostError:
                 if cgroup.capped.oom_kills():
                     problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
                     raise HostError(f"{problem} as it started", field="limits.memory") from None
                 raise
             identity.close_stores()
-            if tenure:
-                held.enter_context(tenure.followed_by(jail.extend))
+            if lease_keeper:
+                held.enter_context(lease_keeper.followed_by(jail.extend))
             yield Built(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
 
     def take_down(self, held: contextlib.AsyncExitStack) -> asyncio.Task[None]:

@@ -33,17 +33,17 @@ from nodeagent.supervisor.audit.trail import Receipt, Trail
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.egress.identity import Identity
 from nodeagent.supervisor.egress.record import EgressRecord
-from nodeagent.supervisor.egress.registration import Pass
+from nodeagent.supervisor.egress.registration import ProxyRegistration
 from nodeagent.supervisor.node.admission import require_descriptors
 from nodeagent.supervisor.node.pool import Warm
 from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
-from nodeagent.supervisor.planning.tightening import Charter, lowered_caps
+from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Input, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands, Execution
 from nodeagent.supervisor.sandbox.feed import Feed
 from nodeagent.supervisor.sandbox.freezer import Freezer
-from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.machinery import Built, Machinery
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.output_log import OutputLog
@@ -58,18 +58,18 @@ class Sandbox:
     def __init__(
         self,
         identity: Identity,
-        charter: Charter,
-        wiring: Wiring,
+        context: LaunchContext,
+        launch_io: LaunchIO,
         machinery: Machinery,
         trail: Trail,
         publish: Callable[[Event], None],
         warm: Warm | None = None,
     ) -> None:
-        plan = charter.plan
-        self.charter = self._first_charter = charter
-        self.trail = SandboxTrail(trail, identity.id, plan.agent, charter.workload.actor)
-        self._pass = Pass(identity.id, charter, machinery.proxy)
-        self._tenure = wiring.tenure
+        plan = context.plan
+        self.context = self._first_context = context
+        self.trail = SandboxTrail(trail, identity.id, plan.agent, context.workload.actor)
+        self._registration = ProxyRegistration(identity.id, context, machinery.proxy)
+        self._lease_keeper = launch_io.lease_keeper
         self._freezer: Freezer | None = None
         self._watchdog: Watchdog | None = None
         self._cgroup: Cgroup | None = None
@@ -102,7 +102,7 @@ class Sandbox:
         self._start_error: NodeagentError | None = None
         self._started, self._ended = asyncio.Event(), asyncio.Event()
         self._stopping = Stopping()
-        self._life = aio.spawn(self._live(plan, wiring, warm))
+        self._life = aio.spawn(self._live(plan, launch_io, warm))
 
     @property
     def has_ended(self) -> bool:
@@ -142,30 +142,32 @@ class Sandbox:
     async def set_paused(self, paused: bool, actor: str) -> None:
         await self._running(may_be_paused=True)
         assert self._freezer
-        if self._tenure and not self._tenure.is_held:  # It must not run for one more moment.
+        if (
+            self._lease_keeper and not self._lease_keeper.is_held
+        ):  # It must not run for one more moment.
             raise SandboxStateError(outcomes.LEASE_LOST.message)
         if await self._freezer.set(paused) and not self._stopping.why.done():
             self._change(state=State.PAUSED if paused else State.RUNNING)
             await self.trail.record("pause" if paused else "unpause", actor=actor).attempted()
 
-    async def revise(self, charter: Charter) -> None:
+    async def revise(self, context: LaunchContext) -> None:
         """Brings its rules, credentials and caps under a new policy or config."""
-        self.charter = charter
-        if self._is_built:  # If not, it takes the charter up before its command starts.
+        self.context = context
+        if self._is_built:  # If not, it takes the context up before its command starts.
             await self._started.wait()
             if self._commands:
-                await self._take_up_charter(self._commands)
+                await self._apply_context(self._commands)
 
-    async def _take_up_charter(self, commands: Commands) -> None:
-        await self._pass.revise(charter := self.charter, self._pass.rules)
-        caps = lowered_caps(self.summary.limits, charter)
+    async def _apply_context(self, commands: Commands) -> None:
+        await self._registration.revise(context := self.context, self._registration.rules)
+        caps = lowered_caps(self.summary.limits, context)
         if caps != self.summary.limits and self._cgroup:
             if self._watchdog:
                 self._watchdog.set_clocks(caps)
             commands.caps = caps
             self._change(limits=caps)
             await asyncio.to_thread(
-                self._cgroup.apply, self._machinery.host_caps(charter.plan, caps)
+                self._cgroup.apply, self._machinery.host_caps(context.plan, caps)
             )
 
     async def signal(self, number: int, exec_id: str, actor: str) -> None:
@@ -197,7 +199,7 @@ class Sandbox:
     async def set_egress(self, rules: tuple[Rule, ...], actor: str) -> None:
         await self._running(may_be_paused=True)
         refuse_shadowed(rules)
-        policy, before = self.charter.policy, self._pass.rules
+        policy, before = self.context.policy, self._registration.rules
         if before is None:
             before = policy.spec.egress if policy else None
         wider = await asyncio.to_thread(lambda: [*widenings(before or (), rules)])
@@ -207,7 +209,7 @@ class Sandbox:
             **change_fields("sandbox", {"egress": before}, {"egress": rules}, wider, ""),
         )
         async with receipt.before() if wider else contextlib.nullcontext():
-            await self._pass.revise(self.charter, rules)
+            await self._registration.revise(self.context, rules)
         await receipt.attempted()
 
     @contextlib.asynccontextmanager
@@ -232,27 +234,27 @@ class Sandbox:
             raise SandboxStateError(f"sandbox {self.id} is paused; unpause it first")
         return self._commands
 
-    async def _live(self, plan: Plan, wiring: Wiring, warm: Warm | None) -> None:
+    async def _live(self, plan: Plan, launch_io: LaunchIO, warm: Warm | None) -> None:
         self._change()
-        if wiring.feed:
-            self.egress.feeds.add(wiring.feed)
-        policy, remains = self._first_charter.policy, None
+        if launch_io.feed:
+            self.egress.feeds.add(launch_io.feed)
+        policy, remains = self._first_context.policy, None
         audited = self.trail.launch(plan, policy.version if policy else 0)  # While it is built.
         try:
             async with contextlib.AsyncExitStack() as held:
                 built = await held.enter_async_context(
                     warm.claimed(plan)
                     if warm
-                    else self._machinery.build(self._identity, plan, wiring.tenure)
+                    else self._machinery.build(self._identity, plan, launch_io.lease_keeper)
                 )
-                outcome = await self._run(built, plan, wiring, audited)
+                outcome = await self._run(built, plan, launch_io, audited)
                 if self._is_bare:  # Most of a short run's time would go on taking it down.
                     remains = held.pop_all()
-            is_fenced = wiring.tenure and not wiring.tenure.is_held
+            is_fenced = launch_io.lease_keeper and not launch_io.lease_keeper.is_held
             outcome = outcomes.LEASE_LOST if is_fenced else await self._with_quota(outcome)
         except Exception as error:
             outcome = self._outcome_of(_as_node_error(error, self.id))
-        await self._end(outcome, wiring)
+        await self._end(outcome, launch_io)
         if remains:
             await self._machinery.take_down(remains)
 
@@ -262,45 +264,49 @@ class Sandbox:
         self._start_error, failure.is_audited = failure, True
         return Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
 
-    async def _end(self, outcome: Outcome, wiring: Wiring) -> None:
+    async def _end(self, outcome: Outcome, launch_io: LaunchIO) -> None:
         self._stopping.close()
         self.output.close()
         self._identity.close_stores()
-        if wiring.on_gone:
-            await wiring.on_gone()
+        if launch_io.on_gone:
+            await launch_io.on_gone()
         end = {"ended": datetime.now(UTC), "outcome": outcome, "usage": self.usage()}
         await self.trail.teardown(replace(self.summary, **end), self._stopping.actor).attempted()
         self._change(state=State.ENDED, **end)
         self._started.set()
         self._ended.set()
-        if wiring.feed:
-            self.egress.feeds.remove(wiring.feed)
-            wiring.feed.close()
+        if launch_io.feed:
+            self.egress.feeds.remove(launch_io.feed)
+            launch_io.feed.close()
 
-    async def _run(self, built: Built, plan: Plan, wiring: Wiring, audited: Receipt) -> Outcome:
+    async def _run(
+        self, built: Built, plan: Plan, launch_io: LaunchIO, audited: Receipt
+    ) -> Outcome:
         for credential in plan.credentials:  # Fail now, not at the first request.
             await self._machinery.secrets.read(credential.secret)
         jail, self._quota, self._cgroup = built.jail, built.quota, built.cgroup
         freezer = self._freezer = Freezer(built.cgroup)
         meter = self._meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
-        commands = Commands(jail, meter, plan.limits, plan.env | self._pass.env, self._stopping.why)
+        commands = Commands(
+            jail, meter, plan.limits, plan.env | self._registration.env, self._stopping.why
+        )
         isolation = replace(plan.isolation, host_uid=built.uid, network_stack=jail.network_stack)
         self.summary = replace(self.summary, isolation=isolation)
         own: asyncio.Task[Exited | None] | None = None
         all_dead = asyncio.get_running_loop().create_future()
         try:
-            self._pass.present(self._identity.authority, jail.doors, self._on_traffic)
+            self._registration.present(self._identity.authority, jail.listeners, self._on_traffic)
             await audited.synced()
-            await self._clear_for_start(commands, wiring)
+            await self._clear_for_start(commands, launch_io)
             if self._stopping.grace_over.done():
                 return self._stopping.why.result()
             if plan.command:
-                invocation = Invocation(plan.command, cwd=plan.cwd, terminal=wiring.terminal)
+                invocation = Invocation(plan.command, cwd=plan.cwd, terminal=launch_io.terminal)
                 if isinstance(command := await commands.start(OWN, invocation), Outcome):
                     return command
-                sinks: list[Sink] = [self.output, *filter(None, [wiring.feed])]
+                sinks: list[Sink] = [self.output, *filter(None, [launch_io.feed])]
                 # Beyond its own exit, for the last words of others in their grace period.
-                own = asyncio.create_task(command.run(wiring.input, sinks, all_dead))
+                own = asyncio.create_task(command.run(launch_io.input, sinks, all_dead))
             self._commands = commands
             self._change(state=State.RUNNING)
             self._started.set()
@@ -313,14 +319,14 @@ class Sandbox:
             await self._close_accounts(meter, exited or Exited(0, 0))
         return commands.judge_own(exited, was_stopped=was_stopped)
 
-    async def _clear_for_start(self, commands: Commands, wiring: Wiring) -> None:
+    async def _clear_for_start(self, commands: Commands, launch_io: LaunchIO) -> None:
         if self._stopping.grace_over.done() and self._stopping.why.result().reason is Reason.HALTED:
             raise HaltedError(self._stopping.why.result().message)
-        if wiring.on_built:
-            await wiring.on_built(self.id)
+        if launch_io.on_built:
+            await launch_io.on_built(self.id)
         self._is_built = True
-        if self.charter is not self._first_charter:
-            await self._take_up_charter(commands)
+        if self.context is not self._first_context:
+            await self._apply_context(commands)
 
     async def _kill_workload(self, commands: Commands, freezer: Freezer) -> None:
         commands.jail.seal()  # Before the count: the workload may have taken the holder over.

@@ -127,14 +127,14 @@ class Sessions:
 
     async def _delete(self, record: Record, actor: str) -> None:
         await self._storage.run(record.require_existence)
-        tenure = await self._storage.hold(record.agent, record.session)
+        lease_keeper = await self._storage.hold(record.agent, record.session)
         try:
             names = {"agent": record.agent, "session": record.session}
             # Even with no trail, since a full volume must be able to be emptied.
             await self._node.trail.record("session.delete", actor=actor, **names).attempted()
             thrown = await self._storage.run(self._storage.layout.throw_away, record.directory)
         finally:
-            await tenure.release()
+            await lease_keeper.release()
         await self._storage.erase(thrown)
 
     def _describe(

@@ -9,7 +9,7 @@ from nodeagent.model.errors import NodeagentError, VolumeError
 from nodeagent.model.spec import Workload
 from nodeagent.supervisor.node.node import Node
 from nodeagent.supervisor.planning.egress_plan import usable_secret
-from nodeagent.supervisor.sandbox.launch_io import Wiring
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sessions import items, responses
 from nodeagent.supervisor.sessions.endpoint import require_reachable
 from nodeagent.supervisor.sessions.handover import Unseen
@@ -39,8 +39,8 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
     storage, harness = node.machinery.storage, request.chosen()
     kind = harness.kind_as(request.harness)
     async with contextlib.AsyncExitStack() as unless_started:
-        tenure = await storage.hold(request.agent, request.session)
-        unless_started.push_async_callback(tenure.release)
+        lease_keeper = await storage.hold(request.agent, request.session)
+        unless_started.push_async_callback(lease_keeper.release)
         count, last = await storage.run(record.latest)
         if not count and not await storage.run(record.home.exists):
             unless_started.push_async_callback(_unmake, storage, record)
@@ -58,7 +58,7 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
         prompt["id"] = new_item_id(prompt)
         unseen = Unseen(range(state.seen + 1, number), record.turn)
         stdin = await storage.run(adapter.stdin, prompt, unseen)
-        turn = Turn(node.machinery, record, number, tenure, Transcript(adapter, kind, number))
+        turn = Turn(node.machinery, record, number, lease_keeper, Transcript(adapter, kind, number))
         unless_started.push_async_callback(turn.abandon)
 
         async def begin(sandbox_id: str) -> None:
@@ -75,11 +75,13 @@ async def start(node: Node, record: Record, request: TurnRequest) -> Turn:
                 new_response_id(number), previous, model, int(time.time()), metadata
             )
             await turn.begin(
-                Beginning([prompt], response, states, tenure.claim, request.request_id)
+                Beginning([prompt], response, states, lease_keeper.claim, request.request_id)
             )
 
-        wiring = Wiring(input=_once(stdin), feed=turn.feed, tenure=tenure, on_built=begin)
-        turn.sandbox = await node.launch(workload_for(request, adapter), wiring)
+        launch_io = LaunchIO(
+            input=_once(stdin), feed=turn.feed, lease_keeper=lease_keeper, on_built=begin
+        )
+        turn.sandbox = await node.launch(workload_for(request, adapter), launch_io)
         unless_started.pop_all()
     return turn
 

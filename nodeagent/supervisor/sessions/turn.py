@@ -20,7 +20,7 @@ from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses
 from nodeagent.supervisor.sessions.record import Beginning, Record
 from nodeagent.supervisor.sessions.transcript import Transcript
-from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.volume import journal, writes
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Turn:
         machinery: Machinery,
         record: Record,
         number: int,
-        tenure: Tenure,
+        lease_keeper: LeaseKeeper,
         transcript: Transcript,
     ) -> None:
         self.number = number
@@ -55,7 +55,7 @@ class Turn:
         self._storage = machinery.storage
         self._watch = machinery.space
         self._record = record
-        self._tenure = tenure
+        self._lease_keeper = lease_keeper
         self._transcript = transcript
         self._rows: journal.Appender | None = None
         self._raw: dict[Stream, int] = {}
@@ -87,7 +87,7 @@ class Turn:
             await self._write(self._end)
         finally:
             await self._storage.run(self._close_files)
-            await self._tenure.release()
+            await self._lease_keeper.release()
             self.ended.set()
             self._announce()
 
@@ -107,7 +107,7 @@ class Turn:
         self._impose(failure, "its turn could not be recorded", grace=0)
 
     def _impose(self, end: Json, why: str, grace: float, actor: str = "") -> None:
-        if self._tenure.is_held:
+        if self._lease_keeper.is_held:
             self.imposed = self.imposed or end
         if self.sandbox:
             self.sandbox.stop(outcomes.stopped(why), grace, actor)
@@ -161,7 +161,7 @@ class Turn:
         self._rows.append(journal.encode(rows))
 
     def _require_lease(self) -> None:
-        if not self._tenure.is_held:
+        if not self._lease_keeper.is_held:
             raise VolumeError(outcomes.LEASE_LOST.message)
 
     def _close_files(self) -> None:

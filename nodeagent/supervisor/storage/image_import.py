@@ -91,7 +91,7 @@ async def _unpack(
     ours, theirs = socket.socketpair()
     with ours, theirs:
         streams = [archive, theirs.fileno()]
-        async with machinery.storage.tending(argv, root, None, (CAP_SYS_CHROOT,), streams):
+        async with machinery.storage.running_tool(argv, root, None, (CAP_SYS_CHROOT,), streams):
             theirs.close()
             yield {}
             unread = b""

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 _RENEWALS_IN_A_TERM = 4
 
 
-class Tenure:
+class LeaseKeeper:
     def __init__(self, lease: Lease, term: float, asked_at: float, executor: Executor) -> None:
         self.claim = lease.claim.name
         self.deadline = asked_at + term

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from nodeagent.ipc.launcher import Tend
+from nodeagent.ipc.launcher import RunVolumeTool
 from nodeagent.linux import aio
 from nodeagent.linux.clock import boot_seconds
 from nodeagent.linux.mountinfo import mount_of, read_mounts
@@ -21,7 +21,7 @@ from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, NodeagentError, VolumeError
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
-from nodeagent.supervisor.storage.lease_keeper import Tenure
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.volume import agents, writes
 from nodeagent.supervisor.volume.images import Images
 from nodeagent.supervisor.volume.layout import Layout
@@ -99,12 +99,12 @@ class Storage:
             await asyncio.wait(self._chores, timeout=patience)
             await aio.cancel(*self._chores)
 
-    async def hold(self, agent: str, session: str) -> Tenure:
+    async def hold(self, agent: str, session: str) -> LeaseKeeper:
         """The caller must not be cancelled, or the lease is left to run out."""
         await self.run(self.layout.check_format)
         asked_at = boot_seconds()
         lease = await self.run(self.leases.take, self.layout.lease(agent, session))
-        return Tenure(lease, self.leases.term, asked_at, self._renewers)
+        return LeaseKeeper(lease, self.leases.term, asked_at, self._renewers)
 
     async def prepare(self, agent: str, directories: list[Path]) -> int | None:
         """Returns the agent's uid, unless the node is rootless."""
@@ -112,7 +112,7 @@ class Storage:
 
     async def measure(self, directory: Path, uid: int | None) -> int:
         async with self._walks:
-            said = (await self._tend(_MEASURE, directory, uid, may_write=False)).split()
+            said = (await self._run_tool(_MEASURE, directory, uid, may_write=False)).split()
         if not (said and said[0].isdigit()):
             raise VolumeError(f"cannot measure {directory}")
         return int(said[0])
@@ -121,10 +121,10 @@ class Storage:
         """Something in the trash. What sandboxes wrote there is erased as their user."""
         if await self.run((home := thrown / "home").is_dir):
             owner = (await self.run(home.lstat)).st_uid
-            await self._tend(_ERASE, home, owner or None, may_write=True)
+            await self._run_tool(_ERASE, home, owner or None, may_write=True)
             with contextlib.suppress(VolumeError):
                 await self.run(home.rmdir)
-        await self._tend(_ERASE, thrown, None, may_write=True)
+        await self._run_tool(_ERASE, thrown, None, may_write=True)
         await self.run(thrown.rmdir)
 
     async def empty_trash(self) -> None:
@@ -146,7 +146,7 @@ class Storage:
         return uid
 
     @contextlib.asynccontextmanager
-    async def tending(
+    async def running_tool(
         self,
         argv: tuple[str, ...],
         directory: Path,
@@ -156,7 +156,7 @@ class Storage:
     ) -> AsyncIterator[Process]:
         """Runs a program there, for no longer than the block, on that input and output."""
         request = functools.partial(
-            Tend,
+            RunVolumeTool,
             argv=argv,
             directory=str(directory),
             uid=uid if os.geteuid() == 0 else None,
@@ -172,13 +172,15 @@ class Storage:
             self._launcher.signal(process, signal.SIGKILL)
             await process.wait()
 
-    async def _tend(
+    async def _run_tool(
         self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
     ) -> bytes:
         """As the sandboxes' uid, but able to get past the permissions that they have set."""
         kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
         with _naming_the_cause(), open(os.memfd_create("output"), "rb", buffering=0) as output:
-            async with self.tending(argv, directory, uid, kept, [output.fileno()] * 2) as process:
+            async with self.running_tool(
+                argv, directory, uid, kept, [output.fileno()] * 2
+            ) as process:
                 await process.wait()
             return os.pread(output.fileno(), 64, 0)
 

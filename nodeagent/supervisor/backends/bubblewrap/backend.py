@@ -16,7 +16,7 @@ from nodeagent.model import plan as inside
 from nodeagent.model.errors import HostError
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import Order, built, version_of
+from nodeagent.supervisor.backends.protocol import BuildRequest, built, version_of
 from nodeagent.supervisor.planning import tools
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
@@ -47,35 +47,35 @@ class Bubblewrap:
         return pids
 
     def build(
-        self, launcher: LauncherLink, order: Order
+        self, launcher: LauncherLink, request: BuildRequest
     ) -> contextlib.AbstractAsyncContextManager[Jail]:
-        request = functools.partial(self._request, order=order)
+        message = functools.partial(self._request, request=request)
         return built(
-            launcher, order, request, lambda monitor: Jail(launcher, monitor, order.confinement)
+            launcher, request, message, lambda monitor: Jail(launcher, monitor, request.confinement)
         )
 
-    def _request(self, token: int, order: Order) -> messages.Build:
+    def _request(self, token: int, request: BuildRequest) -> messages.Build:
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
         argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
-        if not order.user_namespaces:
+        if not request.user_namespaces:
             argv.append("--disable-userns")
         descriptors = map(str, itertools.count(3))
-        for _ in order.confinement.filters:
+        for _ in request.confinement.filters:
             argv += ["--add-seccomp-fd", next(descriptors)]
-        for path in () if order.image else (*order.plan.files, *order.trust_stores):
+        for path in () if request.image else (*request.plan.files, *request.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
-        for mount in order.plan.mounts:
-            argv += _mount_arguments(mount, order)
+        for mount in request.plan.mounts:
+            argv += _mount_arguments(mount, request)
         # bubblewrap's own tmpfs has no size.
         argv += ["--remount-ro", "/dev"]
-        argv += ["--", *tools.HOLDER] if order.image else ["--remount-ro", "/", "--", *_HOLDER]
-        return order.request(token, argv, [*order.confinement.filters])
+        argv += ["--", *tools.HOLDER] if request.image else ["--remount-ro", "/", "--", *_HOLDER]
+        return request.message(token, argv, [*request.confinement.filters])
 
 
-def _mount_arguments(mount: PlannedMount, order: Order) -> list[str]:
+def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:
     match mount.kind:
         case MountKind.SYSTEM:  # "try", because a package may have been removed since start-up.
             return ["--ro-bind-try", mount.source, mount.at]
@@ -85,4 +85,4 @@ def _mount_arguments(mount: PlannedMount, order: Order) -> list[str]:
             return [f"--{mount.kind}", mount.at]
         case MountKind.IMAGE:
             return ["--bind", messages.STAGED_ROOT, "/"]
-    return ["--bind" if mount.writable else "--ro-bind", order.staged(mount), mount.at]
+    return ["--bind" if mount.writable else "--ro-bind", request.staged(mount), mount.at]

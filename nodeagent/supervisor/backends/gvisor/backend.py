@@ -24,7 +24,7 @@ from nodeagent.supervisor.backends.gvisor.jail import (
     holder_spec,
 )
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import Order, built, version_of
+from nodeagent.supervisor.backends.protocol import BuildRequest, built, version_of
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
 _OLDEST = "20240729"
@@ -68,15 +68,15 @@ class Gvisor:
         return _OWN_TASKS + 8 * pids
 
     @contextlib.asynccontextmanager
-    async def build(self, launcher: LauncherLink, order: Order) -> AsyncIterator[Jail]:
-        wanted, has_doors = order.plan.isolation.network_stack, len(order.plan.doors) > 1
+    async def build(self, launcher: LauncherLink, request: BuildRequest) -> AsyncIterator[Jail]:
+        wanted, has_network = request.plan.isolation.network_stack, len(request.plan.doors) > 1
         async with contextlib.AsyncExitStack() as held:
             jail = None
-            if not has_doors:
-                jail = await held.enter_async_context(self._built(launcher, order, "none"))
+            if not has_network:
+                jail = await held.enter_async_context(self._built(launcher, request, "none"))
             elif wanted != NetworkStack.HOST and not self.own_stack_refused:
                 try:
-                    jail = await held.enter_async_context(self._built(launcher, order, "sandbox"))
+                    jail = await held.enter_async_context(self._built(launcher, request, "sandbox"))
                 except HostError as error:
                     if not _REFUSAL.search(error.message):
                         raise
@@ -85,18 +85,18 @@ class Gvisor:
                         _log.info("gVisor uses the host's network stack, as %s", error.message)
             if not jail and wanted == NetworkStack.OWN:
                 raise HostError(self.lack_under(wanted))
-            yield jail or await held.enter_async_context(self._built(launcher, order, "host"))
+            yield jail or await held.enter_async_context(self._built(launcher, request, "host"))
 
     def _built(
-        self, launcher: LauncherLink, order: Order, network: str
+        self, launcher: LauncherLink, request: BuildRequest, network: str
     ) -> contextlib.AbstractAsyncContextManager[Jail]:
-        assert order.confinement.uid
+        assert request.confinement.uid
         uids = {
-            0: order.spare_uids[0],
-            inside.UID: order.confinement.uid,
-            NOBODY: order.spare_uids[1],
+            0: request.spare_uids[0],
+            inside.UID: request.confinement.uid,
+            NOBODY: request.spare_uids[1],
         }
-        config = msgspec.json.Encoder(enc_hook=str).encode(_config(order, network))
+        config = msgspec.json.Encoder(enc_hook=str).encode(_config(request, network))
         argv = [
             self.path,
             STATE_FLAG,
@@ -106,18 +106,20 @@ class Gvisor:
         ]
         # The launcher makes any overlay itself, under the disk limit.
         argv += ["--overlay2=none", "run", "--bundle", messages.STAGED_BUNDLE, CONTAINER]
-        visor = messages.Visor(uids, config, has_own_stack=network != "host")
-        request = functools.partial(order.request, argv=argv, contents=[], visor=visor)
+        runsc_config = messages.RunscConfig(uids, config, has_own_stack=network != "host")
+        message = functools.partial(
+            request.message, argv=argv, contents=[], runsc_config=runsc_config
+        )
         stack = NetworkStack.HOST if network == "host" else NetworkStack.OWN
         jail_of = functools.partial(
-            GvisorJail, launcher, confinement=order.confinement, stack=stack
+            GvisorJail, launcher, confinement=request.confinement, stack=stack
         )
-        return built(launcher, order, request, jail_of)
+        return built(launcher, request, message, jail_of)
 
 
-def _config(order: Order, network: str) -> dict[str, Any]:
+def _config(request: BuildRequest, network: str) -> dict[str, Any]:
     """An OCI runtime configuration."""
-    limits = {"NPROC": order.plan.limits.pids, "NOFILE": 65536, "CORE": 0}
+    limits = {"NPROC": request.plan.limits.pids, "NOFILE": 65536, "CORE": 0}
     rlimits = [
         {"type": f"RLIMIT_{name}", "soft": most, "hard": most} for name, most in limits.items()
     ]
@@ -130,12 +132,12 @@ def _config(order: Order, network: str) -> dict[str, Any]:
         "process": holder_spec() | {"rlimits": rlimits},
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
-        "mounts": [*filter(None, (_mount(each, order) for each in order.plan.mounts))],
+        "mounts": [*filter(None, (_mount(each, request) for each in request.plan.mounts))],
         "linux": {"namespaces": namespaces},
     }
 
 
-def _mount(mount: PlannedMount, order: Order) -> dict[str, Any] | None:
+def _mount(mount: PlannedMount, request: BuildRequest) -> dict[str, Any] | None:
     if mount.kind is MountKind.PROC:
         return {"destination": mount.at, "type": "proc", "source": "proc"}
     if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE):
@@ -144,6 +146,6 @@ def _mount(mount: PlannedMount, order: Order) -> dict[str, Any] | None:
     return {
         "destination": mount.at,
         "type": "bind",
-        "source": order.staged(mount),
+        "source": request.staged(mount),
         "options": options,
     }

@@ -129,7 +129,7 @@ class GvisorJail(Jail):
     async def connect(self, port: int) -> socket.socket:
         if self.network_stack is NetworkStack.HOST:
             return await super().connect(port)
-        if len(self.doors) == 1:
+        if len(self.listeners) == 1:
             raise SandboxStateError("gVisor cannot forward a port into a socket_only sandbox")
         arguments = ("port-forward", "--stream", _LISTENER, CONTAINER, f"{port}")
         process = await self._run(self._visit(arguments, {}, self._uncapped, listens=True))
