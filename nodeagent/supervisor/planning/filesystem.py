@@ -19,9 +19,9 @@ from nodeagent.model.plan import (
     PlannedMount,
 )
 from nodeagent.model.spec import Spec, Workload
+from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.planning import tools
 from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
-from nodeagent.supervisor.planning.profiles import ReadyProfile
 from nodeagent.supervisor.volume import images
 
 GENERATED_FILES = {

@@ -9,7 +9,7 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import MountKind
 from nodeagent.model.spec import Spec, Tier
-from nodeagent.supervisor.planning.profiles import ReadyProfile
+from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.volume.layout import Layout
 
 

@@ -23,11 +23,11 @@ from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
 from nodeagent.policy.bounds import bounded
+from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.planning import egress_plan
 from nodeagent.supervisor.planning.filesystem import GENERATED_FILES, plan_mounts
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.limits import plan_caps
-from nodeagent.supervisor.planning.profiles import ReadyProfile
 
 _ENVIRONMENT = {
     "HOME": inside.HOME,

@@ -25,6 +25,7 @@ from nodeagent.model.status import Caps
 from nodeagent.supervisor.backends.bubblewrap.backend import Bubblewrap
 from nodeagent.supervisor.backends.gvisor.backend import Gvisor
 from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.profiles import load_profiles
 from nodeagent.supervisor.backends.protocol import Backend, BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.own import own_cgroup
@@ -33,7 +34,6 @@ from nodeagent.supervisor.egress.identity import Identities, Identity
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
-from nodeagent.supervisor.planning.profiles import load_profiles
 from nodeagent.supervisor.planning.settings import Invoked, Settings
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes

@@ -11,7 +11,7 @@ from nodeagent.model.decode import load
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.model.profile import Profile
 from nodeagent.model.spec import Tier
-from nodeagent.supervisor.planning.seccomp import allow_filter, guard_filter
+from nodeagent.supervisor.backends.seccomp import allow_filter, guard_filter
 
 
 @dataclass(frozen=True)
