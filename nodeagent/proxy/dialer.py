@@ -11,11 +11,11 @@ from typing import Any
 from nodeagent.linux import aio
 from nodeagent.model.hosts import IPAddress, as_address, join_port
 from nodeagent.model.upstream import Upstream
-from nodeagent.proxy import http1
-from nodeagent.proxy.connection import Connection, tune
+from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError
-from nodeagent.proxy.tls import HTTP2, TlsConnection, client_context
-from nodeagent.proxy.turnstile import Turnstile
+from nodeagent.proxy.tls.connection import HTTP2, TlsConnection, client_context
+from nodeagent.proxy.transport.connection import Connection, tune
+from nodeagent.proxy.transport.scheduler import Turnstile
 
 _MAX_LOOKUPS = 8
 """At once for one sandbox, since each holds a thread that all sandboxes share."""

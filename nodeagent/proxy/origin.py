@@ -11,11 +11,11 @@ from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.hosts import IPAddress, join_port, normal_host, split_port
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.policy.egress import Request
-from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.parsers.sniffing import Protocol
 from nodeagent.proxy.refusals import RefusalError
-from nodeagent.proxy.sniffing import Protocol
-from nodeagent.proxy.tls import TlsConnection
+from nodeagent.proxy.tls.connection import TlsConnection
+from nodeagent.proxy.transport.connection import Connection
 
 
 @functools.lru_cache(maxsize=1)

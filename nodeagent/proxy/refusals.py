@@ -4,7 +4,7 @@ import json
 from http import HTTPStatus
 
 from nodeagent.model.status import Verdict
-from nodeagent.proxy import http1
+from nodeagent.proxy.parsers import http1
 
 
 class RefusalError(Exception):

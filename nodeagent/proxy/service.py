@@ -19,15 +19,15 @@ from nodeagent.ipc import proxy as messages
 from nodeagent.linux import aio, channel, privileges, syscalls
 from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
-from nodeagent.proxy.certificates import Issuer
-from nodeagent.proxy.credentials import Vault
+from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.credentials.cache import Supply
+from nodeagent.proxy.credentials.injection import Vault
 from nodeagent.proxy.dialer import Dialer
-from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.names import AddressBook
-from nodeagent.proxy.perimeter import Perimeter
-from nodeagent.proxy.supply import Supply
-from nodeagent.proxy.tenant import Tenant
-from nodeagent.proxy.turnstile import Turnstile
+from nodeagent.proxy.dns.names import AddressBook
+from nodeagent.proxy.inbound.listeners import Tenant
+from nodeagent.proxy.tls.certificates import Issuer
+from nodeagent.proxy.traffic import Ledger
+from nodeagent.proxy.transport.scheduler import Turnstile
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
 _RESOLVER_THREADS = 1024

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeagent.linux import aio
-from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.masking import Masker
+from nodeagent.proxy.credentials.masking import Masker
+from nodeagent.proxy.traffic import Ledger
+from nodeagent.proxy.transport.connection import Connection
 
 _CHUNK = 256 * 1024
 _HOLD_SECONDS = 0.5

@@ -12,8 +12,8 @@ from nodeagent.model.errors import NodeagentError
 from nodeagent.model.hosts import HostPattern, normal_host
 from nodeagent.model.spec import Spec
 from nodeagent.policy import paths
-from nodeagent.proxy import http1, sniffing
-from nodeagent.proxy.masking import Masker, MessageMasker
+from nodeagent.proxy.credentials.masking import Masker, MessageMasker
+from nodeagent.proxy.parsers import http1, sniffing
 from tests.proxy.test_parsers import QUERY, our_requests, resolve
 from tests.sessions.test_adapters import STREAMS, replay
 

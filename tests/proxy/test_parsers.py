@@ -17,12 +17,13 @@ from hypothesis import strategies as st
 
 from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.policy.egress import EgressPolicy
-from nodeagent.proxy import http1, resolver, sniffing
-from nodeagent.proxy.certificates import Issuer
-from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.masking import Masker, MessageMasker, spellings
-from nodeagent.proxy.names import MAX_NAMES, AddressBook
-from nodeagent.proxy.turnstile import Turnstile
+from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
+from nodeagent.proxy.dns import resolver
+from nodeagent.proxy.dns.names import MAX_NAMES, AddressBook
+from nodeagent.proxy.parsers import http1, sniffing
+from nodeagent.proxy.tls.certificates import Issuer
+from nodeagent.proxy.traffic import Ledger
+from nodeagent.proxy.transport.scheduler import Turnstile
 from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.test_egress import layer
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeagent.proxy.connection import STALL_SECONDS
+from nodeagent.proxy.transport.connection import STALL_SECONDS
 from tests.proxy.conftest import allowing
 from tests.rigs.nodes import first_output
 

@@ -9,8 +9,8 @@ from dnslib.label import DNSLabelError
 
 from nodeagent.model.hosts import as_address, normal_host
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.connection import STALL_SECONDS, Connection
-from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.transport.connection import STALL_SECONDS, Connection
 
 _MAX_QUERY = 1232
 _HEADER_SIZE = 12

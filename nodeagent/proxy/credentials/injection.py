@@ -8,8 +8,8 @@ from urllib.parse import quote_from_bytes, unquote_plus
 
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.policy.rules import is_listed
-from nodeagent.proxy.http1 import Fields
-from nodeagent.proxy.masking import spellings
+from nodeagent.proxy.credentials.masking import spellings
+from nodeagent.proxy.parsers.http1 import Fields
 
 _REMEMBERED_VALUES = 4
 _REMEMBERED_PLACES = 64

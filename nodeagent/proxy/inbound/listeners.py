@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 
 from nodeagent.linux import aio, descriptors
 from nodeagent.model.listeners import CAPTURE_PORT
-from nodeagent.proxy import resolver
-from nodeagent.proxy.connection import Connection, tune
-from nodeagent.proxy.doors import serve_captured, serve_proxy_client
-from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.dns import resolver
+from nodeagent.proxy.inbound.destination import serve_captured, serve_proxy_client
+from nodeagent.proxy.transport.connection import Connection, tune
 
 _log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from h2.errors import ErrorCodes
 
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.connection import SETUP_SECONDS, Connection
-from nodeagent.proxy.http1 import MAX_FIELDS, Fields, Head
-from nodeagent.proxy.http1_relay import IDLE_SECONDS
-from nodeagent.proxy.http2_side import Part, Side
-from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.http.http1_relay import IDLE_SECONDS
+from nodeagent.proxy.http.http2_endpoint import Part, Side
+from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.parsers.http1 import MAX_FIELDS, Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
+from nodeagent.proxy.transport.connection import SETUP_SECONDS, Connection
 
 MAX_CONNECTIONS = 32
 """For each sandbox, since one can hold far more than an HTTP/1 connection."""

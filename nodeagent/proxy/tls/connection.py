@@ -5,7 +5,7 @@ import contextlib
 import functools
 import ssl
 
-from nodeagent.proxy.connection import CHUNK, Connection
+from nodeagent.proxy.transport.connection import CHUNK, Connection
 
 HTTP1, HTTP2 = "http/1.1", "h2"
 

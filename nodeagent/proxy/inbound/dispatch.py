@@ -5,15 +5,15 @@ import contextlib
 import ssl
 
 from nodeagent.model.status import Cause, Verdict
-from nodeagent.proxy import sniffing
-from nodeagent.proxy.connection import SETUP_SECONDS, STALL_SECONDS, Connection
 from nodeagent.proxy.dialer import NoCommonProtocolError
-from nodeagent.proxy.http1_relay import relay_requests
-from nodeagent.proxy.http2_relay import relay_streams
+from nodeagent.proxy.http.http1_relay import relay_requests
+from nodeagent.proxy.http.http2_relay import relay_streams
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.parsers import sniffing
+from nodeagent.proxy.parsers.sniffing import Hello, Protocol
 from nodeagent.proxy.refusals import GatewayError, RefusalError
-from nodeagent.proxy.sniffing import Hello, Protocol
-from nodeagent.proxy.tls import HTTP1, HTTP2, TlsConnection
+from nodeagent.proxy.tls.connection import HTTP1, HTTP2, TlsConnection
+from nodeagent.proxy.transport.connection import SETUP_SECONDS, STALL_SECONDS, Connection
 from nodeagent.proxy.tunnel import tunnel
 
 _UNDECIDED_SECONDS = 0.5

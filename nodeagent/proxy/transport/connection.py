@@ -6,7 +6,7 @@ import socket
 import struct
 
 from nodeagent.linux import aio
-from nodeagent.proxy.turnstile import Turnstile
+from nodeagent.proxy.transport.scheduler import Turnstile
 
 STALL_SECONDS = 10
 """For a client to finish a greeting, a head or a query."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 
 from nodeagent.linux import aio
-from nodeagent.proxy import http1
-from nodeagent.proxy.connection import Connection
 from nodeagent.proxy.dialer import upstream_refusal
-from nodeagent.proxy.http1 import End, Head, ProtocolError
-from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.parsers import http1
+from nodeagent.proxy.parsers.http1 import End, Head, ProtocolError
 from nodeagent.proxy.refusals import GatewayError
+from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.tunnel import tunnel
 
 _SHORT_BODY = 16 * 1024

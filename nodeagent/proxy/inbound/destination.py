@@ -5,16 +5,16 @@ from ipaddress import ip_address
 
 from nodeagent.model.hosts import IPAddress, normal_host, split_port
 from nodeagent.model.status import Verdict
-from nodeagent.proxy import resolver
-from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.exchange import Peer
-from nodeagent.proxy.http1 import Head, ProtocolError
-from nodeagent.proxy.http1_relay import URL, malformed, next_request, relay_request
+from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.dns import resolver
+from nodeagent.proxy.http.exchange import Peer
+from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
+from nodeagent.proxy.inbound.dispatch import carry, turn_away
 from nodeagent.proxy.origin import Origin
-from nodeagent.proxy.passage import carry, turn_away
-from nodeagent.proxy.perimeter import Perimeter
+from nodeagent.proxy.parsers.http1 import Head, ProtocolError
 from nodeagent.proxy.refusals import RefusalError
-from nodeagent.proxy.tls import HTTP1
+from nodeagent.proxy.tls.connection import HTTP1
+from nodeagent.proxy.transport.connection import Connection
 
 _SO_ORIGINAL_DST = 80
 _DNS_PORT = 53

@@ -14,8 +14,8 @@ import h2.exceptions
 import h2.settings
 from h2.settings import SettingCodes
 
-from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.http1 import MAX_HEAD, Fields
+from nodeagent.proxy.parsers.http1 import MAX_HEAD, Fields
+from nodeagent.proxy.transport.connection import Connection
 
 MAX_STREAMS = 100
 # Data is acknowledged only once it has been passed on, so these bound what is held.

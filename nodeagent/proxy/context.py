@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
-from nodeagent.proxy.certificates import Issuer
-from nodeagent.proxy.credentials import Vault
+from nodeagent.proxy.credentials.injection import Vault
 from nodeagent.proxy.dialer import Dialer
-from nodeagent.proxy.ledger import Ledger
-from nodeagent.proxy.names import AddressBook
-from nodeagent.proxy.turnstile import Turnstile
+from nodeagent.proxy.dns.names import AddressBook
+from nodeagent.proxy.tls.certificates import Issuer
+from nodeagent.proxy.traffic import Ledger
+from nodeagent.proxy.transport.scheduler import Turnstile
 
 Objection = Callable[[], Verdict | None]
 """Why an open connection is not allowed under the present policy, if it is not."""

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.policy.egress import Request
-from nodeagent.proxy import credentials
-from nodeagent.proxy.connection import Connection
-from nodeagent.proxy.http1 import Fields, Head
-from nodeagent.proxy.masking import Masker, MessageMasker, spellings
+from nodeagent.proxy.credentials import injection
+from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.parsers.http1 import Fields, Head
 from nodeagent.proxy.refusals import GatewayError
+from nodeagent.proxy.transport.connection import Connection
 
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _TARGET = re.compile(rb"\*|/[^\x00-\x20#\x7f]*")
@@ -100,8 +100,8 @@ class Inspection:
         secret = await vault.value(credential.secret)
         if credential.mask:  # Even if this request has none: the origin may have kept it.
             self._hidden |= vault.spellings(credential.secret)
-        fields = credentials.into_fields(head.fields, credential, placeholder, secret or b"")
-        target = credentials.into_query(head.target, credential, placeholder, secret or b"")
+        fields = injection.into_fields(head.fields, credential, placeholder, secret or b"")
+        target = injection.into_query(head.target, credential, placeholder, secret or b"")
         if (fields, target) == (head.fields, head.target):
             return
         if not (self._origin.tls or credential.allow_plaintext):
@@ -111,7 +111,7 @@ class Inspection:
         if not secret:
             raise GatewayError(f"the node cannot read the secret {credential.secret}")
         if credential.mask:
-            self._hidden |= credentials.encoded_login(head.fields, placeholder, secret)
+            self._hidden |= injection.encoded_login(head.fields, placeholder, secret)
         head.fields, head.target = fields, target
         self._injected.append(credential)
 

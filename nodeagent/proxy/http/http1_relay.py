@@ -6,12 +6,12 @@ import re
 from http import HTTPStatus
 
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.connection import SETUP_SECONDS, STALL_SECONDS, Connection
-from nodeagent.proxy.exchange import Exchange, Peer
-from nodeagent.proxy.http1 import Head, ProtocolError
-from nodeagent.proxy.inspection import Inspection
+from nodeagent.proxy.http.exchange import Exchange, Peer
+from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.parsers.http1 import Head, ProtocolError
 from nodeagent.proxy.refusals import RefusalError
+from nodeagent.proxy.transport.connection import SETUP_SECONDS, STALL_SECONDS, Connection
 
 IDLE_SECONDS = 120
 
