@@ -42,7 +42,7 @@ class Authority(Struct, frozen=True):
     certificate: bytes
 
 
-class Admit(Message, frozen=True):
+class AddSandbox(Message, frozen=True):
     """Serves a sandbox. Descriptors: its listeners."""
 
     sandbox: str
@@ -52,7 +52,7 @@ class Admit(Message, frozen=True):
     """By placeholder."""
 
 
-class Replace(Message, frozen=True):
+class ReplaceRules(Message, frozen=True):
     """Changes a sandbox's rules, and closes the connections that they do not allow."""
 
     sandbox: str
@@ -60,13 +60,13 @@ class Replace(Message, frozen=True):
     credentials: dict[str, PlannedCredential]
 
 
-class Cut(Message, frozen=True):
-    """Closes every connection of every sandbox, and takes no more. Answered as a `Report` is."""
+class CloseAll(Message, frozen=True):
+    """Closes every connection of every sandbox, and accepts no more. A `Traffic` answers it."""
 
     serial: int
 
 
-class WantSecret(Message, frozen=True):
+class SecretRequest(Message, frozen=True):
     sandbox: str
     serial: int
     name: str
@@ -81,7 +81,7 @@ class SecretValue(Message, frozen=True):
     """Theirs, from before it was read. With none, it is good for one request."""
 
 
-class Report(Message, frozen=True):
+class TrafficRequest(Message, frozen=True):
     """Asks for a `Traffic` now, which has the same serial number."""
 
     sandbox: str
@@ -103,5 +103,5 @@ class Traffic(Message, frozen=True):
     received_bytes: int = 0
 
 
-ToProxy = Configure | Admit | Replace | Cut | Report | SecretValue
-FromProxy = Traffic | WantSecret
+ToProxy = Configure | AddSandbox | ReplaceRules | CloseAll | TrafficRequest | SecretValue
+FromProxy = Traffic | SecretRequest

@@ -7,31 +7,31 @@ from dataclasses import dataclass, field
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
-from nodeagent.proxy.credentials.injection import Vault
+from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
-from nodeagent.proxy.tls.certificates import Issuer
-from nodeagent.proxy.traffic import Ledger
-from nodeagent.proxy.transport.scheduler import Turnstile
+from nodeagent.proxy.tls.certificates import CertificateIssuer
+from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.scheduler import FairScheduler
 
-Objection = Callable[[], Verdict | None]
+Recheck = Callable[[], Verdict | None]
 """Why an open connection is not allowed under the present policy, if it is not."""
 
 
 @dataclass
-class Perimeter:
+class SandboxContext:
     policy: EgressPolicy
-    ledger: Ledger
+    traffic: TrafficCounter
     dialer: Dialer
-    issuer: Issuer
-    vault: Vault
+    issuer: CertificateIssuer
+    credentials: SandboxCredentials
     names: AddressBook
-    turnstile: Turnstile
-    connections: dict[Objection, asyncio.Task[object]] = field(default_factory=dict)
+    scheduler: FairScheduler
+    connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
     http2_connections: int = 0
 
     def is_governed(self, host: str, port: int) -> bool:
-        return self.policy.is_governed(host, port) or bool(self.vault.bound_to(host, port))
+        return self.policy.is_governed(host, port) or bool(self.credentials.bound_to(host, port))
 
     def takes_any_protocol(self, host: str, port: int) -> bool:
         return self.policy.names_port(host, port) and not self.is_governed(host, port)
@@ -39,8 +39,8 @@ class Perimeter:
     async def replace_policy(self, policy: EgressPolicy) -> None:
         self.policy = policy
         revoked = []
-        for objection, task in self.connections.items():
-            if verdict := objection():
-                self.ledger.record(verdict)
+        for recheck, task in self.connections.items():
+            if verdict := recheck():
+                self.traffic.record(verdict)
                 revoked.append(task)
         await aio.cancel(*revoked)

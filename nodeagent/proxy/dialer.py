@@ -15,7 +15,7 @@ from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.tls.connection import HTTP2, TlsConnection, client_context
 from nodeagent.proxy.transport.connection import Connection, tune
-from nodeagent.proxy.transport.scheduler import Turnstile
+from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _MAX_LOOKUPS = 8
 """At once for one sandbox, since each holds a thread that all sandboxes share."""
@@ -30,8 +30,8 @@ class NoCommonProtocolError(GatewayError):
 
 
 class Dialer:
-    def __init__(self, upstream: Upstream | None, roots: bytes, turnstile: Turnstile) -> None:
-        self._turnstile = turnstile
+    def __init__(self, upstream: Upstream | None, roots: bytes, scheduler: FairScheduler) -> None:
+        self._scheduler = scheduler
         self._upstream = upstream
         self._roots = roots
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
@@ -51,21 +51,21 @@ class Dialer:
         return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
 
     async def connect(
-        self, places: list[str], port: int, *, via_upstream: bool
+        self, hosts: list[str], port: int, *, via_upstream: bool
     ) -> tuple[Connection, str]:
-        """To the first of the places that answers."""
-        places = places[:_MAX_ADDRESSES]
+        """To the first of the hosts that answers."""
+        hosts = hosts[:_MAX_ADDRESSES]
         attempt = self._tunnel_to if via_upstream else self._connect_tcp
-        for place in places:
-            last = place == places[-1]
+        for host in hosts:
+            last = host == hosts[-1]
             try:
                 async with asyncio.timeout(
                     _CONNECT_SECONDS if last else _CONNECT_SECONDS_WITH_MORE_TO_TRY
                 ):
-                    return await attempt(place, port), place
+                    return await attempt(host, port), host
             except OSError as error:
                 failure = GatewayError(
-                    f"cannot connect to {join_port(place, port)}: {_cause(error)}"
+                    f"cannot connect to {join_port(host, port)}: {_cause(error)}"
                 )
             except GatewayError as error:
                 failure = error
@@ -78,8 +78,8 @@ class Dialer:
         try:
             if port is None:
                 return await self._connect_unix(host)
-            places = [host] if as_address(host) else [*map(str, await self.look_up(host))]
-            return (await self.connect(places, port, via_upstream=False))[0]
+            hosts = [host] if as_address(host) else [*map(str, await self.look_up(host))]
+            return (await self.connect(hosts, port, via_upstream=False))[0]
         except (OSError, GatewayError) as error:
             raise GatewayError(f"cannot reach the upstream proxy: {_cause(error)}") from None
 
@@ -101,8 +101,8 @@ class Dialer:
                 return connection
         raise NoCommonProtocolError(f"{host} does not speak {protocol}")
 
-    async def _tunnel_to(self, place: str, port: int) -> Connection:
-        connection, target = await self.connect_to_upstream(), join_port(place, port).encode()
+    async def _tunnel_to(self, host: str, port: int) -> Connection:
+        connection, target = await self.connect_to_upstream(), join_port(host, port).encode()
         try:
             fields = [(b"Host", target), *self.login_fields]
             await connection.send(http1.request_head(b"CONNECT", target, fields))
@@ -131,7 +131,7 @@ class Dialer:
         except BaseException:
             sock.close()
             raise
-        return Connection(sock, self._turnstile)
+        return Connection(sock, self._scheduler)
 
     def _lookup_ended(self, answer: asyncio.Future[Any]) -> None:
         answer.exception()  # Marks it as seen, in case the client has left.

@@ -11,7 +11,7 @@ from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.hosts import IPAddress, join_port, normal_host, split_port
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.policy.egress import Request
-from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.parsers.sniffing import Protocol
 from nodeagent.proxy.refusals import RefusalError
 from nodeagent.proxy.tls.connection import TlsConnection
@@ -26,8 +26,8 @@ def _own_addresses_at(_second: int) -> frozenset[IPAddress]:
 class Origin:
     """As a context manager: leaves at least one verdict, and is cut off if the rules change."""
 
-    def __init__(self, perimeter: Perimeter, host: str, port: int) -> None:
-        self.perimeter = perimeter
+    def __init__(self, context: SandboxContext, host: str, port: int) -> None:
+        self.context = context
         self.host = host
         self.port = port
         self.tls: str | None = None
@@ -44,23 +44,23 @@ class Origin:
     def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task
-        self.perimeter.connections[self._objection] = task
+        self.context.connections[self._recheck] = task
         return self
 
     def __exit__(self, *_: object) -> None:
-        del self.perimeter.connections[self._objection]
+        del self.context.connections[self._recheck]
         self.disconnect()
         if not self._has_verdict:
-            self.record(self.perimeter.policy.judge_name(self.host, self.port))
+            self.record(self.context.policy.judge_name(self.host, self.port))
 
     def __str__(self) -> str:
         return join_port(self.host, self.port)
 
     def record(self, verdict: Verdict) -> None:
         if verdict.allowed:
-            judged = self.perimeter.policy.judge_address(verdict, None, ())
+            judged = self.context.policy.judge_address(verdict, None, ())
             verdict = replace(judged, address=self._address)
-        self.perimeter.ledger.record(verdict)
+        self.context.traffic.record(verdict)
         self._has_verdict = True
 
     def refuse(self, verdict: Verdict) -> NoReturn:
@@ -71,7 +71,7 @@ class Origin:
         self.refuse(Verdict.denial(self.host, self.port, reason, cause))
 
     def require_allowed(self) -> Verdict:
-        if not (verdict := self.perimeter.policy.judge_name(self.host, self.port)).allowed:
+        if not (verdict := self.context.policy.judge_name(self.host, self.port)).allowed:
             self.refuse(verdict)
         return verdict
 
@@ -95,7 +95,7 @@ class Origin:
         try:
             self.connection = self.connection or await self._dial(may_forward)
             if self.tls and not isinstance(self.connection, TlsConnection):
-                secure = self.perimeter.dialer.secure
+                secure = self.context.dialer.secure
                 self.connection = await secure(self.connection, self.host, self.tls)
         except BaseException:
             self.disconnect()
@@ -108,7 +108,7 @@ class Origin:
         self.connection, self.is_upstream = None, False
 
     async def _dial(self, may_forward: bool) -> Connection:
-        named, policy, dialer = self.require_allowed(), self.perimeter.policy, self.perimeter.dialer
+        named, policy, dialer = self.require_allowed(), self.context.policy, self.context.dialer
         if policy.is_resolved_upstream(self.host, self.port):
             if may_forward:  # Many proxies refuse a CONNECT to port 80.
                 self.is_upstream = True
@@ -125,13 +125,13 @@ class Origin:
         )
         return connection
 
-    def _objection(self) -> Verdict | None:
-        perimeter, place = self.perimeter, (self.host, self.port)
-        verdicts = [perimeter.policy.judge_name(*place)]
-        verdicts += (perimeter.policy.judge_request(*place, each) for each in self.requests)
-        if self.tunnelled and perimeter.is_governed(*place):
+    def _recheck(self) -> Verdict | None:
+        context, place = self.context, (self.host, self.port)
+        verdicts = [context.policy.judge_name(*place)]
+        verdicts += (context.policy.judge_request(*place, each) for each in self.requests)
+        if self.tunnelled and context.is_governed(*place):
             verdicts.append(Verdict.denial(*place, "its requests must now be read"))
-        if self.tunnelled is Protocol.OTHER and not perimeter.policy.names_port(*place):
+        if self.tunnelled is Protocol.OTHER and not context.policy.names_port(*place):
             verdicts.append(Verdict.denial(*place, "no rule names its port", Cause.PROTOCOL))
         if not (denial := next((each for each in verdicts if not each.allowed), None)):
             return None

@@ -19,15 +19,15 @@ from nodeagent.ipc import proxy as messages
 from nodeagent.linux import aio, channel, privileges, syscalls
 from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
-from nodeagent.proxy.context import Perimeter
-from nodeagent.proxy.credentials.cache import Supply
-from nodeagent.proxy.credentials.injection import Vault
+from nodeagent.proxy.context import SandboxContext
+from nodeagent.proxy.credentials.cache import SecretCache
+from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
-from nodeagent.proxy.inbound.listeners import Tenant
-from nodeagent.proxy.tls.certificates import Issuer
-from nodeagent.proxy.traffic import Ledger
-from nodeagent.proxy.transport.scheduler import Turnstile
+from nodeagent.proxy.inbound.listeners import SandboxListeners
+from nodeagent.proxy.tls.certificates import CertificateIssuer
+from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
 _RESOLVER_THREADS = 1024
@@ -61,68 +61,72 @@ class Service:
         receiver = channel.Receiver[messages.ToProxy](messages.ToProxy)
         self._supervisor = aio.Channel(supervisor, receiver)
         self._config = messages.Configure(messages.NetworkFacts(), None, b"")
-        self._tenants: dict[str, Tenant] = {}
+        self._sandboxes: dict[str, SandboxListeners] = {}
         self._unreported: set[str] = set()
-        self._news = asyncio.Event()
-        self._secrets = Supply(self._supervisor.send)
+        self._changed = asyncio.Event()
+        self._secrets = SecretCache(self._supervisor.send)
 
     async def serve(self) -> None:
-        aio.spawn(self._report_news())
+        aio.spawn(self._report_changes())
         while True:
             message, fds = await self._supervisor.receive()
             match message:
                 case messages.Configure():
                     self._config = message
-                case messages.Admit():
-                    self._admit(message, fds)
-                case messages.Replace() if tenant := self._tenants.get(message.sandbox):
+                case messages.AddSandbox():
+                    self._add_sandbox(message, fds)
+                case messages.ReplaceRules() if listeners := self._sandboxes.get(message.sandbox):
                     policy = EgressPolicy(message.layers, self._config.network)
-                    tenant.perimeter.vault.replace(message.credentials)
-                    await tenant.perimeter.replace_policy(policy)
-                case messages.Cut():
-                    await asyncio.gather(*(each.close() for each in self._tenants.values()))
+                    listeners.context.credentials.replace(message.credentials)
+                    await listeners.context.replace_policy(policy)
+                case messages.CloseAll():
+                    await asyncio.gather(*(each.close() for each in self._sandboxes.values()))
                     await self._supervisor.send(messages.Traffic("", message.serial))
-                case messages.Report():
+                case messages.TrafficRequest():
                     await self._answer(message)
                 case messages.SecretValue():
                     self._secrets.take(message, fds)
 
-    def _admit(self, admit: messages.Admit, fds: list[int]) -> None:
-        def on_news() -> None:
-            self._unreported.add(admit.sandbox)
-            self._news.set()
+    def _add_sandbox(self, request: messages.AddSandbox, fds: list[int]) -> None:
+        def on_change() -> None:
+            self._unreported.add(request.sandbox)
+            self._changed.set()
 
-        hosts = (split_port(rule.allow)[0] for rule in admit.layers[-1].rules if rule.allow)
-        turnstile = Turnstile()
-        perimeter = Perimeter(
-            EgressPolicy(admit.layers, self._config.network),
-            Ledger(on_news),
-            Dialer(self._config.upstream, self._config.roots, turnstile),
-            Issuer(admit.authority),
-            Vault(admit.credentials, functools.partial(self._secrets.fetch, admit.sandbox)),
+        hosts = (split_port(rule.allow)[0] for rule in request.layers[-1].rules if rule.allow)
+        scheduler = FairScheduler()
+        context = SandboxContext(
+            EgressPolicy(request.layers, self._config.network),
+            TrafficCounter(on_change),
+            Dialer(self._config.upstream, self._config.roots, scheduler),
+            CertificateIssuer(request.authority),
+            SandboxCredentials(
+                request.credentials, functools.partial(self._secrets.fetch, request.sandbox)
+            ),
             AddressBook(host for host in hosts if "*" not in host and not as_address(host)),
-            turnstile,
+            scheduler,
         )
-        self._tenants[admit.sandbox] = Tenant([socket.socket(fileno=fd) for fd in fds], perimeter)
+        self._sandboxes[request.sandbox] = SandboxListeners(
+            [socket.socket(fileno=fd) for fd in fds], context
+        )
 
-    async def _answer(self, request: messages.Report) -> None:
+    async def _answer(self, request: messages.TrafficRequest) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)
-        if tenant := self._tenants.get(request.sandbox):
+        if listeners := self._sandboxes.get(request.sandbox):
             if request.dismiss:
-                await tenant.perimeter.turnstile.drain()
-                del self._tenants[request.sandbox]
-                await tenant.close()
-            traffic = tenant.perimeter.ledger.take(request.sandbox, request.serial)
+                await listeners.context.scheduler.drain()
+                del self._sandboxes[request.sandbox]
+                await listeners.close()
+            traffic = listeners.context.traffic.take(request.sandbox, request.serial)
         await self._supervisor.send(traffic)
 
-    async def _report_news(self) -> None:
+    async def _report_changes(self) -> None:
         """In batches, so that a flood of requests is not a flood of messages."""
-        while await self._news.wait():
+        while await self._changed.wait():
             await asyncio.sleep(_REPORT_DELAY)
-            self._news.clear()
+            self._changed.clear()
             batch, self._unreported = self._unreported, set()
             for sandbox in batch:
-                if tenant := self._tenants.get(sandbox):
+                if listeners := self._sandboxes.get(sandbox):
                     with contextlib.suppress(ConnectionError):  # `serve` is about to end.
-                        await self._supervisor.send(tenant.perimeter.ledger.take(sandbox))
+                        await self._supervisor.send(listeners.context.traffic.take(sandbox))
             await asyncio.sleep(_REPORT_PAUSE)

@@ -9,9 +9,9 @@ from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
 from nodeagent.model.status import Decision, Verdict
 
 
-class Ledger:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        self._on_news = on_news
+class TrafficCounter:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._clear()
 
     def _clear(self) -> None:
@@ -28,15 +28,15 @@ class Ledger:
         elif self._distinct[verdict.verdict] < MAX_VERDICTS:
             self._distinct[verdict.verdict] += 1
             self._verdicts[verdict] = 1
-        self._on_news()
+        self._on_change()
 
     def count_sent(self, size: int) -> None:
         self._sent += size
-        self._on_news()
+        self._on_change()
 
     def count_received(self, size: int) -> None:
         self._received += size
-        self._on_news()
+        self._on_change()
 
     def take(self, sandbox: str, serial: int = 0) -> Traffic:
         traffic = Traffic(

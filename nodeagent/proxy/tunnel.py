@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from nodeagent.linux import aio
 from nodeagent.proxy.credentials.masking import Masker
-from nodeagent.proxy.traffic import Ledger
+from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.connection import Connection
 
 _CHUNK = 256 * 1024
@@ -22,7 +22,7 @@ Count = Callable[[int], None]
 
 
 async def tunnel(
-    client: Connection, origin: Connection, ledger: Ledger, masker: Masker | None = None
+    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker | None = None
 ) -> None:
     """Until both directions have ended. A half-close is passed on, and so is a failure.
 
@@ -30,19 +30,19 @@ async def tunnel(
     """
     try:
         if masker:
-            await _copy_both_ways(client, origin, ledger, masker)
+            await _copy_both_ways(client, origin, traffic, masker)
         else:
-            await _Splicing(client, origin, ledger).run()
+            await _Splicing(client, origin, traffic).run()
     except OSError:
         client.abort()
         origin.abort()
 
 
 async def _copy_both_ways(
-    client: Connection, origin: Connection, ledger: Ledger, masker: Masker
+    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker
 ) -> None:
-    up = asyncio.create_task(_copy(client, origin, ledger.count_sent, Masker(())))
-    down = asyncio.create_task(_copy(origin, client, ledger.count_received, masker))
+    up = asyncio.create_task(_copy(client, origin, traffic.count_sent, Masker(())))
+    down = asyncio.create_task(_copy(origin, client, traffic.count_received, masker))
     try:
         await asyncio.gather(up, down)
     finally:
@@ -52,10 +52,10 @@ async def _copy_both_ways(
 async def _copy(source: Connection, sink: Connection, count: Count, masker: Masker) -> None:
     while True:
         try:
-            async with asyncio.timeout(_HOLD_SECONDS if masker.is_holding else None) as patience:
+            async with asyncio.timeout(_HOLD_SECONDS if masker.is_holding else None) as deadline:
                 data = await source.receive()
         except TimeoutError:
-            if not patience.expired():
+            if not deadline.expired():
                 raise
             await sink.send(masker.flush())
             continue
@@ -77,12 +77,12 @@ class _Direction:
 class _Splicing:
     """By callbacks, since to wake a task costs as much as to move 64Ki."""
 
-    def __init__(self, client: Connection, origin: Connection, ledger: Ledger) -> None:
-        self._loop, self._turnstile = asyncio.get_running_loop(), client.turnstile
+    def __init__(self, client: Connection, origin: Connection, traffic: TrafficCounter) -> None:
+        self._loop, self._scheduler = asyncio.get_running_loop(), client.scheduler
         self._over = self._loop.create_future()
         self._open = [
-            _Direction(client.socket, origin.socket, ledger.count_sent, client.unread),
-            _Direction(origin.socket, client.socket, ledger.count_received, origin.unread),
+            _Direction(client.socket, origin.socket, traffic.count_sent, client.unread),
+            _Direction(origin.socket, client.socket, traffic.count_received, origin.unread),
         ]
         client.unread = origin.unread = b""
 
@@ -94,7 +94,7 @@ class _Splicing:
             await self._over
         finally:
             for direction in self._open:
-                self._turnstile.pause(direction.source.fileno())
+                self._scheduler.pause(direction.source.fileno())
                 self._loop.remove_writer(direction.sink.fileno())
 
     def _pass_on(self, direction: _Direction) -> None:
@@ -111,7 +111,7 @@ class _Splicing:
         if direction.unsent:
             self._send(direction)
         elif not size:
-            self._turnstile.forget(direction.source.fileno())
+            self._scheduler.forget(direction.source.fileno())
             with contextlib.suppress(OSError):
                 direction.sink.shutdown(socket.SHUT_WR)
             self._open.remove(direction)
@@ -129,10 +129,10 @@ class _Splicing:
                 self._loop.remove_writer(sink)
             direction.is_blocked = bool(direction.unsent)
             if direction.is_blocked:
-                self._turnstile.pause(source)
+                self._scheduler.pause(source)
                 self._loop.add_writer(sink, self._send, direction)
             else:
-                self._turnstile.watch(source, functools.partial(self._pass_on, direction))
+                self._scheduler.watch(source, functools.partial(self._pass_on, direction))
         except OSError as error:
             self._end(error)
 

@@ -107,9 +107,9 @@ def test_a_server_inside_is_reached_directly_in_two_sandboxes_at_once(site):
 
 TALK = """
 import socket, sys
-door, port, first = sys.argv[1], int(sys.argv[2]), sys.argv[3].encode()
-peer = socket.create_connection(("127.0.0.1", 61080) if door == "CONNECT" else ("api.test", port))
-if door == "CONNECT":
+route, port, first = sys.argv[1], int(sys.argv[2]), sys.argv[3].encode()
+peer = socket.create_connection(("127.0.0.1", 61080) if route == "CONNECT" else ("api.test", port))
+if route == "CONNECT":
     peer.sendall(b"CONNECT api.test:%d HTTP/1.1\\r\\n\\r\\n" % port)
     assert b" 200 " in peer.recv(39)
 peer.sendall(first)
@@ -120,15 +120,15 @@ except ConnectionResetError:
 """
 
 
-@pytest.mark.parametrize("door", ["CONNECT", "capture"])
-def test_a_server_that_speaks_first_is_heard_on_a_named_port(site, door):
+@pytest.mark.parametrize("route", ["CONNECT", "capture"])
+def test_a_server_that_speaks_first_is_heard_on_a_named_port(site, route):
     with RawOrigin(lambda peer: peer.sendall(b"SSH-2.0-test"), ADDRESS, SPARE_PORT):
-        assert site.python(TALK, allowing(), door, SPARE_PORT, "") == "SSH-2.0-test"
+        assert site.python(TALK, allowing(), route, SPARE_PORT, "") == "SSH-2.0-test"
 
 
-@pytest.mark.parametrize("door", ["CONNECT", "capture"])
+@pytest.mark.parametrize("route", ["CONNECT", "capture"])
 @pytest.mark.parametrize("words", ["PING\r\n", "\x01binary", "ping"])
-def test_another_protocol_passes_only_on_a_named_port_that_is_not_governed(site, door, words):
+def test_another_protocol_passes_only_on_a_named_port_that_is_not_governed(site, route, words):
     heard = []
 
     def echo(peer):
@@ -136,7 +136,7 @@ def test_another_protocol_passes_only_on_a_named_port_that_is_not_governed(site,
         peer.sendall(heard[-1])
 
     def attempt(rule):
-        command = ["python3", "-c", TALK, door, "443", words]
+        command = ["python3", "-c", TALK, route, "443", words]
         result = site.client.run(command, {"egress": [rule]})
         return result.stdout.decode().strip(), [each.cause for each in result.egress]
 

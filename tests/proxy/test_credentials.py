@@ -104,7 +104,7 @@ def test_a_rotated_secret_is_used_from_the_next_request(site, https, secret_file
 
 
 @pytest.mark.parametrize("how", ["write", "rename", "link", "link above", "remove"])
-def test_the_witnesses_of_a_secret_show_each_way_to_change_it(tmp_path, monkeypatch, how):
+def test_the_file_stamps_of_a_secret_show_each_way_to_change_it(tmp_path, monkeypatch, how):
     for name in ("one", "two"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "key").write_text(name)

@@ -19,12 +19,12 @@ from tests.rigs.origins import RawOrigin, WebOrigin
 CURL = "curl -sS --max-time 60"
 TALK = """
 import socket, sys
-door = socket.socket(socket.AF_UNIX)
-door.connect("/run/nodeagent/proxy.sock")
-door.sendall(sys.stdin.buffer.read())
+peer = socket.socket(socket.AF_UNIX)
+peer.connect("/run/nodeagent/proxy.sock")
+peer.sendall(sys.stdin.buffer.read())
 if "half-close" in sys.argv:
-    door.shutdown(socket.SHUT_WR)
-sys.stdout.buffer.write(door.makefile("rb").read())
+    peer.shutdown(socket.SHUT_WR)
+sys.stdout.buffer.write(peer.makefile("rb").read())
 """
 
 
@@ -227,13 +227,13 @@ def test_a_flood_of_denials_is_counted_and_hides_no_allow(node, origin):
 def test_connections_are_capped_for_each_sandbox(node, origin):
     program = """
 import socket, sys
-doors = [socket.create_connection(("127.0.0.1", 61080)) for _ in range(300)]
-for door in doors:
-    door.sendall(b"CONNECT api.test:%s HTTP/1.1\\r\\n\\r\\n" % sys.argv[1].encode())
+peers = [socket.create_connection(("127.0.0.1", 61080)) for _ in range(300)]
+for peer in peers:
+    peer.sendall(b"CONNECT api.test:%s HTTP/1.1\\r\\n\\r\\n" % sys.argv[1].encode())
 input()
-for door in doors[:100]:
-    door.close()
-print({door.recv(12) for door in doors[100:]})
+for peer in peers[:100]:
+    peer.close()
+print({peer.recv(12) for peer in peers[100:]})
 """
     release = threading.Event()
 

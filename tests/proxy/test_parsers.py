@@ -21,9 +21,9 @@ from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.dns import resolver
 from nodeagent.proxy.dns.names import MAX_NAMES, AddressBook
 from nodeagent.proxy.parsers import http1, sniffing
-from nodeagent.proxy.tls.certificates import Issuer
-from nodeagent.proxy.traffic import Ledger
-from nodeagent.proxy.transport.scheduler import Turnstile
+from nodeagent.proxy.tls.certificates import CertificateIssuer
+from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.scheduler import FairScheduler
 from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.test_egress import layer
 
@@ -185,8 +185,10 @@ def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(start):
 
 def resolve(packet):
     policy = EgressPolicy([layer([{"allow": "api.test"}])], NetworkFacts())
-    perimeter = SimpleNamespace(policy=policy, ledger=Ledger(lambda: None), names=AddressBook([]))
-    return resolver.answer(packet, perimeter)
+    context = SimpleNamespace(
+        policy=policy, traffic=TrafficCounter(lambda: None), names=AddressBook([])
+    )
+    return resolver.answer(packet, context)
 
 
 QUERY = bytes(dnslib.DNSRecord(dnslib.DNSHeader(1), q=dnslib.DNSQuestion("api.test")).pack())
@@ -263,15 +265,17 @@ def test_a_hello_in_a_swarm_of_records_is_refused():
         sniffing.read_hello(records)
 
 
-def test_a_turnstile_lets_a_neighbour_in_after_one_task_of_a_crowd():
+def test_a_scheduler_lets_a_neighbour_in_after_one_task_of_a_crowd():
     async def race():
-        order, crowded = [], Turnstile()
+        order, crowded = [], FairScheduler()
 
-        async def work(name, turnstile):
-            await turnstile.enter()
+        async def work(name, scheduler):
+            await scheduler.enter()
             order.append(name)
 
-        await asyncio.gather(*(work("crowd", crowded) for _ in range(9)), work("one", Turnstile()))
+        await asyncio.gather(
+            *(work("crowd", crowded) for _ in range(9)), work("one", FairScheduler())
+        )
         return order
 
     assert asyncio.run(race()) == ["crowd", "one", *["crowd"] * 8]
@@ -286,7 +290,7 @@ def test_a_secret_is_masked_inside_base64(before, after):
 
 @pytest.mark.parametrize("days", [0, 30, 3000])
 def test_a_sandbox_that_outlives_a_leaf_gets_a_new_one(days):
-    issuer, then = Issuer(new_authority("test")), datetime.now(UTC) + timedelta(days)
+    issuer, then = CertificateIssuer(new_authority("test")), datetime.now(UTC) + timedelta(days)
     issuer.context_for("api.test", "h2")
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE

@@ -15,9 +15,9 @@ STATUS = f"{CURL} --path-as-is -o /dev/null -w '%{{http_code}} '"
 READ_ONLY = allowing(methods=["GET"], paths=["/repos/**"])
 
 
-@pytest.mark.parametrize("door", ["", "--noproxy '*'"], ids=["proxy", "capture"])
+@pytest.mark.parametrize("route", ["", "--noproxy '*'"], ids=["proxy", "capture"])
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_read_only_access_to_part_of_an_api(site, http, https, door, scheme):
+def test_read_only_access_to_part_of_an_api(site, http, https, route, scheme):
     attempts = {
         "/repos/a?next=/admin": 200,
         "/repos/a -X DELETE": 403,
@@ -27,7 +27,7 @@ def test_read_only_access_to_part_of_an_api(site, http, https, door, scheme):
         "/repos/../admin": 403,
         "/repos/%2e%2e/admin": 403,
     }
-    script = "; ".join(f"{STATUS} {door} {scheme}://api.test{each}" for each in attempts)
+    script = "; ".join(f"{STATUS} {route} {scheme}://api.test{each}" for each in attempts)
     assert [*map(int, site.out(script, READ_ONLY).split())] == [*attempts.values()]
     assert [each["path"] for each in http.requests + https.requests] == ["/repos/a?next=/admin"]
 
@@ -43,11 +43,11 @@ def test_a_refusal_inside_tls_is_a_403_with_json_and_reuse_is_no_way_round(site,
     assert (https.connections, len(https.requests)) == (1, 2)
 
 
-@pytest.mark.parametrize("door", ["", "-proxy 127.0.0.1:61080"], ids=["capture", "CONNECT"])
+@pytest.mark.parametrize("route", ["", "-proxy 127.0.0.1:61080"], ids=["capture", "CONNECT"])
 @pytest.mark.parametrize("port", [443, SPARE_PORT])
-def test_another_name_in_sni_is_refused(site, pki, either_way, door, port):
+def test_another_name_in_sni_is_refused(site, pki, either_way, route, port):
     def hello(name):
-        command = f"openssl s_client {door} -connect api.test:{port} -servername {name} </dev/null"
+        command = f"openssl s_client {route} -connect api.test:{port} -servername {name} </dev/null"
         return site.sh(command, either_way)
 
     with WebOrigin(ADDRESS, port, pki.server_context()):

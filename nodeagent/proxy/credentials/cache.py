@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from nodeagent.ipc.proxy import SecretValue, WantSecret
+from nodeagent.ipc.proxy import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 
 _KEEP_SECONDS = 0.1
@@ -14,8 +14,8 @@ Key = tuple[str, str]
 """A sandbox, and a secret's name."""
 
 
-class Supply:
-    def __init__(self, send: Callable[[WantSecret], Awaitable[None]]) -> None:
+class SecretCache:
+    def __init__(self, send: Callable[[SecretRequest], Awaitable[None]]) -> None:
         self._send = send
         self._serials = itertools.count(1)
         self._wanted: dict[int, tuple[Key, asyncio.Future[bytes | None]]] = {}
@@ -26,7 +26,7 @@ class Supply:
         if kept and file_stamps.stamps(kept[1]) == kept[0].stamps:
             return kept[0].value
         serial, answered = next(self._serials), asyncio.get_running_loop().create_future()
-        await self._send(WantSecret(sandbox, serial, name))
+        await self._send(SecretRequest(sandbox, serial, name))
         self._wanted[serial] = (sandbox, name), answered
         value: bytes | None = await answered
         return value

@@ -12,11 +12,11 @@ from nodeagent.proxy.credentials.masking import spellings
 from nodeagent.proxy.parsers.http1 import Fields
 
 _REMEMBERED_VALUES = 4
-_REMEMBERED_PLACES = 64
+_REMEMBERED_DESTINATIONS = 64
 _MAX_LOGIN = 512
 
 
-class Vault:
+class SandboxCredentials:
     def __init__(
         self,
         credentials: dict[str, PlannedCredential],
@@ -28,7 +28,7 @@ class Vault:
 
     def replace(self, credentials: dict[str, PlannedCredential]) -> None:
         self._credentials = {key.encode(): each for key, each in credentials.items()}
-        self.bound_to = functools.lru_cache(_REMEMBERED_PLACES)(self._bound_to)
+        self.bound_to = functools.lru_cache(_REMEMBERED_DESTINATIONS)(self._bound_to)
 
     def _bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
         """By placeholder."""

@@ -10,32 +10,32 @@ from nodeagent.model.listeners import NAMES_IPV4, NAMES_IPV6
 
 MAX_NAMES = 4096
 _RANGES = {4: ip_network(NAMES_IPV4), 6: ip_network(NAMES_IPV6)}
-_PLACES = _RANGES[4].num_addresses - 2
+_OFFSETS = _RANGES[4].num_addresses - 2
 
 
 class AddressBook:
     """An address follows from its name's hash, so one that a client kept outlives a restart."""
 
     def __init__(self, expected: Iterable[str]) -> None:
-        self._places: dict[str, int] = {}
+        self._offsets: dict[str, int] = {}
         """The one used longest ago comes first."""
         self._names: dict[int, str] = {}
         for name in itertools.islice(expected, MAX_NAMES):
-            self._place_of(name)
+            self._offset_of(name)
 
     def address_of(self, name: str, version: int) -> IPAddress:
-        return _RANGES[version][self._place_of(name)]
+        return _RANGES[version][self._offset_of(name)]
 
     def name_of(self, address: IPAddress) -> str | None:
         network = _RANGES[address.version]
         return self._names.get(int(address) - int(network[0])) if address in network else None
 
-    def _place_of(self, name: str) -> int:
-        place = self._places.pop(name, None)
-        if place is None:
-            if len(self._places) == MAX_NAMES:
-                del self._names[self._places.pop(next(iter(self._places)))]
-            candidates = (1 + n % _PLACES for n in itertools.count(zlib.crc32(name.encode())))
-            place = next(each for each in candidates if each not in self._names)
-        self._places[name], self._names[place] = place, name
-        return place
+    def _offset_of(self, name: str) -> int:
+        offset = self._offsets.pop(name, None)
+        if offset is None:
+            if len(self._offsets) == MAX_NAMES:
+                del self._names[self._offsets.pop(next(iter(self._offsets)))]
+            candidates = (1 + n % _OFFSETS for n in itertools.count(zlib.crc32(name.encode())))
+            offset = next(each for each in candidates if each not in self._names)
+        self._offsets[name], self._names[offset] = offset, name
+        return offset

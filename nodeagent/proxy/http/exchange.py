@@ -19,7 +19,7 @@ _SHORT_BODY = 16 * 1024
 """A socket takes so much at once, whether or not its peer reads."""
 
 
-class Peer:
+class Http1Connection:
     """A connection, read as HTTP/1."""
 
     def __init__(self, connection: Connection, *, requests: bool) -> None:
@@ -48,14 +48,16 @@ class Peer:
 
 
 class Exchange:
-    def __init__(self, client: Peer, origin: Origin, request: Head, inspection: Inspection) -> None:
+    def __init__(
+        self, client: Http1Connection, origin: Origin, request: Head, inspection: Inspection
+    ) -> None:
         assert origin.connection
         self._client = client
         self._origin = origin
-        self._server = Peer(origin.connection, requests=False)
+        self._server = Http1Connection(origin.connection, requests=False)
         self._request = request
         self._inspection = inspection
-        self._ledger = origin.perimeter.ledger
+        self._traffic = origin.context.traffic
         self._request_sent = False
         self._replying = False
         self.keep_client = False
@@ -78,12 +80,12 @@ class Exchange:
             return
         if switched:
             client, server = self._client.leave_http(), self._server.leave_http()
-            await tunnel(client, server, self._ledger, self._inspection.masker)
+            await tunnel(client, server, self._traffic, self._inspection.masker)
 
     async def _has_whole_reply(self) -> bool:
         """At its first read, as most do. Then the exchange needs no tasks, which cost much."""
         server = self._server.connection
-        has_spoken = await server.is_heard_before(self._client.connection)
+        has_spoken = await server.is_readable_before(self._client.connection)
         if has_spoken and not server.is_quiet() and server.unread:
             await self._server.read_more()
         return self._server.parser.has_whole_message
@@ -111,7 +113,7 @@ class Exchange:
             # Not from `Host`, which may leave the port out.
             place = str(self._origin).removesuffix(":80")
             target = b"http://%s%s" % (place.encode(), target)
-            fields += self._origin.perimeter.dialer.login_fields
+            fields += self._origin.context.dialer.login_fields
         data, ended = http1.request_head(request.method, target, fields), False
         while not ended:
             # A head and a short body go out together, as they came.
@@ -204,12 +206,12 @@ class Exchange:
             await self._server.connection.send(data)
         except OSError:
             return False
-        self._ledger.count_sent(len(data))
+        self._traffic.count_sent(len(data))
         return True
 
     async def _to_client(self, data: bytes) -> None:
         await self._client.connection.send(data)
-        self._ledger.count_received(len(data))
+        self._traffic.count_received(len(data))
 
 
 def _upgrade_fields(head: Head) -> http1.Fields:

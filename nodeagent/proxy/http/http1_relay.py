@@ -6,7 +6,7 @@ import re
 from http import HTTPStatus
 
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.http.exchange import Exchange, Peer
+from nodeagent.proxy.http.exchange import Exchange, Http1Connection
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
@@ -18,7 +18,7 @@ IDLE_SECONDS = 120
 URL = re.compile(rb"(https?)://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 
 
-async def next_request(client: Peer, *, is_first: bool) -> Head:
+async def next_request(client: Http1Connection, *, is_first: bool) -> Head:
     if client.parser.is_between_messages:
         async with asyncio.timeout(SETUP_SECONDS if is_first else IDLE_SECONDS):
             await client.read_more()
@@ -38,7 +38,7 @@ def malformed(error: ProtocolError, host: str = "", port: int = 0) -> tuple[Verd
 
 async def relay_requests(connection: Connection, origin: Origin) -> None:
     """On a connection whose destination is already known."""
-    client, is_first = Peer(connection, requests=True), True
+    client, is_first = Http1Connection(connection, requests=True), True
     try:
         while await relay_request(client, origin, await next_request(client, is_first=is_first)):
             is_first = False
@@ -52,9 +52,9 @@ async def relay_requests(connection: Connection, origin: Origin) -> None:
     await connection.linger()
 
 
-async def relay_request(client: Peer, origin: Origin, request: Head) -> bool:
+async def relay_request(client: Http1Connection, origin: Origin, request: Head) -> bool:
     """Whether the connection can take another."""
-    await origin.perimeter.turnstile.enter()
+    await origin.context.scheduler.enter()
     _settle_host(origin, request)
     with contextlib.closing(Inspection(origin, request)) as inspection:
         request.fields = request.end_to_end_fields()

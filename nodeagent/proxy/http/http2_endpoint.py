@@ -50,7 +50,7 @@ class _Connection(h2.connection.H2Connection):
         return [], [event]
 
 
-class Side:
+class Http2Endpoint:
     def __init__(
         self,
         connection: Connection,
@@ -100,7 +100,7 @@ class Side:
             if not (data := await self._connection.receive()):
                 raise EOFError
             self._unparsed += data
-        await self._connection.turnstile.enter()
+        await self._connection.scheduler.enter()
         frame, self._unparsed, self._preface = self._unparsed[:size], self._unparsed[size:], 0
         return self.h2.receive_data(frame)
 

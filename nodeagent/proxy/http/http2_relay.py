@@ -16,7 +16,7 @@ from h2.errors import ErrorCodes
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.proxy.http.http1_relay import IDLE_SECONDS
-from nodeagent.proxy.http.http2_endpoint import Part, Side
+from nodeagent.proxy.http.http2_endpoint import Http2Endpoint, Part
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import MAX_FIELDS, Fields, Head
@@ -30,39 +30,39 @@ _GRPC_PERMISSION_DENIED, _GRPC_UNAVAILABLE = b"7", b"14"
 
 
 @dataclass
-class _Pair:
+class _StreamPair:
     """A stream of the client's, and its twin at the origin."""
 
-    near: int
-    far: int
+    client_id: int
+    origin_id: int
     request: Head
     inspection: Inspection
     replying: bool = False
-    last_word: int | None = None
+    reset_code: int | None = None
     """The reset to send once the reply has been passed on."""
 
 
 async def relay_streams(connection: Connection, origin: Origin) -> None:
-    perimeter = origin.perimeter
-    if perimeter.http2_connections >= MAX_CONNECTIONS:
+    context = origin.context
+    if context.http2_connections >= MAX_CONNECTIONS:
         origin.deny(f"the sandbox has its limit of {MAX_CONNECTIONS} HTTP/2 connections")
-    perimeter.http2_connections += 1
+    context.http2_connections += 1
     try:
         await _Relay(connection, origin).run()
     finally:
-        perimeter.http2_connections -= 1
+        context.http2_connections -= 1
     await connection.linger()
 
 
 class _Relay:
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
-        self._ledger = origin.perimeter.ledger
-        self._client = Side(connection, self._ledger.count_received, is_origin=False)
+        self._traffic = origin.context.traffic
+        self._client = Http2Endpoint(connection, self._traffic.count_received, is_origin=False)
         self._client.on_progress = self._pump
-        self._server: Side | None = None
-        self._by_near: dict[int, _Pair] = {}
-        self._by_far: dict[int, _Pair] = {}
+        self._server: Http2Endpoint | None = None
+        self._by_client_id: dict[int, _StreamPair] = {}
+        self._by_origin_id: dict[int, _StreamPair] = {}
         self._origin_is_leaving = False
         self._tasks: list[asyncio.Task[None]] = []
         self._finished = asyncio.Event()
@@ -98,9 +98,9 @@ class _Relay:
 
     async def _read_client(self) -> None:
         try:
-            patience = SETUP_SECONDS
+            timeout = SETUP_SECONDS
             while True:
-                events, patience = await self._next_from_client(patience), IDLE_SECONDS
+                events, timeout = await self._next_from_client(timeout), IDLE_SECONDS
                 for event in events:
                     await self._from_client(event)
                 self._pump()
@@ -110,34 +110,37 @@ class _Relay:
             reason = f"not valid HTTP/2: {type(error).__name__}"
             self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
 
-    async def _next_from_client(self, patience: float) -> list[h2.events.Event]:
+    async def _next_from_client(self, timeout: float) -> list[h2.events.Event]:
         """There is no deadline while a stream is open."""
         while True:
             try:
-                async with asyncio.timeout(patience) as deadline:
+                async with asyncio.timeout(timeout) as deadline:
                     return await self._client.receive()
             except TimeoutError:
-                if not (deadline.expired() and self._by_near):
+                if not (deadline.expired() and self._by_client_id):
                     raise
 
     async def _from_client(self, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.RequestReceived):
             await self._open(event)
             return
-        pair = self._by_near.get(getattr(event, "stream_id", 0))
+        pair = self._by_client_id.get(getattr(event, "stream_id", 0))
         part = _part_of(event, self._client)
         if not (pair and self._server):
             _discard(part)
         elif isinstance(event, h2.events.StreamReset):
-            self._server.reset(pair.far, event.error_code)
-            self._client.drop(pair.near)
+            self._server.reset(pair.origin_id, event.error_code)
+            self._client.drop(pair.client_id)
             self._forget(pair)
         elif part:
-            self._server.queue(pair.far, part)
+            self._server.queue(pair.origin_id, part)
 
     async def _open(self, event: h2.events.RequestReceived) -> None:
         """Before the next frame is read, since the origin must see streams open in order."""
-        near, fields = event.stream_id, [(bytes(key), bytes(value)) for key, value in event.headers]
+        client_id, fields = (
+            event.stream_id,
+            [(bytes(key), bytes(value)) for key, value in event.headers],
+        )
         pseudo = {key: value for key, value in fields if key.startswith(b":")}
         request = Head(
             [pair for pair in fields if pair[0] not in pseudo],
@@ -155,31 +158,38 @@ class _Relay:
                 inspection = Inspection(self._origin, request)
                 on_failure.callback(inspection.close)
                 connection = await inspection.prepare(connected=self._server is not None)
-                server = self._server or self._meet_origin(connection)
+                server = self._server or self._attach_origin(connection)
                 if self._origin_is_leaving:
                     raise h2.exceptions.TooManyStreamsError
-                far, pseudo[b":path"] = server.h2.get_next_available_stream_id(), request.target
+                origin_id, pseudo[b":path"] = (
+                    server.h2.get_next_available_stream_id(),
+                    request.target,
+                )
                 ends = event.stream_ended is not None
-                server.h2.send_headers(far, [*pseudo.items(), *request.fields], end_stream=ends)
+                server.h2.send_headers(
+                    origin_id, [*pseudo.items(), *request.fields], end_stream=ends
+                )
                 on_failure.pop_all()
-            self._by_near[near] = self._by_far[far] = _Pair(near, far, request, inspection)
+            self._by_client_id[client_id] = self._by_origin_id[origin_id] = _StreamPair(
+                client_id, origin_id, request, inspection
+            )
         except RefusalError as refusal:
-            self._refuse(near, request, refusal)
+            self._refuse(client_id, request, refusal)
         except h2.exceptions.TooManyStreamsError:
-            self._client.reset(near, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
+            self._client.reset(client_id, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
 
-    def _meet_origin(self, connection: Connection) -> Side:
-        self._server = Side(connection, self._ledger.count_sent, is_origin=True)
+    def _attach_origin(self, connection: Connection) -> Http2Endpoint:
+        self._server = Http2Endpoint(connection, self._traffic.count_sent, is_origin=True)
         self._server.on_progress = self._pump
         self._start(self._read_origin(self._server), vital=False)
         self._start(self._write_origin(self._server), vital=False)
         return self._server
 
-    async def _write_origin(self, server: Side) -> None:
+    async def _write_origin(self, server: Http2Endpoint) -> None:
         with contextlib.suppress(OSError):  # The reader sees it too, after what is left to read.
             await server.write_forever()
 
-    async def _read_origin(self, server: Side) -> None:
+    async def _read_origin(self, server: Http2Endpoint) -> None:
         with contextlib.suppress(OSError, EOFError, h2.exceptions.ProtocolError):
             while True:
                 for event in await server.receive():
@@ -187,27 +197,31 @@ class _Relay:
                 self._pump()
                 await self._client.room()
         self._origin_is_leaving = True
-        for pair in list(self._by_far.values()):
+        for pair in list(self._by_origin_id.values()):
             self._fail(pair, GatewayError("the origin hung up"))
         self._pump()
 
-    def _from_origin(self, event: h2.events.Event, server: Side) -> None:
-        pair = self._by_far.get(getattr(event, "stream_id", 0))
+    def _from_origin(self, event: h2.events.Event, server: Http2Endpoint) -> None:
+        pair = self._by_origin_id.get(getattr(event, "stream_id", 0))
         part = _part_of(event, server)
         if isinstance(event, h2.events.ConnectionTerminated):
             self._origin_is_leaving = True
-            for far in [far for far in self._by_far if far > (event.last_stream_id or 0)]:
-                self._finish(self._by_far[far], ErrorCodes.REFUSED_STREAM)
+            for origin_id in [
+                origin_id
+                for origin_id in self._by_origin_id
+                if origin_id > (event.last_stream_id or 0)
+            ]:
+                self._finish(self._by_origin_id[origin_id], ErrorCodes.REFUSED_STREAM)
         elif not pair:
             _discard(part)
         elif isinstance(event, h2.events.StreamReset):
-            server.drop(pair.far)
+            server.drop(pair.origin_id)
             self._finish(pair, event.error_code)
         elif part:
             masker = pair.inspection.masker
             part.data = masker.feed(part.data) + (masker.flush() if part.ends else b"")
             part.trailers = masker.fields(part.trailers)
-            self._client.queue(pair.near, part)
+            self._client.queue(pair.client_id, part)
             if part.ends:
                 self._finish(pair, ErrorCodes.NO_ERROR)
         elif isinstance(event, _REPLY_HEADS):
@@ -215,9 +229,9 @@ class _Relay:
 
     def _pass_head(
         self,
-        pair: _Pair,
+        pair: _StreamPair,
         event: h2.events.ResponseReceived | h2.events.InformationalResponseReceived,
-        server: Side,
+        server: Http2Endpoint,
     ) -> None:
         is_final = isinstance(event, h2.events.ResponseReceived)
         ends = getattr(event, "stream_ended", None) is not None
@@ -225,21 +239,21 @@ class _Relay:
         try:
             fields = pair.inspection.pass_reply(fields, has_body=is_final and not ends)
         except GatewayError as refusal:
-            server.reset(pair.far, ErrorCodes.CANCEL)
+            server.reset(pair.origin_id, ErrorCodes.CANCEL)
             self._fail(pair, refusal)
             return
         with contextlib.suppress(h2.exceptions.NoSuchStreamError):
-            self._client.h2.send_headers(pair.near, fields, end_stream=ends)
+            self._client.h2.send_headers(pair.client_id, fields, end_stream=ends)
         pair.replying = is_final
         if ends:
             self._finish(pair, ErrorCodes.NO_ERROR)
 
-    def _fail(self, pair: _Pair, refusal: RefusalError) -> None:
+    def _fail(self, pair: _StreamPair, refusal: RefusalError) -> None:
         if not pair.replying:
-            self._refuse(pair.near, pair.request, refusal)
+            self._refuse(pair.client_id, pair.request, refusal)
         self._finish(pair, ErrorCodes.INTERNAL_ERROR if pair.replying else ErrorCodes.NO_ERROR)
 
-    def _refuse(self, near: int, request: Head, refusal: RefusalError) -> None:
+    def _refuse(self, client_id: int, request: Head, refusal: RefusalError) -> None:
         fields = [(key.lower(), value) for key, value in refusal.fields()]
         body = b"" if request.method == b"HEAD" else refusal.body()
         if b"".join(request.values(b"content-type")).startswith(b"application/grpc"):
@@ -247,40 +261,40 @@ class _Relay:
             fields, body = _grpc_status(refusal, denied=denied), b""
         with contextlib.suppress(h2.exceptions.NoSuchStreamError):
             head = [(b":status", b"%d" % refusal.status), *fields]
-            self._client.h2.send_headers(near, head, end_stream=not body)
+            self._client.h2.send_headers(client_id, head, end_stream=not body)
             if body:
-                self._client.queue(near, Part(body, ends=True))
+                self._client.queue(client_id, Part(body, ends=True))
 
-    def _finish(self, pair: _Pair, code: int) -> None:
+    def _finish(self, pair: _StreamPair, code: int) -> None:
         """The origin has no more to say on this stream."""
-        self._by_far.pop(pair.far, None)
-        pair.last_word = code
+        self._by_origin_id.pop(pair.origin_id, None)
+        pair.reset_code = code
 
-    def _forget(self, pair: _Pair) -> None:
-        self._by_far.pop(pair.far, None)
-        del self._by_near[pair.near]
+    def _forget(self, pair: _StreamPair) -> None:
+        self._by_origin_id.pop(pair.origin_id, None)
+        del self._by_client_id[pair.client_id]
         pair.inspection.close()
 
     def _pump(self) -> None:
         self._client.pump()
-        for pair in list(self._by_near.values()):
-            if pair.last_word is not None and not self._client.is_waiting(pair.near):
+        for pair in list(self._by_client_id.values()):
+            if pair.reset_code is not None and not self._client.is_waiting(pair.client_id):
                 # Neither has any effect on a stream that both ends have closed.
-                self._client.reset(pair.near, pair.last_word)
+                self._client.reset(pair.client_id, pair.reset_code)
                 if self._server:
-                    self._server.reset(pair.far, ErrorCodes.CANCEL)
+                    self._server.reset(pair.origin_id, ErrorCodes.CANCEL)
                 self._forget(pair)
         if self._server:
             self._server.pump()
         self._client.pump()  # Each may have given the other's window back.
-        if self._origin_is_leaving and not self._by_near:
+        if self._origin_is_leaving and not self._by_client_id:
             self._finished.set()
 
 
 _REPLY_HEADS = (h2.events.ResponseReceived, h2.events.InformationalResponseReceived)
 
 
-def _part_of(event: h2.events.Event, source: Side) -> Part | None:
+def _part_of(event: h2.events.Event, source: Http2Endpoint) -> Part | None:
     if isinstance(event, h2.events.TrailersReceived):
         return Part(
             trailers=[(bytes(key), bytes(value)) for key, value in event.headers], ends=True

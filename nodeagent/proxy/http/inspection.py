@@ -32,7 +32,7 @@ class Inspection:
         self._hidden: set[bytes] = set()
         self.masker = Masker(())
         self._request = self._read_request()
-        policy = origin.perimeter.policy
+        policy = origin.context.policy
         self._verdict = policy.judge_request(origin.host, origin.port, self._request)
         if not self._verdict.allowed:
             origin.refuse(self._verdict)
@@ -47,7 +47,7 @@ class Inspection:
         try:
             connection = origin.connection if connected else None
             connection = connection or await origin.connect(may_forward=may_forward)
-            bound = origin.perimeter.vault.bound_to(origin.host, origin.port)
+            bound = origin.context.credentials.bound_to(origin.host, origin.port)
             for placeholder, credential in bound.items():
                 await self._inject(placeholder, credential)
         except GatewayError:
@@ -55,7 +55,7 @@ class Inspection:
             raise
         names = tuple(sorted({credential.secret for credential in self._injected}))
         origin.record(replace(self._verdict, credentials=names))
-        if origin.is_upstream and (login := origin.perimeter.dialer.login):
+        if origin.is_upstream and (login := origin.context.dialer.login):
             self._hidden |= spellings(login)
         self.masker = Masker(self._hidden)
         if self._must_read_reply:
@@ -81,7 +81,7 @@ class Inspection:
     def _read_request(self) -> Request:
         head, origin = self._head, self._origin
         methods = [head.method]
-        if origin.perimeter.policy.is_governed(origin.host, origin.port):
+        if origin.context.policy.is_governed(origin.host, origin.port):
             methods += (overrides := {*_values(head, _METHOD_OVERRIDES)})
             if len(overrides) > 1:
                 origin.deny("its headers ask the server to use several methods")
@@ -96,10 +96,10 @@ class Inspection:
         return Request(tuple(names), path, websocket=bool(head.upgrade))
 
     async def _inject(self, placeholder: bytes, credential: PlannedCredential) -> None:
-        head, vault = self._head, self._origin.perimeter.vault
-        secret = await vault.value(credential.secret)
+        head, credentials = self._head, self._origin.context.credentials
+        secret = await credentials.value(credential.secret)
         if credential.mask:  # Even if this request has none: the origin may have kept it.
-            self._hidden |= vault.spellings(credential.secret)
+            self._hidden |= credentials.spellings(credential.secret)
         fields = injection.into_fields(head.fields, credential, placeholder, secret or b"")
         target = injection.into_query(head.target, credential, placeholder, secret or b"")
         if (fields, target) == (head.fields, head.target):

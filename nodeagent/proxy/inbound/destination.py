@@ -5,11 +5,11 @@ from ipaddress import ip_address
 
 from nodeagent.model.hosts import IPAddress, normal_host, split_port
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.context import Perimeter
+from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.dns import resolver
-from nodeagent.proxy.http.exchange import Peer
+from nodeagent.proxy.http.exchange import Http1Connection
 from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
-from nodeagent.proxy.inbound.dispatch import carry, turn_away
+from nodeagent.proxy.inbound.dispatch import dispatch, refuse_client
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
 from nodeagent.proxy.refusals import RefusalError
@@ -20,39 +20,39 @@ _SO_ORIGINAL_DST = 80
 _DNS_PORT = 53
 
 
-async def serve_proxy_client(connection: Connection, perimeter: Perimeter) -> None:
+async def serve_proxy_client(connection: Connection, context: SandboxContext) -> None:
     """It speaks the HTTP proxy protocol: CONNECT, or requests with a full URL."""
-    client = Peer(connection, requests=True)
+    client = Http1Connection(connection, requests=True)
     try:
         request: Head | None = await next_request(client, is_first=True)
         while request and request.method != b"CONNECT":
-            request = await _forward(client, perimeter, request)
+            request = await _forward(client, context, request)
         if request:
-            await _connect(client.leave_http(), perimeter, request)
+            await _connect(client.leave_http(), context, request)
             return
     except ProtocolError as error:
         verdict, refusal = malformed(error)
-        perimeter.ledger.record(verdict)
+        context.traffic.record(verdict)
         await connection.send(refusal.reply())
     except RefusalError as refusal:
         await connection.send(refusal.reply())
     await connection.linger()
 
 
-async def _connect(client: Connection, perimeter: Perimeter, request: Head) -> None:
-    with Origin(perimeter, *_authority(request.target, None)) as origin:
+async def _connect(client: Connection, context: SandboxContext, request: Head) -> None:
+    with Origin(context, *_authority(request.target, None)) as origin:
         origin.require_allowed()
         # Early, so that a failure can be in the status line. Plain HTTP has one of its own.
-        if origin.port != 80 or perimeter.takes_any_protocol(origin.host, origin.port):
+        if origin.port != 80 or context.takes_any_protocol(origin.host, origin.port):
             await origin.connect()
         await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        await carry(client, origin)
+        await dispatch(client, origin)
 
 
-async def _forward(client: Peer, perimeter: Perimeter, request: Head) -> Head | None:
+async def _forward(client: Http1Connection, context: SandboxContext, request: Head) -> Head | None:
     """Relays requests for as long as they are for one origin. Returns the first that is not."""
     host, port, secure = destination = _destination(request)
-    with Origin(perimeter, host, port) as origin:
+    with Origin(context, host, port) as origin:
         origin.tls = HTTP1 if secure else None
         try:
             while await relay_request(client, origin, request):
@@ -83,25 +83,25 @@ def _authority(written: bytes, default_port: int | None) -> tuple[str, int]:
         raise ProtocolError(str(error)) from None
 
 
-async def serve_captured(client: Connection, perimeter: Perimeter) -> None:
+async def serve_captured(client: Connection, context: SandboxContext) -> None:
     """The kernel redirected it here, and remembers where it was going."""
     address, port = _original_destination(client.socket)
     if address.is_loopback:
-        perimeter.ledger.record(Verdict.denial("", 0, "the capture port takes no direct calls"))
+        context.traffic.record(Verdict.denial("", 0, "the capture port takes no direct calls"))
         client.abort()
     elif port == _DNS_PORT:
-        await resolver.serve_stream(client, perimeter)
+        await resolver.serve_stream(client, context)
     else:
-        host = perimeter.names.name_of(address) or normal_host(str(address))
-        with Origin(perimeter, host, port) as origin:
+        host = context.names.name_of(address) or normal_host(str(address))
+        with Origin(context, host, port) as origin:
             try:
                 origin.require_allowed()
-                if perimeter.takes_any_protocol(host, port):
+                if context.takes_any_protocol(host, port):
                     await origin.connect()
             except RefusalError as refusal:
-                await turn_away(client, refusal)
+                await refuse_client(client, refusal)
             else:
-                await carry(client, origin)
+                await dispatch(client, origin)
 
 
 def _original_destination(sock: socket.socket) -> tuple[IPAddress, int]:

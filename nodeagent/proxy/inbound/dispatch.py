@@ -10,7 +10,7 @@ from nodeagent.proxy.http.http1_relay import relay_requests
 from nodeagent.proxy.http.http2_relay import relay_streams
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers import sniffing
-from nodeagent.proxy.parsers.sniffing import Hello, Protocol
+from nodeagent.proxy.parsers.sniffing import ClientHello, Protocol
 from nodeagent.proxy.refusals import GatewayError, RefusalError
 from nodeagent.proxy.tls.connection import HTTP1, HTTP2, TlsConnection
 from nodeagent.proxy.transport.connection import SETUP_SECONDS, STALL_SECONDS, Connection
@@ -21,27 +21,27 @@ _UNDECIDED_SECONDS = 0.5
 _ACCESS_DENIED_ALERT = b"\x15\x03\x03\x00\x02\x02\x31"
 
 
-async def carry(client: Connection, origin: Origin) -> None:
+async def dispatch(client: Connection, origin: Origin) -> None:
     """The origin may already be connected, and must be if it takes any protocol."""
     try:
         protocol = await _sniff(client, origin)
         if protocol is Protocol.TLS:
-            await _carry_tls(client, origin, await _read_hello(client, origin))
+            await _dispatch_tls(client, origin, await _read_hello(client, origin))
         elif protocol is Protocol.HTTP1:
             await relay_requests(client, origin)
         elif protocol is Protocol.HTTP2:
             await relay_streams(client, origin)
-        elif origin.perimeter.takes_any_protocol(origin.host, origin.port):
+        elif origin.context.takes_any_protocol(origin.host, origin.port):
             await _tunnel(client, origin, Protocol.OTHER)
-        elif origin.perimeter.is_governed(origin.host, origin.port):
+        elif origin.context.is_governed(origin.host, origin.port):
             origin.deny(f"only HTTP may pass to {origin}, since its requests are read")
         else:
             origin.deny(f"it is neither TLS nor HTTP, and no rule names {origin}", Cause.PROTOCOL)
     except RefusalError as refusal:
-        await turn_away(client, refusal)
+        await refuse_client(client, refusal)
 
 
-async def turn_away(client: Connection, refusal: RefusalError) -> None:
+async def refuse_client(client: Connection, refusal: RefusalError) -> None:
     """In the client's own protocol, if it says soon enough what that is."""
     with contextlib.suppress(OSError, EOFError):
         async with asyncio.timeout(_UNDECIDED_SECONDS):
@@ -68,7 +68,7 @@ async def _read_more(client: Connection) -> None:
 
 
 async def _sniff(client: Connection, origin: Origin) -> Protocol:
-    lenient = origin.connection and origin.perimeter.takes_any_protocol(origin.host, origin.port)
+    lenient = origin.connection and origin.context.takes_any_protocol(origin.host, origin.port)
     if lenient and origin.connection and await _speaks_first(origin.connection, client):
         return Protocol.OTHER
     if not (lenient or client.unread):
@@ -82,7 +82,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
         async with asyncio.timeout(_UNDECIDED_SECONDS if lenient else STALL_SECONDS):
             while not (protocol := sniffing.classify(client.unread)):
                 await _read_more(client)
-                await origin.perimeter.turnstile.enter()
+                await origin.context.scheduler.enter()
     except (TimeoutError, EOFError):
         if not lenient and client.unread.startswith(b"\x16"):
             return Protocol.TLS
@@ -94,18 +94,18 @@ async def _speaks_first(server: Connection, client: Connection) -> bool:
     """As SSH and SMTP servers do, and no TLS or HTTP server does."""
     if client.unread or server.unread:
         return not client.unread
-    server_spoke = await server.is_heard_before(client)
+    server_spoke = await server.is_readable_before(client)
     return client.is_quiet() and server_spoke
 
 
-async def _read_hello(client: Connection, origin: Origin) -> Hello:
+async def _read_hello(client: Connection, origin: Origin) -> ClientHello:
     try:
         if hello := sniffing.read_hello(client.unread):
             return hello
         async with asyncio.timeout(STALL_SECONDS):
             while not (hello := sniffing.read_hello(client.unread)):
                 await _read_more(client)
-                await origin.perimeter.turnstile.enter()
+                await origin.context.scheduler.enter()
     except (ValueError, TimeoutError, EOFError) as error:
         origin.deny(f"a malformed ClientHello: {str(error) or 'it was not finished'}")
     return hello
@@ -117,18 +117,18 @@ async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> Non
     if not connection or protocol is Protocol.TLS:  # It may have tired of a slow client.
         connection = await origin.connect()
     origin.record(origin.require_allowed())
-    await tunnel(client, connection, origin.perimeter.ledger)
+    await tunnel(client, connection, origin.context.traffic)
 
 
-async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
+async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -> None:
     if hello.server_name is not None:
         origin.require_own_name(hello.server_name, "the TLS server name")
-    if not origin.perimeter.is_governed(origin.host, origin.port):
+    if not origin.context.is_governed(origin.host, origin.port):
         await _tunnel(plain, origin, Protocol.TLS)
         return
     origin.tls = await _choose_protocol(origin, hello)
-    await origin.perimeter.turnstile.enter()
-    client = TlsConnection(plain, origin.perimeter.issuer.context_for(origin.host, origin.tls))
+    await origin.context.scheduler.enter()
+    client = TlsConnection(plain, origin.context.issuer.context_for(origin.host, origin.tls))
     try:
         async with asyncio.timeout(SETUP_SECONDS):
             await client.handshake()
@@ -142,7 +142,7 @@ async def _carry_tls(plain: Connection, origin: Origin, hello: Hello) -> None:
     origin.record(Verdict.denial(origin.host, origin.port, f"the client's TLS handshake {fault}"))
 
 
-async def _choose_protocol(origin: Origin, hello: Hello) -> str:
+async def _choose_protocol(origin: Origin, hello: ClientHello) -> str:
     """One for both legs. HTTP/2 costs three times as much, so only if either end needs it."""
     if HTTP2.encode() not in hello.protocols:
         return HTTP1

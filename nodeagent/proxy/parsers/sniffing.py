@@ -23,7 +23,7 @@ class Protocol(enum.Enum):
     OTHER = enum.auto()
 
 
-class Hello(NamedTuple):
+class ClientHello(NamedTuple):
     server_name: bytes | None
     protocols: tuple[bytes, ...]
 
@@ -65,7 +65,7 @@ class _Reader:
         return found
 
 
-def read_hello(start: bytes) -> Hello | None:
+def read_hello(start: bytes) -> ClientHello | None:
     """None until it is whole, which may take several records (RFC 8446, 4.1.2 and 5.1).
 
     Raises ValueError if it is malformed. The ssl module cannot tell what protocols were offered.
@@ -89,7 +89,7 @@ def read_hello(start: bytes) -> Hello | None:
     return _hello_from(_Reader(_Reader(bytes(message[1:])).vector(3)))
 
 
-def _hello_from(body: _Reader) -> Hello:
+def _hello_from(body: _Reader) -> ClientHello:
     body.take(2 + 32)  # The version and the random.
     for length_size in (1, 2, 1):  # The session id, the ciphers and the compression methods.
         body.vector(length_size)
@@ -108,4 +108,4 @@ def _hello_from(body: _Reader) -> Hello:
     if body:
         raise ValueError("something follows its extensions")
     offered = _Reader(extensions[_ALPN].vector(2)).vectors(1) if _ALPN in extensions else []
-    return Hello(name, tuple(offered))
+    return ClientHello(name, tuple(offered))

@@ -19,7 +19,7 @@ _VALIDITY = timedelta(days=7)
 _CLOCK_SKEW = timedelta(hours=1)
 
 
-class Issuer:
+class CertificateIssuer:
     def __init__(self, authority: Authority) -> None:
         self._context = functools.lru_cache(MAX_CERTIFICATES)(
             functools.partial(_server_context, authority)

@@ -32,7 +32,7 @@ class TlsConnection(Connection):
 
     def __init__(self, plain: Connection, context: ssl.SSLContext, host: str | None = None) -> None:
         """With a `host` it is the client, and without one the server."""
-        super().__init__(plain.socket, plain.turnstile)
+        super().__init__(plain.socket, plain.scheduler)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._incoming.write(plain.unread)
         plain.unread = b""
@@ -51,7 +51,7 @@ class TlsConnection(Connection):
                 break
             except ssl.SSLWantReadError:
                 await self._flush()
-                await self.turnstile.readable(self.socket.fileno())
+                await self.scheduler.readable(self.socket.fileno())
                 with contextlib.suppress(BlockingIOError):
                     self._take_in()
             except ssl.SSLError:

@@ -6,7 +6,7 @@ import socket
 import struct
 
 from nodeagent.linux import aio
-from nodeagent.proxy.transport.scheduler import Turnstile
+from nodeagent.proxy.transport.scheduler import FairScheduler
 
 STALL_SECONDS = 10
 """For a client to finish a greeting, a head or a query."""
@@ -25,10 +25,10 @@ def tune(tcp: socket.socket) -> None:
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, turnstile: Turnstile) -> None:
+    def __init__(self, sock: socket.socket, scheduler: FairScheduler) -> None:
         """The socket is non-blocking."""
         self.socket = sock
-        self.turnstile = turnstile
+        self.scheduler = scheduler
         self.unread = b""
         """Taken from the socket, and still to be received."""
         self.ended_cleanly = True
@@ -38,7 +38,7 @@ class Connection:
     async def receive(self) -> bytes:
         """Empty at the end. It waits its turn, so that no busy peer starves the others."""
         while not self.unread:
-            await self.turnstile.readable(self.socket.fileno())
+            await self.scheduler.readable(self.socket.fileno())
             try:
                 return self._read_now()
             except BlockingIOError:
@@ -63,10 +63,10 @@ class Connection:
             except BlockingIOError:
                 await aio.writable(self.socket.fileno())
 
-    async def is_heard_before(self, other: "Connection") -> bool:
+    async def is_readable_before(self, other: "Connection") -> bool:
         """Waits until either has sent something, or hung up."""
         own = self.socket.fileno()
-        return await self.turnstile.readable(own, other.socket.fileno()) == own
+        return await self.scheduler.readable(own, other.socket.fileno()) == own
 
     def is_quiet(self) -> bool:
         """Whether the peer has neither sent more nor hung up."""
@@ -96,7 +96,7 @@ class Connection:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
-        self.turnstile.forget(self.socket.fileno())
+        self.scheduler.forget(self.socket.fileno())
         self.socket.close()
 
     def _read_now(self) -> bytes:

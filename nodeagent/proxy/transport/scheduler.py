@@ -8,7 +8,7 @@ from collections.abc import Callable
 _MOST_LAST_ROUNDS, _QUIET_ROUNDS = 100, 4
 
 
-class Turnstile:
+class FairScheduler:
     """Lets one of a sandbox's sockets be read in each round of the event loop.
 
     So 256 busy connections delay a neighbour no more than one does. A socket stays registered

@@ -14,16 +14,16 @@ import msgspec
 
 from nodeagent.ipc.launcher import StartProxy
 from nodeagent.ipc.proxy import (
-    Admit,
+    AddSandbox,
+    CloseAll,
     Configure,
-    Cut,
     FromProxy,
-    Replace,
-    Report,
+    ReplaceRules,
+    SecretRequest,
     SecretValue,
     ToProxy,
     Traffic,
-    WantSecret,
+    TrafficRequest,
 )
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
@@ -42,7 +42,7 @@ _RESTART_SECONDS = 0.2
 
 @dataclass
 class _Tenant:
-    admit: Admit
+    admit: AddSandbox
     listeners: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
@@ -90,13 +90,13 @@ class ProxyLink:
     async def confirm(self) -> None:
         """Returns once the proxy answers, which it does only after it has dropped privileges."""
         first = self._running
-        await self._ask(lambda serial: Report("", serial, dismiss=False))
+        await self._ask(lambda serial: TrafficRequest("", serial, dismiss=False))
         if first is None or first is not self._running:
             await aio.cancel(self._keeper)
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
     def admit(
-        self, admit: Admit, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
+        self, admit: AddSandbox, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
         first_use = select.epoll()
         for listener in listeners:
@@ -115,7 +115,7 @@ class ProxyLink:
                 tenant.is_known = True
                 await self._send(tenant.admit, tenant.listeners)
 
-    async def replace(self, change: Replace) -> None:
+    async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
         async with self._changing:
             if tenant := self._tenants.get(change.sandbox):
@@ -141,7 +141,7 @@ class ProxyLink:
             return
         try:
             async with asyncio.timeout(_CUT_SECONDS):
-                await self._ask(Cut)
+                await self._ask(CloseAll)
         except TimeoutError:
             self._launcher.signal(running[0], signal.SIGKILL)
             await running[0].wait()
@@ -149,7 +149,7 @@ class ProxyLink:
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
         if (tenant := self._tenants.get(sandbox)) and tenant.is_known:
-            await self._ask(lambda serial: Report(sandbox, serial, dismiss))
+            await self._ask(lambda serial: TrafficRequest(sandbox, serial, dismiss))
 
     async def _ask(self, question: Callable[[int], ToProxy]) -> None:
         serial = next(self._serials)
@@ -227,7 +227,7 @@ class ProxyLink:
         finally:
             self._changing.release()
 
-    async def _supply(self, want: WantSecret, link: aio.Channel[FromProxy]) -> None:
+    async def _supply(self, want: SecretRequest, link: aio.Channel[FromProxy]) -> None:
         """The proxy gets only the secrets of the sandboxes that are live."""
         answer, tenant = SecretValue(want.serial, None), self._tenants.get(want.sandbox)
         fds: list[int] = []
@@ -247,7 +247,7 @@ class ProxyLink:
             while True:
                 message, fds = await link.receive()
                 channel.close_all(fds)
-                if isinstance(message, WantSecret):
+                if isinstance(message, SecretRequest):
                     aio.spawn(self._supply(message, link))
                     continue
                 if tenant := self._tenants.get(message.sandbox):
