@@ -4,9 +4,7 @@ import hashlib
 import itertools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from nodeagent import AsyncClient
@@ -147,21 +145,12 @@ def test_an_exec_cancelled_at_any_moment_leaves_no_process(node):
 
 
 def test_an_execs_timeout_holds_though_the_workload_stops_it_as_it_starts(node):
-    def has_stopped_process():
-        with contextlib.suppress(psutil.Error):
-            return "stopped" in [each.status() for each in node.sandbox_processes(sandbox.id)]
-
-    with node.client.launch(["perl", "-e", "$| = 1; print 1; kill 'STOP', -1 while 1"]) as sandbox:
-        first_output(sandbox)
-        assert {sandbox.exec(["sleep", "1000"], timeout=0.2).reason for _ in range(3)} == {
-            "timeout"
-        }
-        with ThreadPoolExecutor() as pool:
-            pool.submit(sandbox.exec, ["sleep", "1000"])
-            try:
-                eventually(has_stopped_process)
-            finally:
-                sandbox.stop(0)
+    # The signal reaches no one, and so fails, until an exec has started.
+    stopper = "$| = 1; print 1; 1 until kill 'STOP', -1; print 2; kill 'STOP', -1 while 1"
+    with node.client.launch(["perl", "-e", stopper]) as sandbox:
+        assert first_output(sandbox) == b"1"
+        reasons = {sandbox.exec(["sleep", "1000"], timeout=0.2).reason for _ in range(3)}
+        assert (reasons, output_of(sandbox.attach(follow=False))) == ({"timeout"}, b"12")
 
 
 def test_an_exec_returns_though_its_background_child_keeps_writing(node):
