@@ -14,7 +14,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodeagent import Client
 from nodeagent.model import errors
-from nodeagent.supervisor.api.permissions import NEEDS
 from tests.rigs.api import METHODS
 from tests.rigs.identities import SERVER_NAME, Authority
 from tests.rigs.needs import need_program
@@ -78,10 +77,6 @@ def test_tcp_without_tls_does_not_start(root):
     for arguments in (["--config", config], ["--address", f"127.0.0.1:{free_port()}"]):
         result = root.cli(*arguments, "serve", env={"XDG_STATE_HOME": str(root.directory())})
         assert (result.returncode, "needs mutual TLS" in result.stderr) == (1, True)
-
-
-def test_every_call_has_a_permission():
-    assert sorted(method.name for method in METHODS) == sorted(NEEDS)
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda each: each.name)

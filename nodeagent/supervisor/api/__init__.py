@@ -1,1 +1,5 @@
-"""The supervisor's outside: start-up and shutdown, the gRPC services, and metrics."""
+"""The supervisor's gRPC API, and its metrics.
+
+`server` listens, and each `*_service` module implements one service of proto/nodeagent/v1. Every
+method declares its permission and its subject with `rpc.rpc`, and `authorizer` enforces them.
+"""

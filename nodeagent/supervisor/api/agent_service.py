@@ -1,18 +1,22 @@
-"""AgentService. proto/nodeagent/v1/agent.proto has each call's contract."""
+"""Implements AgentService. proto/nodeagent/v1/agent.proto has each call's contract."""
 
 import asyncio
 from dataclasses import replace
 
 from nodeagent.linux import aio
-from nodeagent.model.config import Permission
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.governance import PolicyChange
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
+from nodeagent.supervisor.api import callers, subjects
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.gate import Gate
-from nodeagent.supervisor.api.permissions import REVIEWING
-from nodeagent.supervisor.api.rpc import Context, Service, actor, may_see, rpc
+from nodeagent.supervisor.api.callers import Context, actor
+from nodeagent.supervisor.api.permissions import (
+    GOVERN,
+    READ_OR_GOVERN,
+    WEAKEN,
+)
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.governance.agents import Agents, Proposal
 from nodeagent.supervisor.node.node import Node
 from nodeagent.v1 import agent_pb2 as pb
@@ -20,31 +24,35 @@ from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
 
 
 class AgentService(AgentServiceServicer, Service):
-    def __init__(self, node: Node, gate: Gate, agents: Agents) -> None:
-        super().__init__(node, gate)
+    """This service sets, reads and deletes agents' policies."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["AgentService"]
+
+    def __init__(self, node: Node, agents: Agents) -> None:
+        super().__init__(node)
         self._agents = agents
 
-    @rpc
+    @rpc(pb.SetAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
     async def SetAgent(self, request: pb.SetAgentRequest, context: Context) -> pb.SetAgentResponse:
-        spec = await read.spec(request) if request.HasField("spec") else None
+        spec = await read.spec(request.spec) if request.HasField("spec") else None
         disabled = request.disabled if request.HasField("disabled") else None
         if spec is None and disabled is None:
             raise InvalidInputError("is missing; give it, or `disabled`", field="spec")
         change = await self._change(replace(_proposal(request), spec=spec, disabled=disabled))
         return to_message(pb.SetAgentResponse, change=change)
 
-    @rpc
+    @rpc(pb.GetAgentRequest, needs=READ_OR_GOVERN, subject=subjects.agent)
     async def GetAgent(self, request: pb.GetAgentRequest, context: Context) -> pb.GetAgentResponse:
-        policy = await self._agents.get(read.name(request, "agent"))
+        policy = await self._agents.get(read.name(request.agent, "agent"))
         return to_message(pb.GetAgentResponse, policy=policy)
 
-    @rpc
+    @rpc(pb.ListAgentsRequest, needs=READ_OR_GOVERN, subject=subjects.visible)
     async def ListAgents(
         self, request: pb.ListAgentsRequest, context: Context
     ) -> pb.ListAgentsResponse:
-        page, size = pb.ListAgentsResponse(), 0
+        page, size, caller = pb.ListAgentsResponse(), 0, callers.current.get()
         for policy in await self._agents.all():
-            if policy.agent > request.page_token and may_see(policy.agent, REVIEWING):
+            if policy.agent > request.page_token and caller.may(READ_OR_GOVERN, agent=policy.agent):
                 if size > MI:
                     page.next_page_token = page.policies[-1].agent
                     break
@@ -52,7 +60,7 @@ class AgentService(AgentServiceServicer, Service):
                 size += page.policies[-1].ByteSize()
         return page
 
-    @rpc
+    @rpc(pb.DeleteAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
     async def DeleteAgent(
         self, request: pb.DeleteAgentRequest, context: Context
     ) -> pb.DeleteAgentResponse:
@@ -60,15 +68,16 @@ class AgentService(AgentServiceServicer, Service):
         return to_message(pb.DeleteAgentResponse, change=change)
 
     async def _change(self, proposal: Proposal) -> PolicyChange:
+        """Makes the change in its own task, so that a caller who leaves cannot cut it short."""
         return await asyncio.shield(aio.spawn(self._agents.change(proposal)))
 
 
 def _proposal(request: pb.SetAgentRequest | pb.DeleteAgentRequest) -> Proposal:
-    agent = read.name(request, "agent")
+    agent = read.name(request.agent, "agent")
     return Proposal(
         agent,
         actor(),
-        may_see(agent, (Permission.WEAKEN,)),
-        read.reason(request, required=False),
+        callers.current.get().may(WEAKEN, agent=agent),
+        read.reason(request.reason, required=False),
         request.if_version if request.HasField("if_version") else None,
     )

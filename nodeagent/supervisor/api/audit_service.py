@@ -1,17 +1,18 @@
-"""AuditService. proto/nodeagent/v1/audit.proto has each call's contract."""
+"""Implements AuditService. proto/nodeagent/v1/audit.proto has each call's contract."""
 
 import asyncio
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from nodeagent.model.config import Permission
 from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.governance import EVENT_PREFIX, EVENTS, AuditFilter
 from nodeagent.model.wire import from_message, to_message
-from nodeagent.supervisor.api import callers
-from nodeagent.supervisor.api.rpc import Context, Service, rpc
+from nodeagent.supervisor.api import callers, subjects
+from nodeagent.supervisor.api.callers import Context
+from nodeagent.supervisor.api.permissions import READ
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.reading import Reader
 from nodeagent.supervisor.audit.verifying import verify
 from nodeagent.v1 import audit_pb2 as pb
@@ -23,14 +24,16 @@ _EVENT_NAMES = dict.fromkeys([*EVENTS, *(event.partition(".")[0] for event in EV
 
 
 class AuditService(AuditServiceServicer, Service):
-    @rpc
+    """This service reads and verifies the audit trail."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["AuditService"]
+
+    @rpc(pb.ReadAuditRequest, needs=READ, subject=subjects.visible)
     async def ReadAudit(self, request: pb.ReadAuditRequest, context: Context) -> None:
         storage, caller = self.node.machinery.storage, callers.current.get()
         wanted = _filter(request.filter)
-        caller.require(Permission.READ, agent=wanted.agent or None)
-        reader = Reader(
-            storage.layout.audit, wanted, lambda agent: caller.may(Permission.READ, agent=agent)
-        )
+        caller.require(READ, agent=wanted.agent or None)
+        reader = Reader(storage.layout.audit, wanted, lambda agent: caller.may(READ, agent=agent))
         await self.node.trail.caught_up()
         while True:
             lines = reader.news()
@@ -40,7 +43,7 @@ class AuditService(AuditServiceServicer, Service):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    @rpc
+    @rpc(pb.VerifyAuditRequest, needs=READ, subject=subjects.node)
     async def VerifyAudit(
         self, request: pb.VerifyAuditRequest, context: Context
     ) -> pb.VerifyAuditResponse:

@@ -1,4 +1,4 @@
-"""Who is calling, and what the config lets them do."""
+"""Finds out who is calling, and what the config lets them do."""
 
 import functools
 from collections.abc import Callable
@@ -10,27 +10,35 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from nodeagent.model.config import Config, Grant, Permission
+from nodeagent.model.config import Config, Grant
 from nodeagent.model.errors import UnauthorizedError
+from nodeagent.supervisor.api.permissions import AnyOf
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 LOCAL = "local"
-"""Whoever could open a Unix socket of the node."""
+"""This names any caller on a Unix socket, who may do everything."""
 
 
 @dataclass
 class Caller:
+    """A caller is the other end of one call, known by the names in its certificate."""
+
     names: tuple[str, ...]
     config: Callable[[], Config]
     expires: datetime | None = None
-    """Of its certificate. None on a Unix socket."""
+    """This is when its certificate expires, or None on a Unix socket."""
 
     @property
     def name(self) -> str:
         granted = (grant.identity for grant in self._grants())
         return next(granted, self.names[0] if self.names else "a certificate with no name")
 
-    def may(self, *permissions: Permission, agent: str | None) -> bool:
-        """With any of them. An `agent` of "" is the whole node, and None is any agent at all."""
+    def may(self, permissions: AnyOf, *, agent: str | None) -> bool:
+        """Says whether it holds any of the permissions for the agent.
+
+        An `agent` of "" stands for the whole node, and None for any agent at all.
+        """
         if self.expires is None:
             return True
         return self.expires > datetime.now(UTC) and any(
@@ -39,13 +47,14 @@ class Caller:
             for grant in self._grants()
         )
 
-    def require(self, *permissions: Permission, agent: str | None) -> None:
-        if self.may(*permissions, agent=agent):
+    def require(self, permissions: AnyOf, *, agent: str | None) -> None:
+        """Raises UnauthorizedError, which says what is lacking, unless `may` is true."""
+        if self.may(permissions, agent=agent):
             return
         if self.expires and self.expires <= datetime.now(UTC):
             raise UnauthorizedError(f"the certificate of {self.name} has expired")
         lack = f"{self.name} lacks the {permissions[0]} permission"
-        if not self.may(*permissions, agent=None):
+        if not self.may(permissions, agent=None):
             raise UnauthorizedError(f"{lack}; see `callers` in the node's config")
         raise UnauthorizedError(f"{lack} for {agent}" if agent else f"{lack} but for named agents")
 
@@ -55,20 +64,26 @@ class Caller:
 
 
 current: ContextVar[Caller] = ContextVar("caller")
+"""This holds the caller of the RPC that the current task serves."""
 
 
-def identify(context: grpc.aio.ServicerContext[Any, Any], config: Callable[[], Config]) -> Caller:
-    """gRPC has already verified the certificate against the client CA."""
+def actor() -> str:
+    """Returns the current caller's name, as the audit trail records it."""
+    return current.get().name
+
+
+def identify(context: Context, config: Callable[[], Config]) -> Caller:
+    """Returns the caller, whose certificate gRPC has already verified against the client CA."""
     if context.peer().startswith("unix:"):
         return Caller((LOCAL,), config)
     for pem in context.auth_context().get("x509_pem_cert", ()):
-        names, expires = _read(pem)
+        names, expires = _names_and_expiry(pem)
         return Caller(names, config, expires)
     raise UnauthorizedError("the call came with no client certificate")
 
 
 @functools.lru_cache(256)
-def _read(pem: bytes) -> tuple[tuple[str, ...], datetime]:
+def _names_and_expiry(pem: bytes) -> tuple[tuple[str, ...], datetime]:
     certificate = x509.load_pem_x509_certificate(pem)
     try:
         listed = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value

@@ -1,4 +1,4 @@
-"""ImageService. proto/nodeagent/v1/image.proto has each call's contract."""
+"""Implements ImageService. proto/nodeagent/v1/image.proto has each call's contract."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,24 @@ from nodeagent.model.images import ImageInfo
 from nodeagent.model.names import ImageName
 from nodeagent.model.wire import to_message
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.rpc import Context, Service, actor, rpc
+from nodeagent.supervisor.api import subjects
+from nodeagent.supervisor.api.callers import Context, actor
+from nodeagent.supervisor.api.permissions import (
+    ANY_PERMISSION,
+    GOVERN,
+)
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.storage.image_import import import_image
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
 
 
 class ImageService(ImageServiceServicer, Service):
-    @rpc
+    """This service imports, lists and deletes images."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["ImageService"]
+
+    @rpc(pb.ImportImageRequest, needs=GOVERN, subject=subjects.node)
     async def ImportImage(
         self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
     ) -> None:
@@ -30,17 +40,19 @@ class ImageService(ImageServiceServicer, Service):
         events = import_image(self.node.machinery, name, start.size_bytes, data, record)
         async with contextlib.aclosing(events):
             async for event in events:
-                kind = "image" if isinstance(event, ImageInfo) else "progress"
-                await context.write(to_message(pb.ImportImageResponse, **{kind: event}))
+                if isinstance(event, ImageInfo):
+                    await context.write(to_message(pb.ImportImageResponse, image=event))
+                else:
+                    await context.write(to_message(pb.ImportImageResponse, progress=event))
 
-    @rpc
+    @rpc(pb.ListImagesRequest, needs=ANY_PERMISSION, subject=subjects.visible)
     async def ListImages(
         self, request: pb.ListImagesRequest, context: Context
     ) -> pb.ListImagesResponse:
         storage = self.node.machinery.storage
         return to_message(pb.ListImagesResponse, images=await storage.run(storage.images.all))
 
-    @rpc
+    @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.node)
     async def DeleteImage(
         self, request: pb.DeleteImageRequest, context: Context
     ) -> pb.DeleteImageResponse:

@@ -1,12 +1,17 @@
-"""NodeService. proto/nodeagent/v1/node.proto has each call's contract."""
+"""Implements NodeService. proto/nodeagent/v1/node.proto has each call's contract."""
 
 import asyncio
 
 from nodeagent.linux import aio
 from nodeagent.model.wire import to_message
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.gate import Gate
-from nodeagent.supervisor.api.rpc import Context, Service, actor, rpc
+from nodeagent.supervisor.api import subjects
+from nodeagent.supervisor.api.callers import Context, actor
+from nodeagent.supervisor.api.permissions import (
+    ANY_PERMISSION,
+    HALT,
+)
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.governance.halting import Halter
 from nodeagent.supervisor.node.node import Node
 from nodeagent.v1 import node_pb2 as pb
@@ -14,23 +19,30 @@ from nodeagent.v1.node_pb2_grpc import NodeServiceServicer
 
 
 class NodeService(NodeServiceServicer, Service):
-    def __init__(self, node: Node, gate: Gate, halter: Halter) -> None:
-        super().__init__(node, gate)
+    """This service describes the node, and imposes and lifts a halt."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["NodeService"]
+
+    def __init__(self, node: Node, halter: Halter) -> None:
+        super().__init__(node)
         self._halter = halter
 
-    @rpc
+    @rpc(pb.DescribeRequest, needs=ANY_PERMISSION, subject=subjects.visible_of_agent)
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        storage, agent = self.node.machinery.storage, read.name(request, "agent", required=False)
+        storage, agent = (
+            self.node.machinery.storage,
+            read.name(request.agent, "agent", required=False),
+        )
         has_agent = bool(agent) and await storage.run(storage.layout.agent(agent).is_dir)
         return to_message(pb.DescribeResponse, node=self.node.describe(), has_agent=has_agent)
 
-    @rpc
+    @rpc(pb.HaltRequest, needs=HALT, subject=subjects.node)
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
-        halting = self._halter.impose(read.reason(request, required=True), actor())
+        halting = self._halter.impose(read.reason(request.reason, required=True), actor())
         return pb.HaltResponse(stopped=await asyncio.shield(aio.spawn(halting)))
 
-    @rpc
+    @rpc(pb.LiftRequest, needs=HALT, subject=subjects.node)
     async def Lift(self, request: pb.LiftRequest, context: Context) -> pb.LiftResponse:
-        lifting = self._halter.lift(read.reason(request, required=True), actor())
+        lifting = self._halter.lift(read.reason(request.reason, required=True), actor())
         await asyncio.shield(aio.spawn(lifting))
         return pb.LiftResponse()

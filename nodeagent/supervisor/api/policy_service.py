@@ -1,4 +1,4 @@
-"""PolicyService. proto/nodeagent/v1/policy.proto has the contract."""
+"""Implements PolicyService. proto/nodeagent/v1/policy.proto has each call's contract."""
 
 import re
 from ipaddress import ip_address
@@ -11,7 +11,12 @@ from nodeagent.model.spec import Method
 from nodeagent.model.wire import to_message
 from nodeagent.policy.egress import EgressPolicy, Request
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.rpc import Context, Service, rpc
+from nodeagent.supervisor.api import subjects
+from nodeagent.supervisor.api.callers import Context
+from nodeagent.supervisor.api.permissions import (
+    READ_LAUNCH_OR_GOVERN,
+)
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.v1 import policy_pb2 as pb
 from nodeagent.v1.policy_pb2_grpc import PolicyServiceServicer
 
@@ -20,10 +25,14 @@ _PORT_OF = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
 
 class PolicyService(PolicyServiceServicer, Service):
-    @rpc
+    """This service gives the proxy's verdict on a URL, without sending anything."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["PolicyService"]
+
+    @rpc(pb.CheckRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.session)
     async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
-        plan = await self.node.plan(await read.workload(request))
-        host, port, asked = _question(request.url, request.method or "GET")
+        plan = await self.node.plan(await read.workload(request, command=()))
+        host, port, asked = _parse_url(request.url, request.method or "GET")
         given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
         if given and as_address(host):
             raise InvalidInputError(f"{host} is already an address", field="resolves_to")
@@ -37,8 +46,8 @@ class PolicyService(PolicyServiceServicer, Service):
         return to_message(pb.CheckResponse, verdicts=verdicts)
 
 
-def _question(url: str, method: str) -> tuple[str, int, Request | None]:
-    """With no request if it is about a connection alone."""
+def _parse_url(url: str, method: str) -> tuple[str, int, Request | None]:
+    """Returns the host, the port and the request, which is None for a URL with no HTTP in it."""
     parts = _URL.fullmatch(url.strip())
     assert parts  # Every part is optional.
     scheme, path = (parts[1] or "").lower(), parts[3]

@@ -7,18 +7,19 @@ from collections.abc import AsyncIterator
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import InvalidInputError, SandboxStateError
-from nodeagent.supervisor.api.rpc import Context
+from nodeagent.supervisor.api.callers import Context
 from nodeagent.v1 import sandbox_pb2 as pb
 
 _CHUNK = 64 * 1024
 
 
-async def carry(
+async def relay(
     inside: socket.socket,
     first: bytes,
     requests: AsyncIterator[pb.PortForwardRequest],
     context: Context,
 ) -> None:
+    """Copies both ways until both have ended. `first` is the data of the first request."""
     loop = asyncio.get_running_loop()
     if inside.family != socket.AF_UNIX:  # As it is on gVisor's own network stack.
         inside.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

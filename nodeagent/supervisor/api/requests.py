@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Protocol, TypeVar
+
+from google.protobuf.message import Message
 
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
@@ -13,69 +15,94 @@ from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
 from nodeagent.model.wire import given_fields
-from nodeagent.supervisor.api.rpc import actor
+from nodeagent.supervisor.api.callers import actor
 from nodeagent.supervisor.node.node import RequestKey
 from nodeagent.supervisor.sandbox.command import Input, Invocation
 from nodeagent.supervisor.sandbox.feed import Feed
 from nodeagent.supervisor.sandbox.files import Target
 from nodeagent.v1 import sandbox_pb2 as pb
+from nodeagent.v1 import spec_pb2
 
 _MAX_REQUEST_ID = 128
 _MAX_REASON = 1000
 _CANCELLATION_SECONDS = 1
 _LARGE_SPEC = 16 * 1024
 
+_Request = TypeVar("_Request", bound=Message)
 
-async def workload(request: Any, *, needs_command: bool = False) -> Workload:
+
+class _NamesSession(Protocol):
+    """A request that names an agent's session."""
+
+    agent: str
+    session: str
+
+
+class _HasSpec(_NamesSession, Protocol):
+    """A request that describes a sandbox."""
+
+    @property
+    def spec(self) -> spec_pb2.Spec: ...
+
+
+async def workload(
+    request: _HasSpec, command: Iterable[str], *, needs_command: bool = False
+) -> Workload:
     if request.session and not request.agent:
         raise InvalidInputError("belongs to an agent; name that too", field="session")
-    agent, session = (name(request, field, required=False) for field in ("agent", "session"))
-    command = _command(request, required=False)
+    agent = name(request.agent, "agent", required=False)
+    session = name(request.session, "session", required=False)
+    words = _command(command, required=False)
     return Workload(
-        command, await spec(request), agent, session, actor(), needs_command or bool(command)
+        words, await spec(request.spec), agent, session, actor(), needs_command or bool(words)
     )
 
 
-async def spec(request: Any) -> Spec:
+async def spec(message: spec_pb2.Spec) -> Spec:
+    """Reads a spec. A large one is read in a thread, so that it holds up no other call."""
+
     def read() -> Spec:
-        return decode(Spec, given_fields(request.spec))
+        return decode(Spec, given_fields(message))
 
-    return await asyncio.to_thread(read) if request.spec.ByteSize() > _LARGE_SPEC else read()
+    return await asyncio.to_thread(read) if message.ByteSize() > _LARGE_SPEC else read()
 
 
-def reason(request: Any, *, required: bool) -> str:
-    if required and not request.reason.strip():
+def reason(text: str, *, required: bool) -> str:
+    if required and not text.strip():
         raise InvalidInputError("is missing; say why, for the audit trail", field="reason")
-    if len(request.reason) > _MAX_REASON:
+    if len(text) > _MAX_REASON:
         raise InvalidInputError(f"is over {_MAX_REASON} characters", field="reason")
-    return str(request.reason)
+    return text
 
 
-def name(request: Any, field: str, *, required: bool = True) -> str:
-    if not (text := getattr(request, field)) and required:
+def name(text: str, field: str, *, required: bool = True) -> str:
+    """Checks the name of an agent, a session or a harness. An error blames `field`."""
+    if not text and required:
         raise InvalidInputError("is missing; name one", field=field)
     return str(text and decode(Name, text, field=field))
 
 
-def session(request: Any) -> tuple[str, str]:
-    return name(request, "agent"), name(request, "session")
+def session(request: _NamesSession) -> tuple[str, str]:
+    """Returns the names of the agent and of its session."""
+    return name(request.agent, "agent"), name(request.session, "session")
 
 
-def _command(request: Any, required: bool) -> tuple[str, ...]:
-    command = decode(tuple[str, ...], list(getattr(request, "command", ())), field="command")
+def _command(words: Iterable[str], required: bool) -> tuple[str, ...]:
+    command = decode(tuple[str, ...], list(words), field="command")
     if (required and not command) or (command and not command[0]):
         raise InvalidInputError("is empty; name a program to run", field="command")
     return command
 
 
-def request_id(request: Any) -> str:
-    if len(request.request_id) > _MAX_REQUEST_ID:
+def request_id(text: str) -> str:
+    if len(text) > _MAX_REQUEST_ID:
         raise InvalidInputError(f"is over {_MAX_REQUEST_ID} characters", field="request_id")
-    return str(request.request_id)
+    return text
 
 
 def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
-    if not request_id(request):
+    """Returns what tells a retry from another request with the same id, if it has an id."""
+    if not request_id(request.request_id):
         return None
     whole = type(request).__name__.encode() + request.SerializeToString(deterministic=True)
     return RequestKey(request.request_id, hashlib.sha256(whole).digest())
@@ -92,11 +119,11 @@ def _terminal_size(size: pb.TerminalSize) -> TerminalSize:
 
 
 def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
-    """With its timeout."""
+    """Returns the command that an Exec call asks for, and its timeout in seconds."""
     env = decode(dict[EnvName, str], dict(start.env), field="env")
     cwd = decode(str, start.cwd, field="cwd")
     return Invocation(
-        _command(start, required=True),
+        _command(start.command, required=True),
         {str(name): value for name, value in env.items()},
         cwd if cwd.startswith("/") else f"{WORKSPACE}/{cwd}",
         terminal(start),
@@ -104,7 +131,8 @@ def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
     ), decode(Duration, start.timeout, field="timeout") if start.timeout else None
 
 
-async def first(requests: AsyncIterator[Any], field: str) -> Any:
+async def first(requests: AsyncIterator[_Request], field: str) -> _Request:
+    """Takes a stream's first request, which must have `field` set."""
     request = await anext(requests, None)
     if request is None or not request.HasField(field):
         raise InvalidInputError("must be in the first request", field=field)
@@ -116,7 +144,10 @@ async def streamed_input(
     feed: Feed,
     on_error: Callable[[NodeagentError], None],
 ) -> Input:
-    """Raises unless the input really ended. The feed is closed when the caller has gone."""
+    """Yields a command's input, and raises if it is cut off rather than ended.
+
+    A closed `feed` is the sign that the caller has gone.
+    """
     try:
         async for request in requests:
             if request.HasField("start"):
@@ -162,6 +193,7 @@ def upload_target(target: pb.UploadTarget) -> Target:
 async def upload_data(
     request: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
 ) -> AsyncIterator[bytes]:
+    """Yields an upload's data, and raises unless it ends with a request marked `last`."""
     while True:
         yield request.data
         if request.last:

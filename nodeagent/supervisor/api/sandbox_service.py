@@ -1,10 +1,9 @@
-"""SandboxService. proto/nodeagent/v1/sandbox.proto has each call's contract."""
+"""Implements SandboxService. proto/nodeagent/v1/sandbox.proto has each call's contract."""
 
 import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncIterator
-from typing import Any
 
 from google.protobuf.message import Message
 from msgspec.structs import replace
@@ -13,10 +12,11 @@ from nodeagent.model.errors import FellBehindError, InvalidInputError, Nodeagent
 from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
-from nodeagent.supervisor.api import callers, port_forward
+from nodeagent.supervisor.api import callers, port_forward, subjects
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.permissions import WATCHING
-from nodeagent.supervisor.api.rpc import Context, Service, actor, may_see, rpc
+from nodeagent.supervisor.api.callers import Context, actor
+from nodeagent.supervisor.api.permissions import LAUNCH, READ_LAUNCH_OR_GOVERN, READ_OR_LAUNCH
+from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.node.node import CALLER_LEFT
 from nodeagent.supervisor.sandbox import files, outcomes
 from nodeagent.supervisor.sandbox.command import Input
@@ -35,18 +35,28 @@ _WATCH_BACKLOG = 10_000
 
 
 class SandboxService(SandboxServiceServicer, Service):
-    @rpc
+    """This service launches sandboxes, and does all that can be done in or to one."""
+
+    descriptor = pb.DESCRIPTOR.services_by_name["SandboxService"]
+
+    @rpc(pb.LaunchRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
-        workload, launch_io = await read.workload(request), LaunchIO(read.terminal(request))
+        workload, launch_io = (
+            await read.workload(request, request.command),
+            LaunchIO(read.terminal(request)),
+        )
         if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
         sandbox = await self.node.launch(workload, launch_io, read.request_key(request))
         info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
         return to_message(pb.LaunchResponse, sandbox=info)
 
-    @rpc
+    @rpc(pb.RunRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
-        workload, key = await read.workload(request, needs_command=True), read.request_key(request)
+        workload, key = (
+            await read.workload(request, request.command, needs_command=True),
+            read.request_key(request),
+        )
         launch_io = LaunchIO(input=read.whole_input(request.stdin))
         sandbox = await self.node.launch(workload, launch_io, key, owned=key is None)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
@@ -69,12 +79,17 @@ class SandboxService(SandboxServiceServicer, Service):
             truncated=sum(map(len, kept.values())) < sandbox.output.end,
         )
 
-    @rpc
+    @rpc(
+        pb.RunStreamRequest,
+        needs=LAUNCH,
+        subject=lambda first: subjects.new_sandbox(first.start),
+        audits_any_refusal=True,
+    )
     async def RunStream(
         self, request_iterator: AsyncIterator[pb.RunStreamRequest], context: Context
     ) -> None:
         start = (await read.first(request_iterator, "start")).start
-        workload = await read.workload(start, needs_command=True)
+        workload = await read.workload(start, start.command, needs_command=True)
         relay = _Relay(context, pb.RunStreamResponse, Feed())
         launch_io = LaunchIO(
             read.terminal(start), relay.input_of(start, request_iterator), relay.feed
@@ -88,7 +103,9 @@ class SandboxService(SandboxServiceServicer, Service):
                 sandbox.stop(CALLER_LEFT)
         await relay.send(ended=await sandbox.describe())
 
-    @rpc
+    @rpc(
+        pb.ExecRequest, needs=LAUNCH, subject=lambda first: subjects.command_in_sandbox(first.start)
+    )
     async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
         start = (await read.first(request_iterator, "start")).start
         invocation, timeout = read.invocation(start)
@@ -102,7 +119,7 @@ class SandboxService(SandboxServiceServicer, Service):
             execution.abandon()
         await relay.send(ended=await asyncio.shield(execution.outcome))
 
-    @rpc
+    @rpc(pb.AttachRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
         sandbox = self.node.find(request.id)
         if request.offset > sandbox.output.end:
@@ -115,20 +132,20 @@ class SandboxService(SandboxServiceServicer, Service):
             await sandbox.wait()
             await context.write(to_message(pb.AttachResponse, ended=await sandbox.describe()))
 
-    @rpc
+    @rpc(pb.WaitRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         sandbox = self.node.find(request.id)
         await sandbox.wait()
         return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
 
-    @rpc
+    @rpc(pb.SignalRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
         await self.node.find(request.id).signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
-    @rpc
+    @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         grace = request.grace_seconds if request.HasField("grace_seconds") else GRACE_SECONDS
         if not 0 <= grace <= _MAX_GRACE_SECONDS:
@@ -139,27 +156,30 @@ class SandboxService(SandboxServiceServicer, Service):
         await sandbox.wait()
         return to_message(pb.StopResponse, sandbox=await sandbox.describe())
 
-    @rpc
+    @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
         sandbox = self.node.find(request.id)
         await asyncio.shield(sandbox.set_paused(True, actor()))
         return to_message(pb.PauseResponse, sandbox=sandbox.summary)
 
-    @rpc
+    @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
         sandbox = self.node.find(request.id)
         await asyncio.shield(sandbox.set_paused(False, actor()))
         return to_message(pb.UnpauseResponse, sandbox=sandbox.summary)
 
-    @rpc
+    @rpc(pb.GetRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
         return to_message(pb.GetResponse, sandbox=await self.node.find(request.id).describe())
 
-    @rpc
+    @rpc(pb.ListRequest, needs=READ_OR_LAUNCH, subject=subjects.visible)
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
         known = [*self.node.live.values(), *(self.node.ended.values() if request.all else ())]
-        visible = (each for each in known if may_see(each.summary.agent, WATCHING))
-        later = sorted((each for each in visible if _place(each) > request.page_token), key=_place)
+        caller = callers.current.get()
+        visible = (each for each in known if caller.may(READ_OR_LAUNCH, agent=each.summary.agent))
+        later = sorted(
+            (each for each in visible if _page_token(each) > request.page_token), key=_page_token
+        )
         page: list[Sandbox] = []
         size = 0
         for sandbox in later[: request.page_size or _PAGE_SIZE]:
@@ -174,17 +194,17 @@ class SandboxService(SandboxServiceServicer, Service):
         return to_message(
             pb.ListResponse,
             sandboxes=infos,
-            next_page_token=_place(page[-1]) if len(page) < len(later) else "",
+            next_page_token=_page_token(page[-1]) if len(page) < len(later) else "",
         )
 
-    @rpc
+    @rpc(pb.WatchRequest, needs=READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         present = [self.node.find(request.id)] if request.id else self.node.live.values()
         backlog, caller = asyncio.Queue[Event](), callers.current.get()
         for sandbox in present:
             if request.id:
-                caller.require(*WATCHING, agent=sandbox.summary.agent)
-            if caller.may(*WATCHING, agent=sandbox.summary.agent):
+                caller.require(READ_OR_LAUNCH, agent=sandbox.summary.agent)
+            if caller.may(READ_OR_LAUNCH, agent=sandbox.summary.agent):
                 backlog.put_nowait(Event(sandbox.id, sandbox.summary))
         most = backlog.qsize() + _WATCH_BACKLOG
 
@@ -193,7 +213,7 @@ class SandboxService(SandboxServiceServicer, Service):
                 self.node.watchers.discard(watcher)
             elif request.id in ("", event.id):
                 info = event.sandbox or self.node.find(event.id).summary
-                if caller.may(*WATCHING, agent=info.agent):
+                if caller.may(READ_OR_LAUNCH, agent=info.agent):
                     backlog.put_nowait(event)
 
         self.node.watchers.add(watcher)
@@ -211,11 +231,14 @@ class SandboxService(SandboxServiceServicer, Service):
         finally:
             self.node.watchers.discard(watcher)
 
-    @rpc
+    @rpc(pb.PlanRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.new_sandbox)
     async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
-        return to_message(pb.PlanResponse, plan=await self.node.plan(await read.workload(request)))
+        return to_message(
+            pb.PlanResponse,
+            plan=await self.node.plan(await read.workload(request, request.command)),
+        )
 
-    @rpc
+    @rpc(pb.UploadRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
     async def Upload(
         self, request_iterator: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
@@ -227,7 +250,7 @@ class SandboxService(SandboxServiceServicer, Service):
         await files.upload(self.node.find(request.target.id), target, data, actor())
         return pb.UploadResponse()
 
-    @rpc
+    @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
         pieces = files.download(
             self.node.find(request.id), read.sandbox_path(request.path), actor()
@@ -238,7 +261,7 @@ class SandboxService(SandboxServiceServicer, Service):
                     pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
                 )
 
-    @rpc
+    @rpc(pb.SetEgressRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def SetEgress(
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
@@ -246,7 +269,7 @@ class SandboxService(SandboxServiceServicer, Service):
         await asyncio.shield(self.node.find(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
-    @rpc
+    @rpc(pb.PortForwardRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
     async def PortForward(
         self, request_iterator: AsyncIterator[pb.PortForwardRequest], context: Context
     ) -> None:
@@ -255,16 +278,16 @@ class SandboxService(SandboxServiceServicer, Service):
             raise InvalidInputError("must be from 1 to 65535", field="port")
         sandbox = self.node.find(first.target.id)
         async with sandbox.connection_to(first.target.port, actor()) as connection:
-            await port_forward.carry(connection, first.data, request_iterator, context)
+            await port_forward.relay(connection, first.data, request_iterator, context)
 
 
-def _place(sandbox: Sandbox) -> str:
-    """Sorts by age, and still marks a place in the list once that sandbox is forgotten."""
+def _page_token(sandbox: Sandbox) -> str:
+    """Returns a key that sorts by age, and works as a page token once the sandbox is forgotten."""
     return f"{sandbox.summary.created:%Y%m%d%H%M%S%f}-{sandbox.id}"
 
 
 class _Relay:
-    """Writes a command's events to its caller."""
+    """A relay passes a caller's input to a command, and the command's events to the caller."""
 
     def __init__(self, context: Context, response: type[Message], feed: Feed) -> None:
         self._context = context
@@ -272,7 +295,11 @@ class _Relay:
         self._error: NodeagentError | None = None
         self.feed = feed
 
-    def input_of(self, start: pb.RunStart | pb.ExecStart, rest: AsyncIterator[Any]) -> Input:
+    def input_of(
+        self,
+        start: pb.RunStart | pb.ExecStart,
+        rest: AsyncIterator[pb.RunStreamRequest | pb.ExecRequest],
+    ) -> Input:
         if start.no_input:
             return read.whole_input(b"")
         return read.streamed_input(rest, self.feed, self._fail)
@@ -285,7 +312,11 @@ class _Relay:
         await self._context.write(to_message(self._response, **event))
 
     async def send_feed(self) -> None:
+        """Sends events until the command ends, and raises if the caller's input was at fault."""
         async for event in self.feed:
-            await self.send(**{"output" if isinstance(event, Output) else "verdict": event})
+            if isinstance(event, Output):
+                await self.send(output=event)
+            else:
+                await self.send(verdict=event)
         if self._error:
             raise self._error

@@ -1,8 +1,7 @@
-"""The gRPC server and its sockets."""
+"""Runs the gRPC server, and opens its sockets."""
 
 import asyncio
 import contextlib
-import importlib
 import os
 import socket
 import stat
@@ -16,10 +15,11 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.supervisor.api.agent_service import AgentService
 from nodeagent.supervisor.api.audit_service import AuditService
-from nodeagent.supervisor.api.gate import Gate
+from nodeagent.supervisor.api.authorizer import Authorizer
 from nodeagent.supervisor.api.image_service import ImageService
 from nodeagent.supervisor.api.node_service import NodeService
 from nodeagent.supervisor.api.policy_service import PolicyService
+from nodeagent.supervisor.api.rpc import add_service
 from nodeagent.supervisor.api.sandbox_service import SandboxService
 from nodeagent.supervisor.api.session_service import SessionService
 from nodeagent.supervisor.api.tls import Certificates
@@ -28,7 +28,7 @@ from nodeagent.supervisor.node.node import Node
 from nodeagent.supervisor.sessions.sessions import Sessions
 
 _LIVENESS = "liveness"
-_LAST_WORDS_SECONDS = 2
+_STOP_GRACE_SECONDS = 2
 _OPTIONS = [
     # Left to itself gRPC widens its window for a fast sender, and buffers what is not yet read.
     ("grpc.http2.bdp_probe", 0),
@@ -41,24 +41,28 @@ _OPTIONS = [
 
 
 class Api:
+    """The API is the node's gRPC server, with its services, health checks and reflection."""
+
     def __init__(self, node: Node, governor: Governor) -> None:
         self.sessions = Sessions(node)
         self.certificates = Certificates(lambda: node.machinery.config.tls)
         self._node = node
-        self._gate = gate = Gate(node)
-        governor.reloader.on_reload = gate.close_those_no_longer_allowed
+        self._authorizer = authorizer = Authorizer(node)
+        governor.reloader.on_reload = authorizer.end_revoked_calls
         self._health = health.aio.HealthServicer()
         self._servers = [server := grpc.aio.server(options=_OPTIONS)]
         services = [
-            AgentService(node, gate, governor.agents),
-            AuditService(node, gate),
-            ImageService(node, gate),
-            NodeService(node, gate, governor.halter),
-            PolicyService(node, gate),
-            SandboxService(node, gate),
-            SessionService(node, gate, self.sessions),
+            AgentService(node, governor.agents),
+            AuditService(node),
+            ImageService(node),
+            NodeService(node, governor.halter),
+            PolicyService(node),
+            SandboxService(node),
+            SessionService(node, self.sessions),
         ]
-        self._names = [_add(service, server) for service in services]
+        for service in services:
+            add_service(server, service, authorizer)
+        self._names = [service.descriptor.full_name for service in services]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
@@ -71,7 +75,7 @@ class Api:
         credentials = self.certificates.credentials() if on_tcp else None
         for address in machinery.invoked.addresses:
             if address.is_unix:
-                _listen(server, address)
+                _listen_on_unix(server, address)
             else:
                 _listen_on_tcp(server, address, credentials)
         if machinery.config.health and not machinery.invoked.private:
@@ -82,22 +86,13 @@ class Api:
             await each.start()
 
     async def turn_unready(self) -> None:
+        """Fails the readiness checks from now on. The liveness check still passes."""
         for name in (health.OVERALL_HEALTH, *self._names):
             await self._health.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
 
     async def stop(self) -> None:
-        await asyncio.gather(*(server.stop(_LAST_WORDS_SECONDS) for server in self._servers))
-        self._gate.flush()
-
-
-def _add(service: object, server: grpc.aio.Server) -> str:
-    """Returns its full name."""
-    name = type(service).__name__
-    module = importlib.import_module(
-        f"nodeagent.v1.{name.removesuffix('Service').lower()}_pb2_grpc"
-    )
-    getattr(module, f"add_{name}Servicer_to_server")(service, server)
-    return f"nodeagent.v1.{name}"
+        await asyncio.gather(*(server.stop(_STOP_GRACE_SECONDS) for server in self._servers))
+        self._authorizer.flush()
 
 
 def _listen_on_tcp(
@@ -112,15 +107,16 @@ def _listen_on_tcp(
             server.add_secure_port(address, credentials)
         else:
             server.add_insecure_port(address)
-    except (OSError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise HostError(f"cannot listen on {address}: {cause}") from None
+    except OSError as error:
+        raise HostError(f"cannot listen on {address}: {error.strerror or error}") from None
+    except RuntimeError as error:
+        raise HostError(f"cannot listen on {address}: {error}") from None
 
 
-def _listen(server: grpc.aio.Server, address: ApiAddress) -> None:
+def _listen_on_unix(server: grpc.aio.Server, address: ApiAddress) -> None:
     try:
         os.makedirs(os.path.dirname(address.path), mode=0o700, exist_ok=True)
-        _clear_the_way(address.path)
+        _remove_stale_socket(address.path)
         with socket.socket(socket.AF_UNIX) as trial:  # gRPC would not say why it cannot bind.
             trial.bind(address.path)
         os.unlink(address.path)
@@ -134,8 +130,8 @@ def _listen(server: grpc.aio.Server, address: ApiAddress) -> None:
         os.umask(umask)
 
 
-def _clear_the_way(path: str) -> None:
-    """gRPC would take a living node's socket from it."""
+def _remove_stale_socket(path: str) -> None:
+    """Removes a dead node's socket. Left to itself, gRPC would also remove a live node's."""
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(os.lstat(path).st_mode):

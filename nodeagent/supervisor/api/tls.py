@@ -1,4 +1,4 @@
-"""The API's certificates, which may be rotated while it runs."""
+"""Loads the API's certificates, which may be rotated while it runs."""
 
 import logging
 import ssl
@@ -18,13 +18,18 @@ _log = logging.getLogger(__name__)
 
 
 class _Files(NamedTuple):
+    """These are the contents of the three PEM files."""
+
     cert: bytes
     key: bytes
     client_ca: bytes
 
 
 class Certificates:
-    """gRPC and the metrics server call it, each from a thread of its own."""
+    """This gives each TLS handshake the latest valid files.
+
+    gRPC and the metrics server both call it, each from a thread of its own.
+    """
 
     def __init__(self, paths: Callable[[], ServerTls | None]) -> None:
         self._paths = paths
@@ -40,12 +45,12 @@ class Certificates:
         return grpc.dynamic_ssl_server_credentials(first, fetch, require_client_authentication=True)
 
     def expiry(self) -> datetime | None:
-        """Of the certificate that the next caller will be shown."""
+        """Returns when the certificate that the next caller will be shown expires."""
         files = self._in_use and self._latest()
         return x509.load_pem_x509_certificate(files.cert).not_valid_after_utc if files else None
 
     def _for_handshake(self) -> grpc.ServerCertificateConfiguration | None:
-        """None keeps the ones in use."""
+        """Returns the new configuration, or None if gRPC is to keep the one in use."""
         if (files := self._latest()) is None or files == self._in_use:
             return None
         self._in_use = files
@@ -63,7 +68,11 @@ class Certificates:
 
     def _load(self) -> None:
         paths = self._paths()
-        files = _Files(*(_read(getattr(paths, name), name) for name in _Files._fields))
+        if paths is None:
+            raise InvalidInputError("is missing, and a TCP address needs it", field="tls")
+        files = _Files(
+            _read(paths.cert, "cert"), _read(paths.key, "key"), _read(paths.client_ca, "client_ca")
+        )
         if files != self._valid:
             _check(*files)
             self._valid = files
@@ -79,7 +88,7 @@ def _read(path: str, name: str) -> bytes:
 
 
 def _check(cert: bytes, key: bytes, client_ca: bytes) -> None:
-    """gRPC would not say what is wrong."""
+    """Raises an error that says what is wrong with the files, which gRPC would not."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_verify_locations(cadata=client_ca.decode("ascii", "ignore"))

@@ -1,0 +1,114 @@
+"""What a call is about: which agent it needs its permission for, and what a refusal names.
+
+An RPC declares one of these functions as its `subject`. They see a request before it is validated.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class Scope(enum.Enum):
+    """A scope says for which agent the caller must hold the permission."""
+
+    AGENT = enum.auto()
+    """For the subject's agent. If it names none, for the whole node."""
+    SANDBOX = enum.auto()
+    """For the agent of the subject's sandbox."""
+    VISIBLE = enum.auto()
+    """For the subject's agent, or else for any: the call returns only what the caller may see."""
+    NODE = enum.auto()
+    """For the whole node."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A subject is what one request acts on. A refusal's audit row has the names that are set."""
+
+    scope: Scope
+    agent: str = ""
+    session: str = ""
+    sandbox: str = ""
+    command: Sequence[str] = ()
+
+
+class _NamesId(Protocol):
+    """A request that names a sandbox or a turn."""
+
+    id: str
+
+
+class _NamesAgent(Protocol):
+    """A request that names an agent."""
+
+    agent: str
+
+
+class _NamesSession(_NamesAgent, Protocol):
+    """A request that names an agent's session."""
+
+    session: str
+
+
+class _HasCommand(Protocol):
+    """A request that carries a command."""
+
+    @property
+    def command(self) -> Sequence[str]: ...
+
+
+class _NamesTurn(_NamesSession, _NamesId, Protocol):
+    """A request that names a turn of a session."""
+
+
+class _NewSandbox(_NamesSession, _HasCommand, Protocol):
+    """A request for a command in a new sandbox."""
+
+
+class _Exec(_NamesId, _HasCommand, Protocol):
+    """A request for a command in a live sandbox."""
+
+
+def node(_: object) -> Subject:
+    return Subject(Scope.NODE)
+
+
+def agent(request: _NamesAgent) -> Subject:
+    return Subject(Scope.AGENT, request.agent)
+
+
+def session(request: _NamesSession) -> Subject:
+    return Subject(Scope.AGENT, request.agent, request.session)
+
+
+def turn(request: _NamesTurn) -> Subject:
+    """A row has no field for a turn, so a refusal gives the turn's id as its `sandbox`."""
+    return Subject(Scope.AGENT, request.agent, request.session, sandbox=request.id)
+
+
+def new_sandbox(request: _NewSandbox) -> Subject:
+    return Subject(Scope.AGENT, request.agent, request.session, command=request.command)
+
+
+def sandbox(request: _NamesId) -> Subject:
+    return Subject(Scope.SANDBOX, sandbox=request.id)
+
+
+def command_in_sandbox(request: _Exec) -> Subject:
+    return Subject(Scope.SANDBOX, sandbox=request.id, command=request.command)
+
+
+def visible(_: object) -> Subject:
+    """This is for a call that filters its answer by what the caller may see."""
+    return Subject(Scope.VISIBLE)
+
+
+def visible_of_agent(request: _NamesAgent) -> Subject:
+    """This is `visible`, for a request that may narrow the answer to one agent."""
+    return Subject(Scope.VISIBLE, request.agent)
+
+
+def visible_of_sandbox(request: _NamesId) -> Subject:
+    """This is `visible`, for a request that may narrow the answer to one sandbox."""
+    return Subject(Scope.VISIBLE, sandbox=request.id)
