@@ -73,3 +73,5 @@ class Plan(Struct, frozen=True):
     agent: str = ""
     session: str = ""
     cwd: str = WORKSPACE
+    socket_only: bool = False
+    image: str = ""

@@ -125,10 +125,16 @@ class Plan(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
+    SOCKET_ONLY_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
     """Where the command starts."""
+    socket_only: _builtins.bool
+    """The Unix socket is its only way to the proxy."""
+    image: _builtins.str
+    """The name of its image, if it has one."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -187,10 +193,12 @@ class Plan(_message.Message):
         agent: _builtins.str = ...,
         session: _builtins.str = ...,
         cwd: _builtins.str = ...,
+        socket_only: _builtins.bool = ...,
+        image: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

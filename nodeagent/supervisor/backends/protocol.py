@@ -7,13 +7,15 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol, Self
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.launcher import Confinement
 from nodeagent.model import plan as inside
+from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 
@@ -26,8 +28,9 @@ class BuildRequest:
     """A plan, with what is only settled at launch."""
 
     plan: Plan
-    confinement: Confinement
-    user_namespaces: bool
+    profile: ReadyProfile
+    uid: int | None
+    cgroup_files: tuple[str, ...]
     trust_stores: dict[str, int]
     """Descriptors, by path. They are too large to be copied from message to message."""
     scratch_bytes: int
@@ -53,13 +56,14 @@ class BuildRequest:
         token: int,
         argv: list[str],
         contents: list[bytes],
+        confinement: Confinement,
         runsc_config: messages.RunscConfig | None = None,
     ) -> messages.Build:
         """After `contents` come the generated files."""
         mounts = self.plan.mounts
         return messages.Build(
             token,
-            self.confinement,
+            confinement,
             tuple(argv),
             (*contents, *map(str.encode, self.plan.files.values())),
             tuple(
@@ -73,7 +77,7 @@ class BuildRequest:
                 if mount.kind is MountKind.TEMPORARY
             },
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
-            socket_only=len(self.plan.doors) == 1,
+            socket_only=self.plan.socket_only,
             deadline=self.deadline,
             root=self._root() if runsc_config or self.image else None,
             runsc_config=runsc_config,
@@ -92,16 +96,40 @@ class BuildRequest:
         return messages.Root(self.image, (*directories, "/sys"), (*files,), links, generated)
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How a backend differs from others, as far as the rest of the supervisor must know."""
+
+    title: str
+    """Its name in a message."""
+    is_optional: bool
+    """Whether a node is of use without it. If so, a tier that needs it is refused when planned."""
+    proxy_address: str
+    """Where a sandbox finds the proxy."""
+    spare_uids: int
+    """How many host uids it needs for itself, beside the sandbox's."""
+    fixes_caps_at_boot: bool
+    """Whether the sandbox is told its caps as it boots. Its cap on pids then cannot be lowered."""
+
+
 class Backend(Protocol):
+    """A way to build the box that a sandbox runs in, and to start init there."""
+
+    traits: ClassVar[Traits]
+
+    @classmethod
+    def find(cls) -> Self:
+        """Looks for the backend on this host. Raises HostError with a remedy if it is unusable."""
+
+    @staticmethod
+    def network_stack(config: Config, *, socket_only: bool) -> NetworkStack:
+        """Says which network stack a sandbox is to have."""
+
     @property
     def version(self) -> str: ...
 
-    @property
-    def spare_uids(self) -> int:
-        """How many host uids it needs for itself, beside the sandbox's."""
-
-    def lack_under(self, stack: str) -> str:
-        """Why it has been found unable to give that network stack, if it has."""
+    def lack_under(self, config: Config) -> str:
+        """Says why it has proved unable to do what that config asks, or returns ""."""
 
     def host_pids(self, pids: int) -> int:
         """How many tasks the host must allow, for a sandbox to have that many."""

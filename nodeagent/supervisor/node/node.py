@@ -156,8 +156,8 @@ class Node:
     def describe(self) -> NodeInfo:
         host, config = self.machinery.host, self.machinery.config
         tiers = {str(tier): str(config.settings_of(tier)[0]) for tier in Tier}
-        backends, stack = self.machinery.backends, config.gvisor.network
-        lacks = host.lacks | {name: each.lack_under(stack) for name, each in backends.items()}
+        backends = self.machinery.backends
+        lacks = host.lacks | {name: each.lack_under(config) for name, each in backends.items()}
         unavailable = {
             tier: lacks[backend] or f"it is below the node's min_tier of {config.min_tier}"
             for tier, backend in tiers.items()

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from time import monotonic
 
 from nodeagent.linux import aio
-from nodeagent.model.config import BackendName
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.spec import Workload
 from nodeagent.model.units import MI
+from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.egress.identity import Identity
 from nodeagent.supervisor.node.admission import Admission
 from nodeagent.supervisor.planning.host import Survey
@@ -44,9 +44,9 @@ def _kind_of(plan: Plan) -> object | None:
         return None
     if caps.memory_bytes < _LEAST_MEMORY or caps.pids < _LEAST_PIDS:
         return None
-    on_gvisor = plan.isolation.backend == BackendName.GVISOR  # It is told its caps as it boots.
-    fixed = (caps.memory_bytes, caps.pids, caps.cpus) if on_gvisor else ()
-    return plan.isolation, plan.mounts, plan.doors, caps.disk_bytes, fixed
+    are_fixed = BACKENDS[plan.isolation.backend].traits.fixes_caps_at_boot
+    fixed = (caps.memory_bytes, caps.pids, caps.cpus) if are_fixed else ()
+    return plan.isolation, plan.mounts, plan.socket_only, caps.disk_bytes, fixed
 
 
 @dataclass(frozen=True)

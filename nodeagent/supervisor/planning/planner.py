@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.linux.mountinfo import is_within
 from nodeagent.model import plan as inside
-from nodeagent.model.config import BackendName, Config, NetworkStack
+from nodeagent.model.config import Config
 from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import (
     HostError,
@@ -18,12 +18,12 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
-from nodeagent.model.listeners import GATEWAY_PROXY, LOOPBACK_PROXY
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec, Tier, Workload
 from nodeagent.model.status import Isolation
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
+from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.planning import egress_plan
 from nodeagent.supervisor.planning.filesystem import GENERATED_FILES, plan_mounts
 from nodeagent.supervisor.planning.host import Host, Survey
@@ -59,20 +59,18 @@ def make_plan(
 ) -> Plan:
     spec = workload.spec
     tier, profile = _tier_and_profile(spec, config, host)
-    backend, _, tier_limits = config.settings_of(tier)
-    is_gvisor, image = backend is BackendName.GVISOR, survey.image
-    if is_gvisor and backend in host.lacks:
-        raise HostError(f"{tier} runs on gVisor, and {host.lacks[backend]}", field="tier")
-    listener, stack = (
-        (GATEWAY_PROXY, config.gvisor.network) if is_gvisor else (LOOPBACK_PROXY, NetworkStack.HOST)
-    )
+    backend_name, _, tier_limits = config.settings_of(tier)
+    backend, image = BACKENDS[backend_name], survey.image
+    if backend.traits.is_optional and (lack := host.lacks.get(backend_name)):
+        raise HostError(f"{tier} runs on {backend.traits.title}, and {lack}", field="tier")
+    proxy_address, socket_only = backend.traits.proxy_address, bool(spec.socket_only)
     command, cwd = _command_and_cwd(workload, image)
     image_env = {k: v for k, v in image.env.items() if k not in ("HOME", "USER")} if image else {}
     layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
     network = egress_plan.network_variables(
-        spec, listener, has_own_roots=bool(inspected or config.network.ca_files)
+        spec, proxy_address, has_own_roots=bool(inspected or config.network.ca_files)
     )
     return Plan(
         command=command,
@@ -81,20 +79,24 @@ def make_plan(
         | network
         | {str(name): value for name, value in spec.env.items()},
         isolation=Isolation(
-            backend,
+            backend_name,
             tier,
             profile,
             host.rootless,
             not_enforced=tuple(host.not_enforced),
-            network_stack=NetworkStack.OWN if is_gvisor and spec.socket_only else stack,
+            network_stack=backend.network_stack(config, socket_only=socket_only),
             image=f"{image.name}@{image.digest}" if image else "",
         ),
         limits=plan_caps(spec, tier_limits, config, host, on_volume=bool(workload.agent)),
         mounts=plan_mounts(
-            workload, host.profiles[profile], host, survey, needs_tools=is_gvisor or bool(image)
+            workload,
+            host.profiles[profile],
+            host,
+            survey,
+            needs_tools=backend.traits.is_optional or bool(image),
         ),
         files=GENERATED_FILES,
-        doors=egress_plan.plan_listeners(spec, listener),
+        doors=egress_plan.plan_listeners(spec, proxy_address),
         egress=layers,
         warnings=tuple(_warnings(spec, host.profiles[profile], host, survey)),
         credentials=credentials,
@@ -103,6 +105,8 @@ def make_plan(
         agent=workload.agent,
         session=workload.session,
         cwd=cwd,
+        socket_only=socket_only,
+        image=image.name if image else "",
     )
 
 

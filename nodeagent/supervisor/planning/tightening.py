@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodeagent.model.config import BackendName, Config, Defaults, NetworkStack
+from nodeagent.model.config import Config, Defaults, NetworkStack
 from nodeagent.model.errors import RefusedError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
@@ -13,6 +13,7 @@ from nodeagent.model.spec import Limits, Spec, Tier, Workload
 from nodeagent.model.status import Caps
 from nodeagent.model.units import Size
 from nodeagent.policy.bounds import amounts_of, secrets_of
+from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.planning.egress_plan import bound_credential, usable_secret
 from nodeagent.supervisor.planning.filesystem import require_still_mountable
 from nodeagent.supervisor.planning.host import Host, Survey
@@ -55,17 +56,11 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
     under_policy(workload, policy, context.config, host)
     if context.config.settings_of(Tier(isolation.tier))[0] != isolation.backend:
         raise RefusedError(f"{isolation.tier} no longer runs on {isolation.backend}", field="tier")
-    if (
-        context.config.gvisor.network is NetworkStack.OWN
-        and stack == NetworkStack.HOST
-        and isolation.backend == BackendName.GVISOR
-    ):
-        raise RefusedError("gVisor must have its own network stack", field="tier")
-    # A cap inside gVisor cannot be lowered.
-    if (
-        isolation.backend == BackendName.GVISOR
-        and lowered_caps(caps := context.plan.limits, context).pids < caps.pids
-    ):
+    backend, caps = BACKENDS[isolation.backend], context.plan.limits
+    wanted = backend.network_stack(context.config, socket_only=context.plan.socket_only)
+    if wanted is NetworkStack.OWN and stack == NetworkStack.HOST:
+        raise RefusedError(f"{backend.traits.title} must have its own network stack", field="tier")
+    if backend.traits.fixes_caps_at_boot and lowered_caps(caps, context).pids < caps.pids:
         raise RefusedError("is lower now", field="limits.pids")
     for mount in context.plan.mounts:
         if mount.kind is MountKind.HOST:

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,19 +14,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import nodeagent
-from nodeagent.ipc.launcher import Confinement
 from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.linux import aio, descriptors
 from nodeagent.model import locations
-from nodeagent.model.config import BackendName, Config
+from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Caps
-from nodeagent.supervisor.backends.bubblewrap.backend import Bubblewrap
-from nodeagent.supervisor.backends.gvisor.backend import Gvisor
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.backends.profiles import load_profiles
 from nodeagent.supervisor.backends.protocol import Backend, BuildRequest
+from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.own import own_cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
@@ -48,10 +46,6 @@ _CHORE_SECONDS = 5
 _PLENTY_OF_UIDS, _PLENTY_OF_DESCRIPTORS = 64, 256
 _REPLY_SECONDS = 0.003
 """The kernel's work of taking a sandbox down would hold up the reply to its caller."""
-_BACKENDS: dict[str, Callable[[], Backend]] = {
-    BackendName.BUBBLEWRAP: Bubblewrap.find,
-    BackendName.GVISOR: Gvisor.find,
-}
 
 
 @dataclass(frozen=True)
@@ -80,7 +74,7 @@ class Machinery:
         self.storage = Storage(layout, self.presence, config, self.launcher)
         self.space = SpaceWatch(self.storage, config.volume.min_free)
         with ThreadPoolExecutor() as threads:  # Each waits for a program to tell its version.
-            finding = {name: threads.submit(find) for name, find in _BACKENDS.items()}
+            finding = {name: threads.submit(each.find) for name, each in BACKENDS.items()}
             self._profiles = load_profiles()
         rootless = os.geteuid() != 0
         self._uids = None if rootless else UidPool(config.uids, f"{self._runtime_dir}/uids.lock")
@@ -171,11 +165,11 @@ class Machinery:
                 uid, quota = held.enter_context(self._uids.lease()) if self._uids else None, None
             spare_uids = [
                 held.enter_context(self._uids.lease())
-                for _ in range(backend.spare_uids)
+                for _ in range(backend.traits.spare_uids)
                 if self._uids
             ]
-            if image := plan.isolation.image.partition("@")[0]:
-                mark = await self.storage.run(self.storage.images.mark, image, identity.id)
+            if plan.image:
+                mark = await self.storage.run(self.storage.images.mark, plan.image, identity.id)
                 held.push_async_callback(self.storage.run, self.storage.images.unmark, mark)
             # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
             guard_files = self.host.rootless and profile.user_namespaces
@@ -186,16 +180,14 @@ class Machinery:
                 guard_files=guard_files,
             )
             held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
-            is_gvisor = plan.isolation.backend == BackendName.GVISOR
-            filters = (profile.setuid_guard,) if is_gvisor else profile.filters_for(plan.mounts)
-            confinement = Confinement(uid, cgroup.join_files, filters)
             stores = identity.trust_stores
             scratch = min(plan.limits.disk_bytes, self.host.memory_bytes)
             deadline = lease_keeper.deadline if lease_keeper else None
             request = BuildRequest(
                 plan,
-                confinement,
-                profile.user_namespaces,
+                profile,
+                uid,
+                cgroup.join_files,
                 stores,
                 scratch,
                 deadline,

@@ -9,7 +9,6 @@ from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.errors import RefusedError
 from nodeagent.model.hosts import IPAddress, join_port
-from nodeagent.model.listeners import CAPTURE
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import BaseUrl
 from nodeagent.policy.egress import EgressPolicy, Request
@@ -35,7 +34,7 @@ async def require_reachable(
     policy = EgressPolicy(plan.egress, network)
     if isinstance(adapter, Command):  # It may use any path, and the Unix socket.
         named = policy.judge_name(host, port)
-    elif CAPTURE in plan.doors:
+    elif not plan.socket_only:
         named = policy.judge_request(host, port, Request(("POST",), path))
     else:
         raise RefusedError(

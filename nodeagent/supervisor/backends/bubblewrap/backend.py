@@ -10,13 +10,16 @@ import functools
 import itertools
 import re
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
+from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError
+from nodeagent.model.listeners import LOOPBACK_PROXY
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import BuildRequest, built, version_of
+from nodeagent.supervisor.backends.protocol import BuildRequest, Traits, built, version_of
 from nodeagent.supervisor.planning import tools
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
@@ -29,10 +32,16 @@ _HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
 class Bubblewrap:
     path: str
     version: str
-    spare_uids = 0
+    traits: ClassVar = Traits(
+        title="bubblewrap",
+        is_optional=False,
+        proxy_address=LOOPBACK_PROXY,
+        spare_uids=0,
+        fixes_caps_at_boot=False,
+    )
 
     @classmethod
-    def find(cls) -> "Bubblewrap":
+    def find(cls) -> Self:
         if not (found := version_of("bwrap")):
             raise HostError("bubblewrap (bwrap) is not on PATH; run: apt-get install bubblewrap")
         version = re.search(r"(\d+)\.(\d+)\S*", found[1])
@@ -40,7 +49,11 @@ class Bubblewrap:
             raise HostError(f"{found[0]} is not bubblewrap 0.8 or later; install a newer one")
         return cls(found[0], version[0])
 
-    def lack_under(self, stack: str) -> str:
+    @staticmethod
+    def network_stack(config: Config, *, socket_only: bool) -> NetworkStack:
+        return NetworkStack.HOST
+
+    def lack_under(self, config: Config) -> str:
         return ""
 
     def host_pids(self, pids: int) -> int:
@@ -51,7 +64,10 @@ class Bubblewrap:
     ) -> contextlib.AbstractAsyncContextManager[Jail]:
         message = functools.partial(self._request, request=request)
         return built(
-            launcher, request, message, lambda monitor: Jail(launcher, monitor, request.confinement)
+            launcher,
+            request,
+            message,
+            lambda monitor: Jail(launcher, monitor, _confinement(request)),
         )
 
     def _request(self, token: int, request: BuildRequest) -> messages.Build:
@@ -60,10 +76,10 @@ class Bubblewrap:
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
         argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
-        if not request.user_namespaces:
+        if not request.profile.user_namespaces:
             argv.append("--disable-userns")
         descriptors = map(str, itertools.count(3))
-        for _ in request.confinement.filters:
+        for _ in (confinement := _confinement(request)).filters:
             argv += ["--add-seccomp-fd", next(descriptors)]
         for path in () if request.image else (*request.plan.files, *request.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
@@ -72,7 +88,12 @@ class Bubblewrap:
         # bubblewrap's own tmpfs has no size.
         argv += ["--remount-ro", "/dev"]
         argv += ["--", *tools.HOLDER] if request.image else ["--remount-ro", "/", "--", *_HOLDER]
-        return request.message(token, argv, [*request.confinement.filters])
+        return request.message(token, argv, [*confinement.filters], confinement)
+
+
+def _confinement(request: BuildRequest) -> messages.Confinement:
+    filters = request.profile.filters_for(request.plan.mounts)
+    return messages.Confinement(request.uid, request.cgroup_files, filters)
 
 
 def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:

@@ -7,14 +7,15 @@ import os
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
-from nodeagent.model.config import NetworkStack
+from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError
+from nodeagent.model.listeners import GATEWAY_PROXY
 from nodeagent.model.plan import MountKind, PlannedMount
 from nodeagent.supervisor.backends.gvisor.jail import (
     CONTAINER,
@@ -24,7 +25,7 @@ from nodeagent.supervisor.backends.gvisor.jail import (
     holder_spec,
 )
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import BuildRequest, built, version_of
+from nodeagent.supervisor.backends.protocol import BuildRequest, Traits, built, version_of
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
 _OLDEST = "20240729"
@@ -42,10 +43,16 @@ class Gvisor:
     path: str
     version: str
     own_stack_refused: str = ""
-    spare_uids = 2
+    traits: ClassVar = Traits(
+        title="gVisor",
+        is_optional=True,
+        proxy_address=GATEWAY_PROXY,
+        spare_uids=2,
+        fixes_caps_at_boot=True,
+    )
 
     @classmethod
-    def find(cls) -> "Gvisor":
+    def find(cls) -> Self:
         if os.geteuid() != 0:
             raise HostError("gVisor needs several host uids; run the node as root")
         path, said = version_of("runsc") or ("", "")
@@ -55,9 +62,15 @@ class Gvisor:
             raise HostError(f"runsc {version[1]} is older than {_OLDEST}; {_REMEDY}")
         return cls(path, version[1])
 
-    def lack_under(self, stack: str) -> str:
-        if stack != NetworkStack.OWN or not self.own_stack_refused:
-            return ""
+    @staticmethod
+    def network_stack(config: Config, *, socket_only: bool) -> NetworkStack:
+        return NetworkStack.OWN if socket_only else config.gvisor.network
+
+    def lack_under(self, config: Config) -> str:
+        is_lacking = config.gvisor.network is NetworkStack.OWN and self.own_stack_refused
+        return self._refusal() if is_lacking else ""
+
+    def _refusal(self) -> str:
         return (
             "gVisor cannot have its own network stack here; set gvisor.network to auto or host, or "
             f"use a kernel and a runsc that allow it ({self.own_stack_refused})"
@@ -69,7 +82,7 @@ class Gvisor:
 
     @contextlib.asynccontextmanager
     async def build(self, launcher: LauncherLink, request: BuildRequest) -> AsyncIterator[Jail]:
-        wanted, has_network = request.plan.isolation.network_stack, len(request.plan.doors) > 1
+        wanted, has_network = request.plan.isolation.network_stack, not request.plan.socket_only
         async with contextlib.AsyncExitStack() as held:
             jail = None
             if not has_network:
@@ -84,16 +97,18 @@ class Gvisor:
                     if wanted != NetworkStack.OWN:
                         _log.info("gVisor uses the host's network stack, as %s", error.message)
             if not jail and wanted == NetworkStack.OWN:
-                raise HostError(self.lack_under(wanted))
+                raise HostError(self._refusal())
             yield jail or await held.enter_async_context(self._built(launcher, request, "host"))
 
     def _built(
         self, launcher: LauncherLink, request: BuildRequest, network: str
     ) -> contextlib.AbstractAsyncContextManager[Jail]:
-        assert request.confinement.uid
+        assert request.uid
+        filters = (request.profile.setuid_guard,)
+        confinement = messages.Confinement(request.uid, request.cgroup_files, filters)
         uids = {
             0: request.spare_uids[0],
-            inside.UID: request.confinement.uid,
+            inside.UID: request.uid,
             NOBODY: request.spare_uids[1],
         }
         config = msgspec.json.Encoder(enc_hook=str).encode(_config(request, network))
@@ -108,12 +123,14 @@ class Gvisor:
         argv += ["--overlay2=none", "run", "--bundle", messages.STAGED_BUNDLE, CONTAINER]
         runsc_config = messages.RunscConfig(uids, config, has_own_stack=network != "host")
         message = functools.partial(
-            request.message, argv=argv, contents=[], runsc_config=runsc_config
+            request.message,
+            argv=argv,
+            contents=[],
+            confinement=confinement,
+            runsc_config=runsc_config,
         )
         stack = NetworkStack.HOST if network == "host" else NetworkStack.OWN
-        jail_of = functools.partial(
-            GvisorJail, launcher, confinement=request.confinement, stack=stack
-        )
+        jail_of = functools.partial(GvisorJail, launcher, confinement=confinement, stack=stack)
         return built(launcher, request, message, jail_of)
 
 
