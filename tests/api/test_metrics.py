@@ -1,3 +1,5 @@
+"""What /metrics shows of a node and its sandboxes."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest

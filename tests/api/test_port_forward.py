@@ -1,3 +1,5 @@
+"""Connections that are forwarded to a server inside a sandbox."""
+
 import asyncio
 import hashlib
 import os

@@ -1,3 +1,5 @@
+"""A command's input and output as streams, and callers that are slow or go away."""
+
 import asyncio
 import contextlib
 import hashlib

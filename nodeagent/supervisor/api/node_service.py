@@ -29,10 +29,8 @@ class NodeService(NodeServiceServicer, Service):
 
     @rpc(pb.DescribeRequest, needs=ANY_PERMISSION, subject=subjects.visible_of_agent)
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        storage, agent = (
-            self.node.machinery.storage,
-            read.name(request.agent, "agent", required=False),
-        )
+        storage = self.node.machinery.storage
+        agent = read.name(request.agent, "agent", required=False)
         has_agent = bool(agent) and await storage.run(storage.layout.agent(agent).is_dir)
         return to_message(pb.DescribeResponse, node=self.node.describe(), has_agent=has_agent)
 

@@ -41,10 +41,8 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.LaunchRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
-        workload, launch_io = (
-            await read.workload(request, request.command),
-            LaunchIO(read.terminal(request)),
-        )
+        workload = await read.workload(request, request.command)
+        launch_io = LaunchIO(read.terminal(request))
         if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
         sandbox = await self.node.launch(workload, launch_io, read.request_key(request))
@@ -53,10 +51,8 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.RunRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
-        workload, key = (
-            await read.workload(request, request.command, needs_command=True),
-            read.request_key(request),
-        )
+        workload = await read.workload(request, request.command, needs_command=True)
+        key = read.request_key(request)
         launch_io = LaunchIO(input=read.whole_input(request.stdin))
         sandbox = await self.node.launch(workload, launch_io, key, owned=key is None)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
