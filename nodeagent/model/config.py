@@ -22,7 +22,7 @@ _MAX_POOL = 256
 
 
 class ApiAddress(HostPath):
-    """Where the API listens: `unix:PATH` or `HOST:PORT`."""
+    """This is an address of the API: `unix:PATH` or `HOST:PORT`."""
 
     @classmethod
     def resolve(cls, text: str, base: str | None) -> Self:
@@ -45,17 +45,21 @@ class ApiAddress(HostPath):
 
     @property
     def target(self) -> str:
-        """As gRPC wants it, which is as a URI."""
+        """The address as a URI, which is the form that gRPC takes."""
         return f"unix:{urllib.parse.quote(self.path)}" if self.is_unix else str(self)
 
 
 class ServerTls(Section, frozen=True):
+    """These are the PEM files of the node's side of mutual TLS."""
+
     cert: HostPath
     key: HostPath
     client_ca: HostPath
 
 
 class Permission(enum.StrEnum):
+    """A permission lets a caller make one class of calls."""
+
     READ = "read"
     LAUNCH = "launch"
     GOVERN = "govern"
@@ -64,6 +68,8 @@ class Permission(enum.StrEnum):
 
 
 class Grant(Section, frozen=True):
+    """A grant gives permissions to the holder of a certificate, for all agents or for some."""
+
     identity: str
     permissions: tuple[Permission, ...]
     agents: tuple[Name, ...] | None = None
@@ -80,21 +86,29 @@ class Grant(Section, frozen=True):
 
 
 class Audit(Section, frozen=True):
+    """These settings say how the audit trail is written and for how long it is kept."""
+
     stdout: bool = False
     keep: Duration | None = None
     rotate: Size = Size(64 * MI)
 
 
 class LogFormat(enum.StrEnum):
+    """This is the format of the node's own log."""
+
     TEXT = "text"
     JSON = "json"
 
 
 class Ceilings(Limits, frozen=True):
+    """Ceilings bound the limits that a spec may ask for, and the number of sandboxes."""
+
     sandboxes: Count = Count(1000)
 
 
 class Defaults(Section, frozen=True):
+    """Defaults apply where neither a spec nor an agent's policy gives a value."""
+
     tier: Tier | None = None
     profile: str | None = None
     limits: Limits = Limits()
@@ -103,27 +117,37 @@ class Defaults(Section, frozen=True):
 
 
 class BackendName(enum.StrEnum):
+    """This names the runtime that builds a sandbox."""
+
     BUBBLEWRAP = "bubblewrap"
     GVISOR = "gvisor"
 
 
 class TierSettings(Section, frozen=True):
+    """These settings override a tier's backend, profile and default limits."""
+
     backend: BackendName | None = None
     profile: str | None = None
     limits: Limits = Limits()
 
 
 class NetworkStack(enum.StrEnum):
+    """This says whether gVisor uses its own network stack or the host's."""
+
     AUTO = "auto"
     OWN = "own"
     HOST = "host"
 
 
 class Gvisor(Section, frozen=True):
+    """These are the settings of the gVisor backend."""
+
     network: NetworkStack = NetworkStack.AUTO
 
 
 class Pool(Section, frozen=True):
+    """These are the settings of the warm pool, which holds sandboxes built ahead of a launch."""
+
     size: Whole = Whole(4)
 
     def __post_init__(self) -> None:
@@ -132,15 +156,21 @@ class Pool(Section, frozen=True):
 
 
 class Images(Section, frozen=True):
+    """These settings bound the images that may be imported."""
+
     max_size: Size = Size(20 * GI)
 
 
 class MountRoot(Section, frozen=True):
+    """A mount root is a directory of the node beneath which specs may name paths."""
+
     path: HostPath
     writable: bool = False
 
 
 class Network(Section, frozen=True):
+    """These settings say how the proxy finds and reaches hosts."""
+
     private: tuple[AddressRange, ...] = ()
     hosts: dict[HostName, Address | tuple[Address, ...]] = msgspec.field(default_factory=dict)
     ca_files: tuple[HostPath, ...] = ()
@@ -161,6 +191,8 @@ class Network(Section, frozen=True):
 
 
 class HeaderName(str):
+    """This is the name of an HTTP header, in lower case."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not re.fullmatch("[A-Za-z0-9_-]+", text):
@@ -172,6 +204,8 @@ _USUAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key", "pr
 
 
 class Secret(Section, frozen=True, kw_only=True):
+    """A secret's entry says where the node reads it, and who may send it to which hosts."""
+
     file: HostPath | None = None
     env: EnvName | None = None
     hosts: tuple[HostPattern, ...]
@@ -189,6 +223,8 @@ class Secret(Section, frozen=True, kw_only=True):
 
 
 class UidRange(Section, frozen=True):
+    """This is a range of host uids from which sandboxes or agents are given theirs."""
+
     # The default lies above the ranges that useradd and systemd give to containers.
     first: Count = Count(1_900_000_000)
     count: Count = Count(65536)
@@ -202,6 +238,8 @@ class UidRange(Section, frozen=True):
 
 
 class Volume(Section, frozen=True):
+    """These are the settings of the volume, which holds all that outlives the supervisor."""
+
     lease: Duration = Duration(15)
     min_free: Size | None = None
     shared: bool = False
@@ -213,6 +251,8 @@ class Volume(Section, frozen=True):
 
 
 class Retention(Section, frozen=True):
+    """These settings bound the output and the ended sandboxes that a node remembers."""
+
     output: Size = Size(64 * MI)
     ended: Count = Count(1000)
     ended_output: Size = Size(GI)
@@ -226,6 +266,8 @@ _TIERS = {
 
 
 class Config(Section, frozen=True):
+    """The config holds all of a node's settings."""
+
     listen: tuple[ApiAddress, ...] = ()
     tls: ServerTls | None = None
     callers: tuple[Grant, ...] = ()
@@ -259,7 +301,7 @@ class Config(Section, frozen=True):
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
 
     def settings_of(self, tier: Tier) -> tuple[BackendName, str, Limits]:
-        """Its backend, its profile and its default limits."""
+        """Returns a tier's backend, profile and default limits."""
         given, (backend, profile) = self.tiers.get(tier, TierSettings()), _TIERS[tier]
         return given.backend or backend, given.profile or profile, given.limits
 

@@ -8,6 +8,7 @@ import difflib
 import enum
 import functools
 import os
+import posixpath
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -24,18 +25,18 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class HostPath(str):
-    """An absolute path of the node."""
+    """This is an absolute path on the node."""
 
     @classmethod
     def resolve(cls, text: str, base: str | None) -> Self:
-        """`base` is where a relative path starts; with none, it is refused."""
+        """Makes a path absolute from `base`. With no `base`, a relative path is refused."""
         if not text:
             raise ValueError("is empty; write a path")
         if base is not None:
-            text = os.path.join(base, os.path.expanduser(text))
+            text = posixpath.join(base, os.path.expanduser(text))
         if not text.startswith("/"):
             raise ValueError(f"{quoted(text)} is relative; write an absolute path")
-        return cls(os.path.normpath("/" + text.lstrip("/")))
+        return cls(posixpath.normpath("/" + text.lstrip("/")))
 
 
 def load(kind: type[T], path: str | os.PathLike[str]) -> T:
@@ -57,7 +58,7 @@ def decode(kind: type[T], value: object, *, field: str = "", base: str | None = 
 
 
 def written(value: object) -> Any:
-    """As it would stand in a file: what `decode` reads back."""
+    """Returns a value as it would be written in a file, so that `decode` reads it back."""
     if isinstance(value, msgspec.Struct):
         fields = ((info, getattr(value, name)) for name, info in _fields(type(value)).items())
         given = {info.name: written(item) for info, item in fields if item != info.default}

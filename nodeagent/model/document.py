@@ -17,7 +17,7 @@ MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
 MAX_ALIASES = 100
 MAX_VALUES = 100_000
-"""With every alias expanded."""
+"""The values are counted with every alias expanded."""
 
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; no field needs that"
 _NULLS = {"", "~", "null", "Null", "NULL"}
@@ -68,7 +68,7 @@ def _duplicate(field: str, key: str) -> InvalidInputError:
 
 
 class _Pairs(list[tuple[str, object]]):
-    """A JSON object with its duplicate keys still in it."""
+    """This is a JSON object with its duplicate keys still in it."""
 
 
 def _from_json(value: object, field: str, depth: int) -> object:
@@ -101,7 +101,7 @@ def _syntax_error(error: yaml.YAMLError, text: str) -> str:
 
 
 class _YamlReader:
-    """Builds the tree from the parser's events, so that a bound stops the work early."""
+    """This builds the tree from the parser's events, so that a bound stops the work early."""
 
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events

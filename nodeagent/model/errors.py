@@ -8,7 +8,11 @@ SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 class NodeagentError(Exception):
-    """Reads as one line: the file or flag, the field, then the cause and its fix."""
+    """This is the base of every error that nodeagent raises.
+
+    It has a `message` with the cause and its fix, often the `field` that is at fault, and sometimes
+    the `source` of that field, which is a file or a flag. As text it is those three on one line.
+    """
 
     status: ClassVar[str] = "INTERNAL"
     """The name of its gRPC status code."""
@@ -45,7 +49,7 @@ class UnsupportedError(NodeagentError):
 
 
 class RefusedError(NodeagentError):
-    """A request asks for more than the node allows."""
+    """A request asks for more than the node allows. A retry does not help."""
 
     status = "PERMISSION_DENIED"
     reason = "REFUSED"
@@ -80,7 +84,7 @@ class HostError(NodeagentError):
 
 
 class NodeFullError(NodeagentError):
-    """The node has no room now."""
+    """The node has no room now. The call is worth a retry."""
 
     status = "RESOURCE_EXHAUSTED"
     reason = "NODE_FULL"
@@ -101,7 +105,7 @@ class InUseError(NodeagentError):
 
 
 class VolumeError(NodeagentError):
-    """The volume, as it now is, cannot do this."""
+    """The volume cannot do this in its present state."""
 
     status = "FAILED_PRECONDITION"
     reason = "VOLUME_UNFIT"
@@ -136,7 +140,7 @@ class ConflictError(NodeagentError):
 
 
 class SandboxStateError(NodeagentError):
-    """The sandbox, as it now is, cannot do this."""
+    """The sandbox cannot do this in its present state."""
 
     status = "FAILED_PRECONDITION"
     reason = "SANDBOX_STATE"
@@ -160,14 +164,16 @@ class UnreachableError(UnavailableError):
 
 
 class IncompleteError(UnavailableError):
-    """Some of the nodes did not answer. Only a client raises it."""
+    """Some of the nodes did not answer a call to all of them. Only a client raises it.
+
+    `silent` says why, by each node's address. `partial` is what the call would have returned from
+    the answers of the others.
+    """
 
     def __init__(self, silent: dict[str, str], partial: Any) -> None:
         super().__init__("; ".join(f"{node} did not answer: {why}" for node, why in silent.items()))
         self.silent = silent
-        """Why, by address."""
         self.partial = partial
-        """What the call would have returned, from the others."""
 
 
 def error_class(reason: str) -> type[NodeagentError]:
@@ -177,14 +183,14 @@ def error_class(reason: str) -> type[NodeagentError]:
 
 
 def shortage(error: BaseException) -> NodeFullError | None:
-    """If the error is no fault of anyone's, but says that the machine has run out of something."""
+    """Returns a `NodeFullError` if the error says that the machine has run out of something."""
     if isinstance(error, OSError) and error.errno in SHORTAGES:
         return NodeFullError(f"the node is short of resources: {error.strerror}")
     return None
 
 
 def quoted(value: object) -> str:
-    """Someone else's text, made short and safe for a one-line message."""
+    """Makes untrusted text short and safe for a one-line message."""
     text = str(value)
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
@@ -195,5 +201,5 @@ def child_field(field: str, key: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that a sandbox may have chosen must not reach a terminal as control codes."""
+    """Escapes control codes, so that text from a sandbox cannot drive a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -15,6 +15,8 @@ EVENTS = (
 
 
 class AgentPolicy(Struct, frozen=True):
+    """An `AgentPolicy` is the stored spec that fills in and bounds an agent's requests."""
+
     agent: str
     spec: Spec
     disabled: bool
@@ -25,11 +27,15 @@ class AgentPolicy(Struct, frozen=True):
 
 
 class PolicyChange(Struct, frozen=True):
+    """A `PolicyChange` tells what setting or deleting a policy did."""
+
     version: int
     weakening: tuple[str, ...]
 
 
 class AuditFilter(Struct, frozen=True):
+    """An `AuditFilter` selects the rows of the audit trail that match all of its fields."""
+
     sandbox: str = ""
     agent: str = ""
     events: tuple[str, ...] = ()
@@ -38,6 +44,8 @@ class AuditFilter(Struct, frozen=True):
 
 
 class Verification(Struct, frozen=True):
+    """A `Verification` is the result of checking the audit trail's hash chains."""
+
     rows: int
     chains: int
     problems: tuple[str, ...]

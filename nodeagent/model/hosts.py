@@ -14,7 +14,7 @@ _NUMERIC_LABEL = re.compile(r"[0-9]+|0x[0-9a-f]*")
 
 
 def as_address(host: str) -> IPAddress | None:
-    """The address that `host` spells, if it is one. A mapped IPv4 address comes back as IPv4."""
+    """Returns the address that `host` spells, if any. A mapped IPv4 address comes back as IPv4."""
     if "%" in host or not (":" in host or host[-1:].isdigit()):
         return None
     try:
@@ -25,7 +25,7 @@ def as_address(host: str) -> IPAddress | None:
 
 
 def normal_host(text: str) -> str:
-    """Lower-case ASCII with no trailing dot, or an address in its shortest form."""
+    """Returns a name in lower-case ASCII with no final dot, or an address in its shortest form."""
     if address := as_address(text.removesuffix(".")):
         return str(address)
     name = (text if text.isascii() else _to_ascii(text)).lower().removesuffix(".")
@@ -67,7 +67,7 @@ def join_port(host: str, port: int | None) -> str:
 
 
 class HostPattern(str):
-    """What a rule matches: `host`, `*.suffix` or an address, with or without a port."""
+    """This is what a rule matches: `host`, `*.suffix` or an address, with or without a port."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -86,7 +86,7 @@ class HostPattern(str):
 
 
 class HostName(str):
-    """One name, with no wildcard or port."""
+    """This is one host name, with no wildcard or port."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -97,7 +97,7 @@ class HostName(str):
 
 
 class Address(str):
-    """One IP address."""
+    """This is one IP address."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -107,7 +107,7 @@ class Address(str):
 
 
 class AddressRange(str):
-    """A network in CIDR form."""
+    """This is a network in CIDR form."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -121,7 +121,7 @@ class AddressRange(str):
 
 
 class Endpoint(str):
-    """Where a TCP server listens."""
+    """This is the `HOST:PORT` at which a TCP server listens."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class ImageInfo(Struct, frozen=True):
+    """An `ImageInfo` describes a root filesystem that has been imported."""
+
     name: str
     digest: str
     size_bytes: int
@@ -17,6 +19,8 @@ class ImageInfo(Struct, frozen=True):
 
 
 class ImportProgress(Struct, frozen=True):
+    """An `ImportProgress` tells how far the import of an image has come."""
+
     step: str
     done_bytes: int
     total_bytes: int

@@ -1,4 +1,4 @@
-"""Where things lie when the config does not say."""
+"""The default paths of a node's socket and state, for when the config names none."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from nodeagent.model.errors import HostError
 
 
 def runtime_dir() -> str:
-    """Holds sockets and locks, so it is this user's alone."""
+    """Returns the directory for sockets and locks, which is this user's alone."""
     if os.geteuid() == 0:
         return "/run/nodeagent"
     session = os.environ.get("XDG_RUNTIME_DIR", "")
@@ -18,7 +18,7 @@ def runtime_dir() -> str:
 
 
 def claim_runtime_dir() -> str:
-    """Creates it if need be, and refuses one that someone else could have filled."""
+    """Creates the runtime directory if need be, and refuses one that others can write to."""
     path = runtime_dir()
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
@@ -31,7 +31,7 @@ def claim_runtime_dir() -> str:
 
 
 def default_address() -> ApiAddress:
-    """Checks the directory, since in /tmp another user could have put a node of theirs there."""
+    """Returns the default socket, having checked that no other user could have put it there."""
     if os.path.lexists(runtime_dir()):
         claim_runtime_dir()
     return ApiAddress(f"unix:{runtime_dir()}/api.sock")

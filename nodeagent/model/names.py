@@ -9,7 +9,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 class Name(str):
-    """Of an agent, a session or a harness."""
+    """This is the name of an agent, a session or a harness."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -26,7 +26,7 @@ class Name(str):
 
 
 class ImageName(str):
-    """It may look like a registry's, as in team/tool:1.2, but nothing is ever pulled."""
+    """This is the name of an image. It may look like team/tool:1.2, but nothing is ever pulled."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

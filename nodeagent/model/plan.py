@@ -1,9 +1,8 @@
 """The plan: all that a launch sets up. proto/nodeagent/v1/plan.proto describes each field."""
 
-import enum
-
 from msgspec import Struct
 
+from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import Caps, Isolation
 
@@ -21,7 +20,9 @@ TOOLS_DIR = "/run/nodeagent-tools"
 """A few programs of the node's, for a root filesystem that may have none."""
 
 
-class MountKind(enum.StrEnum):
+class MountKind(OpenEnum):
+    """A `MountKind` says where the content of a mount comes from."""
+
     SYSTEM = "system"
     LINK = "link"
     PROC = "proc"
@@ -31,9 +32,12 @@ class MountKind(enum.StrEnum):
     HOST = "host"
     VOLUME = "volume"
     IMAGE = "image"
+    UNKNOWN = UNKNOWN_VALUE
 
 
 class PlannedMount(Struct, frozen=True):
+    """A `PlannedMount` is one entry of a sandbox's filesystem."""
+
     kind: MountKind
     at: str
     source: str = ""
@@ -42,11 +46,15 @@ class PlannedMount(Struct, frozen=True):
 
 
 class EgressLayer(Struct, frozen=True):
+    """An `EgressLayer` holds the egress rules of the node, the agent or the request."""
+
     name: str
     rules: tuple[Rule, ...]
 
 
 class PlannedCredential(Struct, frozen=True):
+    """A `PlannedCredential` says where a secret may be sent. It never holds the secret."""
+
     env: str
     secret: str
     prefix: str
@@ -58,6 +66,8 @@ class PlannedCredential(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """A `Plan` lists all that a launch sets up."""
+
     command: tuple[str, ...]
     env: dict[str, str]
     isolation: Isolation

@@ -9,6 +9,8 @@ from nodeagent.model.spec import SandboxPath, Section, Tier
 
 
 class Condition(Section, frozen=True):
+    """A condition tests one argument of a system call."""
+
     argument: int
     has_any: tuple[str, ...] = ()
     is_any: tuple[str, ...] = ()
@@ -16,12 +18,16 @@ class Condition(Section, frozen=True):
 
 
 class Guard(Section, frozen=True):
+    """A guard makes system calls fail with an error when its conditions hold."""
+
     calls: tuple[str, ...]
     when: tuple[Condition, ...] = ()
     error: str = "EPERM"
 
 
 class Profile(Section, frozen=True):
+    """A profile lists the system paths that a sandbox sees and the calls that it may make."""
+
     tier: Tier
     extends: str | None = None
     user_namespaces: bool = False

@@ -12,6 +12,8 @@ LAST_EVENTS = ("response.completed", "response.failed", "response.incomplete")
 
 
 class SessionInfo(Struct, frozen=True):
+    """A `SessionInfo` describes a session that is on the volume."""
+
     agent: str
     session: str
     turns: int
@@ -20,6 +22,8 @@ class SessionInfo(Struct, frozen=True):
 
 
 class TurnInfo(Struct, frozen=True):
+    """A `TurnInfo` identifies a turn that has been started."""
+
     id: str
     agent: str
     session: str
@@ -28,12 +32,18 @@ class TurnInfo(Struct, frozen=True):
 
 
 class TurnRecord(Struct, frozen=True):
+    """A `TurnRecord` is one turn of a session's record."""
+
     input: list[Json]
+    """The items that the turn was given."""
     response: Json
+    """The turn's `Response`."""
 
 
 class HistoryPage(Struct, frozen=True):
+    """A `HistoryPage` is a run of consecutive turns from a session's record."""
+
     turns: list[TurnRecord]
-    """Oldest first."""
+    """The turns, oldest first."""
     earlier: int
     """How many turns come before them."""

@@ -1,13 +1,13 @@
 """The sandbox spec: what a caller asks for. docs/spec.md describes each field."""
 
-import enum
-import os
+import posixpath
 import re
 from typing import Self
 
 import msgspec
 
 from nodeagent.model.decode import HostPath
+from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import HostPattern, normal_host, split_port
 from nodeagent.model.names import ImageName, Name
@@ -17,21 +17,27 @@ _MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64, "harnesses":
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A mapping in a file."""
+    """A section is a mapping in a spec, config or profile file."""
 
 
-class Tier(enum.StrEnum):
-    """From the weakest boundary to the strongest."""
+class Tier(OpenEnum):
+    """A tier names the strength of a sandbox's boundary. `untrusted` is the strongest."""
 
     TRUSTED = "trusted"
     STANDARD = "standard"
     UNTRUSTED = "untrusted"
+    UNKNOWN = UNKNOWN_VALUE
 
     def weaker_than(self, other: "Tier") -> bool:
-        return list(Tier).index(self) < list(Tier).index(other)
+        return _STRENGTH[self] < _STRENGTH[other]
+
+
+_STRENGTH = {Tier.TRUSTED: 1, Tier.STANDARD: 2, Tier.UNTRUSTED: 3}
 
 
 class EnvName(str):
+    """This is the name of an environment variable."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not text or "=" in text:
@@ -40,13 +46,13 @@ class EnvName(str):
 
 
 class SandboxPath(str):
-    """An absolute path inside a sandbox."""
+    """This is an absolute path inside a sandbox."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         if not text.startswith("/"):
             raise ValueError(f"{quoted(text)} is relative; write an absolute path")
-        return cls(os.path.normpath("/" + text.lstrip("/")))
+        return cls(posixpath.normpath("/" + text.lstrip("/")))
 
 
 # Below these a sandbox cannot start, or the kernel refuses the value.
@@ -54,6 +60,8 @@ _LEAST = {"memory": Size(8 * MI), "pids": Count(4), "cpus": Cores(0.01), "disk":
 
 
 class Limits(Section, frozen=True):
+    """Limits cap a sandbox's memory, processes, CPU time and disk space."""
+
     memory: Size | None = None
     pids: Count | None = None
     cpus: Cores | None = None
@@ -70,11 +78,15 @@ class Limits(Section, frozen=True):
 
 
 class Mount(Section, frozen=True):
+    """A mount shows a path of the node inside a sandbox, read-only."""
+
     path: HostPath
     at: SandboxPath | None = None
 
 
 class Method(str):
+    """This is an HTTP method, in upper case."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not re.fullmatch("[A-Za-z][A-Za-z_-]{0,31}", text):
@@ -83,6 +95,8 @@ class Method(str):
 
 
 class PathGlob(str):
+    """This is a pattern for URL paths: `*` is part of a segment, and `**` any number of them."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         segments = text.split("/")[1:]
@@ -98,6 +112,8 @@ class PathGlob(str):
 
 
 class Rule(Section, frozen=True):
+    """A rule allows or denies egress to a host, or only to some of its methods and paths."""
+
     allow: HostPattern | None = None
     deny: HostPattern | None = None
     methods: tuple[Method, ...] | None = None
@@ -138,6 +154,8 @@ class Rule(Section, frozen=True):
 
 
 class Prefix(str):
+    """This is the start of a credential's placeholder."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not re.fullmatch("[A-Za-z0-9._-]{0,64}", text):
@@ -146,12 +164,16 @@ class Prefix(str):
 
 
 class Credential(Section, frozen=True):
+    """A credential is a variable with a placeholder, which the proxy swaps for a secret."""
+
     env: EnvName
     secret: str
     prefix: Prefix = Prefix("nodeagent-placeholder-")
 
 
 class BaseUrl(str):
+    """This is the URL of a model's API, with no login, query or final slash."""
+
     @classmethod
     def parse(cls, text: str) -> Self:
         if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", text):
@@ -162,7 +184,7 @@ class BaseUrl(str):
         return url
 
     def split_up(self) -> tuple[str, int, str]:
-        """Its host, its port and its path."""
+        """Returns its host, its port and its path."""
         place, slash, path = self.partition("://")[2].partition("/")
         host, port = split_port(place)
         return normal_host(host), port or (443 if self.is_secure else 80), slash + path
@@ -172,13 +194,18 @@ class BaseUrl(str):
         return self.startswith("https:")
 
 
-class HarnessKind(enum.StrEnum):
+class HarnessKind(OpenEnum):
+    """A harness's kind says which program it is, and so how its output is read."""
+
     CODEX = "codex"
     CLAUDE = "claude"
     COMMAND = "command"
+    UNKNOWN = UNKNOWN_VALUE
 
 
 class Harness(Section, frozen=True):
+    """A harness is an agent program, with its model, that can run the turns of a session."""
+
     kind: HarnessKind | None = None
     model: str | None = None
     base_url: BaseUrl | None = None
@@ -199,6 +226,8 @@ class Harness(Section, frozen=True):
 
 
 class Spec(Section, frozen=True):
+    """A spec is all that a caller asks of a sandbox, apart from its command."""
+
     profile: str | None = None
     tier: Tier | None = None
     image: ImageName | None = None
@@ -220,13 +249,13 @@ class Spec(Section, frozen=True):
 
 
 class Workload(msgspec.Struct, frozen=True):
-    """What to run, as whom, and under which spec."""
+    """A workload is a command with its spec, its agent and session, and its caller."""
 
     command: tuple[str, ...] = ()
     spec: Spec = msgspec.field(default_factory=Spec)
     agent: str = ""
     session: str = ""
     actor: str = ""
-    """Who asks."""
+    """The caller who asks, as the audit trail names them."""
     uses_entry_point: bool = False
     """Whether an image's own entry point and default command apply."""

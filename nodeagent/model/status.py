@@ -1,10 +1,11 @@
-"""What a node reports. proto/nodeagent/v1 describes each field."""
+"""What a node reports about itself and its sandboxes. proto/nodeagent/v1 describes each field."""
 
-import enum
 from datetime import datetime
 from typing import Self
 
 from msgspec import Struct, field
+
+from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 
 EXIT_TIMEOUT = 124
 EXIT_FAILED = 125
@@ -12,15 +13,20 @@ EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
 
 
-class State(enum.StrEnum):
+class State(OpenEnum):
+    """A `State` is the stage of its life that a sandbox is in."""
+
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
     ENDED = "ended"
     PAUSED = "paused"
+    UNKNOWN = UNKNOWN_VALUE
 
 
-class Reason(enum.StrEnum):
+class Reason(OpenEnum):
+    """A `Reason` says why a command or a sandbox ended."""
+
     EXITED = "exited"
     SIGNALED = "signaled"
     OUT_OF_MEMORY = "out_of_memory"
@@ -31,14 +37,20 @@ class Reason(enum.StrEnum):
     HALTED = "halted"
     FAILED_TO_START = "failed_to_start"
     NODE_LOST = "node_lost"
+    UNKNOWN = UNKNOWN_VALUE
 
 
-class Decision(enum.StrEnum):
+class Decision(OpenEnum):
+    """A `Decision` says whether the proxy allowed a destination."""
+
     ALLOW = "allow"
     DENY = "deny"
+    UNKNOWN = UNKNOWN_VALUE
 
 
-class Cause(enum.StrEnum):
+class Cause(OpenEnum):
+    """A `Cause` says what kind of rule or check denied a destination."""
+
     NO_RULE = "no_rule"
     DENY_RULE = "deny_rule"
     OUTER_LAYER = "outer_layer"
@@ -46,14 +58,20 @@ class Cause(enum.StrEnum):
     PROTOCOL = "protocol"
     WEBSOCKET = "websocket"
     BAD_REQUEST = "bad_request"
+    UNKNOWN = UNKNOWN_VALUE
 
 
-class Stream(enum.StrEnum):
+class Stream(OpenEnum):
+    """A `Stream` names one of a command's two outputs."""
+
     STDOUT = "stdout"
     STDERR = "stderr"
+    UNKNOWN = UNKNOWN_VALUE
 
 
 class Verdict(Struct, frozen=True):
+    """A `Verdict` is the proxy's decision about one destination, with its reason."""
+
     verdict: Decision
     host: str
     port: int
@@ -71,27 +89,36 @@ class Verdict(Struct, frozen=True):
 
     @property
     def allowed(self) -> bool:
+        """Whether the destination was allowed. It is False for an unknown decision."""
         return self.verdict is Decision.ALLOW
 
 
 class Outcome(Struct, frozen=True):
+    """An `Outcome` tells how a command or a sandbox ended."""
+
     reason: Reason
     exit_code: int
     message: str = ""
 
 
 class Output(Struct, frozen=True):
+    """An `Output` is a piece of what a command wrote."""
+
     stream: Stream
     data: bytes
     offset: int
 
 
 class TerminalSize(Struct, frozen=True):
+    """A `TerminalSize` gives a terminal's size in characters, which is 24 by 80 by default."""
+
     rows: int = 24
     columns: int = 80
 
 
 class Isolation(Struct, frozen=True):
+    """An `Isolation` describes the boundary that a sandbox really has."""
+
     backend: str
     tier: str
     profile: str
@@ -103,6 +130,8 @@ class Isolation(Struct, frozen=True):
 
 
 class Caps(Struct, frozen=True):
+    """`Caps` are a sandbox's limits, with the defaults filled in."""
+
     memory_bytes: int
     pids: int
     cpus: float
@@ -112,6 +141,8 @@ class Caps(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
+    """A `Usage` tells what a sandbox uses, or what it had used when it ended."""
+
     wall_seconds: float = 0.0
     cpu_seconds: float = 0.0
     memory_bytes: int = 0
@@ -128,6 +159,8 @@ class Usage(Struct, frozen=True):
 
 
 class SandboxInfo(Struct, frozen=True, kw_only=True):
+    """A `SandboxInfo` describes a live or ended sandbox at one moment."""
+
     id: str
     agent: str = ""
     session: str = ""
@@ -144,11 +177,13 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
 
 
 class ExecStarted(Struct, frozen=True):
+    """An `ExecStarted` is the first event of a command that runs in a live sandbox."""
+
     exec_id: str
 
 
 class Event(Struct, frozen=True):
-    """What a watcher sees: a sandbox in a new state, or a verdict."""
+    """An `Event` tells a watcher that a sandbox is in a new state or has a new verdict."""
 
     id: str
     sandbox: SandboxInfo | None = None
@@ -156,6 +191,8 @@ class Event(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
+    """A `Capacity` tells how full a node is."""
+
     sandboxes: int
     max_sandboxes: int
     admitted_memory_bytes: int
@@ -164,12 +201,16 @@ class Capacity(Struct, frozen=True):
 
 
 class Halt(Struct, frozen=True):
+    """A `Halt` is an emergency stop that is in force."""
+
     reason: str
     actor: str
     time: datetime
 
 
 class NodeInfo(Struct, frozen=True):
+    """A `NodeInfo` tells what a node can do and how full it is."""
+
     version: str
     kernel: str
     rootless: bool

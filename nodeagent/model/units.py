@@ -26,7 +26,7 @@ MI, GI = 1024**2, 1024**3
 
 
 class Size(int):
-    """Bytes. As in Kubernetes, Mi is 1024² and M is 1000²."""
+    """A size is a number of bytes. As in Kubernetes, Mi is 1024² and M is 1000²."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -48,7 +48,7 @@ class Size(int):
 
 
 def rounded_size(size: int) -> str:
-    """For a measurement, whose last digits do not matter."""
+    """Writes a measured size, whose last digits do not matter, like 1.5Gi."""
     for unit, unit_size in _BINARY.items():
         if size >= unit_size:
             return f"{size / unit_size:.1f}".removesuffix(".0") + unit
@@ -56,7 +56,7 @@ def rounded_size(size: int) -> str:
 
 
 class Duration(float):
-    """Seconds."""
+    """A duration is a number of seconds."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -79,7 +79,7 @@ class Duration(float):
 
 
 class Cores(float):
-    """CPU time for each second of wall time. As in Kubernetes, 500m is half a core."""
+    """This is CPU time for each second of wall time. As in Kubernetes, 500m is half a core."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -93,7 +93,7 @@ class Cores(float):
 
 
 class Count(int):
-    """A whole number above zero."""
+    """A count is a whole number above zero."""
 
     least = 1
 
@@ -108,13 +108,13 @@ class Count(int):
 
 
 class Whole(Count):
-    """A whole number that may be zero."""
+    """This is a whole number that may be zero."""
 
     least = 0
 
 
 class Factor(float):
-    """A multiplier above zero."""
+    """A factor is a multiplier above zero."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

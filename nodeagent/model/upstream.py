@@ -1,4 +1,4 @@
-"""The site's own proxy."""
+"""The address of a site's own proxy, through which the node's proxy may have to connect."""
 
 import base64
 import urllib.parse
@@ -11,15 +11,17 @@ from nodeagent.model.hosts import normal_host, split_port
 
 
 class Upstream(Struct, frozen=True):
+    """An upstream is the host, port and login of a site's proxy."""
+
     host: str
     port: int | None
-    """None if `host` is the path of a Unix socket."""
+    """It is None if `host` is the path of a Unix socket."""
     login: bytes = b""
-    """user:password, in base64."""
+    """This is `user:password` in base64."""
 
 
 class UpstreamUrl(HostPath):
-    """`http://[USER:PASSWORD@]HOST:PORT` or `unix:[USER:PASSWORD@]PATH`."""
+    """This is a proxy's URL: `http://[USER:PASSWORD@]HOST:PORT` or `unix:[USER:PASSWORD@]PATH`."""
 
     @classmethod
     def resolve(cls, text: str, base: str | None) -> Self:
@@ -37,7 +39,7 @@ class UpstreamUrl(HostPath):
 
 
 def _split(text: str) -> tuple[str, Upstream]:
-    """With the login as it was written."""
+    """Returns the login as it was written, and the parsed upstream."""
     is_unix = text.startswith("unix:")
     if not is_unix and not text.lower().startswith("http://"):
         raise ValueError

@@ -11,6 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -30,26 +31,40 @@ def to_message(kind: type[M], **fields: object) -> M:
 
 
 def from_message(kind: type[T], message: Message) -> T:
-    """Reads a node's reply. Fields that a newer node added are passed over."""
+    """Reads a response. It skips a newer node's fields, and reads its enum values as `UNKNOWN`."""
     return msgspec.convert(_incoming(message, True), kind, dec_hook=lambda text, raw: text(raw))
 
 
 def given_fields(message: Message) -> dict[str, Any]:
-    """The fields that a caller set, for `decode` to check."""
+    """Returns the fields that a caller set, for `decode` to check."""
     return _incoming(message, False)
 
 
 def refuse_unknown_fields(message: Message, within: str = "") -> None:
-    """A newer client's field may ask for a boundary, so it must not be dropped unread."""
+    """Refuses a newer client's field or enum value, since it may ask for a boundary."""
     for unknown in UnknownFieldSet(message):  # type: ignore[attr-defined]
         raise UnsupportedError.of(f"{within}field number {unknown.field_number}")
     for field, value in message.ListFields():
-        if field.message_type is None:
+        if field.message_type is None and field.enum_type is None:
             continue
-        items = value.values() if _is_map(field) else value if field.is_repeated else [value]
-        for item in items:
+        is_map = _is_map(field)
+        enum_type = (_map_value(field) if is_map else field).enum_type
+        for item in value.values() if is_map else value if _is_repeated(field) else [value]:
             if isinstance(item, Message):
                 refuse_unknown_fields(item, f"{within}{field.name}.")
+            elif enum_type and item not in enum_type.values_by_number:
+                raise UnsupportedError.of(f"{within}{field.name} value {item}")
+
+
+def _is_repeated(field: Any) -> bool:
+    try:
+        return bool(field.is_repeated)
+    except AttributeError:  # It came during protobuf 6, and `label` went in protobuf 7.
+        return bool(field.label == field.LABEL_REPEATED)
+
+
+def _map_value(field: Any) -> Any:
+    return field.message_type.fields_by_name["value"]
 
 
 @functools.cache
@@ -58,19 +73,21 @@ def _is_map(field: Any) -> bool:
 
 
 def _is_list(message_type: Any) -> bool:
-    """Whether it only wraps a list, so that the list can be absent."""
+    """Says whether a message only wraps a list, which lets that list be absent."""
     return bool(message_type.name.endswith("List"))
 
 
 def _enum_names(enum_type: Any) -> dict[int, str]:
-    prefix = enum_type.values[0].name.removesuffix("UNSPECIFIED")
-    return {value.number: value.name.removeprefix(prefix).lower() for value in enum_type.values}
+    """Returns the model's name for each value but the unspecified one, which is 0."""
+    prefix = enum_type.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    names = {each.number: each.name.removeprefix(prefix).lower() for each in enum_type.values}
+    return {number: name for number, name in names.items() if number}
 
 
 def _each(field: Any, convert: Convert) -> Convert:
     if _is_map(field):
         return lambda items: {key: convert(items[key]) for key in sorted(items)}
-    return (lambda items: [*map(convert, items)]) if field.is_repeated else convert
+    return (lambda items: [*map(convert, items)]) if _is_repeated(field) else convert
 
 
 def _outgoing(message_type: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,52 +97,60 @@ def _outgoing(message_type: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _writers(message_type: Any) -> dict[str, Convert]:
-    """Worked out once, since asking a descriptor takes longer than converting a value."""
+    """Returns a converter for each field. Asking a descriptor each time would be much slower."""
     return {field.name: _each(field, _writer(field)) for field in message_type.fields}
 
 
 def _writer(field: Any) -> Convert:
     if _is_map(field):
-        return _writer(field.message_type.fields_by_name["value"])
+        return _writer(_map_value(field))
     if field.enum_type:
-        return {name: number for number, name in _enum_names(field.enum_type).items()}.__getitem__
+        numbers = {name: number for number, name in _enum_names(field.enum_type).items()}
+        return lambda name: numbers[_text(name)]
     if not (kind := field.message_type):
-        return str if field.type == field.TYPE_STRING else _same
+        return _text if field.type == field.TYPE_STRING else _same
     if _is_list(kind):
         return lambda items: _outgoing(kind, {"items": items})
     return lambda value: _outgoing(kind, asdict(value)) if isinstance(value, Struct) else value
 
 
-def _incoming(message: Message, with_zeros: bool) -> dict[str, Any]:
-    readers, zeros = _readers(message.DESCRIPTOR, with_zeros)
+def _incoming(message: Message, is_response: bool) -> dict[str, Any]:
+    readers, zeros = _readers(message.DESCRIPTOR, is_response)
     return zeros | {field.name: readers[field.name](value) for field, value in message.ListFields()}
 
 
 @functools.cache
-def _readers(message_type: Any, with_zeros: bool) -> tuple[dict[str, Convert], dict[str, Any]]:
-    """With what stands for each field that a message leaves out."""
-    readers = {each.name: _each(each, _reader(each, with_zeros)) for each in message_type.fields}
+def _readers(message_type: Any, is_response: bool) -> tuple[dict[str, Convert], dict[str, Any]]:
+    """Returns a converter for each field, and the value of each field that a response omits."""
+    readers = {each.name: _each(each, _reader(each, is_response)) for each in message_type.fields}
     zeros = {
-        each.name: readers[each.name](() if each.is_repeated else each.default_value)
+        each.name: readers[each.name](() if _is_repeated(each) else each.default_value)
         for each in message_type.fields
-        if with_zeros and not each.has_presence
+        if is_response and not each.has_presence
     }
     return readers, zeros
 
 
-def _reader(field: Any, with_zeros: bool) -> Convert:
+def _reader(field: Any, is_response: bool) -> Convert:
     if _is_map(field):
-        return _reader(field.message_type.fields_by_name["value"], with_zeros)
+        return _reader(_map_value(field), is_response)
     if field.enum_type:
         names = _enum_names(field.enum_type)
-        return lambda number: names.get(number, number)
+        return lambda number: names.get(number, UNKNOWN_VALUE if is_response else number)
     if not (kind := field.message_type):
         return _same
     if kind.full_name == _TIMESTAMP:
         return lambda stamp: stamp.ToDatetime(UTC)
     if _is_list(kind):
-        return lambda message: _incoming(message, with_zeros).get("items", [])
-    return lambda message: _incoming(message, with_zeros)
+        return lambda message: _incoming(message, is_response).get("items", [])
+    return lambda message: _incoming(message, is_response)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, OpenEnum) and value == UNKNOWN_VALUE:
+        kind = type(value).__name__
+        raise ValueError(f"{kind}.UNKNOWN stands for a newer node's value; upgrade this client")
+    return str(value)
 
 
 def _same(value: object) -> object:

@@ -5,7 +5,7 @@ import pytest
 from nodeagent.model import governance, plan, sessions, spec, status
 from nodeagent.model.decode import decode
 from nodeagent.model.decode import written as as_written
-from nodeagent.model.errors import UnsupportedError
+from nodeagent.model.errors import InvalidInputError, UnsupportedError
 from nodeagent.model.wire import given_fields, refuse_unknown_fields, to_message
 from nodeagent.v1 import sandbox_pb2
 from tests.rigs.api import FILES
@@ -28,7 +28,10 @@ def test_a_message_has_the_fields_of_its_struct(message):
 def test_an_enum_has_the_values_of_the_models(enum):
     prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
     names = [value.name.removeprefix(prefix).lower() for value in enum.values[1:]]
-    assert names == list(MODEL[enum.name])
+    kind = MODEL[enum.name]
+    assert names == list(kind)
+    assert len(kind) == len(names)
+    assert set(kind.__members__.values()) - set(kind) == {kind.UNKNOWN}
 
 
 @pytest.mark.parametrize(
@@ -63,3 +66,24 @@ def test_a_field_from_a_newer_client_is_refused_at_any_depth():
     rule.MergeFromString(FIELD_999)
     with pytest.raises(UnsupportedError, match=r"spec\.egress\.items\.field number 999"):
         refuse_unknown_fields(request)
+
+
+def test_an_enum_value_from_a_newer_client_is_refused_at_any_depth():
+    """No request has an enum yet, so a response stands in for one."""
+    message = sandbox_pb2.PlanResponse()
+    mount = message.plan.mounts.add(kind="MOUNT_KIND_HOST", at="/a")
+    refuse_unknown_fields(message)
+    assert decode(plan.PlannedMount, given_fields(mount)).kind is plan.MountKind.HOST
+    mount.kind = 99
+    with pytest.raises(UnsupportedError, match=r"plan\.mounts\.kind value 99"):
+        refuse_unknown_fields(message)
+    with pytest.raises(InvalidInputError, match="'99' is unknown"):
+        decode(plan.PlannedMount, given_fields(mount))
+
+
+def test_unknown_cannot_be_written_in_a_file_or_a_message():
+    with pytest.raises(InvalidInputError, match="'unknown' is unknown"):
+        decode(spec.Spec, {"tier": "unknown"})
+    assert to_message(sandbox_pb2.Output, stream=status.Stream.STDERR).stream
+    with pytest.raises(ValueError, match=r"Stream\.UNKNOWN"):
+        to_message(sandbox_pb2.Output, stream=status.Stream.UNKNOWN)
