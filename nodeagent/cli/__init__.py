@@ -1,4 +1,7 @@
-"""The command line: commands and their output. It knows a node only through the client."""
+"""The `nodeagent` command line. It reaches a node only through the client.
+
+Each module holds a few related commands, and is imported only when one of them is run.
+"""
 
 import importlib
 import os
@@ -31,7 +34,7 @@ _MODULE_OF = {name: module for module, names in _MODULES.items() for name in nam
 
 
 class _Commands(click.Group):
-    """Loads only the command that is run."""
+    """This group imports only the command that is run, which keeps start-up short."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)

@@ -1,4 +1,4 @@
-"""`agent`: the policies that fill in and bound agents' requests."""
+"""The `agent` commands, for the policies that fill in and bound agents' requests."""
 
 import contextlib
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def set_(options: Options, /, name: str, file: str | None, as_json: bool, **chan
     """
     if file is None and change["disabled"] is None:
         raise click.UsageError("give -f, --disable or --enable", click.get_current_context())
-    with options.connect(may_start=True, governs=True) as node, _blamed(file):
+    with options.connect(may_start=True, governs=True) as node, _naming_source(file):
         _report(node.set_agent(name, file, **change), as_json)
 
 
@@ -122,12 +122,12 @@ def rm(options: Options, /, name: str, as_json: bool, **change: Any) -> None:
     Example:
       nodeagent agent rm helper --reason 'the project is over'
     """
-    with options.connect(may_start=True, governs=True) as node, _blamed(None):
+    with options.connect(may_start=True, governs=True) as node, _naming_source(None):
         _report(node.delete_agent(name, **change), as_json)
 
 
 @contextlib.contextmanager
-def _blamed(file: str | None) -> Iterator[None]:
+def _naming_source(file: str | None) -> Iterator[None]:
     try:
         yield
     except NodeagentError as error:

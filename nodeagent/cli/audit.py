@@ -1,4 +1,4 @@
-"""`audit`: reading the trail, and checking it."""
+"""The `audit` commands, which read the audit trail and verify it."""
 
 import contextlib
 import json

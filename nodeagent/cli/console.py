@@ -5,43 +5,49 @@ import os
 import select
 import signal
 import sys
-import termios
 import threading
-import tty
 from collections.abc import Callable, Iterator
 from typing import Self
 
 from nodeagent.cli.context import say
-from nodeagent.model.errors import NodeagentError
+from nodeagent.model.errors import NodeagentError, UnsupportedError
 from nodeagent.model.hosts import join_port
-from nodeagent.model.status import Output, Stream, TerminalSize, Verdict
+from nodeagent.model.status import Decision, Output, Stream, TerminalSize, Verdict
 
-_FORWARDED = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
+# The API takes Linux's numbers. macOS numbers some of these otherwise, and Windows lacks most.
+_LINUX_NUMBERS = {
+    "SIGHUP": 1,
+    "SIGINT": 2,
+    "SIGQUIT": 3,
+    "SIGUSR1": 10,
+    "SIGUSR2": 12,
+    "SIGTERM": 15,
+}
+_FORWARDED: dict[int, int] = {
+    each: _LINUX_NUMBERS[each.name] for each in signal.Signals if each.name in _LINUX_NUMBERS
+}
+_EXIT_BROKEN_PIPE = 141
 _INTERRUPTS_TO_GIVE_UP = 3
 _CHUNK = 64 * 1024
 
 
 def write_output(output: Output) -> None:
-    fd, unwritten = 2 if output.stream is Stream.STDERR else 1, memoryview(output.data)
+    """Output of an unknown stream goes to standard error, where it spoils no data."""
+    fd, unwritten = 1 if output.stream is Stream.STDOUT else 2, memoryview(output.data)
     while unwritten:
         try:
             unwritten = unwritten[os.write(fd, unwritten) :]
         except BlockingIOError:  # Another program left the terminal non-blocking.
             select.select([], [fd], [])
         except BrokenPipeError:
-            sys.exit(128 + signal.SIGPIPE)
+            sys.exit(_EXIT_BROKEN_PIPE)
 
 
-def denial_words(verdict: Verdict) -> str:
+def verdict_words(verdict: Verdict) -> str:
+    """Describes a verdict that is not known to allow its destination."""
     destination = join_port(verdict.host, verdict.port or None) or "a connection"
-    return f"denied {destination}: {verdict.reason}"
+    what = "denied" if verdict.verdict is Decision.DENY else "an unknown verdict on"
+    return f"{what} {destination}: {verdict.reason}"
 
 
 def _terminal_size() -> TerminalSize:
@@ -53,13 +59,19 @@ def _terminal_size() -> TerminalSize:
 
 
 class Console:
+    """A console relays input, output, signals and the terminal's size for one command."""
+
     def __init__(self, *, interactive: bool, terminal: bool) -> None:
+        if terminal and sys.platform == "win32":
+            raise UnsupportedError("needs a Unix terminal, which Windows lacks", source="-t")
         self._interactive = interactive
         self.size = _terminal_size() if terminal else None
         self.env = {"TERM": os.environ["TERM"]} if terminal and "TERM" in os.environ else {}
         self._is_raw = False
         self._interrupts = 0
-        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wake_read, self._wake_write = os.pipe()
+        if terminal:
+            os.set_blocking(self._wake_write, False)  # A signal handler writes to it.
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -73,10 +85,11 @@ class Console:
         return self._typed() if self._interactive or self.size else b""
 
     def _typed(self) -> Iterator[bytes | TerminalSize]:
-        """Runs in a thread of gRPC's, which reads no faster than the command does."""
+        """Yields input and resizes. gRPC reads it in a thread, no faster than the command does."""
         watched = [*([0] if self._interactive else []), *([self._wake_read] if self.size else [])]
         while watched:
-            if self._wake_read in select.select(watched, [], [])[0]:
+            # Windows can select only on sockets, and has no resizes to wait for.
+            if sys.platform != "win32" and self._wake_read in select.select(watched, [], [])[0]:
                 os.read(self._wake_read, _CHUNK)
                 yield _terminal_size()
                 continue
@@ -91,11 +104,11 @@ class Console:
             yield data
 
     def attach(self, send_signal: Callable[[int], None]) -> None:
-        """Once the command has started."""
+        """Begins to forward signals and resizes. Call it once the command has started."""
 
         def send_quietly(number: int) -> None:
             with contextlib.suppress(NodeagentError, ValueError):  # It has just ended.
-                send_signal(number)
+                send_signal(_FORWARDED[number])
 
         def forward(number: int, _: object) -> None:
             self._interrupts += number == signal.SIGINT
@@ -106,19 +119,22 @@ class Console:
         for number in _FORWARDED:
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 self._handle(number, forward)
-        if self.size:
+        if sys.platform != "win32" and self.size:
+            import termios
+            import tty
+
             self._handle(signal.SIGWINCH, lambda *_: os.write(self._wake_write, b"."))
             os.write(self._wake_write, b".")  # It may have changed since the launch began.
-        if self.size and self._interactive and os.isatty(0):
-            self._undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSADRAIN)
-            self._is_raw = True
+            if self._interactive and os.isatty(0):
+                self._undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+                tty.setraw(0, termios.TCSADRAIN)
+                self._is_raw = True
 
     def show(self, event: Output | Verdict) -> None:
         if isinstance(event, Output):
             write_output(event)
         elif not event.allowed:
-            self.say(denial_words(event))
+            self.say(verdict_words(event))
 
     def say(self, text: str) -> None:
         say(text, end="\r\n" if self._is_raw else "\n")

@@ -1,4 +1,4 @@
-"""What all commands share: the way to a node, and the ways to speak."""
+"""What all commands share: connecting to a node, common flags, and printing."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from nodeagent.client.finding import find_node
+from nodeagent.client.discovery import find_node
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
 from nodeagent.model.errors import IncompleteError, NodeagentError, UnavailableError, printable
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 @dataclass
 class Options:
+    """These are the flags that come before a command's name, which say what node to use."""
+
     config: str | None = None
     address: str | None = None
     command: str | None = None
@@ -32,7 +34,11 @@ class Options:
 
     @contextlib.contextmanager
     def connect(self, *, may_start: bool, governs: bool = False) -> Iterator["Client"]:
-        """With `governs`, it says if it may have found another volume than the one meant."""
+        """Yields a client of the node. With `may_start`, that may be a private node.
+
+        A command that `governs` warns if it fell back on a private node, because that node's volume
+        may not be the one that the user meant.
+        """
         tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
         found = find_node(self.address, self.config, tls, may_start=may_start)
         # Loading gRPC takes as long as a private node needs to start, so they go side by side.
@@ -67,7 +73,7 @@ id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=complete
 
 
 def say(text: str, *, end: str = "\n") -> None:
-    """nodeagent's own words, which never mix with a command's standard output."""
+    """Prints nodeagent's own words to standard error, apart from a command's output."""
     sys.stderr.write(f"nodeagent: {printable(text)}{end}")
     sys.stderr.flush()
 
@@ -90,7 +96,7 @@ def print_json(value: object) -> None:
 
 
 def sandbox_json(info: SandboxInfo) -> dict[str, Any]:
-    """With the outcome at the top, where `run --json` has it."""
+    """Returns a sandbox as JSON, with its outcome at the top level, where `run --json` has it."""
     fields: dict[str, Any] = plain(info)
     outcome = fields.pop("outcome") or dict.fromkeys(("reason", "exit_code", "message"))
     return {**fields, **outcome}

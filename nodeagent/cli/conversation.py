@@ -1,4 +1,4 @@
-"""A session's record, for people."""
+"""Prints a session's record for people to read."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ def show_turn(turn: TurnRecord, *, full: bool) -> None:
 
 
 def show_item(item: Json, *, full: bool = False, work_to_stderr: bool = False) -> None:
-    """An answer stands plain and whole. The work that led to it is indented and cut short."""
+    """Prints an answer in full, and the work that led to it indented and cut short."""
     match item["type"]:
         case "message" if item["role"] == "assistant":
             click.echo("\n".join(_lines(_text(item["content"]), full=True)))
@@ -65,7 +65,7 @@ def _text(parts: list[Json]) -> str:
 
 
 def _arguments(text: str) -> str:
-    """Just the command, where that is what they hold."""
+    """Returns only the command, if a tool call's arguments hold one."""
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(text):
             case {"command": str(main)} | {"cmd": str(main)} | {"input": str(main)}:

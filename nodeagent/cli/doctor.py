@@ -1,4 +1,4 @@
-"""`doctor`: checks a host by using it."""
+"""The `doctor` command, which checks a node's host by launching sandboxes on it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,6 +29,8 @@ _PATIENCE = {"timeout": "60s"}
 
 
 class Finding(Struct, frozen=True):
+    """A finding is the result of one check, with its remedy if it failed."""
+
     check: str
     status: Literal["ok", "warning", "failed"]
     detail: str

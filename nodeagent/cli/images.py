@@ -1,4 +1,4 @@
-"""`image`: the root filesystems that a node has."""
+"""The `image` commands, for the root filesystems that a node has."""
 
 import contextlib
 import sys
@@ -76,7 +76,7 @@ def rm(options: Options, name: str) -> None:
 
 @contextlib.contextmanager
 def _showing_progress() -> Iterator[Callable[[ImportProgress], None]]:
-    """On a terminal, in one line. Into a log, a line for each quarter."""
+    """Shows progress in one line on a terminal, and elsewhere in a line for each quarter."""
     is_terminal, shown = sys.stderr.isatty(), [""]
 
     def show(progress: ImportProgress) -> None:

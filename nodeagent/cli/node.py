@@ -9,10 +9,11 @@ from click.shell_completion import get_completion_class
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
 from nodeagent.cli.tables import print_table
+from nodeagent.client.discovery import HOW_TO_INSTALL_A_NODE, can_run_a_node
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config, load_config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import NodeagentError, printable
+from nodeagent.model.errors import HostError, NodeagentError, printable
 from nodeagent.model.status import NodeInfo
 
 
@@ -29,6 +30,8 @@ def serve(options: Options, private: bool) -> None:
       nodeagent serve
       nodeagent --config /etc/nodeagent/config.yaml serve
     """
+    if not can_run_a_node():
+        raise HostError(HOW_TO_INSTALL_A_NODE)
     from nodeagent.supervisor.main import serve
 
     try:

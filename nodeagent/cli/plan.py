@@ -1,4 +1,4 @@
-"""`plan`, which starts nothing."""
+"""The `plan` command, which prints what a launch would set up."""
 
 import shlex
 from collections.abc import Iterator

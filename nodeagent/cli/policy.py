@@ -1,4 +1,4 @@
-"""`policy`: asking about egress rules, and changing a live sandbox's."""
+"""The `policy` commands, which explain egress rules and change those of a live sandbox."""
 
 import json
 
@@ -100,7 +100,7 @@ def suggest(options: Options, sandbox_id: str, as_json: bool) -> None:
 
 
 def _rule_for(denial: Verdict) -> dict[str, object] | None:
-    """The narrowest one. None where a deny rule, the node or the request itself was the cause."""
+    """Returns the narrowest rule that allows what was denied, or None if no rule would help."""
     if denial.cause not in (Cause.NO_RULE, Cause.PROTOCOL, Cause.WEBSOCKET):
         return None
     if denial.path.endswith("..."):  # It was too long to keep.

@@ -1,9 +1,10 @@
-"""`port-forward`."""
+"""The `port-forward` command, which relays local connections into a sandbox."""
 
 import contextlib
 import re
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from nodeagent.client.blocking import Sandbox
 
 _CHUNK = 64 * 1024
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 @click.command("port-forward")
@@ -58,10 +60,10 @@ def _accept(listener: socket.socket, sandbox: "Sandbox", port: int) -> None:
     with contextlib.suppress(OSError):
         while True:
             client, _ = listener.accept()
-            threading.Thread(target=_carry, args=[client, sandbox, port], daemon=True).start()
+            threading.Thread(target=_relay, args=[client, sandbox, port], daemon=True).start()
 
 
-def _carry(client: socket.socket, sandbox: "Sandbox", port: int) -> None:
+def _relay(client: socket.socket, sandbox: "Sandbox", port: int) -> None:
     def received() -> Iterator[bytes]:
         while data := client.recv(_CHUNK):
             yield data
@@ -78,6 +80,6 @@ def _carry(client: socket.socket, sandbox: "Sandbox", port: int) -> None:
             if isinstance(error, SandboxStateError):
                 say(str(error))
             # A reset, so that a failure is not taken for an end.
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
         with contextlib.suppress(OSError):
             client.shutdown(socket.SHUT_RD)  # Wakes the thread that is reading it.

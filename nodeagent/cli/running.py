@@ -1,4 +1,4 @@
-"""`run` and `exec`."""
+"""The `run` and `exec` commands, which start a command and follow it to its end."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from nodeagent.model.status import ExecStarted, Output, Reason, SandboxInfo, Ver
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client
-    from nodeagent.client.calls import StreamEvent
+    from nodeagent.client.results import StreamEvent
 
 _interactive = click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
 _terminal = click.option("-t", "--tty", is_flag=True, help="Run it on a terminal.")
@@ -78,6 +78,8 @@ def run(
 
 
 class _ExecCommand(click.Command):
+    """This parses the arguments of `exec`, whose flags may also follow the sandbox's id."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Lets flags and `--` follow the id, while a command's own flags stay its own."""
         command = self.make_parser(ctx).parse_args(list(args))[0].get("command")
@@ -148,7 +150,7 @@ def _follow(
     as_json: bool,
     sandbox_id: str = "",
 ) -> int:
-    from nodeagent.client.calls import MAX_OUTPUT, Collector
+    from nodeagent.client.results import MAX_OUTPUT, Collector
 
     collector = Collector(MAX_OUTPUT if as_json else 0, sandbox_id)
     with console, contextlib.closing(events):
@@ -166,7 +168,7 @@ def _follow(
                 console.show(event)
     result = collector.result()
     if result.reason not in (Reason.EXITED, Reason.SIGNALED):
-        say(result.message)
+        say(result.message or f"the command ended (reason: {result.reason})")
     elif result.usage and result.usage.oom_kills:
         say(f"the kernel killed {result.usage.oom_kills} of the sandbox's processes for memory")
     if as_json:

@@ -1,5 +1,6 @@
 """The commands about sandboxes that already exist."""
 
+import os
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +95,7 @@ def logs(options: Options, sandbox_id: str, follow: bool) -> None:
                 write_output(event)
                 expected = event.offset + len(event.data)
             elif follow and isinstance(event, SandboxInfo) and (end := event.outcome):
-                say(f"{end.message or 'exited'} (exit status {end.exit_code})")
+                say(f"{end.message or end.reason} (exit status {end.exit_code})")
 
 
 @click.command()
@@ -172,7 +173,10 @@ def cp(options: Options, source: str, destination: str) -> None:
       nodeagent cp job.py 3f2a9c1b7d40:
       nodeagent cp 3f2a9c1b7d40:results ./results
     """
-    outward, inward = (re.fullmatch(r"([^/.:]+):(.*)", side) for side in (source, destination))
+    outward, inward = (
+        None if os.path.splitdrive(side)[0] else re.fullmatch(r"([^/.:]+):(.*)", side)
+        for side in (source, destination)  # On Windows, C: is a drive and not an id.
+    )
     if "-" in (source, destination):
         raise click.UsageError("for a stream, use `exec -i`", click.get_current_context())
     if bool(outward) == bool(inward):

@@ -1,4 +1,4 @@
-"""`history` and `session`."""
+"""The `history` and `session` commands, which read and manage sessions."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from nodeagent.cli.tables import age_of, print_table
 from nodeagent.model.sessions import SessionInfo, TurnRecord
 
 if TYPE_CHECKING:
-    from nodeagent.client.sessions import Session
+    from nodeagent.client.blocking import Session
 
 _SHOWN_TURNS = 20
 _PAGE_SIZE = 200

@@ -51,7 +51,10 @@ def split_setting(setting: str) -> tuple[str, str]:
 
 
 class SpecFlags:
-    """Lists add to the file's, and everything else overrides it."""
+    """This merges the spec flags into the spec file.
+
+    A flag that repeats adds to the file's list, and any other flag overrides the file's value.
+    """
 
     def __init__(self, given: dict[str, Any]) -> None:
         if len(given["file"]) > 1:
@@ -88,7 +91,7 @@ class SpecFlags:
             raise
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_source(self) -> Iterator[None]:
         """Names the flag or the file behind a field that the node refused."""
         try:
             yield
@@ -107,7 +110,7 @@ def spec_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_flags(*arguments: Any, **options: Any) -> Any:
         flags = SpecFlags({name: options.pop(name) for name in _OPTIONS})
-        with flags.blamed():
+        with flags.naming_source():
             return command(*arguments, flags=flags, **options)
 
     decorated: Callable[..., Any] = with_flags

@@ -1,4 +1,4 @@
-"""Columns for people."""
+"""Prints tables and ages for people to read."""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime

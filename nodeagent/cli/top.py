@@ -1,4 +1,4 @@
-"""`top`: what each sandbox uses, live."""
+"""The `top` command, which shows what each sandbox uses."""
 
 import itertools
 import shlex

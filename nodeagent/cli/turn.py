@@ -1,4 +1,4 @@
-"""`turn`, and following one."""
+"""The `turn` command, and the code that follows a turn to its end."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nodeagent.cli.console import denial_words
+from nodeagent.cli.console import verdict_words
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say
 from nodeagent.cli.conversation import ending_of, show_item
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
@@ -17,8 +17,7 @@ from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.sessions import Json
 
 if TYPE_CHECKING:
-    from nodeagent.client.blocking import Client
-    from nodeagent.client.sessions import Session
+    from nodeagent.client.blocking import Client, Session
 
 
 @click.command()
@@ -70,7 +69,7 @@ def turn(
 
 
 def follow(session: "Session", turn_id: str, *, quietly: bool) -> Json:
-    from nodeagent.client.sessions import response_in
+    from nodeagent.client.results import response_in
 
     event = None
     for event in session.events(turn_id):
@@ -102,7 +101,7 @@ def _cancel(session: "Session", turn_id: str) -> None:
 
 @contextlib.contextmanager
 def _saying_denials(node: "Client", sandbox_id: str) -> Iterator[None]:
-    """As they happen, and at the end any that came before the watch began."""
+    """Prints denials as they happen, and at the end any that came before the watch began."""
     said: set[str] = set()
 
     def say_once(words: Iterable[str]) -> None:
@@ -117,9 +116,9 @@ def _saying_denials(node: "Client", sandbox_id: str) -> Iterator[None]:
                 if event.sandbox:
                     say_once(f"warning: {warning}" for warning in event.sandbox.warnings)
                 elif event.verdict and not event.verdict.allowed:
-                    say_once([denial_words(event.verdict)])
+                    say_once([verdict_words(event.verdict)])
             verdicts = node.sandbox(sandbox_id).info().egress
-            say_once(denial_words(each) for each in verdicts if not each.allowed)
+            say_once(verdict_words(each) for each in verdicts if not each.allowed)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

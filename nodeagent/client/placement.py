@@ -1,161 +1,92 @@
-"""Which of several nodes a call goes to. Kubernetes does the rest. Its methods block."""
+"""Decides which of several nodes a call goes to. It does no I/O."""
 
 import hashlib
-import secrets
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+import os
+from typing import Generic, TypeVar
 
-import grpc
+from msgspec import Struct
 
-from nodeagent.client import calls
-from nodeagent.client.channels import Channels, Member, members_at
-from nodeagent.client.finding import FoundNode
+from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.model.errors import (
     DrainingError,
     IncompleteError,
     NodeagentError,
     NodeFullError,
-    NotFoundError,
     SessionBusyError,
-    UnavailableError,
     UnreachableError,
-    quoted,
 )
-from nodeagent.model.hosts import as_address, split_port
-from nodeagent.v1 import node_pb2, sandbox_pb2
+from nodeagent.v1 import node_pb2
 
 T = TypeVar("T")
-
-_PROBE_SECONDS = 3
-_FRESH_SECONDS = 5
-_REMEMBERED = 10_000
+Combined = TypeVar("Combined")
 
 
-@dataclass
-class Poll:
-    """What each node answered to one call."""
+class ToSandbox(Struct, frozen=True):
+    """The route of a call that must go to the node which has a sandbox."""
 
-    answers: dict[Member, Any] = field(default_factory=dict)
-    silent: dict[str, str] = field(default_factory=dict)
+    id: str
 
-    def whole(self, result: T) -> T:
+
+class ToAgent(Struct, frozen=True):
+    """The route of a call that goes to an agent's node or, with no agent, to any node."""
+
+    agent: str = ""
+    request_id: str = ""
+    """With no agent, calls with the same id go to the same node, so that a retry is recognised."""
+    seeks_session: bool = False
+    """The call is for whichever node holds the session, so a busy session means "not here"."""
+
+
+Route = ToSandbox | ToAgent
+
+
+class Answers(Generic[T]):
+    """What each node answered to a call that went to several, and which did not answer."""
+
+    def __init__(
+        self, by_node: dict[NodeEndpoint, T], silent: dict[str, str] | None = None
+    ) -> None:
+        self.by_node = by_node
+        self.silent = silent or {}
+        """Why each of the other nodes did not answer, by address."""
+
+    def if_complete(self, result: Combined) -> Combined:
+        """Returns `result` if every node answered, and otherwise raises it as a partial one."""
         if self.silent:
             raise IncompleteError(self.silent, result)
         return result
 
 
-def may_move_on(method: str, error: NodeagentError) -> bool:
-    """Only if the node has surely done nothing."""
-    is_elsewhere = method == "Session.CancelTurn" and isinstance(error, SessionBusyError)
-    return is_elsewhere or isinstance(error, NodeFullError | DrainingError | UnreachableError)
+def may_try_next(route: Route, error: NodeagentError) -> bool:
+    """Says whether another node may be tried, which is only if this one has surely done nothing."""
+    if isinstance(error, SessionBusyError):
+        return isinstance(route, ToAgent) and route.seeks_session
+    return isinstance(error, NodeFullError | DrainingError | UnreachableError)
 
 
-class Placement:
-    def __init__(self, found: FoundNode) -> None:
-        self._addresses = found.addresses
-        self.channels = Channels(grpc, found.tls)
-        self.only = members_at(found.addresses[0])[0] if _is_one_node(found) else None
-        self._ranked: dict[str, tuple[float, list[Member]]] = {}
-        self._homes: dict[str, Member] = {}
-        """Of sandboxes."""
+def share_a_volume(described: Answers[node_pb2.DescribeResponse]) -> bool:
+    return all(each.node.shared_volume for each in described.by_node.values())
 
-    def close(self) -> None:
-        for channel in self.channels.all():
-            channel.close()
 
-    def candidates(self, method: str, request: Any) -> list[Member]:
-        """In the order in which to try them."""
-        if self.only:
-            return [self.only]
-        subject = next(
-            (getattr(request, p) for p in ("start", "target") if hasattr(request, p)), request
-        )
-        if method.startswith("Sandbox.") and hasattr(subject, "id"):
-            return [self._home_of(subject.id)]
-        agent = getattr(getattr(subject, "filter", subject), "agent", "")
-        when, ranked = self._ranked.get(agent, (0, []))
-        if not ranked or time.monotonic() - when > _FRESH_SECONDS:
-            _remember(self._ranked, agent, (time.monotonic(), ranked := self._rank(agent)))
-        if agent:
-            return ranked
-        # A retry must come to the same node.
-        key = getattr(subject, "request_id", "") or secrets.token_hex(8)
-        return sorted(ranked, key=lambda each: _hash(key, each.address))
+def rank(agent: str, described: Answers[node_pb2.DescribeResponse]) -> list[NodeEndpoint]:
+    """Returns the nodes that may run an agent, with the preferred one first.
 
-    def note_failure(self, member: Member) -> None:
-        self._ranked.clear()
-        self.channels.forget(member)
+    The order is by a hash of the agent and each node's name, so a new node moves few agents.
+    """
+    nodes = described.by_node or described.if_complete({})
+    ranked = sorted(nodes, key=lambda each: (_hash(agent, nodes[each].node.name), each.address))
+    if not agent or share_a_volume(described):
+        return ranked
+    # The agent's files are on one node. If none has them, they may be on one that did not answer.
+    homes = [each for each in ranked if nodes[each].has_agent]
+    return (homes or described.if_complete(ranked))[:1]
 
-    def on_each(self, work: Callable[[Member], Any]) -> Poll:
-        """A node that refuses has answered, so that is raised."""
-        poll, members = Poll(), []
-        for address in self._addresses:
-            try:
-                members += members_at(address)
-            except OSError as error:
-                poll.silent[address] = error.strerror or "it cannot be looked up"
-        with ThreadPoolExecutor(64) as pool:
-            attempts = {member: pool.submit(work, member) for member in dict.fromkeys(members)}
-        for member, attempt in attempts.items():
-            try:
-                poll.answers[member] = attempt.result()
-            except UnavailableError as error:
-                poll.silent[member.address] = error.message
-                self.channels.forget(member)
-        return poll
 
-    def ask(self, member: Member, method: str, request: Any, timeout: float | None = None) -> Any:
-        with calls.translated_errors():
-            return self.channels.method(member, method)(request, timeout=timeout)
-
-    def _rank(self, agent: str) -> list[Member]:
-        """By a hash of the agent and each node's name, so one node's coming moves few agents."""
-        request = node_pb2.DescribeRequest(agent=agent)
-        poll = self.on_each(lambda each: self.ask(each, "Node.Describe", request, _PROBE_SECONDS))
-
-        def weight(member: Member) -> tuple[bytes, str]:
-            name = poll.answers[member].node.name
-            return _hash(agent, name), member.address
-
-        ranked = sorted(poll.answers or poll.whole({}), key=weight)
-        if not agent or all(each.node.shared_volume for each in poll.answers.values()):
-            return ranked
-        # Its files are on one node. If none has them, they may be on one that did not answer.
-        homes = [each for each in ranked if poll.answers[each].has_agent]
-        return (homes or poll.whole(ranked))[:1]
-
-    def _home_of(self, sandbox_id: str) -> Member:
-        def has_it(member: Member) -> bool:
-            try:
-                self.ask(
-                    member, "Sandbox.Get", sandbox_pb2.GetRequest(id=sandbox_id), _PROBE_SECONDS
-                )
-            except NotFoundError:
-                return False
-            return True
-
-        if not (home := self._homes.get(sandbox_id)):
-            poll = self.on_each(has_it)
-            if not (home := next((each for each, found in poll.answers.items() if found), None)):
-                poll.whole(None)
-                raise NotFoundError(f"no node has a sandbox {quoted(sandbox_id)}")
-            _remember(self._homes, sandbox_id, home)
-        return home
+def spread(nodes: list[NodeEndpoint], request_id: str) -> list[NodeEndpoint]:
+    """Orders the nodes at random, but always in the same way for one request id."""
+    key = request_id or os.urandom(8).hex()
+    return sorted(nodes, key=lambda each: _hash(key, each.address))
 
 
 def _hash(key: str, node: str) -> bytes:
     return hashlib.sha256(f"{key}/{node}".encode()).digest()
-
-
-def _is_one_node(found: FoundNode) -> bool:
-    first = found.addresses[0]
-    return len(found.addresses) == 1 and (first.is_unix or bool(as_address(split_port(first)[0])))
-
-
-def _remember(memory: dict[str, Any], key: str, value: object) -> None:
-    if len(memory) >= _REMEMBERED:
-        memory.clear()
-    memory[key] = value

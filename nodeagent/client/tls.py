@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from nodeagent.model.errors import InvalidInputError
@@ -13,18 +12,27 @@ _FILES = ("cert", "key", "ca")
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files. They are read for each new connection, so they may be rotated."""
+    """The PEM files with which a client reaches nodes over TCP.
+
+    The files are read for each new connection, so they may be rotated.
+    """
 
     cert: File
+    """The client's certificate, which names the caller."""
     key: File
+    """The private key of that certificate."""
     ca: File
-    """What the nodes' certificates are checked against."""
+    """The authority against which the nodes' certificates are checked."""
     server_name: str | None = None
-    """The name that those must have, if it is not the one in the address."""
+    """The name that the nodes' certificates must have, if it is not the host in the address."""
 
     @classmethod
     def from_settings(cls, **given: str | None) -> Self | None:
-        """What is not given comes from NODEAGENT_TLS_CERT, _KEY, _CA and _SERVER_NAME."""
+        """Fills in what is not given from the environment, and returns None if nothing is set.
+
+        The variables are `NODEAGENT_TLS_CERT`, `NODEAGENT_TLS_KEY`, `NODEAGENT_TLS_CA` and
+        `NODEAGENT_TLS_SERVER_NAME`.
+        """
         found = {
             name: given.get(name) or os.environ.get(f"NODEAGENT_TLS_{name.upper()}") or ""
             for name in (*_FILES, "server_name")
@@ -35,11 +43,13 @@ class Tls:
             raise InvalidInputError(f"TLS also needs --tls-{name}, or NODEAGENT_TLS_{name.upper()}")
         return cls(**found)
 
-    def read(self, name: str) -> bytes:
-        try:
-            content = Path(path := getattr(self, name)).read_bytes()
-        except OSError as error:
-            raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-        if b"-----BEGIN" not in content:
-            raise InvalidInputError(f"{path} is not in PEM form")
-        return content
+
+def read_pem(path: File) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    if b"-----BEGIN" not in content:
+        raise InvalidInputError(f"{path} is not in PEM form")
+    return content

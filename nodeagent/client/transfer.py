@@ -1,4 +1,4 @@
-"""The local side of a copy."""
+"""The local side of a copy: it packs what is uploaded, and safely unpacks what is downloaded."""
 
 import contextlib
 import io
@@ -6,36 +6,37 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from nodeagent.client.calls import CHUNK, as_bytes
+from nodeagent.client.calls import CHUNK, as_bytes, local_errors
+from nodeagent.client.discovery import Path
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
+from nodeagent.model.errors import RefusedError, UnsupportedError, quoted
 from nodeagent.model.wire import to_message
 from nodeagent.v1 import sandbox_pb2 as pb
 
-Path = str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def local_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InvalidInputError(error.strerror or str(error), source=os.fspath(path)) from None
+if sys.platform == "linux":
+    _LOOK_UP_ONLY = os.O_PATH  # It needs no permission to read the directory.
+else:
+    _LOOK_UP_ONLY = os.O_RDONLY
+if sys.platform == "win32":
+    _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_BINARY
+else:
+    _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def name_within(path: Path) -> str:
-    """The name that a copy takes inside a directory. As in cp, `dir/.` has none."""
+    """Returns the name that a copy takes inside a directory. As in cp, `dir/.` has none."""
     name = os.path.basename(os.fspath(path).rstrip("/"))
     return "" if name in (".", "..") else name
 
 
-class Outgoing:
-    """An upload, opened before the call so that a local fault is reported as one."""
+class Upload:
+    """An upload is opened before its call, so that a local fault is reported as one."""
 
     def __init__(self, content: IO[bytes], **target: object) -> None:
         self._content = content
@@ -43,11 +44,11 @@ class Outgoing:
         self._target = to_message(pb.UploadTarget, **target)
 
     @classmethod
-    def of_bytes(cls, sandbox_id: str, path: str, data: bytes, mode: int) -> "Outgoing":
+    def of_bytes(cls, sandbox_id: str, path: str, data: bytes, mode: int) -> "Upload":
         return cls(io.BytesIO(as_bytes(data, "data")), id=sandbox_id, path=path, mode=mode)
 
     @classmethod
-    def of_path(cls, sandbox_id: str, source: Path, path: str) -> "Outgoing":
+    def of_path(cls, sandbox_id: str, source: Path, path: str) -> "Upload":
         name = decode(str, name_within(source), field="source")
         with local_errors(source):
             mode = os.stat(source).st_mode
@@ -78,8 +79,8 @@ def _pack(directory: Path) -> IO[bytes]:
     return spool
 
 
-class Incoming:
-    """A download. Nothing is written to its destination until all of it has arrived."""
+class Download:
+    """A download writes nothing to its destination until all of it has arrived."""
 
     def __init__(self, source: str, destination: Path) -> None:
         self._destination = os.fspath(destination)
@@ -111,7 +112,7 @@ class Incoming:
 
 
 def _is_stream(path: str) -> bool:
-    """Such as /dev/null or /dev/stdout, which a rename would destroy."""
+    """Says whether it is a device such as /dev/stdout, which a rename would destroy."""
     return path.startswith("/dev/") and not path.startswith("/dev/shm/")
 
 
@@ -120,6 +121,8 @@ def unpack(content: IO[bytes], destination: str, mode: int = 0o777) -> None:
 
     tarfile's own extraction filters are missing from Debian 12's Python.
     """
+    if sys.platform == "win32":  # It cannot open a path relative to a directory's descriptor.
+        raise UnsupportedError("Windows cannot unpack a directory safely; copy single files")
     with contextlib.suppress(FileExistsError):
         os.mkdir(destination, _directory_mode(mode))
     try:
@@ -147,13 +150,17 @@ def _unpack_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, destination:
 
 
 def _directory_mode(mode: int) -> int:
-    return mode & 0o777 | 0o700  # Or it could not be filled.
+    return mode & 0o777 | 0o700  # Its owner must be able to fill it.
 
 
 @contextlib.contextmanager
 def _directory(root: str, parts: list[str]) -> Iterator[int]:
-    """Made if need be, and reached through no link, not even `root`: an earlier copy made those."""
-    flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+    """Opens a directory beneath `root`, and creates it if need be.
+
+    It follows no link, not even at `root`, since an earlier download may have made that link.
+    """
+    assert sys.platform != "win32"
+    flags = _LOOK_UP_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     current = os.open(root, flags)
     try:
         for part in parts:
@@ -169,23 +176,15 @@ def _directory(root: str, parts: list[str]) -> Iterator[int]:
 def _replace(
     path: str, parent: int | None, content: IO[bytes], mode: int, mtime: float | None = None
 ) -> None:
-    """By rename, which puts the file in a link's place and does not write through it."""
+    """Writes a file by a rename, which replaces a link and does not write through it."""
     partial = os.path.join(os.path.dirname(path), f".download.{secrets.token_hex(6)}")
-    fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=parent)
+    fd = os.open(partial, _NEW_FILE, mode & 0o777, dir_fd=parent)
     try:
         with open(fd, "wb") as file:
             shutil.copyfileobj(content, file)
         if mtime is not None:
             os.utime(partial, (mtime, mtime), dir_fd=parent)
-        os.rename(partial, path, src_dir_fd=parent, dst_dir_fd=parent)
+        os.replace(partial, path, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:
         os.unlink(partial, dir_fd=parent)
         raise
-
-
-def append_file_content(content: bytearray, response: pb.DownloadResponse, most: int) -> None:
-    if response.directory:
-        raise InvalidInputError("is a directory; use download", field="path")
-    content += response.data
-    if len(content) > most:
-        raise InvalidInputError(f"is over {most} bytes; use download", field="path")

@@ -1,28 +1,37 @@
 import asyncio
-import inspect
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
 import pytest
 
+import nodeagent
 from nodeagent import AsyncClient, Client
-from nodeagent.client.asynchronous import AsyncSandbox
-from nodeagent.client.blocking import Sandbox
+from nodeagent.client import asynchronous, blocking, calls, sessions
 from nodeagent.model.errors import InvalidInputError, NotFoundError, UnavailableError
 from nodeagent.v1 import sandbox_pb2, sandbox_pb2_grpc
 
 
-@pytest.mark.parametrize(("blocking", "other"), [(Client, AsyncClient), (Sandbox, AsyncSandbox)])
-def test_both_clients_have_the_same_methods(blocking, other):
-    def methods(kind):
-        public = {name: each for name, each in vars(kind).items() if not name.startswith("_")}
-        return {
-            name: [(p.name, p.kind, p.default) for p in inspect.signature(each).parameters.values()]
-            for name, each in public.items()
-        }
+def test_classes_are_still_in_the_modules_that_were_released():
+    assert (blocking.Client, asynchronous.AsyncClient) == (Client, AsyncClient)
+    assert blocking.Sandbox is nodeagent.Sandbox
+    assert asynchronous.AsyncSandbox is nodeagent.AsyncSandbox
+    assert (sessions.Session, sessions.AsyncSession) == (nodeagent.Session, nodeagent.AsyncSession)
+    assert calls.Result is nodeagent.Result
 
-    assert methods(blocking) == methods(other)
+
+def test_the_blocking_client_makes_no_event_loop(node):
+    program = """
+import asyncio, sys
+from nodeagent import Client
+asyncio.BaseEventLoop.__init__ = None
+with Client(sys.argv[1]) as client, client.launch() as sandbox:
+    sandbox.write_file("a", b"written")
+    print(sandbox.exec(["cat", "a", "-"], stdin=[b" and typed"]).stdout, len(client.sandboxes()))
+"""
+    said = node.account.cli("-c", program, node.address, program=sys.executable)
+    assert said.stdout == "b'written and typed' 1\n", said.stderr
 
 
 def test_the_async_client_does_every_job(node, tmp_path):

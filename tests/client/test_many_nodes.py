@@ -210,6 +210,31 @@ def test_with_volumes_of_their_own_an_agent_never_moves(root):
         assert (listed.returncode, f"{gone} did not answer" in listed.stderr) == (1, True)
 
 
+def test_the_async_client_asks_every_node_and_names_a_silent_one(root):
+    async def use(nodes, tls):
+        (gone, first), (left, second) = nodes.items()
+        async with AsyncClient([*nodes], tls=tls) as client:
+            ids = [each.client.launch(agent=f"a{n}").id for n, each in enumerate((first, second))]
+            assert [each.id for each in await client.sandboxes()] == ids
+            async with contextlib.aclosing(client.watch()) as events:
+                assert {(await anext(events)).id for _ in ids} == set(ids)
+            for each in map(client.sandbox, ids):
+                await each.write_file("id", each.id.encode())
+            assert (await client.run(["cat", "id"], agent="a1")).stdout.decode() == ids[1]
+            assert {row["node"] async for row in client.audit()} == {"node-0", "node-1"}
+            assert (await client.verify_audit()).chains == 2
+            first.close()
+            with pytest.raises(errors.IncompleteError) as raised:
+                await client.nodes()
+            assert ([*raised.value.silent], [*raised.value.partial]) == ([gone], [left])
+            with pytest.raises(errors.IncompleteError) as raised:
+                await client.halt("drill")
+            assert raised.value.partial == 1
+
+    with cluster(root, 2, shared=False) as (client, nodes):
+        asyncio.run(use(nodes, client.tls))
+
+
 def test_the_addresses_of_the_pod_and_of_the_machine_around_it_are_refused(root):
     with cluster(root, 1, shared=False, network={"private": ["0.0.0.0/0", "::/0"]}) as (client, _):
         addresses = [f"{NET}.0.2", "203.0.113.9", "2001:db8::9", f"{NET}.0.3"]

@@ -1,9 +1,12 @@
-"""Finds a node, or starts a private one. It loads no gRPC, so a node can start while that does."""
+"""Finds a node, or starts a private one.
+
+This module does not load gRPC, so the command line can load that while a private node starts.
+"""
 
 import contextlib
+import importlib.util
 import json
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -18,14 +21,27 @@ from nodeagent.model.errors import InvalidInputError, RefusedError, UnavailableE
 
 Path = str | os.PathLike[str]
 
+HOW_TO_INSTALL_A_NODE = (
+    "only the client is installed here; to run a node, install the whole of nodeagent on Linux, "
+    "with `pip install .` at the top of its source"
+)
+
 _SHUTDOWN_SECONDS = 60
 
 
+def can_run_a_node() -> bool:
+    """Says whether the supervisor is installed, which it is not with the client alone."""
+    return importlib.util.find_spec("nodeagent.supervisor") is not None
+
+
 class PrivateNode:
-    """`nodeagent serve` as a child, which ends with its input, and so if this process dies."""
+    """A private node is a child `nodeagent serve` that ends when its input does.
+
+    This process holds that input open, so the node also ends if this process dies.
+    """
 
     def __init__(self, config: Path | None) -> None:
-        path = f"unix:{locations.claim_runtime_dir()}/private-{secrets.token_hex(4)}.sock"
+        path = f"unix:{locations.claim_runtime_dir()}/private-{os.urandom(4).hex()}.sock"
         self.address = decode(ApiAddress, path)
         # -P: the working directory may be a workspace, and must not be searched for modules.
         command = [sys.executable, "-P", "-m", "nodeagent", "--address", self.address]
@@ -58,12 +74,14 @@ class PrivateNode:
 
 @dataclass
 class FoundNode:
+    """This tells a client where to connect, and holds the private node if one was started."""
+
     addresses: tuple[ApiAddress, ...]
-    """Several, or a name, may stand for many nodes."""
+    """Several addresses, or one host name, may stand for many nodes."""
     private: PrivateNode | None = None
     tls: Tls | None = None
     expected_config: str = ""
-    """For a node that merely has the default socket, where the caller gave a config."""
+    """The config that the caller gave, if the node was found only by its default socket."""
 
     def require_config(self, running_with: str) -> None:
         if (running_with and os.path.realpath(running_with)) != self.expected_config:
@@ -73,17 +91,13 @@ class FoundNode:
             )
 
     def wait_until_ready(self) -> None:
-        try:
-            if self.private:
-                self.private.wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
+        if self.private:
+            self.private.wait_until_ready()
 
     def close(self) -> None:
-        if self.private:
-            self.private.close()
+        if private := self.private:
             self.private = None
+            private.close()
 
 
 def find_node(
@@ -93,16 +107,25 @@ def find_node(
     *,
     may_start: bool,
 ) -> FoundNode:
-    """The given address; else the configured or default socket; else a private node."""
+    """Tries the given address, then the configured or default socket, then a private node."""
     config = config or os.environ.get("NODEAGENT_CONFIG")
     listen = load_config(config).listen
     if address := address or os.environ.get("NODEAGENT_ADDRESS"):
         return _given(address, tls)
+    if sys.platform != "linux":
+        raise UnavailableError(
+            "a node runs only on Linux; give the address of one with --address or NODEAGENT_ADDRESS"
+        )
     candidates = [each for each in listen if each.is_unix] or [locations.default_address()]
     for candidate in candidates:
         if not _why_silent(candidate):
             expected = os.path.realpath(config) if config and candidate not in listen else ""
             return FoundNode((candidate,), expected_config=expected)
+    if not can_run_a_node():
+        raise UnavailableError(
+            f"no node answers at {candidates[0]}; give the address of one with --address or "
+            f"NODEAGENT_ADDRESS, since {HOW_TO_INSTALL_A_NODE}"
+        )
     if not may_start:
         raise UnavailableError(
             f"no node answers at {candidates[0]}, and this needs one that stays; "
@@ -132,6 +155,8 @@ def _given(address: str | Sequence[str], tls: Tls | None) -> FoundNode:
 
 
 def _why_silent(address: ApiAddress) -> str | None:
+    if sys.platform == "win32":
+        return "Windows cannot use a Unix socket; give HOST:PORT"
     try:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(5)

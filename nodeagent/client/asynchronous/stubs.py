@@ -1,0 +1,105 @@
+"""The typed gRPC stubs of a channel, and the types by which a caller picks one of their methods.
+
+A method is picked with a function such as `lambda api: api.sandbox.Get`, because the channel is
+known only once the call has been routed. From that function mypy infers the type of the request
+and of the response.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+
+Request = TypeVar("Request", bound=Message)
+Response = TypeVar("Response", bound=Message)
+
+if TYPE_CHECKING:
+    from nodeagent.v1 import (
+        agent_pb2_grpc,
+        audit_pb2_grpc,
+        image_pb2_grpc,
+        node_pb2_grpc,
+        policy_pb2_grpc,
+        sandbox_pb2_grpc,
+        session_pb2_grpc,
+    )
+
+    Unary = Callable[["AsyncStubs"], grpc.aio.UnaryUnaryMultiCallable[Request, Response]]
+    Streaming = Callable[["AsyncStubs"], grpc.aio.UnaryStreamMultiCallable[Request, Response]]
+    TwoWay = Callable[["AsyncStubs"], grpc.aio.StreamStreamMultiCallable[Request, Response]]
+
+
+class AsyncStubs:
+    """Holds the stubs of one channel. Each is imported when first used, to keep start-up short."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+
+    def for_one_request(
+        self, method: TwoWay[Request, Response]
+    ) -> grpc.aio.UnaryStreamMultiCallable[Request, Response]:
+        """Returns a two-way method in a form that takes a lone request.
+
+        That is the same on the wire, and gRPC then starts no thread or task to send requests.
+        """
+        return cast(
+            "grpc.aio.UnaryStreamMultiCallable[Request, Response]", method(self._one_request_stubs)
+        )
+
+    @cached_property
+    def _one_request_stubs(self) -> AsyncStubs:
+        return AsyncStubs(cast("grpc.aio.Channel", _OneRequestChannel(self.channel)))
+
+    @cached_property
+    def agent(self) -> agent_pb2_grpc.AgentServiceAsyncStub:
+        from nodeagent.v1.agent_pb2_grpc import AgentServiceStub
+
+        return AgentServiceStub(self.channel)
+
+    @cached_property
+    def audit(self) -> audit_pb2_grpc.AuditServiceAsyncStub:
+        from nodeagent.v1.audit_pb2_grpc import AuditServiceStub
+
+        return AuditServiceStub(self.channel)
+
+    @cached_property
+    def image(self) -> image_pb2_grpc.ImageServiceAsyncStub:
+        from nodeagent.v1.image_pb2_grpc import ImageServiceStub
+
+        return ImageServiceStub(self.channel)
+
+    @cached_property
+    def node(self) -> node_pb2_grpc.NodeServiceAsyncStub:
+        from nodeagent.v1.node_pb2_grpc import NodeServiceStub
+
+        return NodeServiceStub(self.channel)
+
+    @cached_property
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
+        from nodeagent.v1.policy_pb2_grpc import PolicyServiceStub
+
+        return PolicyServiceStub(self.channel)
+
+    @cached_property
+    def sandbox(self) -> sandbox_pb2_grpc.SandboxServiceAsyncStub:
+        from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
+
+        return SandboxServiceStub(self.channel)
+
+    @cached_property
+    def session(self) -> session_pb2_grpc.SessionServiceAsyncStub:
+        from nodeagent.v1.session_pb2_grpc import SessionServiceStub
+
+        return SessionServiceStub(self.channel)
+
+
+class _OneRequestChannel:
+    """Stands in for a channel, and makes each two-way method of a stub a server-streaming one."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.unary_unary, self.stream_unary = channel.unary_unary, channel.stream_unary
+        self.unary_stream = self.stream_stream = channel.unary_stream

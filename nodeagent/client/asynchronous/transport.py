@@ -1,0 +1,123 @@
+"""The concurrency that the client needs, on asyncio. `blocking.transport` has it on threads."""
+
+import asyncio
+import functools
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from nodeagent.client import calls
+from nodeagent.client.blocking.channels import Channels
+from nodeagent.client.calls import InputItem
+from nodeagent.client.tls import Tls
+from nodeagent.model.errors import NodeagentError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Item = TypeVar("Item")
+Handle = TypeVar("Handle", bound=AbstractAsyncContextManager[Any, None])
+
+Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
+Work = Callable[[Item], Awaitable[T]]
+Event = asyncio.Event
+run_blocking = asyncio.to_thread
+
+CALL_ERRORS = (NodeagentError, asyncio.CancelledError)
+"""What a call may raise once gRPC has cancelled it."""
+
+
+class Once(Generic[T]):
+    """Holds a value that is made when it is first needed, since a constructor cannot await."""
+
+    def __init__(self, make: Callable[[], Awaitable[T]]) -> None:
+        self._make = make
+        self._making = asyncio.Lock()
+        self.value: T | None = None
+
+    async def get(self) -> T:
+        if self.value is None:
+            async with self._making:
+                if self.value is None:
+                    self.value = await self._make()
+        return self.value
+
+
+class Launching(Generic[Handle]):
+    """A launch that has yet to happen. Await it, or use it in `async with`."""
+
+    def __init__(self, launch: Awaitable[Handle]) -> None:
+        self._launch = launch
+
+    def __await__(self) -> Generator[Any, None, Handle]:
+        return self._launch.__await__()
+
+    async def __aenter__(self) -> Handle:
+        self._handle = await self
+        return self._handle
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._handle.__aexit__(None, None, None)
+
+
+def usable_in_with(launch: Callable[P, Awaitable[Handle]]) -> Callable[P, Launching[Handle]]:
+    """Lets a caller write `async with launch()` as well as `await launch()`."""
+
+    @functools.wraps(launch)
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> Launching[Handle]:
+        return Launching(launch(*arguments, **options))
+
+    return wrapper
+
+
+def blocking_channels(channels: object, tls: Tls | None) -> Channels:
+    """Returns the channels for uploads, which here are a second set.
+
+    grpc.aio loses the status of a call that ends during a write, and with it the cause of a failed
+    upload. So uploads use blocking channels, in a thread.
+    """
+    return Channels(tls)
+
+
+async def input_items(given: Input) -> AsyncIterator[object]:
+    if isinstance(given, AsyncIterable):
+        async for item in given:
+            yield item
+    else:
+        for each in calls.input_items(given):
+            yield each
+
+
+async def map_concurrently(work: Work[Item, T], items: Iterable[Item]) -> list[T]:
+    """Lets all of the work finish, even if some of it fails, and then raises the first failure."""
+    tasks = [asyncio.ensure_future(work(each)) for each in items]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [each.result() for each in tasks]
+
+
+async def merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
+    """Yields the items of all streams as they come. A failure of one ends them all."""
+    reading = {asyncio.ensure_future(anext(each, None)): each for each in streams}
+    try:
+        while reading:
+            done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if (item := task.result()) is None:
+                    del reading[task]
+                    continue
+                yield item
+                stream = reading.pop(task)
+                reading[asyncio.ensure_future(anext(stream, None))] = stream
+    finally:
+        for task in reading:
+            task.cancel()
+        await asyncio.gather(*reading, return_exceptions=True)
+        await asyncio.gather(*(each.aclose() for each in reading.values()))

@@ -1,0 +1,346 @@
+# Generated from ../asynchronous/client.py by `./dev generate`. Edit that file.
+"""The client's entry point, with the calls that are about no single sandbox or session."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from nodeagent.client import calls, results
+from nodeagent.client.blocking import fan_out, streams, transport
+from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.blocking.sandbox import Sandbox
+from nodeagent.client.blocking.session import Session
+from nodeagent.client.blocking.transport import Input
+from nodeagent.client.calls import SpecLike
+from nodeagent.client.discovery import FoundNode, Path, find_node
+from nodeagent.client.placement import ToAgent, ToSandbox
+from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
+from nodeagent.client.tls import Tls
+from nodeagent.client.uploads import OnProgress
+from nodeagent.model.governance import AgentPolicy, AuditFilter, PolicyChange, Verification
+from nodeagent.model.images import ImageInfo
+from nodeagent.model.plan import Plan
+from nodeagent.model.sessions import SessionInfo
+from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
+from nodeagent.model.wire import from_message
+from nodeagent.v1 import agent_pb2, audit_pb2, node_pb2, policy_pb2
+from nodeagent.v1 import sandbox_pb2 as pb
+
+
+class Client:
+    """A client is a connection to one node or to many. As a context manager it closes itself.
+
+    Threads may share a `Client`, which finds its node when it is made. An `AsyncClient` finds its
+    node when it is first used, and then belongs to that event loop.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | FoundNode | None = None,
+        *,
+        config: Path | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        """Connects to `address`, which is `unix:PATH`, or `HOST:PORT` together with `tls`.
+
+        A list of addresses, or a name that has several, stands for many nodes. With no address,
+        the client finds a node as the command line does: at `NODEAGENT_ADDRESS`, at the socket that
+        the `config` file names, or at the default socket. If no socket answers, it starts a
+        private node that ends with the client, which needs the whole of nodeagent installed.
+        """
+
+        def find() -> FoundNode:
+            if isinstance(address, FoundNode):
+                return address
+            return find_node(address, config, tls, may_start=True)
+
+        self._connection = Connection(find)
+
+    def __enter__(self) -> Self:
+        self._connection.nodes()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connection. A private node ends here, and its sandboxes with it."""
+        self._connection.close()
+
+    def run(
+        self,
+        command: Sequence[str],
+        spec: SpecLike = None,
+        *,
+        stdin: Input = b"",
+        agent: str = "",
+        session: str = "",
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Runs a command in a new sandbox, and returns once the sandbox has ended.
+
+        A command that fails raises nothing: read the result's `exit_code`. The result keeps
+        `max_output` bytes of output, 256Mi unless given, and sets `truncated` if there were more.
+        With `agent` the sandbox works in that agent's workspace, under its policy. With `session`
+        as well, it has that session's home.
+        """
+        responses = self._run_stream(command, spec, stdin, None, agent, session)
+        return streams.collect(responses, Collector(max_output))
+
+    def stream(
+        self,
+        command: Sequence[str],
+        spec: SpecLike = None,
+        *,
+        stdin: Input = b"",
+        terminal: TerminalSize | None = None,
+        agent: str = "",
+        session: str = "",
+    ) -> Generator[StreamEvent]:
+        """Runs a command in a new sandbox, and yields its events as they happen.
+
+        The first event is a `SandboxInfo`. Each `Output` and `Verdict` follows, and the last event
+        is the ended `SandboxInfo`. With `terminal`, the command runs on a terminal of that size.
+        Closing the stream early stops the sandbox.
+        """
+        return streams.events(self._run_stream(command, spec, stdin, terminal, agent, session))
+
+    @transport.usable_in_with
+    def launch(
+        self,
+        command: Sequence[str] = (),
+        spec: SpecLike = None,
+        *,
+        terminal: TerminalSize | None = None,
+        agent: str = "",
+        session: str = "",
+        request_id: str = "",
+    ) -> Sandbox:
+        """Starts a sandbox, and returns its handle without waiting for it to end.
+
+        With no command, the sandbox is idle until it is stopped. A second launch with the same
+        `request_id` starts nothing and returns the same sandbox, so it is safe as a retry.
+        """
+        request = calls.workload(
+            pb.LaunchRequest,
+            command,
+            spec,
+            terminal=terminal,
+            agent=agent,
+            session=session,
+            request_id=request_id,
+        )
+        route = ToAgent(request.agent, request.request_id)
+        response = self._connection.call(route, lambda api: api.sandbox.Launch, request)
+        return self.sandbox(response.sandbox.id)
+
+    def sandbox(self, sandbox_id: str) -> Sandbox:
+        """Returns a handle for a sandbox that already exists. It makes no call."""
+        return Sandbox(self._connection, sandbox_id)
+
+    def sandboxes(self, *, all: bool = False, with_usage: bool = False) -> list[SandboxInfo]:
+        """Lists the live sandboxes, oldest first.
+
+        `all` adds the ended ones that the node remembers, and `with_usage` fills in each `usage`.
+        """
+        nodes = self._connection.nodes()
+        return fan_out.sandboxes(nodes, all=all, with_usage=with_usage)
+
+    def watch(self, sandbox_id: str = "") -> Generator[Event]:
+        """Yields the state of each live sandbox, then every change of state and each new verdict.
+
+        With an id it watches only that sandbox, and ends when the sandbox does.
+        """
+        if sandbox_id:
+            request = calls.request(pb.WatchRequest, id=sandbox_id)
+            route = ToSandbox(request.id)
+            responses = self._connection.stream(route, lambda api: api.sandbox.Watch, request)
+        else:
+            responses = fan_out.watch(self._connection.nodes())
+        with contextlib.closing(responses):
+            for response in responses:
+                yield from_message(Event, response)
+
+    def plan(
+        self,
+        command: Sequence[str] = (),
+        spec: SpecLike = None,
+        *,
+        agent: str = "",
+        session: str = "",
+    ) -> Plan:
+        """Returns all that a launch would set up, or refuses as it would. It starts nothing."""
+        request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
+        route = ToAgent(request.agent)
+        response = self._connection.call(route, lambda api: api.sandbox.Plan, request)
+        return from_message(Plan, response.plan)
+
+    def check(
+        self,
+        url: str,
+        spec: SpecLike = None,
+        *,
+        method: str = "",
+        resolves_to: Sequence[str] = (),
+        agent: str = "",
+        session: str = "",
+    ) -> list[Verdict]:
+        """Returns the verdict that the proxy would give on a URL, without connecting to it.
+
+        No name is looked up. With `resolves_to`, there is one verdict for each of those addresses.
+        """
+        request = calls.request(
+            policy_pb2.CheckRequest,
+            spec=calls.checked_spec(spec),
+            url=url,
+            method=method,
+            resolves_to=resolves_to,
+            agent=agent,
+            session=session,
+        )
+        route = ToAgent(request.agent)
+        response = self._connection.call(route, lambda api: api.policy.Check, request)
+        return [from_message(Verdict, verdict) for verdict in response.verdicts]
+
+    def describe(self) -> NodeInfo:
+        """Returns what the node can do, and how full it is. Of many nodes, any one answers."""
+        request = node_pb2.DescribeRequest()
+        response = self._connection.call(ToAgent(), lambda api: api.node.Describe, request)
+        return from_message(NodeInfo, response.node)
+
+    def nodes(self) -> dict[str, NodeInfo]:
+        """Describes every node that the client's address stands for, by the node's own address."""
+        return fan_out.describe(self._connection.nodes())
+
+    def session(self, agent: str, session: str) -> Session:
+        """Returns a handle for a session. It makes no call: its first turn creates it."""
+        return Session(self._connection, agent, session)
+
+    def sessions(self, agent: str = "") -> list[SessionInfo]:
+        """Lists the sessions of one agent or, with no agent, all that are on the volume."""
+        return fan_out.sessions(self._connection.nodes(), agent)
+
+    def set_agent(
+        self,
+        agent: str,
+        spec: SpecLike = None,
+        *,
+        disabled: bool | None = None,
+        reason: str = "",
+        if_version: int | None = None,
+    ) -> PolicyChange:
+        """Stores an agent's policy. If `spec` or `disabled` is None, it stays as it is.
+
+        A change that loosens anything needs a `reason`. With `if_version`, the change is made only
+        if the policy is still at that version.
+        """
+        request = calls.request(
+            agent_pb2.SetAgentRequest,
+            agent=agent,
+            spec=calls.checked_spec(spec),
+            disabled=disabled,
+            reason=reason,
+            if_version=if_version,
+        )
+        if spec is not None:
+            request.spec.SetInParent()  # An empty spec is a policy too.
+        route = ToAgent(request.agent)
+        response = self._connection.call(route, lambda api: api.agent.SetAgent, request)
+        return from_message(PolicyChange, response.change)
+
+    def agent(self, agent: str) -> AgentPolicy:
+        """Returns an agent's policy, or raises `NotFoundError` if it has none."""
+        request = calls.request(agent_pb2.GetAgentRequest, agent=agent)
+        route = ToAgent(request.agent)
+        response = self._connection.call(route, lambda api: api.agent.GetAgent, request)
+        return results.policy_from(response.policy)
+
+    def agents(self) -> list[AgentPolicy]:
+        """Lists the policies of all agents that have one, by name."""
+        return fan_out.agents(self._connection.nodes())
+
+    def delete_agent(
+        self, agent: str, *, reason: str = "", if_version: int | None = None
+    ) -> PolicyChange:
+        """Removes an agent's policy, which counts as loosening. Its workspace and sessions stay."""
+        request = calls.request(
+            agent_pb2.DeleteAgentRequest, agent=agent, reason=reason, if_version=if_version
+        )
+        route = ToAgent(request.agent)
+        response = self._connection.call(route, lambda api: api.agent.DeleteAgent, request)
+        return from_message(PolicyChange, response.change)
+
+    def audit(
+        self,
+        *,
+        sandbox: str = "",
+        agent: str = "",
+        events: Sequence[str] = (),
+        since: datetime | None = None,
+        until: datetime | None = None,
+        follow: bool = False,
+    ) -> Generator[dict[str, Any]]:
+        """Yields each row of the audit trail that matches all the filters given, as a dictionary.
+
+        The rows of each volume come oldest first. With `follow`, it goes on as rows are written.
+        """
+        wanted = AuditFilter(
+            sandbox=sandbox,
+            agent=agent,
+            events=(events,) if isinstance(events, str) else tuple(events),
+            since=since.astimezone(UTC) if since else None,
+            until=until.astimezone(UTC) if until else None,
+        )
+        request = calls.request(audit_pb2.ReadAuditRequest, follow=follow, filter=wanted)
+        rows = fan_out.audit(self._connection.nodes(), request)
+        with contextlib.closing(rows):
+            yield from rows
+
+    def verify_audit(self) -> Verification:
+        """Checks every hash of the audit trail, and reports on all volumes together."""
+        return fan_out.verify_audit(self._connection.nodes())
+
+    def import_image(self, archive: Path, name: str, on_progress: OnProgress = None) -> ImageInfo:
+        """Imports an OCI or `docker save` archive from this machine, onto each volume.
+
+        `on_progress` is given each `ImportProgress`. `AsyncClient` calls it in another thread.
+        """
+        nodes = self._connection.nodes()
+        return fan_out.import_image(nodes, archive, name, on_progress)
+
+    def images(self) -> list[ImageInfo]:
+        """Lists the images, by name."""
+        return fan_out.images(self._connection.nodes())
+
+    def delete_image(self, name: str) -> None:
+        """Removes an image, or raises `InUseError` if a sandbox uses it."""
+        fan_out.delete_image(self._connection.nodes(), name)
+
+    def halt(self, reason: str) -> int:
+        """Cuts all egress, kills every sandbox and refuses launches, on every node.
+
+        This is the emergency stop. It returns how many sandboxes it killed.
+        """
+        return fan_out.halt(self._connection.nodes(), reason)
+
+    def lift(self, reason: str) -> None:
+        """Ends a halt, so that the nodes take launches again."""
+        fan_out.lift(self._connection.nodes(), reason)
+
+    def _run_stream(
+        self,
+        command: Sequence[str],
+        spec: SpecLike,
+        stdin: Input,
+        terminal: TerminalSize | None,
+        agent: str,
+        session: str,
+    ) -> Generator[pb.RunStreamResponse]:
+        start = calls.workload(
+            pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
+        )
+        route, first = ToAgent(start.agent), pb.RunStreamRequest(start=start)
+        return streams.run_command(
+            self._connection, route, lambda api: api.sandbox.RunStream, first, stdin
+        )

@@ -1,0 +1,213 @@
+# Generated from ../asynchronous/sandbox.py by `./dev generate`. Edit that file.
+"""The handle for one sandbox, with the calls about its state, its commands and its files."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Self
+
+from nodeagent.client import calls, uploads
+from nodeagent.client.blocking import streams, transport
+from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.blocking.transport import Input
+from nodeagent.client.calls import Rules
+from nodeagent.client.discovery import Path
+from nodeagent.client.placement import ToSandbox
+from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
+from nodeagent.model.errors import InvalidInputError, NotFoundError, UnavailableError
+from nodeagent.model.status import SandboxInfo, TerminalSize
+from nodeagent.model.wire import from_message
+from nodeagent.v1 import sandbox_pb2 as pb
+
+
+class Sandbox:
+    """A sandbox handle makes calls about one sandbox, whose id is its attribute `id`.
+
+    A client's `launch` and `sandbox` return one. As a context manager, it stops the sandbox when
+    the block ends. A path in the sandbox starts at `/workspace` unless it is absolute.
+    """
+
+    def __init__(self, connection: Connection, sandbox_id: str) -> None:
+        self._connection = connection
+        self._route = ToSandbox(sandbox_id)
+        self.id = sandbox_id
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(NotFoundError, UnavailableError):  # Then it has already ended.
+            self.stop()
+
+    def info(self) -> SandboxInfo:
+        """Returns the sandbox as it now is, with its usage and its verdicts."""
+        request = pb.GetRequest(id=self.id)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Get, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def wait(self) -> SandboxInfo:
+        """Returns once the sandbox has ended and nothing of it is left."""
+        request = pb.WaitRequest(id=self.id)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Wait, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def stop(self, grace: float | None = None) -> SandboxInfo:
+        """Sends every process SIGTERM and then SIGKILL, and returns as `wait` does.
+
+        `grace` is the number of seconds between the two signals, which is 5 unless given.
+        """
+        request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Stop, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def pause(self) -> SandboxInfo:
+        """Freezes every process, and returns once none runs. The sandbox's timeout runs on."""
+        request = pb.PauseRequest(id=self.id)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Pause, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def unpause(self) -> SandboxInfo:
+        """Lets a paused sandbox go on."""
+        request = pb.UnpauseRequest(id=self.id)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Unpause, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def signal(self, number: int, exec_id: str = "") -> None:
+        """Sends a signal, by its Linux number, to the process group of the sandbox's own command.
+
+        With the `exec_id` of an `ExecStarted`, the signal goes to that command's group instead.
+        """
+        request = calls.request(pb.SignalRequest, id=self.id, signal=number, exec_id=exec_id)
+        self._connection.call(self._route, lambda api: api.sandbox.Signal, request)
+
+    def exec(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Runs a command in this sandbox, and returns once the command has ended.
+
+        `env` adds to the sandbox's environment, and `cwd` is the working directory. After
+        `timeout`, which is a number of seconds or text such as `"30s"`, the command is killed.
+        Failure and `max_output` are as in a client's `run`.
+        """
+        responses = self._exec(calls.exec_start(self.id, command, env, cwd, timeout), stdin)
+        return streams.collect(responses, Collector(max_output, self.id))
+
+    def stream(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        terminal: TerminalSize | None = None,
+    ) -> Generator[StreamEvent]:
+        """Runs a command in this sandbox, and yields its events as they happen.
+
+        The first event is an `ExecStarted`. Each `Output` and `Verdict` follows, and the last event
+        is an `Outcome`. Closing the stream early kills the command.
+        """
+        first = calls.exec_start(self.id, command, env, cwd, timeout, terminal)
+        return streams.events(self._exec(first, stdin))
+
+    def attach(self, offset: int = 0, *, follow: bool = True) -> Generator[StreamEvent]:
+        """Yields each `Output` of the sandbox's own command from `offset` on.
+
+        If the sandbox has ended, the last event is the ended `SandboxInfo`. Without `follow`, the
+        stream stops at the end of the output so far. Closing it does not stop the sandbox.
+        """
+        request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
+        responses = self._connection.stream(self._route, lambda api: api.sandbox.Attach, request)
+        return streams.events(responses, must_end=follow)
+
+    def set_egress(self, rules: Rules) -> None:
+        """Replaces the sandbox's egress rules, and closes the connections that they deny."""
+        request = calls.set_egress(self.id, rules)
+        self._connection.call(self._route, lambda api: api.sandbox.SetEgress, request)
+
+    def connect(self, port: int, data: Input) -> Generator[bytes]:
+        """Sends `data` to a server on a port inside the sandbox, and yields what it answers.
+
+        An empty item means that the server will send no more.
+        """
+        target = calls.request(pb.PortForwardTarget, id=self.id, port=port)
+        first = pb.PortForwardRequest(target=target)
+
+        def begin(
+            rest: Iterator[pb.PortForwardRequest],
+        ) -> Generator[pb.PortForwardResponse]:
+            return self._connection.exchange(
+                self._route, lambda api: api.sandbox.PortForward, first, rest
+            )
+
+        responses = streams.with_input(begin, data, calls.forwarded_data)
+        with contextlib.closing(responses):
+            for response in responses:
+                if response.data or response.half_closed:
+                    yield response.data
+
+    def upload(self, source: Path, destination: str) -> None:
+        """Copies a local file or directory into the sandbox, by the rules of `cp`."""
+        from nodeagent.client.transfer import Upload  # It loads tarfile, which `run` never needs.
+
+        upload = transport.run_blocking(Upload.of_path, self.id, source, destination)
+        with contextlib.closing(upload):
+            self._send(upload.requests())
+
+    def download(self, source: str, destination: Path) -> None:
+        """Copies a file or directory out of the sandbox, by the rules of `cp`.
+
+        It treats what arrives as hostile. It makes only files, directories and links, follows no
+        link, sets no setuid bit, and writes nothing to the destination until the whole has arrived.
+        On Windows it copies only files.
+        """
+        from nodeagent.client.transfer import Download
+
+        with contextlib.closing(Download(source, destination)) as download:
+            with contextlib.closing(self._receive(source)) as responses:
+                for response in responses:
+                    download.add(response)
+            transport.run_blocking(download.save)
+
+    def write_file(self, path: str, data: bytes, mode: int = 0o644) -> None:
+        """Writes a file in the sandbox, whole or not at all, and creates any missing parents."""
+        from nodeagent.client.transfer import Upload
+
+        with contextlib.closing(Upload.of_bytes(self.id, path, data, mode)) as upload:
+            self._send(upload.requests())
+
+    def read_file(self, path: str, max_size: int = MAX_OUTPUT) -> bytes:
+        """Returns the content of a file in the sandbox.
+
+        It raises `InvalidInputError` for a directory, or for a file of more than `max_size` bytes,
+        which is 256Mi unless given. Use `download` for those.
+        """
+        content = bytearray()
+        with contextlib.closing(self._receive(path)) as responses:
+            for response in responses:
+                if response.directory:
+                    raise InvalidInputError("is a directory; use download", field="path")
+                content += response.data
+                if len(content) > max_size:
+                    raise InvalidInputError(f"is over {max_size} bytes; use download", field="path")
+        return bytes(content)
+
+    def _exec(self, first: pb.ExecRequest, stdin: Input) -> Generator[pb.ExecResponse]:
+        return streams.run_command(
+            self._connection, self._route, lambda api: api.sandbox.Exec, first, stdin
+        )
+
+    def _send(self, requests: Iterator[pb.UploadRequest]) -> None:
+        nodes = self._connection.nodes()
+        (node,) = nodes.candidates(self._route)
+        transport.run_blocking(uploads.send_files, nodes.upload_channels, node, requests)
+
+    def _receive(self, path: str) -> Generator[pb.DownloadResponse]:
+        request = calls.request(pb.DownloadRequest, id=self.id, path=path)
+        return self._connection.stream(self._route, lambda api: api.sandbox.Download, request)

@@ -1,0 +1,121 @@
+# Generated from ../asynchronous/session.py by `./dev generate`. Edit that file.
+"""The handle for one session, with the calls about its turns and its record."""
+
+import collections
+import contextlib
+import json
+from collections.abc import Generator
+
+from nodeagent.client import calls, results
+from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.calls import SpecLike
+from nodeagent.client.placement import ToAgent
+from nodeagent.model.sessions import HistoryPage, Json, TurnInfo
+from nodeagent.model.status import Output, Stream
+from nodeagent.model.wire import from_message
+from nodeagent.v1 import session_pb2 as pb
+
+
+class Session:
+    """A session handle runs the turns of one session, and reads its record.
+
+    A client's `session` returns one. Each `Response`, item and event is OpenResponses JSON, as a
+    dictionary. Where a method takes a `turn_id`, leaving it out means the latest turn.
+    """
+
+    def __init__(self, connection: Connection, agent: str, session: str) -> None:
+        self._connection = connection
+        self._route = ToAgent(agent)
+        self._names = {"agent": agent, "session": session}
+
+    def turn(
+        self, prompt: str, harness: str, spec: SpecLike = None, *, fresh: bool = False
+    ) -> Json:
+        """Runs a turn, and returns its `Response` once it has ended.
+
+        `harness` names one of the spec's `harnesses`. With `fresh`, the harness starts anew from
+        the record alone. A turn that fails raises nothing: read the response's `status`.
+        """
+        started = self.start(prompt, harness, spec, fresh=fresh)
+        return self.wait(started.id)
+
+    def start(
+        self,
+        prompt: str,
+        harness: str,
+        spec: SpecLike = None,
+        *,
+        fresh: bool = False,
+        request_id: str = "",
+    ) -> TurnInfo:
+        """Starts a turn and returns at once. The turn goes on without the caller.
+
+        A second call with the same `request_id` starts nothing and returns the same turn.
+        """
+        request = calls.request(
+            pb.StartTurnRequest,
+            spec=calls.checked_spec(spec),
+            prompt=prompt,
+            harness=harness,
+            fresh=fresh,
+            request_id=request_id,
+            **self._names,
+        )
+        response = self._connection.call(self._route, lambda api: api.session.StartTurn, request)
+        return from_message(TurnInfo, response.turn)
+
+    def events(self, turn_id: str = "", *, starting_after: int | None = None) -> Generator[Json]:
+        """Yields each event of a turn, up to the turn's end.
+
+        To rejoin a turn, pass the last `sequence_number` that was seen as `starting_after`.
+        """
+        request = calls.request(
+            pb.FollowTurnRequest, id=turn_id, starting_after=starting_after, **self._names
+        )
+        responses = self._connection.stream(
+            self._route, lambda api: api.session.FollowTurn, request
+        )
+        with contextlib.closing(responses):
+            for response in responses:
+                yield json.loads(response.json)
+
+    def wait(self, turn_id: str = "") -> Json:
+        """Returns a turn's `Response` once the turn has ended."""
+        last = None
+        for event in self.events(turn_id):
+            last = event
+        return results.response_in(last)
+
+    def cancel(self, turn_id: str = "") -> Json:
+        """Stops a turn, and returns its `Response` once it has ended."""
+        request = calls.request(pb.CancelTurnRequest, id=turn_id, **self._names)
+        route = ToAgent(request.agent, seeks_session=True)
+        response = self._connection.call(route, lambda api: api.session.CancelTurn, request)
+        return results.turn_from(response.turn).response
+
+    def history(self, size: int = 0, *, up_to: int = 0) -> HistoryPage:
+        """Returns a page of the latest turns, with at most `size` of them if that is given.
+
+        For the page before it, pass this page's `earlier` as `up_to`.
+        """
+        request = calls.request(pb.GetHistoryRequest, page_size=size, up_to=up_to, **self._names)
+        response = self._connection.call(self._route, lambda api: api.session.GetHistory, request)
+        return HistoryPage([*map(results.turn_from, response.turns)], response.earlier)
+
+    def raw_output(self, turn_id: str = "") -> Generator[Output]:
+        """Yields each `Output` of a turn's harness, as the harness wrote it."""
+        request = calls.request(pb.ReadRawOutputRequest, id=turn_id, **self._names)
+        responses = self._connection.stream(
+            self._route, lambda api: api.session.ReadRawOutput, request
+        )
+        offsets = collections.Counter[Stream]()
+        with contextlib.closing(responses):
+            for response in responses:
+                stream = results.stream_from(response.stream)
+                yield Output(stream, response.data, offsets[stream])
+                offsets[stream] += len(response.data)
+
+    def delete(self) -> None:
+        """Removes the session's record and its home for good. The agent's workspace stays."""
+        request = calls.request(pb.DeleteSessionRequest, **self._names)
+        self._connection.call(self._route, lambda api: api.session.DeleteSession, request)

@@ -1,0 +1,64 @@
+"""Sends files and image archives to a node. These calls block, so `AsyncClient` uses a thread."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from nodeagent.client import calls
+from nodeagent.client.discovery import Path
+from nodeagent.client.endpoints import NodeEndpoint
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
+from nodeagent.model.images import ImageInfo, ImportProgress
+from nodeagent.model.wire import from_message
+from nodeagent.v1 import image_pb2, sandbox_pb2
+
+if TYPE_CHECKING:
+    from nodeagent.client.blocking.channels import Channels
+
+OnProgress = Callable[[ImportProgress], None] | None
+
+
+def send_files(
+    channels: "Channels", node: NodeEndpoint, requests: Iterator[sandbox_pb2.UploadRequest]
+) -> None:
+    with channels.translating_errors(node):
+        channels.stubs(node).sandbox.Upload(requests, metadata=calls.METADATA)
+
+
+def start_of_import(archive: Path, name: str) -> image_pb2.ImportImageRequest:
+    """Checks that the archive can be read, so that a local fault is reported as one."""
+    with calls.local_errors(archive):
+        size = os.stat(archive).st_size
+        if not os.path.isfile(archive):
+            raise InvalidInputError("is not a file", source=os.fspath(archive))
+        open(archive, "rb").close()
+    start = calls.request(image_pb2.ImportStart, name=name, size_bytes=size)
+    return image_pb2.ImportImageRequest(start=start)
+
+
+def send_image(
+    channels: "Channels",
+    node: NodeEndpoint,
+    start: image_pb2.ImportImageRequest,
+    archive: Path,
+    on_progress: OnProgress,
+) -> ImageInfo:
+    def data() -> Iterator[image_pb2.ImportImageRequest]:
+        with open(archive, "rb") as file:
+            while chunk := file.read(4 * calls.CHUNK):
+                yield image_pb2.ImportImageRequest(data=chunk)
+
+    responses = channels.exchange(node, lambda api: api.image.ImportImage, start, data())
+    try:
+        with contextlib.closing(responses):
+            for response in responses:
+                if response.HasField("image"):
+                    return from_message(ImageInfo, response.image)
+                if on_progress:
+                    on_progress(from_message(ImportProgress, response.progress))
+    except NodeagentError as error:
+        if error.field == "archive":
+            error.source, error.field = os.fspath(archive), ""
+        raise
+    raise UnavailableError("the node closed the stream before the import had ended")
