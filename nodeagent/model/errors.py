@@ -24,7 +24,6 @@ class NodeagentError(Exception):
         self.message = message
         self.field = field
         self.source = source
-        self.is_audited = False
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.source, self.field, self.message) if part)

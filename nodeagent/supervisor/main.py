@@ -1,39 +1,27 @@
-"""`nodeagent serve`: the supervisor's life, from its first fork to its last clean-up."""
+"""`nodeagent serve` sets up the process, starts the node, and drains it when told to stop."""
 
 import asyncio
-import contextlib
 import gc
 import json
 import logging
 import os
 import resource
 import signal
+import socket
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import uvloop
 from msgspec.structs import replace
 
 from nodeagent.linux import aio
 from nodeagent.model.config import ApiAddress, Config
-from nodeagent.model.errors import HostError, UnavailableError
+from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor import logs
-from nodeagent.supervisor.audit.chain import Chain
-from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.cgroups.own import restart_in_scope_if_needed
-from nodeagent.supervisor.governance.governor import Governor
-from nodeagent.supervisor.node.node import Node
-from nodeagent.supervisor.node.trial import trial_launch
-from nodeagent.supervisor.planning.planner import check_defaults
-from nodeagent.supervisor.planning.settings import Invoked
 from nodeagent.supervisor.processes.launcher_link import LOST
-from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.machinery import Machinery
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
-
-if TYPE_CHECKING:
-    from nodeagent.supervisor.api.server import Api
+from nodeagent.supervisor.settings import ServeOptions
+from nodeagent.supervisor.startup import running_node
 
 _log = logging.getLogger(__name__)
 
@@ -56,11 +44,16 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if private:  # Its standard output is its parent's.
         config = replace(config, audit=replace(config.audit, stdout=False))
-    uvloop.run(_supervise(config, Invoked(config_path, addresses, private)))
+    name = os.environ.get("NODEAGENT_NODE_NAME") or socket.gethostname()
+    uvloop.run(_supervise(config, ServeOptions(name, config_path, addresses, private)))
 
 
 class _Signals:
-    """The first SIGTERM asks for a drain. Any other signal, or a second, is in a hurry."""
+    """This turns signals into two events: `stop`, and `hurry`.
+
+    The first SIGTERM asks for a drain. Any other signal, or a second one, also asks not to wait for
+    running turns.
+    """
 
     def __init__(self) -> None:
         self.stop, self.hurry = asyncio.Event(), asyncio.Event()
@@ -74,71 +67,19 @@ class _Signals:
         self.stop.set()
 
 
-async def _supervise(config: Config, invoked: Invoked) -> None:
+async def _supervise(config: Config, options: ServeOptions) -> None:
     signals = _Signals()
-    async with contextlib.AsyncExitStack() as running:
-        machinery = Machinery(config, invoked)
-        running.push_async_callback(machinery.close)
-        await machinery.start()
-        chain = Chain(machinery.storage.layout.audit, machinery.presence.name)
-        node = Node(machinery, Trail(chain, machinery.name, config.audit))
-        running.push_async_callback(node.trail.close)
-
-        # Only now, with the launcher started, and while the proxy loads on another core.
-        from nodeagent.supervisor.api.server import Api
-
-        check_defaults(config, machinery.host)
-        if not invoked.private:
-            await _prove_ready(machinery)
-        governor = Governor(node)
-        running.push_async_callback(governor.close)
-        await governor.start()
-        if not invoked.private:
-            node.pool.start()
-            running.push_async_callback(node.pool.close)
-        api = Api(node, governor)
-        if config.metrics and not invoked.private:
-            from nodeagent.supervisor.api.metrics import serving_metrics
-
-            running.enter_context(serving_metrics(node, governor, api.certificates, config.metrics))
-        await api.start()
+    async with running_node(config, options) as node:
         gc.freeze()  # Or each full collection would stop the node to look through its own code.
         gc.set_threshold(_GC_THRESHOLD)
-        running.push_async_callback(api.stop)
-
-        lost = aio.spawn(machinery.launcher.lost.wait())
+        lost = aio.spawn(node.launcher_lost.wait())
         ends: list[asyncio.Task[object]] = [aio.spawn(signals.stop.wait()), lost]
-        if invoked.private:
+        if options.private:
             print(json.dumps({}), flush=True)
             ends.append(aio.spawn(aio.readable(sys.stdin.fileno())))
-        _log.info("listening on %s", ", ".join(invoked.addresses))
+        _log.info("listening on %s", ", ".join(options.addresses))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_lost = lost.done()
-        await _drain(node, api, signals.hurry)
+        await node.drain(signals.hurry)
     if was_lost:
         raise UnavailableError(f"{LOST}, and every sandbox with it")
-
-
-async def _drain(node: Node, api: "Api", hurry: asyncio.Event) -> None:
-    node.is_draining = True
-    await api.turn_unready()
-    if not node.machinery.invoked.private:
-        _log.info("shutting down; turns have %s to finish", patience := node.machinery.config.drain)
-        waits = [aio.spawn(api.sessions.settle(patience)), aio.spawn(hurry.wait())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    await node.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
-    await api.sessions.settle(GRACE_SECONDS)
-
-
-async def _prove_ready(machinery: Machinery) -> None:
-    """A node that cannot launch must not look like one that can."""
-    uncapped = machinery.host.not_enforced
-    if uncapped and not machinery.config.allow_uncapped:
-        raise HostError(
-            f"caps on {', '.join(uncapped)} cannot be enforced: {next(iter(uncapped.values()))}; "
-            "or, to serve without them, set `allow_uncapped: true` in the config"
-        )
-    for warning in await trial_launch(machinery):
-        _log.warning("%s", warning)
-    if machinery.config.tls and not machinery.config.callers:
-        _log.warning("the config has no `callers`, so no certificate has any permission")

@@ -13,8 +13,10 @@ def test_an_idle_sandbox_ends_though_its_first_reading_failed():
 
     async def watch():
         stopped = asyncio.get_running_loop().create_future()
-        watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), meter, None, lambda: 0)
-        watchdog.set_clocks(SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05))
+        watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
+        watchdog.start(
+            meter, None, SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05)
+        )
         return await asyncio.wait_for(stopped, PATIENCE)
 
     assert asyncio.run(watch()).reason == "idle"

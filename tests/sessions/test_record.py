@@ -2,12 +2,12 @@ from nodeagent.supervisor.sessions.record import Beginning, Reading, Record
 from nodeagent.supervisor.volume import journal
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Leases
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
 
 
 def test_a_turn_reads_as_ended_only_once_its_session_is_free(tmp_path):
     layout = Layout(tmp_path)
-    leases = Leases(Presence(layout.locks), 100)
+    leases = Leases(LivenessLock(layout.locks), 100)
     record, lease = Record(layout, leases, "a", "s"), leases.take(layout.lease("a", "s"))
     response = {"id": "resp_1_x", "status": "in_progress", "metadata": {"sandbox": ""}}
     rows = record.begin(1, Beginning([], response, {}, lease.claim.name))

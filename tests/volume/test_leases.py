@@ -6,7 +6,7 @@ import pytest
 
 from nodeagent.model.errors import SessionBusyError
 from nodeagent.supervisor.volume.leases import Leases
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def nodes(tmp_path):
     made = []
 
     def make(term=100, kernel=None):
-        made.append(presence := Presence(tmp_path / "locks"))
+        made.append(presence := LivenessLock(tmp_path / "locks"))
         if kernel:
             presence.name = f"{kernel}-{presence.name.partition('-')[2]}"
         return Leases(presence, term), presence

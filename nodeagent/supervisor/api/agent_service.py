@@ -17,8 +17,7 @@ from nodeagent.supervisor.api.permissions import (
     WEAKEN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.governance.agents import Agents, Proposal
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.governance.agents import AgentPolicies, Proposal
 from nodeagent.v1 import agent_pb2 as pb
 from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
 
@@ -28,8 +27,7 @@ class AgentService(AgentServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["AgentService"]
 
-    def __init__(self, node: Node, agents: Agents) -> None:
-        super().__init__(node)
+    def __init__(self, agents: AgentPolicies) -> None:
         self._agents = agents
 
     @rpc(pb.SetAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)

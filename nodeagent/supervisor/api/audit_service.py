@@ -14,7 +14,9 @@ from nodeagent.supervisor.api.callers import Context
 from nodeagent.supervisor.api.permissions import READ
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.reading import Reader
+from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.audit.verifying import verify
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.v1 import audit_pb2 as pb
 from nodeagent.v1.audit_pb2_grpc import AuditServiceServicer
 
@@ -28,13 +30,17 @@ class AuditService(AuditServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["AuditService"]
 
+    def __init__(self, storage: Storage, trail: Trail) -> None:
+        self._storage = storage
+        self._trail = trail
+
     @rpc(pb.ReadAuditRequest, needs=READ, subject=subjects.visible)
     async def ReadAudit(self, request: pb.ReadAuditRequest, context: Context) -> None:
-        storage, caller = self.node.machinery.storage, callers.current.get()
+        storage, caller = self._storage, callers.current.get()
         wanted = _filter(request.filter)
         caller.require(READ, agent=wanted.agent or None)
         reader = Reader(storage.layout.audit, wanted, lambda agent: caller.may(READ, agent=agent))
-        await self.node.trail.caught_up()
+        await self._trail.caught_up()
         while True:
             lines = reader.news()
             while rows := await storage.run(_batch_of, lines):
@@ -47,8 +53,8 @@ class AuditService(AuditServiceServicer, Service):
     async def VerifyAudit(
         self, request: pb.VerifyAuditRequest, context: Context
     ) -> pb.VerifyAuditResponse:
-        storage = self.node.machinery.storage
-        await self.node.trail.caught_up()
+        storage = self._storage
+        await self._trail.caught_up()
         verification = await storage.run(verify, storage.layout.audit)
         return to_message(pb.VerifyAuditResponse, verification=verification)
 

@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from nodeagent.model.config import Config
 from nodeagent.model.errors import NodeagentError, UnauthorizedError
 from nodeagent.model.names import Name
 from nodeagent.supervisor.api import callers
 from nodeagent.supervisor.api.callers import Caller, Context
 from nodeagent.supervisor.api.permissions import AnyOf
 from nodeagent.supervisor.api.subjects import Scope, Subject
-from nodeagent.supervisor.audit.folding import Folder
+from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.node.registry import SandboxRegistry
 
 _REFUSALS_IN_A_BURST = 1000
 _MAX_REASON = 1000
@@ -40,15 +42,19 @@ class _Admission(NamedTuple):
 class Authorizer:
     """The authorizer checks each caller against the grants in the node's config."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(
+        self, config: Callable[[], Config], sandboxes: SandboxRegistry, trail: Trail
+    ) -> None:
+        self._config = config
+        self._sandboxes = sandboxes
+        self._trail = trail
         self._admitted: dict[asyncio.Task[object], _Admission] = {}
-        self._refusals: dict[str, Folder] = {}
+        self._refusals: dict[str, RowLimiter] = {}
 
     @contextlib.contextmanager
     def authorized(self, call: Call, context: Context) -> Iterator[None]:
         """Runs the block only if, and only for as long as, the caller may make the call."""
-        caller = callers.identify(context, lambda: self._node.machinery.config)
+        caller = callers.identify(context, self._config)
         task = asyncio.current_task()
         assert task
         try:
@@ -66,7 +72,7 @@ class Authorizer:
                 raise UnauthorizedError(f"{caller.name} has just lost its permission") from None
         except NodeagentError as error:
             is_refusal = call.audits_any_refusal or isinstance(error, UnauthorizedError)
-            if is_refusal and not error.is_audited:
+            if is_refusal and not self._trail.has_recorded(error):
                 self._audit(call, caller, error)
             raise
         finally:
@@ -81,8 +87,8 @@ class Authorizer:
 
     def flush(self) -> None:
         """Writes the refusals that have so far only been counted."""
-        for folder in self._refusals.values():
-            folder.flush()
+        for limiter in self._refusals.values():
+            limiter.flush()
 
     def _agent_of(self, subject: Subject) -> str | None:
         """Returns the agent for which the permission is needed, as `Caller.may` takes it."""
@@ -90,7 +96,9 @@ class Authorizer:
             case Scope.AGENT:
                 return subject.agent
             case Scope.SANDBOX:
-                return self._node.find(subject.sandbox).summary.agent if subject.sandbox else ""
+                return (
+                    self._sandboxes.find(subject.sandbox).summary.agent if subject.sandbox else ""
+                )
             case Scope.VISIBLE:
                 return subject.agent or None
             case Scope.NODE:
@@ -99,8 +107,8 @@ class Authorizer:
     def _audit(self, call: Call, caller: Caller, error: NodeagentError) -> None:
         """Rows are folded for each caller, so that one's flood hides nothing of another's."""
         if caller.name not in self._refusals:
-            write = functools.partial(self._node.trail.record, "refuse", actor=caller.name)
-            self._refusals[caller.name] = Folder(write, _REFUSALS_IN_A_BURST)
+            write = functools.partial(self._trail.record, "refuse", actor=caller.name)
+            self._refusals[caller.name] = RowLimiter(write, _REFUSALS_IN_A_BURST)
         subject = call.subject
         names = {"agent": subject.agent, "session": subject.session, "sandbox": subject.sandbox}
         self._refusals[caller.name].add(

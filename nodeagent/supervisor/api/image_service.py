@@ -17,7 +17,9 @@ from nodeagent.supervisor.api.permissions import (
     GOVERN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.storage.image_import import import_image
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.storage.image_import import ImageImporter
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
 
@@ -27,17 +29,22 @@ class ImageService(ImageServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["ImageService"]
 
+    def __init__(self, importer: ImageImporter, storage: Storage, trail: Trail) -> None:
+        self._importer = importer
+        self._storage = storage
+        self._trail = trail
+
     @rpc(pb.ImportImageRequest, needs=GOVERN, subject=subjects.node)
     async def ImportImage(
         self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
     ) -> None:
         def record(image: ImageInfo) -> None:
-            self.node.trail.record("image.import", actor=actor(), image=name, digest=image.digest)
+            self._trail.record("image.import", actor=actor(), image=name, digest=image.digest)
 
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
-        await self.node.trail.require_writable()
-        events = import_image(self.node.machinery, name, start.size_bytes, data, record)
+        await self._trail.require_writable()
+        events = self._importer.import_image(name, start.size_bytes, data, record)
         async with contextlib.aclosing(events):
             async for event in events:
                 if isinstance(event, ImageInfo):
@@ -49,7 +56,7 @@ class ImageService(ImageServiceServicer, Service):
     async def ListImages(
         self, request: pb.ListImagesRequest, context: Context
     ) -> pb.ListImagesResponse:
-        storage = self.node.machinery.storage
+        storage = self._storage
         return to_message(pb.ListImagesResponse, images=await storage.run(storage.images.all))
 
     @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.node)
@@ -60,9 +67,9 @@ class ImageService(ImageServiceServicer, Service):
         return pb.DeleteImageResponse()
 
     async def _delete(self, name: str) -> None:
-        storage = self.node.machinery.storage
+        storage = self._storage
         thrown = await storage.run(storage.images.throw_away, name)
-        self.node.trail.record("image.delete", actor=actor(), image=name)
+        self._trail.record("image.delete", actor=actor(), image=name)
         await storage.erase(thrown)
 
 

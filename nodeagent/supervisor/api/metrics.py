@@ -1,4 +1,4 @@
-"""/metrics. A sandbox's series are read when they are scraped, so they go when it has gone."""
+"""Serves /metrics. A sandbox's series are read at each scrape, so they go when it has gone."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,9 +11,14 @@ from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.model.status import Event, Reason
 from nodeagent.supervisor.api.tls import Certificates
-from nodeagent.supervisor.governance.governor import Governor
-from nodeagent.supervisor.node.node import Node
-from nodeagent.supervisor.volume.space import space_of
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.governance.reloading import ConfigReloader
+from nodeagent.supervisor.node.launches import LaunchResult
+from nodeagent.supervisor.node.pool import WarmPool
+from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.node.status import NodeStatus
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _LABELS = ["sandbox", "agent"]
@@ -41,34 +46,43 @@ _CAPACITY = (
 )
 
 
-class _NodeCollector(Collector):
-    """Runs in the HTTP server's thread, so its reading of cgroups holds up no call."""
+class NodeCollector(Collector):
+    """This reads the node's own figures, in the HTTP server's thread, when they are scraped."""
 
-    def __init__(self, node: Node, governor: Governor, certificates: Certificates) -> None:
-        self._node = node
-        self._governor = governor
+    def __init__(
+        self,
+        status: NodeStatus,
+        pool: WarmPool,
+        proxy: ProxyLink,
+        space: SpaceWatch,
+        trail: Trail,
+        reloader: ConfigReloader,
+        certificates: Certificates,
+    ) -> None:
+        self._status = status
+        self._pool = pool
+        self._proxy = proxy
+        self._space = space
+        self._trail = trail
+        self._reloader = reloader
         self._certificates = certificates
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_node()
-        yield from self._of_sandboxes()
-
-    def _of_node(self) -> Iterator[Metric]:
-        node, machinery = self._node, self._node.machinery
+        node = self._status.describe()
         states = [
             ("halted", "1 while an emergency halt is in force", bool(node.halt)),
-            ("draining", "1 while the node shuts down", node.is_draining),
-            ("audit_writable", "0 while the audit trail cannot be written", not node.trail.problem),
+            ("draining", "1 while the node shuts down", node.draining),
             (
-                "config_ok",
-                "0 while the config file is refused",
-                not self._governor.reloader.problem,
+                "audit_writable",
+                "0 while the audit trail cannot be written",
+                not self._trail.problem,
             ),
+            ("config_ok", "0 while the config file is refused", not self._reloader.problem),
         ]
         for name, text, value in states:
             yield _Gauge(f"nodeagent_{name}", text, value=value)
         with contextlib.suppress(OSError):
-            space = space_of(machinery.storage.layout.root, machinery.config.volume.min_free)
+            space = self._space.measure()
             yield _Gauge(
                 "nodeagent_volume_free_bytes", "Free space on the volume", value=space.free
             )
@@ -78,14 +92,20 @@ class _NodeCollector(Collector):
         if expires := self._certificates.expiry():
             name, text = "nodeagent_tls_expiry_timestamp_seconds", "When its certificate expires"
             yield _Gauge(name, text, value=expires.timestamp())
-        yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=machinery.proxy.restarts)
-        yield _Counter("nodeagent_warm_launches", "Launches from the pool", value=node.pool.served)
-        capacity = node.capacity()
+        yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=self._proxy.restarts)
+        yield _Counter("nodeagent_warm_launches", "Launches from the pool", value=self._pool.served)
         for field, text in _CAPACITY:
-            yield _Gauge(f"nodeagent_{field}", text, value=getattr(capacity, field))
+            yield _Gauge(f"nodeagent_{field}", text, value=getattr(node.capacity, field))
 
-    def _of_sandboxes(self) -> Iterator[Metric]:
-        sandboxes = [(each.summary, each.usage()) for each in list(self._node.live.values())]
+
+class _SandboxCollector(Collector):
+    """This reads each live sandbox's cgroup in the HTTP server's thread, so it delays no call."""
+
+    def __init__(self, sandboxes: SandboxRegistry) -> None:
+        self._sandboxes = sandboxes
+
+    def collect(self) -> Iterator[Metric]:
+        sandboxes = [(each.summary, each.usage()) for each in self._sandboxes.live()]
         for kind, field, text in _USAGE:
             family = kind(f"nodeagent_sandbox_{field}", text, labels=_LABELS)
             for info, usage in sandboxes:
@@ -112,48 +132,48 @@ class _NodeCollector(Collector):
         yield from (cap, verdicts, about)
 
 
-def _registry(node: Node, collector: Collector) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    registry.register(collector)
-    ProcessCollector(registry=registry)
-    launches = Counter("nodeagent_launches", "Launches", ["result"], registry=registry)
-    ends = Counter("nodeagent_sandboxes_ended", "Ended sandboxes", ["reason"], registry=registry)
-    latency = Histogram(
-        "nodeagent_launch_duration_seconds",
-        "From a request to its command's start",
-        buckets=_LATENCY_BUCKETS,
-        registry=registry,
-    )
-    # Every series exists from the start, so that a rate sees its first event.
-    for result in ("started", "refused", "failed"):
-        launches.labels(result)
-    for reason in Reason:
-        ends.labels(reason)
+class Metrics:
+    """This counts launches and ends as they happen, and serves them with all else at /metrics."""
 
-    def count_launch(result: str, seconds: float) -> None:
-        launches.labels(result).inc()
-        if result == "started":
-            latency.observe(seconds)
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+        self._registry = registry = CollectorRegistry()
+        self._launches = Counter("nodeagent_launches", "Launches", ["result"], registry=registry)
+        self._ends = Counter(
+            "nodeagent_sandboxes_ended", "Ended sandboxes", ["reason"], registry=registry
+        )
+        self._latency = Histogram(
+            "nodeagent_launch_duration_seconds",
+            "From a request to its command's start",
+            buckets=_LATENCY_BUCKETS,
+            registry=registry,
+        )
+        # Every series exists from the start, so that a rate sees its first event.
+        for result in LaunchResult:
+            self._launches.labels(result)
+        for reason in Reason:
+            self._ends.labels(reason)
 
-    def count_end(event: Event) -> None:
+    def count_launch(self, result: LaunchResult, seconds: float) -> None:
+        self._launches.labels(result).inc()
+        if result is LaunchResult.STARTED:
+            self._latency.observe(seconds)
+
+    @contextlib.contextmanager
+    def serving(self, node: NodeCollector, sandboxes: SandboxRegistry) -> Iterator[None]:
+        self._registry.register(node)
+        self._registry.register(_SandboxCollector(sandboxes))
+        ProcessCollector(registry=self._registry)
+        host, port = split_port(self._endpoint)
+        try:
+            server, _ = exposition.start_http_server(port or 0, host, self._registry)
+        except OSError as error:
+            problem = f"cannot listen on {self._endpoint}: {error.strerror}"
+            raise HostError(problem, field="metrics") from None
+        with server, sandboxes.watched_by(self._count_end):
+            yield
+            server.shutdown()
+
+    def _count_end(self, event: Event) -> None:
         if event.sandbox and event.sandbox.outcome:
-            ends.labels(event.sandbox.outcome.reason).inc()
-
-    node.on_launch = count_launch
-    node.watchers.add(count_end)
-    return registry
-
-
-@contextlib.contextmanager
-def serving_metrics(
-    node: Node, governor: Governor, certificates: Certificates, endpoint: str
-) -> Iterator[None]:
-    host, port = split_port(endpoint)
-    registry = _registry(node, _NodeCollector(node, governor, certificates))
-    try:
-        server, _ = exposition.start_http_server(port or 0, host, registry)
-    except OSError as error:
-        raise HostError(f"cannot listen on {endpoint}: {error.strerror}", field="metrics") from None
-    with server:
-        yield
-        server.shutdown()
+            self._ends.labels(event.sandbox.outcome.reason).inc()

@@ -12,8 +12,9 @@ from nodeagent.supervisor.api.permissions import (
     HALT,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.governance.halting import Halter
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.governance.halting import HaltController
+from nodeagent.supervisor.node.status import NodeStatus
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.v1 import node_pb2 as pb
 from nodeagent.v1.node_pb2_grpc import NodeServiceServicer
 
@@ -23,24 +24,24 @@ class NodeService(NodeServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["NodeService"]
 
-    def __init__(self, node: Node, halter: Halter) -> None:
-        super().__init__(node)
-        self._halter = halter
+    def __init__(self, status: NodeStatus, halts: HaltController, storage: Storage) -> None:
+        self._status = status
+        self._halts = halts
+        self._storage = storage
 
     @rpc(pb.DescribeRequest, needs=ANY_PERMISSION, subject=subjects.visible_of_agent)
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        storage = self.node.machinery.storage
-        agent = read.name(request.agent, "agent", required=False)
+        storage, agent = self._storage, read.name(request.agent, "agent", required=False)
         has_agent = bool(agent) and await storage.run(storage.layout.agent(agent).is_dir)
-        return to_message(pb.DescribeResponse, node=self.node.describe(), has_agent=has_agent)
+        return to_message(pb.DescribeResponse, node=self._status.describe(), has_agent=has_agent)
 
     @rpc(pb.HaltRequest, needs=HALT, subject=subjects.node)
     async def Halt(self, request: pb.HaltRequest, context: Context) -> pb.HaltResponse:
-        halting = self._halter.impose(read.reason(request.reason, required=True), actor())
+        halting = self._halts.impose(read.reason(request.reason, required=True), actor())
         return pb.HaltResponse(stopped=await asyncio.shield(aio.spawn(halting)))
 
     @rpc(pb.LiftRequest, needs=HALT, subject=subjects.node)
     async def Lift(self, request: pb.LiftRequest, context: Context) -> pb.LiftResponse:
-        lifting = self._halter.lift(read.reason(request.reason, required=True), actor())
+        lifting = self._halts.lift(read.reason(request.reason, required=True), actor())
         await asyncio.shield(aio.spawn(lifting))
         return pb.LiftResponse()

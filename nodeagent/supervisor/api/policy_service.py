@@ -17,6 +17,8 @@ from nodeagent.supervisor.api.permissions import (
     READ_LAUNCH_OR_GOVERN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.node.launch_planner import LaunchPlanner
+from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.v1 import policy_pb2 as pb
 from nodeagent.v1.policy_pb2_grpc import PolicyServiceServicer
 
@@ -29,14 +31,18 @@ class PolicyService(PolicyServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["PolicyService"]
 
+    def __init__(self, planner: LaunchPlanner, settings: LiveSettings) -> None:
+        self._planner = planner
+        self._settings = settings
+
     @rpc(pb.CheckRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.session)
     async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
-        plan = await self.node.plan(await read.workload(request, command=()))
+        plan = await self._planner.plan(await read.workload(request, command=()))
         host, port, asked = _parse_url(request.url, request.method or "GET")
         given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
         if given and as_address(host):
             raise InvalidInputError(f"{host} is already an address", field="resolves_to")
-        policy = EgressPolicy(plan.egress, self.node.machinery.network)
+        policy = EgressPolicy(plan.egress, self._settings.network)
         named = policy.judge_request(host, port, asked) if asked else policy.judge_name(host, port)
         own = own_addresses()
         addresses: list[IPAddress | None] = [*map(ip_address, given)] or [

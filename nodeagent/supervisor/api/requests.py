@@ -16,9 +16,9 @@ from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
 from nodeagent.model.wire import given_fields
 from nodeagent.supervisor.api.callers import actor
-from nodeagent.supervisor.node.node import RequestKey
+from nodeagent.supervisor.node.request_ids import RequestKey
 from nodeagent.supervisor.sandbox.command import Input, Invocation
-from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files import Target
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1 import spec_pb2
@@ -141,12 +141,12 @@ async def first(requests: AsyncIterator[_Request], field: str) -> _Request:
 
 async def streamed_input(
     requests: AsyncIterator[pb.RunStreamRequest | pb.ExecRequest],
-    feed: Feed,
+    events: EventQueue,
     on_error: Callable[[NodeagentError], None],
 ) -> Input:
     """Yields a command's input, and raises if it is cut off rather than ended.
 
-    A closed `feed` is the sign that the caller has gone.
+    A closed `events` is the sign that the caller has gone.
     """
     try:
         async for request in requests:
@@ -160,7 +160,7 @@ async def streamed_input(
         raise
     # gRPC shows a cancelled call as the end of its requests, a moment before it says more.
     await asyncio.sleep(_CANCELLATION_SECONDS)
-    if feed.closed:
+    if events.closed:
         raise UnavailableError("the caller has gone")
 
 

@@ -23,7 +23,6 @@ from nodeagent.supervisor.api.authorizer import Authorizer, Call
 from nodeagent.supervisor.api.callers import Context
 from nodeagent.supervisor.api.permissions import AnyOf
 from nodeagent.supervisor.api.subjects import Subject
-from nodeagent.supervisor.node.node import Node
 
 _log = logging.getLogger(__name__)
 
@@ -46,9 +45,6 @@ class Service:
     """This is the base of the gRPC services, each of whose methods is decorated with `rpc`."""
 
     descriptor: ClassVar[ServiceDescriptor]
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,12 @@ from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import LAUNCH, READ_LAUNCH_OR_GOVERN, READ_OR_LAUNCH
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.node.node import CALLER_LEFT
+from nodeagent.supervisor.node.launch_planner import LaunchPlanner
+from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
+from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.sandbox import files, outcomes
 from nodeagent.supervisor.sandbox.command import Input
-from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
@@ -39,13 +41,20 @@ class SandboxService(SandboxServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["SandboxService"]
 
+    def __init__(
+        self, launches: Launches, sandboxes: SandboxRegistry, planner: LaunchPlanner
+    ) -> None:
+        self._launches = launches
+        self._sandboxes = sandboxes
+        self._planner = planner
+
     @rpc(pb.LaunchRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
         workload = await read.workload(request, request.command)
         launch_io = LaunchIO(read.terminal(request))
         if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
-        sandbox = await self.node.launch(workload, launch_io, read.request_key(request))
+        sandbox = await self._launches.launch(workload, launch_io, read.request_key(request))
         info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
         return to_message(pb.LaunchResponse, sandbox=info)
 
@@ -54,7 +63,7 @@ class SandboxService(SandboxServiceServicer, Service):
         workload = await read.workload(request, request.command, needs_command=True)
         key = read.request_key(request)
         launch_io = LaunchIO(input=read.whole_input(request.stdin))
-        sandbox = await self.node.launch(workload, launch_io, key, owned=key is None)
+        sandbox = await self._launches.launch(workload, launch_io, key, owned=key is None)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         expected = 0
         try:
@@ -86,15 +95,15 @@ class SandboxService(SandboxServiceServicer, Service):
     ) -> None:
         start = (await read.first(request_iterator, "start")).start
         workload = await read.workload(start, start.command, needs_command=True)
-        relay = _Relay(context, pb.RunStreamResponse, Feed())
+        relay = _Relay(context, pb.RunStreamResponse, EventQueue())
         launch_io = LaunchIO(
-            read.terminal(start), relay.input_of(start, request_iterator), relay.feed
+            read.terminal(start), relay.input_of(start, request_iterator), relay.events
         )
-        with contextlib.closing(relay.feed):
-            sandbox = await self.node.launch(workload, launch_io, owned=True)
+        with contextlib.closing(relay.events):
+            sandbox = await self._launches.launch(workload, launch_io, owned=True)
             try:
                 await relay.send(started=sandbox.summary)
-                await relay.send_feed()
+                await relay.send_events()
             finally:
                 sandbox.stop(CALLER_LEFT)
         await relay.send(ended=await sandbox.describe())
@@ -105,19 +114,21 @@ class SandboxService(SandboxServiceServicer, Service):
     async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
         start = (await read.first(request_iterator, "start")).start
         invocation, timeout = read.invocation(start)
-        relay = _Relay(context, pb.ExecResponse, Feed())
+        relay = _Relay(context, pb.ExecResponse, EventQueue())
         source = relay.input_of(start, request_iterator)
-        execution = await self.node.find(start.id).exec(invocation, source, relay.feed, timeout)
+        execution = await self._sandboxes.find(start.id).exec(
+            invocation, source, relay.events, timeout
+        )
         try:
             await relay.send(started=ExecStarted(execution.id))
-            await relay.send_feed()
+            await relay.send_events()
         finally:
             execution.abandon()
         await relay.send(ended=await asyncio.shield(execution.outcome))
 
     @rpc(pb.AttachRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
-        sandbox = self.node.find(request.id)
+        sandbox = self._sandboxes.find(request.id)
         if request.offset > sandbox.output.end:
             problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
             raise InvalidInputError(problem, field="offset")
@@ -130,7 +141,7 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.WaitRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
-        sandbox = self.node.find(request.id)
+        sandbox = self._sandboxes.find(request.id)
         await sandbox.wait()
         return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
 
@@ -138,7 +149,7 @@ class SandboxService(SandboxServiceServicer, Service):
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        await self.node.find(request.id).signal(request.signal, request.exec_id, actor())
+        await self._sandboxes.find(request.id).signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
     @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
@@ -147,30 +158,30 @@ class SandboxService(SandboxServiceServicer, Service):
         if not 0 <= grace <= _MAX_GRACE_SECONDS:
             problem = f"must be from 0 to {_MAX_GRACE_SECONDS}"
             raise InvalidInputError(problem, field="grace_seconds")
-        sandbox = self.node.find(request.id)
+        sandbox = self._sandboxes.find(request.id)
         sandbox.stop(outcomes.stopped("stopped on request"), grace, actor())
         await sandbox.wait()
         return to_message(pb.StopResponse, sandbox=await sandbox.describe())
 
     @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
-        sandbox = self.node.find(request.id)
+        sandbox = self._sandboxes.find(request.id)
         await asyncio.shield(sandbox.set_paused(True, actor()))
         return to_message(pb.PauseResponse, sandbox=sandbox.summary)
 
     @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
-        sandbox = self.node.find(request.id)
+        sandbox = self._sandboxes.find(request.id)
         await asyncio.shield(sandbox.set_paused(False, actor()))
         return to_message(pb.UnpauseResponse, sandbox=sandbox.summary)
 
     @rpc(pb.GetRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
-        return to_message(pb.GetResponse, sandbox=await self.node.find(request.id).describe())
+        return to_message(pb.GetResponse, sandbox=await self._sandboxes.find(request.id).describe())
 
     @rpc(pb.ListRequest, needs=READ_OR_LAUNCH, subject=subjects.visible)
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
-        known = [*self.node.live.values(), *(self.node.ended.values() if request.all else ())]
+        known = [*self._sandboxes.live(), *(self._sandboxes.ended() if request.all else ())]
         caller = callers.current.get()
         visible = (each for each in known if caller.may(READ_OR_LAUNCH, agent=each.summary.agent))
         later = sorted(
@@ -195,7 +206,7 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.WatchRequest, needs=READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        present = [self.node.find(request.id)] if request.id else self.node.live.values()
+        present = [self._sandboxes.find(request.id)] if request.id else self._sandboxes.live()
         backlog, caller = asyncio.Queue[Event](), callers.current.get()
         for sandbox in present:
             if request.id:
@@ -203,18 +214,18 @@ class SandboxService(SandboxServiceServicer, Service):
             if caller.may(READ_OR_LAUNCH, agent=sandbox.summary.agent):
                 backlog.put_nowait(Event(sandbox.id, sandbox.summary))
         most = backlog.qsize() + _WATCH_BACKLOG
+        fell_behind = asyncio.Event()
 
         def watcher(event: Event) -> None:
             if backlog.qsize() >= most:
-                self.node.watchers.discard(watcher)
+                fell_behind.set()
             elif request.id in ("", event.id):
-                info = event.sandbox or self.node.find(event.id).summary
+                info = event.sandbox or self._sandboxes.find(event.id).summary
                 if caller.may(READ_OR_LAUNCH, agent=info.agent):
                     backlog.put_nowait(event)
 
-        self.node.watchers.add(watcher)
-        try:
-            while watcher in self.node.watchers:
+        with self._sandboxes.watched_by(watcher):
+            while not fell_behind.is_set():
                 event = await backlog.get()
                 await context.write(
                     to_message(
@@ -224,14 +235,12 @@ class SandboxService(SandboxServiceServicer, Service):
                 if request.id and event.sandbox and event.sandbox.state is State.ENDED:
                     return
             raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
-        finally:
-            self.node.watchers.discard(watcher)
 
     @rpc(pb.PlanRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.new_sandbox)
     async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
         return to_message(
             pb.PlanResponse,
-            plan=await self.node.plan(await read.workload(request, request.command)),
+            plan=await self._planner.plan(await read.workload(request, request.command)),
         )
 
     @rpc(pb.UploadRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
@@ -243,13 +252,13 @@ class SandboxService(SandboxServiceServicer, Service):
             read.upload_target(request.target),
             read.upload_data(request, request_iterator),
         )
-        await files.upload(self.node.find(request.target.id), target, data, actor())
+        await files.upload(self._sandboxes.find(request.target.id), target, data, actor())
         return pb.UploadResponse()
 
     @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
         pieces = files.download(
-            self.node.find(request.id), read.sandbox_path(request.path), actor()
+            self._sandboxes.find(request.id), read.sandbox_path(request.path), actor()
         )
         async with contextlib.aclosing(pieces):
             async for piece in pieces:
@@ -262,7 +271,7 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
         rules = await asyncio.to_thread(read.rules, request)
-        await asyncio.shield(self.node.find(request.id).set_egress(rules, actor()))
+        await asyncio.shield(self._sandboxes.find(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
     @rpc(pb.PortForwardRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
@@ -272,7 +281,7 @@ class SandboxService(SandboxServiceServicer, Service):
         first = await read.first(request_iterator, "target")
         if not 0 < first.target.port < 65536:
             raise InvalidInputError("must be from 1 to 65535", field="port")
-        sandbox = self.node.find(first.target.id)
+        sandbox = self._sandboxes.find(first.target.id)
         async with sandbox.connection_to(first.target.port, actor()) as connection:
             await port_forward.relay(connection, first.data, request_iterator, context)
 
@@ -285,11 +294,11 @@ def _page_token(sandbox: Sandbox) -> str:
 class _Relay:
     """A relay passes a caller's input to a command, and the command's events to the caller."""
 
-    def __init__(self, context: Context, response: type[Message], feed: Feed) -> None:
+    def __init__(self, context: Context, response: type[Message], events: EventQueue) -> None:
         self._context = context
         self._response = response
         self._error: NodeagentError | None = None
-        self.feed = feed
+        self.events = events
 
     def input_of(
         self,
@@ -298,18 +307,18 @@ class _Relay:
     ) -> Input:
         if start.no_input:
             return read.whole_input(b"")
-        return read.streamed_input(rest, self.feed, self._fail)
+        return read.streamed_input(rest, self.events, self._fail)
 
     def _fail(self, error: NodeagentError) -> None:
         self._error = error
-        self.feed.close()
+        self.events.close()
 
     async def send(self, **event: object) -> None:
         await self._context.write(to_message(self._response, **event))
 
-    async def send_feed(self) -> None:
+    async def send_events(self) -> None:
         """Sends events until the command ends, and raises if the caller's input was at fault."""
-        async for event in self.feed:
+        async for event in self.events:
             if isinstance(event, Output):
                 await self.send(output=event)
             else:

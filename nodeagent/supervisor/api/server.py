@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import stat
+from collections.abc import Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -13,19 +14,9 @@ from grpc_reflection.v1alpha import reflection
 from nodeagent.model.config import ApiAddress
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
-from nodeagent.supervisor.api.agent_service import AgentService
-from nodeagent.supervisor.api.audit_service import AuditService
 from nodeagent.supervisor.api.authorizer import Authorizer
-from nodeagent.supervisor.api.image_service import ImageService
-from nodeagent.supervisor.api.node_service import NodeService
-from nodeagent.supervisor.api.policy_service import PolicyService
-from nodeagent.supervisor.api.rpc import add_service
-from nodeagent.supervisor.api.sandbox_service import SandboxService
-from nodeagent.supervisor.api.session_service import SessionService
+from nodeagent.supervisor.api.rpc import Service, add_service
 from nodeagent.supervisor.api.tls import Certificates
-from nodeagent.supervisor.governance.governor import Governor
-from nodeagent.supervisor.node.node import Node
-from nodeagent.supervisor.sessions.sessions import Sessions
 
 _LIVENESS = "liveness"
 _STOP_GRACE_SECONDS = 2
@@ -43,23 +34,13 @@ _OPTIONS = [
 class Api:
     """The API is the node's gRPC server, with its services, health checks and reflection."""
 
-    def __init__(self, node: Node, governor: Governor) -> None:
-        self.sessions = Sessions(node)
-        self.certificates = Certificates(lambda: node.machinery.config.tls)
-        self._node = node
-        self._authorizer = authorizer = Authorizer(node)
-        governor.reloader.on_reload = authorizer.end_revoked_calls
+    def __init__(
+        self, services: Sequence[Service], authorizer: Authorizer, certificates: Certificates
+    ) -> None:
+        self._authorizer = authorizer
+        self._certificates = certificates
         self._health = health.aio.HealthServicer()
         self._servers = [server := grpc.aio.server(options=_OPTIONS)]
-        services = [
-            AgentService(node, governor.agents),
-            AuditService(node),
-            ImageService(node),
-            NodeService(node, governor.halter),
-            PolicyService(node),
-            SandboxService(node),
-            SessionService(node, self.sessions),
-        ]
         for service in services:
             add_service(server, service, authorizer)
         self._names = [service.descriptor.full_name for service in services]
@@ -67,21 +48,21 @@ class Api:
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
 
-    async def start(self) -> None:
-        machinery, server = self._node.machinery, self._servers[0]
+    async def start(self, addresses: Sequence[ApiAddress], health_address: str | None) -> None:
+        server = self._servers[0]
         for name in (*self._names, _LIVENESS):
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        on_tcp = [address for address in machinery.invoked.addresses if not address.is_unix]
-        credentials = self.certificates.credentials() if on_tcp else None
-        for address in machinery.invoked.addresses:
+        on_tcp = [address for address in addresses if not address.is_unix]
+        credentials = self._certificates.credentials() if on_tcp else None
+        for address in addresses:
             if address.is_unix:
                 _listen_on_unix(server, address)
             else:
                 _listen_on_tcp(server, address, credentials)
-        if machinery.config.health and not machinery.invoked.private:
+        if health_address:
             self._servers.append(probed := grpc.aio.server(options=_OPTIONS))
             health_pb2_grpc.add_HealthServicer_to_server(self._health, probed)
-            _listen_on_tcp(probed, machinery.config.health, None)
+            _listen_on_tcp(probed, health_address, None)
         for each in self._servers:
             await each.start()
 

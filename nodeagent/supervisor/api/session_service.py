@@ -13,7 +13,6 @@ from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import GOVERN, LAUNCH, READ_OR_LAUNCH
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.node.node import Node
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.sessions import Sessions
 from nodeagent.v1 import session_pb2 as pb
@@ -27,8 +26,7 @@ class SessionService(SessionServiceServicer, Service):
 
     descriptor = pb.DESCRIPTOR.services_by_name["SessionService"]
 
-    def __init__(self, node: Node, sessions: Sessions) -> None:
-        super().__init__(node)
+    def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
 
     @rpc(pb.StartTurnRequest, needs=LAUNCH, subject=subjects.session, audits_any_refusal=True)

@@ -11,7 +11,7 @@ FOLD_SECONDS = 10
 _KINDS_IN_A_FOLD = 10
 
 
-class Folder:
+class RowLimiter:
     """Writes up to `burst` rows at once, and one more each period. The rest wait for its end."""
 
     def __init__(self, write: Callable[..., Any], burst: int) -> None:

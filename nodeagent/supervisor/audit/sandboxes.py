@@ -10,7 +10,7 @@ from nodeagent.ipc.proxy import Traffic
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Reason, SandboxInfo, Verdict
 from nodeagent.supervisor.audit.chain import Row
-from nodeagent.supervisor.audit.folding import Folder
+from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.trail import Receipt, Trail
 
 _MAX_COMMAND = 8192
@@ -32,8 +32,9 @@ class SandboxTrail:
     def __init__(self, trail: Trail, sandbox: str, agent: str, actor: str) -> None:
         self.record = functools.partial(trail.record, sandbox=sandbox, agent=agent, actor=actor)
         """Its actor is whoever launched it, unless another is given."""
+        self.mark_recorded = trail.mark_recorded
         self._reached: set[tuple[str, int]] = set()
-        self._folders: dict[str, Folder] = {}
+        self._limiters: dict[str, RowLimiter] = {}
 
     def launch(self, plan: Plan, policy_version: int) -> Receipt:
         rules = [
@@ -80,8 +81,8 @@ class SandboxTrail:
 
     def teardown(self, info: SandboxInfo, stopped_by: str) -> Receipt:
         assert info.outcome
-        while self._folders:
-            self._folders.popitem()[1].flush()
+        while self._limiters:
+            self._limiters.popitem()[1].flush()
         self._reached.clear()
         if info.outcome.reason is Reason.FAILED_TO_START:
             self.record("fail", reason=info.outcome.message)
@@ -96,9 +97,11 @@ class SandboxTrail:
         )
 
     def _add(self, event: str, fields: Row | None, count: int) -> None:
-        if event not in self._folders:
-            self._folders[event] = Folder(functools.partial(self.record, event), _BURSTS[event])
-        self._folders[event].add(fields, count)
+        if event not in self._limiters:
+            self._limiters[event] = RowLimiter(
+                functools.partial(self.record, event), _BURSTS[event]
+            )
+        self._limiters[event].add(fields, count)
 
 
 def _details(verdict: Verdict) -> Row:

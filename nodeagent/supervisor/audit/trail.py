@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -76,8 +77,9 @@ class Receipt:
 class Trail:
     """With no chain it records nothing, which is for the node's own trial launch."""
 
-    def __init__(self, chain: Chain | None, node: str, settings: Audit) -> None:
-        self.settings = settings
+    def __init__(self, chain: Chain | None, node: str, settings: Callable[[], Audit]) -> None:
+        self._settings = settings
+        self._recorded_errors = weakref.WeakSet[NodeagentError]()
         self.problem = ""
         self._chain = chain
         self._node = node
@@ -108,6 +110,13 @@ class Trail:
                 self._dropped += 1
             self._wake.set()
             return Receipt(self._batch, functools.partial(self.record, "fail", **who, voids=voids))
+
+    def mark_recorded(self, error: NodeagentError) -> None:
+        """Notes that the error has a row of its own, so that it gets no `refuse` row as well."""
+        self._recorded_errors.add(error)
+
+    def has_recorded(self, error: NodeagentError) -> bool:
+        return error in self._recorded_errors
 
     async def require_writable(self) -> None:
         """After a failure it tries again, so that the cure takes effect at once."""
@@ -157,10 +166,10 @@ class Trail:
                     chain.note_head()
 
     def _write(self, chain: Chain, batch: _Batch) -> None:
-        problem = ""
+        problem, settings = "", self._settings()
         try:
-            for line in chain.write(self._unwritten, self.settings.rotate):
-                if self.settings.stdout:
+            for line in chain.write(self._unwritten, settings.rotate):
+                if settings.stdout:
                     self._print(line)
             batch.written.set_result("")
             chain.sync()

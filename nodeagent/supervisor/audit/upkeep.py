@@ -9,7 +9,7 @@ from pathlib import Path
 from nodeagent.supervisor.audit.chain import chains_with, head_of, segments_in, timestamp, track
 from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.journal import Cursor
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
 
 _TAIL = 4 * 1024 * 1024
 
@@ -47,12 +47,12 @@ def _last_time(path: Path) -> str:
     return "~"  # Later than any: what cannot be read is kept.
 
 
-def orphans(directory: Path, presence: Presence) -> Iterator[tuple[str, str]]:
+def orphans(directory: Path, liveness: LivenessLock) -> Iterator[tuple[str, str]]:
     """The id and agent of each sandbox that died with its supervisor. Each is given once."""
     open_chains = {*chains_with(".head", directory)} - {*chains_with(".closed", directory)}
     for chain in sorted(open_chains):
         head = head_of(directory, chain)
-        if not (head and presence.has_left(head.presence, directory / f"{chain}.head")):
+        if not (head and liveness.has_left(head.presence, directory / f"{chain}.head")):
             continue
         live, segments = dict(head.live), segments_in(directory).get(chain, [])
         earlier = [path for path in segments if int(path.suffixes[0][1:]) <= head.last.seq]

@@ -1,6 +1,8 @@
-"""What makes one sandbox differ from the next. It is made ahead, off a launch's path."""
+"""Gives each sandbox an id, and a CA of its own for the proxy to sign with."""
 
+import contextlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeagent.ipc.proxy import Authority
@@ -9,34 +11,41 @@ from nodeagent.supervisor.egress.trust import Roots, new_authority
 
 
 @dataclass(frozen=True)
-class Identity:
+class SandboxIdentity:
+    """An identity is a sandbox's id, its own CA, and the trust stores that include that CA."""
+
     id: str
     authority: Authority
     trust_stores: dict[str, int]
+    """Descriptors, by the path at which the sandbox finds each."""
 
-    def close_stores(self) -> None:
+    def close(self) -> None:
+        """Closes the trust stores, which are needed only until the sandbox has been built."""
         channel.close_all([*self.trust_stores.values()])
         self.trust_stores.clear()
 
 
-class Identities:
-    def __init__(self, roots: Roots) -> None:
+class IdentityIssuer:
+    """The issuer makes identities, and keeps one ready so that a launch need not wait for it."""
+
+    def __init__(self, roots: Callable[[], Roots]) -> None:
         self._roots = roots
-        self._next: Identity | None = None
+        self._next: tuple[SandboxIdentity, Roots] | None = None
 
-    def take(self) -> Identity:
-        taken, self._next = self._next or self.new(), None
-        return taken
-
-    def renew(self, roots: Roots) -> None:
+    def take(self) -> SandboxIdentity:
+        """Returns the one that is ready, unless it trusts the roots of an earlier config."""
         if self._next:
-            self._next.close_stores()
-        self._roots, self._next = roots, None
+            (identity, roots), self._next = self._next, None
+            if roots is self._roots():
+                return identity
+            identity.close()
+        return self.new()
 
     def prepare_next(self) -> None:
-        self._next = self._next or self.new()
+        with contextlib.suppress(OSError):  # Then the next launch says so.
+            self._next = self.take(), self._roots()
 
-    def new(self) -> Identity:
+    def new(self) -> SandboxIdentity:
         sandbox_id = secrets.token_hex(6)
         authority = new_authority(sandbox_id)
-        return Identity(sandbox_id, authority, self._roots.stores_with(authority))
+        return SandboxIdentity(sandbox_id, authority, self._roots().stores_with(authority))

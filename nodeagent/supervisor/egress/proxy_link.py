@@ -41,7 +41,7 @@ _RESTART_SECONDS = 0.2
 
 
 @dataclass
-class _Tenant:
+class _Registration:
     admit: AddSandbox
     listeners: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
@@ -49,9 +49,9 @@ class _Tenant:
     is_cut: bool
     first_use: select.epoll | None
     """Watches the listeners until the first is used. Most short commands never use one."""
-    introduction: asyncio.Task[None] | None = None
+    handover: asyncio.Task[None] | None = None
     is_known: bool = False
-    """To the proxy."""
+    """Whether the proxy has been told of it."""
 
     def stop_watching(self) -> None:
         if self.first_use:
@@ -74,25 +74,25 @@ class ProxyLink:
         self._launcher = launcher
         argv = python_command("nodeagent.proxy", *([] if uid is None else [str(uid)]))
         self._request = functools.partial(StartProxy, argv=argv, hidden=hidden)
-        self._tenants: dict[str, _Tenant] = {}
+        self._registrations: dict[str, _Registration] = {}
         self._changing = asyncio.Lock()
         self._serials = itertools.count(1)
         self._awaited: dict[int, asyncio.Event] = {}
-        self.is_cut = False
-        """While it is set, no sandbox is served."""
+        self._is_cut = False
+        """While this is set, no new sandbox is served."""
         self.restarts = 0
         self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
 
     async def start(self) -> None:
         await self._start_process()
-        self._keeper = aio.spawn(self._keep_running())
+        self._restarter = aio.spawn(self._keep_running())
 
     async def confirm(self) -> None:
         """Returns once the proxy answers, which it does only after it has dropped privileges."""
         first = self._running
         await self._ask(lambda serial: TrafficRequest("", serial, dismiss=False))
         if first is None or first is not self._running:
-            await aio.cancel(self._keeper)
+            await aio.cancel(self._restarter)
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
     def admit(
@@ -101,32 +101,32 @@ class ProxyLink:
         first_use = select.epoll()
         for listener in listeners:
             first_use.register(listener, select.EPOLLIN)
-        tenant = _Tenant(admit, listeners, on_traffic, self.is_cut, first_use)
-        self._tenants[admit.sandbox] = tenant
-        asyncio.get_running_loop().add_reader(first_use.fileno(), self._on_first_use, tenant)
+        entry = _Registration(admit, listeners, on_traffic, self._is_cut, first_use)
+        self._registrations[admit.sandbox] = entry
+        asyncio.get_running_loop().add_reader(first_use.fileno(), self._on_first_use, entry)
 
-    def _on_first_use(self, tenant: _Tenant) -> None:
-        tenant.stop_watching()
-        tenant.introduction = aio.spawn(self._introduce(tenant))
+    def _on_first_use(self, entry: _Registration) -> None:
+        entry.stop_watching()
+        entry.handover = aio.spawn(self._hand_over(entry))
 
-    async def _introduce(self, tenant: _Tenant) -> None:
+    async def _hand_over(self, entry: _Registration) -> None:
         async with self._changing:
-            if tenant.admit.sandbox in self._tenants and not tenant.is_cut:
-                tenant.is_known = True
-                await self._send(tenant.admit, tenant.listeners)
+            if entry.admit.sandbox in self._registrations and not entry.is_cut:
+                entry.is_known = True
+                await self._send(entry.admit, entry.listeners)
 
     async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
         async with self._changing:
-            if tenant := self._tenants.get(change.sandbox):
-                tenant.admit = msgspec.structs.replace(
-                    tenant.admit, layers=change.layers, credentials=change.credentials
+            if entry := self._registrations.get(change.sandbox):
+                entry.admit = msgspec.structs.replace(
+                    entry.admit, layers=change.layers, credentials=change.credentials
                 )
                 await self._send(change)
         await self.refresh(change.sandbox)
 
     def reconfigure(self, configure: Configure) -> None:
-        """By a restart, since any open connection may lead where it no longer should."""
+        """Restarts the proxy, since any open connection may lead where it no longer should."""
         if configure != self._configure:
             self._configure = configure
             if self._running:
@@ -134,9 +134,9 @@ class ProxyLink:
 
     async def cut(self) -> None:
         """Returns once no sandbox has a connection. A proxy that is slow about it is killed."""
-        self.is_cut = True
-        for tenant in self._tenants.values():
-            tenant.is_cut = True
+        self._is_cut = True
+        for entry in self._registrations.values():
+            entry.is_cut = True
         if not (running := self._running):
             return
         try:
@@ -146,9 +146,17 @@ class ProxyLink:
             self._launcher.signal(running[0], signal.SIGKILL)
             await running[0].wait()
 
+    def restore(self) -> None:
+        """Undoes `cut` for sandboxes that are admitted from now on. The others stay cut off."""
+        self._is_cut = False
+
+    async def require_secret(self, name: str) -> None:
+        """Raises HostError unless the proxy could be given that secret now."""
+        await self._secrets.read(name)
+
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
-        if (tenant := self._tenants.get(sandbox)) and tenant.is_known:
+        if (entry := self._registrations.get(sandbox)) and entry.is_known:
             await self._ask(lambda serial: TrafficRequest(sandbox, serial, dismiss))
 
     async def _ask(self, question: Callable[[int], ToProxy]) -> None:
@@ -156,36 +164,36 @@ class ProxyLink:
         answered = self._awaited[serial] = asyncio.Event()
         try:
             if await self._send(question(serial)):
-                async with self._unless_hung():
+                async with self._killed_if_hung():
                     await answered.wait()
         finally:
             del self._awaited[serial]
 
     async def dismiss(self, sandbox: str) -> None:
         """The proxy closes the sandbox's connections, and the caller may close its listeners."""
-        if not (tenant := self._tenants.get(sandbox)):
+        if not (entry := self._registrations.get(sandbox)):
             return
-        if tenant.first_use and tenant.first_use.poll(0):
-            self._on_first_use(tenant)
-        tenant.stop_watching()
-        if tenant.introduction:
-            await tenant.introduction
+        if entry.first_use and entry.first_use.poll(0):
+            self._on_first_use(entry)
+        entry.stop_watching()
+        if entry.handover:
+            await entry.handover
         async with self._changing:  # From now on no proxy is given its listeners.
-            tenant.is_cut = True
+            entry.is_cut = True
         await self.refresh(sandbox, dismiss=True)
         async with self._changing:
-            del self._tenants[sandbox]
+            del self._registrations[sandbox]
 
     async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
         if self._running:
             with contextlib.suppress(ConnectionError):
-                async with self._unless_hung():
+                async with self._killed_if_hung():
                     await self._running[1].send(message, fds)
                     return True
         return False
 
     @contextlib.asynccontextmanager
-    async def _unless_hung(self) -> AsyncIterator[None]:
+    async def _killed_if_hung(self) -> AsyncIterator[None]:
         running = self._running
         try:
             async with asyncio.timeout(_HUNG_SECONDS):
@@ -221,17 +229,17 @@ class ProxyLink:
 
     async def _readmit_and_release(self) -> None:
         try:
-            for tenant in self._tenants.values():
-                if tenant.is_known and not tenant.is_cut:
-                    await self._send(tenant.admit, tenant.listeners)
+            for entry in self._registrations.values():
+                if entry.is_known and not entry.is_cut:
+                    await self._send(entry.admit, entry.listeners)
         finally:
             self._changing.release()
 
-    async def _supply(self, want: SecretRequest, link: aio.Channel[FromProxy]) -> None:
+    async def _send_secret(self, want: SecretRequest, link: aio.Channel[FromProxy]) -> None:
         """The proxy gets only the secrets of the sandboxes that are live."""
-        answer, tenant = SecretValue(want.serial, None), self._tenants.get(want.sandbox)
+        answer, entry = SecretValue(want.serial, None), self._registrations.get(want.sandbox)
         fds: list[int] = []
-        if tenant and any(each.secret == want.name for each in tenant.admit.credentials.values()):
+        if entry and any(each.secret == want.name for each in entry.admit.credentials.values()):
             with contextlib.suppress(HostError):
                 value, fds, stamps = await self._secrets.read_stamped(want.name)
                 answer = SecretValue(want.serial, value, stamps)
@@ -248,10 +256,10 @@ class ProxyLink:
                 message, fds = await link.receive()
                 channel.close_all(fds)
                 if isinstance(message, SecretRequest):
-                    aio.spawn(self._supply(message, link))
+                    aio.spawn(self._send_secret(message, link))
                     continue
-                if tenant := self._tenants.get(message.sandbox):
-                    tenant.on_traffic(message)
+                if entry := self._registrations.get(message.sandbox):
+                    entry.on_traffic(message)
                 if answered := self._awaited.get(message.serial):
                     answered.set()
         except Exception as error:

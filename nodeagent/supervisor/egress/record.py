@@ -7,7 +7,6 @@ import msgspec
 
 from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
 from nodeagent.model.status import Decision, Verdict
-from nodeagent.supervisor.sandbox.feed import Feed
 
 
 class EgressRecord:
@@ -15,7 +14,6 @@ class EgressRecord:
         self._on_new_verdict = on_new_verdict
         self._counts = Counter[Verdict]()
         self._distinct = Counter[Decision]()
-        self.feeds: set[Feed] = set()
         self.totals = {
             "egress_sent_bytes": 0,
             "egress_received_bytes": 0,
@@ -33,10 +31,8 @@ class EgressRecord:
         self.totals["credentials_injected"] += traffic.injected
         for reported in traffic.verdicts:
             verdict = msgspec.structs.replace(reported, count=1)
-            for feed in self.feeds:
-                feed.add_verdict(verdict)
             if verdict not in self._counts:
-                # Apart, so that a flood of denials cannot hide where traffic did go.
+                # Each decision has its own bound, so denials cannot hide where traffic did go.
                 if self._distinct[verdict.verdict] == MAX_VERDICTS:
                     continue
                 self._distinct[verdict.verdict] += 1

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from nodeagent.linux import channel, file_stamps
@@ -20,20 +21,20 @@ def require_users(secrets: dict[str, Secret]) -> None:
 
 
 class SecretStore:
-    def __init__(self, secrets: dict[str, Secret]) -> None:
-        self.secrets = secrets
-        # Of its own, so that a flood of requests holds up no launch.
+    def __init__(self, secrets: Callable[[], dict[str, Secret]]) -> None:
+        self._secrets = secrets
+        # It has its own thread, so that a flood of requests holds up no launch.
         self._reader = ThreadPoolExecutor(1)
 
     async def read(self, name: str) -> bytes:
-        """Anew each time, so that a rotation takes effect at once."""
+        """Reads it anew each time, so that a rotation takes effect at once."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
 
     async def read_stamped(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
         """Also returns file stamps, by which the proxy can tell that the value still holds."""
 
         def read() -> tuple[bytes, list[int], tuple[int, ...] | None]:
-            path = (secret := self.secrets.get(name)) and secret.file
+            path = (secret := self._secrets().get(name)) and secret.file
             fds, stamps = file_stamps.open_stamped(path) if path else ([], ())
             try:
                 return self._read(name), fds, stamps
@@ -44,7 +45,7 @@ class SecretStore:
         return await asyncio.get_running_loop().run_in_executor(self._reader, read)
 
     def _read(self, name: str) -> bytes:
-        if not (secret := self.secrets.get(name)):
+        if not (secret := self._secrets().get(name)):
             raise HostError(f"the secret {name} is no longer in the config")
         where = secret.file or f"${secret.env}"
         try:

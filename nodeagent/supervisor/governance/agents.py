@@ -20,9 +20,12 @@ from nodeagent.model.governance import AgentPolicy, PolicyChange
 from nodeagent.model.spec import Spec
 from nodeagent.policy import weakening
 from nodeagent.supervisor.audit.changes import change_fields
+from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.enforcement import Enforcer
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
+from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.storage import Storage
 
 _SHOWN_WAYS = 3
 
@@ -40,14 +43,25 @@ class Proposal:
     removes: bool = False
 
 
-class Agents:
-    def __init__(self, node: Node, enforcer: Enforcer) -> None:
-        self._node = node
+class AgentPolicies:
+    """This reads and changes agents' policies. A change that loosens one is audited first."""
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        planner: LaunchPlanner,
+        enforcer: Enforcer,
+        storage: Storage,
+        trail: Trail,
+    ) -> None:
+        self._settings = settings
+        self._planner = planner
         self._enforcer = enforcer
-        self._storage = node.machinery.storage
+        self._storage = storage
+        self._trail = trail
 
     async def get(self, agent: str) -> AgentPolicy:
-        if not (policy := await self._node.policy_of(agent)):
+        if not (policy := await self._planner.policy_of(agent)):
             raise NotFoundError(f"the agent {agent} has no policy")
         return policy
 
@@ -74,17 +88,17 @@ class Agents:
         )
         who = {"actor": proposal.actor, "agent": proposal.agent}
         record = partial(
-            self._node.trail.record, "config.update", **who, **fields, version=after.version
+            self._trail.record, "config.update", **who, **fields, version=after.version
         )
-        store = partial(self._node.policies.store, after, removed=proposal.removes)
+        store = partial(self._storage.policies.store, after, removed=proposal.removes)
         if ways:
-            _require_leave(proposal, ways)
+            _require_may_weaken(proposal, ways)
             async with (receipt := record()).before(synced=True):
                 await self._storage.run(store)
         else:
             await self._storage.run(store)
             receipt = record()
-        self._node.revisions += 1
+        self._planner.invalidate()
         with contextlib.suppress(NodeagentError):  # The change stands, and both are tried again.
             for stopped in await self._enforcer.enforce():
                 await stopped.wait()
@@ -99,11 +113,11 @@ class Agents:
         return policy
 
     def _check(self, spec: Spec) -> None:
-        """Not against the config, since other nodes on the volume have their own."""
+        """It is not checked against the config, since other nodes on the volume have their own."""
         refuse_shadowed(spec.egress)
         for name, harness in spec.harnesses.items():
             harness.check(name)
-        if spec.profile not in (None, *(profiles := self._node.machinery.host.profiles)):
+        if spec.profile not in (None, *(profiles := self._settings.host.profiles)):
             problem = (
                 f"{quoted(spec.profile)} is unknown; {suggestion(spec.profile or '', profiles)}"
             )
@@ -112,16 +126,16 @@ class Agents:
     def _latest(self, agent: str) -> tuple[int, AgentPolicy | None, bool]:
         self._storage.layout.check_format()
         try:
-            return *self._node.policies.latest(agent), False
+            return *self._storage.policies.latest(agent), False
         except VolumeError:
-            return self._node.policies.version(agent), None, True
+            return self._storage.policies.version(agent), None, True
 
     def _weakenings(self, before: AgentPolicy | None, after: AgentPolicy | None) -> list[str]:
-        machinery = self._node.machinery
-        return [*weakening.of_agent(before, after, machinery.host.tiers, machinery.config)]
+        host, config = self._settings.host, self._settings.config
+        return [*weakening.of_agent(before, after, host.tiers, config)]
 
 
-def _require_leave(proposal: Proposal, ways: list[str]) -> None:
+def _require_may_weaken(proposal: Proposal, ways: list[str]) -> None:
     how = "; ".join(ways[:_SHOWN_WAYS]) + "; and more" * (len(ways) > _SHOWN_WAYS)
     if not proposal.may_weaken:
         raise UnauthorizedError(

@@ -8,29 +8,48 @@ from datetime import UTC, datetime
 from nodeagent.linux import aio
 from nodeagent.model.errors import AuditError, NodeagentError, VolumeError
 from nodeagent.model.status import Halt
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.node.availability import Availability
+from nodeagent.supervisor.node.pool import WarmPool
+from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import halt
 
 _log = logging.getLogger(__name__)
 
 
-class Halter:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._storage = node.machinery.storage
-        node.on_halt_lifted = self.follow_volume
+class HaltController:
+    """The controller imposes and lifts halts, and follows those that other nodes store."""
+
+    def __init__(
+        self,
+        availability: Availability,
+        sandboxes: SandboxRegistry,
+        pool: WarmPool,
+        proxy: ProxyLink,
+        storage: Storage,
+        trail: Trail,
+    ) -> None:
+        self._availability = availability
+        self._sandboxes = sandboxes
+        self._pool = pool
+        self._proxy = proxy
+        self._storage = storage
+        self._trail = trail
         self._changing = asyncio.Lock()
         self._is_unstored = False
-        """The volume does not know of the halt, so its silence lifts nothing."""
+        """Whether the halt has yet to reach the volume, so that its absence there lifts nothing."""
 
     async def impose(self, reason: str, actor: str) -> int:
-        """Egress first, and the volume last. Returns how many sandboxes it stopped."""
-        node, order = self._node, Halt(reason, actor, datetime.now(UTC))
+        """Cuts egress first and writes the volume last. Returns how many sandboxes it stopped."""
+        order = Halt(reason, actor, datetime.now(UTC))
         self._is_unstored = True
-        node.halt, stopped = order, len(node.live)
-        await node.machinery.proxy.cut()
-        receipt = node.trail.record(
+        self._availability.set_halt(order)
+        stopped = len(self._sandboxes.live())
+        await self._proxy.cut()
+        receipt = self._trail.record(
             "halt", actor=actor, reason=reason, lifted=False, stopped=stopped
         )
         stopping = asyncio.create_task(self._stop_all(order))
@@ -50,12 +69,12 @@ class Halter:
 
     async def lift(self, reason: str, actor: str) -> None:
         async with self._changing:
-            seen = self._node.halt
+            seen = self._availability.halt
             if seen or await self._storage.run(halt.current, self._storage.layout):
-                row = self._node.trail.record("halt", actor=actor, reason=reason, lifted=True)
+                row = self._trail.record("halt", actor=actor, reason=reason, lifted=True)
                 async with row.before(synced=True):
                     await self._storage.run(halt.lift, self._storage.layout)
-            if self._node.halt is seen:  # Or a new halt has come meanwhile.
+            if self._availability.halt is seen:  # Or a new halt has come meanwhile.
                 self._is_unstored = False
                 self._reopen()
 
@@ -67,16 +86,19 @@ class Halter:
             if not stored:
                 self._reopen()
                 return
-            was_halted, self._node.halt = bool(self._node.halt), stored
+            was_halted = bool(self._availability.halt)
+            self._availability.set_halt(stored)
             if not was_halted:
-                await self._node.machinery.proxy.cut()
+                await self._proxy.cut()
                 aio.spawn(self._stop_all(stored))
 
     async def _stop_all(self, order: Halt) -> None:
         _log.info("halted by %s: %s", order.actor or "a file on the volume", order.reason)
-        await self._node.stop_all(outcomes.halted(order.reason), 0, order.actor)
+        self._pool.trim()
+        await self._sandboxes.stop_all(outcomes.halted(order.reason), 0, order.actor)
 
     def _reopen(self) -> None:
-        if self._node.halt:
+        if self._availability.halt:
             _log.info("the halt is lifted")
-        self._node.halt, self._node.machinery.proxy.is_cut = None, False
+        self._availability.set_halt(None)
+        self._proxy.restore()

@@ -13,11 +13,11 @@ from nodeagent.model.decode import decode, written
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.policy import weakening
 from nodeagent.supervisor.audit.changes import change_fields
-from nodeagent.supervisor.audit.trail import Receipt
-from nodeagent.supervisor.node.node import Node
+from nodeagent.supervisor.audit.trail import Receipt, Trail
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
-from nodeagent.supervisor.planning.settings import Settings
+from nodeagent.supervisor.settings import LiveSettings, Settings
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import last_config
 
 _log = logging.getLogger(__name__)
@@ -35,19 +35,26 @@ _NEED_A_RESTART = (
 )
 
 
-class Reloader:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._path = node.machinery.invoked.config_path
-        self._seen: bytes | None = None
-        self._judged: bytes | None = None
-        self.problem = ""
-        self.on_reload: Callable[[], None] = lambda: None
+class ConfigReloader:
+    """The reloader checks and audits each change of the config file, and puts it in force."""
 
-    async def look(self) -> None:
-        """It acts on what it has seen twice, so never on a file that is half written."""
+    def __init__(
+        self, settings: LiveSettings, storage: Storage, trail: Trail, on_reload: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._storage = storage
+        self._trail = trail
+        self._on_reload = on_reload
+        self._path = settings.options.config_path
+        self._node_name = settings.options.node_name
+        self._seen: bytes | None = None
+        self._adopted: bytes | None = None
+        self.problem = ""
+
+    async def poll(self) -> None:
+        """Acts only on what two polls in a row have read, so never on a half-written file."""
         before, self._seen = self._seen, await asyncio.to_thread(self._read)
-        if before != self._seen or self._seen == self._judged:
+        if before != self._seen or self._seen == self._adopted:
             return
         try:
             settings, host, ways = await asyncio.to_thread(self._prepare)
@@ -57,12 +64,12 @@ class Reloader:
         except NodeagentError as error:
             self._report(error)
         else:
-            self._judged, self.problem = self._seen, ""
+            self._adopted, self.problem = self._seen, ""
 
     async def audit_start(self) -> None:
         """Records how the config differs from the one that this node last ran with."""
-        storage, now = self._node.machinery.storage, _shown(self._node.machinery.config)
-        before = await storage.run(last_config.read, storage.layout, self._node.machinery.name)
+        storage, now = self._storage, _redacted(self._settings.config)
+        before = await storage.run(last_config.read, storage.layout, self._node_name)
         if before not in (None, now):
             try:
                 ways = [*weakening.of_config(decode(Config, before), decode(Config, now))]
@@ -79,50 +86,49 @@ class Reloader:
             return str(error).encode()
 
     def _prepare(self) -> tuple[Settings, Host, list[str]]:
-        machinery = self._node.machinery
-        old, new = machinery.config, load_config(self._path)
+        old, new = self._settings.config, load_config(self._path)
         if not (self._seen or b"").strip() and old != new:
             raise InvalidInputError("is empty; for the defaults, write {}")
         for name in _NEED_A_RESTART:
             if getattr(old, name) != getattr(new, name):
                 raise InvalidInputError("changes only with a restart", field=name)
-        settings = Settings(new, machinery.invoked)
-        refuse_exposed_state(host := machinery.host_under(settings))
+        settings, host = self._settings.prepare(new)
+        refuse_exposed_state(host)
         check_defaults(new, host)
         return settings, host, [*weakening.of_config(old, new)]
 
     async def _adopt(self, settings: Settings, host: Host, ways: list[str]) -> None:
-        old, new = self._node.machinery.config, settings.config
+        old, new = self._settings.config, settings.config
         if old == new:
             return
-        if ways:  # Or each look would add a row that cannot be written.
-            await self._node.trail.require_writable()
-        row = self._record(_shown(old), _shown(new), ways, f"{self._path} changed")
+        if ways:  # Or each poll would add a row that cannot be written.
+            await self._trail.require_writable()
+        row = self._record(_redacted(old), _redacted(new), ways, f"{self._path} changed")
         async with row.before(synced=True) if ways else contextlib.nullcontext():
-            self._node.adopt(settings, host)
-        self.on_reload()
+            self._settings.adopt(settings, host)
+            self._on_reload()
         _log.info("reloaded %s", self._path)
         with contextlib.suppress(NodeagentError):  # Then the next start records it again.
-            await self._remember(_shown(new))
+            await self._remember(_redacted(new))
 
     def _record(self, before: object, after: object, ways: list[str], reason: str) -> Receipt:
         fields = change_fields("node", before, after, ways, reason)
-        return self._node.trail.record("config.update", actor=ACTOR, **fields)
+        return self._trail.record("config.update", actor=ACTOR, **fields)
 
     async def _remember(self, shown: object) -> None:
-        storage = self._node.machinery.storage
-        await storage.run(last_config.write, storage.layout, self._node.machinery.name, shown)
+        storage = self._storage
+        await storage.run(last_config.write, storage.layout, self._node_name, shown)
 
     def _report(self, error: NodeagentError) -> None:
-        """It is tried again at each look, since the fault may lie in a file that it names."""
-        error.source = self._path
-        if str(error) != self.problem:
-            self.problem = str(error)
-            _log.error("the old config stays: %s", error)
-            self._node.trail.record("refuse", actor=ACTOR, call="reload", reason=self.problem)
+        """It is tried again at each poll, since the fault may lie in a file that it names."""
+        problem = str(NodeagentError(error.message, field=error.field, source=self._path))
+        if problem != self.problem:
+            self.problem = problem
+            _log.error("the old config stays: %s", problem)
+            self._trail.record("refuse", actor=ACTOR, call="reload", reason=self.problem)
 
 
-def _shown(config: Config) -> object:
+def _redacted(config: Config) -> object:
     shown = written(config)
     if config.network.upstream and config.network.upstream.parsed().login:
         scheme = re.match(r"unix:|.*?//", config.network.upstream)

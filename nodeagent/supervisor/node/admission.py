@@ -1,29 +1,27 @@
 """Whether the node has room for one more sandbox."""
 
-from nodeagent.linux import descriptors
 from nodeagent.model.errors import NodeFullError
 from nodeagent.model.status import Capacity, Caps
 from nodeagent.model.units import Size, rounded_size
-
-_RESERVED_DESCRIPTORS = 128
-"""So that what already runs can go on, and end."""
-
-
-def require_descriptors() -> None:
-    if descriptors.free() < _RESERVED_DESCRIPTORS:
-        most = descriptors.limit()
-        raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
+from nodeagent.supervisor.sandbox.builder import require_descriptors
+from nodeagent.supervisor.settings import LiveSettings
 
 
 class Admission:
-    def __init__(self, max_sandboxes: int, max_memory_bytes: int) -> None:
-        self.resize(max_sandboxes, max_memory_bytes)
+    """Admission counts live sandboxes and their memory caps against the node's ceilings."""
+
+    def __init__(self, settings: LiveSettings) -> None:
+        self._settings = settings
         self._sandboxes = 0
         self._memory = 0
 
-    def resize(self, max_sandboxes: int, max_memory_bytes: int) -> None:
-        self._max_sandboxes = int(max_sandboxes)
-        self._max_memory = max_memory_bytes
+    @property
+    def _max_sandboxes(self) -> int:
+        return int(self._settings.config.ceilings.sandboxes)
+
+    @property
+    def _max_memory(self) -> int:
+        return int(self._settings.host.memory_bytes * self._settings.config.overcommit)
 
     def admit(self, caps: Caps) -> None:
         require_descriptors()

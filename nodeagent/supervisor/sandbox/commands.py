@@ -17,7 +17,7 @@ from nodeagent.supervisor.processes.launcher_link import StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
-from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.meter import Meter
 
 OWN = ""
@@ -32,7 +32,7 @@ class Execution:
     """A command that a caller runs in a live sandbox."""
 
     id: str
-    feed: Feed
+    feed: EventQueue
     outcome: asyncio.Future[Outcome]
     command: Command | None = None
 
@@ -49,13 +49,13 @@ class Commands:
         meter: Meter,
         caps: Caps,
         env: dict[str, str],
-        stopping: asyncio.Future[Outcome],
+        stop_reason: Callable[[], Outcome | None],
     ) -> None:
         self.jail = jail
         self._meter = meter
-        self.caps = caps
+        self._caps = caps
         self._env = env
-        self._stopping = stopping
+        self._stop_reason = stop_reason
         self.running: dict[str, Command] = {}
         self.execs_started = 0
         self._execs_starting = 0
@@ -71,10 +71,10 @@ class Commands:
         except StartError as error:
             if outcome := outcomes.of_failed_start(error.failed):
                 return outcome
-            if exec_id != OWN and (self._stopping.done() or self.jail.collapsed.done()):
+            if exec_id != OWN and (self._stop_reason() or self.jail.collapsed.done()):
                 raise SandboxStateError("the sandbox has ended") from None
             if error.failed.step == STEP_FORK:
-                problem = f"the sandbox is at its cap of {self.caps.pids} pids"
+                problem = f"the sandbox is at its cap of {self._caps.pids} pids"
                 raise SandboxStateError(problem) from None
             raise explain_failure(error.failed) from None
         self.running[exec_id] = command
@@ -87,6 +87,9 @@ class Commands:
             return False
         return self.running[OWN].exited.done() and self._meter.is_bare(self.jail.idle_tasks)
 
+    def set_caps(self, caps: Caps) -> None:
+        self._caps = caps
+
     def signal(self, number: int, exec_id: str) -> None:
         if not (command := self.running.get(exec_id)) or command.exited.done():
             what = f"exec {quoted(exec_id)}" if exec_id else "command of its own"
@@ -97,7 +100,7 @@ class Commands:
         self,
         invocation: Invocation,
         source: Input | None,
-        feed: Feed,
+        feed: EventQueue,
         timeout: float | None,
         before_end: Callable[[], Awaitable[None]],
     ) -> Execution:
@@ -133,26 +136,26 @@ class Commands:
 
     def judge_own(self, exited: Exited | None, *, was_stopped: bool) -> Outcome:
         """With no command of the sandbox's own, `exited` is bubblewrap's."""
-        if was_stopped and exited and OWN not in self.running:
-            return self._stopping.result()
-        return self._judge(exited, self._oom_kills_outlived, was_stopped=was_stopped)
+        why = self._stop_reason() if was_stopped else None
+        if why and exited and OWN not in self.running:
+            return why
+        return self._judge(exited, self._oom_kills_outlived, why)
 
     def _judge_exec(self, exited: Exited | None, oom_kills_before: int) -> Outcome:
         own, oom_kills = self.running.get(OWN), self._meter.oom_kills()
         if oom_kills > oom_kills_before and own and not own.exited.done():
             self._oom_kills_outlived = oom_kills
-        return self._judge(exited, oom_kills_before, was_stopped=self._stopping.done())
+        return self._judge(exited, oom_kills_before, self._stop_reason())
 
-    def _judge(self, exited: Exited | None, other_oom_kills: int, *, was_stopped: bool) -> Outcome:
+    def _judge(self, exited: Exited | None, other_oom_kills: int, why: Outcome | None) -> Outcome:
         if exited is None:
             return outcomes.NODE_LOST
-        if was_stopped:
-            why = self._stopping.result()
+        if why:
             code = why.exit_code or outcomes.exit_code(exited.status)
             return msgspec.structs.replace(why, exit_code=code)
         return outcomes.of_exit(
             exited.status,
-            self.caps,
+            self._caps,
             oom_killed=self._meter.oom_kills() > other_oom_kills,
             filled_disk=self._meter.disk_is_full(),
         )

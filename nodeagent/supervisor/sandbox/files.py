@@ -16,7 +16,7 @@ from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateEr
 from nodeagent.model.status import EXIT_NOT_FOUND, Output, Stream
 from nodeagent.supervisor.sandbox.command import Invocation
 from nodeagent.supervisor.sandbox.commands import Execution
-from nodeagent.supervisor.sandbox.feed import Feed
+from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 
 _MISSING = 44
@@ -93,7 +93,7 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes], a
     script = _PLACE + (_PUT_DIRECTORY if target.directory else _PUT_FILE)
     invocation = _script(script, target.path, target.name, f"{target.mode:o}")
     invocation = replace(invocation, actor=actor, purpose={"upload": target.path[:_MAX_PATH]})
-    execution = await sandbox.exec(invocation, guarded(), Feed())
+    execution = await sandbox.exec(invocation, guarded(), EventQueue())
     try:
         async for _ in _output(execution, f"cannot write {quoted(target.path)}"):
             pass
@@ -104,7 +104,7 @@ async def upload(sandbox: Sandbox, target: Target, data: AsyncIterator[bytes], a
 
 async def download(sandbox: Sandbox, path: str, actor: str) -> AsyncGenerator[Piece]:
     invocation = replace(_script(_GET, path), actor=actor, purpose={"download": path[:_MAX_PATH]})
-    execution = await sandbox.exec(invocation, None, Feed())
+    execution = await sandbox.exec(invocation, None, EventQueue())
     first_line: bytes | None = b""
     async with contextlib.aclosing(_output(execution, f"cannot read {quoted(path)}")) as output:
         async for chunk in output:

@@ -16,52 +16,63 @@ _BUSY_CORES = 0.02
 
 
 class Watchdog:
+    """The watchdog stops a running sandbox at its timeout, when idle, or over its disk limit."""
+
     def __init__(
-        self,
-        stop: Callable[[Outcome, float], None],
-        meter: Meter,
-        quota: Quota | None,
-        activity: Callable[[], object | None],
+        self, stop: Callable[[Outcome, float], None], activity: Callable[[], object | None]
     ) -> None:
         """`activity` gives a value that changes whenever something happens, or None while busy."""
         self._stop = stop
-        self._meter = meter
         self._activity = activity
-        self._began = time.monotonic()
-        self._clocks: list[asyncio.Task[None]] = []
-        self._disk = [asyncio.create_task(self._watch_disk(quota))] if quota else []
+        self._meter: Meter | None = None
+        """Set from `start` to `close`."""
+        self._began = 0.0
+        self._timeouts: list[asyncio.Task[None]] = []
+        self._disk: asyncio.Task[None] | None = None
 
-    def set_clocks(self, caps: Caps) -> None:
-        for clock in self._clocks:
-            clock.cancel()
-        wanted = (
-            (self._watch_timeout, caps.timeout_seconds),
-            (self._watch_idleness, caps.idle_timeout_seconds),
-        )
-        self._clocks = [asyncio.create_task(watch(seconds)) for watch, seconds in wanted if seconds]
+    def start(self, meter: Meter, quota: Quota | None, caps: Caps) -> None:
+        self._meter, self._began = meter, time.monotonic()
+        if quota:
+            self._disk = asyncio.create_task(self._watch_disk(quota, meter))
+        self.set_timeouts(caps)
+
+    def set_timeouts(self, caps: Caps) -> None:
+        """Replaces the timeouts, if it is watching. The first still counts from `start`."""
+        self._cancel_timeouts()
+        if self._meter and (seconds := caps.timeout_seconds):
+            self._timeouts.append(asyncio.create_task(self._watch_timeout(seconds)))
+        if self._meter and (seconds := caps.idle_timeout_seconds):
+            self._timeouts.append(asyncio.create_task(self._watch_idleness(seconds, self._meter)))
 
     async def close(self) -> None:
-        await aio.cancel(*self._clocks, *self._disk)
+        self._meter = None
+        self._cancel_timeouts()
+        if self._disk:  # It may be running `du`, which must have ended first.
+            await aio.cancel(self._disk)
 
-    async def _watch_disk(self, quota: Quota) -> None:
-        quota.deleted_bytes = self._meter.deleted_bytes
-        self._stop(outcomes.disk_full(await quota.until_passed()), 0)
+    def _cancel_timeouts(self) -> None:
+        while self._timeouts:
+            self._timeouts.pop().cancel()
+
+    async def _watch_disk(self, quota: Quota, meter: Meter) -> None:
+        self._stop(outcomes.disk_full(await quota.until_passed(meter.deleted_bytes)), 0)
 
     async def _watch_timeout(self, seconds: float) -> None:
         await asyncio.sleep(self._began + seconds - time.monotonic())
         self._stop(outcomes.timed_out(seconds), GRACE_SECONDS)
 
-    async def _watch_idleness(self, seconds: float) -> None:
+    async def _watch_idleness(self, seconds: float, meter: Meter) -> None:
         interval = min(seconds / 4, 5)
         quiet_since = time.monotonic()
-        seen, cpu = self._activity(), await self._cpu_seconds()
+        seen, cpu = self._activity(), await _cpu_seconds(meter)
         while (left := quiet_since + seconds - time.monotonic()) > 0:
             await asyncio.sleep(min(interval, left))
             seen_before, cpu_before = seen, cpu
-            cpu, seen = await self._cpu_seconds(), self._activity()
+            cpu, seen = await _cpu_seconds(meter), self._activity()
             if seen is None or seen != seen_before or cpu - cpu_before > _BUSY_CORES * interval:
                 quiet_since = time.monotonic()
         self._stop(outcomes.idle(seconds), GRACE_SECONDS)
 
-    async def _cpu_seconds(self) -> float:
-        return (await asyncio.to_thread(self._meter.sample)).get("cpu_seconds", 0)
+
+async def _cpu_seconds(meter: Meter) -> float:
+    return (await asyncio.to_thread(meter.sample)).get("cpu_seconds", 0)

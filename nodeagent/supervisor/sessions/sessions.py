@@ -12,11 +12,13 @@ from nodeagent.model.errors import ConflictError, SessionBusyError
 from nodeagent.model.sessions import HistoryPage, Json, SessionInfo, TurnInfo, TurnRecord
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI
-from nodeagent.supervisor.node.node import Node
-from nodeagent.supervisor.sessions import items, starting
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.record import CUT_OFF, Narration, Record
+from nodeagent.supervisor.sessions.starting import TurnStarter
 from nodeagent.supervisor.sessions.turn import Turn
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import writes
 
 T = TypeVar("T")
@@ -30,9 +32,10 @@ _REMEMBERED_ENDS = 1000
 
 
 class Sessions:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._storage = node.machinery.storage
+    def __init__(self, starter: TurnStarter, storage: Storage, trail: Trail) -> None:
+        self._starter = starter
+        self._storage = storage
+        self._trail = trail
         self._running: dict[str, Turn] = {}
         """By the id of its sandbox, like the next."""
         self._imposed: dict[str, Json] = {}
@@ -90,7 +93,7 @@ class Sessions:
         deleting = self._delete(self._record(agent, session), actor)
         await asyncio.shield(self._keep(aio.spawn(deleting)))
 
-    async def settle(self, patience: float) -> None:
+    async def wait_for_turns(self, patience: float) -> None:
         """Waits until no turn runs."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
@@ -109,15 +112,14 @@ class Sessions:
         record = self._record(request.agent, request.session)
         if request.request_id and (known := await self._storage.run(_repeated, record, request)):
             return known
-        request = await starting.require_allowed(self._node, request)
-        turn = await starting.start(self._node, record, request)
+        turn = await self._starter.start(record, request)
         self._running[turn.info.sandbox] = turn
-        self._keep(aio.spawn(self._see_out(turn, turn.info.sandbox)))
+        self._keep(aio.spawn(self._record_turn(turn, turn.info.sandbox)))
         return turn.info
 
-    async def _see_out(self, turn: Turn, sandbox_id: str) -> None:
+    async def _record_turn(self, turn: Turn, sandbox_id: str) -> None:
         try:
-            await turn.see_out()
+            await turn.record_to_the_end()
         finally:
             del self._running[sandbox_id]
             if turn.imposed:
@@ -127,11 +129,11 @@ class Sessions:
 
     async def _delete(self, record: Record, actor: str) -> None:
         await self._storage.run(record.require_existence)
-        lease_keeper = await self._storage.hold(record.agent, record.session)
+        lease_keeper = await self._storage.take_lease(record.agent, record.session)
         try:
             names = {"agent": record.agent, "session": record.session}
             # Even with no trail, since a full volume must be able to be emptied.
-            await self._node.trail.record("session.delete", actor=actor, **names).attempted()
+            await self._trail.record("session.delete", actor=actor, **names).attempted()
             thrown = await self._storage.run(self._storage.layout.throw_away, record.directory)
         finally:
             await lease_keeper.release()

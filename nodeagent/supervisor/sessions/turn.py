@@ -13,14 +13,15 @@ from nodeagent.model.sessions import Json
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI, Size
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.feed import Feed
-from nodeagent.supervisor.sandbox.machinery import Machinery
+from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses
 from nodeagent.supervisor.sessions.record import Beginning, Record
 from nodeagent.supervisor.sessions.transcript import Transcript
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import journal, writes
 
 _log = logging.getLogger(__name__)
@@ -38,22 +39,23 @@ class TooLargeError(NodeagentError):
 class Turn:
     def __init__(
         self,
-        machinery: Machinery,
+        storage: Storage,
+        space: SpaceWatch,
         record: Record,
         number: int,
         lease_keeper: LeaseKeeper,
         transcript: Transcript,
     ) -> None:
         self.number = number
-        self.feed = Feed()
+        self.events = EventQueue()
         self.imposed: Json | None = None
         """Why nodeagent stopped it. Followers are told even if that cannot be stored."""
         self.news = asyncio.Event()
         """Set and replaced whenever there is more to read."""
         self.ended = asyncio.Event()
-        self.sandbox: Sandbox | None = None
-        self._storage = machinery.storage
-        self._watch = machinery.space
+        self._sandbox: Sandbox | None = None
+        self._storage = storage
+        self._space = space
         self._record = record
         self._lease_keeper = lease_keeper
         self._transcript = transcript
@@ -66,8 +68,12 @@ class Turn:
         self._rows = await self._storage.run(self._record.begin, self.number, beginning)
         self.info = self._record.info_of(self.number, beginning)
 
+    def attach(self, sandbox: Sandbox) -> None:
+        """Notes the sandbox in which its harness has been launched."""
+        self._sandbox = sandbox
+
     async def abandon(self) -> None:
-        """Its harness never started."""
+        """Removes the files of a turn whose harness never started."""
         if self._rows:
             await self._storage.run(self._close_files)
             await self._storage.run(self._record.rows_of(self.number).unlink)
@@ -75,13 +81,13 @@ class Turn:
     def cancel(self, actor: str) -> None:
         self._impose(responses.incomplete("cancelled"), "it was cancelled", GRACE_SECONDS, actor)
 
-    async def see_out(self) -> None:
-        assert self.sandbox
+    async def record_to_the_end(self) -> None:
+        assert self._sandbox
         try:
-            async for event in self.feed:
+            async for event in self.events:
                 if isinstance(event, Output) and self._can_write:
                     await self._write(functools.partial(self._take, event))
-            await self.sandbox.wait()
+            await self._sandbox.wait()
             if self._can_write:
                 await self._write(lambda: self._append(self._transcript.last_rows()))
             await self._write(self._end)
@@ -109,8 +115,8 @@ class Turn:
     def _impose(self, end: Json, why: str, grace: float, actor: str = "") -> None:
         if self._lease_keeper.is_held:
             self.imposed = self.imposed or end
-        if self.sandbox:
-            self.sandbox.stop(outcomes.stopped(why), grace, actor)
+        if self._sandbox:
+            self._sandbox.stop(outcomes.stopped(why), grace, actor)
 
     def _announce(self) -> None:
         news, self.news = self.news, asyncio.Event()
@@ -126,7 +132,7 @@ class Turn:
             self._raw[output.stream] = os.open(path, flags, 0o600)
         if os.lseek(raw := self._raw[output.stream], 0, os.SEEK_CUR) > MAX_RAW:
             raise TooLargeError(f"its {output.stream} is over the limit of {MAX_RAW}")
-        if (space := self._watch.space).margin < 1:
+        if (space := self._space.latest).margin < 1:
             self._bytes_under_floor += 2 * len(output.data)  # Once raw, and once as items.
             if self._bytes_under_floor > space.leeway:
                 raise VolumeFullError("the volume is under its floor of free space")
@@ -149,13 +155,13 @@ class Turn:
 
     def _end(self) -> None:
         assert self._rows
-        assert self.sandbox
-        assert self.sandbox.summary.outcome
+        assert self._sandbox
+        assert self._sandbox.summary.outcome
         self._require_lease()
         with contextlib.suppress(OSError):
             for raw in self._raw.values():
                 os.fdatasync(raw)
-        rows = self._transcript.ending(self.sandbox.summary.outcome, self.imposed)
+        rows = self._transcript.ending(self._sandbox.summary.outcome, self.imposed)
         if rows[-1]["end"]["status"] == "completed":
             rows[-1]["end"]["completed_at"] = int(time.time())
         self._rows.append(journal.encode(rows))

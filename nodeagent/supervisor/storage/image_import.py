@@ -18,87 +18,97 @@ from nodeagent.model.errors import InvalidInputError, NodeagentError, VolumeFull
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.units import Size
 from nodeagent.supervisor.processes.interpreter import python_command
-from nodeagent.supervisor.sandbox.machinery import Machinery
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
+from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, writes
 
 
-async def import_image(
-    machinery: Machinery,
-    name: str,
-    size: int,
-    data: AsyncIterator[bytes],
-    on_kept: Callable[[ImageInfo], object],
-) -> AsyncGenerator[ImportProgress | ImageInfo]:
-    """If it fails or is closed before `on_kept`, nothing is left."""
+class ImageImporter:
+    """The importer stores an archive as it arrives, and keeps the image only if all goes well."""
 
-    async def keep(info: ImageInfo) -> None:
-        await storage.run(storage.images.finish_import, partial, info)
-        on_kept(info)
+    def __init__(self, storage: Storage, space: SpaceWatch, max_size: Callable[[], Size]) -> None:
+        self._storage = storage
+        self._space = space
+        self._max_size = max_size
 
-    async def abandon() -> None:
-        with contextlib.suppress(NodeagentError):
-            await storage.erase(await storage.run(storage.images.abandon_import, partial))
+    async def import_image(
+        self,
+        name: str,
+        size: int,
+        data: AsyncIterator[bytes],
+        on_kept: Callable[[ImageInfo], object],
+    ) -> AsyncGenerator[ImportProgress | ImageInfo]:
+        """If it fails or is closed before `on_kept`, nothing is left."""
 
-    storage, most = machinery.storage, machinery.config.images.max_size
-    if size > most:
-        raise InvalidInputError(
-            f"is over the size limit of {most}; see images.max_size", field="archive"
-        )
-    partial = storage.images.unused_place()
-    try:
-        # A worker thread goes on when its caller is cancelled, and would race with the clean-up.
-        await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
-        with await aio.seen_through(storage.run(tempfile.TemporaryFile, dir=partial)) as archive:
-            await machinery.space.look()
-            room = machinery.space.space.free - machinery.space.space.floor - size
-            if room <= 0:
-                raise VolumeFullError("the volume has no room for the archive above its floor")
-            received = 0
-            yield ImportProgress("receiving", received, size)
-            async for chunk in data:
-                if (received := received + len(chunk)) > size:
-                    raise InvalidInputError(
-                        f"is over its stated size of {Size(size)}", field="archive"
-                    )
-                await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
+        async def keep(info: ImageInfo) -> None:
+            await storage.run(storage.images.finish_import, partial, info)
+            on_kept(info)
+
+        async def abandon() -> None:
+            with contextlib.suppress(NodeagentError):
+                await storage.erase(await storage.run(storage.images.abandon_import, partial))
+
+        storage, most = self._storage, self._max_size()
+        if size > most:
+            raise InvalidInputError(
+                f"is over the size limit of {most}; see images.max_size", field="archive"
+            )
+        partial = storage.images.unused_place()
+        try:
+            # A thread goes on when its caller is cancelled, and would race with the clean-up.
+            await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
+            with await aio.seen_through(
+                storage.run(tempfile.TemporaryFile, dir=partial)
+            ) as archive:
+                await self._space.refresh()
+                room = self._space.latest.free - self._space.latest.floor - size
+                if room <= 0:
+                    raise VolumeFullError("the volume has no room for the archive above its floor")
+                received = 0
                 yield ImportProgress("receiving", received, size)
-            if received < size:
-                raise InvalidInputError("was cut short on its way", field="archive")
-            os.lseek(archive.fileno(), 0, os.SEEK_SET)
-            async with contextlib.aclosing(
-                _unpack(machinery, archive.fileno(), partial, min(most, room))
-            ) as lines:
-                async for line in lines:
-                    if "progress" in line:
-                        yield ImportProgress("unpacking", *line["progress"])
-        if "image" not in line:
-            kind = VolumeFullError if line.get("is_full") else InvalidInputError
-            raise kind(line.get("error", "the unpacker ended on it"), field="archive")
-        info = msgspec.convert(
-            line["image"] | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
-        )
-        await aio.seen_through(keep(info))
-    except BaseException:
-        await aio.seen_through(abandon())
-        raise
-    yield info
+                async for chunk in data:
+                    if (received := received + len(chunk)) > size:
+                        raise InvalidInputError(
+                            f"is over its stated size of {Size(size)}", field="archive"
+                        )
+                    await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
+                    yield ImportProgress("receiving", received, size)
+                if received < size:
+                    raise InvalidInputError("was cut short on its way", field="archive")
+                os.lseek(archive.fileno(), 0, os.SEEK_SET)
+                async with contextlib.aclosing(
+                    self._unpack(archive.fileno(), partial, min(most, room))
+                ) as lines:
+                    async for line in lines:
+                        if "progress" in line:
+                            yield ImportProgress("unpacking", *line["progress"])
+            if "image" not in line:
+                kind = VolumeFullError if line.get("is_full") else InvalidInputError
+                raise kind(line.get("error", "the unpacker ended on it"), field="archive")
+            info = msgspec.convert(
+                line["image"] | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
+            )
+            await aio.seen_through(keep(info))
+        except BaseException:
+            await aio.seen_through(abandon())
+            raise
+        yield info
 
-
-async def _unpack(
-    machinery: Machinery, archive: int, partial: Path, most: int
-) -> AsyncGenerator[dict[str, Any]]:
-    argv, root = python_command("nodeagent.unpacker", f"{most:d}"), partial / images.ROOT
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        streams = [archive, theirs.fileno()]
-        async with machinery.storage.running_tool(argv, root, None, (CAP_SYS_CHROOT,), streams):
-            theirs.close()
-            yield {}
-            unread = b""
-            while True:
-                await aio.readable(ours.fileno())
-                if not (more := ours.recv(1 << 16)):
-                    return
-                *lines, unread = (unread + more).split(b"\n")
-                for line in lines:
-                    yield json.loads(line)
+    async def _unpack(
+        self, archive: int, partial: Path, most: int
+    ) -> AsyncGenerator[dict[str, Any]]:
+        argv, root = python_command("nodeagent.unpacker", f"{most:d}"), partial / images.ROOT
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            streams = [archive, theirs.fileno()]
+            async with self._storage.running_tool(argv, root, None, (CAP_SYS_CHROOT,), streams):
+                theirs.close()
+                yield {}
+                unread = b""
+                while True:
+                    await aio.readable(ours.fileno())
+                    if not (more := ours.recv(1 << 16)):
+                        return
+                    *lines, unread = (unread + more).split(b"\n")
+                    for line in lines:
+                        yield json.loads(line)

@@ -26,7 +26,8 @@ from nodeagent.supervisor.volume import agents, writes
 from nodeagent.supervisor.volume.images import Images
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Leases
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
+from nodeagent.supervisor.volume.policies import Policies
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ _WALKS_AT_ONCE = 4
 _LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
 
 
-def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
+def open_volume(config: Config, *, private: bool) -> tuple[Layout, LivenessLock]:
     path = config.state_dir or locations.default_state_dir(private=private)
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
@@ -47,7 +48,7 @@ def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
             raise PermissionError(0, "it is not writable")
         layout = Layout(Path(path).resolve())
         layout.claim()
-        return layout, Presence(layout.locks)
+        return layout, LivenessLock(layout.locks)
     except OSError as error:
         problem = f"cannot use {path}: {error.strerror}; set state_dir or XDG_STATE_HOME"
         raise HostError(problem) from None
@@ -55,51 +56,53 @@ def open_volume(config: Config, *, private: bool) -> tuple[Layout, Presence]:
 
 class Storage:
     def __init__(
-        self, layout: Layout, presence: Presence, config: Config, launcher: LauncherLink
+        self, layout: Layout, liveness: LivenessLock, config: Config, launcher: LauncherLink
     ) -> None:
         self.layout = layout
-        self.leases = Leases(presence, float(config.volume.lease))
-        self.images = Images(layout, presence)
+        self.leases = Leases(liveness, float(config.volume.lease))
+        self.images = Images(layout, liveness)
+        self.policies = Policies(layout)
+        self.liveness = liveness
         self._config = config
         mount = mount_of(str(layout.root), read_mounts())
         self._is_local = mount and mount.filesystem in _LOCAL
         self._launcher = launcher
-        # Of their own, so that a slow volume holds up no other work, and no other work a renewal.
+        # Separate threads, so that a slow volume holds up no other work, nor any work a renewal.
         self._workers = ThreadPoolExecutor(16, "volume")
         self._renewers = ThreadPoolExecutor(4, "lease")
         self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         call = functools.partial(work, *args, **kwargs)
         with _naming_the_cause():
             return await asyncio.get_running_loop().run_in_executor(self._workers, call)
 
-    async def glance(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """For a read that a local filesystem answers from memory, sooner than a thread wakes."""
+    async def run_quick(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Is `run` for a read that a local filesystem answers sooner than a thread would wake."""
         if not self._is_local:
             return await self.run(work, *args, **kwargs)
         with _naming_the_cause():
             return work(*args, **kwargs)
 
-    def meanwhile(self, chore: Coroutine[Any, Any, object]) -> None:
-        """No caller waits for it, but `finish_chores` does."""
+    def in_background(self, work: Coroutine[Any, Any, object]) -> None:
+        """Starts work for which no caller waits. A failure is logged."""
 
         async def attempt() -> None:
             try:
-                await chore
+                await work
             except NodeagentError as error:
                 _log.warning("%s", error)
 
-        self._chores.add(task := aio.spawn(attempt()))
-        task.add_done_callback(self._chores.discard)
+        self._background.add(task := aio.spawn(attempt()))
+        task.add_done_callback(self._background.discard)
 
-    async def finish_chores(self, patience: float) -> None:
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=patience)
-            await aio.cancel(*self._chores)
+    async def finish_background_work(self, patience: float) -> None:
+        if self._background:
+            await asyncio.wait(self._background, timeout=patience)
+            await aio.cancel(*self._background)
 
-    async def hold(self, agent: str, session: str) -> LeaseKeeper:
+    async def take_lease(self, agent: str, session: str) -> LeaseKeeper:
         """The caller must not be cancelled, or the lease is left to run out."""
         await self.run(self.layout.check_format)
         asked_at = boot_seconds()
@@ -118,7 +121,7 @@ class Storage:
         return int(said[0])
 
     async def erase(self, thrown: Path) -> None:
-        """Something in the trash. What sandboxes wrote there is erased as their user."""
+        """Erases a directory in the trash. What sandboxes wrote is erased as their user."""
         if await self.run((home := thrown / "home").is_dir):
             owner = (await self.run(home.lstat)).st_uid
             await self._run_tool(_ERASE, home, owner or None, may_write=True)
@@ -175,7 +178,7 @@ class Storage:
     async def _run_tool(
         self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
     ) -> bytes:
-        """As the sandboxes' uid, but able to get past the permissions that they have set."""
+        """Runs it as the sandboxes' uid, but able to get past the permissions that they set."""
         kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
         with _naming_the_cause(), open(os.memfd_create("output"), "rb", buffering=0) as output:
             async with self.running_tool(

@@ -12,16 +12,16 @@ from nodeagent.model.errors import ConflictError, InUseError, NotFoundError, Vol
 from nodeagent.model.images import ImageInfo
 from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.layout import Layout
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
 
 ROOT, INFO = "root", "image.json"
 _IMPORTING = ".importing-"
 
 
 class Images:
-    def __init__(self, layout: Layout, presence: Presence) -> None:
+    def __init__(self, layout: Layout, liveness: LivenessLock) -> None:
         self._layout = layout
-        self._presence = presence
+        self._liveness = liveness
         self._marks: set[Path] = set()
 
     def find(self, name: str) -> ImageInfo:
@@ -39,7 +39,7 @@ class Images:
 
     def mark(self, name: str, sandbox: str) -> Path:
         """Says that a sandbox uses it, until `unmark`."""
-        mark = self._layout.image(name) / "users" / f"{self._presence.name}.{sandbox}"
+        mark = self._layout.image(name) / "users" / f"{self._liveness.name}.{sandbox}"
         try:
             mark.parent.mkdir(exist_ok=True)
             mark.touch()
@@ -60,12 +60,12 @@ class Images:
                 os.utime(mark)
         for partial in self._layout.images.glob(f"{_IMPORTING}*"):
             with contextlib.suppress(FileNotFoundError):
-                if self._presence.has_left(partial.name.split(".")[1].partition("-")[2], partial):
+                if self._liveness.has_left(partial.name.split(".")[1].partition("-")[2], partial):
                     self._layout.throw_away(partial)
 
     def unused_place(self) -> Path:
         """For an image on its way in or out."""
-        return self._layout.images / f"{_IMPORTING}{self._presence.name}.{secrets.token_hex(4)}"
+        return self._layout.images / f"{_IMPORTING}{self._liveness.name}.{secrets.token_hex(4)}"
 
     def begin_import(self, partial: Path, name: str) -> None:
         self._layout.check_format()
@@ -106,7 +106,7 @@ class Images:
         for mark in writes.names_in(path / "users"):
             holder, _, sandbox = mark.partition(".")
             with contextlib.suppress(FileNotFoundError):
-                if not self._presence.has_left(holder, path / "users" / mark):
+                if not self._liveness.has_left(holder, path / "users" / mark):
                     raise InUseError(f"sandbox {sandbox} uses the image {name}; stop it first")
 
     def _read(self, path: Path) -> ImageInfo:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nodeagent.model.errors import SessionBusyError
 from nodeagent.supervisor.volume import writes
-from nodeagent.supervisor.volume.presence import Presence
+from nodeagent.supervisor.volume.liveness import LivenessLock
 
 _ATTEMPTS = 20
 
@@ -54,8 +54,8 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, presence: Presence, term: float) -> None:
-        self._presence = presence
+    def __init__(self, liveness: LivenessLock, term: float) -> None:
+        self._liveness = liveness
         self.term = term
 
     def latest(self, path: Path) -> Claim:
@@ -84,12 +84,12 @@ class Leases:
 
     def _take(self, directory: int) -> Lease:
         if (latest := self._latest(directory)).is_live:
-            ours = latest.holder == self._presence.name
+            ours = latest.holder == self._liveness.name
             raise SessionBusyError(
                 f"the session is in use by a sandbox on {'this' if ours else 'another'} node"
                 + ("" if ours else f"; if that has died, try in {latest.seconds_left + 1:.0f} s")
             )
-        claim = Claim(latest.number + 1, self._presence.name)
+        claim = Claim(latest.number + 1, self._liveness.name)
         own_name = f"{claim.name}.{self.term * 1000:.0f}"
         with contextlib.ExitStack() as undo:
             undo.callback(os.close, kept := os.dup(directory))
@@ -113,10 +113,10 @@ class Leases:
                 with contextlib.suppress(FileNotFoundError):
                     if os.path.samestat(found, os.stat(name, dir_fd=directory)):
                         holder, term = parts[1], int(parts[2]) / 1000
-        if not found.st_mtime or self._presence.is_surely_dead(holder):
+        if not found.st_mtime or self._liveness.is_surely_dead(holder):
             return Claim(number, holder)
         # Its launcher kills the sandbox after one term. The second is the margin.
-        return Claim(number, holder, found.st_mtime + 2 * term - self._presence.now())
+        return Claim(number, holder, found.st_mtime + 2 * term - self._liveness.now())
 
 
 def _numbers(directory: int) -> list[int]:

@@ -12,7 +12,7 @@ _SILENT_SECONDS = 900
 _UNKNOWN = "unknown"
 
 
-class Presence:
+class LivenessLock:
     """A supervisor locks one byte of a file. Its launcher keeps the lock until all it ran is dead.
 
     A lock on NFS can lapse unannounced, so it proves nothing to a supervisor on another kernel.

@@ -13,7 +13,7 @@ _MAX_BYTES = 256 * 1024
 _EVENT_OVERHEAD = 256
 
 
-class Feed:
+class EventQueue:
     """Loses no output: while it is full, the command waits."""
 
     def __init__(self) -> None:

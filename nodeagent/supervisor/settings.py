@@ -1,9 +1,9 @@
-"""All that follows from the config, checked and prepared. A reload makes it anew."""
+"""What the node was started with, and what follows from its config."""
 
 import contextlib
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nodeagent.ipc.proxy import Configure, NetworkFacts
@@ -13,44 +13,83 @@ from nodeagent.model.hosts import Address, split_port
 from nodeagent.supervisor.egress.secret_store import require_users
 from nodeagent.supervisor.egress.trust import Roots
 from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
+from nodeagent.supervisor.planning.host import Host
 
 
 @dataclass(frozen=True)
-class Invoked:
-    """How the node was started."""
+class ServeOptions:
+    """These options come from how the node was started, and never change while it runs."""
 
+    node_name: str
     config_path: str
     addresses: Sequence[ApiAddress]
     private: bool
 
 
 class Settings:
-    def __init__(self, config: Config, invoked: Invoked) -> None:
-        """May block."""
-        config.require_tls_for(invoked.addresses)
+    """Settings are one version of the config, checked, with all that is prepared from it."""
+
+    def __init__(self, config: Config, options: ServeOptions) -> None:
+        """This reads files and looks up names, so it may block."""
+        config.require_tls_for(options.addresses)
         refuse_shadowed(config.egress)
-        if not invoked.private:
+        if not options.private:
             require_users(config.secrets)
         self.config = config
-        self.network = _network_facts(config, invoked.addresses)
+        self.network = _network_facts(config, options.addresses)
         self.roots = Roots(config.network.ca_files)
         upstream = config.network.upstream.parsed() if config.network.upstream else None
         self.for_proxy = Configure(self.network, upstream, self.roots.der)
         mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
-        self.mount_roots = None if invoked.private else dict(mountable)
+        self.mount_roots = None if options.private else dict(mountable)
         self.protected: dict[str, str] = {
-            **{each.path: "the API socket" for each in invoked.addresses if each.is_unix},
+            **{each.path: "the API socket" for each in options.addresses if each.is_unix},
             **{each.file: "a secret" for each in config.secrets.values() if each.file},
             **({config.tls.key: "the node's TLS key"} if config.tls else {}),
         }
         if upstream and upstream.port is None:
             self.protected[upstream.host] = "the upstream proxy's socket"
         if upstream and upstream.login:
-            self.protected[invoked.config_path] = "the upstream proxy's login"
-        reloaded = [invoked.config_path, *config.network.ca_files]
+            self.protected[options.config_path] = "the upstream proxy's login"
+        reloaded = [options.config_path, *config.network.ca_files]
         reloaded += [config.tls.cert, config.tls.client_ca] if config.tls else []
-        self.reloaded = [] if invoked.private else [*filter(None, reloaded)]
+        self.reloaded = [] if options.private else [*filter(None, reloaded)]
         """A sandbox that could write to one of these could govern the node."""
+
+
+class LiveSettings:
+    """This holds the settings in force. A part that must follow a reload reads them at each use."""
+
+    def __init__(
+        self, options: ServeOptions, first: Settings, host_under: Callable[[Settings], Host]
+    ) -> None:
+        self.options = options
+        self._host_under = host_under
+        self._current, self._host = first, host_under(first)
+
+    @property
+    def current(self) -> Settings:
+        return self._current
+
+    @property
+    def config(self) -> Config:
+        return self._current.config
+
+    @property
+    def network(self) -> NetworkFacts:
+        return self._current.network
+
+    @property
+    def host(self) -> Host:
+        return self._host
+
+    def prepare(self, config: Config) -> tuple[Settings, Host]:
+        """Works out what would follow from that config, without adopting it. This may block."""
+        settings = Settings(config, self.options)
+        return settings, self._host_under(settings)
+
+    def adopt(self, settings: Settings, host: Host) -> None:
+        self._current, self._host = settings, host
 
 
 def _network_facts(config: Config, addresses: Sequence[ApiAddress]) -> NetworkFacts:

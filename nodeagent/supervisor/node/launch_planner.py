@@ -1,0 +1,53 @@
+"""Looks up what the pure planner needs to know, and has it plan a workload."""
+
+import asyncio
+from dataclasses import replace
+
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.plan import Plan
+from nodeagent.model.spec import Workload
+from nodeagent.supervisor.planning.host import Survey, named_paths, survey
+from nodeagent.supervisor.planning.planner import make_plan, under_policy
+from nodeagent.supervisor.planning.tightening import LaunchContext
+from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.storage import Storage
+
+
+class LaunchPlanner:
+    """This plans a workload under the config, its agent's policy and the host as they now are."""
+
+    def __init__(self, settings: LiveSettings, storage: Storage) -> None:
+        self._settings = settings
+        self._storage = storage
+        self._revision = 0
+
+    @property
+    def revision(self) -> int:
+        """A number that changes whenever plans that were made before may no longer hold."""
+        return self._revision
+
+    def invalidate(self) -> None:
+        """Notes that this node has changed a policy or taken up a new config."""
+        self._revision += 1
+
+    async def policy_of(self, agent: str) -> AgentPolicy | None:
+        storage = self._storage
+        return (await storage.run(storage.policies.latest, agent))[1] if agent else None
+
+    async def under_policy(self, workload: Workload) -> Workload:
+        policy = await self.policy_of(workload.agent)
+        return under_policy(workload, policy, self._settings.config, self._settings.host)
+
+    async def plan(self, workload: Workload) -> Plan:
+        return (await self.context_for(workload)).plan
+
+    async def context_for(self, workload: Workload) -> LaunchContext:
+        policy = await self.policy_of(workload.agent)
+        host, config = self._settings.host, self._settings.config
+        workload = under_policy(workload, policy, config, host)
+        paths = named_paths(workload.spec)
+        found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
+        if image := workload.spec.image:
+            found = replace(found, image=await self._storage.run(self._storage.images.find, image))
+        plan = make_plan(workload, policy, config, host, found)
+        return LaunchContext(workload, plan, policy, config)

@@ -1,0 +1,227 @@
+"""Builds a plan into a sandbox with nothing running in it, and takes that down again."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nodeagent.linux import aio, descriptors
+from nodeagent.model.errors import HostError, NodeagentError, NodeFullError
+from nodeagent.model.plan import MountKind, Plan
+from nodeagent.model.status import Caps
+from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.protocol import Backend, BuildRequest
+from nodeagent.supervisor.cgroups.base import Cgroup
+from nodeagent.supervisor.cgroups.tree import CgroupTree
+from nodeagent.supervisor.egress.identity import SandboxIdentity
+from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
+from nodeagent.supervisor.storage.quota import Quota
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume.uids import UidPool
+
+_log = logging.getLogger(__name__)
+
+_SPARE_UIDS, _SPARE_DESCRIPTORS = 64, 256
+_RESERVED_DESCRIPTORS = 128
+"""Kept free so that what already runs can go on, and end."""
+_REPLY_SECONDS = 0.003
+"""The kernel's work of taking a sandbox down would hold up the reply to its caller."""
+
+
+def require_descriptors() -> None:
+    """Refuses new work while the supervisor is close to its limit of open files."""
+    if descriptors.free() < _RESERVED_DESCRIPTORS:
+        most = descriptors.limit()
+        raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
+
+
+@dataclass(frozen=True)
+class BuiltSandbox:
+    """A built sandbox is what the host holds for a sandbox, apart from its workload."""
+
+    jail: Jail
+    cgroup: Cgroup
+    uid: int
+    quota: Quota | None
+
+
+Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
+"""Entering it gives the built sandbox, and leaving it removes that from the host."""
+
+
+@dataclass(frozen=True)
+class PrebuiltSandbox:
+    """A prebuilt sandbox was built before anyone asked for it, and waits for one launch."""
+
+    identity: SandboxIdentity
+    plan: Plan
+    built: BuiltSandbox
+    held: contextlib.AsyncExitStack
+    """Closing this takes it down."""
+
+    @property
+    def is_sound(self) -> bool:
+        return self.built.jail.is_sound
+
+    @contextlib.asynccontextmanager
+    async def claimed(self, plan: Plan) -> AsyncIterator[BuiltSandbox]:
+        """Takes the place of `SandboxBuilder.build`, for a plan that it fits."""
+        async with self.held:
+            if _cgroup_caps(plan.limits) != _cgroup_caps(self.plan.limits):
+                await asyncio.to_thread(self.built.cgroup.apply, plan.limits)
+            if not plan.command:  # It may stay idle for long.
+                self.built.jail.dismiss_waiting()
+            yield self.built
+
+
+class SandboxBuilder:
+    """The builder gathers a sandbox's uids, directories and cgroup, and has a backend jail it."""
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        *,
+        backends: Mapping[str, Backend],
+        launcher: LauncherLink,
+        cgroups: CgroupTree,
+        uids: UidPool | None,
+        storage: Storage,
+        space: SpaceWatch,
+        helpers_ready: asyncio.Task[None],
+    ) -> None:
+        """`helpers_ready` ends once the launcher and the proxy are up, or with why they are not."""
+        self._settings = settings
+        self._backends = backends
+        self._launcher = launcher
+        self._cgroups = cgroups
+        self._uids = uids
+        self._storage = storage
+        self._space = space
+        self._helpers_ready = helpers_ready
+        self._takedowns: set[asyncio.Task[None]] = set()
+
+    @property
+    def has_lost_launcher(self) -> bool:
+        return self._launcher.lost.is_set()
+
+    def has_spare_resources(self, times: int = 1) -> bool:
+        """Says whether there are uids and descriptors enough for sandboxes that no one is using."""
+        has_uids = self._uids is None or self._uids.free >= times * _SPARE_UIDS
+        return has_uids and descriptors.free() >= times * _SPARE_DESCRIPTORS
+
+    def host_caps(self, plan: Plan, caps: Caps) -> Caps:
+        """Returns the caps that the cgroup must have, for the workload to have `caps`."""
+        return replace(caps, pids=self._backends[plan.isolation.backend].host_pids(caps.pids))
+
+    @contextlib.asynccontextmanager
+    async def build(
+        self, identity: SandboxIdentity, plan: Plan, lease_keeper: LeaseKeeper | None
+    ) -> AsyncIterator[BuiltSandbox]:
+        """When the block ends, nothing of the sandbox is left on the host."""
+        async with contextlib.AsyncExitStack() as held:
+            with contextlib.closing(identity):
+                built = await self._build(identity, plan, lease_keeper, held)
+            yield built
+
+    async def prebuild(self, identity: SandboxIdentity, plan: Plan) -> PrebuiltSandbox:
+        async with contextlib.AsyncExitStack() as held:
+            built = await held.enter_async_context(self.build(identity, plan, None))
+            await built.jail.prepare_start()
+            return PrebuiltSandbox(identity, plan, built, held.pop_all())
+
+    def take_down(self, held: contextlib.AsyncExitStack) -> asyncio.Task[None]:
+        """Removes, in the background, a built sandbox in which no process of a workload is left."""
+
+        async def close() -> None:
+            await asyncio.sleep(_REPLY_SECONDS)
+            try:
+                await held.aclose()
+            except (NodeagentError, OSError) as error:
+                _log.error("cannot remove a sandbox: %s", error)
+
+        self._takedowns.add(task := aio.spawn(close()))
+        task.add_done_callback(self._takedowns.discard)
+        return task
+
+    async def finish_takedowns(self, patience: float) -> None:
+        if self._takedowns:
+            await asyncio.wait(self._takedowns, timeout=patience)
+
+    async def _build(
+        self,
+        identity: SandboxIdentity,
+        plan: Plan,
+        lease_keeper: LeaseKeeper | None,
+        held: contextlib.AsyncExitStack,
+    ) -> BuiltSandbox:
+        host, storage = self._settings.host, self._storage
+        if not (backend := self._backends.get(plan.isolation.backend)):
+            raise HostError(host.lacks[plan.isolation.backend])
+        # A private node's one launch need not wait for a proxy that it has no use for.
+        needs_proxy = plan.egress[-1].rules or not self._settings.options.private
+        if needs_proxy or self._helpers_ready.done():
+            await asyncio.shield(self._helpers_ready)
+        if plan.agent:
+            uid, quota = await self._prepare_agent(plan)
+        else:
+            uid, quota = held.enter_context(self._uids.lease()) if self._uids else None, None
+        spare_uids = [
+            held.enter_context(self._uids.lease())
+            for _ in range(backend.traits.spare_uids)
+            if self._uids
+        ]
+        if plan.image:
+            mark = await storage.run(storage.images.mark, plan.image, identity.id)
+            held.push_async_callback(storage.run, storage.images.unmark, mark)
+        profile = host.profiles[plan.isolation.profile]
+        # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
+        guard_files = host.rootless and profile.user_namespaces
+        cgroup = await asyncio.to_thread(
+            self._cgroups.add,
+            identity.id,
+            self.host_caps(plan, plan.limits),
+            guard_files=guard_files,
+        )
+        held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
+        request = BuildRequest(
+            plan,
+            profile,
+            uid,
+            cgroup.join_files,
+            identity.trust_stores,
+            scratch_bytes=min(plan.limits.disk_bytes, host.memory_bytes),
+            deadline=lease_keeper.deadline if lease_keeper else None,
+            spare_uids=(*spare_uids,),
+        )
+        try:
+            jail = await held.enter_async_context(backend.build(self._launcher, request))
+        except HostError:
+            if cgroup.capped.oom_kills():
+                problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
+                raise HostError(f"{problem} as it started", field="limits.memory") from None
+            raise
+        if lease_keeper:
+            held.enter_context(lease_keeper.followed_by(jail.extend))
+        return BuiltSandbox(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+
+    async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:
+        kept = [Path(mount.source) for mount in plan.mounts if mount.kind is MountKind.VOLUME]
+        uid = await self._storage.prepare(plan.agent, kept)
+        if not kept:
+            return uid, None
+        quota = Quota(self._storage, self._space, kept, plan.limits.disk_bytes)
+        await quota.begin(uid)
+        return uid, quota
+
+
+def _cgroup_caps(caps: Caps) -> tuple[int, int, float]:
+    return caps.memory_bytes, caps.pids, caps.cpus

@@ -1,0 +1,65 @@
+"""Puts a `Sandbox` together from its parts."""
+
+from collections.abc import Callable
+
+from nodeagent.model.status import Event
+from nodeagent.supervisor.audit.sandboxes import SandboxTrail
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.egress.identity import IdentityIssuer
+from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.egress.record import EgressRecord
+from nodeagent.supervisor.planning.tightening import LaunchContext
+from nodeagent.supervisor.sandbox.builder import PrebuiltSandbox, SandboxBuilder
+from nodeagent.supervisor.sandbox.egress import SandboxEgress
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO
+from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+
+
+class SandboxFactory:
+    """The factory makes a `Sandbox` for each launch that has been admitted."""
+
+    def __init__(
+        self,
+        builder: SandboxBuilder,
+        identities: IdentityIssuer,
+        proxy: ProxyLink,
+        new_output_log: Callable[[], OutputLog],
+    ) -> None:
+        self._builder = builder
+        self._identities = identities
+        self._proxy = proxy
+        self._new_output_log = new_output_log
+
+    def create(
+        self,
+        context: LaunchContext,
+        launch_io: LaunchIO,
+        trail: Trail,
+        publish: Callable[[Event], None],
+        prebuilt: PrebuiltSandbox | None = None,
+    ) -> Sandbox:
+        """Returns a sandbox that has begun to start. `publish` is told of each change in it."""
+        plan = context.plan
+        if prebuilt:
+            identity, building = prebuilt.identity, prebuilt.claimed(plan)
+        else:
+            identity = self._identities.take()
+            building = self._builder.build(identity, plan, launch_io.lease_keeper)
+        own_trail = SandboxTrail(trail, identity.id, plan.agent, context.workload.actor)
+        record = EgressRecord(lambda verdict: publish(Event(identity.id, verdict=verdict)))
+        return Sandbox(
+            identity.id,
+            context,
+            launch_io,
+            building=building,
+            builder=self._builder,
+            egress=SandboxEgress(identity, context, self._proxy, record, own_trail),
+            output=self._new_output_log(),
+            trail=own_trail,
+            publish=publish,
+        )
+
+    def prepare_next(self) -> None:
+        """Does ahead of time what the next launch would have to wait for."""
+        self._identities.prepare_next()

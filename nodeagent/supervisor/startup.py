@@ -1,0 +1,279 @@
+"""Makes the supervisor's parts, hands each what it needs, and closes them in reverse order."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import nodeagent
+from nodeagent.linux import aio
+from nodeagent.model import locations
+from nodeagent.model.config import Config
+from nodeagent.model.errors import HostError
+from nodeagent.supervisor.audit.chain import Chain
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.backends.profiles import ReadyProfile, load_profiles
+from nodeagent.supervisor.backends.protocol import Backend
+from nodeagent.supervisor.backends.registry import BACKENDS
+from nodeagent.supervisor.cgroups.own import own_cgroup
+from nodeagent.supervisor.cgroups.tree import CgroupTree
+from nodeagent.supervisor.egress.identity import IdentityIssuer
+from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.egress.secret_store import SecretStore
+from nodeagent.supervisor.governance.agents import AgentPolicies
+from nodeagent.supervisor.governance.enforcement import Enforcer
+from nodeagent.supervisor.governance.halting import HaltController
+from nodeagent.supervisor.governance.polling import polling
+from nodeagent.supervisor.governance.reloading import ConfigReloader
+from nodeagent.supervisor.node.admission import Admission
+from nodeagent.supervisor.node.availability import Availability
+from nodeagent.supervisor.node.launch_planner import LaunchPlanner
+from nodeagent.supervisor.node.launches import Launches
+from nodeagent.supervisor.node.pool import WarmPool
+from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.node.request_ids import RequestIds
+from nodeagent.supervisor.node.status import NodeStatus
+from nodeagent.supervisor.node.trial import trial_launch
+from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
+from nodeagent.supervisor.planning.planner import check_defaults
+from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.builder import SandboxBuilder
+from nodeagent.supervisor.sandbox.factory import SandboxFactory
+from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.supervisor.settings import LiveSettings, ServeOptions, Settings
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
+from nodeagent.supervisor.storage.storage import Storage, open_volume
+from nodeagent.supervisor.volume.uids import UidPool
+
+_log = logging.getLogger(__name__)
+
+_CLEAN_UP_SECONDS = 5
+
+
+class RunningNode(NamedTuple):
+    """This is all that `main` needs of a node that is serving."""
+
+    launcher_lost: asyncio.Event
+    drain: Callable[[asyncio.Event], Awaitable[None]]
+    """Ends every sandbox. Running turns are given time to finish, until that event is set."""
+
+
+@contextlib.asynccontextmanager
+async def running_node(config: Config, options: ServeOptions) -> AsyncIterator[RunningNode]:
+    """Serves the API for as long as the block runs.
+
+    A private node starts even on a host that cannot run sandboxes, so that it can plan and say why.
+    """
+    async with contextlib.AsyncExitStack() as running:
+        # The host. The launcher is started first, and loads while the rest is looked at.
+        first = Settings(config, options)
+        layout, liveness = open_volume(config, private=options.private)
+        state_dir, runtime_dir = str(layout.root), os.path.realpath(locations.claim_runtime_dir())
+        launcher = LauncherLink(liveness.fd)
+        storage = Storage(layout, liveness, config, launcher)
+        space = SpaceWatch(storage, config.volume.min_free)
+        backends, lacks, profiles = _find_backends_and_profiles()
+        uids = UidPool(config.uids, f"{runtime_dir}/uids.lock") if os.geteuid() == 0 else None
+        cgroups = CgroupTree(own_cgroup())
+        running.push_async_callback(asyncio.to_thread, cgroups.remove)
+        running.push_async_callback(launcher.close)
+
+        def host_under(given: Settings) -> Host:
+            own = {state_dir: "the node's state_dir", runtime_dir: "the node's sockets"}
+            return Host(
+                rootless=uids is None,
+                memory_bytes=cgroups.memory_bytes,
+                cpus=cgroups.cpus,
+                not_enforced=cgroups.not_enforced,
+                profiles=profiles,
+                mount_roots=given.mount_roots,
+                protected=own | given.protected,
+                read_only=dict.fromkeys(given.reloaded, "a file that the node reloads"),
+                own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
+                volume=layout,
+                volume_bytes=space.latest.total,
+                lacks=lacks,
+            )
+
+        settings = LiveSettings(options, first, host_under)
+        refuse_exposed_state(settings.host)
+
+        # What one sandbox is made with.
+        secrets = SecretStore(lambda: settings.config.secrets)
+        proxy_uid, hidden = uids.proxy_uid if uids else None, (runtime_dir, state_dir)
+        proxy = ProxyLink(launcher, first.for_proxy, secrets, proxy_uid, hidden)
+        helpers_ready = await _start_helpers(launcher, proxy, storage)
+        builder = SandboxBuilder(
+            settings,
+            backends=backends,
+            launcher=launcher,
+            cgroups=cgroups,
+            uids=uids,
+            storage=storage,
+            space=space,
+            helpers_ready=helpers_ready,
+        )
+        running.push_async_callback(builder.finish_takedowns, _CLEAN_UP_SECONDS)
+        running.push_async_callback(storage.finish_background_work, _CLEAN_UP_SECONDS)
+        running.push_async_callback(aio.cancel, helpers_ready)
+        identities = IdentityIssuer(lambda: settings.current.roots)
+        factory = SandboxFactory(
+            builder,
+            identities,
+            proxy,
+            lambda: OutputLog(state_dir, settings.config.retention.output),
+        )
+        chain = Chain(layout.audit, liveness.name)
+        trail = Trail(chain, options.node_name, lambda: settings.config.audit)
+        running.push_async_callback(trail.close)
+
+        # These load only now, with the launcher started, and while the proxy loads on another core.
+        from nodeagent.supervisor.api.agent_service import AgentService
+        from nodeagent.supervisor.api.audit_service import AuditService
+        from nodeagent.supervisor.api.authorizer import Authorizer
+        from nodeagent.supervisor.api.image_service import ImageService
+        from nodeagent.supervisor.api.node_service import NodeService
+        from nodeagent.supervisor.api.policy_service import PolicyService
+        from nodeagent.supervisor.api.sandbox_service import SandboxService
+        from nodeagent.supervisor.api.server import Api
+        from nodeagent.supervisor.api.session_service import SessionService
+        from nodeagent.supervisor.api.tls import Certificates
+        from nodeagent.supervisor.sessions.sessions import Sessions
+        from nodeagent.supervisor.sessions.starting import TurnStarter
+        from nodeagent.supervisor.storage.image_import import ImageImporter
+
+        metrics = None
+        if config.metrics and not options.private:
+            from nodeagent.supervisor.api.metrics import Metrics, NodeCollector
+
+            metrics = Metrics(config.metrics)
+
+        check_defaults(config, settings.host)
+        if not options.private:
+            await _prove_ready(factory, config, settings.host)
+
+        # All sandboxes.
+        availability, admission, request_ids = Availability(), Admission(settings), RequestIds()
+        sandboxes = SandboxRegistry(admission, request_ids, lambda: settings.config.retention)
+        planner = LaunchPlanner(settings, storage)
+        pool = WarmPool(settings, builder, identities, admission, availability)
+        halts = HaltController(availability, sandboxes, pool, proxy, storage, trail)
+        launches = Launches(
+            availability=availability,
+            planner=planner,
+            admission=admission,
+            pool=pool,
+            factory=factory,
+            sandboxes=sandboxes,
+            request_ids=request_ids,
+            storage=storage,
+            trail=trail,
+            on_halt_lifted=halts.follow_volume,
+            on_result=metrics.count_launch if metrics else None,
+        )
+        status = NodeStatus(settings, backends, cgroups.version, availability, admission, pool)
+        sessions = Sessions(
+            TurnStarter(launches, planner, settings, storage, space), storage, trail
+        )
+
+        # Governance.
+        authorizer = Authorizer(lambda: settings.config, sandboxes, trail)
+
+        def on_reload() -> None:
+            proxy.reconfigure(settings.current.for_proxy)
+            planner.invalidate()
+            pool.trim()
+            authorizer.end_revoked_calls()
+
+        reloader = ConfigReloader(settings, storage, trail, on_reload)
+        enforcer = Enforcer(settings, sandboxes, storage)
+        policies = AgentPolicies(settings, planner, enforcer, storage, trail)
+        await running.enter_async_context(
+            polling(halts, enforcer, reloader, settings, storage, trail)
+        )
+        if not options.private:
+            pool.start()
+            running.push_async_callback(pool.close)
+
+        # The API.
+        certificates = Certificates(lambda: settings.config.tls)
+        importer = ImageImporter(storage, space, lambda: settings.config.images.max_size)
+        services = [
+            AgentService(policies),
+            AuditService(storage, trail),
+            ImageService(importer, storage, trail),
+            NodeService(status, halts, storage),
+            PolicyService(planner, settings),
+            SandboxService(launches, sandboxes, planner),
+            SessionService(sessions),
+        ]
+        api = Api(services, authorizer, certificates)
+        if metrics:
+            collector = NodeCollector(status, pool, proxy, space, trail, reloader, certificates)
+            running.enter_context(metrics.serving(collector, sandboxes))
+        await api.start(options.addresses, None if options.private else config.health)
+        running.push_async_callback(api.stop)
+
+        async def drain(hurry: asyncio.Event) -> None:
+            availability.begin_drain()
+            await api.turn_unready()
+            if not options.private:
+                patience = settings.config.drain
+                _log.info("shutting down; turns have %s to finish", patience)
+                waits = [aio.spawn(sessions.wait_for_turns(patience)), aio.spawn(hurry.wait())]
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            pool.trim()
+            await sandboxes.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
+            await sessions.wait_for_turns(GRACE_SECONDS)
+
+        yield RunningNode(launcher.lost, drain)
+
+
+def _find_backends_and_profiles() -> tuple[
+    dict[str, Backend], dict[str, str], dict[str, ReadyProfile]
+]:
+    """Returns the backends that this host has, why it lacks each other one, and the profiles."""
+    with ThreadPoolExecutor() as threads:  # Each waits for a program to tell its version.
+        finding = {name: threads.submit(each.find) for name, each in BACKENDS.items()}
+        profiles = load_profiles()
+    backends, lacks = {}, {}
+    for name, found in finding.items():
+        try:
+            backends[name] = found.result()
+        except HostError as error:
+            lacks[name] = error.message
+    return backends, lacks, profiles
+
+
+async def _start_helpers(
+    launcher: LauncherLink, proxy: ProxyLink, storage: Storage
+) -> asyncio.Task[None]:
+    """Returns while the proxy is still loading. The task ends once it is up, or with the error."""
+
+    async def start() -> None:
+        await launcher.connect()
+        await proxy.start()
+        storage.in_background(storage.empty_trash())
+
+    starting = aio.spawn(start())
+    await asyncio.wait([starting])
+    return starting if starting.exception() else aio.spawn(proxy.confirm())
+
+
+async def _prove_ready(factory: SandboxFactory, config: Config, host: Host) -> None:
+    """A node that cannot launch must not look like one that can."""
+    if (uncapped := host.not_enforced) and not config.allow_uncapped:
+        raise HostError(
+            f"caps on {', '.join(uncapped)} cannot be enforced: {next(iter(uncapped.values()))}; "
+            "or, to serve without them, set `allow_uncapped: true` in the config"
+        )
+    for warning in await trial_launch(factory, config, host):
+        _log.warning("%s", warning)
+    if config.tls and not config.callers:
+        _log.warning("the config has no `callers`, so no certificate has any permission")
