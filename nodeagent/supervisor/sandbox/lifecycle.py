@@ -36,7 +36,7 @@ Two more facts hold a sandbox back:
   outdated sandbox does not leave PREPARING to start its command.
 - If the lease of its session is lost, another node may already be using the session's files. It is
   then stopped with no grace, it is not thawed until it has been sent SIGKILL, and the lost lease
-  is its outcome, whatever else has happened.
+  is its outcome, however its command ended.
 
 Callers see less than this. `shown` is the `State` of the API, and `refusal` says why a request
 cannot be served now.
@@ -239,6 +239,11 @@ class Lifecycle(NamedTuple):
     def is_past_start(self) -> bool:
         """Whether its launch is over: it has run, or it has ended without running."""
         return self.shown is not State.STARTING
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its workload may be running, so that its limits and its policy must be kept."""
+        return self.phase in (Phase.RUNNING, Phase.TERMINATING)
 
     @property
     def is_freezer_settled(self) -> bool:

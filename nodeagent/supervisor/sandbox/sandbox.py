@@ -132,7 +132,7 @@ class Sandbox:
         self._lifecycle.report(Event.POLICY_CHANGED)
         await self._lifecycle.until_past(Phase.SPAWNING)
         # In an earlier phase, `_prepare` applies it before the command starts.
-        if self._runtime and self._lifecycle.state.phase in (Phase.RUNNING, Phase.TERMINATING):
+        if self._runtime and self._lifecycle.state.is_alive:
             await self._apply_context(self._runtime)
 
     async def signal(self, number: int, exec_id: str, actor: str) -> None:
@@ -223,7 +223,7 @@ class Sandbox:
             await self._prepare(runtime, launch_io, audited)
             if lifecycle.state.phase is Phase.SPAWNING:
                 not_executed = await runtime.spawn(launch_io, self.output)
-            if lifecycle.state.phase is Phase.RUNNING:
+            if lifecycle.state.is_alive:
                 self._watchdog.start(runtime.meter, runtime.quota, self.summary.limits)
                 await lifecycle.until_past(Phase.RUNNING)
             if lifecycle.state.phase is Phase.TERMINATING:
