@@ -13,6 +13,11 @@ class SandboxServiceStub:
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     def __init__(self, channel):
@@ -120,6 +125,11 @@ class SandboxServiceServicer:
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     def Launch(self, request, context):
@@ -421,6 +431,11 @@ class SandboxService:
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     @staticmethod

@@ -31,6 +31,11 @@ class SandboxServiceStub:
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     @_typing.overload
@@ -162,6 +167,11 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -289,6 +299,11 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, and none outlives the supervisor.
+
+    Later versions may add values to the enums of this package. A caller that can read a value which
+    it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
+    service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
+    for each later one.
     """
 
     @_abc_1.abstractmethod
