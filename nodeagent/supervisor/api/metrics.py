@@ -1,7 +1,8 @@
 """Serves /metrics. A sandbox's series are read at each scrape, so they go when it has gone."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
-from nodeagent.model.status import Event, Reason
+from nodeagent.model.status import Event, Reason, Usage
 from nodeagent.supervisor.api.tls import Certificates
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
@@ -24,25 +25,67 @@ _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _LABELS = ["sandbox", "agent"]
 _LATENCY_BUCKETS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
 
-# Each row names a field of `Usage` or `Capacity`.
+
+class _Series(NamedTuple):
+    """A series is one figure of a sandbox's usage, as Prometheus shows it."""
+
+    kind: type[GaugeMetricFamily | CounterMetricFamily]
+    name: str
+    text: str
+    read: Callable[[Usage], float]
+
+
 _USAGE = (
-    (_Gauge, "memory_bytes", "Memory in use, with page cache and temporary files"),
-    (_Gauge, "memory_peak_bytes", "The most memory that was in use at once"),
-    (_Counter, "cpu_seconds", "CPU time"),
-    (_Gauge, "tasks", "Processes and threads"),
-    (_Counter, "oom_kills", "Processes that the kernel killed for memory"),
-    (_Gauge, "disk_bytes", "Space in use in the temporary filesystems"),
-    (_Gauge, "volume_bytes", "Space in use on the volume, when it was last measured"),
-    (_Counter, "egress_sent_bytes", "Bytes sent through the proxy"),
-    (_Counter, "egress_received_bytes", "Bytes received through the proxy"),
-    (_Counter, "credentials_injected", "Secrets put into requests"),
-)
-_CAPACITY = (
-    ("sandboxes", "Live sandboxes"),
-    ("ready_sandboxes", "Sandboxes in the warm pool"),
-    ("max_sandboxes", "The most sandboxes that the node admits"),
-    ("admitted_memory_bytes", "The sum of the live sandboxes' memory caps"),
-    ("max_admitted_memory_bytes", "The most that the sum of memory caps may be"),
+    _Series(
+        _Gauge,
+        "memory_bytes",
+        "Memory in use, with page cache and temporary files",
+        lambda usage: usage.memory_bytes,
+    ),
+    _Series(
+        _Gauge,
+        "memory_peak_bytes",
+        "The most memory that was in use at once",
+        lambda usage: usage.memory_peak_bytes,
+    ),
+    _Series(_Counter, "cpu_seconds", "CPU time", lambda usage: usage.cpu_seconds),
+    _Series(_Gauge, "tasks", "Processes and threads", lambda usage: usage.tasks),
+    _Series(
+        _Counter,
+        "oom_kills",
+        "Processes that the kernel killed for memory",
+        lambda usage: usage.oom_kills,
+    ),
+    _Series(
+        _Gauge,
+        "disk_bytes",
+        "Space in use in the temporary filesystems",
+        lambda usage: usage.disk_bytes,
+    ),
+    _Series(
+        _Gauge,
+        "volume_bytes",
+        "Space in use on the volume, when it was last measured",
+        lambda usage: usage.volume_bytes,
+    ),
+    _Series(
+        _Counter,
+        "egress_sent_bytes",
+        "Bytes sent through the proxy",
+        lambda usage: usage.egress_sent_bytes,
+    ),
+    _Series(
+        _Counter,
+        "egress_received_bytes",
+        "Bytes received through the proxy",
+        lambda usage: usage.egress_received_bytes,
+    ),
+    _Series(
+        _Counter,
+        "credentials_injected",
+        "Secrets put into requests",
+        lambda usage: usage.credentials_injected,
+    ),
 )
 
 
@@ -69,7 +112,8 @@ class NodeCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         node = self._status.describe()
-        states = [
+        capacity = node.capacity
+        gauges = [
             ("halted", "1 while an emergency halt is in force", bool(node.halt)),
             ("draining", "1 while the node shuts down", node.draining),
             (
@@ -78,8 +122,21 @@ class NodeCollector(Collector):
                 not self._trail.problem,
             ),
             ("config_ok", "0 while the config file is refused", not self._reloader.problem),
+            ("sandboxes", "Live sandboxes", capacity.sandboxes),
+            ("ready_sandboxes", "Sandboxes in the warm pool", capacity.ready_sandboxes),
+            ("max_sandboxes", "The most sandboxes that the node admits", capacity.max_sandboxes),
+            (
+                "admitted_memory_bytes",
+                "The sum of the live sandboxes' memory caps",
+                capacity.admitted_memory_bytes,
+            ),
+            (
+                "max_admitted_memory_bytes",
+                "The most that the sum of memory caps may be",
+                capacity.max_admitted_memory_bytes,
+            ),
         ]
-        for name, text, value in states:
+        for name, text, value in gauges:
             yield _Gauge(f"nodeagent_{name}", text, value=value)
         with contextlib.suppress(OSError):
             space = self._space.measure()
@@ -94,8 +151,6 @@ class NodeCollector(Collector):
             yield _Gauge(name, text, value=expires.timestamp())
         yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=self._proxy.restarts)
         yield _Counter("nodeagent_warm_launches", "Launches from the pool", value=self._pool.served)
-        for field, text in _CAPACITY:
-            yield _Gauge(f"nodeagent_{field}", text, value=getattr(node.capacity, field))
 
 
 class _SandboxCollector(Collector):
@@ -106,10 +161,10 @@ class _SandboxCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         sandboxes = [(each.summary, each.usage()) for each in self._sandboxes.live()]
-        for kind, field, text in _USAGE:
-            family = kind(f"nodeagent_sandbox_{field}", text, labels=_LABELS)
+        for kind, name, text, read in _USAGE:
+            family = kind(f"nodeagent_sandbox_{name}", text, labels=_LABELS)
             for info, usage in sandboxes:
-                family.add_metric([info.id, info.agent], getattr(usage, field))
+                family.add_metric([info.id, info.agent], read(usage))
             yield family
         cap = _Gauge("nodeagent_sandbox_memory_limit_bytes", "The memory cap", labels=_LABELS)
         verdicts = _Counter(
