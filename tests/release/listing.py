@@ -7,9 +7,7 @@ To record a release, run this in a checkout of it:
     .venv/bin/buf build proto --exclude-source-info -o tests/release/VERSION/proto.binpb
 
 A class that the docs give no import path is listed under the call that returns it, such as
-`Client.sandbox()`. In 0.1.0 those classes lay in these modules of `nodeagent.client`, from which a
-user may have imported them for annotations: `blocking.Sandbox`, `asynchronous.AsyncSandbox`,
-`sessions.Session`, `sessions.AsyncSession` and `calls.Result`.
+`Client.sandbox()`. test_listing.py has the paths from which 0.1.0 let users import those classes.
 """
 
 import enum

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from nodeagent import AsyncClient
+from nodeagent import AsyncClient, Client, Tls
 from tests.release import listing
 
 RELEASES = sorted(Path(__file__).parent.glob("*/listing.json"))
@@ -68,6 +69,22 @@ Client.added = lambda self, anything: None
 def test_a_changed_flag_or_key_is_caught(current, name, fact, value, complaint):
     changed = current | {name: current[name] | {fact: value}}
     assert any(complaint in each for each in listing.breaks(current, changed))
+
+
+def test_the_classes_can_still_be_imported_from_their_released_modules(node):
+    """The docs never gave these paths, but an annotation in a user's code needs one."""
+    client, asynchronous = node.client, AsyncClient(node.address)
+    classes = {
+        "blocking:Client": Client,
+        "blocking:Sandbox": type(client.sandbox("id")),
+        "asynchronous:AsyncClient": AsyncClient,
+        "asynchronous:AsyncSandbox": type(asynchronous.sandbox("id")),
+        "sessions:Session": type(client.session("a", "s")),
+        "sessions:AsyncSession": type(asynchronous.session("a", "s")),
+        "calls:Result": type(client.run(["true"])),
+        "tls:Tls": Tls,
+    }
+    assert {path: pkgutil.resolve_name(f"nodeagent.client.{path}") for path in classes} == classes
 
 
 def test_streams_can_be_stepped_and_closed_and_a_launch_awaited_or_entered(node):
