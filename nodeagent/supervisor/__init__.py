@@ -1,1 +1,16 @@
-"""The supervisor: the process that serves the API and decides everything."""
+"""The supervisor is the process that serves the API, and decides what every sandbox may do.
+
+Each part imports only from the rows below its own, and import-linter holds it to that.
+
+    main.py                        sets up the process and handles its signals
+    startup.py, logs.py            make the parts and wire them together; format the log
+    api/                           has the gRPC services, authorization and metrics
+    governance/, sessions/         apply policies, reloads and halts; run the turns of harnesses
+    node/                          launches, admits, pools and remembers all sandboxes
+    sandbox/                       runs one sandbox: its states, commands, files and output
+    settings.py                    holds the config that is in force
+    egress/, storage/, planning/   talk to the proxy; use the volume; turn a request into a plan
+    backends/                      build a plan into a jail
+    processes/, audit/, cgroups/   talk to the launcher; keep the audit trail; set and read caps
+    volume/                        knows the files that are stored
+"""

@@ -12,18 +12,22 @@ _FIELDS = ("sandbox", "agent")
 
 
 class _Text(logging.Formatter):
+    """This formats a record as a line for people, with control characters made visible."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"nodeagent: {printable(record.message)}"
 
 
 class _Json(logging.Formatter):
+    """This formats a record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": timestamp(datetime.fromtimestamp(record.created, UTC)),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
-            **{name: getattr(record, name) for name in _FIELDS if hasattr(record, name)},
+            **{name: value for name, value in vars(record).items() if name in _FIELDS},
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

@@ -207,6 +207,11 @@ def test_the_first_order_gives_the_reason_and_the_actor(states):
         assert (state.reason, state.stopped_by) == seen.first_order[:2]
 
 
+def test_an_order_changes_nothing_once_the_sandbox_is_being_killed(steps):
+    for step in steps(lambda step: step.what in ORDERS and step.before.phase in OVER):
+        assert step.after == step.before
+
+
 def test_the_earliest_deadline_is_awaited_until_it_passes(states):
     for state, seen in states():
         is_in_grace = seen.first_order and not seen.time_is_up and state.phase not in OVER

@@ -129,7 +129,7 @@ def test_a_handover_keeps_the_latest_and_says_what_it_left_out():
         return TurnRecord([items.message(f"prompt {number}", "user")], response)
 
     read = []
-    text = handover.Unseen(range(1, 10_001), turn).before("now")
+    text = handover.UnseenTurns(range(1, 10_001), turn).before("now")
     assert len(text) < handover.TEXT_BUDGET + 1000
     assert f"Turns 1 to {read[-1] - 1} and the start of turn {read[-1]} were left out" in text
     assert ("prompt 10000" in text, "SEALED" in text, len(read) < 50) == (True, False, True)

@@ -42,7 +42,7 @@ class AuditService(AuditServiceServicer, Service):
         reader = Reader(storage.layout.audit, wanted, lambda agent: caller.may(READ, agent=agent))
         await self._trail.caught_up()
         while True:
-            lines = reader.news()
+            lines = reader.new_lines()
             while rows := await storage.run(_batch_of, lines):
                 await context.write(pb.ReadAuditResponse(rows=rows))
             if not request.follow:

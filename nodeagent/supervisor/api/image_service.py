@@ -68,9 +68,9 @@ class ImageService(ImageServiceServicer, Service):
 
     async def _delete(self, name: str) -> None:
         storage = self._storage
-        thrown = await storage.run(storage.images.throw_away, name)
+        trashed = await storage.run(storage.images.move_to_trash, name)
         self._trail.record("image.delete", actor=actor(), image=name)
-        await storage.erase(thrown)
+        await storage.erase(trashed)
 
 
 def _name(text: str) -> str:

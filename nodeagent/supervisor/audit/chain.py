@@ -23,7 +23,7 @@ _SEAL = re.compile(rb'(.*),"hash":"([0-9a-f]{64})"}', re.DOTALL)
 
 
 class Link(msgspec.Struct, frozen=True):
-    """Names one row."""
+    """A link names one row of one chain."""
 
     chain: str
     seq: int
@@ -32,21 +32,22 @@ class Link(msgspec.Struct, frozen=True):
 
 
 class Head(msgspec.Struct, frozen=True):
-    """A recent row of a chain, so that the loss of its end shows."""
+    """A head names a recent row of a chain, so that the loss of the chain's end shows."""
 
     last: Link
     presence: str
+    """The name of its supervisor's `LivenessLock`."""
     live: dict[str, str]
     """The agent of each sandbox that had a launch and no teardown by then."""
 
 
 def timestamp(moment: datetime) -> str:
-    """Of one width, so that the order of texts is that of times."""
+    """Formats a time at a fixed width, so that texts sort as their times do."""
     return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def seal(row: Row) -> tuple[bytes, str]:
-    """The line, and its hash. In ASCII, so that no one's text is a control code to a reader."""
+    """Returns the row's line and its hash. The line is ASCII, so it holds no control code."""
     body = json.dumps(row, separators=(",", ":"))[:-1].encode()
     digest = hashlib.sha256(body).hexdigest()
     return b'%s,"hash":"%s"}\n' % (body, digest.encode()), digest
@@ -58,7 +59,7 @@ def is_sealed(line: bytes) -> bool:
 
 
 def segments_in(directory: Path) -> dict[str, list[Path]]:
-    """By chain, oldest first."""
+    """Returns each chain's files, oldest first."""
     found = defaultdict(list)
     for name in writes.names_in(directory):
         if parts := _SEGMENT.fullmatch(name):
@@ -78,6 +79,7 @@ def head_of(directory: Path, chain: str) -> Head | None:
 
 
 def track(live: dict[str, str], row: Row) -> None:
+    """Updates `live`, the agent of each sandbox that has been launched and not torn down."""
     if row.get("event") == f"{EVENT_PREFIX}launch":
         live[row["sandbox"]] = row["agent"]
     elif row.get("event") == f"{EVENT_PREFIX}teardown":
@@ -85,10 +87,12 @@ def track(live: dict[str, str], row: Row) -> None:
 
 
 class Chain:
-    def __init__(self, directory: Path, presence: str) -> None:
+    """A chain is the rows that one run of a supervisor writes, each sealed with a hash."""
+
+    def __init__(self, directory: Path, supervisor: str) -> None:
         self.id = f"{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{secrets.token_hex(4)}"
         self._directory = directory
-        self._presence = presence
+        self._supervisor = supervisor
         self._last: Link | None = None
         self._live: dict[str, str] = {}
         self._file: journal.Appender | None = None
@@ -122,9 +126,9 @@ class Chain:
             self._is_new_file = False
 
     def note_head(self) -> None:
-        """Only after a sync, so that it never names a row which a power cut could take."""
+        """Writes the head. Call it only after a sync, or a power cut could take its row."""
         if self._last:
-            head = msgspec.json.encode(Head(self._last, self._presence, self._live))
+            head = msgspec.json.encode(Head(self._last, self._supervisor, self._live))
             writes.replace(self._directory / f"{self.id}.head", head + b"\n")
 
     def close(self) -> None:
@@ -151,7 +155,7 @@ class Chain:
         return self._file
 
     def _latest_other(self) -> Link | None:
-        """So that the loss of a whole chain shows in the next."""
+        """Returns the head of the chain before, so that the loss of a whole chain shows."""
         heads = (
             head_of(self._directory, each) for each in chains_with(".head", self._directory)[::-1]
         )

@@ -12,7 +12,10 @@ _KINDS_IN_A_FOLD = 10
 
 
 class RowLimiter:
-    """Writes up to `burst` rows at once, and one more each period. The rest wait for its end."""
+    """A limiter writes up to `burst` rows at once, and then one more in each period.
+
+    The rest are folded: rows that are alike are counted, and written as one at the period's end.
+    """
 
     def __init__(self, write: Callable[..., Any], burst: int) -> None:
         self._write = write
@@ -24,7 +27,7 @@ class RowLimiter:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, fields: Row | None, count: int = 1) -> None:
-        """With no fields, only the number is known."""
+        """Writes or folds a row. `fields` is None if only the number of events is known."""
         now, before = time.monotonic(), self._counted_at
         self._allowance = min(self._allowance + (now - before) / FOLD_SECONDS, self._burst)
         self._counted_at = now

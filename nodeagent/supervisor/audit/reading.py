@@ -15,6 +15,8 @@ _CLOCK_SKEW = 3600
 
 
 class _Keys(msgspec.Struct):
+    """These are the fields of a row by which it is filtered."""
+
     time: str
     event: str
     sandbox: str
@@ -22,6 +24,8 @@ class _Keys(msgspec.Struct):
 
 
 class Reader:
+    """A reader gives the rows that match a filter, and can be asked again for newer ones."""
+
     def __init__(
         self, directory: Path, wanted: AuditFilter, may_see: Callable[[str], bool]
     ) -> None:
@@ -35,8 +39,8 @@ class Reader:
         self._cursors: dict[Path, Cursor] = {}
         self._finished: set[str] = set()
 
-    def news(self) -> Iterator[bytes]:
-        """The lines that it has not yet given."""
+    def new_lines(self) -> Iterator[bytes]:
+        """Gives the lines that it has not given before."""
         closed = chains_with(".closed", self._directory)
         chains = segments_in(self._directory)
         unread = (
@@ -56,7 +60,7 @@ class Reader:
                     yield from filter(None, map(self._if_wanted, lines))
 
     def _if_wanted(self, line: bytes) -> tuple[str, bytes] | None:
-        """A line that is no row is for `audit verify` to report."""
+        """Skips a line that is no row, which is for `audit verify` to report."""
         try:
             row = msgspec.json.decode(line.decode("ascii"), type=_Keys)
         except (msgspec.DecodeError, UnicodeDecodeError):

@@ -20,7 +20,7 @@ _BURSTS = {"egress.allow": 1000, "egress.deny": 100, "credential.inject": 100}
 
 
 def command_fields(command: Sequence[str]) -> Row:
-    """A long one is cut, and its hash stands for the whole."""
+    """Returns a command's fields in a row. A long one is cut, and a hash stands for the whole."""
     whole = "\0".join(command)
     if len(whole) <= _MAX_COMMAND:
         return {"command": [*command]}
@@ -29,6 +29,8 @@ def command_fields(command: Sequence[str]) -> Row:
 
 
 class SandboxTrail:
+    """This writes the rows about one sandbox, and limits those that its traffic causes."""
+
     def __init__(self, trail: Trail, sandbox: str, agent: str, actor: str) -> None:
         self.record = functools.partial(trail.record, sandbox=sandbox, agent=agent, actor=actor)
         """Its actor is whoever launched it, unless another is given."""
@@ -44,10 +46,10 @@ class SandboxTrail:
             "launch",
             session=plan.session,
             **command_fields(plan.command),
-            **{
-                name: getattr(plan.isolation, name)
-                for name in ("backend", "tier", "profile", "image")
-            },
+            backend=plan.isolation.backend,
+            tier=plan.isolation.tier,
+            profile=plan.isolation.profile,
+            image=plan.isolation.image,
             limits=msgspec.to_builtins(plan.limits),
             mounts=[
                 {"path": mount.source, "at": mount.at, "writable": mount.writable}
@@ -61,7 +63,7 @@ class SandboxTrail:
         )
 
     def traffic(self, traffic: Traffic) -> None:
-        """The proxy lists only so many kinds of verdict, but its totals count all."""
+        """Records a report of the proxy. That lists only so many verdicts, but counts them all."""
         denied, injected = traffic.denied, traffic.injected
         for verdict in traffic.verdicts:
             place = {"host": verdict.host, "port": verdict.port}
@@ -105,5 +107,10 @@ class SandboxTrail:
 
 
 def _details(verdict: Verdict) -> Row:
-    names = ("reason", "address", "method", "path")
-    return {name: value for name in names if (value := getattr(verdict, name))}
+    details = {
+        "reason": verdict.reason,
+        "address": verdict.address,
+        "method": verdict.method,
+        "path": verdict.path,
+    }
+    return {name: value for name, value in details.items() if value}

@@ -30,13 +30,17 @@ _PATIENCE_SECONDS = 10
 
 @dataclass
 class _Batch:
+    """A batch is the rows that the writer takes at one time, and how writing them went."""
+
     rows: list[Row] = field(default_factory=list)
     written: Future[str] = field(default_factory=Future)
-    """Gives why it failed, or nothing. So does the next."""
+    """Like `synced`, this gives the reason for a failure, or an empty string."""
     synced: Future[str] = field(default_factory=Future)
 
 
 class Receipt:
+    """A receipt lets whoever recorded a row wait until it has been written, or is on disk."""
+
     def __init__(
         self, batch: _Batch | None = None, void: Callable[..., object] = lambda **_: None
     ) -> None:
@@ -45,7 +49,7 @@ class Receipt:
 
     @contextlib.asynccontextmanager
     async def before(self, *, synced: bool = False) -> AsyncIterator[None]:
-        """For what must not happen unrecorded. If it does not happen, a `fail` row says so."""
+        """Runs the block only once the row is stored. If it fails, a `fail` row voids the first."""
         try:
             await (self.synced() if synced else self.written())
             yield
@@ -54,16 +58,17 @@ class Receipt:
             raise
 
     async def written(self) -> None:
-        """Then it outlives a crash of this process. Raises AuditError, as `synced` does."""
+        """Returns once the row would outlive a crash of this process, or raises AuditError."""
         if self._batch:
             await self._wait(self._batch.written)
 
     async def synced(self) -> None:
+        """Returns once the row would outlive a power cut, or raises AuditError."""
         if self._batch:
             await self._wait(self._batch.synced)
 
     async def attempted(self) -> None:
-        """For what must go ahead in any case. The row is kept, and tried again."""
+        """Is `written` for what must go ahead in any case. The row is kept, and tried again."""
         with contextlib.suppress(AuditError):
             await self.written()
 
@@ -75,7 +80,10 @@ class Receipt:
 
 
 class Trail:
-    """With no chain it records nothing, which is for the node's own trial launch."""
+    """The trail takes rows without blocking, and keeps those that cannot yet be written.
+
+    With no chain it records nothing, which is for the node's own trial launch.
+    """
 
     def __init__(self, chain: Chain | None, node: str, settings: Callable[[], Audit]) -> None:
         self._settings = settings
@@ -119,11 +127,12 @@ class Trail:
         return error in self._recorded_errors
 
     async def require_writable(self) -> None:
-        """After a failure it tries again, so that the cure takes effect at once."""
+        """Raises AuditError if the last write failed and a new attempt fails too."""
         if self.problem:
             await self._next_batch().synced()
 
     async def caught_up(self) -> None:
+        """Returns once every row so far has been written, or has failed to be."""
         await self._next_batch().attempted()
 
     def _next_batch(self) -> Receipt:
@@ -184,7 +193,7 @@ class Trail:
                 step.set_result(problem)
 
     def _print(self, line: bytes) -> None:
-        """From another thread, since a reader that stops must not stop the trail."""
+        """Prints from another thread, since a reader that stops must not stop the trail."""
         if not self._echo:
             self._echo = queue.Queue(_MAX_WAITING)
             threading.Thread(target=_print_forever, args=[self._echo], daemon=True).start()

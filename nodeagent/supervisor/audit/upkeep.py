@@ -15,7 +15,7 @@ _TAIL = 4 * 1024 * 1024
 
 
 def horizon_of(directory: Path) -> str:
-    """Rows up to this time may have passed their retention."""
+    """Returns the time up to which rows may have been removed for their age."""
     try:
         return (directory / "horizon").read_text().strip()
     except FileNotFoundError:
@@ -23,7 +23,7 @@ def horizon_of(directory: Path) -> str:
 
 
 def prune(directory: Path, keep: float) -> None:
-    """Whole files, once their last row is old enough. A chain that is open keeps its last."""
+    """Removes each file whose last row is old enough. An open chain keeps its last file."""
     limit = timestamp(datetime.fromtimestamp(datetime.now(UTC).timestamp() - keep, UTC))
     closed = set(chains_with(".closed", directory))
     for chain, segments in segments_in(directory).items():
@@ -48,11 +48,11 @@ def _last_time(path: Path) -> str:
 
 
 def orphans(directory: Path, liveness: LivenessLock) -> Iterator[tuple[str, str]]:
-    """The id and agent of each sandbox that died with its supervisor. Each is given once."""
+    """Gives the id and agent of each sandbox that died with its supervisor, once in all."""
     open_chains = {*chains_with(".head", directory)} - {*chains_with(".closed", directory)}
     for chain in sorted(open_chains):
         head = head_of(directory, chain)
-        if not (head and liveness.has_left(head.presence, directory / f"{chain}.head")):
+        if not (head and liveness.is_gone(head.presence, directory / f"{chain}.head")):
             continue
         live, segments = dict(head.live), segments_in(directory).get(chain, [])
         earlier = [path for path in segments if int(path.suffixes[0][1:]) <= head.last.seq]

@@ -17,6 +17,8 @@ _MAX_PROBLEMS = 100
 
 
 class _Row(msgspec.Struct):
+    """These are the fields of a row that join it to its chain."""
+
     time: str
     chain: str
     seq: int
@@ -30,6 +32,8 @@ def verify(directory: Path) -> Verification:
 
 
 class _Verifier:
+    """A verifier walks every chain once, and collects the problems that it finds."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._problems: list[str] = []

@@ -23,7 +23,7 @@ Sample = dict[str, float]
 
 
 class Cgroup(abc.ABC):
-    """Has a directory for each controller that it can use, and does nothing about the others."""
+    """A cgroup has a directory for each controller that it can use, and ignores the others."""
 
     version: ClassVar[int]
     join_file: ClassVar[str]
@@ -39,7 +39,7 @@ class Cgroup(abc.ABC):
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
 
     def join_files(self) -> tuple[str, ...]:
-        """A process joins by writing 0 to each."""
+        """Returns the files to which a process writes 0 in order to join."""
         return tuple(f"{directory}/{self.join_file}" for directory in self.directories)
 
     def create(self) -> None:
@@ -48,7 +48,7 @@ class Cgroup(abc.ABC):
                 os.mkdir(directory)
 
     def remove(self, patience: float = 10) -> None:
-        """With all beneath it. A process that has just died may take a moment to leave."""
+        """Removes it with all beneath it. A process that has just died takes a moment to leave."""
         deadline = time.monotonic() + patience
         for directory in self.directories:
             while not _remove_tree(directory):
@@ -65,7 +65,7 @@ class Cgroup(abc.ABC):
             self.cap_cpu(round(caps.cpus * CPU_PERIOD))
 
     def set_frozen(self, frozen: bool, patience: float = 10) -> None:
-        """Returns once every process is. If some never are, all are thawed again."""
+        """Returns once every process is frozen, or thawed. If some never freeze, all are thawed."""
         deadline = time.monotonic() + patience
         while not self.freeze(frozen):
             if time.monotonic() > deadline:
@@ -76,7 +76,7 @@ class Cgroup(abc.ABC):
             time.sleep(0.005)
 
     def read(self, controller: str, name: str) -> str | None:
-        """None if this cgroup or this kernel has no such file."""
+        """Returns None if this cgroup or this kernel has no such file."""
         if controller not in self.paths:
             return None
         return read_file(f"{self.paths[controller]}/{name}")
@@ -123,7 +123,7 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def freeze(self, frozen: bool) -> bool:
-        """Asks for it, and says whether it is so yet."""
+        """Asks the kernel to freeze or thaw it, and says whether that is complete."""
 
     @abc.abstractmethod
     def counters(self) -> dict[str, str | float | None]: ...
@@ -161,7 +161,7 @@ def write_file(path: str, value: object) -> None:
 
 
 def _remove_tree(directory: str) -> bool:
-    """False if a process is in the way."""
+    """Returns False if a process is in the way."""
     with contextlib.suppress(OSError):
         os.rmdir(directory)
         return True

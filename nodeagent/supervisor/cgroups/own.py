@@ -31,7 +31,7 @@ def locate(membership: str, mounts: list[MountEntry]) -> dict[str, str]:
 
 
 def own_cgroup() -> Cgroup:
-    """With the controllers for which this process may make children."""
+    """Returns this process's cgroup, with the controllers for which it may make children."""
     found = locate(read_file("/proc/self/cgroup") or "", read_mounts())
     if paths := {name: found[name] for name in v1.CONTROLLERS if name in found}:
         return v1.CgroupV1({name: path for name, path in paths.items() if _is_ours(path, "tasks")})
@@ -70,6 +70,6 @@ def restart_in_scope_if_needed() -> None:
 
 
 def _has_to_itself(own: Cgroup) -> bool:
-    """As in a service, or once another node has emptied it."""
+    """Says whether no other process is in it, as in a service or after another node."""
     members = [read_file(f"{directory}/cgroup.procs") for directory in own.directories]
     return members in ([""], [str(os.getpid())])

@@ -22,12 +22,17 @@ _RESERVE = 256 * MI
 
 @dataclass(frozen=True)
 class SandboxCgroup:
+    """This is the cgroup that holds a sandbox's caps, with the files through which it is joined."""
+
     capped: Cgroup
     join_files: tuple[str, ...]
 
 
 class CgroupTree:
-    """A supervisor holds a lock on its tree, so a tree with no lock is a dead one's."""
+    """The tree is the cgroup that holds all of one supervisor's sandboxes.
+
+    Its supervisor keeps it locked, so a tree with no lock is a dead one's, and is removed.
+    """
 
     def __init__(self, own: Cgroup) -> None:
         memory = min([psutil.virtual_memory().total, *own.inherited_memory()])

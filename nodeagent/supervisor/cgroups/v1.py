@@ -7,6 +7,8 @@ CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 
 
 class CgroupV1(Cgroup):
+    """This is a cgroup of version 1, which has a directory in each controller's hierarchy."""
+
     version = 1
     # A thread that moves itself through `tasks` skips a global lock that costs milliseconds.
     join_file = "tasks"

@@ -15,6 +15,8 @@ LEAF = "nodeagent.processes"
 
 
 class CgroupV2(Cgroup):
+    """This is a cgroup of version 2, whose controllers all share one directory."""
+
     version = 2
     join_file = "cgroup.procs"
 

@@ -1,1 +1,8 @@
-"""The supervisor's side of the proxy: registering sandboxes, secrets and trust."""
+"""This package is the supervisor's side of the egress proxy.
+
+proxy_link.py     starts the proxy, restarts it, and exchanges messages with it
+record.py         sums up what the proxy reports about one sandbox
+secret_store.py   reads the secrets that the proxy puts into requests
+identity.py       gives each sandbox an id and a CA of its own
+trust.py          makes that CA, and the trust stores that a sandbox is given
+"""

@@ -1,4 +1,4 @@
-"""The supervisor's end of the proxy, which it has restarted whenever it ends."""
+"""The supervisor's end of the channel to the proxy."""
 
 import asyncio
 import contextlib
@@ -42,6 +42,8 @@ _RESTART_SECONDS = 0.2
 
 @dataclass
 class _Registration:
+    """A registration is what the proxy must be told in order to serve one sandbox."""
+
     admit: AddSandbox
     listeners: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
@@ -61,6 +63,8 @@ class _Registration:
 
 
 class ProxyLink:
+    """The link runs the proxy, tells it about sandboxes, and restarts it if it ends or hangs."""
+
     def __init__(
         self,
         launcher: LauncherLink,
@@ -98,6 +102,7 @@ class ProxyLink:
     def admit(
         self, admit: AddSandbox, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
     ) -> None:
+        """Registers a sandbox. The proxy is told of it only once it makes a connection."""
         first_use = select.epoll()
         for listener in listeners:
             first_use.register(listener, select.EPOLLIN)
@@ -170,7 +175,7 @@ class ProxyLink:
             del self._awaited[serial]
 
     async def dismiss(self, sandbox: str) -> None:
-        """The proxy closes the sandbox's connections, and the caller may close its listeners."""
+        """Has the proxy close the sandbox's connections. Its listeners may then be closed."""
         if not (entry := self._registrations.get(sandbox)):
             return
         if entry.first_use and entry.first_use.poll(0):

@@ -10,6 +10,8 @@ from nodeagent.model.status import Decision, Verdict
 
 
 class EgressRecord:
+    """The record sums up a sandbox's traffic, and counts a bounded number of distinct verdicts."""
+
     def __init__(self, on_new_verdict: Callable[[Verdict], None]) -> None:
         self._on_new_verdict = on_new_verdict
         self._counts = Counter[Verdict]()

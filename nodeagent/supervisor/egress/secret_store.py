@@ -14,6 +14,7 @@ _MAX_BYTES = 16 * 1024
 
 
 def require_users(secrets: dict[str, Secret]) -> None:
+    """Raises unless every secret says which agents may use it."""
     for name, secret in secrets.items():
         if secret.agents is None:
             problem = 'is missing; name who may use it, or write ["*"] for any sandbox'
@@ -21,6 +22,8 @@ def require_users(secrets: dict[str, Secret]) -> None:
 
 
 class SecretStore:
+    """The store reads each secret from the file or variable that the config names for it."""
+
     def __init__(self, secrets: Callable[[], dict[str, Secret]]) -> None:
         self._secrets = secrets
         # It has its own thread, so that a flood of requests holds up no launch.

@@ -49,7 +49,10 @@ def new_authority(sandbox_id: str) -> Authority:
 
 
 class Roots:
-    """The system's and the operator's. Each store is prepared once, all but its last entry."""
+    """These are the root certificates of the system and of the operator.
+
+    Each trust store is prepared once, all but its last entry, which is the sandbox's own CA.
+    """
 
     def __init__(self, ca_files: Sequence[str]) -> None:
         system = next(filter(os.path.exists, _SYSTEM_BUNDLES), None)
@@ -65,7 +68,7 @@ class Roots:
         self._jks_digest = hashlib.sha1(usual_password + self._jks, usedforsecurity=False)
 
     def stores_with(self, authority: Authority) -> dict[str, int]:
-        """Descriptors, by path. The caller closes them."""
+        """Returns descriptors of the trust stores, by path. The caller closes them."""
         entry, digest = _jks_entry("nodeagent", authority.certificate), self._jks_digest.copy()
         digest.update(entry)
         bundle = memfd_with(self._pem, ssl.DER_cert_to_PEM_cert(authority.certificate).encode())
@@ -84,7 +87,7 @@ def _jks_entry(alias: str, der: bytes) -> bytes:
 
 
 def _read(path: str) -> list[bytes]:
-    """Certificates alone, so a key in the same file goes nowhere."""
+    """Returns the certificates alone, so that a key in the same file goes nowhere."""
     with open(path, encoding="latin-1") as file:
         return [ssl.PEM_cert_to_DER_cert(block) for block in _PEM.findall(file.read())]
 

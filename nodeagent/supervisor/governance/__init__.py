@@ -1,8 +1,8 @@
-"""Changing what a node allows, and bringing live sandboxes under the change.
+"""This package changes what a node allows, and brings live sandboxes under the change.
 
-agents.py        agents' policies
-reloading.py     the config file
-halting.py       the emergency halt
-enforcement.py   holds live sandboxes to the first two
-governor.py      looks at the volume and the file for what others have changed
+agents.py        sets and removes agents' policies
+reloading.py     takes up a changed config file
+enforcement.py   tightens or stops live sandboxes after either
+halting.py       imposes and lifts the emergency halt
+polling.py       looks for what other nodes, or an operator, have changed
 """

@@ -32,6 +32,8 @@ _SHOWN_WAYS = 3
 
 @dataclass(frozen=True)
 class Proposal:
+    """A proposal is a change that a caller asks for in one agent's policy."""
+
     agent: str
     actor: str
     may_weaken: bool
@@ -106,7 +108,7 @@ class AgentPolicies:
         return PolicyChange(after.version, tuple(fields["weakenings"]))
 
     def _listed(self, agent: str) -> AgentPolicy | None:
-        """One that is damaged shows as disabled, which in effect it is."""
+        """Shows a damaged policy as disabled, which in effect it is."""
         version, policy, is_damaged = self._latest(agent)
         if is_damaged:
             return AgentPolicy(agent, Spec(), True, version, datetime.now(UTC), "", "it is damaged")

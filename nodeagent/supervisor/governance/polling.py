@@ -80,6 +80,6 @@ async def _tidy_volume(settings: LiveSettings, storage: Storage, trail: Trail) -
     for sandbox, agent in orphans:
         end = {"reason": Reason.NODE_LOST, "exit_code": EXIT_FAILED, "message": "its node died"}
         trail.record("teardown", actor="recovery", sandbox=sandbox, agent=agent, **end)
-    await storage.run(storage.images.keep_up)
+    await storage.run(storage.images.tidy)
     if keep := settings.config.audit.keep:
         await storage.run(upkeep.prune, directory, keep)

@@ -1,1 +1,16 @@
-"""One sandbox: its states, commands, files, output and usage."""
+"""This package runs one sandbox. Read lifecycle.py first, and then sandbox.py.
+
+lifecycle.py     has every state and transition, without I/O
+tracker.py       runs the lifecycle on the event loop
+sandbox.py       serves requests, and does the work of each phase
+factory.py       puts a `Sandbox` together; launch_io.py is what its caller passes in
+builder.py       gathers uids, directories and a cgroup, and has a backend build the jail
+runtime.py       starts, freezes, terminates and kills its processes
+commands.py      keeps the commands that run in it; command.py carries the streams of one
+files/           copies files in and out
+egress.py        keeps the proxy informed of its rules, and takes in its traffic
+event_queue.py   passes output to the caller that owns a command
+output_log.py    keeps output for callers that attach later
+meter.py         measures what it uses; watchdog.py stops it at a timeout or its disk limit
+outcomes.py      says why a command ended
+"""

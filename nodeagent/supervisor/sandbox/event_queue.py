@@ -14,7 +14,10 @@ _EVENT_OVERHEAD = 256
 
 
 class EventQueue:
-    """Loses no output: while it is full, the command waits."""
+    """The queue holds a command's output and verdicts until its caller reads them.
+
+    It loses no output: while it is full, the command waits.
+    """
 
     def __init__(self) -> None:
         self._events: deque[Output | Verdict] = deque()

@@ -30,6 +30,8 @@ _FRAME = struct.Struct("<?H")
 
 @dataclass
 class _Segment:
+    """A segment is a fixed-size piece of the log, which begins at the offset `start`."""
+
     number: int
     start: int
     frames: bytearray | None
@@ -37,6 +39,8 @@ class _Segment:
 
 
 class OutputLog:
+    """The log keeps the end of a command's output, which any number of callers may read."""
+
     def __init__(self, directory: str, retained_bytes: int) -> None:
         self._spool = _Spool(directory, slots=retained_bytes // (_SEGMENT - _FRAME.size) + 1)
         self._full: deque[_Segment] = deque(maxlen=self._spool.slots)
@@ -77,7 +81,7 @@ class OutputLog:
         aio.spawn(asyncio.to_thread(self._spool.close))
 
     async def read(self, offset: int, *, follow: bool) -> AsyncIterator[Output]:
-        """From `offset`, or from the oldest byte that is still kept."""
+        """Gives the output from `offset`, or from the oldest byte that is still kept."""
         until = self.end
         while offset < until or (follow and (offset < self.end or not self._closed)):
             if offset == self.end:
@@ -150,7 +154,7 @@ def _unpack(frames: bytes, start: int, wanted: int) -> Iterator[Output]:
 
 
 class _Spool:
-    """The file. Its methods block, and run in threads."""
+    """The spool is the file that holds full segments. Its methods block, and run in threads."""
 
     def __init__(self, directory: str, slots: int) -> None:
         self.slots = slots

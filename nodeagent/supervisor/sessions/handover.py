@@ -23,7 +23,9 @@ _PREFACE = (
 
 
 @dataclass(frozen=True)
-class Unseen:
+class UnseenTurns:
+    """These are the turns of a session that a harness has yet to be told of."""
+
     numbers: range
     read: Callable[[int], TurnRecord | None]
     """May block. None for a turn that is lost."""
@@ -34,7 +36,7 @@ class Unseen:
         return [note, *fit.kept] if fit.note else fit.kept
 
     def before(self, prompt: str) -> str:
-        """For a harness that takes only text."""
+        """Returns the prompt with these turns before it, for a harness that takes only text."""
         if not self.numbers:
             return prompt
         fit = _latest(self, _paragraphs_of, len, TEXT_BUDGET)
@@ -44,17 +46,19 @@ class Unseen:
 
 @dataclass(frozen=True)
 class _Fit(Generic[T]):
+    """This holds the pieces that fit a budget, and a note on what was left out."""
+
     kept: list[T]
     note: str = ""
 
 
 def _latest(
-    unseen: Unseen,
+    unseen: UnseenTurns,
     pieces_of: Callable[[TurnRecord], Iterator[T]],
     size_of: Callable[[T], int],
     budget: int,
 ) -> _Fit[T]:
-    """From the end backwards, so that it reads no turn which will not fit."""
+    """Takes pieces from the end backwards, so that it reads no turn which will not fit."""
     kept: list[T] = []
     for number in reversed(unseen.numbers):
         turn = unseen.read(number)
@@ -69,7 +73,7 @@ def _latest(
 
 
 def _items_of(turn: TurnRecord) -> Iterator[Json]:
-    """Sealed reasoning means nothing to another model."""
+    """Leaves out encrypted reasoning, which means nothing to another model."""
     for item in (*turn.input, *turn.response["output"]):
         yield {key: value for key, value in item.items() if key != "encrypted_content"}
 

@@ -16,6 +16,8 @@ _USUAL_PLACES = ("bin", "node_modules/.bin")
 
 @dataclass(frozen=True)
 class TurnRequest:
+    """This is a caller's request for one turn of a session."""
+
     agent: str
     session: str
     harness: str

@@ -30,13 +30,17 @@ _NO_OUTPUT = "The turn ended before this call returned."
 
 
 class HarnessState(msgspec.Struct, frozen=True):
+    """This is what a session remembers about one harness from turn to turn."""
+
     kind: str
     seen: int = 0
     """The number of the last turn that it knows of."""
     resume_id: str = ""
 
 
-class Beginning(msgspec.Struct, frozen=True):
+class TurnHeader(msgspec.Struct, frozen=True):
+    """The header is the first row of a turn's file."""
+
     input: list[Json]
     response: Json
     harnesses: dict[str, HarnessState]
@@ -45,7 +49,9 @@ class Beginning(msgspec.Struct, frozen=True):
     request_id: str = ""
 
 
-class Record:
+class SessionRecord:
+    """A session's record is the files of all its turns."""
+
     def __init__(self, layout: Layout, leases: Leases, agent: str, session: str) -> None:
         self.agent = agent
         self.session = session
@@ -73,7 +79,7 @@ class Record:
         return self._turns / f"{number:08d}.{stream}"
 
     def count(self) -> int:
-        """By bisection, since listing the directory would cost more with each turn."""
+        """Counts the turns by bisection, since listing the directory would cost more with each."""
         if not self._turns.is_dir():
             return 0
         with writes.opened(self._turns, os.O_RDONLY):  # NFS then forgets what it thought absent.
@@ -86,29 +92,29 @@ class Record:
         return there
 
     def _has_from(self, number: int) -> bool:
-        """Two, so that one lost file does not hide the turns after it."""
+        """Looks for two turns, so that one lost file does not hide the turns after it."""
         return any(os.access(f"{self._turns}/{n:08d}.jsonl", os.F_OK) for n in (number, number + 1))
 
-    def begin(self, number: int, beginning: Beginning) -> journal.Appender:
+    def begin(self, number: int, header: TurnHeader) -> journal.Appender:
         writes.make_directories(self._turns)
-        writes.create(self.rows_of(number), journal.encode([{"begin": beginning}]))
+        writes.create(self.rows_of(number), journal.encode([{"begin": header}]))
         return journal.Appender(self.rows_of(number))
 
-    def find(self, response_id: str) -> "Reading":
-        """With no id, the latest."""
+    def find(self, response_id: str) -> "TurnReader":
+        """Returns a reader of that turn, or of the latest if the id is empty."""
         self.require_existence()
         named = re.fullmatch(r"resp_([0-9]{1,9})_\w+", response_id)
         number = int(named[1]) if named else 0 if response_id else self.count()
         if self.rows_of(number).exists():
-            reading = Reading(self, number)
-            if response_id in ("", reading.info.id):
-                return reading
+            reader = TurnReader(self, number)
+            if response_id in ("", reader.info.id):
+                return reader
         raise NotFoundError(
             f"the {self} has no turn {quoted(response_id) if response_id else 'yet'}"
         )
 
-    def info_of(self, number: int, beginning: Beginning) -> TurnInfo:
-        response = beginning.response
+    def info_of(self, number: int, header: TurnHeader) -> TurnInfo:
+        response = header.response
         sandbox = response["metadata"]["sandbox"]
         return TurnInfo(response["id"], self.agent, self.session, number, sandbox)
 
@@ -118,41 +124,41 @@ class Record:
         updated = datetime.fromtimestamp(stamp, UTC)
         return SessionInfo(self.agent, self.session, turns, bool(self.live_lease()), updated)
 
-    def whole(self, number: int) -> "Reading | None":
-        """None if its file or its first line is lost, which must not cost the other turns."""
+    def read_whole(self, number: int) -> "TurnReader | None":
+        """Returns None if the turn's file or header is lost, which must not cost the others."""
         try:
-            return Reading(self, number).to_the_end()
+            return TurnReader(self, number).to_the_end()
         except (FileNotFoundError, VolumeError) as error:
             _log.warning("turn %d of the %s is lost: %s", number, self, error)
             return None
 
     def turn(self, number: int) -> TurnRecord | None:
-        return reading.turn if (reading := self.whole(number)) else None
+        return reader.turn if (reader := self.read_whole(number)) else None
 
-    def latest(self) -> "tuple[int, Reading | None]":
-        """How many turns there are, and the last that can be read."""
+    def latest(self) -> "tuple[int, TurnReader | None]":
+        """Returns how many turns there are, and the last that can be read."""
         count = self.count()
-        return count, next(filter(None, map(self.whole, range(count, 0, -1))), None)
+        return count, next(filter(None, map(self.read_whole, range(count, 0, -1))), None)
 
 
 def new_response_id(number: int) -> str:
     return f"resp_{number}_{secrets.token_hex(12)}"
 
 
-class Reading:
-    """One turn, as far as it has been read."""
+class TurnReader:
+    """A reader builds one turn's Response from its rows, as far as they have been written."""
 
-    def __init__(self, record: Record, number: int) -> None:
+    def __init__(self, record: SessionRecord, number: int) -> None:
         self._record = record
         self._cursor = journal.Cursor(record.rows_of(number))
         first, *self._rows = self._cursor.read(synced=True) or [{}]
         try:
-            self.beginning = msgspec.convert(first.get("begin"), Beginning)
+            self.header = msgspec.convert(first.get("begin"), TurnHeader)
         except msgspec.ValidationError:
             raise VolumeError(f"the first line of {self._cursor.path} is damaged") from None
-        self.harnesses = dict(self.beginning.harnesses)
-        self.response: Json = self.beginning.response | {"output": []}
-        self.info = record.info_of(number, self.beginning)
+        self.harnesses = dict(self.header.harnesses)
+        self.response: Json = self.header.response | {"output": []}
+        self.info = record.info_of(number, self.header)
 
     @property
     def has_ended(self) -> bool:
@@ -164,16 +170,16 @@ class Reading:
 
     @property
     def turn(self) -> TurnRecord:
-        return TurnRecord(self.beginning.input, self.response)
+        return TurnRecord(self.header.input, self.response)
 
-    def to_the_end(self) -> "Reading":
-        """Or, if the turn still runs, as far as it has come."""
+    def to_the_end(self) -> "TurnReader":
+        """Reads to the end of the turn or, if it still runs, as far as it has come."""
         while self.advance():
             pass
         return self
 
     def advance(self, if_cut_off: Json = CUT_OFF) -> bool:
-        """Reads on. False if there was nothing new."""
+        """Reads some more rows, and returns False if there were none."""
         if self.has_ended:
             return False
         rows, self._rows = self._rows or self._cursor.read(synced=True), []
@@ -189,7 +195,7 @@ class Reading:
         return bool(rows)
 
     def _holds_session(self) -> bool:
-        return self._record.live_lease() == self.beginning.lease
+        return self._record.live_lease() == self.header.lease
 
     def _apply(self, row: Json) -> None:
         metadata = self.response["metadata"]
@@ -218,26 +224,26 @@ class Reading:
             }
 
 
-class Narration:
-    """A turn's events. They follow from its rows alone, so every telling numbers them alike."""
+class TurnEvents:
+    """This gives a turn's events. They follow from its rows, so every reader numbers them alike."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self._events_told = 0
-        self._items_told = 0
+    def __init__(self, reader: TurnReader) -> None:
+        self.reader = reader
+        self._events_given = 0
+        self._items_given = 0
 
-    def news(self) -> Iterator[Json]:
-        for event in self._untold():
-            self._events_told += 1
-            yield {"type": event["type"], "sequence_number": self._events_told - 1} | event
+    def new_events(self) -> Iterator[Json]:
+        for event in self._not_yet_given():
+            self._events_given += 1
+            yield {"type": event["type"], "sequence_number": self._events_given - 1} | event
 
-    def _untold(self) -> Iterator[Json]:
-        response = self.reading.response
-        if not self._events_told:
+    def _not_yet_given(self) -> Iterator[Json]:
+        response = self.reader.response
+        if not self._events_given:
             for kind in ("response.created", "response.in_progress"):
-                yield {"type": kind, "response": self.reading.beginning.response}
-        for index in range(self._items_told, len(response["output"])):
+                yield {"type": kind, "response": self.reader.header.response}
+        for index in range(self._items_given, len(response["output"])):
             yield from responses.item_events(response["output"][index], index)
-            self._items_told += 1
-        if self.reading.has_ended:
+            self._items_given += 1
+        if self.reader.has_ended:
             yield {"type": f"response.{response['status']}", "response": response}

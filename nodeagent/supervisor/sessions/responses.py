@@ -8,6 +8,8 @@ from nodeagent.model.sessions import Json
 
 
 class Tokens(NamedTuple):
+    """This counts the tokens that a turn has used."""
+
     input: int = 0
     output: int = 0
     cached: int = 0

@@ -15,7 +15,7 @@ from nodeagent.model.units import MI
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.launch import TurnRequest
-from nodeagent.supervisor.sessions.record import CUT_OFF, Narration, Record
+from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord, TurnEvents
 from nodeagent.supervisor.sessions.starting import TurnStarter
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.storage.storage import Storage
@@ -32,12 +32,14 @@ _REMEMBERED_ENDS = 1000
 
 
 class Sessions:
+    """This starts, follows and cancels turns, and reads and deletes any session on the volume."""
+
     def __init__(self, starter: TurnStarter, storage: Storage, trail: Trail) -> None:
         self._starter = starter
         self._storage = storage
         self._trail = trail
         self._running: dict[str, Turn] = {}
-        """By the id of its sandbox, like the next."""
+        """The key is the id of the turn's sandbox, as in `_imposed`."""
         self._imposed: dict[str, Json] = {}
         self._work: set[asyncio.Task[Any]] = set()
 
@@ -45,29 +47,29 @@ class Sessions:
         return await asyncio.shield(self._keep(aio.spawn(self._start_turn(request))))
 
     async def follow(self, agent: str, session: str, response_id: str) -> AsyncIterator[Json]:
-        reading = await self._storage.run(self._record(agent, session).find, response_id)
-        narration, sandbox = Narration(reading), reading.info.sandbox
+        reader = await self._storage.run(self._record(agent, session).find, response_id)
+        events, sandbox = TurnEvents(reader), reader.info.sandbox
         while True:
             turn = self._running.get(sandbox)
-            news = turn.news if turn else asyncio.Event()
+            changed = turn.changed if turn else asyncio.Event()
             if_cut_off = (turn.imposed if turn else self._imposed.get(sandbox)) or CUT_OFF
-            advanced = await self._storage.run(reading.advance, if_cut_off)
-            for event in narration.news():
+            advanced = await self._storage.run(reader.advance, if_cut_off)
+            for event in events.new_events():
                 yield event
-            if reading.has_ended:
+            if reader.has_ended:
                 return
             if not advanced:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), None if turn else _POLL_SECONDS)
+                    await asyncio.wait_for(changed.wait(), None if turn else _POLL_SECONDS)
 
     async def cancel(self, agent: str, session: str, response_id: str, actor: str) -> TurnRecord:
-        reading = await self._storage.run(self._record(agent, session).find, response_id)
-        if turn := self._running.get(reading.info.sandbox):
+        reader = await self._storage.run(self._record(agent, session).find, response_id)
+        if turn := self._running.get(reader.info.sandbox):
             turn.cancel(actor)
             await turn.ended.wait()
-        if not (await self._storage.run(reading.to_the_end)).has_ended:
+        if not (await self._storage.run(reader.to_the_end)).has_ended:
             raise SessionBusyError("the turn is only just starting, or runs on another node")
-        return reading.turn
+        return reader.turn
 
     async def history(self, agent: str, session: str, size: int, up_to: int) -> HistoryPage:
         return await self._storage.run(_page_of, self._record(agent, session), size, up_to)
@@ -84,7 +86,7 @@ class Sessions:
     async def page(
         self, is_wanted: Callable[[str], bool], after: tuple[str, ...]
     ) -> tuple[list[SessionInfo], bool]:
-        """With whether there are more."""
+        """Returns the sessions that follow `after`, and whether there are more."""
         later = itertools.islice(self._describe(is_wanted, after), _PAGE_OF_SESSIONS + 1)
         found = await self._storage.run(lambda: [*later])
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
@@ -100,8 +102,8 @@ class Sessions:
                 while self._work:
                     await asyncio.wait(self._work)
 
-    def _record(self, agent: str, session: str) -> Record:
-        return Record(self._storage.layout, self._storage.leases, agent, session)
+    def _record(self, agent: str, session: str) -> SessionRecord:
+        return SessionRecord(self._storage.layout, self._storage.leases, agent, session)
 
     def _keep(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
         self._work.add(task)
@@ -127,17 +129,17 @@ class Sessions:
             if len(self._imposed) > _REMEMBERED_ENDS:
                 del self._imposed[next(iter(self._imposed))]
 
-    async def _delete(self, record: Record, actor: str) -> None:
+    async def _delete(self, record: SessionRecord, actor: str) -> None:
         await self._storage.run(record.require_existence)
         lease_keeper = await self._storage.take_lease(record.agent, record.session)
         try:
             names = {"agent": record.agent, "session": record.session}
             # Even with no trail, since a full volume must be able to be emptied.
             await self._trail.record("session.delete", actor=actor, **names).attempted()
-            thrown = await self._storage.run(self._storage.layout.throw_away, record.directory)
+            trashed = await self._storage.run(self._storage.layout.move_to_trash, record.directory)
         finally:
             await lease_keeper.release()
-        await self._storage.erase(thrown)
+        await self._storage.erase(trashed)
 
     def _describe(
         self, is_wanted: Callable[[str], bool], after: tuple[str, ...]
@@ -150,30 +152,30 @@ class Sessions:
                     yield self._record(*names).describe()
 
 
-def _repeated(record: Record, request: TurnRequest) -> TurnInfo | None:
+def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | None:
     _, latest = record.latest()
-    if not latest or latest.beginning.request_id != request.request_id:
+    if not latest or latest.header.request_id != request.request_id:
         return None
-    prompt = items.text_of(latest.beginning.input[0]["content"])
+    prompt = items.text_of(latest.header.input[0]["content"])
     if (prompt, latest.response["metadata"]["harness"]) != (request.prompt, request.harness):
         raise ConflictError("was already used for another request", field="request_id")
     return latest.info
 
 
-def _page_of(record: Record, size: int, up_to: int) -> HistoryPage:
+def _page_of(record: SessionRecord, size: int, up_to: int) -> HistoryPage:
     record.require_existence()
     earlier, room = min(record.count(), up_to or 2**63), _PAGE_BYTES
     turns: list[TurnRecord] = []
     while earlier and len(turns) < size:
-        if reading := record.whole(earlier):
-            if (room := room - reading.size) < 0 and turns:
+        if reader := record.read_whole(earlier):
+            if (room := room - reader.size) < 0 and turns:
                 break
-            turns.append(reading.turn)
+            turns.append(reader.turn)
         earlier -= 1
     return HistoryPage(turns[::-1], earlier)
 
 
-def _read_raw(record: Record, number: int, stream: Stream, offset: int) -> bytes:
+def _read_raw(record: SessionRecord, number: int, stream: Stream, offset: int) -> bytes:
     try:
         with writes.opened(record.raw_of(number, stream), os.O_RDONLY) as fd:
             return os.pread(fd, _RAW_CHUNK, offset)

@@ -13,10 +13,15 @@ from nodeagent.supervisor.planning.egress_plan import usable_secret
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sessions import items, responses
 from nodeagent.supervisor.sessions.endpoint import require_reachable
-from nodeagent.supervisor.sessions.handover import Unseen
+from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.harnesses import ADAPTERS
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
-from nodeagent.supervisor.sessions.record import Beginning, HarnessState, Record, new_response_id
+from nodeagent.supervisor.sessions.record import (
+    HarnessState,
+    SessionRecord,
+    TurnHeader,
+    new_response_id,
+)
 from nodeagent.supervisor.sessions.transcript import Transcript, new_item_id
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.settings import LiveSettings
@@ -41,7 +46,7 @@ class TurnStarter:
         self._storage = storage
         self._space = space
 
-    async def start(self, record: Record, request: TurnRequest) -> Turn:
+    async def start(self, record: SessionRecord, request: TurnRequest) -> Turn:
         request = await self._require_allowed(request)
         storage, harness = self._storage, request.chosen()
         kind = harness.kind_as(request.harness)
@@ -63,7 +68,7 @@ class TurnStarter:
             adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
             prompt = items.message(request.prompt, "user")
             prompt["id"] = new_item_id(prompt)
-            unseen = Unseen(range(state.seen + 1, number), record.turn)
+            unseen = UnseenTurns(range(state.seen + 1, number), record.turn)
             stdin = await storage.run(adapter.stdin, prompt, unseen)
             transcript = Transcript(adapter, kind, number)
             turn = Turn(storage, self._space, record, number, lease_keeper, transcript)
@@ -83,7 +88,7 @@ class TurnStarter:
                     new_response_id(number), previous, model, int(time.time()), metadata
                 )
                 await turn.begin(
-                    Beginning([prompt], response, states, lease_keeper.claim, request.request_id)
+                    TurnHeader([prompt], response, states, lease_keeper.claim, request.request_id)
                 )
 
             launch_io = LaunchIO(
@@ -107,10 +112,10 @@ class TurnStarter:
         return request
 
 
-async def _remove_unused(storage: Storage, record: Record) -> None:
+async def _remove_unused(storage: Storage, record: SessionRecord) -> None:
     """Removes a session that only this refused turn has made."""
     with contextlib.suppress(NodeagentError):
-        await storage.erase(await storage.run(storage.layout.throw_away, record.directory))
+        await storage.erase(await storage.run(storage.layout.move_to_trash, record.directory))
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

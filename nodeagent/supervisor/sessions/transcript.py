@@ -28,6 +28,8 @@ def new_item_id(item: Json) -> str:
 
 
 class Transcript:
+    """A transcript reads one turn's output line by line, with the adapter of its harness."""
+
     def __init__(self, adapter: Adapter, kind: str, number: int) -> None:
         self._adapter = adapter
         self._kind = kind
@@ -36,11 +38,11 @@ class Transcript:
         self._ids: set[str] = set()
         self._state: HarnessState | None = None
         self._tokens: responses.Tokens | None = None
-        self._complaint = b""
+        self._stderr_tail = b""
         self._overlong_lines = 0
 
     def read(self, data: bytes) -> list[Json]:
-        """The rows for some more of its standard output."""
+        """Returns the rows for some more of the harness's standard output."""
         *ends, rest = data.split(b"\n")
         rows = []
         for end in ends:
@@ -50,7 +52,7 @@ class Transcript:
         return rows
 
     def read_errors(self, data: bytes) -> None:
-        self._complaint = (self._complaint + data)[-_MAX_ERROR:]
+        self._stderr_tail = (self._stderr_tail + data)[-_MAX_ERROR:]
 
     def last_rows(self) -> list[Json]:
         rows = self._end_line() if self._line else []
@@ -81,8 +83,8 @@ class Transcript:
         how = (
             f"with status {outcome.exit_code}" if outcome.exit_code else "in the middle of its turn"
         )
-        complaint = self._complaint.decode(errors="replace").strip()
-        words = report.error[:_MAX_ERROR] or f"the harness exited {how}: {complaint}".rstrip(": ")
+        stderr = self._stderr_tail.decode(errors="replace").strip()
+        words = report.error[:_MAX_ERROR] or f"the harness exited {how}: {stderr}".rstrip(": ")
         if self._adapter.is_resuming and not self._state:
             words += (
                 " (if the harness's saved state is lost, --fresh starts it anew from the record)"
@@ -126,7 +128,7 @@ class Transcript:
 
 
 def _has_too_many_values(line: bytearray) -> bool:
-    """Parsed, each takes twenty times its size."""
+    """Guards the parser, since each parsed value takes twenty times its size."""
     if not line.lstrip().startswith(b"{") or sum(map(line.count, b",[{")) <= _MAX_VALUES:
         return False
     outside_strings = line.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -17,7 +17,7 @@ from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses
-from nodeagent.supervisor.sessions.record import Beginning, Record
+from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
 from nodeagent.supervisor.sessions.transcript import Transcript
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
@@ -33,15 +33,19 @@ MAX_RAW = Size(256 * MI)
 
 
 class TooLargeError(NodeagentError):
+    """A turn has produced more than its record may hold."""
+
     reason = "RECORD_FULL"
 
 
 class Turn:
+    """A turn writes the output of a running harness to the session's record."""
+
     def __init__(
         self,
         storage: Storage,
         space: SpaceWatch,
-        record: Record,
+        record: SessionRecord,
         number: int,
         lease_keeper: LeaseKeeper,
         transcript: Transcript,
@@ -50,7 +54,7 @@ class Turn:
         self.events = EventQueue()
         self.imposed: Json | None = None
         """Why nodeagent stopped it. Followers are told even if that cannot be stored."""
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
         """Set and replaced whenever there is more to read."""
         self.ended = asyncio.Event()
         self._sandbox: Sandbox | None = None
@@ -64,9 +68,9 @@ class Turn:
         self._can_write = True
         self._items = self._bytes_under_floor = 0
 
-    async def begin(self, beginning: Beginning) -> None:
-        self._rows = await self._storage.run(self._record.begin, self.number, beginning)
-        self.info = self._record.info_of(self.number, beginning)
+    async def begin(self, header: TurnHeader) -> None:
+        self._rows = await self._storage.run(self._record.begin, self.number, header)
+        self.info = self._record.info_of(self.number, header)
 
     def attach(self, sandbox: Sandbox) -> None:
         """Notes the sandbox in which its harness has been launched."""
@@ -95,7 +99,7 @@ class Turn:
             await self._storage.run(self._close_files)
             await self._lease_keeper.release()
             self.ended.set()
-            self._announce()
+            self._notify_followers()
 
     async def _write(self, work: Callable[[], None]) -> None:
         try:
@@ -105,7 +109,7 @@ class Turn:
         except Exception as error:
             _log.error("a turn failed", exc_info=error)
             self._give_up(NodeagentError(f"internal error: {error!r}"))
-        self._announce()
+        self._notify_followers()
 
     def _give_up(self, error: NodeagentError) -> None:
         self._can_write = False
@@ -118,9 +122,9 @@ class Turn:
         if self._sandbox:
             self._sandbox.stop(outcomes.stopped(why), grace, actor)
 
-    def _announce(self) -> None:
-        news, self.news = self.news, asyncio.Event()
-        news.set()
+    def _notify_followers(self) -> None:
+        changed, self.changed = self.changed, asyncio.Event()
+        changed.set()
 
     # The rest runs in a thread, one call at a time.
 

@@ -23,6 +23,15 @@ from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, writes
 
 
+class _Line(msgspec.Struct):
+    """This is one line of the unpacker's output: its progress, or at the last its result."""
+
+    progress: tuple[int, int] | None = None
+    image: dict[str, Any] | None = None
+    error: str = "the unpacker ended on it"
+    is_full: bool = False
+
+
 class ImageImporter:
     """The importer stores an archive as it arrives, and keeps the image only if all goes well."""
 
@@ -53,7 +62,7 @@ class ImageImporter:
             raise InvalidInputError(
                 f"is over the size limit of {most}; see images.max_size", field="archive"
             )
-        partial = storage.images.unused_place()
+        partial = storage.images.temporary_path()
         try:
             # A thread goes on when its caller is cancelled, and would race with the clean-up.
             await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
@@ -80,13 +89,13 @@ class ImageImporter:
                     self._unpack(archive.fileno(), partial, min(most, room))
                 ) as lines:
                     async for line in lines:
-                        if "progress" in line:
-                            yield ImportProgress("unpacking", *line["progress"])
-            if "image" not in line:
-                kind = VolumeFullError if line.get("is_full") else InvalidInputError
-                raise kind(line.get("error", "the unpacker ended on it"), field="archive")
+                        if line.progress:
+                            yield ImportProgress("unpacking", *line.progress)
+            if line.image is None:
+                kind = VolumeFullError if line.is_full else InvalidInputError
+                raise kind(line.error, field="archive")
             info = msgspec.convert(
-                line["image"] | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
+                line.image | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
             )
             await aio.seen_through(keep(info))
         except BaseException:
@@ -94,16 +103,14 @@ class ImageImporter:
             raise
         yield info
 
-    async def _unpack(
-        self, archive: int, partial: Path, most: int
-    ) -> AsyncGenerator[dict[str, Any]]:
+    async def _unpack(self, archive: int, partial: Path, most: int) -> AsyncGenerator[_Line]:
         argv, root = python_command("nodeagent.unpacker", f"{most:d}"), partial / images.ROOT
         ours, theirs = socket.socketpair()
         with ours, theirs:
             streams = [archive, theirs.fileno()]
             async with self._storage.running_tool(argv, root, None, (CAP_SYS_CHROOT,), streams):
                 theirs.close()
-                yield {}
+                yield _Line()
                 unread = b""
                 while True:
                     await aio.readable(ours.fileno())
@@ -111,4 +118,4 @@ class ImageImporter:
                         return
                     *lines, unread = (unread + more).split(b"\n")
                     for line in lines:
-                        yield json.loads(line)
+                        yield msgspec.convert(json.loads(line), _Line)

@@ -16,6 +16,8 @@ _RENEWALS_IN_A_TERM = 4
 
 
 class LeaseKeeper:
+    """The keeper renews one lease in the background, and knows until when it is safely held."""
+
     def __init__(self, lease: Lease, term: float, asked_at: float, executor: Executor) -> None:
         self.claim = lease.claim.name
         self.deadline = asked_at + term
@@ -29,11 +31,12 @@ class LeaseKeeper:
 
     @property
     def is_held(self) -> bool:
-        """Once false, it stays so."""
+        """Whether the lease still holds. Once this is false, it stays so."""
         return boot_seconds() < self.deadline
 
     @contextlib.contextmanager
     def followed_by(self, on_deadline: Callable[[float], None]) -> Iterator[None]:
+        """Tells `on_deadline` of the deadline, and of each new one while the block runs."""
         on_deadline(self.deadline)
         self._followers.append(on_deadline)
         try:
@@ -42,7 +45,7 @@ class LeaseKeeper:
             self._followers.remove(on_deadline)
 
     async def release(self) -> None:
-        """Only once nothing can write to the session any more."""
+        """Gives the lease up. Call it only once nothing can write to the session any more."""
         self._over.set()
         await asyncio.wait([self._keeper], timeout=self._term)
 

@@ -27,6 +27,8 @@ _WORTH_NOTING = 256 * 1024
 
 
 class Quota:
+    """A quota watches the directories that one sandbox keeps on the volume."""
+
     def __init__(
         self, storage: Storage, watch: SpaceWatch, directories: list[Path], limit: int
     ) -> None:

@@ -55,6 +55,8 @@ def open_volume(config: Config, *, private: bool) -> tuple[Layout, LivenessLock]
 
 
 class Storage:
+    """Storage runs the volume's blocking functions in threads, and turns OSError into ours."""
+
     def __init__(
         self, layout: Layout, liveness: LivenessLock, config: Config, launcher: LauncherLink
     ) -> None:
@@ -75,14 +77,14 @@ class Storage:
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         call = functools.partial(work, *args, **kwargs)
-        with _naming_the_cause():
+        with _as_volume_errors():
             return await asyncio.get_running_loop().run_in_executor(self._workers, call)
 
     async def run_quick(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Is `run` for a read that a local filesystem answers sooner than a thread would wake."""
         if not self._is_local:
             return await self.run(work, *args, **kwargs)
-        with _naming_the_cause():
+        with _as_volume_errors():
             return work(*args, **kwargs)
 
     def in_background(self, work: Coroutine[Any, Any, object]) -> None:
@@ -103,14 +105,14 @@ class Storage:
             await aio.cancel(*self._background)
 
     async def take_lease(self, agent: str, session: str) -> LeaseKeeper:
-        """The caller must not be cancelled, or the lease is left to run out."""
+        """Takes a session. If the caller is cancelled meanwhile, the lease is left to run out."""
         await self.run(self.layout.check_format)
         asked_at = boot_seconds()
         lease = await self.run(self.leases.take, self.layout.lease(agent, session))
         return LeaseKeeper(lease, self.leases.term, asked_at, self._renewers)
 
     async def prepare(self, agent: str, directories: list[Path]) -> int | None:
-        """Returns the agent's uid, unless the node is rootless."""
+        """Makes an agent's directories usable, and returns its uid unless the node is rootless."""
         return await self.run(self._prepare, agent, directories)
 
     async def measure(self, directory: Path, uid: int | None) -> int:
@@ -120,15 +122,15 @@ class Storage:
             raise VolumeError(f"cannot measure {directory}")
         return int(said[0])
 
-    async def erase(self, thrown: Path) -> None:
+    async def erase(self, trashed: Path) -> None:
         """Erases a directory in the trash. What sandboxes wrote is erased as their user."""
-        if await self.run((home := thrown / "home").is_dir):
+        if await self.run((home := trashed / "home").is_dir):
             owner = (await self.run(home.lstat)).st_uid
             await self._run_tool(_ERASE, home, owner or None, may_write=True)
             with contextlib.suppress(VolumeError):
                 await self.run(home.rmdir)
-        await self._run_tool(_ERASE, thrown, None, may_write=True)
-        await self.run(thrown.rmdir)
+        await self._run_tool(_ERASE, trashed, None, may_write=True)
+        await self.run(trashed.rmdir)
 
     async def empty_trash(self) -> None:
         for name in await self.run(writes.names_in, self.layout.trash):
@@ -180,7 +182,7 @@ class Storage:
     ) -> bytes:
         """Runs it as the sandboxes' uid, but able to get past the permissions that they set."""
         kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
-        with _naming_the_cause(), open(os.memfd_create("output"), "rb", buffering=0) as output:
+        with _as_volume_errors(), open(os.memfd_create("output"), "rb", buffering=0) as output:
             async with self.running_tool(
                 argv, directory, uid, kept, [output.fileno()] * 2
             ) as process:
@@ -189,7 +191,7 @@ class Storage:
 
 
 @contextlib.contextmanager
-def _naming_the_cause() -> Iterator[None]:
+def _as_volume_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

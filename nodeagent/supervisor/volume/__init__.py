@@ -1,4 +1,16 @@
-"""What is stored. docs/volume.md has the layout.
+"""This package knows the files on the volume. docs/volume.md has their layout.
+
+    layout.py        says where each thing lies, and checks the volume's format
+    writes.py        writes files so that a crash cannot leave them half done
+    journal.py       appends JSON lines while others read them
+    liveness.py      tells which supervisors are still alive
+    leases.py        gives a session one holder at a time
+    agents.py        keeps an agent's uid and directories; policies.py keeps its policy
+    images.py        keeps unpacked images, and notes who uses each
+    halt.py          stores the emergency halt
+    last_config.py   stores the config that each node last ran with
+    space.py         says how full the volume is
+    uids.py          lends host uids to sandboxes that have no agent
 
 Any number of supervisors may share a volume, which may be NFS. So it holds plain files that are
 appended to or put in place whole, and nothing depends on a lock. Every function here may block.

@@ -15,7 +15,7 @@ _LEAST_UID = 1000
 
 
 def uid_of(layout: Layout, agent: str, uids: UidRange) -> int:
-    """The first call draws it. At random, so that two volumes on one host are unlikely to clash."""
+    """Returns the agent's uid. It is first drawn at random, so that two volumes rarely clash."""
     path = layout.agent(agent) / "uid"
     if not path.exists():
         writes.make_directories(path.parent)
@@ -65,7 +65,7 @@ def _is_empty(path: Path) -> bool:
 
 
 def last_size(path: Path) -> int | None:
-    """Of a workspace or a home, when it was last measured. None if that is not known."""
+    """Returns the size of a workspace or a home when it was last measured, if that is known."""
     try:
         return int(path.with_suffix(".size").read_bytes())
     except (OSError, ValueError):

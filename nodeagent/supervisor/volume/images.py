@@ -19,6 +19,8 @@ _IMPORTING = ".importing-"
 
 
 class Images:
+    """This finds, adds and removes images, and refuses to remove one that any node is using."""
+
     def __init__(self, layout: Layout, liveness: LivenessLock) -> None:
         self._layout = layout
         self._liveness = liveness
@@ -53,18 +55,18 @@ class Images:
         with contextlib.suppress(OSError):  # Then it goes stale.
             mark.unlink()
 
-    def keep_up(self) -> None:
+    def tidy(self) -> None:
         """Renews our marks, and throws away the imports of supervisors that have died."""
         for mark in list(self._marks):
             with contextlib.suppress(FileNotFoundError):
                 os.utime(mark)
         for partial in self._layout.images.glob(f"{_IMPORTING}*"):
             with contextlib.suppress(FileNotFoundError):
-                if self._liveness.has_left(partial.name.split(".")[1].partition("-")[2], partial):
-                    self._layout.throw_away(partial)
+                if self._liveness.is_gone(partial.stem.removeprefix(_IMPORTING), partial):
+                    self._layout.move_to_trash(partial)
 
-    def unused_place(self) -> Path:
-        """For an image on its way in or out."""
+    def temporary_path(self) -> Path:
+        """Returns a new path for an image on its way in or out."""
         return self._layout.images / f"{_IMPORTING}{self._liveness.name}.{secrets.token_hex(4)}"
 
     def begin_import(self, partial: Path, name: str) -> None:
@@ -87,26 +89,26 @@ class Images:
 
     def abandon_import(self, partial: Path) -> Path:
         self._marks.discard(partial)
-        return self._layout.throw_away(partial)
+        return self._layout.move_to_trash(partial)
 
-    def throw_away(self, name: str) -> Path:
+    def move_to_trash(self, name: str) -> Path:
         path = self._layout.image(name)
         if not path.exists():
             raise _absent(name)
         self._require_unused(name, path)
-        aside = path.rename(self.unused_place())
+        aside = path.rename(self.temporary_path())
         try:  # Again, now that no launch can find it.
             self._require_unused(name, aside)
         except InUseError:
             aside.rename(path)
             raise
-        return self._layout.throw_away(aside)
+        return self._layout.move_to_trash(aside)
 
     def _require_unused(self, name: str, path: Path) -> None:
         for mark in writes.names_in(path / "users"):
             holder, _, sandbox = mark.partition(".")
             with contextlib.suppress(FileNotFoundError):
-                if not self._liveness.has_left(holder, path / "users" / mark):
+                if not self._liveness.is_gone(holder, path / "users" / mark):
                     raise InUseError(f"sandbox {sandbox} uses the image {name}; stop it first")
 
     def _read(self, path: Path) -> ImageInfo:

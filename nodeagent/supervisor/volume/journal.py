@@ -18,6 +18,8 @@ def encode(rows: Sequence[object]) -> bytes:
 
 
 class Appender:
+    """An appender adds whole lines to a file that already exists."""
+
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         self._path = path
@@ -57,14 +59,14 @@ class Appender:
 
 
 class Cursor:
-    """Gives each whole line once. One that is torn or damaged is passed over."""
+    """A cursor gives each whole line of a file once, and skips any that is torn or damaged."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
 
     def read(self, *, synced: bool = False) -> list[dict[str, Any]]:
-        """Some of the next rows; none at the end. `synced`: only what a power cut would spare."""
+        """Returns some of the next rows, or none at the end. `synced` puts them on disk first."""
         while lines := self.read_lines(synced=synced):
             if rows := [row for row in map(_decode, lines) if row]:
                 return rows

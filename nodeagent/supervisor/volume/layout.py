@@ -14,6 +14,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Layout:
+    """The layout gives the path of everything on one volume."""
+
     root: Path
 
     @property
@@ -91,9 +93,9 @@ class Layout:
                 f"nodeagent reads up to format {FORMAT}; upgrade nodeagent"
             )
 
-    def throw_away(self, path: Path) -> Path:
+    def move_to_trash(self, path: Path) -> Path:
         """Takes it out of use in one step. Returns where it now lies, to be erased."""
         writes.make_directories(self.trash)
-        thrown = path.rename(self.trash / secrets.token_hex(8))
+        trashed = path.rename(self.trash / secrets.token_hex(8))
         writes.sync_directory(path.parent)
-        return thrown
+        return trashed

@@ -19,7 +19,7 @@ _ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class Claim:
-    """The latest lease of a session."""
+    """A claim describes the latest lease of a session, whoever holds it."""
 
     number: int = 0
     holder: str = ""
@@ -36,13 +36,15 @@ class Claim:
 
 
 class Lease:
+    """A lease is this supervisor's hold on one session."""
+
     def __init__(self, directory: int, file: int, claim: Claim) -> None:
         self._directory = directory
         self._file = file
         self.claim = claim
 
     def renew(self) -> bool:
-        """False if another has taken over."""
+        """Returns False if another supervisor has taken the session over."""
         os.utime(self._file)
         return max(_numbers(self._directory), default=0) == self.claim.number
 
@@ -54,6 +56,8 @@ class Lease:
 
 
 class Leases:
+    """This takes leases for one supervisor, and reads those of any."""
+
     def __init__(self, liveness: LivenessLock, term: float) -> None:
         self._liveness = liveness
         self.term = term

@@ -13,9 +13,10 @@ _UNKNOWN = "unknown"
 
 
 class LivenessLock:
-    """A supervisor locks one byte of a file. Its launcher keeps the lock until all it ran is dead.
+    """This lock shows other supervisors that this one, or something that it started, is alive.
 
-    A lock on NFS can lapse unannounced, so it proves nothing to a supervisor on another kernel.
+    It is a lock on one byte of a file, which the launcher keeps until all that it ran is dead. A
+    lock on NFS can lapse unannounced, so it proves nothing to a supervisor on another kernel.
     """
 
     def __init__(self, path: Path) -> None:
@@ -36,13 +37,13 @@ class LivenessLock:
                 return self._lock(fcntl.F_OFD_GETLK, int(byte, 16)) == fcntl.F_UNLCK
         return False
 
-    def has_left(self, name: str, touched_each_minute: Path) -> bool:
-        """For what is not worth a lease: dead for sure, or silent for long."""
+    def is_gone(self, name: str, touched_each_minute: Path) -> bool:
+        """Says whether that supervisor is surely dead, or has long left that file untouched."""
         silent = self.now() - touched_each_minute.stat().st_mtime
         return name != self.name and (self.is_surely_dead(name) or silent > _SILENT_SECONDS)
 
     def now(self) -> float:
-        """By the clock that stamps the volume's files, which no node's own need agree with."""
+        """Returns the time by the volume's own clock, with which no node's need agree."""
         os.utime(self.fd)
         return os.fstat(self.fd).st_mtime
 

@@ -16,6 +16,8 @@ _REMEMBERED = 2000
 
 
 class Policies:
+    """This reads and stores the versions of agents' policies, and caches the latest of each."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._read: dict[str, tuple[tuple[int, ...], AgentPolicy | None]] = {}
@@ -25,7 +27,7 @@ class Policies:
         return max(map(int, filter(str.isdecimal, stems)), default=0)
 
     def latest(self, agent: str) -> tuple[int, AgentPolicy | None]:
-        """Its version, 0 if it never had one, and the policy unless that is removed."""
+        """Returns the version, which is 0 if there never was one, and the policy unless removed."""
         directory = self._layout.policy(agent)
         if not (version := self.version(agent)):
             return 0, None

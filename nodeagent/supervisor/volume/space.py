@@ -12,6 +12,8 @@ _FILES = 10_000
 
 @dataclass(frozen=True)
 class Space:
+    """This is one measurement of the volume, in bytes. `floor` is how much is to stay free."""
+
     total: int
     free: int
     floor: int

@@ -11,7 +11,7 @@ from nodeagent.model.errors import NodeFullError
 
 
 class UidPool:
-    """A uid is held by a lock on that byte of a file, so a crash gives it back."""
+    """The pool lends uids. Each is held by a lock on that byte of a file, which a crash frees."""
 
     def __init__(self, uids: UidRange, lock_file: str) -> None:
         self.proxy_uid = int(uids.first)

@@ -1,4 +1,7 @@
-"""One adapter for each kind of harness. docs/harnesses.md says how to add one."""
+"""This package has one adapter for each kind of harness, and base.py says what an adapter is.
+
+docs/harnesses.md says how to add one.
+"""
 
 from nodeagent.model.spec import HarnessKind
 from nodeagent.supervisor.sessions.harnesses.base import Adapter

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from nodeagent.model.sessions import Json
 from nodeagent.model.spec import BaseUrl, Harness
-from nodeagent.supervisor.sessions.handover import Unseen
+from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.responses import Tokens
 
 
 @dataclass(frozen=True)
 class Login:
-    """How a harness presents its key."""
+    """A login says how a harness presents its key to its model's API."""
 
     env: str
     prefix: str
@@ -22,7 +22,7 @@ class Login:
 
 @dataclass
 class Report:
-    """What a harness has said about its turn so far."""
+    """A report is what a harness has said about its turn so far."""
 
     resume_id: str = ""
     tokens: Tokens | None = None
@@ -33,7 +33,7 @@ class Report:
 
 @dataclass
 class Adapter(abc.ABC):
-    """One for each turn."""
+    """An adapter says how to run one turn of a harness, and turns its output into items."""
 
     login: ClassVar[Login]
     places: ClassVar[tuple[str, ...]] = ()
@@ -55,7 +55,7 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def env(self) -> dict[str, str]: ...
 
-    def stdin(self, prompt: Json, unseen: Unseen) -> bytes:
+    def stdin(self, prompt: Json, unseen: UnseenTurns) -> bytes:
         """`prompt` is the user's message."""
         return unseen.before(prompt["content"][0]["text"]).encode()
 
@@ -64,7 +64,7 @@ class Adapter(abc.ABC):
         """The items in a line of its output. `event` is the line as JSON, or None."""
 
     def last_items(self) -> Iterator[Json]:
-        """Once its output has ended."""
+        """Gives the items that are left once the harness's output has ended."""
         yield from ()
 
 

@@ -29,6 +29,8 @@ _TURNED_OFF = (
 
 
 class Claude(Adapter):
+    """This adapter runs Claude Code, and reads its stream of JSON events."""
+
     login = Login("ANTHROPIC_API_KEY", "sk-ant-nodeagent-", "x-api-key")
     # Unless npm ran its install script, the `claude` that it links is a stub.
     places = tuple(

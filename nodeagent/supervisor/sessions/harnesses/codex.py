@@ -69,6 +69,8 @@ _FLAGS = ("exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-appro
 
 
 class Codex(Adapter):
+    """This adapter runs Codex, and reads its stream of JSON events."""
+
     login = Login("OPENAI_API_KEY", "sk-nodeagent-", "authorization")
 
     @property

@@ -10,7 +10,7 @@ import msgspec
 from nodeagent.model.sessions import Json
 from nodeagent.model.spec import BaseUrl
 from nodeagent.supervisor.sessions import items
-from nodeagent.supervisor.sessions.handover import Unseen
+from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.harnesses.base import Adapter, Login, count
 from nodeagent.supervisor.sessions.responses import Tokens
 
@@ -19,6 +19,8 @@ MAX_TEXT = 16 * 1024 * 1024
 
 @dataclass
 class Command(Adapter):
+    """This adapter runs any program. A line that is no item or event is taken as plain text."""
+
     login = Login("NODEAGENT_API_KEY", "nodeagent-placeholder-")
 
     _text: io.StringIO = field(default_factory=io.StringIO)
@@ -38,7 +40,7 @@ class Command(Adapter):
         }
         return {name: str(value) for name, value in env.items() if value}
 
-    def stdin(self, prompt: Json, unseen: Unseen) -> bytes:
+    def stdin(self, prompt: Json, unseen: UnseenTurns) -> bytes:
         return msgspec.json.encode({"input": [prompt], "history": unseen.as_items()}) + b"\n"
 
     def read(self, event: Any, line: str) -> Iterator[Json]:
