@@ -25,6 +25,41 @@ class NetworkFacts(Struct, frozen=True):
     """Those of the machine around a pod, which no interface here has."""
 
 
+class Deadlines(Struct, frozen=True, kw_only=True):
+    """These are all the times for which the proxy waits, in seconds.
+
+    The first three are long because a client may load its trusted roots at those points, which is
+    slow when many clients share one CPU cap.
+    """
+
+    first_byte: float = 60
+    """A client whose destination is known has this long to send something."""
+    client_handshake: float = 60
+    """A client whose TLS the proxy terminates has this long to finish the handshake."""
+    first_request: float = 60
+    """A client has this long to begin its first HTTP request, or to send the HTTP/2 preface."""
+    stall: float = 10
+    """A client has this long to finish a ClientHello, an HTTP/1 head or a DNS query over TCP."""
+    idle: float = 120
+    """An HTTP connection with no request under way is closed after this long."""
+    sniff: float = 0.5
+    """Where the proxy can go on without knowing the protocol, it waits this long to learn it."""
+    linger: float = 1
+    """After the proxy's last reply, a client has this long to read it and close."""
+    lookup: float = 15
+    """The node's resolver has this long to answer."""
+    connect: float = 20
+    """An origin or the upstream proxy has this long to accept a connection."""
+    next_address: float = 3
+    """This replaces `connect` while the host has another address to try."""
+    origin_handshake: float = 20
+    """An origin has this long to finish its TLS handshake."""
+    hold_back: float = 0.5
+    """WebSocket bytes that could begin a secret are held back this long, for the rest to come."""
+    cached_secret: float = 0.1
+    """A secret is cached this long, in case it changes in a way that no file stamp shows."""
+
+
 class Configure(Message, frozen=True):
     """The first message."""
 
@@ -32,6 +67,7 @@ class Configure(Message, frozen=True):
     upstream: Upstream | None
     roots: bytes
     """The certificates that origins are verified against, in DER."""
+    deadlines: Deadlines = Deadlines()
 
 
 class Authority(Struct, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from nodeagent.ipc.proxy import Deadlines
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
@@ -27,6 +28,7 @@ class SandboxContext:
     credentials: SandboxCredentials
     names: AddressBook
     scheduler: FairScheduler
+    deadlines: Deadlines
     connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
     http2_connections: int = 0
 

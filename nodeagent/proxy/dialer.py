@@ -8,9 +8,9 @@ import ssl
 from ipaddress import ip_address
 from typing import Any
 
+from nodeagent.ipc.proxy import Configure
 from nodeagent.linux import aio
 from nodeagent.model.hosts import IPAddress, as_address, join_port
-from nodeagent.model.upstream import Upstream
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.tls.connection import HTTP2, TlsConnection, client_context
@@ -19,10 +19,7 @@ from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _MAX_LOOKUPS = 8
 """At once for one sandbox, since each holds a thread that all sandboxes share."""
-_LOOKUP_SECONDS = 15
 _MAX_ADDRESSES = 8
-_CONNECT_SECONDS = 20
-_CONNECT_SECONDS_WITH_MORE_TO_TRY = 3
 
 
 class NoCommonProtocolError(GatewayError):
@@ -30,18 +27,19 @@ class NoCommonProtocolError(GatewayError):
 
 
 class Dialer:
-    def __init__(self, upstream: Upstream | None, roots: bytes, scheduler: FairScheduler) -> None:
+    def __init__(self, config: Configure, scheduler: FairScheduler) -> None:
         self._scheduler = scheduler
-        self._upstream = upstream
-        self._roots = roots
+        self._upstream = config.upstream
+        self._roots = config.roots
+        self._deadlines = config.deadlines
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
-        self.login = upstream.login if upstream else b""
+        self.login = config.upstream.login if config.upstream else b""
         self.login_fields = [(b"Proxy-Authorization", b"Basic " + self.login)] if self.login else []
 
     async def look_up(self, host: str) -> list[IPAddress]:
         lookup = functools.partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
         try:
-            async with asyncio.timeout(_LOOKUP_SECONDS):
+            async with asyncio.timeout(self._deadlines.lookup):
                 await self._lookups.acquire()
                 answer = asyncio.get_running_loop().run_in_executor(None, lookup)
                 answer.add_done_callback(self._lookup_ended)
@@ -57,11 +55,9 @@ class Dialer:
         hosts = hosts[:_MAX_ADDRESSES]
         attempt = self._tunnel_to if via_upstream else self._connect_tcp
         for host in hosts:
-            last = host == hosts[-1]
+            seconds = self._deadlines.connect if host == hosts[-1] else self._deadlines.next_address
             try:
-                async with asyncio.timeout(
-                    _CONNECT_SECONDS if last else _CONNECT_SECONDS_WITH_MORE_TO_TRY
-                ):
+                async with asyncio.timeout(seconds):
                     return await attempt(host, port), host
             except OSError as error:
                 failure = GatewayError(
@@ -86,7 +82,7 @@ class Dialer:
     async def secure(self, plain: Connection, host: str, protocol: str) -> TlsConnection:
         connection = TlsConnection(plain, client_context(self._roots, protocol), host)
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with asyncio.timeout(self._deadlines.origin_handshake):
                 await connection.handshake()
         except ssl.SSLCertVerificationError as error:
             raise GatewayError(
@@ -118,7 +114,7 @@ class Dialer:
         return await self._connect(sock, (address, port))
 
     async def _connect_unix(self, path: str) -> Connection:
-        async with asyncio.timeout(_CONNECT_SECONDS):
+        async with asyncio.timeout(self._deadlines.connect):
             while True:
                 try:
                     return await self._connect(socket.socket(socket.AF_UNIX), path)

@@ -85,7 +85,7 @@ class Service:
                 case messages.TrafficRequest():
                     await self._answer(message)
                 case messages.SecretValue():
-                    self._secrets.take(message, fds)
+                    self._secrets.take(message, fds, self._config.deadlines.cached_secret)
 
     def _add_sandbox(self, request: messages.AddSandbox, fds: list[int]) -> None:
         def on_change() -> None:
@@ -97,13 +97,14 @@ class Service:
         context = SandboxContext(
             EgressPolicy(request.layers, self._config.network),
             TrafficCounter(on_change),
-            Dialer(self._config.upstream, self._config.roots, scheduler),
+            Dialer(self._config, scheduler),
             CertificateIssuer(request.authority),
             SandboxCredentials(
                 request.credentials, functools.partial(self._secrets.fetch, request.sandbox)
             ),
             AddressBook(host for host in hosts if "*" not in host and not as_address(host)),
             scheduler,
+            self._config.deadlines,
         )
         self._sandboxes[request.sandbox] = SandboxListeners(
             [socket.socket(fileno=fd) for fd in fds], context

@@ -15,44 +15,47 @@ from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.connection import Connection
 
 _CHUNK = 256 * 1024
-_HOLD_SECONDS = 0.5
-"""A WebSocket message may really end as a secret begins, and nothing may follow to show that."""
 
 Count = Callable[[int], None]
 
 
-async def tunnel(
-    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker | None = None
-) -> None:
-    """Until both directions have ended. A half-close is passed on, and so is a failure.
+async def tunnel(client: Connection, origin: Connection, traffic: TrafficCounter) -> None:
+    """Splices two plain sockets together until both directions have ended.
 
-    With no masker both must be plain sockets, and the bytes never leave the kernel.
+    The bytes never leave the kernel. A half-close is passed on, and so is a failure.
     """
     try:
-        if masker:
-            await _copy_both_ways(client, origin, traffic, masker)
-        else:
-            await _Splicing(client, origin, traffic).run()
+        await _Splicing(client, origin, traffic).run()
     except OSError:
         client.abort()
         origin.abort()
 
 
-async def _copy_both_ways(
-    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker
+async def masked_tunnel(
+    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker, hold: float
 ) -> None:
-    up = asyncio.create_task(_copy(client, origin, traffic.count_sent, Masker(())))
-    down = asyncio.create_task(_copy(origin, client, traffic.count_received, masker))
+    """Does as `tunnel` does on any connections, and masks secrets in what the origin sends.
+
+    A WebSocket message may really end as a secret begins, with nothing after it to show that. So
+    the bytes that the masker holds back are released after `hold` seconds.
+    """
+    up = asyncio.create_task(_copy(client, origin, traffic.count_sent, Masker(()), hold))
+    down = asyncio.create_task(_copy(origin, client, traffic.count_received, masker, hold))
     try:
         await asyncio.gather(up, down)
+    except OSError:
+        client.abort()
+        origin.abort()
     finally:
         await aio.cancel(up, down)
 
 
-async def _copy(source: Connection, sink: Connection, count: Count, masker: Masker) -> None:
+async def _copy(
+    source: Connection, sink: Connection, count: Count, masker: Masker, hold: float
+) -> None:
     while True:
         try:
-            async with asyncio.timeout(_HOLD_SECONDS if masker.is_holding else None) as deadline:
+            async with asyncio.timeout(hold if masker.is_holding else None) as deadline:
                 data = await source.receive()
         except TimeoutError:
             if not deadline.expired():

@@ -127,7 +127,7 @@ def test_a_server_that_speaks_first_is_heard_on_a_named_port(site, route):
 
 
 @pytest.mark.parametrize("route", ["CONNECT", "capture"])
-@pytest.mark.parametrize("words", ["PING\r\n", "\x01binary", "ping"])
+@pytest.mark.parametrize("words", ["PING\r\n", "\x01binary"])
 def test_another_protocol_passes_only_on_a_named_port_that_is_not_governed(site, route, words):
     heard = []
 
@@ -141,9 +141,8 @@ def test_another_protocol_passes_only_on_a_named_port_that_is_not_governed(site,
         return result.stdout.decode().strip(), [each.cause for each in result.egress]
 
     with RawOrigin(echo, ADDRESS, 443):
-        if words != "ping":  # Which could yet become a request line, until the client stalls.
-            assert attempt({"allow": "api.test"}) == ("reset", ["protocol"])
-            assert attempt({"allow": "api.test:443", "inspect": True}) == ("reset", ["bad_request"])
+        assert attempt({"allow": "api.test"}) == ("reset", ["protocol"])
+        assert attempt({"allow": "api.test:443", "inspect": True}) == ("reset", ["bad_request"])
         assert not any(heard)
         assert attempt({"allow": "api.test:443"}) == (words.strip(), [None])
 

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import ssl
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import dnslib
 import h11
@@ -185,10 +184,7 @@ def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(start):
 
 def resolve(packet):
     policy = EgressPolicy([layer([{"allow": "api.test"}])], NetworkFacts())
-    context = SimpleNamespace(
-        policy=policy, traffic=TrafficCounter(lambda: None), names=AddressBook([])
-    )
-    return resolver.answer(packet, context)
+    return resolver.answer(packet, policy, AddressBook([]), TrafficCounter(lambda: None))
 
 
 QUERY = bytes(dnslib.DNSRecord(dnslib.DNSHeader(1), q=dnslib.DNSQuestion("api.test")).pack())

@@ -7,9 +7,6 @@ from collections.abc import Awaitable, Callable
 from nodeagent.ipc.proxy import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 
-_KEEP_SECONDS = 0.1
-"""For a change that no witness shows, as when a directory above the file is swapped."""
-
 Key = tuple[str, str]
 """A sandbox, and a secret's name."""
 
@@ -31,7 +28,7 @@ class SecretCache:
         value: bytes | None = await answered
         return value
 
-    def take(self, answer: SecretValue, fds: list[int]) -> None:
+    def take(self, answer: SecretValue, fds: list[int], keep_seconds: float) -> None:
         key, answered = self._wanted.pop(answer.serial)
         if not answered.done():
             answered.set_result(answer.value)
@@ -39,7 +36,7 @@ class SecretCache:
             channel.close_all(fds)
         else:
             self._kept[key] = answer, fds
-            asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._drop, key)
+            asyncio.get_running_loop().call_later(keep_seconds, self._drop, key)
 
     def _drop(self, key: Key) -> None:
         channel.close_all(self._kept.pop(key)[1])

@@ -13,7 +13,7 @@ from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.parsers.http1 import End, Head, ProtocolError
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.transport.connection import Connection
-from nodeagent.proxy.tunnel import tunnel
+from nodeagent.proxy.tunnel import masked_tunnel
 
 _SHORT_BODY = 16 * 1024
 """A socket takes so much at once, whether or not its peer reads."""
@@ -80,7 +80,8 @@ class Exchange:
             return
         if switched:
             client, server = self._client.leave_http(), self._server.leave_http()
-            await tunnel(client, server, self._traffic, self._inspection.masker)
+            hold = self._origin.context.deadlines.hold_back
+            await masked_tunnel(client, server, self._traffic, self._inspection.masker, hold)
 
     async def _has_whole_reply(self) -> bool:
         """At its first read, as most do. Then the exchange needs no tasks, which cost much."""

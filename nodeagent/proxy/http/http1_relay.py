@@ -5,30 +5,29 @@ import contextlib
 import re
 from http import HTTPStatus
 
+from nodeagent.ipc.proxy import Deadlines
 from nodeagent.model.status import Verdict
 from nodeagent.proxy.http.exchange import Exchange, Http1Connection
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
 from nodeagent.proxy.refusals import RefusalError
-from nodeagent.proxy.transport.connection import SETUP_SECONDS, STALL_SECONDS, Connection
-
-IDLE_SECONDS = 120
+from nodeagent.proxy.transport.connection import Connection
 
 URL = re.compile(rb"(https?)://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 
 
-async def next_request(client: Http1Connection, *, is_first: bool) -> Head:
+async def next_request(client: Http1Connection, deadlines: Deadlines, *, is_first: bool) -> Head:
     if client.parser.is_between_messages:
-        async with asyncio.timeout(SETUP_SECONDS if is_first else IDLE_SECONDS):
+        async with asyncio.timeout(deadlines.first_request if is_first else deadlines.idle):
             await client.read_more()
     if client.parser.has_head:  # Which spares a timer.
         return await client.next_head()
     try:
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(deadlines.stall):
             return await client.next_head()
     except TimeoutError:
-        raise ProtocolError(f"its head took more than {STALL_SECONDS} s") from None
+        raise ProtocolError(f"its head took more than {deadlines.stall:g} s") from None
 
 
 def malformed(error: ProtocolError, host: str = "", port: int = 0) -> tuple[Verdict, RefusalError]:
@@ -38,10 +37,11 @@ def malformed(error: ProtocolError, host: str = "", port: int = 0) -> tuple[Verd
 
 async def relay_requests(connection: Connection, origin: Origin) -> None:
     """On a connection whose destination is already known."""
-    client, is_first = Http1Connection(connection, requests=True), True
+    client, deadlines = Http1Connection(connection, requests=True), origin.context.deadlines
     try:
-        while await relay_request(client, origin, await next_request(client, is_first=is_first)):
-            is_first = False
+        request = await next_request(client, deadlines, is_first=True)
+        while await relay_request(client, origin, request):
+            request = await next_request(client, deadlines, is_first=False)
     except ProtocolError as error:
         verdict, refusal = malformed(error, origin.host, origin.port)
         origin.record(verdict)
@@ -49,7 +49,7 @@ async def relay_requests(connection: Connection, origin: Origin) -> None:
     except RefusalError as refusal:
         await connection.send(refusal.reply())
     origin.disconnect()
-    await connection.linger()
+    await connection.linger(deadlines.linger)
 
 
 async def relay_request(client: Http1Connection, origin: Origin, request: Head) -> bool:

@@ -15,13 +15,12 @@ from h2.errors import ErrorCodes
 
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.http.http1_relay import IDLE_SECONDS
 from nodeagent.proxy.http.http2_endpoint import Http2Endpoint, Part
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import MAX_FIELDS, Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
-from nodeagent.proxy.transport.connection import SETUP_SECONDS, Connection
+from nodeagent.proxy.transport.connection import Connection
 
 MAX_CONNECTIONS = 32
 """For each sandbox, since one can hold far more than an HTTP/1 connection."""
@@ -51,7 +50,7 @@ async def relay_streams(connection: Connection, origin: Origin) -> None:
         await _Relay(connection, origin).run()
     finally:
         context.http2_connections -= 1
-    await connection.linger()
+    await connection.linger(origin.context.deadlines.linger)
 
 
 class _Relay:
@@ -97,10 +96,11 @@ class _Relay:
         task.add_done_callback(on_done)
 
     async def _read_client(self) -> None:
+        deadlines = self._origin.context.deadlines
         try:
-            timeout = SETUP_SECONDS
+            timeout = deadlines.first_request
             while True:
-                events, timeout = await self._next_from_client(timeout), IDLE_SECONDS
+                events, timeout = await self._next_from_client(timeout), deadlines.idle
                 for event in events:
                     await self._from_client(event)
                 self._pump()

@@ -6,9 +6,9 @@ from ipaddress import ip_address
 from nodeagent.model.hosts import IPAddress, normal_host, split_port
 from nodeagent.model.status import Verdict
 from nodeagent.proxy.context import SandboxContext
-from nodeagent.proxy.dns import resolver
 from nodeagent.proxy.http.exchange import Http1Connection
 from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
+from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.dispatch import dispatch, refuse_client
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
@@ -24,7 +24,7 @@ async def serve_proxy_client(connection: Connection, context: SandboxContext) ->
     """It speaks the HTTP proxy protocol: CONNECT, or requests with a full URL."""
     client = Http1Connection(connection, requests=True)
     try:
-        request: Head | None = await next_request(client, is_first=True)
+        request: Head | None = await next_request(client, context.deadlines, is_first=True)
         while request and request.method != b"CONNECT":
             request = await _forward(client, context, request)
         if request:
@@ -36,7 +36,7 @@ async def serve_proxy_client(connection: Connection, context: SandboxContext) ->
         await connection.send(refusal.reply())
     except RefusalError as refusal:
         await connection.send(refusal.reply())
-    await connection.linger()
+    await connection.linger(context.deadlines.linger)
 
 
 async def _connect(client: Connection, context: SandboxContext, request: Head) -> None:
@@ -56,7 +56,7 @@ async def _forward(client: Http1Connection, context: SandboxContext, request: He
         origin.tls = HTTP1 if secure else None
         try:
             while await relay_request(client, origin, request):
-                request = await next_request(client, is_first=False)
+                request = await next_request(client, context.deadlines, is_first=False)
                 if request.method == b"CONNECT" or _destination(request) != destination:
                     return request
         except ProtocolError as error:
@@ -90,7 +90,7 @@ async def serve_captured(client: Connection, context: SandboxContext) -> None:
         context.traffic.record(Verdict.denial("", 0, "the capture port takes no direct calls"))
         client.abort()
     elif port == _DNS_PORT:
-        await resolver.serve_stream(client, context)
+        await queries.serve_stream(client, context)
     else:
         host = context.names.name_of(address) or normal_host(str(address))
         with Origin(context, host, port) as origin:
@@ -99,7 +99,7 @@ async def serve_captured(client: Connection, context: SandboxContext) -> None:
                 if context.takes_any_protocol(host, port):
                     await origin.connect()
             except RefusalError as refusal:
-                await refuse_client(client, refusal)
+                await refuse_client(client, refusal, context.deadlines)
             else:
                 await dispatch(client, origin)
 

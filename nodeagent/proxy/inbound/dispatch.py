@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ssl
 
+from nodeagent.ipc.proxy import Deadlines
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.proxy.dialer import NoCommonProtocolError
 from nodeagent.proxy.http.http1_relay import relay_requests
@@ -13,11 +14,9 @@ from nodeagent.proxy.parsers import sniffing
 from nodeagent.proxy.parsers.sniffing import ClientHello, Protocol
 from nodeagent.proxy.refusals import GatewayError, RefusalError
 from nodeagent.proxy.tls.connection import HTTP1, HTTP2, TlsConnection
-from nodeagent.proxy.transport.connection import SETUP_SECONDS, STALL_SECONDS, Connection
+from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.tunnel import tunnel
 
-_UNDECIDED_SECONDS = 0.5
-"""On a named port, how long a few letters may be waited on to become a request line."""
 _ACCESS_DENIED_ALERT = b"\x15\x03\x03\x00\x02\x02\x31"
 
 
@@ -38,13 +37,13 @@ async def dispatch(client: Connection, origin: Origin) -> None:
         else:
             origin.deny(f"it is neither TLS nor HTTP, and no rule names {origin}", Cause.PROTOCOL)
     except RefusalError as refusal:
-        await refuse_client(client, refusal)
+        await refuse_client(client, refusal, origin.context.deadlines)
 
 
-async def refuse_client(client: Connection, refusal: RefusalError) -> None:
+async def refuse_client(client: Connection, refusal: RefusalError, deadlines: Deadlines) -> None:
     """In the client's own protocol, if it says soon enough what that is."""
     with contextlib.suppress(OSError, EOFError):
-        async with asyncio.timeout(_UNDECIDED_SECONDS):
+        async with asyncio.timeout(deadlines.sniff):
             while not sniffing.classify(client.unread):
                 await _read_more(client)
     protocol = sniffing.classify(client.unread)
@@ -54,7 +53,7 @@ async def refuse_client(client: Connection, refusal: RefusalError) -> None:
         await client.send(_ACCESS_DENIED_ALERT)
     else:
         client.abort()
-    await client.linger()
+    await client.linger(deadlines.linger)
 
 
 async def _read_more(client: Connection) -> None:
@@ -68,18 +67,19 @@ async def _read_more(client: Connection) -> None:
 
 
 async def _sniff(client: Connection, origin: Origin) -> Protocol:
+    deadlines = origin.context.deadlines
     lenient = origin.connection and origin.context.takes_any_protocol(origin.host, origin.port)
     if lenient and origin.connection and await _speaks_first(origin.connection, client):
         return Protocol.OTHER
     if not (lenient or client.unread):
-        async with asyncio.timeout(SETUP_SECONDS):
+        async with asyncio.timeout(deadlines.first_byte):
             await _read_more(client)
     if protocol := sniffing.classify(client.unread):
         return protocol
     # No pause gets the first byte of a TLS record past the check of its name.
     lenient = lenient and not client.unread.startswith(b"\x16")
     try:
-        async with asyncio.timeout(_UNDECIDED_SECONDS if lenient else STALL_SECONDS):
+        async with asyncio.timeout(deadlines.sniff if lenient else deadlines.stall):
             while not (protocol := sniffing.classify(client.unread)):
                 await _read_more(client)
                 await origin.context.scheduler.enter()
@@ -102,7 +102,7 @@ async def _read_hello(client: Connection, origin: Origin) -> ClientHello:
     try:
         if hello := sniffing.read_hello(client.unread):
             return hello
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(origin.context.deadlines.stall):
             while not (hello := sniffing.read_hello(client.unread)):
                 await _read_more(client)
                 await origin.context.scheduler.enter()
@@ -129,11 +129,12 @@ async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -
     origin.tls = await _choose_protocol(origin, hello)
     await origin.context.scheduler.enter()
     client = TlsConnection(plain, origin.context.issuer.context_for(origin.host, origin.tls))
+    seconds = origin.context.deadlines.client_handshake
     try:
-        async with asyncio.timeout(SETUP_SECONDS):
+        async with asyncio.timeout(seconds):
             await client.handshake()
     except TimeoutError:
-        fault = f"took more than {SETUP_SECONDS} s"
+        fault = f"took more than {seconds:g} s"
     except ssl.SSLError as error:  # A client that just hangs up was not refused.
         fault = f"failed ({error.reason or 'it was not finished'}); does it trust $SSL_CERT_FILE?"
     else:

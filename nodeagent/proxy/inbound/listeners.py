@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from nodeagent.linux import aio, descriptors
 from nodeagent.model.listeners import CAPTURE_PORT
 from nodeagent.proxy.context import SandboxContext
-from nodeagent.proxy.dns import resolver
+from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.destination import serve_captured, serve_proxy_client
 from nodeagent.proxy.transport.connection import Connection, tune
 
@@ -49,7 +49,7 @@ class SandboxListeners:
     def _open(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         if listener.type == socket.SOCK_DGRAM:
-            answer = functools.partial(resolver.answer_datagram, listener, self.context)
+            answer = functools.partial(queries.answer_datagram, listener, self.context)
             self.context.scheduler.watch(listener.fileno(), answer)
         elif listener.family == socket.AF_UNIX:
             self._listen(listener, serve_proxy_client)

@@ -8,14 +8,7 @@ import struct
 from nodeagent.linux import aio
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
-STALL_SECONDS = 10
-"""For a client to finish a greeting, a head or a query."""
-SETUP_SECONDS = 60
-"""For a client to begin to speak, or for its TLS handshake. It loads its trusted roots then,
-which takes long for many clients under one CPU cap."""
-
 CHUNK = 128 * 1024
-_LINGER_SECONDS = 1
 
 
 def tune(tcp: socket.socket) -> None:
@@ -80,13 +73,13 @@ class Connection:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
-    async def linger(self) -> None:
+    async def linger(self, seconds: float) -> None:
         """Lets the peer read our last words: a close with its data unread would reset them away."""
         if self._aborted:
             return
         with contextlib.suppress(OSError):
             await self.end_sending()
-            async with asyncio.timeout(_LINGER_SECONDS):
+            async with asyncio.timeout(seconds):
                 while await self.receive():
                     pass
 
