@@ -1,5 +1,6 @@
 """What an agent's policy makes of a request: it fills in what is left out, and bounds the rest."""
 
+import enum
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,18 +12,31 @@ from nodeagent.model.spec import Harness, Limits, Spec, Tier
 Tiers = Mapping[str, Tier]
 """For each profile, the strongest tier that it is fit for."""
 
-_FILLED_IN = ("image", "timeout", "idle_timeout", "workspace", "mounts", "socket_only")
+_FILLED_IN = (
+    "image",
+    "timeout",
+    "idle_timeout",
+    "workspace",
+    "mounts",
+    "socket_only",
+    "credentials",
+)
+
+
+class _Resource(enum.StrEnum):
+    """These are the kinds of thing that a sandbox may have only if the policy lists them."""
+
+    SECRET = "secret"
+    MOUNT = "mount"
+    WORKSPACE = "workspace"
 
 
 def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
     """`egress` stays the request's own, since the policy's is a layer above it."""
     for field, problem in excesses(request, policy, tiers):
         raise RefusedError(problem, field=field)
-    filled: dict[str, Any] = {
-        name: getattr(policy, name)
-        for name in (*_FILLED_IN, "credentials")
-        if getattr(request, name) is None
-    }
+    asked, given = asdict(request), asdict(policy)
+    filled = {name: given[name] for name in _FILLED_IN if asked[name] is None}
     profile = request.profile or policy.profile
     if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
         profile = None
@@ -53,14 +67,15 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
         if policy.profile and not _is_weaker(tiers.get(policy.profile), fit_for):
             problem = f"is not known to be as strong as the agent's {policy.profile}"
             yield "profile", f"{quoted(request.profile)} {problem}"
+        # The untrusted tier does not get its strength from a profile.
         elif floor is not Tier.UNTRUSTED and _is_weaker(fit_for, floor):
             yield "profile", f"{request.profile} is weaker than the agent's {floor} tier"
     if policy.image and request.image not in (None, policy.image):
         yield "image", f"the agent's image is {policy.image}"
     if policy.socket_only and request.socket_only is False:
         yield "socket_only", "the agent's policy sets it"
-    listed = {(kind, value) for _, kind, value in _holdings(policy)}
-    for field, kind, value in _holdings(request):
+    listed = {(kind, value) for _, kind, value in _resources(policy)}
+    for field, kind, value in _resources(request):
         if (kind, value) not in listed:
             yield field, f"the agent's policy does not list the {kind} {quoted(value)}"
 
@@ -68,7 +83,7 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
 def amounts_of(spec: Spec) -> dict[str, Any]:
     """By field, those that it gives."""
     amounts = {f"limits.{name}": value for name, value in _given(spec.limits).items()}
-    clocks = {name: getattr(spec, name) for name in ("timeout", "idle_timeout")}
+    clocks = {"timeout": spec.timeout, "idle_timeout": spec.idle_timeout}
     return amounts | {name: value for name, value in clocks.items() if value}
 
 
@@ -77,20 +92,20 @@ def tier_of(spec: Spec, tiers: Tiers) -> Tier | None:
 
 
 def secrets_of(spec: Spec) -> set[str]:
-    return {value for _, kind, value in _holdings(spec) if kind == "secret"}
+    return {value for _, kind, value in _resources(spec) if kind is _Resource.SECRET}
 
 
-def _holdings(spec: Spec) -> Iterator[tuple[str, str, str]]:
+def _resources(spec: Spec) -> Iterator[tuple[str, _Resource, str]]:
     """What of the node's it is given: the field, the kind, and which."""
     for index, credential in enumerate(spec.credentials or ()):
-        yield f"credentials[{index}]", "secret", credential.secret
+        yield f"credentials[{index}]", _Resource.SECRET, credential.secret
     for name, harness in spec.harnesses.items():
         if harness.secret:
-            yield f"harnesses.{name}.secret", "secret", harness.secret
+            yield f"harnesses.{name}.secret", _Resource.SECRET, harness.secret
     for index, mount in enumerate(spec.mounts or ()):
-        yield f"mounts[{index}]", "mount", mount.path
+        yield f"mounts[{index}]", _Resource.MOUNT, mount.path
     if spec.workspace:
-        yield "workspace", "workspace", spec.workspace
+        yield "workspace", _Resource.WORKSPACE, spec.workspace
 
 
 def _is_weaker(one: Tier | None, other: Tier | None) -> bool:

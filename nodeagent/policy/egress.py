@@ -44,26 +44,25 @@ class EgressPolicy:
         self._listeners = [(ip_address(host), port) for host, port in network.listeners]
         # A policy never changes, and a connection asks each of these several times.
         remembered = functools.lru_cache(_REMEMBERED)
+        self.judge_lookup = remembered(self._judge_lookup)
         self.judge_name = remembered(self._judge_name)
         self.is_governed = remembered(self._is_governed)
         self.names_port = remembered(self._names_port)
         self.known_addresses = remembered(self._known_addresses)
         self._has_conditions = remembered(self._any_has_conditions)
 
-    def judge_lookup(self, host: str) -> Verdict:
-        """A name exists inside if some port of it is allowed."""
+    def _judge_lookup(self, host: str) -> Verdict:
+        """Judges a DNS query. A name exists inside the sandbox if any port of it is allowed."""
         ports = {port for rules in self._layers.values() for port in rules.allowed_ports(host)}
-        verdicts = [self.judge_name(host, port) for port in sorted(ports or {443})]
-        verdict = max(verdicts, key=lambda each: each.allowed)
-        reason = verdict.reason.replace(f"allows {join_port(host, verdict.port)}", f"allows {host}")
-        return replace(verdict, port=0, reason=reason)
+        verdicts = [self._judge_name(host, port, shown=host) for port in sorted(ports or {443})]
+        return replace(max(verdicts, key=lambda each: each.allowed), port=0)
 
-    def _judge_name(self, host: str, port: int) -> Verdict:
-        """Whether anything at all may go there."""
+    def _judge_name(self, host: str, port: int, shown: str = "") -> Verdict:
+        """Judges whether anything at all may go there. `shown` replaces HOST:PORT in a reason."""
         for layer, rules in self._layers.items():
             in_play = rules.in_play(host, port)
             deciding = (match for match in in_play if match[1].allow or not match[1].is_conditional)
-            what = join_port(host, port)
+            what = shown or join_port(host, port)
             if not in_play and rules.allowed_ports(host):
                 what += "; its rules are for other ports"
             if not (verdict := _verdict(layer, next(deciding, None), host, port, what)).allowed:
@@ -116,12 +115,14 @@ class EgressPolicy:
             return judged
         if self.is_resolved_upstream(named.host, named.port):
             return replace(judged, reason=f"{named.reason}; address unchecked")
-        if address and (objection := self._objection(named, address, own)):
-            reason = f"{address} is {objection}"
+        if address and (problem := self._why_unreachable(named, address, own)):
+            reason = f"{address} is {problem}"
             return replace(judged, verdict=Decision.DENY, reason=reason, cause=Cause.ADDRESS)
         return judged
 
-    def _objection(self, named: Verdict, address: IPAddress, own: Collection[IPAddress]) -> str:
+    def _why_unreachable(
+        self, named: Verdict, address: IPAddress, own: Collection[IPAddress]
+    ) -> str:
         target = unwrap(address)
         kind, words = classify(target)
         if kind is Kind.NEVER:

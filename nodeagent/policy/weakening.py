@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from math import inf
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
-from nodeagent.model.config import Config, Grant, Network, Secret
+from nodeagent.model.config import Config, Grant, Network, NetworkStack, Secret
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
@@ -50,12 +50,12 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
 
 
 def _is_lifted(before: Spec, after: Spec, name: str) -> bool:
-    return bool(getattr(before, name)) and getattr(after, name) is None
+    return bool(asdict(before)[name]) and asdict(after)[name] is None
 
 
 def of_config(before: Config, after: Config) -> Iterator[str]:
-    for name, was in asdict(before).items():
-        now = getattr(after, name)
+    for name, now in asdict(after).items():
+        was = asdict(before)[name]
         if name == "egress" and None not in (was, now):
             yield from (f"egress: {how}" for how in widenings(was, now))
         elif was != now and not _IS_NO_LOOSER.get(name, lambda *_: False)(was, now):
@@ -63,7 +63,7 @@ def of_config(before: Config, after: Config) -> Iterator[str]:
 
 
 def _no_higher(was: Any, now: Any) -> bool:
-    pairs = ((most, getattr(now, name)) for name, most in asdict(was).items())
+    pairs = zip(astuple(was), astuple(now), strict=True)
     return all(most is None or (value is not None and value <= most) for most, value in pairs)
 
 
@@ -83,12 +83,14 @@ def _fewer_callers(was: tuple[Grant, ...], now: tuple[Grant, ...]) -> bool:
 
 def _fewer_secrets(was: dict[str, Secret], now: dict[str, Secret]) -> bool:
     def is_narrower(old: Secret, new: Secret) -> bool:
-        lists = {name: getattr(old, name) for name in ("hosts", "headers", "query")}
         users, new_users = ({"*"} if each.agents is None else {*each.agents} for each in (old, new))
         return (
-            replace(new, agents=old.agents, **lists) == old
+            replace(new, agents=old.agents, hosts=old.hosts, headers=old.headers, query=old.query)
+            == old
             and ("*" in users or new_users <= users)
-            and all({*getattr(new, name)} <= {*listed} for name, listed in lists.items())
+            and {*new.hosts} <= {*old.hosts}
+            and {*new.headers} <= {*old.headers}
+            and {*new.query} <= {*old.query}
         )
 
     return all(name in was and is_narrower(was[name], secret) for name, secret in now.items())
@@ -107,7 +109,7 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "ceilings": _no_higher,
     "drain": lambda *_: True,
     "egress": lambda was, _: was is None,
-    "gvisor": lambda _, now: now.network == "own",
+    "gvisor": lambda _, now: now.network is NetworkStack.OWN,
     "images": lambda was, now: now.max_size < was.max_size,
     "min_tier": lambda was, now: was.weaker_than(now),
     "mounts": lambda was, now: all(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.ipc.proxy import Deadlines
 from nodeagent.linux import aio
+from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.credentials.injection import SandboxCredentials
@@ -13,7 +14,11 @@ from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.transport.scheduler import FairScheduler
+
+MAX_HTTP2_CONNECTIONS = 32
+"""This is for each sandbox. One can take far more memory than an HTTP/1 connection."""
 
 Recheck = Callable[[], Verdict | None]
 """Why an open connection is not allowed under the present policy, if it is not."""
@@ -30,7 +35,7 @@ class SandboxContext:
     scheduler: FairScheduler
     deadlines: Deadlines
     connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
-    http2_connections: int = 0
+    _http2_clients: set[Connection] = field(default_factory=set)
 
     def is_governed(self, host: str, port: int) -> bool:
         return self.policy.is_governed(host, port) or bool(self.credentials.bound_to(host, port))
@@ -38,7 +43,19 @@ class SandboxContext:
     def takes_any_protocol(self, host: str, port: int) -> bool:
         return self.policy.names_port(host, port) and not self.is_governed(host, port)
 
-    async def replace_policy(self, policy: EgressPolicy) -> None:
+    def add_http2_client(self, client: Connection) -> bool:
+        """Returns False, and adds nothing, if the sandbox is at its limit."""
+        if has_room := len(self._http2_clients) < MAX_HTTP2_CONNECTIONS:
+            self._http2_clients.add(client)
+        return has_room
+
+    def remove_http2_client(self, client: Connection) -> None:
+        self._http2_clients.remove(client)
+
+    async def replace_rules(
+        self, policy: EgressPolicy, credentials: dict[str, PlannedCredential]
+    ) -> None:
+        self.credentials.replace(credentials)
         self.policy = policy
         revoked = []
         for recheck, task in self.connections.items():

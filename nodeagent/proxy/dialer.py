@@ -90,12 +90,12 @@ class Dialer:
                 "a private CA belongs in network.ca_files"
             ) from None
         except OSError as error:
-            if "no application protocol" not in str(error):
-                raise GatewayError(f"TLS with {host} failed: {_cause(error)}") from None
-        else:
-            if protocol != HTTP2 or connection.protocol == HTTP2:
-                return connection
-        raise NoCommonProtocolError(f"{host} does not speak {protocol}")
+            is_about_alpn = isinstance(error, ssl.SSLError) and _may_be_alpn_alert(error)
+            failure = NoCommonProtocolError if is_about_alpn else GatewayError
+            raise failure(f"TLS with {host} failed: {_cause(error)}") from None
+        if protocol == HTTP2 and connection.protocol != HTTP2:
+            raise NoCommonProtocolError(f"{host} does not speak {protocol}")
+        return connection
 
     async def _tunnel_to(self, host: str, port: int) -> Connection:
         connection, target = await self.connect_to_upstream(), join_port(host, port).encode()
@@ -147,7 +147,8 @@ async def _read_status(connection: Connection) -> int:
         if not (more := await connection.receive()):
             break
         received += more
-    head, blank_line, connection.unread = received.partition(b"\r\n\r\n")
+    head, blank_line, rest = received.partition(b"\r\n\r\n")
+    connection.put_back(rest)
     parser = http1.Parser(requests=False)
     parser.feed(head + blank_line)
     with contextlib.suppress(http1.ProtocolError):
@@ -156,5 +157,15 @@ async def _read_status(connection: Connection) -> int:
     raise GatewayError("the upstream proxy gave no valid reply")
 
 
+def _may_be_alpn_alert(error: ssl.SSLError) -> bool:
+    """Whether the origin may have refused the offered protocol (RFC 7301, 3.2).
+
+    Older Pythons have no name for that alert. To mistake another unnamed error for it costs only
+    one attempt with HTTP/2, whose failure is then reported.
+    """
+    return error.library == "SSL" and error.reason in ("TLSV1_ALERT_NO_APPLICATION_PROTOCOL", None)
+
+
 def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or "timed out"
+    words = error.strerror if isinstance(error, OSError) else None
+    return words or str(error) or "timed out"

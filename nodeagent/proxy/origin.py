@@ -35,8 +35,8 @@ class Origin:
         self.connection: Connection | None = None
         self.is_upstream = False
         """The connection is to the site's proxy, which takes requests with a full URL."""
-        self.tunnelled: Protocol | None = None
-        self.requests: list[Request] = []
+        self._tunnelled: Protocol | None = None
+        self._requests: list[Request] = []
         """Those under way."""
         self._address = ""
         self._has_verdict = False
@@ -88,6 +88,32 @@ class Origin:
             other = "no valid host"
         self.deny(f"{where} names {other}, not {self}")
 
+    def begin_request(self, request: Request) -> Verdict:
+        """Refuses a denied request. An allowed one is judged again if the rules change."""
+        if not (
+            verdict := self.context.policy.judge_request(self.host, self.port, request)
+        ).allowed:
+            self.refuse(verdict)
+        self._requests.append(request)
+        return verdict
+
+    def end_request(self, request: Request) -> None:
+        self._requests.remove(request)
+
+    def use_tls(self, protocol: str) -> None:
+        """Makes `connect` speak TLS to the origin, and ask it for this ALPN protocol."""
+        self.tls = protocol
+
+    async def connect_for_tunnel(self, protocol: Protocol) -> Connection:
+        """Records the verdict, and returns a connection for bytes that the proxy will not read."""
+        self._tunnelled = protocol
+        connection = self.connection
+        # A TLS server may have hung up while a slow client prepared its hello.
+        if not connection or protocol is Protocol.TLS:
+            connection = await self.connect()
+        self.record(self.require_allowed())
+        return connection
+
     async def connect(self, *, may_forward: bool = False) -> Connection:
         """The one that is open, if it still is. `may_forward`: it will carry only plain HTTP."""
         if self.connection and (not self.connection.is_quiet() or self.is_upstream > may_forward):
@@ -126,13 +152,13 @@ class Origin:
         return connection
 
     def _recheck(self) -> Verdict | None:
-        context, place = self.context, (self.host, self.port)
-        verdicts = [context.policy.judge_name(*place)]
-        verdicts += (context.policy.judge_request(*place, each) for each in self.requests)
-        if self.tunnelled and context.is_governed(*place):
-            verdicts.append(Verdict.denial(*place, "its requests must now be read"))
-        if self.tunnelled is Protocol.OTHER and not context.policy.names_port(*place):
-            verdicts.append(Verdict.denial(*place, "no rule names its port", Cause.PROTOCOL))
+        context, destination = self.context, (self.host, self.port)
+        verdicts = [context.policy.judge_name(*destination)]
+        verdicts += (context.policy.judge_request(*destination, each) for each in self._requests)
+        if self._tunnelled and context.is_governed(*destination):
+            verdicts.append(Verdict.denial(*destination, "its requests must now be read"))
+        if self._tunnelled is Protocol.OTHER and not context.policy.names_port(*destination):
+            verdicts.append(Verdict.denial(*destination, "no rule names its port", Cause.PROTOCOL))
         if not (denial := next((each for each in verdicts if not each.allowed), None)):
             return None
         self._has_verdict = True

@@ -77,8 +77,7 @@ class Service:
                     self._add_sandbox(message, fds)
                 case messages.ReplaceRules() if listeners := self._sandboxes.get(message.sandbox):
                     policy = EgressPolicy(message.layers, self._config.network)
-                    listeners.context.credentials.replace(message.credentials)
-                    await listeners.context.replace_policy(policy)
+                    await listeners.context.replace_rules(policy, message.credentials)
                 case messages.CloseAll():
                     await asyncio.gather(*(each.close() for each in self._sandboxes.values()))
                     await self._supervisor.send(messages.Traffic("", message.serial))
@@ -106,9 +105,8 @@ class Service:
             scheduler,
             self._config.deadlines,
         )
-        self._sandboxes[request.sandbox] = SandboxListeners(
-            [socket.socket(fileno=fd) for fd in fds], context
-        )
+        sockets = [socket.socket(fileno=fd) for fd in fds]
+        self._sandboxes[request.sandbox] = SandboxListeners(sockets, context)
 
     async def _answer(self, request: messages.TrafficRequest) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)

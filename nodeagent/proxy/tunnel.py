@@ -84,10 +84,9 @@ class _Splicing:
         self._loop, self._scheduler = asyncio.get_running_loop(), client.scheduler
         self._over = self._loop.create_future()
         self._open = [
-            _Direction(client.socket, origin.socket, traffic.count_sent, client.unread),
-            _Direction(origin.socket, client.socket, traffic.count_received, origin.unread),
+            _Direction(client.socket, origin.socket, traffic.count_sent, client.take_unread()),
+            _Direction(origin.socket, client.socket, traffic.count_received, origin.take_unread()),
         ]
-        client.unread = origin.unread = b""
 
     async def run(self) -> None:
         try:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
 _MAX_JSON = 4 * 1024 * 1024
 _MAX_NESTING = 4
-_OF_NOTHING = f"sha256:{hashlib.sha256().hexdigest()}"
+_EMPTY_DIGEST = f"sha256:{hashlib.sha256().hexdigest()}"
 """Some builders write an empty layer as no bytes at all, which `tarfile` takes for damage."""
 
 
@@ -119,7 +119,7 @@ class Archive:
         if magic == b"\x28\xb5\x2f\xfd":
             raise BadArchiveError("a layer is compressed with zstd; export it with gzip")
         content = _Hashing(gzip.GzipFile(fileobj=packed) if magic[:2] == b"\x1f\x8b" else packed)
-        tar = io.BytesIO(bytes(tarfile.BLOCKSIZE)) if layer.diff_id == _OF_NOTHING else content
+        tar = io.BytesIO(bytes(tarfile.BLOCKSIZE)) if layer.diff_id == _EMPTY_DIGEST else content
         with tarfile.open(fileobj=tar, mode="r|") as entries:
             yield entries, packed.tell
         while content.read(1 << 20):
@@ -132,7 +132,9 @@ class Archive:
             manifest = self._json("index.json", _Manifest)
             for _ in range(_MAX_NESTING):
                 if manifest.manifests is not None:
-                    manifest = self._json(self._blob(_ours(manifest.manifests)), _Manifest)
+                    manifest = self._json(
+                        self._blob(_for_this_machine(manifest.manifests)), _Manifest
+                    )
             if not manifest.config:
                 raise BadArchiveError("its index leads to no image")
             return self._blob(manifest.config), [*map(self._blob, manifest.layers)]
@@ -175,17 +177,17 @@ class Archive:
         raise BadArchiveError(f"it lacks {quoted(name)}, so may be cut short")
 
 
-def _ours(listed: list[_Descriptor]) -> _Descriptor:
-    def kind(each: _Descriptor) -> str:
-        return "/".join(str((each.platform or {}).get(key)) for key in ("os", "architecture"))
+def _for_this_machine(listed: list[_Descriptor]) -> _Descriptor:
+    def platform(each: _Descriptor) -> tuple[str, ...]:
+        return tuple(str((each.platform or {}).get(key)) for key in ("os", "architecture"))
 
     fitting = {
         each.digest: each
         for each in listed
-        if not each.platform or kind(each) == f"linux/{_ARCHITECTURE}"
+        if not each.platform or platform(each) == ("linux", _ARCHITECTURE)
     }
     if listed and not fitting:
-        raise _foreign(", ".join(map(kind, listed[:5])))
+        raise _foreign(", ".join("/".join(platform(each)) for each in listed[:5]))
     if len(fitting) != 1:
         raise BadArchiveError(f"it holds {len(fitting)} images; save one")
     return fitting.popitem()[1]

@@ -31,7 +31,7 @@ class Tree:
         if (path := _inside(entry.name)) == "/":
             return
         directory, name = os.path.split(path)
-        self._make_way_to(directory, entry.name)
+        self._make_parents(directory, entry.name)
         if name == _OPAQUE:
             self._hide_within(directory)
         elif name.startswith(_WHITEOUT):
@@ -49,10 +49,10 @@ class Tree:
         if self.size > self._max_size:
             raise BadArchiveError(f"unpacked, it is over the size limit of {Size(self._max_size)}")
 
-    def _make_way_to(self, directory: str, name: str) -> None:
+    def _make_parents(self, directory: str, name: str) -> None:
         if directory == "/":
             return
-        self._make_way_to(os.path.dirname(directory), name)
+        self._make_parents(os.path.dirname(directory), name)
         if os.path.islink(directory):
             raise BadArchiveError(f"{quoted(name)} lies behind a link, which could lead outside")
         if not _is_directory(directory):

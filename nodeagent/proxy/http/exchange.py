@@ -29,7 +29,8 @@ class Http1Connection:
     async def read_more(self) -> None:
         if not (data := await self.connection.receive()):
             raise EOFError
-        self.connection.unread = self.parser.feed_one_message(data) + self.connection.unread
+        if rest := self.parser.feed_one_message(data):
+            self.connection.put_back(rest)
 
     async def next_event(self) -> http1.Event:
         while (event := self.parser.next_event()) is None:
@@ -43,7 +44,7 @@ class Http1Connection:
         return event
 
     def leave_http(self) -> Connection:
-        self.connection.unread = self.parser.after_upgrade + self.connection.unread
+        self.connection.put_back(self.parser.after_upgrade)
         return self.connection
 
 
@@ -112,8 +113,8 @@ class Exchange:
         target, fields = request.target, request.fields + _upgrade_fields(request)
         if self._origin.is_upstream:
             # Not from `Host`, which may leave the port out.
-            place = str(self._origin).removesuffix(":80")
-            target = b"http://%s%s" % (place.encode(), target)
+            authority = str(self._origin).removesuffix(":80")
+            target = b"http://%s%s" % (authority.encode(), target)
             fields += self._origin.context.dialer.login_fields
         data, ended = http1.request_head(request.method, target, fields), False
         while not ended:

@@ -55,6 +55,7 @@ class Http2Endpoint:
         self,
         connection: Connection,
         count: Callable[[int], None],
+        on_progress: Callable[[], None],
         *,
         is_origin: bool,
     ) -> None:
@@ -62,6 +63,7 @@ class Http2Endpoint:
         self._preface = 0 if is_origin else _PREFACE
         self._connection = connection
         self._count = count
+        self._on_progress = on_progress
         self.h2 = _Connection(
             h2.config.H2Configuration(
                 client_side=is_origin,
@@ -88,7 +90,6 @@ class Http2Endpoint:
         self._has_room = asyncio.Event()
         self._has_room.set()
         self._all_sent = asyncio.Event()
-        self.on_progress: Callable[[], None] = self.pump
 
     async def receive(self) -> list[h2.events.Event]:
         """Those of one frame, or h2 would know of a stream's end before the caller of its start.
@@ -157,7 +158,7 @@ class Http2Endpoint:
             self._has_room.set()
             if not self._unsent:
                 self._all_sent.set()
-            self.on_progress()
+            self._on_progress()
 
     async def all_sent(self) -> None:
         self._collect()

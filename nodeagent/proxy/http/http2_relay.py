@@ -15,15 +15,13 @@ from h2.errors import ErrorCodes
 
 from nodeagent.linux import aio
 from nodeagent.model.status import Verdict
+from nodeagent.proxy.context import MAX_HTTP2_CONNECTIONS
 from nodeagent.proxy.http.http2_endpoint import Http2Endpoint, Part
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import MAX_FIELDS, Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
 from nodeagent.proxy.transport.connection import Connection
-
-MAX_CONNECTIONS = 32
-"""For each sandbox, since one can hold far more than an HTTP/1 connection."""
 
 _GRPC_PERMISSION_DENIED, _GRPC_UNAVAILABLE = b"7", b"14"
 
@@ -43,13 +41,12 @@ class _StreamPair:
 
 async def relay_streams(connection: Connection, origin: Origin) -> None:
     context = origin.context
-    if context.http2_connections >= MAX_CONNECTIONS:
-        origin.deny(f"the sandbox has its limit of {MAX_CONNECTIONS} HTTP/2 connections")
-    context.http2_connections += 1
+    if not context.add_http2_client(connection):
+        origin.deny(f"the sandbox has its limit of {MAX_HTTP2_CONNECTIONS} HTTP/2 connections")
     try:
         await _Relay(connection, origin).run()
     finally:
-        context.http2_connections -= 1
+        context.remove_http2_client(connection)
     await connection.linger(origin.context.deadlines.linger)
 
 
@@ -57,8 +54,9 @@ class _Relay:
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
         self._traffic = origin.context.traffic
-        self._client = Http2Endpoint(connection, self._traffic.count_received, is_origin=False)
-        self._client.on_progress = self._pump
+        self._client = Http2Endpoint(
+            connection, self._traffic.count_received, self._pump, is_origin=False
+        )
         self._server: Http2Endpoint | None = None
         self._by_client_id: dict[int, _StreamPair] = {}
         self._by_origin_id: dict[int, _StreamPair] = {}
@@ -124,7 +122,9 @@ class _Relay:
         if isinstance(event, h2.events.RequestReceived):
             await self._open(event)
             return
-        pair = self._by_client_id.get(getattr(event, "stream_id", 0))
+        if not isinstance(event, _AFTER_THE_HEAD):
+            return
+        pair = self._by_client_id.get(event.stream_id)
         part = _part_of(event, self._client)
         if not (pair and self._server):
             _discard(part)
@@ -137,10 +137,8 @@ class _Relay:
 
     async def _open(self, event: h2.events.RequestReceived) -> None:
         """Before the next frame is read, since the origin must see streams open in order."""
-        client_id, fields = (
-            event.stream_id,
-            [(bytes(key), bytes(value)) for key, value in event.headers],
-        )
+        client_id = event.stream_id
+        fields = [(bytes(key), bytes(value)) for key, value in event.headers]
         pseudo = {key: value for key, value in fields if key.startswith(b":")}
         request = Head(
             [pair for pair in fields if pair[0] not in pseudo],
@@ -161,26 +159,24 @@ class _Relay:
                 server = self._server or self._attach_origin(connection)
                 if self._origin_is_leaving:
                     raise h2.exceptions.TooManyStreamsError
-                origin_id, pseudo[b":path"] = (
-                    server.h2.get_next_available_stream_id(),
-                    request.target,
-                )
+                origin_id = server.h2.get_next_available_stream_id()
+                pseudo[b":path"] = request.target
                 ends = event.stream_ended is not None
                 server.h2.send_headers(
                     origin_id, [*pseudo.items(), *request.fields], end_stream=ends
                 )
                 on_failure.pop_all()
-            self._by_client_id[client_id] = self._by_origin_id[origin_id] = _StreamPair(
-                client_id, origin_id, request, inspection
-            )
+            streams = _StreamPair(client_id, origin_id, request, inspection)
+            self._by_client_id[client_id] = self._by_origin_id[origin_id] = streams
         except RefusalError as refusal:
             self._refuse(client_id, request, refusal)
         except h2.exceptions.TooManyStreamsError:
-            self._client.reset(client_id, ErrorCodes.REFUSED_STREAM)  # Which a client may retry.
+            self._client.reset(client_id, ErrorCodes.REFUSED_STREAM)  # A client may retry this.
 
     def _attach_origin(self, connection: Connection) -> Http2Endpoint:
-        self._server = Http2Endpoint(connection, self._traffic.count_sent, is_origin=True)
-        self._server.on_progress = self._pump
+        self._server = Http2Endpoint(
+            connection, self._traffic.count_sent, self._pump, is_origin=True
+        )
         self._start(self._read_origin(self._server), vital=False)
         self._start(self._write_origin(self._server), vital=False)
         return self._server
@@ -202,17 +198,13 @@ class _Relay:
         self._pump()
 
     def _from_origin(self, event: h2.events.Event, server: Http2Endpoint) -> None:
-        pair = self._by_origin_id.get(getattr(event, "stream_id", 0))
+        if not isinstance(event, _REPLY_EVENTS):
+            if isinstance(event, h2.events.ConnectionTerminated):
+                self._on_goaway(event.last_stream_id or 0)
+            return
+        pair = self._by_origin_id.get(event.stream_id)
         part = _part_of(event, server)
-        if isinstance(event, h2.events.ConnectionTerminated):
-            self._origin_is_leaving = True
-            for origin_id in [
-                origin_id
-                for origin_id in self._by_origin_id
-                if origin_id > (event.last_stream_id or 0)
-            ]:
-                self._finish(self._by_origin_id[origin_id], ErrorCodes.REFUSED_STREAM)
-        elif not pair:
+        if not pair:
             _discard(part)
         elif isinstance(event, h2.events.StreamReset):
             server.drop(pair.origin_id)
@@ -227,14 +219,22 @@ class _Relay:
         elif isinstance(event, _REPLY_HEADS):
             self._pass_head(pair, event, server)
 
+    def _on_goaway(self, last_stream_id: int) -> None:
+        """Refuses the streams that the origin will not serve, and lets the others finish."""
+        self._origin_is_leaving = True
+        for pair in list(self._by_origin_id.values()):
+            if pair.origin_id > last_stream_id:
+                self._finish(pair, ErrorCodes.REFUSED_STREAM)
+
     def _pass_head(
         self,
         pair: _StreamPair,
         event: h2.events.ResponseReceived | h2.events.InformationalResponseReceived,
         server: Http2Endpoint,
     ) -> None:
-        is_final = isinstance(event, h2.events.ResponseReceived)
-        ends = getattr(event, "stream_ended", None) is not None
+        is_final = ends = False
+        if isinstance(event, h2.events.ResponseReceived):
+            is_final, ends = True, event.stream_ended is not None
         fields = [(bytes(key), bytes(value)) for key, value in event.headers]
         try:
             fields = pair.inspection.pass_reply(fields, has_body=is_final and not ends)
@@ -292,6 +292,8 @@ class _Relay:
 
 
 _REPLY_HEADS = (h2.events.ResponseReceived, h2.events.InformationalResponseReceived)
+_AFTER_THE_HEAD = (h2.events.DataReceived, h2.events.TrailersReceived, h2.events.StreamReset)
+_REPLY_EVENTS = _AFTER_THE_HEAD + _REPLY_HEADS
 
 
 def _part_of(event: h2.events.Event, source: Http2Endpoint) -> Part | None:

@@ -32,14 +32,10 @@ class Inspection:
         self._hidden: set[bytes] = set()
         self.masker = Masker(())
         self._request = self._read_request()
-        policy = origin.context.policy
-        self._verdict = policy.judge_request(origin.host, origin.port, self._request)
-        if not self._verdict.allowed:
-            origin.refuse(self._verdict)
-        origin.requests.append(self._request)
+        self._verdict = origin.begin_request(self._request)
 
     def close(self) -> None:
-        self._origin.requests.remove(self._request)
+        self._origin.end_request(self._request)
 
     async def prepare(self, *, may_forward: bool = False, connected: bool = False) -> Connection:
         """Connects, unless the caller has, and only then puts the secrets in."""

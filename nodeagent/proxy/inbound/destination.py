@@ -53,7 +53,8 @@ async def _forward(client: Http1Connection, context: SandboxContext, request: He
     """Relays requests for as long as they are for one origin. Returns the first that is not."""
     host, port, secure = destination = _destination(request)
     with Origin(context, host, port) as origin:
-        origin.tls = HTTP1 if secure else None
+        if secure:
+            origin.use_tls(HTTP1)
         try:
             while await relay_request(client, origin, request):
                 request = await next_request(client, context.deadlines, is_first=False)

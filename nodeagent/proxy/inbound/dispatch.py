@@ -45,7 +45,7 @@ async def refuse_client(client: Connection, refusal: RefusalError, deadlines: De
     with contextlib.suppress(OSError, EOFError):
         async with asyncio.timeout(deadlines.sniff):
             while not sniffing.classify(client.unread):
-                await _read_more(client)
+                await client.read_ahead()
     protocol = sniffing.classify(client.unread)
     if protocol is Protocol.HTTP1:
         await client.send(refusal.reply())
@@ -56,16 +56,6 @@ async def refuse_client(client: Connection, refusal: RefusalError, deadlines: De
     await client.linger(deadlines.linger)
 
 
-async def _read_more(client: Connection) -> None:
-    so_far, client.unread = client.unread, b""
-    try:
-        if not (more := await client.receive()):
-            raise EOFError
-        so_far += more
-    finally:
-        client.unread = so_far
-
-
 async def _sniff(client: Connection, origin: Origin) -> Protocol:
     deadlines = origin.context.deadlines
     lenient = origin.connection and origin.context.takes_any_protocol(origin.host, origin.port)
@@ -73,7 +63,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
         return Protocol.OTHER
     if not (lenient or client.unread):
         async with asyncio.timeout(deadlines.first_byte):
-            await _read_more(client)
+            await client.read_ahead()
     if protocol := sniffing.classify(client.unread):
         return protocol
     # No pause gets the first byte of a TLS record past the check of its name.
@@ -81,7 +71,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
     try:
         async with asyncio.timeout(deadlines.sniff if lenient else deadlines.stall):
             while not (protocol := sniffing.classify(client.unread)):
-                await _read_more(client)
+                await client.read_ahead()
                 await origin.context.scheduler.enter()
     except (TimeoutError, EOFError):
         if not lenient and client.unread.startswith(b"\x16"):
@@ -104,7 +94,7 @@ async def _read_hello(client: Connection, origin: Origin) -> ClientHello:
             return hello
         async with asyncio.timeout(origin.context.deadlines.stall):
             while not (hello := sniffing.read_hello(client.unread)):
-                await _read_more(client)
+                await client.read_ahead()
                 await origin.context.scheduler.enter()
     except (ValueError, TimeoutError, EOFError) as error:
         origin.deny(f"a malformed ClientHello: {str(error) or 'it was not finished'}")
@@ -112,11 +102,7 @@ async def _read_hello(client: Connection, origin: Origin) -> ClientHello:
 
 
 async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> None:
-    origin.tunnelled = protocol
-    connection = origin.connection
-    if not connection or protocol is Protocol.TLS:  # It may have tired of a slow client.
-        connection = await origin.connect()
-    origin.record(origin.require_allowed())
+    connection = await origin.connect_for_tunnel(protocol)
     await tunnel(client, connection, origin.context.traffic)
 
 
@@ -126,9 +112,9 @@ async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -
     if not origin.context.is_governed(origin.host, origin.port):
         await _tunnel(plain, origin, Protocol.TLS)
         return
-    origin.tls = await _choose_protocol(origin, hello)
+    origin.use_tls(protocol := await _choose_protocol(origin, hello))
     await origin.context.scheduler.enter()
-    client = TlsConnection(plain, origin.context.issuer.context_for(origin.host, origin.tls))
+    client = TlsConnection(plain, origin.context.issuer.context_for(origin.host, protocol))
     seconds = origin.context.deadlines.client_handshake
     try:
         async with asyncio.timeout(seconds):
@@ -138,7 +124,7 @@ async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -
     except ssl.SSLError as error:  # A client that just hangs up was not refused.
         fault = f"failed ({error.reason or 'it was not finished'}); does it trust $SSL_CERT_FILE?"
     else:
-        await (relay_streams if origin.tls == HTTP2 else relay_requests)(client, origin)
+        await (relay_streams if protocol == HTTP2 else relay_requests)(client, origin)
         return
     origin.record(Verdict.denial(origin.host, origin.port, f"the client's TLS handshake {fault}"))
 
@@ -149,7 +135,7 @@ async def _choose_protocol(origin: Origin, hello: ClientHello) -> str:
         return HTTP1
     if HTTP1.encode() not in hello.protocols:
         return HTTP2
-    origin.tls = HTTP1
+    origin.use_tls(HTTP1)
     try:
         await origin.connect()
     except NoCommonProtocolError:

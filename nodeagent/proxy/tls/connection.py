@@ -34,8 +34,7 @@ class TlsConnection(Connection):
         """With a `host` it is the client, and without one the server."""
         super().__init__(plain.socket, plain.scheduler)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._incoming.write(plain.unread)
-        plain.unread = b""
+        self._incoming.write(plain.take_unread())
         self._tls = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
         self._sending = asyncio.Lock()
         self._ended = False

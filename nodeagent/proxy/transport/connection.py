@@ -39,6 +39,25 @@ class Connection:
         data, self.unread = self.unread, b""
         return data
 
+    async def read_ahead(self) -> None:
+        """Waits for more bytes and adds them to `unread`. Raises EOFError at the end."""
+        so_far, self.unread = self.unread, b""
+        try:
+            if not (more := await self.receive()):
+                raise EOFError
+            so_far += more
+        finally:
+            self.unread = so_far
+
+    def put_back(self, data: bytes) -> None:
+        """Makes `data` the next bytes to be received."""
+        self.unread = data + self.unread
+
+    def take_unread(self) -> bytes:
+        """Hands the buffered bytes to a caller that takes the socket over."""
+        data, self.unread = self.unread, b""
+        return data
+
     async def receive_exactly(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
