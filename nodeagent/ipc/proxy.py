@@ -1,4 +1,4 @@
-"""What the supervisor and the proxy say to each other."""
+"""These are the messages between the supervisor and the proxy."""
 
 from msgspec import Struct
 
@@ -8,21 +8,24 @@ from nodeagent.model.status import Verdict
 from nodeagent.model.upstream import Upstream
 
 MAX_VERDICTS = 1000
-"""How many distinct allows, and how many distinct denials, are kept for a sandbox."""
+"""A sandbox keeps at most this many distinct allows, and as many distinct denials."""
 
 
 class NetworkFacts(Struct, frozen=True):
-    """The node's part in judging an address."""
+    """This holds what the egress policy must know about the node to judge an address."""
 
     private: tuple[str, ...] = ()
+    """Sandboxes may reach these private ranges."""
     pinned: dict[str, tuple[str, ...]] = {}
+    """These names have fixed addresses, and are never looked up."""
     listeners: tuple[tuple[str, int], ...] = ()
-    """The supervisor's own."""
+    """The supervisor listens on these addresses, which no sandbox may reach."""
     has_upstream: bool = False
     direct: tuple[str, ...] = ()
+    """Hosts that match these patterns are reached without the upstream proxy."""
     upstream_resolves: bool = False
     node_addresses: tuple[str, ...] = ()
-    """Those of the machine around a pod, which no interface here has."""
+    """In a pod, these are the machine's addresses, which none of the pod's interfaces has."""
 
 
 class Deadlines(Struct, frozen=True, kw_only=True):
@@ -61,35 +64,35 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 
 
 class Configure(Message, frozen=True):
-    """The first message."""
+    """The supervisor sends this first, with the settings that all sandboxes share."""
 
     network: NetworkFacts
     upstream: Upstream | None
     roots: bytes
-    """The certificates that origins are verified against, in DER."""
+    """Origins are verified against these certificates, which are in DER."""
     deadlines: Deadlines = Deadlines()
 
 
 class Authority(Struct, frozen=True):
-    """A sandbox's own CA."""
+    """This is one sandbox's own certificate authority."""
 
     private_key: bytes
-    """The scalar, on P-256."""
+    """The key is on the curve P-256, and this is its scalar."""
     certificate: bytes
 
 
 class AddSandbox(Message, frozen=True):
-    """Serves a sandbox. Descriptors: its listeners."""
+    """This tells the proxy to serve a sandbox, whose listening sockets come with the message."""
 
     sandbox: str
     layers: tuple[EgressLayer, ...]
     authority: Authority
     credentials: dict[str, PlannedCredential]
-    """By placeholder."""
+    """Each key is the placeholder that the sandbox was given."""
 
 
 class ReplaceRules(Message, frozen=True):
-    """Changes a sandbox's rules, and closes the connections that they do not allow."""
+    """This changes a sandbox's rules, and closes the connections that the new ones forbid."""
 
     sandbox: str
     layers: tuple[EgressLayer, ...]
@@ -97,40 +100,44 @@ class ReplaceRules(Message, frozen=True):
 
 
 class CloseAll(Message, frozen=True):
-    """Closes every connection of every sandbox, and accepts no more. A `Traffic` answers it."""
+    """This closes every sandbox's listeners and connections. A `Traffic` answers it."""
 
     serial: int
 
 
 class SecretRequest(Message, frozen=True):
+    """The proxy sends this to ask for a secret. A `SecretValue` with the same serial answers it."""
+
     sandbox: str
     serial: int
     name: str
 
 
 class SecretValue(Message, frozen=True):
-    """Descriptors: the witnesses of its file."""
+    """This carries a secret to the proxy, with descriptors that show whether its file changes."""
 
     serial: int
     value: bytes | None
+    """It is None if the secret cannot be read, or the sandbox may not use it."""
     stamps: tuple[int, ...] | None = None
-    """Theirs, from before it was read. With none, it is good for one request."""
+    """These are the descriptors' stamps from before the read. With None, nothing is cached."""
 
 
 class TrafficRequest(Message, frozen=True):
-    """Asks for a `Traffic` now, which has the same serial number."""
+    """This asks for a sandbox's `Traffic` at once. The answer has the same serial number."""
 
     sandbox: str
     serial: int
     dismiss: bool
-    """Also close the sandbox's listeners and connections."""
+    """If this is set, the proxy also closes the sandbox's listeners and connections."""
 
 
 class Traffic(Message, frozen=True):
-    """What a sandbox did since the last one."""
+    """This reports what a sandbox has done on the network since the last report."""
 
     sandbox: str
     serial: int = 0
+    """It is 0 in a report that the supervisor did not ask for."""
     verdicts: tuple[Verdict, ...] = ()
     allowed: int = 0
     denied: int = 0

@@ -1,7 +1,7 @@
-"""What kind of place an IP address is.
+"""This module classifies IP addresses.
 
-The table is explicit because Python's `is_global` and `is_private` differ between versions and
-call some of these public. The ranges come from IANA's special-purpose address registries.
+The table is explicit because Python's `is_global` and `is_private` differ between versions and call
+some of these public. The ranges come from IANA's special-purpose address registries.
 """
 
 import enum
@@ -12,6 +12,12 @@ from nodeagent.model.hosts import IPAddress
 
 
 class Kind(enum.Enum):
+    """An address's kind decides what the operator must do before a sandbox may reach it.
+
+    A PUBLIC address needs nothing, a PRIVATE one needs its range in `network.private`, and a LOCAL
+    one needs a name in `network.hosts`. No setting opens a NEVER address.
+    """
+
     PUBLIC = enum.auto()
     PRIVATE = enum.auto()
     LOCAL = enum.auto()
@@ -71,7 +77,7 @@ _IPV4_AT_THE_END = [
 
 
 def unwrap(address: IPAddress) -> IPAddress:
-    """The IPv4 address that an IPv6 address leads to, if it embeds one."""
+    """Returns the IPv4 address that an IPv6 address embeds, or else the address itself."""
     if not isinstance(address, IPv6Address) or int(address) <= 1:
         return address
     if any(address in prefix for prefix in _IPV4_AT_THE_END):
@@ -83,5 +89,5 @@ def unwrap(address: IPAddress) -> IPAddress:
 
 @functools.lru_cache(1024)
 def classify(address: IPAddress) -> tuple[Kind, str]:
-    """The kind of an unwrapped address, and words that follow "it is"."""
+    """Returns the kind of an unwrapped address, and a description such as "link-local"."""
     return next((kind, words) for network, kind, words in _TABLE if address in network)

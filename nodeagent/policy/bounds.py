@@ -1,4 +1,4 @@
-"""What an agent's policy makes of a request: it fills in what is left out, and bounds the rest."""
+"""An agent's policy fills in what a request leaves out, and bounds the rest."""
 
 import enum
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from nodeagent.model.errors import RefusedError, quoted
 from nodeagent.model.spec import Harness, Limits, Spec, Tier
 
 Tiers = Mapping[str, Tier]
-"""For each profile, the strongest tier that it is fit for."""
+"""This maps each profile to the strongest tier that it is fit for."""
 
 _FILLED_IN = (
     "image",
@@ -32,7 +32,10 @@ class _Resource(enum.StrEnum):
 
 
 def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
-    """`egress` stays the request's own, since the policy's is a layer above it."""
+    """Returns the request with the policy's values filled in, or refuses it if it asks for more.
+
+    `egress` stays the request's own, since the policy's rules are a separate layer above it.
+    """
     for field, problem in excesses(request, policy, tiers):
         raise RefusedError(problem, field=field)
     asked, given = asdict(request), asdict(policy)
@@ -56,7 +59,7 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
 
 
 def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, str]]:
-    """Each field in which the request asks for more, and how."""
+    """Yields each field in which the request asks for more than the policy, with the problem."""
     for field, most in amounts_of(policy).items():
         if (asked := amounts_of(request).get(field, most)) > most:
             yield field, f"{asked} is over the agent's {most}"
@@ -81,7 +84,7 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
 
 
 def amounts_of(spec: Spec) -> dict[str, Any]:
-    """By field, those that it gives."""
+    """Returns the limits and timeouts that the spec sets, by the name of their field."""
     amounts = {f"limits.{name}": value for name, value in _given(spec.limits).items()}
     clocks = {"timeout": spec.timeout, "idle_timeout": spec.idle_timeout}
     return amounts | {name: value for name, value in clocks.items() if value}
@@ -96,7 +99,7 @@ def secrets_of(spec: Spec) -> set[str]:
 
 
 def _resources(spec: Spec) -> Iterator[tuple[str, _Resource, str]]:
-    """What of the node's it is given: the field, the kind, and which."""
+    """Yields the field, the kind and the name of each of the node's resources that it uses."""
     for index, credential in enumerate(spec.credentials or ()):
         yield f"credentials[{index}]", _Resource.SECRET, credential.secret
     for name, harness in spec.harnesses.items():

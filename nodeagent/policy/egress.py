@@ -1,4 +1,4 @@
-"""The decisions about a destination, which the resolver, the proxy and `policy check` share."""
+"""This module judges destinations, for the resolver, the proxy and `policy check` alike."""
 
 import functools
 import itertools
@@ -22,17 +22,20 @@ _REMEMBERED = 64
 
 
 class Request(NamedTuple):
+    """This holds the parts of an HTTP request that rules can match."""
+
     methods: tuple[str, ...]
-    """Its own, then any that a header asks the server to use in its place."""
+    """The request's own method comes first, then any that an override header names."""
     path: str
-    """As it was sent, without the query."""
+    """The path is as it was sent, without the query."""
     websocket: bool = False
 
 
 class EgressPolicy:
-    """First the name is judged, then each request. Only an allowed name is looked up.
+    """A policy judges a name, then each request and address. Only an allowed name is looked up.
 
-    Every `host` is normalised. Every layer must allow, and with no layer nothing is allowed.
+    Every `host` given to it must be normalised. Every layer of rules must allow, and with no layer
+    nothing is allowed.
     """
 
     def __init__(self, layers: Sequence[EgressLayer], network: NetworkFacts) -> None:
@@ -97,7 +100,7 @@ class EgressPolicy:
         return self._network.has_upstream and not is_listed(self._network.direct, host, port, None)
 
     def _known_addresses(self, host: str) -> list[IPAddress]:
-        """The addresses of a host that needs no lookup; otherwise none."""
+        """Returns the addresses of a literal or a pinned name. Other hosts need a lookup."""
         if literal := as_address(host):
             return [literal]
         return [ip_address(text) for text in self._network.pinned.get(host, ())]
@@ -109,7 +112,7 @@ class EgressPolicy:
     def judge_address(
         self, named: Verdict, address: IPAddress | None, own: Collection[IPAddress]
     ) -> Verdict:
-        """Carries a name's verdict on to one of its addresses. `own` are the node's."""
+        """Extends a name's verdict to one of its addresses. `own` are the node's addresses."""
         judged = replace(named, address=str(address or ""))
         if not named.allowed:
             return judged

@@ -1,4 +1,4 @@
-"""Paths, and the globs that match them.
+"""This module matches request paths against globs.
 
 Servers differ on escapes, backslashes, `;` parameters, doubled slashes and dot segments. The proxy
 cannot know which kind it faces and passes the path on as it came, so it judges every reading.
@@ -19,7 +19,10 @@ _STRUCTURAL_ESCAPE = re.compile(r"(%2[5Ff]|%5[Cc]|%3[Bb])")
 
 
 def readings(path: str) -> set[str]:
-    """Raises ValueError for a path that is too long or too tangled to judge."""
+    """Returns every path that some server might take this one for.
+
+    Raises ValueError for a path that is too long, or has too many readings, to judge.
+    """
     if len(path) > MAX_PATH:
         raise ValueError(f"its path is longer than {MAX_PATH} bytes")
     if _PLAIN.fullmatch(path):
@@ -39,7 +42,7 @@ def readings(path: str) -> set[str]:
 
 
 def _decode_harmless(path: str) -> str:
-    """The escapes on whose meaning all servers agree."""
+    """Decodes only the escapes on whose meaning all servers agree."""
     pieces = _STRUCTURAL_ESCAPE.split(path)
     return "".join(each.upper() if odd % 2 else unquote(each) for odd, each in enumerate(pieces))
 
@@ -66,7 +69,7 @@ _STEPS: list[Callable[[str], str]] = [
 
 
 def matches(glob: str, path: str, *, loosely: bool = False) -> bool:
-    """`loosely` overlooks case and a final slash, as some servers do."""
+    """Whether the glob matches. `loosely` overlooks case and a final slash, as some servers do."""
     if loosely:
         glob, path = glob.lower().removesuffix("/"), path.lower().removesuffix("/")
     segments = path.split("/")

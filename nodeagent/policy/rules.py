@@ -1,4 +1,4 @@
-"""One layer's ordered rules, indexed so that a match costs the same for ten as for ten thousand."""
+"""This module finds the rules of one layer that match a destination."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +11,14 @@ from nodeagent.policy import paths
 WEB_PORTS = (80, 443)
 
 Match = tuple[int, Rule]
-"""A rule, and its place in the list."""
+"""It holds a rule's index in its list, and the rule."""
 
 
 class RuleSet:
-    """Every `host` given to it is normalised."""
+    """A rule set is one layer's ordered rules, indexed by host so that their number costs nothing.
+
+    Every `host` given to it must be normalised.
+    """
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
@@ -25,7 +28,7 @@ class RuleSet:
             self._by_host[host].append((index, port))
 
     def in_play(self, host: str, port: int) -> list[Match]:
-        """The rules that can decide about a destination: up to the first with no condition."""
+        """Returns the rules that match a destination, up to the first with no methods or paths."""
         found = []
         for index in sorted(self._covering(host, port)):
             found.append((index, self._rules[index]))
@@ -34,12 +37,12 @@ class RuleSet:
         return found
 
     def allowed_ports(self, host: str) -> set[int]:
-        """Those that some allow rule covers, whatever comes before it."""
+        """Returns the ports that some allow rule covers, even if an earlier rule denies them."""
         named = {port for index, port in self._for_host(host) if self._rules[index].allow}
         return {port for each in named for port in ([each] if each else WEB_PORTS)}
 
     def refuse_shadowed(self) -> None:
-        """A rule that looks like a restriction must be one."""
+        """Refuses a restricting rule that has no effect, since a broader rule allows everything."""
         for index, rule in enumerate(self._rules):
             if not (rule.allow and rule.governs):
                 continue
@@ -57,7 +60,7 @@ class RuleSet:
                     raise InvalidInputError(problem + fix, field=f"egress[{index}]")
 
     def idle_denials(self) -> Iterator[str]:
-        """Words for each deny rule that an allow before it overrides."""
+        """Yields a warning for each deny rule that an earlier allow rule overrides."""
         for index, rule in enumerate(self._rules):
             if rule.deny:
                 host, named = split_port(rule.deny)
@@ -83,7 +86,7 @@ def _patterns_of(host: str) -> Iterator[str]:
 
 
 def is_listed(patterns: Iterable[str], host: str, port: int, default_port: int | None) -> bool:
-    """A pattern with no port stands for `default_port`, or with none, for every port."""
+    """Whether a pattern matches. One with no port means `default_port`, or any if that is None."""
     fitting = set(_patterns_of(host))
     return any(
         name in fitting and (named or default_port or port) == port

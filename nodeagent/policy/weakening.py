@@ -1,6 +1,7 @@
-"""Whether a change lets a sandbox or a caller have more than before. In doubt, it does.
+"""This module tells whether a change lets a sandbox or a caller have more than before.
 
-Each function gives the ways in which it does, in words; none means that it does not.
+Each public function yields a description of every way in which the change loosens something, and
+nothing if it does not. A change that cannot be shown to be safe counts as loosening.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +20,11 @@ from nodeagent.policy.widening import widenings
 def of_agent(
     before: AgentPolicy | None, after: AgentPolicy | None, tiers: Tiers, config: Config
 ) -> Iterator[str]:
-    """An agent with no policy may have all that the node allows, unless the node refuses it."""
+    """Judges a change to an agent's policy, where None means that it has none.
+
+    An agent with no policy may have all that the node allows, unless the node admits only listed
+    agents.
+    """
     if after and not (before and tier_of(before.spec, tiers)):
         usual = config.defaults.tier or tiers.get(config.defaults.profile or "") or Tier.STANDARD
         if (tier := tier_of(after.spec, tiers)) and tier.weaker_than(usual):
@@ -36,6 +41,7 @@ def of_agent(
 
 
 def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
+    """Judges a change to the spec in an agent's policy."""
     yield from (f"{field}: {problem}" for field, problem in excesses(after, before, tiers))
     lifted = [*amounts_of(before).keys() - amounts_of(after).keys()]
     lifted += [name for name in ("image", "socket_only") if _is_lifted(before, after, name)]
@@ -50,10 +56,12 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
 
 
 def _is_lifted(before: Spec, after: Spec, name: str) -> bool:
+    """Whether the field was set before, and no longer is."""
     return bool(asdict(before)[name]) and asdict(after)[name] is None
 
 
 def of_config(before: Config, after: Config) -> Iterator[str]:
+    """Judges a change to the node's config."""
     for name, now in asdict(after).items():
         was = asdict(before)[name]
         if name == "egress" and None not in (was, now):
@@ -122,3 +130,4 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "retention": lambda *_: True,
     "secrets": _fewer_secrets,
 }
+"""For each config key, this tells if a change is safe. Any change to another key loosens."""

@@ -1,4 +1,7 @@
-"""Whether one list of rules lets anything through that another did not. In doubt, it does."""
+"""This module tells whether new egress rules let anything through that the old ones did not.
+
+A change that cannot be shown to be safe counts as widening.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,11 +17,11 @@ from nodeagent.policy.rules import RuleSet
 
 _ANY_OTHER_METHOD = ""
 _MAX_COMPARED = 300
-"""Globs in play for one destination. Comparing them costs the cube."""
+"""With more globs than this for one destination, a change widens. The cost is cubic."""
 
 
 class _Clause(NamedTuple):
-    """What a rule says about one method and one glob."""
+    """A clause is what a rule says about one method and one glob."""
 
     allows: bool
     glob: str | None
@@ -26,7 +29,11 @@ class _Clause(NamedTuple):
 
 
 def widenings(before: Sequence[Rule], after: Sequence[Rule]) -> Iterator[str]:
-    """A pattern stands for all the hosts that it matches and no narrower pattern does."""
+    """Yields a description of each way in which `after` allows more.
+
+    Each host pattern is judged as if it were a host. It stands for all the hosts that it matches
+    and no narrower pattern does.
+    """
     if before == after:
         return
     old, new = (
@@ -78,6 +85,7 @@ def _clauses(rules: list[Rule], method: str) -> list[_Clause]:
 
 
 def _was_allowed(clause: _Clause, denied_first: list[str | None], old: list[_Clause]) -> bool:
+    """Whether the old clauses allowed all that this one does, apart from what is denied first."""
     if any(_covers(denial, clause.glob) for denial in denied_first):
         return True  # It is never reached.
     for earlier in old:
@@ -112,5 +120,5 @@ def _are_apart(one: str | None, other: str | None) -> bool:
 
 
 def _start_of(glob: str) -> str:
-    """As far as it stands for itself."""
+    """Returns the glob's literal prefix, up to any wildcard, escape or unusual character."""
     return re.split(r"[*%]|[^ -~]", glob, maxsplit=1)[0]

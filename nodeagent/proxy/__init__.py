@@ -1,16 +1,20 @@
-"""The runtime proxy: the unprivileged process that alone parses what sandboxes send.
+"""The proxy is the unprivileged process that alone parses what sandboxes send.
 
-The supervisor hands it each sandbox's listening sockets and policy (`ipc.proxy`), so a
-connection's sandbox is known from the socket it arrived on. A connection then goes:
+The supervisor hands it each sandbox's listening sockets and rules (see `ipc.proxy`), so the socket
+on which a connection arrives tells whose it is. Each part imports only those below it:
 
-    service.py, listeners.py      the process; one sandbox's listeners and limits
-    listeners.py                   learn the destination, from a proxy request or from the redirect
-    origin.py, dialer.py       judge it, and connect
-    passage.py, sniffing.py    find out what the client speaks, and send it on to one of
-      tunnel.py                  bytes both ways, untouched
-      http1_relay.py             request by request (with exchange.py and http1.py)
-      http2_relay.py             stream by stream
-    inspection.py              judge a request, put secrets in, mask them in the reply
-
-`resolver.py` answers DNS, and `context.py` holds what one sandbox's connections share.
+    service.py     starts the process, and follows the supervisor's messages
+    inbound/       accepts a connection, and learns its destination and its protocol
+    http/          relays HTTP/1 and HTTP/2, and judges each request
+    tunnel.py      relays bytes that the proxy does not parse
+    origin.py      judges a destination, and holds the connection to it
+    context.py     holds what one sandbox's connections share
+    dialer.py      looks names up and opens connections
+    credentials/   puts secrets into requests, and masks them in replies
+    dns/           answers a sandbox's DNS queries
+    tls/           speaks TLS, and issues certificates
+    refusals.py    defines the errors that become the proxy's own replies
+    traffic.py     counts verdicts and bytes
+    parsers/       parses HTTP/1 and a client's first bytes, without I/O
+    transport/     reads and writes sockets, fairly among sandboxes
 """

@@ -1,4 +1,4 @@
-"""What all of one sandbox's connections share."""
+"""This module holds what all of one sandbox's connections share."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,11 +21,13 @@ MAX_HTTP2_CONNECTIONS = 32
 """This is for each sandbox. One can take far more memory than an HTTP/1 connection."""
 
 Recheck = Callable[[], Verdict | None]
-"""Why an open connection is not allowed under the present policy, if it is not."""
+"""It judges an open connection under the present rules, and returns the denial if there is one."""
 
 
 @dataclass
 class SandboxContext:
+    """A context holds one sandbox's rules, credentials, counters and open connections."""
+
     policy: EgressPolicy
     traffic: TrafficCounter
     dialer: Dialer
@@ -38,9 +40,11 @@ class SandboxContext:
     _http2_clients: set[Connection] = field(default_factory=set)
 
     def is_governed(self, host: str, port: int) -> bool:
+        """Whether the proxy must read the requests, for a rule or for a credential."""
         return self.policy.is_governed(host, port) or bool(self.credentials.bound_to(host, port))
 
     def takes_any_protocol(self, host: str, port: int) -> bool:
+        """Whether protocols other than TLS and HTTP may pass to this destination."""
         return self.policy.names_port(host, port) and not self.is_governed(host, port)
 
     def add_http2_client(self, client: Connection) -> bool:
@@ -55,6 +59,7 @@ class SandboxContext:
     async def replace_rules(
         self, policy: EgressPolicy, credentials: dict[str, PlannedCredential]
     ) -> None:
+        """Returns once the connections that the new rules forbid have been closed."""
         self.credentials.replace(credentials)
         self.policy = policy
         revoked = []

@@ -1,4 +1,4 @@
-"""Looks names up and opens connections, directly or through the site's proxy. It judges nothing."""
+"""This module looks names up and opens connections. It judges nothing."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,17 @@ from nodeagent.proxy.transport.connection import Connection, tune
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _MAX_LOOKUPS = 8
-"""At once for one sandbox, since each holds a thread that all sandboxes share."""
+"""A sandbox has at most this many at once, since each holds a thread from a shared pool."""
 _MAX_ADDRESSES = 8
 
 
 class NoCommonProtocolError(GatewayError):
-    pass
+    """The origin does not speak the HTTP version that it was offered in the TLS handshake."""
 
 
 class Dialer:
+    """A dialer opens one sandbox's outgoing connections, directly or through the upstream proxy."""
+
     def __init__(self, config: Configure, scheduler: FairScheduler) -> None:
         self._scheduler = scheduler
         self._upstream = config.upstream
@@ -51,7 +53,7 @@ class Dialer:
     async def connect(
         self, hosts: list[str], port: int, *, via_upstream: bool
     ) -> tuple[Connection, str]:
-        """To the first of the hosts that answers."""
+        """Tries the hosts in order, and returns the first connection with its host."""
         hosts = hosts[:_MAX_ADDRESSES]
         attempt = self._tunnel_to if via_upstream else self._connect_tcp
         for host in hosts:
@@ -68,7 +70,7 @@ class Dialer:
         raise failure
 
     async def connect_to_upstream(self) -> Connection:
-        """The operator named it, so its address is not judged."""
+        """Connects to the upstream proxy. The operator chose it, so its address is not judged."""
         assert self._upstream
         host, port = self._upstream.host, self._upstream.port
         try:
@@ -80,6 +82,7 @@ class Dialer:
             raise GatewayError(f"cannot reach the upstream proxy: {_cause(error)}") from None
 
     async def secure(self, plain: Connection, host: str, protocol: str) -> TlsConnection:
+        """Starts TLS on the connection, verifies the origin, and asks for an ALPN protocol."""
         connection = TlsConnection(plain, client_context(self._roots, protocol), host)
         try:
             async with asyncio.timeout(self._deadlines.origin_handshake):
@@ -135,13 +138,13 @@ class Dialer:
 
 
 def upstream_refusal(status: int, request: str) -> GatewayError:
-    """Only the status: its words could hold the login."""
+    """Quotes only the status, since the rest of the upstream's reply could hold the login."""
     hint = "; check the login in network.upstream" if status == 407 else ""
     return GatewayError(f"the upstream proxy answered {status} to {request}{hint}")
 
 
 async def _read_status(connection: Connection) -> int:
-    """Of the reply to a CONNECT. What follows its head is the origin's, and is left unread."""
+    """Reads the reply to a CONNECT. What follows its head is the origin's, and stays unread."""
     received = b""
     while b"\r\n\r\n" not in received and len(received) < http1.MAX_HEAD:
         if not (more := await connection.receive()):

@@ -1,4 +1,4 @@
-"""One client's way to one destination: its verdicts, and the connection that they let it have."""
+"""This module judges a client's destination, and connects to it if it is allowed."""
 
 import asyncio
 import functools
@@ -24,20 +24,24 @@ def _own_addresses_at(_second: int) -> frozenset[IPAddress]:
 
 
 class Origin:
-    """As a context manager: leaves at least one verdict, and is cut off if the rules change."""
+    """An origin is the destination of one client connection, with the proxy's connection to it.
+
+    It is used as a context manager. Inside, a change of rules that forbids the destination cancels
+    the task. On leaving, it records a verdict if none has been recorded yet.
+    """
 
     def __init__(self, context: SandboxContext, host: str, port: int) -> None:
         self.context = context
         self.host = host
         self.port = port
         self.tls: str | None = None
-        """The protocol to ask for, if the proxy itself speaks TLS to the origin."""
+        """If the proxy itself speaks TLS to the origin, this is the ALPN protocol to ask for."""
         self.connection: Connection | None = None
         self.is_upstream = False
-        """The connection is to the site's proxy, which takes requests with a full URL."""
+        """If this is set, the connection is to the upstream proxy, which wants full URLs."""
         self._tunnelled: Protocol | None = None
         self._requests: list[Request] = []
-        """Those under way."""
+        """These requests are under way."""
         self._address = ""
         self._has_verdict = False
 
@@ -76,7 +80,7 @@ class Origin:
         return verdict
 
     def require_own_name(self, written: bytes, where: str) -> None:
-        """An address may serve many names, and SNI and `Host` pick among them."""
+        """Refuses an SNI or `Host` that names another host, which the same address may serve."""
         if written in (self.host.encode(), str(self).encode()) and ":" not in self.host:
             return
         try:
@@ -115,7 +119,11 @@ class Origin:
         return connection
 
     async def connect(self, *, may_forward: bool = False) -> Connection:
-        """The one that is open, if it still is. `may_forward`: it will carry only plain HTTP."""
+        """Returns the open connection if it is still usable, or else a new one.
+
+        With `may_forward` the caller will send only plain HTTP, which an upstream proxy can take
+        without a CONNECT.
+        """
         if self.connection and (not self.connection.is_quiet() or self.is_upstream > may_forward):
             self.disconnect()
         try:

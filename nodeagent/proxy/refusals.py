@@ -1,4 +1,4 @@
-"""The replies that the proxy makes itself."""
+"""These errors become the HTTP replies that the proxy makes itself."""
 
 import json
 from http import HTTPStatus
@@ -8,7 +8,7 @@ from nodeagent.proxy.parsers import http1
 
 
 class RefusalError(Exception):
-    """Its verdict, if it has one, has been recorded by the time that it is raised."""
+    """The proxy will not pass a request on. Any verdict is recorded before this is raised."""
 
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
@@ -18,7 +18,7 @@ class RefusalError(Exception):
 
     @classmethod
     def denied(cls, verdict: Verdict) -> "RefusalError":
-        # Never 401 or 407, which harnesses answer with retries.
+        # The status is never 401 or 407, which harnesses answer with retries.
         return cls(HTTPStatus.FORBIDDEN, verdict.reason)
 
     def body(self) -> bytes:
@@ -33,14 +33,14 @@ class RefusalError(Exception):
         ]
 
     def reply(self) -> bytes:
-        """Clients hide the body of a refused CONNECT, so the head carries the reason too."""
+        """Returns the HTTP/1 reply. The head has the reason, as clients hide a CONNECT's body."""
         phrase = b"%s: %s" % (self.status.phrase.encode(), self.line)
         fields = [*self.fields(), (b"Connection", b"close")]
         return http1.reply_head(self.status, phrase, fields) + self.body()
 
 
 class GatewayError(RefusalError):
-    """What was allowed has failed."""
+    """The rules allowed the request, but the proxy could not carry it out."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(HTTPStatus.BAD_GATEWAY, reason)

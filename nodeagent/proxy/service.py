@@ -1,4 +1,4 @@
-"""The proxy process: gives up its privileges, then does as the supervisor says."""
+"""The proxy process gives up its privileges, and then follows the supervisor's messages."""
 
 import asyncio
 import concurrent.futures
@@ -31,7 +31,7 @@ from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
 _RESOLVER_THREADS = 1024
-"""Each is made when it is needed. A sandbox whose names get no answer holds eight."""
+"""Threads are made only when needed. A sandbox whose lookups all hang holds eight."""
 
 
 def main() -> None:
@@ -57,6 +57,8 @@ def main() -> None:
 
 
 class Service:
+    """The service holds every sandbox's listeners, and talks to the supervisor."""
+
     def __init__(self, supervisor: socket.socket) -> None:
         receiver = channel.Receiver[messages.ToProxy](messages.ToProxy)
         self._supervisor = aio.Channel(supervisor, receiver)
@@ -119,7 +121,7 @@ class Service:
         await self._supervisor.send(traffic)
 
     async def _report_changes(self) -> None:
-        """In batches, so that a flood of requests is not a flood of messages."""
+        """Reports in batches, so that a flood of requests is not a flood of messages."""
         while await self._changed.wait():
             await asyncio.sleep(_REPORT_DELAY)
             self._changed.clear()

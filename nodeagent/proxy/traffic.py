@@ -1,4 +1,4 @@
-"""What one sandbox has done since the supervisor was last told."""
+"""This module counts a sandbox's verdicts and bytes."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from nodeagent.model.status import Decision, Verdict
 
 
 class TrafficCounter:
+    """A counter holds what one sandbox has done since the last report to the supervisor."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._clear()
@@ -39,6 +41,7 @@ class TrafficCounter:
         self._on_change()
 
     def take(self, sandbox: str, serial: int = 0) -> Traffic:
+        """Returns the counts as a report, and starts again from zero."""
         traffic = Traffic(
             sandbox,
             serial,

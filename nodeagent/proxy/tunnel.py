@@ -1,4 +1,4 @@
-"""Carries bytes both ways between two connections."""
+"""A tunnel carries bytes both ways between two connections, without parsing them."""
 
 import asyncio
 import contextlib
@@ -70,6 +70,8 @@ async def _copy(
 
 @dataclass
 class _Direction:
+    """This is the state of one direction of a spliced tunnel."""
+
     source: socket.socket
     sink: socket.socket
     count: Count
@@ -78,7 +80,7 @@ class _Direction:
 
 
 class _Splicing:
-    """By callbacks, since to wake a task costs as much as to move 64Ki."""
+    """This runs a spliced tunnel by callbacks, as waking a task costs as much as moving 64Ki."""
 
     def __init__(self, client: Connection, origin: Connection, traffic: TrafficCounter) -> None:
         self._loop, self._scheduler = asyncio.get_running_loop(), client.scheduler
@@ -149,7 +151,7 @@ class _Splicing:
 
 @functools.cache
 def _shared_pipe() -> tuple[int, int]:
-    """One for every tunnel. It is always left empty before the event loop runs anything else."""
+    """Returns the pipe that all tunnels use. Each empties it before the event loop goes on."""
     ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     with contextlib.suppress(PermissionError):
         fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, _CHUNK)
@@ -157,7 +159,7 @@ def _shared_pipe() -> tuple[int, int]:
 
 
 def _splice_once(source: int, sink: int) -> tuple[int, bytes]:
-    """How much was read, and whatever of it the sink had no room for."""
+    """Returns how many bytes were read, and those of them that the sink had no room for."""
     pipe_out, pipe_in = _shared_pipe()
     size = left = os.splice(source, pipe_in, _CHUNK, flags=os.SPLICE_F_NONBLOCK)
     try:

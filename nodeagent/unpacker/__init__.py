@@ -1,6 +1,10 @@
-"""The process that unpacks an image, shut in its new root directory and with no capability.
+"""The unpacker is the process that unpacks an image, shut in the new root with no capability.
 
 It reads the archive on standard input, and writes JSON lines: `progress`, then `image` or `error`.
-archive.py finds and checks the layers, and layers.py applies one. No library does both for OCI and
-`docker save` archives and also names what it refuses, so this is built on `tarfile`.
+It is built on `tarfile`, since no library reads both OCI and `docker save` archives and also names
+what it refuses.
+
+    __main__.py   confines the process, and reports to the supervisor
+    archive.py    finds the config and the layers, and checks their digests
+    layers.py     applies a layer's entries to the root directory
 """

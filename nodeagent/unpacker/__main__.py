@@ -1,3 +1,5 @@
+"""Unpacks standard input into the working directory. The argument is the size limit in bytes."""
+
 import errno
 import json
 import os

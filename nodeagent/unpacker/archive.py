@@ -26,17 +26,19 @@ _EMPTY_DIGEST = f"sha256:{hashlib.sha256().hexdigest()}"
 
 
 class BadArchiveError(Exception):
-    pass
+    """The archive is damaged, unsafe or not for this machine. The message is shown to the user."""
 
 
 class _Descriptor(msgspec.Struct):
+    """An OCI descriptor points to a blob by its digest."""
+
     digest: str
     size: int
     platform: dict[str, Any] | None = None
 
 
 class _Manifest(msgspec.Struct):
-    """Or an index of them."""
+    """This is an OCI image manifest or, if it has `manifests`, an index of them."""
 
     manifests: list[_Descriptor] | None = None
     config: _Descriptor | None = None
@@ -44,11 +46,15 @@ class _Manifest(msgspec.Struct):
 
 
 class _Saved(msgspec.Struct, rename="pascal"):
+    """This is one image's entry in the manifest.json that `docker save` writes."""
+
     config: str
     layers: list[str]
 
 
 class _Runtime(msgspec.Struct, rename="pascal"):
+    """This is the part of an image's config that says how to run it."""
+
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
     env: list[str] | None = None
@@ -56,10 +62,14 @@ class _Runtime(msgspec.Struct, rename="pascal"):
 
 
 class _RootFs(msgspec.Struct):
+    """This lists the digests of an image's layers once they are decompressed."""
+
     diff_ids: list[str] = []
 
 
 class _Config(msgspec.Struct):
+    """This is an image's config, as far as the unpacker uses it."""
+
     architecture: str
     os: str
     rootfs: _RootFs
@@ -67,12 +77,16 @@ class _Config(msgspec.Struct):
 
 
 class Layer(NamedTuple):
+    """A layer is a member of the archive, with the digest that its decompressed bytes must have."""
+
     name: str
     size: int
     diff_id: str
 
 
 class _Hashing(io.RawIOBase):
+    """This stream hashes all that is read through it."""
+
     def __init__(self, source: IO[bytes] | gzip.GzipFile) -> None:
         self._source = source
         self.hash = hashlib.sha256()
@@ -83,6 +97,8 @@ class _Hashing(io.RawIOBase):
 
 
 class Archive:
+    """An archive holds one image for this machine. Opening it finds the layers and the config."""
+
     def __init__(self, file: IO[bytes]) -> None:
         try:
             self._tar = tarfile.open(fileobj=file)  # noqa: SIM115
@@ -113,7 +129,10 @@ class Archive:
 
     @contextlib.contextmanager
     def opened(self, layer: Layer) -> Iterator[tuple[tarfile.TarFile, Callable[[], int]]]:
-        """Its entries, and how far they have been read. At the end its content is checked."""
+        """Yields the layer's entries and a function that tells how many bytes have been read.
+
+        The layer's digest is checked when the block ends.
+        """
         packed = self._open(layer.name)
         magic, _ = packed.read(4), packed.seek(0)
         if magic == b"\x28\xb5\x2f\xfd":
@@ -170,7 +189,7 @@ class Archive:
             raise BadArchiveError(f"{quoted(name)} is malformed: {error}") from None
 
     def _open(self, name: str) -> IO[bytes]:
-        """A link is followed within the archive alone."""
+        """Opens a member. A link is followed only within the archive."""
         with contextlib.suppress(KeyError, RecursionError):
             if file := self._tar.extractfile(self._members[os.path.normpath(name)]):
                 return file

@@ -15,13 +15,17 @@ _BLOCK = 4096
 
 
 class Tree:
-    """Everything gets one owner and no setuid bit, and can be read. Devices are left out."""
+    """A tree is the image's root directory, to which layers are applied in order.
+
+    Every file gets the same owner, is readable by all, and loses any setuid bit. Devices are left
+    out.
+    """
 
     def __init__(self, max_size: int) -> None:
         self.size = 0
         self._max_size = max_size
         self._of_this_layer: set[str] = set()
-        """A whiteout hides only what lower layers have."""
+        """The current layer made these paths. A whiteout hides only what lower layers made."""
 
     def end_layer(self) -> None:
         self._of_this_layer.clear()
@@ -90,7 +94,7 @@ def _create(layer: tarfile.TarFile, entry: tarfile.TarInfo, path: str) -> None:
             shutil.copyfileobj(content, file, 1 << 20)
         os.chmod(path, mode | (0o111 if mode & 0o111 else 0))
         with contextlib.suppress(OverflowError, ValueError):
-            os.utime(path, (entry.mtime, entry.mtime))  # Python's caches go by it.
+            os.utime(path, (entry.mtime, entry.mtime))  # Python's .pyc files depend on it.
 
 
 def _inside(name: str, entry: str = "") -> str:

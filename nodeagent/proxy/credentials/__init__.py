@@ -1,0 +1,8 @@
+"""This package lets a sandbox use a secret that it never sees.
+
+The sandbox holds a random placeholder, which the proxy replaces on the way out:
+
+    cache.py       fetches secrets from the supervisor
+    injection.py   replaces placeholders in headers and query parameters
+    masking.py     hides secrets in what an origin sends back
+"""

@@ -1,4 +1,4 @@
-"""Gets secrets from the supervisor, and keeps each for a moment while its file is unchanged."""
+"""This module gets secrets from the supervisor."""
 
 import asyncio
 import itertools
@@ -8,10 +8,12 @@ from nodeagent.ipc.proxy import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 
 Key = tuple[str, str]
-"""A sandbox, and a secret's name."""
+"""It holds a sandbox's id and a secret's name."""
 
 
 class SecretCache:
+    """The cache keeps each secret for a moment, and fetches it again if its file changes."""
+
     def __init__(self, send: Callable[[SecretRequest], Awaitable[None]]) -> None:
         self._send = send
         self._serials = itertools.count(1)
@@ -29,6 +31,7 @@ class SecretCache:
         return value
 
     def take(self, answer: SecretValue, fds: list[int], keep_seconds: float) -> None:
+        """Gives the supervisor's answer to the waiting `fetch`, and takes over the descriptors."""
         key, answered = self._wanted.pop(answer.serial)
         if not answered.done():
             answered.set_result(answer.value)

@@ -1,4 +1,4 @@
-"""Puts secrets in the place of a sandbox's placeholders."""
+"""This module puts secrets in the place of a sandbox's placeholders."""
 
 import base64
 import binascii
@@ -17,6 +17,8 @@ _MAX_LOGIN = 512
 
 
 class SandboxCredentials:
+    """This knows which of a sandbox's placeholders stand for which secrets, and for which hosts."""
+
     def __init__(
         self,
         credentials: dict[str, PlannedCredential],
@@ -31,12 +33,12 @@ class SandboxCredentials:
         self.bound_to = functools.lru_cache(_REMEMBERED_DESTINATIONS)(self._bound_to)
 
     def _bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
-        """By placeholder."""
+        """Returns the credentials that may go to this destination, by placeholder."""
         everything = self._credentials.items()
         return {key: each for key, each in everything if is_listed(each.hosts, host, port, 443)}
 
     async def value(self, name: str) -> bytes | None:
-        """As it is now."""
+        """Returns the secret's present value, and remembers it for masking."""
         seen = self._seen.setdefault(name, {})
         if (value := await self._fetch(name)) and value not in seen:
             seen[value] = spellings(value)
@@ -45,7 +47,7 @@ class SandboxCredentials:
         return value
 
     def spellings(self, name: str) -> set[bytes]:
-        """Of its recent values too, since a rotated secret may still be valid."""
+        """Returns what to mask, with recent values too, as a rotated secret may be valid."""
         return set().union(*self._seen.get(name, {}).values())
 
 
@@ -64,7 +66,10 @@ def into_fields(
 
 
 def encoded_login(fields: Fields, placeholder: bytes, secret: bytes) -> set[bytes]:
-    """The whole of a Basic login, whose edges `spellings` leaves. The sandbox chose the rest."""
+    """Returns the encoded Basic login that holds the secret, so that all of it can be masked.
+
+    `spellings` misses the base64 characters that the secret shares with the bytes beside it.
+    """
     for _, value in fields:
         login = _basic_login(value) or b""
         if login.count(placeholder) == 1 and len(login) <= _MAX_LOGIN:
@@ -85,7 +90,7 @@ def into_query(
 ) -> bytes:
     def filled(parameter: bytes) -> bytes:
         name, _, value = parameter.partition(b"=")
-        # The whole value, or `key=x;note=PLACEHOLDER` would carry it into another parameter.
+        # Only a whole value is replaced, or `key=x;note=PLACEHOLDER` would leak it into `note`.
         if value == placeholder and unquote_plus(name.decode("latin-1")) in credential.query:
             return name + b"=" + quote_from_bytes(secret, "").encode()
         return parameter

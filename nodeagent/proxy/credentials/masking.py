@@ -1,4 +1,4 @@
-"""Hides secrets in what an origin sends back. Pure."""
+"""This module hides secrets in what an origin sends back. It does no I/O."""
 
 import base64
 import itertools
@@ -9,15 +9,15 @@ from urllib.parse import quote_from_bytes, quote_plus
 from nodeagent.linux.syscalls import memmem
 
 _LONG = 8192
-"""Beyond this, the C library searches twice as fast as `find`."""
+"""In data longer than this, the C library searches twice as fast as `find`."""
 _GRPC_PREFIX = 5
-"""A flag, and the length of the message."""
+"""Each gRPC message starts with a flag byte and four bytes of length."""
 _SHORTEST_BASE64 = 8
-"""Less would turn up by chance."""
+"""A shorter string would turn up by chance."""
 
 
 def spellings(secret: bytes) -> set[bytes]:
-    """As it is, in a URL, in JSON, and within base64, where it may start at any of three places."""
+    """Returns the secret as it is, in a URL, in JSON, and in base64 at each of three alignments."""
     in_json = json.dumps(secret.decode("latin-1"))[1:-1]
     texts = [quote_from_bytes(secret, ""), quote_from_bytes(secret), quote_plus(secret), in_json]
     found = {secret, in_json.replace("/", "\\/").encode(), *map(str.encode, texts)}
@@ -30,7 +30,7 @@ def spellings(secret: bytes) -> set[bytes]:
 
 
 class Masker:
-    """Keeps every length, so that a reply's framing stays true.
+    """A masker replaces secrets with as many asterisks, so that a reply's framing stays valid.
 
     Every secret is looked for in the bytes as they came, so hiding one cannot uncover another.
     """
@@ -38,9 +38,9 @@ class Masker:
     def __init__(self, secrets: Iterable[bytes]) -> None:
         self._secrets = list(secrets)
         self._tail = b""
-        """The end of the stream so far, if a secret could begin with it."""
+        """This is the end of the stream so far, if a secret could begin with it."""
         self._held = b""
-        """What of the tail has not been given out, masked as far as is known."""
+        """This is the part of the tail that has not been given out, masked as far as is known."""
 
     @property
     def is_holding(self) -> bool:
@@ -55,7 +55,7 @@ class Masker:
         return [(self.whole(name), self.whole(value)) for name, value in fields]
 
     def feed(self, data: bytes) -> bytes:
-        """The next part of a stream. It holds back only an end that could begin a secret."""
+        """Masks the next part of a stream. It holds back only an end that could begin a secret."""
         raw, given_out = self._tail + data, len(self._tail) - len(self._held)
         so_far = raw[:given_out] + self._held + data if self._tail else data
         masked, start = _starred(so_far, self._spans(raw)), len(raw)
@@ -66,7 +66,7 @@ class Masker:
         return masked[given_out:cut]
 
     def flush(self) -> bytes:
-        """If that was a secret's beginning after all, its rest is still masked."""
+        """Returns what was held back. If that did begin a secret, the rest is still masked."""
         held, self._held = self._held, b""
         return held
 
@@ -82,7 +82,7 @@ class Masker:
 
 
 class MessageMasker(Masker):
-    """For gRPC, whose peer may send no more until the end of a message has been answered."""
+    """This masker holds nothing back at a gRPC message's end, where the peer may await a reply."""
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
         super().__init__(secrets)

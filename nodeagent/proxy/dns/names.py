@@ -1,4 +1,4 @@
-"""The made-up addresses that stand for names inside a sandbox."""
+"""Inside a sandbox, made-up addresses stand for names."""
 
 import itertools
 import zlib
@@ -14,11 +14,15 @@ _OFFSETS = _RANGES[4].num_addresses - 2
 
 
 class AddressBook:
-    """An address follows from its name's hash, so one that a client kept outlives a restart."""
+    """An address book maps one sandbox's names to made-up addresses, and back.
+
+    An address follows from its name's hash, so one that a client kept still works after the proxy
+    restarts.
+    """
 
     def __init__(self, expected: Iterable[str]) -> None:
         self._offsets: dict[str, int] = {}
-        """The one used longest ago comes first."""
+        """This is each name's offset in the ranges. The least recently used comes first."""
         self._names: dict[int, str] = {}
         for name in itertools.islice(expected, MAX_NAMES):
             self._offset_of(name)

@@ -1,4 +1,4 @@
-"""The stub resolver. It answers from policy alone, so no query of any type leaves the node."""
+"""The stub resolver answers from policy alone, so no query of any type leaves the node."""
 
 import contextlib
 
@@ -20,7 +20,7 @@ _RECORDS = {dnslib.QTYPE.A: (4, dnslib.A), dnslib.QTYPE.AAAA: (6, dnslib.AAAA)}
 def answer(
     packet: bytes, policy: EgressPolicy, names: AddressBook, traffic: TrafficCounter
 ) -> bytes | None:
-    """None for what is not even a query's header."""
+    """Returns the reply to a query, or None if the packet does not even have a query's header."""
     query = dnslib.DNSBuffer(packet[:MAX_QUERY])
     if len(packet) < _HEADER_SIZE or (header := dnslib.DNSHeader.parse(query)).qr:
         traffic.record(Verdict.denial("", 0, "not a DNS query"))

@@ -1,0 +1,10 @@
+"""This package relays the HTTP requests that the proxy can read.
+
+Both versions share one inspection, so the same rules hold for each:
+
+    inspection.py       judges a request, puts secrets in, and masks them in the reply
+    http1_relay.py      takes an HTTP/1 client's requests one after another
+    exchange.py         streams one HTTP/1 request and its reply
+    http2_relay.py      joins each HTTP/2 stream to one at the origin
+    http2_endpoint.py   does the framing and flow control of one HTTP/2 connection
+"""

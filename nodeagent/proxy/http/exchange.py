@@ -1,4 +1,4 @@
-"""Passes one HTTP/1 request to an origin and its reply back, streaming both."""
+"""This module passes one HTTP/1 request to an origin and its reply back, streaming both."""
 
 import asyncio
 import contextlib
@@ -16,11 +16,11 @@ from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.tunnel import masked_tunnel
 
 _SHORT_BODY = 16 * 1024
-"""A socket takes so much at once, whether or not its peer reads."""
+"""A socket takes this much at once, whether or not its peer reads."""
 
 
 class Http1Connection:
-    """A connection, read as HTTP/1."""
+    """This reads a connection as HTTP/1 requests, or as HTTP/1 replies."""
 
     def __init__(self, connection: Connection, *, requests: bool) -> None:
         self.connection = connection
@@ -38,17 +38,23 @@ class Http1Connection:
         return event
 
     async def next_head(self) -> Head:
-        """Passes over the end of a message that had no body."""
+        """Returns the next head, and skips the end of an earlier message that had no body."""
         while not isinstance(event := await self.next_event(), Head):
             pass
         return event
 
     def leave_http(self) -> Connection:
+        """Returns the bare connection after an upgrade or a CONNECT, with no byte lost."""
         self.connection.put_back(self.parser.after_upgrade)
         return self.connection
 
 
 class Exchange:
+    """An exchange relays one allowed request and its reply.
+
+    After `run`, `keep_client` and `keep_origin` say which connections can take another request.
+    """
+
     def __init__(
         self, client: Http1Connection, origin: Origin, request: Head, inspection: Inspection
     ) -> None:
@@ -85,7 +91,7 @@ class Exchange:
             await masked_tunnel(client, server, self._traffic, self._inspection.masker, hold)
 
     async def _has_whole_reply(self) -> bool:
-        """At its first read, as most do. Then the exchange needs no tasks, which cost much."""
+        """Whether the first read gave the whole reply. Most do, and then need no costly tasks."""
         server = self._server.connection
         has_spoken = await server.is_readable_before(self._client.connection)
         if has_spoken and not server.is_quiet() and server.unread:
@@ -93,7 +99,7 @@ class Exchange:
         return self._server.parser.has_whole_message
 
     async def _send_reply_during(self, other: Callable[[], Coroutine[None, None, None]]) -> bool:
-        """Both ways at once, since an origin may answer before it has read the whole request."""
+        """Relays the reply while `other` runs, since an origin may answer a request early."""
         upload, download = asyncio.create_task(other()), asyncio.create_task(self._send_reply())
         try:
             await asyncio.wait([upload, download], return_when=asyncio.FIRST_COMPLETED)
@@ -108,11 +114,11 @@ class Exchange:
         await self._watch_client()
 
     async def _send_request(self) -> bool:
-        """Whether the origin took all of it."""
+        """Returns whether the origin took the whole request."""
         request = self._request
         target, fields = request.target, request.fields + _upgrade_fields(request)
         if self._origin.is_upstream:
-            # Not from `Host`, which may leave the port out.
+            # The URL is not built from `Host`, which may leave the port out.
             authority = str(self._origin).removesuffix(":80")
             target = b"http://%s%s" % (authority.encode(), target)
             fields += self._origin.context.dialer.login_fields
@@ -134,11 +140,11 @@ class Exchange:
         if not self._request.upgrade and self._client.parser.is_between_messages:
             try:
                 await self._client.read_more()
-            except EOFError:  # Or an origin that is slow to answer would never learn of it.
+            except EOFError:  # Pass the half-close on, or a slow origin would never see it.
                 await self._server.connection.end_sending()
 
     async def _send_reply(self) -> bool:
-        """Whether the connection has switched to another protocol."""
+        """Returns whether the connection has switched to another protocol."""
         reply = await self._final_head()
         switched = reply.status == HTTPStatus.SWITCHING_PROTOCOLS
         has_body = not (self._request.method == b"HEAD" or switched or reply.status in (204, 304))
@@ -203,7 +209,7 @@ class Exchange:
             await self._client.connection.end_sending(cleanly=self._server.connection.ended_cleanly)
 
     async def _to_origin(self, data: bytes) -> bool:
-        """False if it takes no more. Its reply, if there is one, says why."""
+        """Returns False if the origin takes no more. Its reply, if there is one, says why."""
         try:
             await self._server.connection.send(data)
         except OSError:

@@ -1,4 +1,4 @@
-"""A client's HTTP/1 requests, one after another, each judged."""
+"""This module judges and relays a client's HTTP/1 requests, one after another."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ async def next_request(client: Http1Connection, deadlines: Deadlines, *, is_firs
     if client.parser.is_between_messages:
         async with asyncio.timeout(deadlines.first_request if is_first else deadlines.idle):
             await client.read_more()
-    if client.parser.has_head:  # Which spares a timer.
+    if client.parser.has_head:  # The usual case needs no timer.
         return await client.next_head()
     try:
         async with asyncio.timeout(deadlines.stall):
@@ -36,7 +36,7 @@ def malformed(error: ProtocolError, host: str = "", port: int = 0) -> tuple[Verd
 
 
 async def relay_requests(connection: Connection, origin: Origin) -> None:
-    """On a connection whose destination is already known."""
+    """Relays every request on a connection whose destination is already known."""
     client, deadlines = Http1Connection(connection, requests=True), origin.context.deadlines
     try:
         request = await next_request(client, deadlines, is_first=True)
@@ -53,7 +53,7 @@ async def relay_requests(connection: Connection, origin: Origin) -> None:
 
 
 async def relay_request(client: Http1Connection, origin: Origin, request: Head) -> bool:
-    """Whether the connection can take another."""
+    """Relays one request, and returns whether the client's connection can take another."""
     await origin.context.scheduler.enter()
     _settle_host(origin, request)
     with contextlib.closing(Inspection(origin, request)) as inspection:
@@ -67,7 +67,7 @@ async def relay_request(client: Http1Connection, origin: Origin, request: Head) 
 
 
 def _settle_host(origin: Origin, request: Head) -> None:
-    """Leaves a path for a target, and one `Host`, which names the origin."""
+    """Reduces the target to a path, and ensures that one `Host` header names the origin."""
     names = request.values(b"host")
     if len(names) > 1 or (not names and request.version == "1.1"):
         raise ProtocolError("it needs exactly one Host header")

@@ -1,4 +1,4 @@
-"""One end of an HTTP/2 relay: a connection, and what is waiting to be sent on it."""
+"""This module does the framing, buffering and flow control for one end of an HTTP/2 relay."""
 
 import asyncio
 import contextlib
@@ -29,13 +29,13 @@ _MAX_UNSENT = 512 * 1024
 
 @dataclass
 class Part:
-    """Data or trailers."""
+    """A part is a piece of a stream's body, or its trailers, that waits to be sent on."""
 
     data: bytes = b""
     trailers: Fields = field(default_factory=list)
     ends: bool = False
     window: int = 0
-    """How much of its sender's window it used."""
+    """It used this much of its sender's flow-control window."""
     acknowledge: Callable[[int], None] = lambda window: None
 
     def on_sent(self) -> None:
@@ -43,6 +43,8 @@ class Part:
 
 
 class _Connection(h2.connection.H2Connection):
+    """This is h2's state machine, changed so that a GOAWAY does not end the open streams."""
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         """h2 would close at once, where RFC 9113, 6.8 lets the streams under way finish."""
         event = h2.events.ConnectionTerminated()
@@ -51,6 +53,11 @@ class _Connection(h2.connection.H2Connection):
 
 
 class Http2Endpoint:
+    """An endpoint is one HTTP/2 connection, with the data that waits to be sent on it.
+
+    After each write it calls `count` with the number of bytes, and then `on_progress`.
+    """
+
     def __init__(
         self,
         connection: Connection,
@@ -92,9 +99,10 @@ class Http2Endpoint:
         self._all_sent = asyncio.Event()
 
     async def receive(self) -> list[h2.events.Event]:
-        """Those of one frame, or h2 would know of a stream's end before the caller of its start.
+        """Returns the events of one frame.
 
-        A peer that does not read is not read either, so it cannot pile up answers.
+        Given more frames, h2 could close a stream before the caller has seen it open. A peer that
+        does not read is not read either, so it cannot make answers pile up.
         """
         await self._has_room.wait()
         while len(self._unparsed) < (size := self._next_size()):
@@ -114,12 +122,13 @@ class Http2Endpoint:
         return _FRAME_HEADER + length
 
     async def room(self) -> None:
+        """Waits until the buffer of unsent bytes has room."""
         await self._has_room.wait()
 
     def queue(self, stream: int, part: Part) -> None:
         waiting = self._waiting.setdefault(stream, deque())
         if waiting and not part.ends and len(waiting[-1].data) < _SMALL_PART:
-            # Or one-byte frames would take 400 times their window in memory.
+            # Unmerged, one-byte frames would take 400 times their window in memory.
             waiting[-1].data += part.data
             waiting[-1].window += part.window
         else:
@@ -165,7 +174,7 @@ class Http2Endpoint:
         await self._all_sent.wait()
 
     def _frame(self, stream: int, part: Part) -> bool:
-        """Whether all of it is done."""
+        """Frames as much of the part as there is room for, and returns whether that was all."""
         while part.data:
             size = min(self.h2.local_flow_control_window(stream), self.h2.max_outbound_frame_size)
             if size <= 0 or len(self._unsent) >= _MAX_UNSENT // 2:

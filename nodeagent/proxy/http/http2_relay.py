@@ -1,4 +1,4 @@
-"""A client's HTTP/2 streams, each judged and then joined to one on a connection to the origin."""
+"""This module judges each of a client's HTTP/2 streams, and joins it to a stream at the origin."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _GRPC_PERMISSION_DENIED, _GRPC_UNAVAILABLE = b"7", b"14"
 
 @dataclass
 class _StreamPair:
-    """A stream of the client's, and its twin at the origin."""
+    """A pair joins one of the client's streams to the stream that carries it to the origin."""
 
     client_id: int
     origin_id: int
@@ -36,7 +36,7 @@ class _StreamPair:
     inspection: Inspection
     replying: bool = False
     reset_code: int | None = None
-    """The reset to send once the reply has been passed on."""
+    """The client's stream is reset with this code once the reply has been passed on."""
 
 
 async def relay_streams(connection: Connection, origin: Origin) -> None:
@@ -51,6 +51,8 @@ async def relay_streams(connection: Connection, origin: Origin) -> None:
 
 
 class _Relay:
+    """A relay moves frames between one client's HTTP/2 connection and one to the origin."""
+
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
         self._traffic = origin.context.traffic
@@ -83,6 +85,8 @@ class _Relay:
             raise self._fault
 
     def _start(self, work: Coroutine[Any, Any, None], *, vital: bool) -> None:
+        """Runs a task. The relay finishes if it fails or, if it is `vital`, when it ends at all."""
+
         def on_done(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
             if error and not isinstance(error, OSError | EOFError):
@@ -109,7 +113,7 @@ class _Relay:
             self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
 
     async def _next_from_client(self, timeout: float) -> list[h2.events.Event]:
-        """There is no deadline while a stream is open."""
+        """Waits for the next frame. The timeout does not apply while a stream is open."""
         while True:
             try:
                 async with asyncio.timeout(timeout) as deadline:
@@ -136,7 +140,7 @@ class _Relay:
             self._server.queue(pair.origin_id, part)
 
     async def _open(self, event: h2.events.RequestReceived) -> None:
-        """Before the next frame is read, since the origin must see streams open in order."""
+        """Judges and forwards a request. No frame is read meanwhile, so streams open in order."""
         client_id = event.stream_id
         fields = [(bytes(key), bytes(value)) for key, value in event.headers]
         pseudo = {key: value for key, value in fields if key.startswith(b":")}
@@ -266,7 +270,7 @@ class _Relay:
                 self._client.queue(client_id, Part(body, ends=True))
 
     def _finish(self, pair: _StreamPair, code: int) -> None:
-        """The origin has no more to say on this stream."""
+        """Notes that the origin will send no more on this stream."""
         self._by_origin_id.pop(pair.origin_id, None)
         pair.reset_code = code
 
@@ -276,6 +280,7 @@ class _Relay:
         pair.inspection.close()
 
     def _pump(self) -> None:
+        """Sends what each end has room for, and closes the streams that are done."""
         self._client.pump()
         for pair in list(self._by_client_id.values()):
             if pair.reset_code is not None and not self._client.is_waiting(pair.client_id):
@@ -319,7 +324,7 @@ def _discard(part: Part | None) -> None:
 
 
 def _grpc_status(refusal: RefusalError, *, denied: bool) -> Fields:
-    """gRPC clients show no body."""
+    """Returns a refusal as gRPC's status fields, since gRPC clients show no body."""
     return [
         (b"content-type", b"application/grpc"),
         (b"grpc-status", _GRPC_PERMISSION_DENIED if denied else _GRPC_UNAVAILABLE),

@@ -1,4 +1,4 @@
-"""What is done to each request that the proxy can read, and to its reply, in HTTP/1 and HTTP/2."""
+"""This module judges requests, and injects and masks secrets, for HTTP/1 and HTTP/2 alike."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,11 @@ _ENCODINGS = (b"content-encoding", b"grpc-encoding")
 
 
 class Inspection:
-    """Judges the request as it is made. `head` is changed in place, and must later be closed."""
+    """An inspection follows one request from its verdict to the end of its reply.
+
+    The constructor raises RefusalError for a denied request. `prepare` changes the head in place.
+    The caller must call `close` when the request is over.
+    """
 
     def __init__(self, origin: Origin, head: Head) -> None:
         self._origin = origin
@@ -59,6 +63,7 @@ class Inspection:
         return connection
 
     def pass_reply(self, fields: Fields, *, has_body: bool) -> Fields:
+        """Returns a reply's fields with secrets masked. Refuses a body that cannot be masked."""
         codings = (value.lower() for name, value in fields if name.lower() in _ENCODINGS)
         if has_body and self._must_read_reply and set(codings) - {b"identity", b""}:
             raise GatewayError(
@@ -94,7 +99,7 @@ class Inspection:
     async def _inject(self, placeholder: bytes, credential: PlannedCredential) -> None:
         head, credentials = self._head, self._origin.context.credentials
         secret = await credentials.value(credential.secret)
-        if credential.mask:  # Even if this request has none: the origin may have kept it.
+        if credential.mask:  # The origin may have kept the secret from an earlier request.
             self._hidden |= credentials.spellings(credential.secret)
         fields = injection.into_fields(head.fields, credential, placeholder, secret or b"")
         target = injection.into_query(head.target, credential, placeholder, secret or b"")
@@ -122,5 +127,5 @@ class Inspection:
 
 
 def _values(head: Head, names: Iterable[bytes]) -> list[bytes]:
-    """CGI servers read `_` in a name as `-`."""
+    """Returns the values of the named fields. As CGI servers do, it reads `_` in a name as `-`."""
     return [value for name, value in head.fields if name.lower().replace(b"_", b"-") in names]

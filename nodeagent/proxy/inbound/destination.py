@@ -1,4 +1,4 @@
-"""The two ways in which a connection says where it is going."""
+"""A connection's destination comes from an HTTP proxy request, or from the kernel's redirect."""
 
 import socket
 from ipaddress import ip_address
@@ -21,7 +21,7 @@ _DNS_PORT = 53
 
 
 async def serve_proxy_client(connection: Connection, context: SandboxContext) -> None:
-    """It speaks the HTTP proxy protocol: CONNECT, or requests with a full URL."""
+    """Serves a client that speaks the HTTP proxy protocol: CONNECT, or requests with a full URL."""
     client = Http1Connection(connection, requests=True)
     try:
         request: Head | None = await next_request(client, context.deadlines, is_first=True)
@@ -42,7 +42,8 @@ async def serve_proxy_client(connection: Connection, context: SandboxContext) ->
 async def _connect(client: Connection, context: SandboxContext, request: Head) -> None:
     with Origin(context, *_authority(request.target, None)) as origin:
         origin.require_allowed()
-        # Early, so that a failure can be in the status line. Plain HTTP has one of its own.
+        # Connect first, so that the reply to CONNECT can report a failure. Plain HTTP need not,
+        # since the reply to its first request can.
         if origin.port != 80 or context.takes_any_protocol(origin.host, origin.port):
             await origin.connect()
         await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -85,7 +86,7 @@ def _authority(written: bytes, default_port: int | None) -> tuple[str, int]:
 
 
 async def serve_captured(client: Connection, context: SandboxContext) -> None:
-    """The kernel redirected it here, and remembers where it was going."""
+    """Serves a connection that the kernel redirected here, whose first destination it remembers."""
     address, port = _original_destination(client.socket)
     if address.is_loopback:
         context.traffic.record(Verdict.denial("", 0, "the capture port takes no direct calls"))

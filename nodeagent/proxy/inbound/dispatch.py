@@ -1,4 +1,4 @@
-"""A connection whose destination is known: find out what its client speaks, and pass it on."""
+"""This module learns what protocol a client speaks, and hands it to a relay or a tunnel."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _ACCESS_DENIED_ALERT = b"\x15\x03\x03\x00\x02\x02\x31"
 
 
 async def dispatch(client: Connection, origin: Origin) -> None:
-    """The origin may already be connected, and must be if it takes any protocol."""
+    """Serves a client of a known origin. One that takes any protocol must already be connected."""
     try:
         protocol = await _sniff(client, origin)
         if protocol is Protocol.TLS:
@@ -41,7 +41,7 @@ async def dispatch(client: Connection, origin: Origin) -> None:
 
 
 async def refuse_client(client: Connection, refusal: RefusalError, deadlines: Deadlines) -> None:
-    """In the client's own protocol, if it says soon enough what that is."""
+    """Refuses in the client's own protocol if that shows soon enough, or else with a reset."""
     with contextlib.suppress(OSError, EOFError):
         async with asyncio.timeout(deadlines.sniff):
             while not sniffing.classify(client.unread):
@@ -66,7 +66,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
             await client.read_ahead()
     if protocol := sniffing.classify(client.unread):
         return protocol
-    # No pause gets the first byte of a TLS record past the check of its name.
+    # A client must not escape the check of its SNI by pausing after a TLS record's first byte.
     lenient = lenient and not client.unread.startswith(b"\x16")
     try:
         async with asyncio.timeout(deadlines.sniff if lenient else deadlines.stall):
@@ -81,7 +81,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
 
 
 async def _speaks_first(server: Connection, client: Connection) -> bool:
-    """As SSH and SMTP servers do, and no TLS or HTTP server does."""
+    """Whether the server sends first, as SSH and SMTP servers do and no TLS or HTTP server does."""
     if client.unread or server.unread:
         return not client.unread
     server_spoke = await server.is_readable_before(client)
@@ -130,7 +130,10 @@ async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -
 
 
 async def _choose_protocol(origin: Origin, hello: ClientHello) -> str:
-    """One for both legs. HTTP/2 costs three times as much, so only if either end needs it."""
+    """Chooses the HTTP version for both the client and the origin.
+
+    HTTP/2 costs three times as much to relay, so it is chosen only if either of them needs it.
+    """
     if HTTP2.encode() not in hello.protocols:
         return HTTP1
     if HTTP1.encode() not in hello.protocols:
@@ -141,5 +144,5 @@ async def _choose_protocol(origin: Origin, hello: ClientHello) -> str:
     except NoCommonProtocolError:
         return HTTP2
     except RefusalError:
-        pass  # The first request will meet it again, and can be told.
+        pass  # The first request will fail in the same way, and its reply can say why.
     return HTTP1

@@ -1,4 +1,4 @@
-"""One sandbox's listeners, and the connections that they accept."""
+"""This module accepts a sandbox's connections, and runs a task for each."""
 
 import asyncio
 import functools
@@ -17,22 +17,24 @@ from nodeagent.proxy.transport.connection import Connection, tune
 _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-"""More wait in the listener's backlog, which is the sandbox's own memory."""
+"""Further connections wait in the listener's backlog, which is the sandbox's own memory."""
 
 _CLIENTS_SHARE = 0.45
-"""Of the descriptors. The rest are for their origins, and for new sandboxes."""
+"""Clients may take this share of the descriptors. The rest are for origins and new sandboxes."""
 _RETRY_SECONDS = 0.05
 
 Handler = Callable[[Connection, SandboxContext], Awaitable[None]]
 
 
 class SandboxListeners:
+    """This owns one sandbox's listening sockets, and the connections accepted from them."""
+
     def __init__(self, listeners: list[socket.socket], context: SandboxContext) -> None:
         self.context = context
         self._listeners = listeners
         self._connections: set[asyncio.Task[None]] = set()
         self._paused: dict[socket.socket, Handler] = {}
-        """Listeners at which nothing is accepted for now."""
+        """These listeners accept nothing until there is room again."""
         for listener in listeners:
             self._open(listener)
 

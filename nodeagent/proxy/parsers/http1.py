@@ -1,4 +1,4 @@
-"""HTTP/1 messages as events, with no I/O.
+"""This module turns HTTP/1 messages into events and back, with no I/O.
 
 httptools does the parsing. This adds what it lacks: a bound on a head, trailers kept apart from
 headers, and one clear framing for each body. Whatever is passed on is written anew from these
@@ -24,7 +24,7 @@ _HOP_BY_HOP = frozenset(
     (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
 )
 _NEVER_DROPPED = {b"content-length", b"transfer-encoding", b"host"}
-"""A client must not be able to have the framing or the host taken away."""
+"""A `Connection` header must not be able to remove the framing or the host."""
 
 
 class ProtocolError(Exception):
@@ -33,7 +33,7 @@ class ProtocolError(Exception):
 
 @dataclass
 class Head:
-    """Of a request (`method`, `target`) or of a reply (`status`, `phrase`)."""
+    """This is the head of a request (`method`, `target`) or of a reply (`status`, `phrase`)."""
 
     fields: Fields = field(default_factory=list)
     method: bytes = b""
@@ -43,7 +43,7 @@ class Head:
     version: str = "1.1"
     keep_alive: bool = True
     upgrade: bytes = b""
-    """The protocol that follows the head, if it is no longer HTTP."""
+    """If the connection leaves HTTP after this head, this names the new protocol."""
     chunked: bool = False
     length: int | None = None
 
@@ -51,7 +51,7 @@ class Head:
         return [value for key, value in self.fields if key.lower() == name]
 
     def end_to_end_fields(self) -> Fields:
-        """Without those that speak only of this connection (RFC 9110, 7.6.1)."""
+        """Returns the fields without those that concern only this hop (RFC 9110, 7.6.1)."""
         dropped = _HOP_BY_HOP
         for tokens in self.values(b"connection"):
             dropped |= {*map(bytes.strip, tokens.lower().split(b","))} - _NEVER_DROPPED
@@ -60,6 +60,8 @@ class Head:
 
 @dataclass
 class End:
+    """This event marks the end of a message, and holds its trailers."""
+
     trailers: Fields = field(default_factory=list)
 
 
@@ -67,7 +69,7 @@ Event = Head | bytes | End
 
 
 class Parser:
-    """Takes bytes and gives a `Head`, the body in pieces, and an `End`, for each message."""
+    """A parser turns bytes into a `Head`, the body in pieces, and an `End`, for each message."""
 
     def __init__(self, *, requests: bool) -> None:
         kind = httptools.HttpRequestParser if requests else httptools.HttpResponseParser
@@ -80,7 +82,7 @@ class Parser:
         self._ended = 0
         self._method = b""
         self.after_upgrade = b""
-        """The bytes that followed the head of an upgrade or a CONNECT."""
+        """These bytes followed the head of an upgrade or a CONNECT."""
 
     @property
     def has_events(self) -> bool:
@@ -101,7 +103,10 @@ class Parser:
         return not self._events and not self._in_message
 
     def feed_one_message(self, data: bytes) -> bytes:
-        """Returns the rest: parsed, a pipeline of small requests takes 25 times the memory."""
+        """Parses little more than one request, and returns the bytes that are left.
+
+        Once parsed, a pipeline of small requests would take 25 times the memory.
+        """
         if isinstance(self._parser, httptools.HttpResponseParser):
             self.feed(data)
             return b""
@@ -142,7 +147,7 @@ class Parser:
             data = request_head(head.method, head.target, fields, head.version) + data
 
     def next_event(self) -> Event | None:
-        """None if more bytes are needed. A fault is raised in its turn, after what came before."""
+        """Returns None if more bytes are needed. An error is raised after the events before it."""
         if not self._events:
             return None
         if isinstance(event := self._events[0], ProtocolError):
@@ -154,7 +159,7 @@ class Parser:
         self._pending = 0
         self._events.append(event)
 
-    # What httptools calls.
+    # httptools calls the methods below.
 
     def on_message_begin(self) -> None:
         self._in_message = True
@@ -197,6 +202,7 @@ class Parser:
 
 
 def _settle_framing(head: Head) -> None:
+    """Notes how the body is framed, and refuses a head that is too long or ambiguous."""
     if head.version not in ("1.0", "1.1"):
         raise ProtocolError(f"HTTP/{head.version} is not spoken here")
     size, codings = len(head.target), []

@@ -1,4 +1,4 @@
-"""What a client speaks, from its first bytes. Pure."""
+"""This module tells from a client's first bytes what protocol it speaks."""
 
 import enum
 import re
@@ -8,7 +8,7 @@ MAX_HELLO = 64 * 1024
 MAX_HELLO_RECORDS = 128
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n"
-# Wider than any server's grammar, so that nothing which one takes for HTTP passes as other.
+# This is wider than any server's grammar, so nothing that a server reads as HTTP is tunnelled.
 _REQUEST_LINE = re.compile(rb"\s*[!-~]+[ \t][^\n]*[ \t]HTTP/", re.IGNORECASE)
 _UNFINISHED_LINE = re.compile(rb"\s*(?:[!-~]+(?:[ \t][^\0\n]*)?)?")
 _RECORD_TYPES = range(20, 25)
@@ -17,6 +17,8 @@ _SERVER_NAME, _ALPN = 0, 16
 
 
 class Protocol(enum.Enum):
+    """These are the kinds of traffic that the proxy tells apart."""
+
     TLS = enum.auto()
     HTTP1 = enum.auto()
     HTTP2 = enum.auto()
@@ -24,12 +26,14 @@ class Protocol(enum.Enum):
 
 
 class ClientHello(NamedTuple):
+    """This holds the server name (SNI) and the protocols (ALPN) that a TLS client asked for."""
+
     server_name: bytes | None
     protocols: tuple[bytes, ...]
 
 
 def classify(start: bytes) -> Protocol | None:
-    """None until there is enough to tell."""
+    """Returns None until there are enough bytes to tell."""
     if start and start[0] in _RECORD_TYPES:
         return {b"": None, b"\x03": Protocol.TLS}.get(start[1:2], Protocol.OTHER)
     if _HTTP2_PREFACE.startswith(start[: len(_HTTP2_PREFACE)]):
@@ -42,6 +46,8 @@ def classify(start: bytes) -> Protocol | None:
 
 
 class _Reader:
+    """A reader takes TLS's length-prefixed fields from bytes, and refuses one that overruns."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._position = 0
@@ -66,9 +72,10 @@ class _Reader:
 
 
 def read_hello(start: bytes) -> ClientHello | None:
-    """None until it is whole, which may take several records (RFC 8446, 4.1.2 and 5.1).
+    """Returns None until the hello is whole, which may take several records (RFC 8446, 5.1).
 
-    Raises ValueError if it is malformed. The ssl module cannot tell what protocols were offered.
+    Raises ValueError if it is malformed. The ssl module is not used, since it cannot tell what
+    protocols were offered.
     """
     message, position, records = bytearray(), 0, 0
     while len(message) < 4 or len(message) < 4 + int.from_bytes(message[1:4]):

@@ -1,4 +1,4 @@
-"""Leaf certificates for the hosts that a sandbox's TLS is terminated for."""
+"""This module issues leaf certificates for the hosts whose TLS the proxy terminates."""
 
 import functools
 import os
@@ -20,6 +20,8 @@ _CLOCK_SKEW = timedelta(hours=1)
 
 
 class CertificateIssuer:
+    """An issuer signs certificates with one sandbox's CA, and caches the most recent."""
+
     def __init__(self, authority: Authority) -> None:
         self._context = functools.lru_cache(MAX_CERTIFICATES)(
             functools.partial(_server_context, authority)

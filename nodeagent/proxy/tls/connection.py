@@ -1,4 +1,4 @@
-"""TLS on top of a connection."""
+"""This module runs TLS on top of a connection."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,12 @@ HTTP1, HTTP2 = "http/1.1", "h2"
 _RECORD = 16 * 1024
 _MAX_UNSENT = 256 * 1024
 _SCRATCH = memoryview(bytearray(CHUNK))
-"""For every connection, and never in use across an `await`."""
+"""All connections share this buffer, which is never in use across an `await`."""
 
 
 @functools.cache
 def client_context(roots: bytes, protocol: str) -> ssl.SSLContext:
-    """Always verifies the certificate and the name."""
+    """Returns a context for origins, which always verifies the certificate and the name."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.hostname_checks_common_name = False
     context.options |= ssl.OP_NO_RENEGOTIATION
@@ -28,10 +28,10 @@ def client_context(roots: bytes, protocol: str) -> ssl.SSLContext:
 
 
 class TlsConnection(Connection):
-    """Takes the socket over. One task may receive while another sends."""
+    """This takes over a plain connection's socket. One task may receive while another sends."""
 
     def __init__(self, plain: Connection, context: ssl.SSLContext, host: str | None = None) -> None:
-        """With a `host` it is the client, and without one the server."""
+        """With a `host` the proxy is the client, and without one it is the server."""
         super().__init__(plain.socket, plain.scheduler)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._incoming.write(plain.take_unread())
@@ -54,8 +54,8 @@ class TlsConnection(Connection):
                 with contextlib.suppress(BlockingIOError):
                     self._take_in()
             except ssl.SSLError:
-                with contextlib.suppress(OSError):  # Which would hide the cause.
-                    await self._flush()  # The alert.
+                with contextlib.suppress(OSError):  # A failure here would hide the cause.
+                    await self._flush()  # This sends the alert.
                 raise
         await self._flush()
         self.unread = self._decrypt()
@@ -90,7 +90,7 @@ class TlsConnection(Connection):
         if size := self.socket.recv_into(_SCRATCH, CHUNK):
             self._incoming.write(_SCRATCH[:size])
         elif self._tls.version():
-            # Told of this, OpenSSL would refuse to send too, and a half-close could not pass.
+            # OpenSSL is not told of the end: it would then refuse to send, and break a half-close.
             self._ended, self.ended_cleanly = True, False
         else:
             raise ConnectionResetError(0, "it hung up during the handshake")

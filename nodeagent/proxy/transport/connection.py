@@ -1,4 +1,4 @@
-"""A connected socket on the event loop."""
+"""This module wraps a connected socket for the event loop."""
 
 import asyncio
 import contextlib
@@ -12,24 +12,26 @@ CHUNK = 128 * 1024
 
 
 def tune(tcp: socket.socket) -> None:
-    # Or a reply sent in two writes stalls for the peer's delayed acknowledgement.
+    # Otherwise a reply sent in two writes waits for the peer's delayed acknowledgement.
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 class Connection:
+    """A connection is a non-blocking socket whose reads take turns through a scheduler."""
+
     def __init__(self, sock: socket.socket, scheduler: FairScheduler) -> None:
-        """The socket is non-blocking."""
+        """The socket must already be non-blocking."""
         self.socket = sock
         self.scheduler = scheduler
         self.unread = b""
-        """Taken from the socket, and still to be received."""
+        """These bytes have been read from the socket, and `receive` returns them next."""
         self.ended_cleanly = True
-        """False once TLS has ended without its closing message."""
+        """This becomes False if TLS ends without its close_notify alert."""
         self._aborted = False
 
     async def receive(self) -> bytes:
-        """Empty at the end. It waits its turn, so that no busy peer starves the others."""
+        """Returns the next bytes, or none at the end. It waits for its turn at the scheduler."""
         while not self.unread:
             await self.scheduler.readable(self.socket.fileno())
             try:
@@ -76,7 +78,7 @@ class Connection:
                 await aio.writable(self.socket.fileno())
 
     async def is_readable_before(self, other: "Connection") -> bool:
-        """Waits until either has sent something, or hung up."""
+        """Waits until either peer has sent something or hung up, and says if it was this one."""
         own = self.socket.fileno()
         return await self.scheduler.readable(own, other.socket.fileno()) == own
 
@@ -93,7 +95,7 @@ class Connection:
             self.socket.shutdown(socket.SHUT_WR)
 
     async def linger(self, seconds: float) -> None:
-        """Lets the peer read our last words: a close with its data unread would reset them away."""
+        """Waits for the peer to close. To close with its data unread would reset our last reply."""
         if self._aborted:
             return
         with contextlib.suppress(OSError):

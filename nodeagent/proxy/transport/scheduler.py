@@ -1,4 +1,4 @@
-"""Shares the event loop fairly among sandboxes."""
+"""This module shares the event loop fairly among sandboxes."""
 
 import asyncio
 import functools
@@ -9,7 +9,7 @@ _MOST_LAST_ROUNDS, _QUIET_ROUNDS = 100, 4
 
 
 class FairScheduler:
-    """Lets one of a sandbox's sockets be read in each round of the event loop.
+    """Each sandbox has a scheduler, which lets one of its sockets be read in each loop iteration.
 
     So 256 busy connections delay a neighbour no more than one does. A socket stays registered
     between reads, since to add and remove it costs more than the read.
@@ -29,7 +29,7 @@ class FairScheduler:
         self._callbacks.clear()
 
     async def enter(self) -> None:
-        """For work on what has already been read: one task passes in each round."""
+        """Waits for a turn to work on bytes already read. One task passes in each iteration."""
         await self._lock.acquire()
         self._loop.call_soon(self._lock.release)
 
@@ -43,7 +43,7 @@ class FairScheduler:
             quiet_rounds = quiet_rounds + 1 if passes == self._passes else 0
 
     async def readable(self, *fds: int) -> int:
-        """Returns the first that is."""
+        """Waits until one of the descriptors is readable, and returns it."""
         ready: asyncio.Future[int] = self._loop.create_future()
         try:
             for fd in fds:
@@ -63,7 +63,7 @@ class FairScheduler:
             self._callbacks[fd] = None
 
     def forget(self, fd: int) -> None:
-        """Before it is closed."""
+        """Unregisters a descriptor. This must be done before it is closed."""
         if fd in self._callbacks:
             del self._callbacks[fd]
             self._epoll.unregister(fd)
