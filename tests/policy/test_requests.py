@@ -11,6 +11,7 @@ from nodeagent.model.errors import InvalidInputError
 from nodeagent.policy import paths
 from nodeagent.policy.egress import EgressPolicy, Request
 from nodeagent.policy.rules import RuleSet
+from tests.policy.properties import reaching
 from tests.policy.test_egress import layer
 
 
@@ -51,6 +52,7 @@ def test_paths_that_some_server_would_read_as_outside(path):
 
 
 def test_a_star_stays_in_its_segment():
+    assert allows(ONLY_REPOS, "/users/a/keys")
     assert not any(allows(ONLY_REPOS, f"/users/{name}/keys") for name in ("a/b", "a%2Fb", ".."))
     assert not allows(ONLY_REPOS, "/repository")
 
@@ -58,13 +60,16 @@ def test_a_star_stays_in_its_segment():
 PARTS = ["/", "/", "repos", "admin", "..", ".", "%2e", "%2F", "%252f", "\\", ";", "%61dmin"]
 
 
+@reaching(allowed=100, outside=20)
 @settings(max_examples=3000)
 @given(st.lists(st.sampled_from(PARTS), max_size=9).map(lambda parts: "/repos" + "".join(parts)))
-def test_no_usual_way_of_reading_an_allowed_path_leads_outside(path):
+def test_no_usual_way_of_reading_an_allowed_path_leads_outside(reached, path):
+    reached["allowed"] += allows(ONLY_REPOS, path)
     as_a_servlet = re.sub(";[^/]*", "", path)
     for reading in (path, unquote(path), unquote(unquote(path)), unquote(as_a_servlet)):
         for each in (reading, reading.replace("\\", "/")):
             top = posixpath.normpath(each).split("/")[1]
+            reached["outside"] += top != "repos"
             assert top == "repos" or not allows(ONLY_REPOS, path)
             assert top != "admin" or not allows(NOT_ADMIN, path)
 
@@ -94,9 +99,10 @@ RULES = st.builds(
 )
 
 
+@reaching(tunnelled=10)
 @settings(max_examples=1000)
 @given(st.lists(RULES, max_size=5), METHODS, PATHS)
-def test_the_first_rule_that_matches_a_request_decides(rules, method, path):
+def test_the_first_rule_that_matches_a_request_decides(reached, rules, method, path):
     matching = [
         "allow" in rule
         for rule in rules
@@ -107,6 +113,7 @@ def test_the_first_rule_that_matches_a_request_decides(rules, method, path):
     assert allows(rules, path, method) == (matching[:1] == [True])
     policy = EgressPolicy([layer(rules)], NetworkFacts())
     if policy.judge_name("a.test", 443).allowed and not policy.is_governed("a.test", 443):
+        reached["tunnelled"] += 1
         assert allows(rules, path, method), "a tunnel would pass what a rule denies"
 
 

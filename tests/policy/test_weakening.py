@@ -18,6 +18,7 @@ from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy import weakening
 from nodeagent.policy.bounds import amounts_of, bounded, secrets_of, tier_of
 from nodeagent.policy.egress import EgressPolicy, Request
+from tests.policy.properties import reaching
 
 TIERS = {"default": Tier.STANDARD, "nested": Tier.TRUSTED, "other": Tier.STANDARD}
 
@@ -145,13 +146,16 @@ def all_that_passes(rules):
     return passing
 
 
+@reaching(changed=30)
 @settings(max_examples=1200)
 @given(st.lists(RULES, max_size=4), st.lists(RULES, max_size=2), st.data())
-def test_rules_that_are_judged_no_looser_let_nothing_new_pass(before, added, data):
+def test_rules_that_are_judged_no_looser_let_nothing_new_pass(reached, before, added, data):
     kept = [rule for rule in before if data.draw(st.integers(0, 3))]
     after = data.draw(st.permutations(kept + added))
     if not loosens(before, after):
-        assert all_that_passes(after) - all_that_passes(before) == set()
+        passing = all_that_passes(after)
+        reached["changed"] += bool(passing) and after != before
+        assert passing - all_that_passes(before) == set()
 
 
 SPECS = st.fixed_dictionaries(
@@ -176,10 +180,11 @@ def granted(request, policy):
         return None
 
 
+@reaching(changed=30)
 @settings(max_examples=1200)
 @given(SPECS, SPECS, SPECS, st.data())
 def test_under_a_policy_that_is_judged_no_looser_a_sandbox_gets_nothing_new(
-    before, new, asked, data
+    reached, before, new, asked, data
 ):
     def some_of(fields):
         return {key: value for key, value in fields.items() if not data.draw(st.integers(0, 2))}
@@ -189,6 +194,7 @@ def test_under_a_policy_that_is_judged_no_looser_a_sandbox_gets_nothing_new(
     )
     if not loosens(before, after) and (got := granted(spec(some_of(asked)), spec(after))):
         old = spec(before)
+        reached["changed"] += bool(before) and after != before
         assert all(
             amounts_of(got).get(field, 1e9) <= most for field, most in amounts_of(old).items()
         )

@@ -86,13 +86,13 @@ def test_the_capture_port_takes_no_direct_call(site, http):
     result = site.sh(f"{DIRECT} -H 'Host: api.test' 127.0.0.1:61081", allowing())
     assert [each.reason for each in result.egress] == ["the capture port takes no direct calls"]
     assert http.connections == 0
+    site.out(f"{DIRECT} -f api.test", allowing())
+    assert http.connections == 1
 
 
 def test_a_nested_sandbox_cannot_take_the_rules_away(node):
-    script = (
-        "unshare -Ur ip route del default || echo kept; unshare -Urn ip link set lo up && echo own"
-    )
-    assert node.out(script, {"profile": "nested"}).split() == ["kept", "own"]
+    script = "unshare -Ur ip route del default 2>&1; unshare -Urn ip link set lo up && echo own"
+    assert node.out(script, {"profile": "nested"}).endswith("Operation not permitted\nown")
 
 
 def test_a_server_inside_is_reached_directly_in_two_sandboxes_at_once(site):

@@ -70,7 +70,9 @@ def test_a_placeholder_is_random_can_have_a_prefix_and_works_only_in_its_sandbox
         assert (
             site.out(f"echo $TOKEN; TOKEN={theirs}; {BEARER} https://api.test", spec)[:55] != theirs
         )
-    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {theirs}"
+        owner.exec(["sh", "-c", f"{BEARER} https://api.test"])
+    sent = [each["headers"]["Authorization"] for each in https.requests]
+    assert sent == [f"Bearer {theirs}", f"Bearer {SECRET}"]
 
 
 def test_a_secret_from_the_environment(site, https):
@@ -79,8 +81,11 @@ def test_a_secret_from_the_environment(site, https):
 
 
 def test_a_credential_implies_no_rule(site, https):
-    assert site.sh(f"{BEARER} https://api.test", VENDOR | {"egress": []}).exit_code != 0
+    refused = site.sh(f"{BEARER} https://api.test", VENDOR | {"egress": []})
+    assert [each.reason for each in refused.egress] == ["no rule allows api.test:443"]
     assert https.connections == 0
+    site.out(f"{BEARER} https://api.test", VENDOR)
+    assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
 
 
 def test_a_rotated_secret_is_used_from_the_next_request(site, https, secret_file):
@@ -203,6 +208,8 @@ def test_after_use_the_secret_is_nowhere_but_at_the_origin(fresh_site, https):
     }
     assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
     assert b"sk-real" in memory_of(site.proxy)
+    assert STARS.encode() in output, "the reply, which held the secret, was not searched"
+    assert b"nodeagent.launcher" in places["the launcher"]
     assert b"\n9999\n" in b"".join(places["the volume"])
     assert [name for name, content in places.items() if "sk-real" in str(content)] == []
 

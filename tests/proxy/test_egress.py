@@ -201,7 +201,7 @@ def test_a_reply_passes_and_a_broken_one_is_seen_as_broken(node, reply, status, 
 
     with RawOrigin(answer) as origin:
         result = node.sh(f"{CURL} -f {origin.url()} -o f && cat f || exit 1", origin.spec())
-    assert (result.exit_code, result.stdout) == (status, output)
+    assert (result.exit_code, result.stdout, origin.connections) == (status, output, 1)
 
 
 def test_an_origin_that_is_down_gives_502(node):
@@ -250,6 +250,30 @@ print({peer.recv(12) for peer in peers[100:]})
         release.set()
     assert connections == 257
     assert hog.result().stdout == b"{b'HTTP/1.1 200'}\n"
+
+
+HTTP2_CLIENTS = r"""
+import socket, sys
+def connect():
+    peer = socket.create_connection(("api.test", int(sys.argv[1])))
+    peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+    try:
+        return peer.recv(99) and peer
+    except ConnectionResetError:
+        return None
+peers = [connect() for _ in range(33)]
+peers[0].shutdown(socket.SHUT_WR)
+peers[0].makefile("rb").read()
+print(sum(map(bool, peers)), bool(connect()))
+"""
+
+
+def test_http2_connections_are_capped_and_a_closed_one_makes_room(node, origin):
+    result = node.client.run(["python3", "-c", HTTP2_CLIENTS, str(origin.port)], origin.spec())
+    assert result.stdout == b"32 True\n", result.stderr
+    assert [each.reason for each in result.egress if not each.allowed] == [
+        "the sandbox has its limit of 32 HTTP/2 connections"
+    ]
 
 
 def test_a_killed_proxy_is_replaced_with_the_same_rules(root, origin):

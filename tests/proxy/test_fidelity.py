@@ -248,10 +248,12 @@ print(set(ThreadPoolExecutor(6).map(one, range(200))))
 
 
 def test_tiny_http2_frames_for_an_origin_that_takes_none_cost_little_memory(site):
+    heard = bytearray()
+
     def never_answer(peer):
         peer.sendall(b"\0\0\6\4\0\0\0\0\0" + b"\0\4\0\0\0\0")  # SETTINGS, with no window.
-        while peer.recv(65536):
-            pass
+        while data := peer.recv(65536):
+            heard.extend(data)
 
     program = r"""
 import socket
@@ -272,6 +274,7 @@ peer.recv(1)
             first_output(site.client.launch(["python3", "-c", program], allowing()))[:4] == b"sent"
         )
         assert site.proxy.memory_info().rss - before < 8 << 20
+        eventually(lambda: b"\x83\x86\x84" in heard)  # The stream was opened, and not refused.
 
 
 def test_each_http2_stream_is_judged(site, rpc):
@@ -290,7 +293,7 @@ print(call(b"leave", b"more")[:2], call(b"late")[0])
 """
     result = site.client.run([PYTHON, "-c", CALLER + program], INSPECTED)
     assert result.stdout == b"[b'leave', b'more'] UNAVAILABLE\n"
-    assert all(verdict.allowed for verdict in result.egress)
+    assert {verdict.allowed for verdict in result.egress} == {True}
 
 
 def test_http2_in_plain_text_is_read_too(site, rpc):
@@ -323,3 +326,19 @@ def test_a_client_that_offers_both_reaches_an_origin_that_speaks_only_http2(site
             assert json.loads(site.out(script, INSPECTED)) == {"size": 20 << 20, "version": "2.0"}
         finally:
             origin.kill()
+
+
+@pytest.mark.parametrize(
+    ("alert", "protocol"), [(120, "h2"), (40, "http/1.1")], ids=["no_application_protocol", "other"]
+)
+def test_only_an_alert_about_the_protocol_makes_the_proxy_choose_http2(site, alert, protocol):
+    def refuse(peer):
+        peer.recv(65536)
+        peer.sendall(b"\x15\3\3\0\2\2%c" % alert)
+
+    with RawOrigin(refuse, ADDRESS, SPARE_PORT) as origin:
+        hello = site.out(
+            f"openssl s_client -alpn h2,http/1.1 -connect {SPARE} </dev/null | grep -a ALPN",
+            INSPECTED,
+        )
+    assert (hello, origin.connections) == (f"ALPN protocol: {protocol}", 1)

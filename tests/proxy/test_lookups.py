@@ -58,7 +58,11 @@ def test_a_denied_name_is_never_looked_up(site):
     node, origin, resolver = site
     resolver.asked.clear()
     urls = [origin.url(host) for host in ("secret.denied.test", "open.test")]
-    node.client.run(["curl", *urls], origin.spec("open.test"))
+    result = node.client.run(["curl", *urls], origin.spec("open.test"))
+    assert [(each.host, each.allowed) for each in result.egress] == [
+        ("secret.denied.test", False),
+        ("open.test", True),
+    ]
     node.client.check(origin.url("closed.test"), origin.spec("closed.test"))
     assert set(resolver.asked) == {"open.test"}
 
@@ -68,6 +72,7 @@ def test_no_query_from_inside_reaches_the_nodes_resolver(site):
     resolver.asked.clear()
     result = node.sh("getent hosts data.open.test secret.denied.test", origin.spec("*.open.test"))
     assert b"data.open.test" in result.stdout
+    assert [each.host for each in result.egress] == ["secret.denied.test"]
     assert resolver.asked == []
 
 
@@ -75,6 +80,7 @@ def test_the_search_list_cannot_turn_an_allowed_name_into_another(site):
     node, origin, resolver = site
     reply = node.out(f"curl -si {origin.url('absent.test')}", origin.spec("absent.test"))
     assert reply.startswith("HTTP/1.1 502 Bad Gateway: cannot look up absent.test")
+    assert "absent.test" in resolver.asked
     assert "absent.test.corp.test" not in resolver.asked
 
 

@@ -24,6 +24,7 @@ from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.scheduler import FairScheduler
 from nodeagent.supervisor.egress.trust import new_authority
+from tests.policy.properties import reaching
 from tests.policy.test_egress import layer
 
 CUTS = st.lists(st.integers(0, 400), max_size=6)
@@ -108,10 +109,12 @@ REQUESTS = st.builds(
 )
 
 
+@reaching(read=100, refused=100)
 @settings(max_examples=2000)
 @given(st.lists(REQUESTS, min_size=1, max_size=3).map(b"".join), CUTS)
-def test_http_framing_agrees_with_h11(data, cuts):
+def test_http_framing_agrees_with_h11(reached, data, cuts):
     ours, rewritten = our_requests(pieces(data, cuts))
+    reached["read" if ours else "refused"] += 1
     assert ours == our_requests([data])[0]
     assert all(mine == theirs for mine, theirs in zip(ours, h11_requests(data), strict=False))
     assert h11_requests(rewritten) == ours
@@ -160,24 +163,30 @@ def test_a_hello_is_read_however_it_is_cut_into_records(name, cuts, fraction):
     assert sniffing.read_hello(data[: int(fraction * len(data))]) is None
 
 
+@reaching(refused=50, compared=50)
 @settings(max_examples=2000)
 @given(mutations(client_hello("api.test")))
-def test_a_damaged_hello_is_refused_or_names_what_openssl_sees(data):
+def test_a_damaged_hello_is_refused_or_names_what_openssl_sees(reached, data):
     seen, context = [], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.sni_callback = lambda _, name, __: seen.append(name and name.encode())
     try:
         hello = sniffing.read_hello(data)
     except ValueError:
+        reached["refused"] += 1
         return
     if hello and (hello.server_name or b"").isascii():
         with contextlib.suppress(ssl.SSLError):
             start_tls(context)[1](data)
         assert seen in ([], [hello.server_name])
+        reached["compared"] += len(seen)
 
 
+@reaching(http=10)
+@settings(max_examples=500)
 @given(st.binary(max_size=30) | mutations(b"GET / HTTP/1.1\r\n") | mutations(b"PRI * HTTP/2.0\r\n"))
-def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(start):
+def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(reached, start):
     is_http = h11_requests(start + b"Host: a\r\n\r\n")
+    reached["http"] += bool(is_http)
     kinds = {sniffing.classify(start[:size]) for size in range(len(start) + 1)}
     assert not (is_http and kinds & {sniffing.Protocol.OTHER, sniffing.Protocol.TLS})
 
@@ -190,11 +199,13 @@ def resolve(packet):
 QUERY = bytes(dnslib.DNSRecord(dnslib.DNSHeader(1), q=dnslib.DNSQuestion("api.test")).pack())
 
 
+@reaching(answered=10, unanswered=100)
 @settings(max_examples=2000)
 @given(mutations(QUERY) | st.binary().map(QUERY[:12].__add__) | st.just(QUERY[:12] + b"\xc0\x0c"))
-def test_any_packet_gets_an_address_only_for_the_allowed_name(packet):
+def test_any_packet_gets_an_address_only_for_the_allowed_name(reached, packet):
     reply = resolve(packet)
     answers = dnslib.DNSRecord.parse(reply).rr if reply else []
+    reached["answered" if answers else "unanswered"] += 1
     assert all(str(each.rname).lower() == "api.test." for each in answers)
     assert len(reply or b"") <= 512
 
@@ -217,12 +228,16 @@ LETTERS = st.text("abc", max_size=40).map(str.encode)
 SHORT = st.text("abc", min_size=1, max_size=5).map(str.encode)
 
 
+@reaching(masked=20)
 @given(st.lists(LETTERS.filter(bool) | SHORT, min_size=1, max_size=3), st.lists(LETTERS), CUTS)
-def test_secrets_are_masked_wherever_they_overlap_and_the_stream_is_cut(secrets, between, cuts):
+def test_secrets_are_masked_wherever_they_overlap_and_the_stream_is_cut(
+    reached, secrets, between, cuts
+):
     data, masker = secrets[0].join(between[:4]), Masker(secrets)
     masked = b"".join(map(masker.feed, pieces(data, [cut % 60 for cut in cuts]))) + masker.flush()
     starts = [(n, each) for each in secrets for n in range(len(data)) if data.startswith(each, n)]
     covered = {n + offset for n, each in starts for offset in range(len(each))}
+    reached["masked"] += bool(covered)
     assert masked == bytes(ord("*") if n in covered else byte for n, byte in enumerate(data))
 
 
