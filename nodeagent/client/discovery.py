@@ -31,7 +31,8 @@ _SHUTDOWN_SECONDS = 60
 
 def can_run_a_node() -> bool:
     """Says whether the supervisor is installed, which it is not with the client alone."""
-    return importlib.util.find_spec("nodeagent.supervisor") is not None
+    found = importlib.util.find_spec("nodeagent.supervisor")
+    return bool(found and found.origin)  # An uninstall may leave a folder with no code in it.
 
 
 class PrivateNode:

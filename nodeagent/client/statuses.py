@@ -1,6 +1,7 @@
 """Turns the status of a failed gRPC call into the `NodeagentError` that it stands for."""
 
 import grpc
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from nodeagent.model.errors import (
     ERROR_DOMAIN,
@@ -16,26 +17,60 @@ from nodeagent.model.errors import (
 # nothing but these words to tell them apart. If they change, a call fails and is not sent again.
 _NEVER_CONNECTED = "failed to connect"
 
+# The numbers of the fields of google.rpc.Status and of its details.
+_STATUS_MESSAGE, _STATUS_DETAILS = 2, 3
+_ANY_TYPE_URL, _ANY_VALUE = 1, 2
+_INFO_REASON, _INFO_DOMAIN = 1, 2
+_BAD_REQUEST_VIOLATIONS = 1
+_VIOLATION_FIELD, _VIOLATION_DESCRIPTION = 1, 2
+
+
+class _Fields:
+    """Reads a message's fields by number, without the message's generated class.
+
+    The classes of google.rpc come in googleapis-common-protos, which demands a recent protobuf. To
+    depend on it would make pip upgrade the protobuf of whoever installs the client.
+    """
+
+    def __init__(self, serialized: bytes) -> None:
+        from google.protobuf.empty_pb2 import Empty  # Most commands never need it.
+
+        self._fields: list[tuple[int, bytes]] = [
+            (each.field_number, each.data)
+            for each in UnknownFieldSet(Empty.FromString(serialized))  # type: ignore[attr-defined]
+            if isinstance(each.data, bytes)
+        ]
+
+    def text(self, number: int) -> str:
+        return dict(self._fields).get(number, b"").decode(errors="replace")
+
+    def messages(self, number: int) -> list["_Fields"]:
+        return [_Fields(data) for each, data in self._fields if each == number]
+
 
 def error_from(failure: grpc.RpcError) -> NodeagentError:
     return _raised_by_node(failure) or _raised_by_grpc(failure.code(), failure.details() or "")
 
 
 def _raised_by_node(failure: grpc.RpcError) -> NodeagentError | None:
-    from google.rpc import error_details_pb2, status_pb2  # Most commands never need them.
-
-    status = status_pb2.Status()
     # The stubs give each entry a type that cannot be unpacked, though it is a pair.
     trailers: dict[str, bytes] = dict(iter(failure.trailing_metadata() or ()))  # type: ignore[arg-type]
-    status.ParseFromString(trailers.get("grpc-status-details-bin", b""))
-    info, fault = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
-    for detail in status.details:
-        detail.Unpack(info if detail.Is(info.DESCRIPTOR) else fault)
-    if info.domain != ERROR_DOMAIN:
-        return None
-    for violation in fault.field_violations:
-        return error_class(info.reason)(violation.description, field=violation.field)
-    return error_class(info.reason)(status.message)
+    status = _Fields(trailers.get("grpc-status-details-bin", b""))
+    details = {each.text(_ANY_TYPE_URL): each for each in status.messages(_STATUS_DETAILS)}
+
+    def detail(name: str) -> list[_Fields]:
+        packed = details.get(f"type.googleapis.com/google.rpc.{name}")
+        return packed.messages(_ANY_VALUE) if packed else []
+
+    for info in detail("ErrorInfo"):
+        if info.text(_INFO_DOMAIN) == ERROR_DOMAIN:
+            kind = error_class(info.text(_INFO_REASON))
+            for fault in detail("BadRequest"):
+                for violation in fault.messages(_BAD_REQUEST_VIOLATIONS):
+                    field = violation.text(_VIOLATION_FIELD)
+                    return kind(violation.text(_VIOLATION_DESCRIPTION), field=field)
+            return kind(status.text(_STATUS_MESSAGE))
+    return None
 
 
 def _raised_by_grpc(code: grpc.StatusCode, details: str) -> NodeagentError:

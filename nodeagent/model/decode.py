@@ -4,7 +4,6 @@ Files, flags, a client's dictionaries and API requests all come through here. A 
 itself with a `parse` class method, and a struct checks itself in `__post_init__`.
 """
 
-import difflib
 import enum
 import functools
 import os
@@ -73,6 +72,8 @@ def written(value: object) -> Any:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    import difflib  # Only a mistake needs it.
+
     choices = list(choices)
     close = difflib.get_close_matches(word[:80].lower(), choices, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"

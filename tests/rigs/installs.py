@@ -41,13 +41,15 @@ def install_clients(directory):
     run([*build, CLIENT], stdout=subprocess.DEVNULL)
     (wheel,) = directory.glob("client-dist/*-py3-none-any.whl")
     from_git = f"git+{CHECKOUT.as_uri()}#subdirectory=packaging/client"
-    for name, requirements in {
-        "client-oldest": [wheel, *map("==".join, client_floors().items())],
-        "client-latest": [from_git, "-c", CHECKOUT / "constraints.txt"],
+    for name, steps in {
+        # In two steps, to show that installing the client upgrades nothing that is already there.
+        "client-oldest": [map("==".join, client_floors().items()), [wheel]],
+        "client-latest": [[from_git, "-c", CHECKOUT / "constraints.txt"]],
     }.items():
         run([sys.executable, "-m", "venv", "--without-pip", directory / name])
         pip = [sys.executable, "-m", "pip", "--python", directory / name / "bin/python"]
-        run([*pip, "install", "-qq", "--no-compile", *requirements])
+        for requirements in steps:
+            run([*pip, "install", "-qq", "--no-compile", *requirements])
 
 
 def install_whole(directory):
