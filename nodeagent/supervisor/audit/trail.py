@@ -74,7 +74,12 @@ class Receipt:
 
     async def _wait(self, step: Future[str]) -> None:
         if not step.done():
-            await asyncio.wait([asyncio.wrap_future(step)], timeout=_PATIENCE_SECONDS)
+            # Every launch and exec waits here, and `wrap_future` would take one more loop turn.
+            loop, over = asyncio.get_running_loop(), asyncio.Event()
+            step.add_done_callback(lambda _: loop.call_soon_threadsafe(over.set))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await over.wait()
         if problem := step.result() if step.done() else "the volume does not answer":
             raise AuditError(f"the audit trail cannot be written: {problem}")
 

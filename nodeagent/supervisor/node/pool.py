@@ -108,8 +108,10 @@ class WarmPool:
                 queue.remove(taken)
                 self.served += 1
             self._asked_for = self._asked_for if is_usual else plan
-            self._wake.set()
-        self.trim()
+            asyncio.get_running_loop().call_later(_REFILL_DELAY_SECONDS, self._wake.set)
+        # With the caps that it had in the pool, it needs no more room than it had there.
+        if not taken or taken.prebuilt.plan.limits != plan.limits:
+            self.trim()
         return taken.prebuilt if taken else None
 
     def trim(self) -> None:
@@ -155,7 +157,6 @@ class WarmPool:
                 continue
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), _POLL_SECONDS)
-                await asyncio.sleep(_REFILL_DELAY_SECONDS)
         self.trim()
 
     async def _add_one(self) -> bool:

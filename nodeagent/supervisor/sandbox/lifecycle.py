@@ -264,7 +264,8 @@ class Lifecycle(NamedTuple):
 
     def _settled(self) -> "Lifecycle":
         """Takes the transitions that follow from the state alone."""
-        state = self._replace(shown=_SHOWN_AS.get(self.phase, self.shown))
+        shown = _SHOWN_AS.get(self.phase, self.shown)
+        state = self if shown is self.shown else self._replace(shown=shown)
         if phase := _STOPPED_INTO.get((self.phase, self.stop)):
             return state._replace(phase=phase, was_stopped=True)._settled()
         if self.phase is Phase.RUNNING and self.freezer in (Freezer.FROZEN, Freezer.THAWING):
