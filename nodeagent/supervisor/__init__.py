@@ -2,7 +2,7 @@
 
 Each part imports only from the rows below its own, and import-linter holds it to that.
 
-    main.py                        sets up the process and handles its signals
+    main.py                        sets up the process, starts the launcher, and handles signals
     startup.py, logs.py            make the parts and wire them together; format the log
     api/                           has the gRPC services, authorization and metrics
     governance/, sessions/         apply policies, reloads and halts; run the turns of harnesses

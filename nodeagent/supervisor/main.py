@@ -15,13 +15,14 @@ import uvloop
 from msgspec.structs import replace
 
 from nodeagent.linux import aio
+from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor import logs
 from nodeagent.supervisor.cgroups.own import restart_in_scope_if_needed
-from nodeagent.supervisor.processes.launcher_link import LOST
-from nodeagent.supervisor.settings import ServeOptions
-from nodeagent.supervisor.startup import running_node
+from nodeagent.supervisor.processes.launcher_link import LOST, LauncherLink
+from nodeagent.supervisor.settings import ServeOptions, Settings
+from nodeagent.supervisor.storage.storage import open_volume
 
 _log = logging.getLogger(__name__)
 
@@ -69,10 +70,18 @@ class _Signals:
 
 async def _supervise(config: Config, options: ServeOptions) -> None:
     signals = _Signals()
-    async with running_node(config, options) as node:
+    settings = Settings(config, options)
+    layout, liveness = open_volume(config, private=options.private)
+    runtime_dir = os.path.realpath(locations.claim_runtime_dir())
+    launcher = LauncherLink(liveness.fd)
+
+    # Most of the supervisor loads only now, while the launcher loads on another core.
+    from nodeagent.supervisor.startup import running_node
+
+    async with running_node(options, settings, launcher, layout, liveness, runtime_dir) as drain:
         gc.freeze()  # Or each full collection would stop the node to look through its own code.
         gc.set_threshold(_GC_THRESHOLD)
-        lost = aio.spawn(node.launcher_lost.wait())
+        lost = aio.spawn(launcher.lost.wait())
         ends: list[asyncio.Task[object]] = [aio.spawn(signals.stop.wait()), lost]
         if options.private:
             print(json.dumps({}), flush=True)
@@ -80,6 +89,6 @@ async def _supervise(config: Config, options: ServeOptions) -> None:
         _log.info("listening on %s", ", ".join(options.addresses))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         was_lost = lost.done()
-        await node.drain(signals.hurry)
+        await drain(signals.hurry)
     if was_lost:
         raise UnavailableError(f"{LOST}, and every sandbox with it")

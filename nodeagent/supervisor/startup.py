@@ -7,11 +7,9 @@ import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import nodeagent
 from nodeagent.linux import aio
-from nodeagent.model import locations
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError
 from nodeagent.supervisor.audit.chain import Chain
@@ -48,34 +46,35 @@ from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.settings import LiveSettings, ServeOptions, Settings
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
-from nodeagent.supervisor.storage.storage import Storage, open_volume
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
 
 _CLEAN_UP_SECONDS = 5
 
-
-class RunningNode(NamedTuple):
-    """This is all that `main` needs of a node that is serving."""
-
-    launcher_lost: asyncio.Event
-    drain: Callable[[asyncio.Event], Awaitable[None]]
-    """Ends every sandbox. Running turns are given time to finish, until that event is set."""
+Drain = Callable[[asyncio.Event], Awaitable[None]]
+"""Ends every sandbox. Running turns are given time to finish, until that event is set."""
 
 
 @contextlib.asynccontextmanager
-async def running_node(config: Config, options: ServeOptions) -> AsyncIterator[RunningNode]:
+async def running_node(
+    options: ServeOptions,
+    first: Settings,
+    launcher: LauncherLink,
+    layout: Layout,
+    liveness: LivenessLock,
+    runtime_dir: str,
+) -> AsyncIterator[Drain]:
     """Serves the API for as long as the block runs.
 
     A private node starts even on a host that cannot run sandboxes, so that it can plan and say why.
     """
     async with contextlib.AsyncExitStack() as running:
-        # The host. The launcher is started first, and loads while the rest is looked at.
-        first = Settings(config, options)
-        layout, liveness = open_volume(config, private=options.private)
-        state_dir, runtime_dir = str(layout.root), os.path.realpath(locations.claim_runtime_dir())
-        launcher = LauncherLink(liveness.fd)
+        # The host.
+        config, state_dir = first.config, str(layout.root)
         storage = Storage(layout, liveness, config, launcher)
         space = SpaceWatch(storage, config.volume.min_free)
         backends, lacks, profiles = _find_backends_and_profiles()
@@ -133,7 +132,7 @@ async def running_node(config: Config, options: ServeOptions) -> AsyncIterator[R
         trail = Trail(chain, options.node_name, lambda: settings.config.audit)
         running.push_async_callback(trail.close)
 
-        # These load only now, with the launcher started, and while the proxy loads on another core.
+        # gRPC and the rest of the API load only now, while the proxy loads on another core.
         from nodeagent.supervisor.api.agent_service import AgentService
         from nodeagent.supervisor.api.audit_service import AuditService
         from nodeagent.supervisor.api.authorizer import Authorizer
@@ -232,7 +231,7 @@ async def running_node(config: Config, options: ServeOptions) -> AsyncIterator[R
             await sandboxes.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
             await sessions.wait_for_turns(GRACE_SECONDS)
 
-        yield RunningNode(launcher.lost, drain)
+        yield drain
 
 
 def _find_backends_and_profiles() -> tuple[

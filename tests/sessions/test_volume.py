@@ -8,6 +8,7 @@ from nodeagent.model.errors import (
     InvalidInputError,
     NodeFullError,
     RefusedError,
+    SandboxStateError,
     SessionBusyError,
     VolumeError,
 )
@@ -110,6 +111,26 @@ def test_a_hung_supervisors_sandbox_is_killed_before_another_takes_over(root, ag
         finally:
             node.supervisor.resume()
         assert writer.wait().outcome.reason == "node_lost"
+
+
+def test_a_paused_sandbox_that_has_lost_its_lease_cannot_be_unpaused(root, agent):
+    def is_free():
+        return not any(each.busy for each in other.client.sessions() if each.agent == agent)
+
+    with Node(root, {"volume": {"lease": 3}}) as node, node.sibling() as other:
+        sandbox = node.client.launch(["sleep", "999"], agent=agent, session="s")
+        sandbox.pause()
+        sandbox.unpause()
+        sandbox.pause()
+        assert not is_free()
+        node.supervisor.suspend()
+        try:
+            eventually(is_free)
+        finally:
+            node.supervisor.resume()
+        with pytest.raises(SandboxStateError):
+            sandbox.unpause()
+        assert sandbox.wait().outcome.reason == "node_lost"
 
 
 def test_a_lease_is_renewed_for_as_long_as_its_sandbox_lives(root, agent):
