@@ -1,0 +1,144 @@
+// Init's life: put itself out of the workload's reach, then serve the supervisor.
+#include "init.h"
+
+#include <err.h>
+#include <grp.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+
+static bool is_terminating;
+
+// Takes the place of glibc's own, which aborts a static program whose /proc/self/exe is no path,
+// as under gVisor. Only dlopen needs it, and -1 is glibc's word for "unknown".
+const char *_dl_get_origin(void) {
+    return (const char *)-1;
+}
+
+void send_event(enum event_kind kind, uint32_t id, int status) {
+    struct event event = {kind, id, status};
+    if (write(EVENTS, &event, sizeof event) != sizeof event)
+        _exit(EXIT_FAILURE);
+}
+
+void *checked(void *allocated) {
+    if (!allocated)
+        _exit(EXIT_FAILURE);
+    return allocated;
+}
+
+// For a kernel that lets a process kill PID 1, as gVisor's does. A signal is allowed by its
+// target's real and saved uids, so those are init's own. With the workload's as its effective uid,
+// init needs no capability to signal commands or to give a child that uid, and it keeps none.
+static void take_own_uid(uid_t own, uid_t workload) {
+    for (int capability = 0; prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0; capability++)
+        continue;
+    if (errno != EINVAL || setgroups(0, NULL) || setresgid(workload, workload, workload) ||
+        setresuid(own, workload, own))
+        err(EXIT_FAILURE, "cannot give up its privileges");
+}
+
+// Returns false if no request is waiting.
+static bool serve_request(void) {
+    struct request request;
+    int fds[MAX_DESCRIPTORS], count = 0;
+    _Alignas(struct cmsghdr) char control[CMSG_LEN(sizeof fds) + sizeof(size_t)];
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){&request, sizeof request},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = CMSG_LEN(sizeof fds),
+    };
+    ssize_t received = recvmsg(REQUESTS, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (received < 0 && (errno == EAGAIN || errno == EINTR))
+        return false;
+    if (received != sizeof request)  // The supervisor has gone, and the sandbox goes with it.
+        _exit(EXIT_FAILURE);
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    if (rights && rights->cmsg_type == SCM_RIGHTS) {
+        count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        memcpy(fds, CMSG_DATA(rights), count * sizeof(int));
+    }
+
+    switch (request.kind) {
+    case PING:
+        send_event(PONG, 0, 0);
+        break;
+    case RUN:
+    case RUN_ON_TERMINAL:
+    case SERVE_FILES:
+        start_child(&request, fds, count);
+        break;
+    case SIGNAL:
+        signal_child(request.id, request.number);
+        break;
+    case RESIZE:
+        if (resize_terminal(&request))
+            signal_session(request.id, SIGWINCH);
+        break;
+    case TERMINATE:  // From here, pid -1 is every other process, and none can fork past it.
+        kill(-1, SIGTERM);
+        kill(-1, SIGCONT);
+        is_terminating = true;
+        break;
+    }
+    while (count)
+        close(fds[--count]);
+    return true;
+}
+
+static _Noreturn void serve(int child_exits) {
+    struct pollfd *watched = NULL;
+    for (;;) {
+        size_t relays = count_relays();
+        watched = checked(realloc(watched, (2 + relays) * sizeof *watched));
+        watched[0] = (struct pollfd){.fd = REQUESTS, .events = POLLIN};
+        watched[1] = (struct pollfd){.fd = child_exits, .events = POLLIN};
+        watch_relays(watched + 2);
+        if (poll(watched, 2 + relays, -1) < 0 && errno != EINTR)
+            _exit(EXIT_FAILURE);
+
+        // Requests come first, so that a resize takes effect before the keys that follow it.
+        while (watched[0].revents && serve_request())
+            continue;
+        run_relays(watched + 2, relays);
+        struct signalfd_siginfo unused;
+        bool has_exits = watched[1].revents && read(child_exits, &unused, sizeof unused) > 0;
+        if ((has_exits || is_terminating) && !reap_children() && is_terminating) {
+            is_terminating = false;
+            send_event(ALL_ENDED, 0, 0);
+        }
+    }
+}
+
+// Usage: init [OWN_UID WORKLOAD_UID]
+int main(int argc, char **argv) {
+    // A command can have this program executed again, as /proc/self/exe.
+    if (getpid() != 1)
+        errx(EXIT_FAILURE, "only nodeagent starts this program");
+    closefrom(STARTUP + 1);
+    prctl(PR_SET_NAME, "init", 0, 0, 0);
+
+    prctl(PR_SET_DUMPABLE, 1, 0, 0, 0);  // Or its own files in /proc would be root's.
+    open_oom_score();
+    if (argc == 3)
+        take_own_uid(atoi(argv[1]), atoi(argv[2]));
+    // From now on no process of the same uid can trace it, or read its memory or descriptors.
+    if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0))
+        err(EXIT_FAILURE, "cannot hide its memory");
+
+    // It has no signal handlers, so Linux drops whatever the workload sends to it.
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGCHLD);
+    int child_exits = signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC);
+    sigaddset(&blocked, SIGPIPE);
+    int nothing = open("/dev/null", O_WRONLY);
+    if (child_exits < 0 || nothing < 0 || sigprocmask(SIG_SETMASK, &blocked, NULL))
+        err(EXIT_FAILURE, "cannot start");
+
+    // The kernel adds the sender's pid to this byte. The socket is closed before any command runs.
+    if (write(STARTUP, "", 1) != 1 || dup2(nothing, STARTUP) < 0 || close(nothing))
+        _exit(EXIT_FAILURE);
+    serve(child_exits);
+}
