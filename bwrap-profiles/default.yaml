@@ -121,6 +121,12 @@ guards:
         - {argument: 2, has_any: [O_CREAT, O_TMPFILE]}
         - {argument: 3, has_any: [S_ISUID, S_ISGID]}
 
+  # Linux lets no signal from inside kill init, but a process of the same uid could lower its limits
+  # until the kernel does.
+  limits of init:
+    - calls: [prlimit64]
+      when: [{argument: 0, is_any: [INIT_PID]}]
+
   # These type into a terminal.
   terminal input:
     - calls: [ioctl]

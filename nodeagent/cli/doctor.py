@@ -96,9 +96,9 @@ def _launch(node: "Client") -> str:
     if result.exit_code:
         raise NodeagentError(f"a trial command failed: {result.message or result.stderr!r}")
     status = dict(line.split(":\t", 1) for line in result.stdout.decode().splitlines())
-    is_gvisor = bool(result.isolation and result.isolation.backend == "gvisor")
+    own_kernel = bool(result.isolation and result.isolation.own_kernel)
     for name, confined in _CONFINED.items():
-        if status.get(name) != confined and (not is_gvisor or name in ("CapPrm", "CapEff")):
+        if status.get(name) != confined and (not own_kernel or name in ("CapPrm", "CapEff")):
             raise NodeagentError(f"{name} is {status.get(name)} inside; do not use this node")
     return "a command ran with no capabilities, under seccomp"
 
@@ -109,7 +109,7 @@ def _try_tier(node: "Client", info: NodeInfo, tier: str, backend: str) -> str:
         raise NodeagentError(f"a trial command failed: {result.message}")
     words = f"{backend} {info.backends[backend]}, profile {result.isolation.profile}"
     stack = "its own" if result.isolation.network_stack == "own" else "the host's"
-    return words + (f", on {stack} network stack" if backend == "gvisor" else "")
+    return words + (f", on {stack} network stack" if result.isolation.own_kernel else "")
 
 
 def _be_refused(node: "Client") -> str:

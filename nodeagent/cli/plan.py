@@ -60,7 +60,7 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     ]
     yield "command", [shlex.join(planned.command) or "none: it waits for exec"]
     yield "isolation", [f"{isolation.backend}, tier {isolation.tier}, profile {isolation.profile}"]
-    yield "network stack", [isolation.network_stack] * (isolation.backend == "gvisor")
+    yield "network stack", [isolation.network_stack] * isolation.own_kernel
     yield "image", [f"{isolation.image}, starting in {planned.cwd}"] * bool(isolation.image)
     yield "user", [f"agent, as {uid}"]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]

@@ -3,8 +3,10 @@
 Each request that starts a process carries a report socket as its first descriptor. The new
 process answers there itself, and the socket closes when it has executed its program.
 
-This imports no other part of the model, since a fork costs more with each page of the launcher.
+This imports nothing of the model, since a fork costs more with each page of the launcher.
 """
+
+import enum
 
 from msgspec import Struct
 
@@ -17,8 +19,12 @@ STAGED_SCRATCH = f"{STAGE}/scratch"
 STAGED_ROOT = f"{STAGE}/root"
 STAGED_RUNSC = f"{STAGE}/runsc"
 STAGED_BUNDLE = f"{STAGE}/bundle"
-"""runsc's own: its config.json and its state."""
+"""runsc's own directory, with its config.json and its state."""
 
+INIT_PROGRAM_FD = 3
+"""Where a backend's program finds init's executable."""
+RUNSC_LISTENER_FD = 3
+"""Where `runsc port-forward` finds the path of the socket that it is to connect to."""
 INNER_NETWORK_FD = 200
 """The netlink message that makes a veth names a namespace by this descriptor."""
 
@@ -27,73 +33,104 @@ def staged_source(index: int) -> str:
     return f"{STAGE}/source{index}"
 
 
+class Step(enum.Enum):
+    """A step of the launcher's that can fail. Its value follows "cannot" in an error message."""
+
+    START = "start a process"
+    CREATE_NAMESPACES = "create namespaces"
+    ENTER_SANDBOX = "enter the sandbox"
+    JOIN_CGROUP = "join the cgroup through"
+    OPEN = "open"
+    WRITE = "write"
+    HIDE = "hide"
+    MOUNT_PROC = "mount /proc"
+    MAP_OWNER = "map the owner of"
+    STAGE_MOUNTS = "stage the mounts at"
+    MOUNT_SCRATCH = "mount the temporary filesystem"
+    LAY_OUT_ROOT = "lay out the root filesystem"
+    MOUNT_OVERLAY = "mount an overlay of"
+    RAISE_LOOPBACK = "bring up loopback"
+    ADD_ADDRESSES = "give the network its addresses"
+    MAKE_VETH = "make a veth"
+    LOAD_FIREWALL = "load the nftables rules"
+    LISTEN_FOR_PROXY = "listen for the proxy"
+    LISTEN = "listen at"
+    MAKE_SOCKET = "make a socket"
+    PREPARE_RUNSC = "prepare for runsc"
+    LOAD_FILTER = "load the seccomp filter"
+    BECOME_UID = "become uid"
+    DROP_PRIVILEGES = "give up privileges"
+    EXECUTE = "execute"
+
+
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """The base of every message between the supervisor and its Python processes."""
 
 
 class Source(Struct, frozen=True):
-    """A path of the node, with no link in it, to be staged for bubblewrap."""
+    """A path of the node, with no link in it, that is to be staged for a backend."""
 
     path: str
     writable: bool
     on_volume: bool = False
 
 
-class Confinement(Struct, frozen=True):
-    """What every process of a sandbox gets."""
-
-    uid: int | None
-    """Its uid and gid on the host; None when rootless."""
-    cgroup_files: tuple[str, ...]
-    filters: tuple[bytes, ...]
-
-
 class Root(Struct, frozen=True):
-    """A root filesystem to lay out, for an image or for gVisor."""
+    """A root filesystem that the launcher lays out, from an image or from nothing."""
 
     image: str | None
     directories: tuple[str, ...]
+    """The mount points that are directories."""
     empty_files: tuple[str, ...]
-    """These two are the mount points."""
+    """The mount points that are files."""
     links: dict[str, str]
     files: tuple[str, ...]
-    """One for each of the last of `Build`'s descriptors."""
+    """The paths of the generated files, whose contents come last in `Build`."""
 
 
 class RunscConfig(Struct, frozen=True):
-    """runsc runs as root of a user namespace, and so with no privilege on the host."""
+    """How to run runsc: as root of a user namespace, and so with no privilege on the host."""
 
     uids: dict[int, int]
-    """For each uid and gid in that namespace, the host's."""
+    """The host's id for each uid and gid in that namespace."""
     config: bytes
+    """The OCI runtime configuration."""
+    filter: bytes
+    """A seccomp filter for runsc itself."""
     has_own_stack: bool
 
 
 class Build(Message, frozen=True):
-    """Runs a backend. Descriptors: report, the holder's input and output, more `contents`.
+    """Prepares a sandbox's mounts and network, and executes a backend's program.
 
-    Reports `Ready` with the scratch filesystem and the proxy's listeners.
+    Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
+    It reports `Ready` with the scratch filesystem and the proxy's listeners.
     """
 
     token: int
-    confinement: Confinement
+    uid: int | None
+    """The sandbox's uid and gid on the host, or None on a rootless node."""
+    cgroup_files: tuple[str, ...]
     argv: tuple[str, ...]
     contents: tuple[bytes, ...]
-    """Passed to bubblewrap as descriptors 3 and up."""
+    """The program gets these as the descriptors after INIT_PROGRAM_FD."""
     sources: tuple[Source, ...]
     scratch_bytes: int
     scratch_dirs: dict[str, int]
-    """Names and modes."""
+    """The mode of each directory in the scratch filesystem, by name."""
     proxy_socket: str
     socket_only: bool
     deadline: float | None = None
     """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
     root: Root | None = None
-    runsc_config: RunscConfig | None = None
+    runsc: RunscConfig | None = None
 
 
 class Extend(Message, frozen=True):
-    """Moves the deadline of a `Build`, unless that has passed."""
+    """Moves the deadline of a `Build`, unless that has passed.
+
+    Its descriptor, which is needed only once, is the pidfd of the PID 1 that is then to be killed.
+    """
 
     token: int
     deadline: float
@@ -109,58 +146,20 @@ class RunVolumeTool(Message, frozen=True):
     capabilities: tuple[int, ...]
 
 
-class Enter(Message, frozen=True):
-    """Has a process join a sandbox and wait for a `Program`.
+class ForwardPort(Message, frozen=True):
+    """Runs `runsc port-forward` beside a sandbox. Descriptors: report, the pidfd of its runsc.
 
-    Descriptors: report, the holder's pidfd.
+    It reports `Ready` with a listening Unix socket, to which runsc then connects.
     """
 
     token: int
-    confinement: Confinement
-
-
-class Program(Message, frozen=True):
-    """Goes to that process on its report socket, so the launcher itself never sees it.
-
-    Descriptors: the three streams. With a terminal there are none, and it reports `Ready` with the
-    terminal's master, twice.
-    """
-
     argv: tuple[str, ...]
-    env: dict[str, str]
-    cwd: str
-    terminal: tuple[int, int] | None
-
-
-class Visit(Message, frozen=True):
-    """Runs a runsc command beside a sandbox. Descriptors: report, runsc's pidfd, its 4, streams.
-
-    Its descriptor 3 has `content`. If it `listens`, it first reports `Ready` with a Unix socket,
-    to which its descriptor 5 is the path. A terminal is as for `Program`.
-    """
-
-    token: int
-    confinement: Confinement
-    argv: tuple[str, ...]
-    content: bytes
-    terminal: tuple[int, int] | None = None
-    listens: bool = False
-
-
-class Terminate(Message, frozen=True):
-    """Sends SIGTERM to all in a sandbox, and exits once they are gone.
-
-    Descriptors: report, the holder's pidfd.
-    """
-
-    token: int
-    confinement: Confinement
 
 
 class MakeSocket(Message, frozen=True):
     """Reports `Ready` with a TCP socket in a sandbox's network namespace.
 
-    Descriptors: report, the holder's pidfd.
+    Descriptors: report, the pidfd of the sandbox's PID 1.
     """
 
     token: int
@@ -183,16 +182,20 @@ class Signal(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    pass
+    """Says that the launcher has started, or hands over a new process's descriptors."""
 
 
 class Failed(Message, frozen=True):
-    step: str
+    """Says at which step a new process gave up, and what it was working on."""
+
+    step: Step
     errno: int
     detail: str
 
 
 class Exited(Message, frozen=True):
+    """Says that a process has ended, and what it and the descendants that were waited for used."""
+
     token: int
     status: int
     """As wait(2) gives it."""
@@ -200,18 +203,6 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | Enter | Visit | Terminate | MakeSocket | StartProxy | RunVolumeTool
+Start = Build | ForwardPort | MakeSocket | StartProxy | RunVolumeTool
 Request = Start | Signal | Extend
 Report = Ready | Failed
-
-# The steps that the supervisor has more to say about.
-STEP_NAMESPACES = "create namespaces"
-STEP_CAPTURE = "load the nftables rules"
-STEP_VETH = "make a veth"
-STEP_OVERLAY = "mount an overlay of"
-STEP_PROC = "mount /proc"
-STEP_IDMAP = "map the owner of"
-STEP_UID = "become uid"
-STEP_FORK = "fork"
-STEP_CHDIR = "change to"
-STEP_EXEC = "execute"

@@ -11,7 +11,7 @@ import struct
 
 import msgspec
 
-from nodeagent.ipc.launcher import INNER_NETWORK_FD, STEP_CAPTURE, STEP_VETH
+from nodeagent.ipc.launcher import INNER_NETWORK_FD, Step
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
@@ -43,7 +43,7 @@ def redirect_everything() -> list[socket.AddressFamily]:
 
 def redirect_from(inner: int) -> list[socket.AddressFamily]:
     """The same for all that comes from that namespace, over a veth that ends here."""
-    with step(STEP_VETH), _netlink(socket.NETLINK_ROUTE) as here:
+    with step(Step.MAKE_VETH), _netlink(socket.NETLINK_ROUTE) as here:
         home = os.open("/proc/self/ns/net", os.O_RDONLY)
         syscalls.setns(inner, syscalls.CLONE_NEWNET)
         there = _netlink(socket.NETLINK_ROUTE)
@@ -59,14 +59,14 @@ def redirect_from(inner: int) -> list[socket.AddressFamily]:
 
 
 def _load_rules(families: list[socket.AddressFamily], part: str) -> list[socket.AddressFamily]:
-    with step(STEP_CAPTURE), _netlink(_NETLINK_NETFILTER) as netfilter:
+    with step(Step.LOAD_FIREWALL), _netlink(_NETLINK_NETFILTER) as netfilter:
         for family in families:
             _replay(netfilter, _MESSAGES[family.name][part])
     return families
 
 
 def _add_address(routing: socket.socket, family: socket.AddressFamily, part: str) -> bool:
-    with step("give the network its addresses"):
+    with step(Step.ADD_ADDRESSES):
         try:
             _replay(routing, _MESSAGES[family.name][part])
         except OSError as error:

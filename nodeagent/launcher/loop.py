@@ -13,8 +13,8 @@ from typing import NoReturn
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.launcher import Exited, Failed, Ready
-from nodeagent.launcher import build, enter, namespaces, network, process, proxy, runsc, volume_tool
-from nodeagent.launcher.child import ANNOUNCEMENT, Child
+from nodeagent.launcher import build, namespaces, network, process, proxy, runsc, volume_tool
+from nodeagent.launcher.child import Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
 from nodeagent.linux import channel, privileges
@@ -48,19 +48,19 @@ def main() -> None:
 
 
 class Launcher:
+    """The launcher's one loop, and the processes that it has started and not yet reaped."""
+
     def __init__(self, supervisor: socket.socket) -> None:
         self._supervisor = supervisor
         self._receiver = channel.Receiver[messages.Request](messages.Request)
         self._pids: dict[int, int] = {}
         self._tokens: dict[int, int] = {}
-        self._held_signals: dict[int, list[messages.Signal]] = {}
-        """By token, while its pid is that of a go-between, whose child must not be orphaned."""
         self._spares = Spares(self._work, self._after_fork)
         self._is_building = False
         self._exits: deque[Exited] = deque()
         self._deadlines: dict[int, float] = {}
-        self._announcements, self._announce = os.pipe()
-        os.set_blocking(self._announcements, False)
+        self._pidfds: dict[int, int] = {}
+        """The PID 1 of each sandbox that has a deadline, by token."""
 
     def serve(self) -> None:
         child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -82,8 +82,7 @@ class Launcher:
                 if isinstance(request, messages.Signal):
                     self._signal(request)
                 elif isinstance(request, messages.Extend):
-                    if request.token in self._deadlines:
-                        self._deadlines[request.token] = request.deadline
+                    self._extend(request, fds)
                 else:
                     self._start(request, fds)
                 channel.close_all(fds)
@@ -105,15 +104,13 @@ class Launcher:
             pid = self._spares.start(request, fds)
         except OSError as error:
             with socket.socket(fileno=os.dup(fds[0])) as report:
-                channel.send(report, Failed("start a process", error.errno or errno.EAGAIN, ""))
+                channel.send(report, Failed(messages.Step.START, error.errno or errno.EAGAIN, ""))
             self._exits.append(Exited(request.token, signal.SIGKILL))
             return
-        self._track(request.token, pid)
+        self._pids[request.token], self._tokens[pid] = pid, request.token
         self._is_building = isinstance(request, messages.Build)
         if isinstance(request, messages.Build) and request.deadline is not None:
             self._deadlines[request.token] = request.deadline
-        if isinstance(request, messages.Enter | messages.Visit | messages.Terminate):
-            self._held_signals[request.token] = []
 
     def _after_fork(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -121,7 +118,7 @@ class Launcher:
         self._supervisor.close()
 
     def _work(self, request: messages.Start, fds: list[int]) -> NoReturn:
-        child = Child(request.token, fds[0], self._announce)
+        child = Child(fds[0])
         child.run(lambda: _carry_out(child, request, fds[1:]))
 
     def _kill_overdue(self) -> None:
@@ -131,28 +128,26 @@ class Launcher:
             del self._deadlines[token]
             self._signal(messages.Signal(token, signal.SIGKILL))
 
-    def _track(self, token: int, pid: int) -> None:
-        self._tokens.pop(self._pids.get(token, 0), None)
-        self._pids[token] = pid
-        self._tokens[pid] = token
+    def _extend(self, request: messages.Extend, fds: list[int]) -> None:
+        if request.token in self._deadlines:
+            self._deadlines[request.token] = request.deadline
+            if fds and request.token not in self._pidfds:
+                self._pidfds[request.token] = fds.pop()
 
-    def _adopt_announced(self) -> None:
-        """A child announces its own child before it exits, so before either can be reaped here."""
-        with contextlib.suppress(BlockingIOError):
-            while announced := os.read(self._announcements, ANNOUNCEMENT.size):
-                token, pid = ANNOUNCEMENT.unpack(announced)
-                self._track(token, pid)
-                for request in self._held_signals.pop(token, ()):
-                    self._signal(request)
+    def _kill_pid_1(self, token: int) -> None:
+        """It dies with the backend's program anyway, unless the workload has taken it over."""
+        if (pidfd := self._pidfds.pop(token, None)) is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            os.close(pidfd)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, used = reaped
-                self._adopt_announced()
                 if (token := self._tokens.pop(pid, None)) is not None:
                     del self._pids[token]
-                    self._held_signals.pop(token, None)
+                    self._kill_pid_1(token)
                     self._deadlines.pop(token, None)
                     cpu = used.ru_utime + used.ru_stime
                     self._exits.append(Exited(token, status, cpu, used.ru_maxrss * 1024))
@@ -166,9 +161,7 @@ class Launcher:
 
     def _signal(self, request: messages.Signal) -> None:
         """The pid is still that process's own, because only the launcher can reap it."""
-        if request.token in self._held_signals:
-            self._held_signals[request.token].append(request)
-        elif pid := self._pids.get(request.token):
+        if pid := self._pids.get(request.token):
             try:
                 os.killpg(pid, request.number)
             except ProcessLookupError:  # It has not yet made its group, or has just been reaped.
@@ -180,15 +173,11 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
     match request:
         case messages.Build():
             build.build(child, request, fds)
-        case messages.Enter():
-            enter.run_command(child, request, fds[0])
-        case messages.Terminate():
-            enter.terminate_all(child, request, fds[0])
         case messages.MakeSocket():
             network.make_socket(child, request.family, fds[0])
         case messages.StartProxy():
             proxy.start_proxy(child, request, fds[0])
         case messages.RunVolumeTool():
             volume_tool.run(child, request, fds)
-        case messages.Visit():
-            runsc.visit(child, request, fds)
+        case messages.ForwardPort():
+            runsc.forward_port(child, request, fds[0])

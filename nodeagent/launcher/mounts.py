@@ -11,9 +11,8 @@ from collections.abc import Iterable
 from nodeagent.ipc.launcher import (
     STAGE,
     STAGED_SCRATCH,
-    STEP_IDMAP,
-    STEP_PROC,
     Source,
+    Step,
     staged_source,
 )
 from nodeagent.launcher import idmap
@@ -25,7 +24,7 @@ _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
 
 def mount_proc() -> None:
     """The host's /proc numbers processes differently from the launcher's PID namespace."""
-    with step(STEP_PROC):
+    with step(Step.MOUNT_PROC):
         syscalls.mount("proc", "/proc", _SAFE | syscalls.MS_NOEXEC)
 
 
@@ -34,7 +33,7 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
 
     `helpers` are the uids that create files on its behalf, as gVisor's does.
     """
-    with step("open", source.path):
+    with step(Step.OPEN, source.path):
         # The supervisor checked this path with its links resolved. A link in it now was planted.
         found = syscalls.openat2(source.path, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS)
         owner = os.fstat(found)
@@ -48,7 +47,7 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
     if uid is not None and owner.st_uid != uid:
         is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
         swapping = idmap.swapping_namespace(owner, uid, last=max(helpers, default=uid))
-        with step(STEP_IDMAP, source.path), swapping as namespace:
+        with step(Step.MAP_OWNER, source.path), swapping as namespace:
             _map_owner(tree, namespace, required=source.writable and not is_open)
     return tree
 
@@ -66,7 +65,7 @@ def _map_owner(tree: int, namespace: int, *, required: bool) -> None:
 
 
 def stage(trees: list[int]) -> None:
-    with step("stage the mounts at", STAGE):
+    with step(Step.STAGE_MOUNTS, STAGE):
         syscalls.mount("tmpfs", STAGE, _SAFE, "size=64k,mode=755")
         for index, tree in enumerate(trees):
             target = staged_source(index)
@@ -79,7 +78,7 @@ def stage(trees: list[int]) -> None:
 
 def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> int:
     """One filesystem behind all of the temporary directories, so that one size bounds them."""
-    with step("mount the temporary filesystem"):
+    with step(Step.MOUNT_SCRATCH):
         os.mkdir(STAGED_SCRATCH)
         # Empty files take no space but do take kernel memory.
         inodes = max(1024, size // 4096)
@@ -94,5 +93,5 @@ def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> in
 
 
 def hide(directory: str) -> None:
-    with step("hide", directory):
+    with step(Step.HIDE, directory):
         syscalls.mount("tmpfs", directory, _SAFE | syscalls.MS_RDONLY, "size=4k,mode=0")

@@ -2,18 +2,9 @@
 
 import os
 
-from nodeagent.ipc.launcher import STEP_NAMESPACES
+from nodeagent.ipc.launcher import Step
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
-
-_ALL_BUT_NETWORK = (
-    syscalls.CLONE_NEWUSER
-    | syscalls.CLONE_NEWNS
-    | syscalls.CLONE_NEWPID
-    | syscalls.CLONE_NEWIPC
-    | syscalls.CLONE_NEWUTS
-    | syscalls.CLONE_NEWCGROUP
-)
 
 
 def write_file(path: str, text: str) -> None:
@@ -32,7 +23,7 @@ def unshare_for_launcher() -> None:
     for root, but for having one uid.
     """
     uid, gid = os.geteuid(), os.getegid()
-    with step(STEP_NAMESPACES):
+    with step(Step.CREATE_NAMESPACES):
         if uid != 0:
             syscalls.unshare(syscalls.CLONE_NEWUSER)
             write_file("/proc/self/setgroups", "deny")
@@ -42,24 +33,18 @@ def unshare_for_launcher() -> None:
 
 
 def unshare_mounts() -> None:
-    with step(STEP_NAMESPACES):
+    with step(Step.CREATE_NAMESPACES):
         syscalls.unshare(syscalls.CLONE_NEWNS)
         # Nothing mounted here reaches the host, and what the host unmounts is not held here.
         syscalls.mount("none", "/", syscalls.MS_REC | syscalls.MS_SLAVE)
 
 
 def unshare_network() -> None:
-    with step(STEP_NAMESPACES):
+    with step(Step.CREATE_NAMESPACES):
         syscalls.unshare(syscalls.CLONE_NEWNET)
 
 
-def join_network(holder: int) -> None:
+def join_network(pidfd: int) -> None:
     """Needs the launcher's privileges: the sandbox's user namespace does not own its network."""
-    with step("enter the sandbox"):
-        syscalls.setns(holder, syscalls.CLONE_NEWNET)
-
-
-def join_the_rest(holder: int) -> None:
-    """Open to the sandbox's host uid, which owns its user namespace. Grants every capability."""
-    with step("enter the sandbox"):
-        syscalls.setns(holder, _ALL_BUT_NETWORK)
+    with step(Step.ENTER_SANDBOX):
+        syscalls.setns(pidfd, syscalls.CLONE_NEWNET)

@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 
-from nodeagent.ipc.launcher import STAGED_PROXY, Build
+from nodeagent.ipc.launcher import STAGED_PROXY, Build, Step
 from nodeagent.launcher import capture
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.namespaces import join_network, write_file
@@ -21,7 +21,7 @@ _LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 
 def raise_loopback() -> None:
-    with step("bring up loopback"), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+    with step(Step.RAISE_LOOPBACK), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         # No one here has a capability, and a workload's test server may want port 80.
         write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
@@ -29,7 +29,7 @@ def raise_loopback() -> None:
 
 def open_listeners(request: Build, inner_network: int | None) -> list[socket.socket]:
     """They listen before any command starts, so an early connection waits and never fails."""
-    with step("listen for the proxy"):
+    with step(Step.LISTEN_FOR_PROXY):
         os.mkdir(STAGED_PROXY)
         path = f"{STAGED_PROXY}/{request.proxy_socket}"
         listeners = [socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)]
@@ -40,7 +40,7 @@ def open_listeners(request: Build, inner_network: int | None) -> list[socket.soc
             families, addresses = capture.redirect_everything(), _LOOPBACK
         else:
             families, addresses = capture.redirect_from(inner_network), _OWN
-        proxy = (_OWN if request.runsc_config else _LOOPBACK)[socket.AF_INET], PROXY_PORT
+        proxy = (_OWN if request.runsc else _LOOPBACK)[socket.AF_INET], PROXY_PORT
         listeners.append(socket.create_server(proxy, backlog=_BACKLOG))
         for family in families:
             for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
@@ -53,8 +53,8 @@ def open_listeners(request: Build, inner_network: int | None) -> list[socket.soc
         return listeners
 
 
-def make_socket(child: Child, family: int, holder: int) -> None:
+def make_socket(child: Child, family: int, pidfd: int) -> None:
     """A socket stays in the namespace where it was made, wherever its descriptor goes."""
-    join_network(holder)
-    with step("make a socket"):
+    join_network(pidfd)
+    with step(Step.MAKE_SOCKET):
         child.hand_over([socket.socket(family).detach()])

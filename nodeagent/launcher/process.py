@@ -7,7 +7,7 @@ import resource
 import signal
 from collections.abc import Sequence
 
-from nodeagent.ipc.launcher import STEP_UID
+from nodeagent.ipc.launcher import Step
 from nodeagent.launcher.namespaces import write_file
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
@@ -41,20 +41,20 @@ def limit_resources() -> None:
 def raise_oom_score(least: int) -> None:
     """A pod's supervisor is shielded from the OOM killer, and a sandbox must not be."""
     path = "/proc/self/oom_score_adj"
-    with step("write", path), open(path, "rb", buffering=0) as file:
+    with step(Step.WRITE, path), open(path, "rb", buffering=0) as file:
         if int(file.read()) < least:
             write_file(path, str(least))
 
 
 def join_cgroups(files: Sequence[str]) -> None:
     for path in files:
-        with step("join the cgroup through", path):
+        with step(Step.JOIN_CGROUP, path):
             write_file(path, "0")
 
 
 def become(uid: int | None) -> None:
     if uid is not None:
-        with step(STEP_UID, uid):
+        with step(Step.BECOME_UID, uid):
             privileges.become(uid)
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from nodeagent.ipc.launcher import STEP_EXEC, StartProxy
+from nodeagent.ipc.launcher import StartProxy, Step
 from nodeagent.launcher import mounts, namespaces
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
@@ -14,5 +14,5 @@ def start_proxy(child: Child, request: StartProxy, channel: int) -> None:
     for directory in request.hidden:
         mounts.hide(directory)
     child.keep_only([channel, sys.stderr.fileno(), sys.stderr.fileno()])
-    with step(STEP_EXEC, request.argv[0]):
+    with step(Step.EXECUTE, request.argv[0]):
         os.execve(request.argv[0], request.argv, {})

@@ -6,7 +6,7 @@ whatever the image has in their place. So no one ever follows a link that the im
 
 import os
 
-from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, STEP_OVERLAY, Root
+from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, Root, Step
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
@@ -17,7 +17,7 @@ _MAX_FILE = 64 * 1024 * 1024
 
 
 def lay_out(root: Root, image: int | None, contents: list[int], uid: int | None) -> None:
-    with step("lay out the root filesystem"):
+    with step(Step.LAY_OUT_ROOT):
         os.mkdir(STAGED_ROOT)
         if image is None:
             syscalls.mount("tmpfs", STAGED_ROOT, _SAFE, "mode=755")
@@ -31,7 +31,7 @@ def lay_out(root: Root, image: int | None, contents: list[int], uid: int | None)
         for directory, _, _ in os.walk(_UPPER) if uid else ():
             os.chown(directory, uid or 0, uid or 0)
     options = f"lowerdir={_IMAGE},upperdir={_UPPER},workdir={_WORK}"
-    with step(STEP_OVERLAY, root.image):
+    with step(Step.MOUNT_OVERLAY, root.image):
         syscalls.mount("overlay", STAGED_ROOT, _SAFE, options + ",userxattr" * (uid is None))
 
 

@@ -6,17 +6,15 @@ import socket
 from nodeagent.ipc.launcher import (
     STAGED_BUNDLE,
     STAGED_RUNSC,
-    STEP_EXEC,
-    STEP_NAMESPACES,
     Build,
+    ForwardPort,
     RunscConfig,
-    Visit,
+    Step,
 )
-from nodeagent.launcher import idmap, process, terminal
+from nodeagent.launcher import idmap, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
-from nodeagent.linux.channel import memfd_with
 
 # runsc is then a PID 1, so that all of its processes die with it, and it with this one.
 _AS_PID_1 = ("/usr/bin/unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -24,26 +22,29 @@ _OF_RUNSC = syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPI
 
 
 class Namespaces:
-    def __init__(self, runsc_config: RunscConfig) -> None:
-        self._visor = runsc_config
-        mapping = "\n".join(f"{inside} {host} 1" for inside, host in runsc_config.uids.items())
-        with step(STEP_NAMESPACES):
-            made = idmap.new_namespaces(mapping, mapping, with_network=runsc_config.has_own_stack)
-        self._user, self.network = made[0], made[1] if runsc_config.has_own_stack else None
+    """The user namespace that runsc is root of, and the network namespace of its own stack."""
+
+    def __init__(self, config: RunscConfig) -> None:
+        self._config = config
+        mapping = "\n".join(f"{inside} {host} 1" for inside, host in config.uids.items())
+        with step(Step.CREATE_NAMESPACES):
+            made = idmap.new_namespaces(mapping, mapping, with_network=config.has_own_stack)
+        self._user, self.network = made[0], made[1] if config.has_own_stack else None
 
     def move_in(self, runsc: int, request: Build) -> tuple[str, ...]:
-        """Returns what to execute."""
-        with step("prepare for runsc"):
+        """Enters the namespaces, and returns what to execute there."""
+        with step(Step.PREPARE_RUNSC):
             os.mknod(STAGED_RUNSC)  # Its own place may be one that only root can search.
             syscalls.move_mount(runsc, STAGED_RUNSC)
             os.mkdir(STAGED_BUNDLE)
-            syscalls.mount("tmpfs", STAGED_BUNDLE, 0, f"size=8m,mode=700,uid={self._visor.uids[0]}")
-            with open(f"{STAGED_BUNDLE}/config.json", "wb") as config:
-                config.write(self._visor.config)
-        with step("load the seccomp filter"):
-            for program in request.confinement.filters:
-                syscalls.seccomp(program)
-        with step(STEP_NAMESPACES):
+            syscalls.mount(
+                "tmpfs", STAGED_BUNDLE, 0, f"size=8m,mode=700,uid={self._config.uids[0]}"
+            )
+            with open(f"{STAGED_BUNDLE}/config.json", "wb") as file:
+                file.write(self._config.config)
+        with step(Step.LOAD_FILTER):
+            syscalls.seccomp(self._config.filter)
+        with step(Step.CREATE_NAMESPACES):
             if self.network is not None:
                 syscalls.setns(self.network, syscalls.CLONE_NEWNET)
             syscalls.setns(self._user, syscalls.CLONE_NEWUSER)
@@ -51,32 +52,27 @@ class Namespaces:
         return (*_AS_PID_1, STAGED_RUNSC, *request.argv[1:])
 
 
-def visit(child: Child, request: Visit, fds: list[int]) -> None:
-    runsc, report, *streams = fds
-    assert request.confinement.uid
-    os.fchown(report, request.confinement.uid, request.confinement.uid)
+def forward_port(child: Child, request: ForwardPort, runsc: int) -> None:
+    """Runs `runsc port-forward` among the namespaces of a sandbox's runsc, and exits as it does."""
+    os.setsid()
     process.raise_oom_score(0)
-    process.join_cgroups(request.confinement.cgroup_files)
-    with step("enter the sandbox"):
+    with step(Step.ENTER_SANDBOX):
         syscalls.setns(runsc, syscalls.CLONE_NEWNET)
         syscalls.setns(runsc, _OF_RUNSC)
         privileges.become(0)
-    child.continue_in_child()
-    os.setsid()
-    if request.terminal:
-        master, slave = terminal.open_controlling(request.terminal)
-        child.hand_over([master] * 2)
-        streams = [slave] * 3
-    listener = [_listen(child)] if request.listens else []
-    child.keep_only([*streams, memfd_with(request.content), report, *listener])
-    with step(STEP_EXEC, STAGED_RUNSC):
+    nothing = os.open(os.devnull, os.O_RDWR)
+    if pid := os.fork():  # Only a child is in the PID namespace that was joined.
+        process.close_descriptors()
+        os._exit(bool(os.waitpid(pid, 0)[1]))
+    child.keep_only([nothing, nothing, nothing, _listen(child)])
+    with step(Step.EXECUTE, STAGED_RUNSC):
         os.execve(STAGED_RUNSC, (STAGED_RUNSC, *request.argv), {})
 
 
 def _listen(child: Child) -> int:
     """Hands over a socket that keeps no name, and returns the only path to it."""
     name = f"{STAGED_BUNDLE}/{os.getpid()}.sock"
-    with step("listen at", name):
+    with step(Step.LISTEN, name):
         child.hand_over([socket.create_server(name, family=socket.AF_UNIX).detach()])
         path = os.open(name, os.O_PATH)
         os.unlink(name)

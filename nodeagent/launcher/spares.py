@@ -14,7 +14,6 @@ from nodeagent.linux import channel, privileges
 
 NAME = "nodeagent-spare"
 _WANTED = 2
-"""One to build a sandbox, and one to enter it."""
 _IDLE_SECONDS = 0.02
 """On a busy node a spare is taken sooner, and preparing it would only add work."""
 
@@ -22,6 +21,8 @@ Work = Callable[[messages.Start, list[int]], NoReturn]
 
 
 class Spares:
+    """The idle children, each of which waits to be sent one request."""
+
     def __init__(self, work: Work, after_fork: Callable[[], None]) -> None:
         self._work = work
         self._after_fork = after_fork

@@ -3,7 +3,7 @@
 import os
 import resource
 
-from nodeagent.ipc.launcher import STEP_EXEC, SYSTEM_PATH, RunVolumeTool
+from nodeagent.ipc.launcher import SYSTEM_PATH, RunVolumeTool, Step
 from nodeagent.launcher import process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
@@ -14,14 +14,14 @@ _MAX_MEMORY = 1 << 30
 
 def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
     os.setsid()
-    with step("open", request.directory):
+    with step(Step.OPEN, request.directory):
         os.fchdir(syscalls.openat2(request.directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))
     child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY)])
     # It is under no sandbox's caps, and someone else chose how large its work is.
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
     process.raise_oom_score(1000)
     os.nice(10)
-    with step("give up privileges"):
+    with step(Step.DROP_PRIVILEGES):
         privileges.become_keeping(request.uid, request.capabilities)
-    with step(STEP_EXEC, request.argv[0]):
+    with step(Step.EXECUTE, request.argv[0]):
         os.execvpe(request.argv[0], request.argv, {"PATH": SYSTEM_PATH, "LC_ALL": "C"})

@@ -1,6 +1,7 @@
 """Typed messages, with descriptors, over a SOCK_SEQPACKET socket between our own processes."""
 
 import array
+import contextlib
 import errno
 import os
 import socket
@@ -29,6 +30,25 @@ def memfd_with(*parts: bytes) -> int:
     return fd
 
 
+def pipe(readers: contextlib.ExitStack, writers: contextlib.ExitStack) -> tuple[int, int]:
+    """Returns the end to read and the end to write. Each is closed with its stack."""
+    read_end, write_end = os.pipe()
+    readers.callback(os.close, read_end)
+    writers.callback(os.close, write_end)
+    return read_end, write_end
+
+
+def copy_all(fds: Sequence[int]) -> list[int]:
+    """Duplicates all of the descriptors, or none."""
+    copies: list[int] = []
+    try:
+        copies.extend(map(os.dup, fds))
+    except OSError:
+        close_all(copies)
+        raise
+    return copies
+
+
 def close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
@@ -46,16 +66,16 @@ _encoder = msgspec.msgpack.Encoder(enc_hook=_plain)
 def send(sock: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
     packet = _encoder.encode(message)
     if len(packet) <= _MAX_PACKET:
-        _send_packet(sock, packet, fds)
+        send_packet(sock, packet, fds)
         return
     memfd = memfd_with(packet)
     try:
-        _send_packet(sock, _IN_MEMFD, [*fds, memfd])
+        send_packet(sock, _IN_MEMFD, [*fds, memfd])
     finally:
         os.close(memfd)
 
 
-def _send_packet(sock: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
+def send_packet(sock: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     sock.sendmsg([packet], rights, socket.MSG_NOSIGNAL)
 

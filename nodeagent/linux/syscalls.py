@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-from collections.abc import Mapping, Sequence
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -41,7 +40,6 @@ _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
-_POSIX_SPAWN_SETSIGDEF, _POSIX_SPAWN_SETSID = 0x4, 0x80
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Calls added since Linux 5.1 have one number on every architecture.
@@ -59,7 +57,6 @@ _FUNCTIONS = {
         "syncfs",
         "madvise",
         "syscall",
-        "posix_spawn",
     )
 }
 _memmem = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p, ctypes.c_size_t] * 2)(
@@ -145,33 +142,3 @@ def seccomp(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     sock_fprog = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, sock_fprog, 0, 0)
-
-
-def _spawn_attributes() -> ctypes.Array[ctypes.c_char]:
-    attributes = ctypes.create_string_buffer(1024)
-    _libc.posix_spawnattr_init(attributes)
-    _libc.posix_spawnattr_setflags(attributes, _POSIX_SPAWN_SETSID | _POSIX_SPAWN_SETSIGDEF)
-    _libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * 128)
-    return attributes
-
-
-_SPAWN_ATTRIBUTES = _spawn_attributes()
-
-
-def posix_spawn(path: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
-    """In a new session. Python's own would leave it with glibc's signals 32 and 33 ignored."""
-    pid, variables = ctypes.c_int(), [f"{name}={value}" for name, value in env.items()]
-    if number := _FUNCTIONS["posix_spawn"](
-        ctypes.byref(pid),
-        os.fsencode(path),
-        None,
-        _SPAWN_ATTRIBUTES,
-        _strings(argv),
-        _strings(variables),
-    ):
-        raise OSError(number, os.strerror(number))
-    return pid.value
-
-
-def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * (len(texts) + 1))(*map(str.encode, texts))

@@ -16,8 +16,6 @@ PROXY_DIR = "/run/nodeagent"
 PROXY_SOCKET = f"{PROXY_DIR}/proxy.sock"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 JAVA_TRUST_STORE = "/etc/ssl/certs/java/cacerts"
-TOOLS_DIR = "/run/nodeagent-tools"
-"""A few programs of the node's, for a root filesystem that may have none."""
 
 
 class MountKind(OpenEnum):

@@ -127,6 +127,7 @@ class Isolation(Struct, frozen=True):
     not_enforced: tuple[str, ...] = ()
     network_stack: str = "host"
     image: str = ""
+    own_kernel: bool = False
 
 
 class Caps(Struct, frozen=True):

@@ -259,6 +259,7 @@ class Isolation(_message.Message):
     NOT_ENFORCED_FIELD_NUMBER: _builtins.int
     NETWORK_STACK_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    OWN_KERNEL_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """"bubblewrap" or "gvisor"."""
     tier: _builtins.str
@@ -271,6 +272,8 @@ class Isolation(_message.Message):
     """"host", or "own" for gVisor's. In a plan also "auto": its own if the host allows that."""
     image: _builtins.str
     """NAME@DIGEST, if it has one."""
+    own_kernel: _builtins.bool
+    """Its system calls go to a kernel of its own, such as gVisor's, and not to the node's."""
     @_builtins.property
     def not_enforced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of "memory", "pids" and "cpus" that no cgroup enforces."""
@@ -286,10 +289,11 @@ class Isolation(_message.Message):
         not_enforced: _abc.Iterable[_builtins.str] | None = ...,
         network_stack: _builtins.str = ...,
         image: _builtins.str = ...,
+        own_kernel: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "host_uid", b"host_uid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "image", b"image", "network_stack", b"network_stack", "not_enforced", b"not_enforced", "profile", b"profile", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "image", b"image", "network_stack", b"network_stack", "not_enforced", b"not_enforced", "own_kernel", b"own_kernel", "profile", b"profile", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
     _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015

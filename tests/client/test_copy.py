@@ -86,7 +86,7 @@ def test_a_failed_copy_says_why_and_loses_nothing(sandbox, tmp_path):
 def test_an_upload_that_is_cut_off_changes_nothing(sandbox, any_node):
     def requests():
         yield sandbox_pb2.UploadRequest(target={"id": sandbox.id, "path": "file"}, data=b"half")
-        eventually(lambda: b".upload" in sandbox.exec(["ls", "-A"]).stdout)
+        eventually(lambda: sandbox.exec(["pgrep", "-P", "1", "-x", "init"]).stdout)
 
     sandbox.write_file("file", b"before")
     with grpc.insecure_channel(any_node.address) as channel, pytest.raises(grpc.RpcError) as raised:

@@ -1,22 +1,37 @@
 """For each parser that reads what an outsider wrote: what must hold for any bytes, and samples."""
 
+import asyncio
 import contextlib
+import io
 import json
+import os
+import signal
 import ssl
+import tarfile
 from pathlib import Path
 
+from nodeagent.ipc import init
+from nodeagent.ipc.init import EventKind, ProtocolError, RequestKind
+from nodeagent.linux.channel import close_all, memfd_with, socket_pair
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode, written
 from nodeagent.model.document import parse_document
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.hosts import HostPattern, normal_host
 from nodeagent.model.spec import Spec
+from nodeagent.model.status import Caps
 from nodeagent.policy import paths
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker
 from nodeagent.proxy.parsers import http1, sniffing
+from nodeagent.supervisor.processes.init_link import InitLink
+from nodeagent.supervisor.sandbox.files.calls import FileCalls
+from nodeagent.supervisor.sandbox.files.download import read_pieces
+from nodeagent.supervisor.sandbox.files.session import explained
+from nodeagent.supervisor.sandbox.outcomes import of_exit, of_failed_start
 from tests.proxy.test_parsers import QUERY, our_requests, resolve
 from tests.sessions.test_adapters import STREAMS, replay
 
+CAPS = Caps(1, 1, 1, 1)
 TARGETS = {}
 """By name: the function, and inputs that it takes for valid."""
 
@@ -122,6 +137,64 @@ def masking(data):
         shown = b"".join(pieces) + masker.flush()
         assert (len(shown), b"aba" in shown) == (len(stream), False)
     return shown
+
+
+@target(init.EVENT.pack(EventKind.EXITED, 1, 7 << 8) + init.EVENT.pack(EventKind.ALL_ENDED, 0, 0))
+def init_events(data):
+    """Whatever init says, each request ends once, with a status that an outcome can be made of."""
+
+    async def listen():
+        faults, (requests, its_requests), (events, its_events) = [], socket_pair(), os.pipe()
+        with its_requests, open(its_events, "wb", buffering=0) as said:
+            link = InitLink(requests, events, faults.append, lambda: False)
+            child, all_ended = link.new_child(), link.terminate_all()
+            starting = asyncio.create_task(link.start(child, RequestKind.RUN, []))
+            await asyncio.sleep(0)
+            said.write(data[:4096])
+            link.close(signal.SIGKILL)
+        await asyncio.gather(starting, all_ended)
+        return of_exit(await child.exited, CAPS, oom_killed=False, filled_disk=False), faults
+
+    with contextlib.suppress(ProtocolError):
+        of_failed_start(init.decode_failure(data[:8]), "program", "directory")
+    outcome, faults = asyncio.run(listen())
+    assert 0 <= outcome.exit_code <= 255
+    return not faults
+
+
+def _answers(*answers):
+    """Each is a result with no data, or data."""
+    pairs = ((each, b"") if isinstance(each, int) else (1, each) for each in answers)
+    return b"".join(init.FILE_ANSWER.pack(result, len(data)) + data for result, data in pairs)
+
+
+_DIRECTORY, _FILE, _LINK = (
+    init.FILE_STATUS.pack(mode, 2, 0) for mode in (0o40755, 0o100644, 0o120777)
+)
+
+
+@target(
+    _answers(_FILE, 3, b"ab", 0),
+    _answers(_DIRECTORY, 3, b".\0f\0l\0", _FILE, 4, _FILE, b"ab", 0, _LINK, b"f", 0, 0),
+)
+def init_file_answers(data):
+    """Whatever init answers, a download fails cleanly, or is an archive that stays in its place."""
+    fds = [os.open(os.devnull, os.O_WRONLY), memfd_with(data), os.eventfd(0)]
+    try:
+        with explained("read", "path"):
+            pieces = [*read_pieces(FileCalls(*fds), "path")]
+    except NodeagentError:
+        return None
+    finally:
+        close_all(fds)
+    if pieces[0].directory:
+        with tarfile.open(
+            fileobj=io.BytesIO(b"".join(each.data for each in pieces)), mode="r:"
+        ) as archive:
+            assert all(
+                n.split("/")[0] == "." and ".." not in n.split("/") for n in archive.getnames()
+            )
+    return pieces
 
 
 def _harness(kind):

@@ -39,7 +39,7 @@ def holdings(node):
         **_kinds_of_descriptor(node.process.pid),
         "others' descriptors": [each.num_fds() for each in own[1:]],
         "mounts": [Path(f"/proc/{each.pid}/mountinfo").read_text().count("\n") for each in own],
-        "processes": len(node.sandbox_processes() + node.waiting()),
+        "processes": len(node.sandbox_processes()),
         "cgroups": sum(path.is_dir() for tree in cgroup_trees(node) for path in tree.iterdir()),
         "uids and other locks": locks.count(f" {node.process.pid} "),
     }

@@ -13,7 +13,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent import Client
-from nodeagent.launcher import enter, spares
+from nodeagent.launcher import spares
 from nodeagent.supervisor.cgroups.own import own_cgroup
 
 PATIENCE = 100
@@ -141,14 +141,14 @@ class Node:
     def sandbox_processes(self, sandbox_id=""):
         proxy = self.proxy
         others = (each for each in self.launcher.children(recursive=True) if each != proxy)
-        passing = (spares.NAME, enter.WAITING, None)
+        passing = (spares.NAME, None)
         return [
             each for each in others if _name_of(each) not in passing and _is_in(each, sandbox_id)
         ]
 
-    def waiting(self):
-        """One process for each sandbox in the pool."""
-        return [each for each in self.launcher.children() if _name_of(each) == enter.WAITING]
+    def inits(self, sandbox_id=""):
+        """The init of each sandbox on bubblewrap, those in the pool included."""
+        return [each for each in self.sandbox_processes(sandbox_id) if _name_of(each) == "init"]
 
     def process_named(self, name):
         def find():

@@ -145,8 +145,8 @@ def test_a_nested_sandbox_cannot_lift_its_cap(any_node):
 
 
 def test_a_sandbox_is_first_in_line_for_the_oom_killer(any_node):
-    holder, command = any_node.out("cat /proc/{1,self}/oom_score_adj").split()
-    assert 0 <= int(holder) <= int(command)
+    init, command = any_node.out("cat /proc/{1,self}/oom_score_adj").split()
+    assert 0 <= int(init) <= int(command)
     assert int(command) >= 500
 
 

@@ -1,12 +1,11 @@
 """Who a sandbox's processes are, from inside and from the host."""
 
 import os
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
+from nodeagent.model.errors import SandboxStateError
 from tests.rigs.nodes import Node, status_of
 
 NAMESPACES = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"]
@@ -121,14 +120,17 @@ def test_the_proxy_is_unprivileged_and_cannot_see_the_volume(any_node):
     assert os.listdir(f"/proc/{proxy.pid}/root{state}") == []
 
 
-def test_a_command_cannot_reach_a_python_that_its_uid_owns(user):
-    """The launcher's program is what /proc/self/exe leads to at the moment of the exec."""
-    python = Path(shutil.copy(os.path.realpath(sys.executable), user.directory()))
-    os.chown(python, user.uid, user.uid)
-    env = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-
-    def run(*command):
-        return user.cli("-m", "nodeagent", "run", *command, program=python, env=env)
-
-    assert run("echo", "control").stdout == "control\n"
-    assert run("/proc/self/exe", "--version").stdout.startswith("ld.so")
+def test_a_command_cannot_reach_a_program_of_the_nodes(any_node):
+    """At the moment of an exec, /proc/self/exe leads to the program that started the command."""
+    result = any_node.client.run(["/proc/self/exe"])
+    assert (result.exit_code, b"only nodeagent starts this" in result.stderr) == (1, True)
+    with any_node.client.launch(["sleep", "999"]) as sandbox:
+        (init,) = any_node.inits(sandbox.id)
+        with (
+            pytest.raises(OSError, match=r"busy|not permitted"),
+            open(f"/proc/{init.pid}/exe", "r+b", 0) as program,
+        ):
+            program.write(b"even root cannot change it")
+        with pytest.raises(SandboxStateError, match="Permission denied"):
+            sandbox.read_file("/proc/self/exe")
+        assert sandbox.read_file("/bin/true").startswith(b"\x7fELF")

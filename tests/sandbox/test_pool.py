@@ -24,8 +24,8 @@ def served(node):
 
 
 def fill(node, size=2):
-    eventually(lambda: ready(node) == len(node.waiting()) == size)
-    return node.waiting()
+    eventually(lambda: ready(node) == len(node.inits()) == size)
+    return node.inits()
 
 
 def test_it_is_on_by_default_and_no_sandbox_is_used_twice(anyone):
@@ -98,7 +98,7 @@ def test_it_gives_way_to_launches_and_follows_the_config_and_a_halt(root):
         eventually(lambda: not any(each.is_running() for each in old))
         fill(node, 1)
         node.client.halt("a drill")
-        eventually(lambda: node.sandbox_processes() == node.waiting() == [])
+        eventually(lambda: node.sandbox_processes() == [])
         node.client.lift("it is over")
         fill(node, 1)
 
@@ -106,8 +106,7 @@ def test_it_gives_way_to_launches_and_follows_the_config_and_a_halt(root):
 def test_one_that_died_while_it_waited_is_replaced(root):
     with Node(root, POOL) as node:
         old = fill(node)
-        holders = {each.uids(): each for each in node.sandbox_processes() if each.name() == "cat"}
-        for process in (holders[old[1].uids()], old[0]):
+        for process in (old[0], old[1].parent()):
             process.kill()
         eventually(lambda: not any(each.is_running() for each in old))
         fill(node)
@@ -118,4 +117,4 @@ def test_it_stays_as_it_is_when_uids_run_short(root):
     with Node(root, {"pool": {"size": 4}, "uids": {"first": 1_800_000_000, "count": 130}}) as node:
         waiting = fill(node, 2)
         time.sleep(1.2)
-        assert node.waiting() == waiting
+        assert node.inits() == waiting

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from nodeagent.supervisor.backends.bubblewrap.backend import explain
 from nodeagent.supervisor.processes import remedies
 from tests.rigs.accounts import NODEAGENT
 from tests.rigs.nodes import Node
@@ -69,9 +70,9 @@ def test_ubuntus_apparmor_rule_is_named(monkeypatch, tmp_path):
     switch.parent.mkdir()
     monkeypatch.setattr(remedies, "_SYSCTLS", tmp_path)
     words = "bwrap: setting up uid map: Permission denied"
-    assert "AppArmor" not in str(remedies.explain_bubblewrap(words))
+    assert "AppArmor" not in str(explain(words))
     switch.write_text("1\n")
-    assert "AppArmor forbids user namespaces" in str(remedies.explain_bubblewrap(words))
+    assert "AppArmor forbids user namespaces" in str(explain(words))
 
 
 def test_a_host_without_bubblewrap_can_still_explain_policy(user):

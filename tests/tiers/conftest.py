@@ -4,12 +4,15 @@ import pytest
 
 from tests.conftest import CONFIG
 from tests.proxy.conftest import https, pki, secret_file, site_config  # noqa: F401
+from tests.rigs.inits import sanitized_init, with_init
 from tests.rigs.needs import need_program
 from tests.rigs.nodes import POOL, SLOWNESS, Node
 
 OWN_STACK = "gvisor, own stack"
+SANITIZED = "bubblewrap, sanitized"
 BACKENDS = {
     "bubblewrap": {},
+    SANITIZED: {},
     "gvisor": {"defaults": {"tier": "untrusted"}},
     OWN_STACK: {"defaults": {"tier": "untrusted"}, "gvisor": {"network": "own"}},
 }
@@ -25,7 +28,8 @@ def nodes_by_backend(root, site_config):  # noqa: F811
             hosts = CONFIG["network"]["hosts"] | site_config["network"]["hosts"]
             network = site_config["network"] | {"hosts": hosts}
             config = site_config | {"network": network} | BACKENDS[backend]
-            started[backend] = Node(root, config | (POOL if SLOWNESS == 1 else {}))
+            before = with_init(sanitized_init(root.directory())) if backend == SANITIZED else ()
+            started[backend] = Node(root, config | (POOL if SLOWNESS == 1 else {}), before)
             started[backend].backend = backend.partition(",")[0]
         return started[backend]
 
@@ -42,6 +46,12 @@ def _left_empty(node):
 
 @pytest.fixture(params=["bubblewrap", "gvisor"])
 def either(request, nodes_by_backend):
+    yield from _left_empty(nodes_by_backend(request.param))
+
+
+@pytest.fixture(params=["bubblewrap", "gvisor", SANITIZED])
+def any_init(request, nodes_by_backend):
+    """Both backends, and then an init that is built with the sanitizers."""
     yield from _left_empty(nodes_by_backend(request.param))
 
 

@@ -101,7 +101,7 @@ print(made)
     assert int(either.python(program, {"limits": {"pids": 20}})) < 20
 
 
-def test_it_cannot_kill_its_holder_nor_shut_signals_out_by_filling_its_cap(either):
+def test_it_cannot_kill_its_init_nor_shut_signals_out_by_filling_its_cap(either):
     program = """
 import contextlib, os, signal, time
 with contextlib.suppress(PermissionError):

@@ -107,10 +107,10 @@ def test_cancelled_calls_leave_no_process_file_or_descriptor(node, sandbox):
     eventually(lambda: sandbox.exec(["ls", "-A"]).stdout == b"large\n")
 
 
-def test_a_cancelled_upload_ends_though_its_script_misses_the_signal(node, sandbox):
+def test_a_cancelled_upload_ends_though_the_workload_has_stopped_its_process(node, sandbox):
     first = pb.UploadRequest(target={"id": sandbox.id, "path": "cut"}, data=b"a")
+    stop = ["sh", "-c", "for pid in $(pgrep -P 1 -x init); do kill -STOP $pid; done; ps -eo s,comm"]
     with raw_api(node) as (api, unfinished):
         call = api.Upload.future(unfinished(first))
-        stop = "test -s .upload.* && pkill -STOP --newest -x cat"
-        eventually(lambda: sandbox.exec(["sh", "-c", stop]).exit_code == 0)
+        eventually(lambda: b"T init" in sandbox.exec(stop).stdout)
         assert call.cancel(), call.details()

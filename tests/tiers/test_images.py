@@ -63,11 +63,17 @@ def test_only_writes_to_the_workspace_and_home_stay(stocked, agent):
     assert ask(stocked, "find", *places, agent=agent, session="s") == places[3:]
 
 
-def test_with_no_shell_exec_works_and_a_copy_says_what_it_lacks(stocked):
+def test_an_image_needs_no_shell_and_gets_no_program_of_the_nodes(stocked, tmp_path):
     sandbox = stocked.client.launch(spec=IMAGE)
     assert sandbox.exec(["program", "write", "new"]).stdout == b"new\n"
-    with pytest.raises(errors.SandboxStateError, match="needs sh, coreutils and tar"):
-        sandbox.read_file("new")
+    sandbox.write_file("dir/file", b"data")
+    sandbox.download("/workspace", tmp_path)
+    sandbox.upload(tmp_path / "workspace", "/app/copy")
+    assert sandbox.read_file("/app/copy/dir/file") == b"data"
+    sandbox.download("/run", tmp_path)
+    assert [path.name for path in (tmp_path / "run").rglob("*")] == ["nodeagent"]
+    assert "system" not in {each.kind for each in stocked.client.plan(spec=IMAGE).mounts}
+    assert "system" in {each.kind for each in stocked.client.plan().mounts}
 
 
 def test_an_mcp_server_is_driven_over_standard_streams(stocked):

@@ -19,7 +19,7 @@ from nodeagent.supervisor.api.callers import actor
 from nodeagent.supervisor.node.request_ids import RequestKey
 from nodeagent.supervisor.sandbox.command import Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
-from nodeagent.supervisor.sandbox.files import Target
+from nodeagent.supervisor.sandbox.files.upload import Target
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1 import spec_pb2
 

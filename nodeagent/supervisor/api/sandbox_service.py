@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import Message
 from msgspec.structs import replace
 
+from nodeagent.ipc.init import MAX_PATH
 from nodeagent.model.errors import FellBehindError, InvalidInputError, NodeagentError
 from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
 from nodeagent.model.units import MI
@@ -20,9 +21,11 @@ from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
-from nodeagent.supervisor.sandbox import files, outcomes
+from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Input
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.files.download import download
+from nodeagent.supervisor.sandbox.files.upload import upload
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
@@ -248,19 +251,19 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request_iterator: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
         request = await read.first(request_iterator, "target")
-        target, data = (
-            read.upload_target(request.target),
-            read.upload_data(request, request_iterator),
-        )
-        await files.upload(self._sandboxes.find(request.target.id), target, data, actor())
+        target = read.upload_target(request.target)
+        sandbox = self._sandboxes.find(request.target.id)
+        async with sandbox.file_session(actor(), upload=target.path[:MAX_PATH]) as session:
+            await upload(session, target, read.upload_data(request, request_iterator))
         return pb.UploadResponse()
 
     @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
-        pieces = files.download(
-            self._sandboxes.find(request.id), read.sandbox_path(request.path), actor()
-        )
-        async with contextlib.aclosing(pieces):
+        path, sandbox = read.sandbox_path(request.path), self._sandboxes.find(request.id)
+        async with (
+            sandbox.file_session(actor(), download=path[:MAX_PATH]) as session,
+            contextlib.aclosing(download(session, path)) as pieces,
+        ):
             async for piece in pieces:
                 await context.write(
                     pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)

@@ -1,1 +1,10 @@
-"""The backends, which build the box that a sandbox runs in."""
+"""Backends. Each builds the box that a sandbox runs in, and starts init there.
+
+protocol.py    what a backend must do, and the traits that it declares
+registry.py    the backends, by name. Nothing outside this folder asks which one it has.
+request.py     what a backend is asked to build
+jail.py        the built box, which is the same for all of them
+profiles.py    what a sandbox sees of the system, and seccomp.py its filters
+bubblewrap/    namespaces and seccomp on the node's own kernel
+gvisor/        a kernel of its own, in user space
+"""

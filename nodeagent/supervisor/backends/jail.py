@@ -1,4 +1,4 @@
-"""A built sandbox: entering its namespaces, and ending it."""
+"""A sandbox that a backend has built, with init running in it. It is the same for every backend."""
 
 import asyncio
 import contextlib
@@ -7,47 +7,81 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Callable, Iterator
-
-import msgspec
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
 
 from nodeagent.ipc import launcher as messages
-from nodeagent.ipc.launcher import Confinement
 from nodeagent.linux import aio, channel
 from nodeagent.model.config import NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
-from nodeagent.supervisor.processes.launcher_link import (
-    Exit,
-    LauncherLink,
-    Process,
-    StartError,
-    Starting,
-)
-from nodeagent.supervisor.processes.remedies import explain_bubblewrap
-from nodeagent.supervisor.sandbox.command import Command, Invocation
+from nodeagent.supervisor.cgroups.base import Cgroup
+from nodeagent.supervisor.processes.init_link import InitLink
+from nodeagent.supervisor.processes.launcher_link import Exit, LauncherLink, Process, StartError
 
-_PING = b"\0"
+BOOT_SECONDS = 120
+"""How long a backend has to start init. Under emulation, gVisor takes a good part of it."""
+
+_GREETING = b"\0"
 _CREDENTIALS = struct.Struct("iII")
+_MAX_COMPLAINT = 4096
+
+Connect = Callable[[LauncherLink, int, int], Awaitable[socket.socket | None]]
+"""Given the pidfd of a jail's PID 1 and a port, connects to it. Gives None if no one listens."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a backend supplies to have a jail started: a launcher request, and three functions."""
+
+    message: Callable[[int], messages.Build]
+    fds: list[int]
+    """The descriptors that follow init's three streams."""
+    network_stack: NetworkStack
+    pid_1: Callable[[int], int]
+    """Finds the host's process whose death ends the sandbox, from the one that speaks for init."""
+    explain: Callable[[str], HostError]
+    """Makes an error of what the backend's program said as it failed."""
+    connect: Connect
+    idle_tasks: int | None
+    """What the cgroup counts when only init runs, if that is always the same."""
 
 
 class Jail:
-    network_stack = NetworkStack.HOST
-    idle_tasks: int | None = 2
-    """What its cgroup counts when nothing runs in it: bubblewrap and the holder."""
+    """A built sandbox. Commands go through `init`, but ending it never depends on init's help."""
 
-    def __init__(self, launcher: LauncherLink, monitor: Process, confinement: Confinement) -> None:
+    def __init__(
+        self,
+        launcher: LauncherLink,
+        blueprint: Blueprint,
+        monitor: Process,
+        pipes: tuple[socket.socket, int],
+        cgroup: Cgroup,
+        uid: int | None,
+    ) -> None:
         self._launcher = launcher
+        self._blueprint = blueprint
         self._monitor = monitor
-        self._confinement = confinement
-        self._uncapped = msgspec.structs.replace(confinement, cgroup_files=())
-        self._holder: int | None = None
-        self._waiting: Starting | None = None
+        """The backend's own program, which ends when the sandbox does."""
+        self._pidfd: int | None = None
         self._is_sealed = False
-        self.holder_pid = 0
+        self.init = InitLink(*pipes, self._on_fault, cgroup.is_frozen)
+        self.init_pid = 0
+        self.fault = ""
+        """What init did wrong, if the sandbox was killed for that."""
+        self.uid = uid
+        """Its uid on the host, unless the node is rootless."""
+        self.network_stack = blueprint.network_stack
+        self.idle_tasks = blueprint.idle_tasks
+        monitor.exited.add_done_callback(self._on_collapse)
 
     @property
     def collapsed(self) -> Exit:
+        """Is done once the backend's program has ended."""
         return self._monitor.exited
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.collapsed.done() or self._is_sealed)
 
     @property
     def scratch(self) -> int:
@@ -56,147 +90,145 @@ class Jail:
 
     @property
     def listeners(self) -> list[int]:
+        """The sockets in the sandbox's network that the proxy is to serve."""
         return self._monitor.handed_over[1:]
 
-    async def find_holder(self, asking: socket.socket, hearing: socket.socket) -> None:
-        """bubblewrap's --info-fd speaks before set-up is done, so wait for an echo from inside."""
-        echo = functools.partial(_echo, asking, hearing, self._explain)
-        self.holder_pid = self._first_process(await echo())
+    async def meet_init(self, startup: socket.socket) -> None:
+        """Waits until init is ready, and takes hold of the process whose death ends the sandbox."""
+        speaker = await _hear(startup, self._blueprint.explain)
         try:
-            holder = os.pidfd_open(self.holder_pid)
-        except OSError:
-            await echo()  # If it has died, this says why.
-            raise
+            pidfd = os.pidfd_open(pid := self._blueprint.pid_1(speaker))
+        except ProcessLookupError:
+            raise self._blueprint.explain("") from None
         try:
-            await echo()  # It is still alive, so that pid was still its own.
+            # Only if init still answers was that pid still its own.
+            if await self.init.ping() != 0:
+                raise self._blueprint.explain("")
         except BaseException:
-            os.close(holder)
+            os.close(pidfd)
             raise
-        self._holder = holder
+        self._pidfd, self.init_pid = pidfd, pid
 
     def extend(self, deadline: float) -> None:
-        self._launcher.extend(self._monitor, deadline)
-
-    async def prepare_start(self) -> None:
-        """Has a process enter now, and wait for the first command."""
-        self._waiting = await self._enter()
-
-    def dismiss_waiting(self) -> None:
-        if self._waiting:
-            self._waiting.abandon()
-            self._waiting = None
-
-    @property
-    def is_sound(self) -> bool:
-        return not (
-            self.collapsed.done() or (self._waiting and self._waiting.process.exited.done())
-        )
-
-    async def start(self, invocation: Invocation) -> Command:
-        size = invocation.terminal
-        program = messages.Program(
-            invocation.argv,
-            invocation.whole_env,
-            invocation.cwd,
-            (size.rows, size.columns) if size else None,
-        )
-
-        async def begin(streams: list[int]) -> Starting:
-            if (uid := self._confinement.uid) is not None:
-                for stream in streams:
-                    os.fchown(stream, uid, uid)  # Or the command could not open /dev/stdout.
-            waiting, self._waiting = self._waiting, None
-            return waiting or await self._enter()
-
-        return await Command.start(self._launcher, begin, bool(size), program)
+        """Moves the moment at which the launcher kills the sandbox, should the supervisor hang."""
+        if self._pidfd is not None:
+            self._launcher.extend(self._monitor, deadline, self._pidfd)
 
     async def connect(self, port: int) -> socket.socket:
-        """To a server on the sandbox's loopback."""
-        for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-            request = functools.partial(messages.MakeSocket, family=int(family))
-            with (
-                contextlib.ExitStack() as unless_connected,
-                contextlib.suppress(StartError, OSError),
-            ):
-                with self._holder_copy() as holder:
-                    made = await self._launcher.start(request, [holder])
-                for fd in made.handed_over:
-                    sock = unless_connected.enter_context(socket.socket(fileno=fd))
-                    await aio.connect(sock, (address, port))
-                    unless_connected.pop_all()
-                    return sock
+        """Connects to a server on the sandbox's loopback."""
+        with self._pidfd_copy() as pidfd, contextlib.suppress(StartError):
+            if connection := await self._blueprint.connect(self._launcher, pidfd, port):
+                return connection
         raise SandboxStateError(f"nothing in the sandbox listens on port {port}")
 
     async def terminate_all(self) -> None:
-        """Sends SIGTERM to every process, and returns once they have all ended."""
-        request = functools.partial(messages.Terminate, confinement=self._uncapped)
-        with self._holder_copy() as holder, contextlib.suppress(StartError):
-            exited = await (await self._launcher.start(request, [holder])).wait()
-            if exited and exited.status == 0:
-                return
-        await self._monitor.wait()  # With no word of them, they keep their grace period.
+        """Has SIGTERM sent to every process. Returns when init says that they have all ended."""
+        await self.init.terminate_all()
 
     def seal(self) -> None:
-        """Sends the holder SIGKILL, without waiting. No command starts from now on."""
+        """Sends SIGKILL to PID 1, without waiting. The kernel then kills all of its namespace."""
         self._is_sealed = True
-        self.dismiss_waiting()
-        if self._holder is not None:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._holder, signal.SIGKILL)
-
-    async def kill(self) -> None:
-        """The kernel kills all in a PID namespace with its PID 1, which is the last to go."""
-        self.seal()
-        if self._holder is None:
+        if self._pidfd is None:
             self._launcher.signal(self._monitor, signal.SIGKILL)
         else:
-            await aio.readable(self._holder)
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    async def kill(self) -> None:
+        """Returns once every process is dead. PID 1 is the last to go."""
+        self.seal()
+        if self._pidfd is not None:
+            await aio.readable(self._pidfd)
         await self._monitor.wait()
+        self._on_collapse(self.collapsed)
 
     async def release(self) -> None:
-        fds = [*self._monitor.handed_over, *([] if self._holder is None else [self._holder])]
-        self._holder = None
+        fds = [*self._monitor.handed_over, *([] if self._pidfd is None else [self._pidfd])]
+        self._pidfd = None
         # The last close of the temporary filesystem frees all of its files.
         await asyncio.to_thread(channel.close_all, fds)
 
-    async def _enter(self) -> Starting:
-        request = functools.partial(messages.Enter, confinement=self._confinement)
-        with self._holder_copy() as holder:
-            return await self._launcher.begin(request, [holder])
+    def _on_fault(self, fault: str) -> None:
+        if self.is_sound:
+            self.fault = fault
+        self.seal()
 
-    def _first_process(self, echoing: int) -> int:
-        """The PID 1 whose death ends the sandbox."""
-        return echoing
-
-    def _explain(self, said: str) -> HostError:
-        return explain_bubblewrap(said)
+    def _on_collapse(self, collapsed: Exit) -> None:
+        self.seal()  # A PID 1 that has been taken over need not die with its parent.
+        self.init.close(signal.SIGKILL if collapsed.result() else None)
 
     @contextlib.contextmanager
-    def _holder_copy(self) -> Iterator[int]:
+    def _pidfd_copy(self) -> Iterator[int]:
         """A request may wait its turn, and the original's number be closed and used again."""
-        if self._holder is None or self._is_sealed:
+        if self._pidfd is None or self._is_sealed:
             raise SandboxStateError("the sandbox has ended")
-        copy = os.dup(self._holder)
+        copy = os.dup(self._pidfd)
         try:
             yield copy
         finally:
             os.close(copy)
 
 
-async def _echo(
-    asking: socket.socket, hearing: socket.socket, explain: Callable[[str], HostError]
-) -> int:
-    """The holder's pid, as the kernel attaches it to the echo. Other words are the backend's."""
+@contextlib.asynccontextmanager
+async def started(
+    launcher: LauncherLink, blueprint: Blueprint, cgroup: Cgroup, uid: int | None
+) -> AsyncIterator[Jail]:
+    """Runs a backend's program, whose three streams become init's. Raises StartError or HostError.
+
+    When the block ends, no process or mount of the sandbox is left.
+    """
+    startup, its_startup = socket.socketpair()
+    with startup:
+        with its_startup, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            requests, its_requests = channel.socket_pair()
+            ours.enter_context(requests)
+            theirs.enter_context(its_requests)
+            # One way only. To close a descriptor that init had sent could block the supervisor.
+            requests.shutdown(socket.SHUT_RD)
+            events, its_events = channel.pipe(ours, theirs)
+            startup.setblocking(False)
+            startup.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            streams = [its_requests.fileno(), its_events, its_startup.fileno()]
+            monitor = await launcher.start(blueprint.message, [*streams, *blueprint.fds])
+            ours.pop_all()
+        jail = Jail(launcher, blueprint, monitor, (requests, events), cgroup, uid)
+        try:
+            try:
+                async with asyncio.timeout(BOOT_SECONDS):
+                    await jail.meet_init(startup)
+            except TimeoutError:
+                raise blueprint.explain(f"init did not start within {BOOT_SECONDS}s") from None
+            startup.close()
+            yield jail
+        finally:
+            await jail.kill()
+            await jail.release()
+
+
+async def connect_on_loopback(
+    launcher: LauncherLink, pidfd: int, port: int
+) -> socket.socket | None:
+    """A `Connect` for a sandbox whose sockets are the host kernel's."""
+    for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        request = functools.partial(messages.MakeSocket, family=int(family))
+        with contextlib.ExitStack() as unless_connected, contextlib.suppress(StartError, OSError):
+            for fd in (await launcher.start(request, [pidfd])).handed_over:
+                sock = unless_connected.enter_context(socket.socket(fileno=fd))
+                await aio.connect(sock, (address, port))
+                unless_connected.pop_all()
+                return sock
+    return None
+
+
+async def _hear(startup: socket.socket, explain: Callable[[str], HostError]) -> int:
+    """Returns the pid that the kernel attaches to init's greeting, or explains other words."""
     said = b""
-    with contextlib.suppress(BrokenPipeError):
-        asking.send(_PING)
-    with contextlib.suppress(ConnectionResetError):
-        while len(said) < 4096:
-            await aio.readable(hearing.fileno())
-            data, extras, _, _ = hearing.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
-            if data == _PING:
-                return int(_CREDENTIALS.unpack(extras[0][2])[0])
-            if not data:
-                break
-            said += data
-    raise explain(said.decode(errors="replace"))
+    while len(said) < _MAX_COMPLAINT:
+        await aio.readable(startup.fileno())
+        data, extras, _, _ = startup.recvmsg(_MAX_COMPLAINT, socket.CMSG_SPACE(_CREDENTIALS.size))
+        if data == _GREETING:
+            return int(_CREDENTIALS.unpack(extras[0][2])[0])
+        if not data:
+            break
+        said += data
+    raise explain(" ".join(said.decode(errors="replace").split()))

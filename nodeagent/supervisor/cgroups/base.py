@@ -126,6 +126,10 @@ class Cgroup(abc.ABC):
         """Asks the kernel to freeze or thaw it, and says whether that is complete."""
 
     @abc.abstractmethod
+    def is_frozen(self) -> bool:
+        """Says whether it is frozen, or on its way to that."""
+
+    @abc.abstractmethod
     def counters(self) -> dict[str, str | float | None]: ...
 
     @abc.abstractmethod

@@ -40,6 +40,9 @@ class CgroupV1(Cgroup):
         self.write("freezer", "freezer.state", wanted := "FROZEN" if frozen else "THAWED")
         return self.read("freezer", "freezer.state") == wanted
 
+    def is_frozen(self) -> bool:
+        return self.read("freezer", "freezer.state") in ("FREEZING", "FROZEN")
+
     def counters(self) -> dict[str, str | float | None]:
         nanoseconds = self.read("cpuacct", "cpuacct.usage")
         return {

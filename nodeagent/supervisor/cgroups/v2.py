@@ -56,6 +56,9 @@ class CgroupV2(Cgroup):
         self.write(any_controller, "cgroup.freeze", int(frozen))
         return self.read_key(any_controller, "cgroup.events", "frozen") == frozen
 
+    def is_frozen(self) -> bool:
+        return self.read(next(iter(self.paths), ""), "cgroup.freeze") == "1"
+
     def counters(self) -> dict[str, str | float | None]:
         # cpu.stat is there whichever controllers are on.
         microseconds = self.read_key(next(iter(self.paths), ""), "cpu.stat", "usage_usec")

@@ -11,7 +11,6 @@ from nodeagent.model.plan import (
     HOSTNAME,
     JAVA_TRUST_STORE,
     PROXY_DIR,
-    TOOLS_DIR,
     UID,
     USER,
     WORKSPACE,
@@ -20,7 +19,6 @@ from nodeagent.model.plan import (
 )
 from nodeagent.model.spec import Spec, Workload
 from nodeagent.supervisor.backends.profiles import ReadyProfile
-from nodeagent.supervisor.planning import tools
 from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
 from nodeagent.supervisor.volume import images
 
@@ -43,7 +41,6 @@ _OWN_PLACES = (
     HOME,
     WORKSPACE,
     PROXY_DIR,
-    TOOLS_DIR,
     "/proc",
     CA_BUNDLE,
     JAVA_TRUST_STORE,
@@ -51,7 +48,7 @@ _OWN_PLACES = (
 
 
 def plan_mounts(
-    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey, *, needs_tools: bool
+    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
 ) -> tuple[PlannedMount, ...]:
     spec, agent, session = workload.spec, workload.agent, workload.session
     workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if agent else None)
@@ -59,7 +56,7 @@ def plan_mounts(
     if spec.workspace:
         source = _source(spec.workspace, "workspace", host, survey, writable=True)
         workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
-    system = (*(() if spec.image else profile.system), *(tools.mounts() if needs_tools else ()))
+    system = () if spec.image else profile.system
     image = spec.image and str(host.volume.image(spec.image) / images.ROOT)
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
@@ -87,12 +84,7 @@ def _read_only_mounts(
     for index, mount in outermost_first:
         field, at = f"mounts[{index}]", str(mount.at or mount.path)
         source = _source(mount.path, f"{field}.path", host, survey, writable=False)
-        if (
-            _is_kernel_path(at)
-            or is_within(at, PROXY_DIR)
-            or is_within(at, TOOLS_DIR)
-            or _covers_own_place(at)
-        ):
+        if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at):
             problem = f"{quoted(at)} is the sandbox's own; mount it elsewhere with `at`"
             raise InvalidInputError(problem, field=field)
         # No mount point can be made in a directory of the host, and one may be a planted link.

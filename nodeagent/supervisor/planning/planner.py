@@ -86,15 +86,10 @@ def make_plan(
             not_enforced=tuple(host.not_enforced),
             network_stack=backend.network_stack(config, socket_only=socket_only),
             image=f"{image.name}@{image.digest}" if image else "",
+            own_kernel=backend.traits.has_own_kernel,
         ),
         limits=plan_caps(spec, tier_limits, config, host, on_volume=bool(workload.agent)),
-        mounts=plan_mounts(
-            workload,
-            host.profiles[profile],
-            host,
-            survey,
-            needs_tools=backend.traits.is_optional or bool(image),
-        ),
+        mounts=plan_mounts(workload, host.profiles[profile], host, survey),
         files=GENERATED_FILES,
         doors=egress_plan.plan_listeners(spec, proxy_address),
         egress=layers,
@@ -115,8 +110,8 @@ def check_defaults(config: Config, host: Host) -> None:
         try:
             make_plan(Workload(spec=Spec(tier=tier)), None, config, host, Survey())
         except NodeagentError as error:
-            error.field = f"tiers.{tier}.{error.field}" if tier else f"defaults.{error.field}"
-            raise
+            section = f"tiers.{tier}" if tier else "defaults"
+            raise type(error)(error.message, field=f"{section}.{error.field}") from None
 
 
 def _command_and_cwd(workload: Workload, image: ImageInfo | None) -> tuple[tuple[str, ...], str]:

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nodeagent.ipc.launcher import Exited, Extend, Failed, Program, Report, Signal, Start
+from nodeagent.ipc.launcher import Exited, Extend, Failed, Report, Signal, Start
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -24,6 +24,8 @@ _REPORTS = channel.Receiver[Report](Report)
 
 
 class StartError(Exception):
+    """A process of the launcher's gave up before it had executed its program."""
+
     def __init__(self, failed: Failed) -> None:
         super().__init__(failed)
         self.failed = failed
@@ -31,7 +33,7 @@ class StartError(Exception):
 
 @dataclass(frozen=True)
 class Process:
-    """One that the launcher started."""
+    """A process that the launcher started, and the descriptors that it handed over."""
 
     token: int
     exited: Exit
@@ -42,6 +44,8 @@ class Process:
 
 
 class LauncherLink:
+    """Starts the launcher, sends it requests, and learns from it how each process ended."""
+
     def __init__(self, presence: int) -> None:
         """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
         ours, theirs = channel.socket_pair()
@@ -71,9 +75,6 @@ class LauncherLink:
 
     async def start(self, request: Callable[[int], Start], fds: Sequence[int]) -> Process:
         """Returns once the program has been executed. `request` is given the new token."""
-        return await (await self.begin(request, fds)).finish()
-
-    async def begin(self, request: Callable[[int], Start], fds: Sequence[int]) -> "Starting":
         if self.lost.is_set():
             raise UnavailableError(LOST)
         ours, theirs = channel.socket_pair()
@@ -88,18 +89,41 @@ class LauncherLink:
                 if isinstance(error, ConnectionError):
                     raise UnavailableError(LOST) from None
                 raise
-        return Starting(self, process, ours)
+        with ours:
+            await self._read_reports(process, ours)
+        return process
+
+    async def _read_reports(self, process: Process, line: socket.socket) -> None:
+        reports = aio.Channel(line, _REPORTS)
+        try:
+            while True:
+                report, handed_over = await reports.receive()
+                process.handed_over.extend(handed_over)
+                if isinstance(report, Failed):
+                    await process.wait()
+                    raise StartError(report)
+        except EOFError:
+            return
+        except BaseException:
+            self.signal(process, signal.SIGKILL)
+            channel.close_all(process.handed_over)
+            raise
 
     def signal(self, process: Process, number: int) -> None:
         if not process.exited.done():
             aio.spawn(self._tell(Signal(process.token, int(number))))
 
-    def extend(self, process: Process, deadline: float) -> None:
-        aio.spawn(self._tell(Extend(process.token, deadline)))
+    def extend(self, process: Process, deadline: float, pidfd: int) -> None:
+        """Moves the deadline of a `Build`. `pidfd` is that of the sandbox's PID 1."""
+        copies: list[int] = []
+        with contextlib.suppress(OSError):  # A lack of descriptors must not cost the lease.
+            copies = channel.copy_all([pidfd])
+        aio.spawn(self._tell(Extend(process.token, deadline), copies))
 
-    async def _tell(self, request: Signal | Extend) -> None:
+    async def _tell(self, request: Signal | Extend, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError):
-            await self._channel.send(request)
+            await self._channel.send(request, fds)
+        channel.close_all(fds)
 
     async def _collect_exits(self) -> None:
         with contextlib.suppress(EOFError):
@@ -110,36 +134,3 @@ class LauncherLink:
         self.lost.set()
         while self._running:
             self._running.popitem()[1].set_result(None)
-
-
-@dataclass(frozen=True)
-class Starting:
-    """A process that has not yet executed its program. It must be finished or abandoned."""
-
-    launcher: LauncherLink
-    process: Process
-    line: socket.socket
-
-    async def finish(self, program: Program | None = None, fds: Sequence[int] = ()) -> Process:
-        process, reports = self.process, aio.Channel(self.line, _REPORTS)
-        try:
-            if program:
-                with contextlib.suppress(ConnectionError):  # Then it has said why.
-                    await reports.send(program, fds)
-            while True:
-                report, handed_over = await reports.receive()
-                process.handed_over.extend(handed_over)
-                if isinstance(report, Failed):
-                    await process.wait()
-                    raise StartError(report)
-        except EOFError:
-            return process
-        except BaseException:
-            self.launcher.signal(process, signal.SIGKILL)
-            channel.close_all(process.handed_over)
-            raise
-        finally:
-            self.line.close()
-
-    def abandon(self) -> None:
-        self.line.close()

@@ -11,6 +11,10 @@ _MASKED_PROC = (
     "parts of /proc are masked, as in an unprivileged container; run the container privileged, "
     "or with --security-opt systempaths=unconfined"
 )
+_NO_NAMESPACES = (
+    "this host forbids user namespaces or has run out of them; run a container privileged, "
+    "or raise the user.max_*_namespaces sysctls"
+)
 _NAMESPACE_SWITCHES = (
     (
         "kernel.apparmor_restrict_unprivileged_userns",
@@ -33,44 +37,33 @@ _NAMESPACE_SWITCHES = (
 
 def explain_failure(failed: messages.Failed) -> NodeagentError:
     cause = os.strerror(failed.errno)
-    action = f"{failed.step} {quoted(failed.detail)}" if failed.detail else failed.step
+    action = failed.step.value + (f" {quoted(failed.detail)}" if failed.detail else "")
     problem = f"cannot {action}: {cause}"
-    if failed.errno in SHORTAGES and failed.step != messages.STEP_CAPTURE:
+    if failed.errno in SHORTAGES and failed.step != messages.Step.LOAD_FIREWALL:
         return NodeFullError(problem)
     match failed.step:
-        case messages.STEP_NAMESPACES:
-            problem += f"; {_namespace_remedy()}"
-        case messages.STEP_CAPTURE:
+        case messages.Step.CREATE_NAMESPACES:
+            problem += f"; {namespace_switch_remedy() or _NO_NAMESPACES}"
+        case messages.Step.LOAD_FIREWALL:
             problem += (
                 "; the kernel needs nf_tables with NAT (modprobe -a nf_tables nft_chain_nat "
                 "nft_redir), unless the spec has socket_only"
             )
-        case messages.STEP_PROC:
+        case messages.Step.MOUNT_PROC:
             problem += f"; {_MASKED_PROC}"
-        case messages.STEP_IDMAP:
+        case messages.Step.MAP_OWNER:
             problem += "; a workspace needs a filesystem with idmapped mounts, like ext4 or XFS"
-        case messages.STEP_OVERLAY:
+        case messages.Step.MOUNT_OVERLAY:
             problem += "; an image needs overlayfs, and under root Linux 5.19 or later"
-        case messages.STEP_UID:
+        case messages.Step.BECOME_UID:
             problem += "; set `uids` in the config to a range that this user namespace has"
     return HostError(problem)
 
 
-def explain_bubblewrap(output: str) -> HostError:
-    problem = f"bubblewrap failed: {' '.join(output.split()) or 'it was killed'}"
-    if "mount proc" in output:
-        problem += f"; {_MASKED_PROC}"
-    elif "namespace" in output or "id map" in output:
-        problem += f"; {_namespace_remedy()}"
-    return HostError(problem)
-
-
-def _namespace_remedy() -> str:
+def namespace_switch_remedy() -> str:
+    """Says how to turn on user namespaces, if a switch of this host has turned them off."""
     for name, bad_value, remedy in _NAMESPACE_SWITCHES:
         switch = _SYSCTLS.joinpath(*name.split("."))
         if switch.exists() and switch.read_text().strip() == bad_value:
             return remedy
-    return (
-        "this host forbids user namespaces or has run out of them; run a container privileged, "
-        "or raise the user.max_*_namespaces sysctls"
-    )
+    return ""

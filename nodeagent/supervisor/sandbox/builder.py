@@ -15,7 +15,8 @@ from nodeagent.model.errors import HostError, NodeagentError, NodeFullError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Caps
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import Backend, BuildRequest
+from nodeagent.supervisor.backends.protocol import Backend
+from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import SandboxIdentity
@@ -78,8 +79,6 @@ class PrebuiltSandbox:
         async with self.held:
             if _cgroup_caps(plan.limits) != _cgroup_caps(self.plan.limits):
                 await asyncio.to_thread(self.built.cgroup.apply, plan.limits)
-            if not plan.command:  # It may stay idle for long.
-                self.built.jail.dismiss_waiting()
             yield self.built
 
 
@@ -135,7 +134,6 @@ class SandboxBuilder:
     async def prebuild(self, identity: SandboxIdentity, plan: Plan) -> PrebuiltSandbox:
         async with contextlib.AsyncExitStack() as held:
             built = await held.enter_async_context(self.build(identity, plan, None))
-            await built.jail.prepare_start()
             return PrebuiltSandbox(identity, plan, built, held.pop_all())
 
     def take_down(self, held: contextlib.AsyncExitStack) -> asyncio.Task[None]:
@@ -196,6 +194,7 @@ class SandboxBuilder:
             plan,
             profile,
             uid,
+            cgroup.capped,
             cgroup.join_files,
             identity.trust_stores,
             scratch_bytes=min(plan.limits.disk_bytes, host.memory_bytes),

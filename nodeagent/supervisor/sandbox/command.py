@@ -2,41 +2,35 @@
 
 import asyncio
 import contextlib
-import errno
 import fcntl
-import functools
 import os
-import termios
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from nodeagent.ipc import launcher as messages
-from nodeagent.linux import aio
+from nodeagent.ipc.init import RequestKind, encode_program
+from nodeagent.linux import aio, channel
 from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.status import Stream, TerminalSize
-from nodeagent.supervisor.processes.launcher_link import Exit, LauncherLink, Process, Starting
+from nodeagent.supervisor.processes.init_link import Child, InitLink, Status
 
 _CHUNK = 64 * 1024
-_TERMINAL_BUFFER = 256 * 1024
 _END_OF_FILE_KEY = b"\x04"
+_LAST_OUTPUT_BYTES, _LAST_OUTPUT_SECONDS = 512 * 1024, 10
+"""Bounds on what init may still send from a terminal whose command has exited."""
 
 Input = AsyncIterator[bytes | TerminalSize]
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """A command to run, and who asked for it."""
+
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
     cwd: str = WORKSPACE
     terminal: TerminalSize | None = None
     actor: str = ""
-    purpose: dict[str, str] = field(default_factory=dict)
-    """What the audit trail says in place of a script of nodeagent's own."""
-
-    @property
-    def whole_env(self) -> dict[str, str]:
-        return ({"TERM": "xterm"} if self.terminal else {}) | self.env
 
 
 class Sink(Protocol):
@@ -48,63 +42,69 @@ class Sink(Protocol):
 
 
 class Command:
+    """A command that init has started, and the pipes to it or to its terminal."""
+
     def __init__(
-        self, launcher: LauncherLink, process: Process, stdin: int, outputs: dict[Stream, int]
+        self, init: InitLink, child: Child, stdin: int, outputs: dict[Stream, int]
     ) -> None:
-        self.exited: Exit = process.exited
-        self.send_signal: Callable[[int], None] = functools.partial(launcher.signal, process)
-        """A backend whose process only stands for the command replaces these two."""
+        self._init = init
+        self._child = child
         self._stdin: int | None = stdin
         self._outputs = outputs
         self._is_terminal = Stream.STDERR not in outputs
+        loop = asyncio.get_running_loop()
+        self.exited: Status = loop.create_future() if self._is_terminal else child.exited
+        """On a terminal it waits for the last output, which would die with the sandbox's init."""
         self.bytes_in = 0
         for fd in (stdin, *outputs.values()):
             os.set_blocking(fd, False)
 
     @classmethod
-    async def start(
-        cls,
-        launcher: LauncherLink,
-        begin: Callable[[list[int]], Awaitable[Starting]],
-        has_terminal: bool,
-        program: messages.Program | None = None,
-    ) -> "Command":
-        """`begin` is given the command's ends of its streams, which also go with `program`."""
-        if has_terminal:
-            process = await (await begin([])).finish(program)
-            if not process.handed_over:  # It was killed before it had a terminal.
-                master, slave = os.openpty()
-                process.handed_over.extend([master, os.dup2(master, slave, inheritable=False)])
-            typing, screen = process.handed_over
-            return cls(launcher, process, typing, {Stream.STDOUT: screen})
+    async def start(cls, init: InitLink, invocation: Invocation, uid: int | None) -> Self:
+        """Returns once its program has been executed, or raises ChildError. `run` must follow."""
+        size = invocation.terminal
+        env = {"TERM": "xterm"} | invocation.env if size else invocation.env
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            (its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr) = (
-                _pipe(theirs, ours),
-                _pipe(ours, theirs),
-                _pipe(ours, theirs),
-            )
-            starting = await begin(streams := [its_stdin, its_stdout, its_stderr])
-            kept = ours.pop_all()
+            its_stdin, stdin = channel.pipe(theirs, ours)
+            outputs, its_outputs = {}, []
+            for stream in [Stream.STDOUT] if size else [Stream.STDOUT, Stream.STDERR]:
+                outputs[stream], its_end = channel.pipe(ours, theirs)
+                its_outputs.append(its_end)
+            if uid is not None and not size:
+                for fd in (its_stdin, *its_outputs):
+                    os.fchown(fd, uid, uid)  # Or the command could not open /dev/stdout.
+            program = channel.memfd_with(encode_program(invocation.cwd, invocation.argv, env))
+            theirs.callback(os.close, program)
+            os.fchmod(program, 0)  # Under gVisor, only its mode keeps the workload from opening it.
+            fds = [its_stdin, its_outputs[0], program, *its_outputs[1:]]
+            kind = RequestKind.RUN_ON_TERMINAL if size else RequestKind.RUN
+            child, kept = init.new_child(), ours.pop_all()
             try:
-                process = await starting.finish(program, streams)
+                await init.start(child, kind, fds, len(invocation.argv), size)
             except BaseException:
                 # Until it has been killed, or it would take the cut for the end of its input.
-                starting.process.exited.add_done_callback(lambda _: kept.close())
+                child.exited.add_done_callback(lambda _: kept.close())
                 raise
-        return cls(launcher, process, stdin, {Stream.STDOUT: stdout, Stream.STDERR: stderr})
+        return cls(init, child, stdin, outputs)
 
     def signal(self, number: int) -> None:
-        self.send_signal(number)
+        self._init.signal(self._child, number)
 
     async def run(
         self, source: Input | None, sinks: Sequence[Sink], until: asyncio.Future[Any]
-    ) -> messages.Exited | None:
-        """Carries the streams until it has exited and `until` is done, then passes on the rest.
+    ) -> int | None:
+        """Carries the streams until it has exited and `until` is done. Returns its wait status.
 
-        It does not wait for the end of the output, which a background process may hold open.
+        It then passes on what is waiting. It does not wait for the end of the output, which a
+        background process may hold open.
         """
         tasks = [asyncio.create_task(self._relay(stream, sinks)) for stream in self._outputs]
         tasks.append(asyncio.create_task(self._feed(source)))
+        if self._is_terminal:
+            await asyncio.wait([self._child.exited])
+            await aio.cancel(*tasks)
+            await self._take_last_output(sinks)
+            self.exited.set_result(self._child.exited.result())
         await asyncio.wait([until, self.exited])
         await aio.cancel(*tasks)
         self._close_input()
@@ -115,6 +115,15 @@ class Command:
                 aio.spawn(_discard(fd))
         return self.exited.result()
 
+    async def _take_last_output(self, sinks: Sequence[Sink]) -> None:
+        """Reads until init closes the terminal's output, without waiting for a slow caller."""
+        left = _LAST_OUTPUT_BYTES
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_OUTPUT_SECONDS):
+                while left > 0 and (data := self._pass_on(Stream.STDOUT, sinks)) != b"":
+                    left -= len(data or b"")
+                    await aio.readable(self._outputs[Stream.STDOUT])
+
     async def _relay(self, stream: Stream, sinks: Sequence[Sink]) -> None:
         while True:
             for sink in sinks:
@@ -124,9 +133,8 @@ class Command:
                 return
 
     def _drain(self, stream: Stream, sinks: Sequence[Sink]) -> bool:
-        """Passes on no more than can have been waiting. Whether that was the end."""
-        fd = self._outputs[stream]
-        left = _TERMINAL_BUFFER if self._is_terminal else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+        """Passes on no more than can have been waiting. Returns whether that was the end."""
+        left = fcntl.fcntl(self._outputs[stream], fcntl.F_GETPIPE_SZ)
         while (data := self._pass_on(stream, sinks)) and left > 0:
             left -= len(data)
         return data == b""
@@ -144,8 +152,8 @@ class Command:
                 async for item in source:
                     if isinstance(item, bytes):
                         await self._write(item)
-                    elif self._is_terminal and self._stdin is not None:
-                        termios.tcsetwinsize(self._stdin, (item.rows, item.columns))
+                    elif self._is_terminal:
+                        self._init.resize(self._child, item)
                 if self._is_terminal:
                     # The first ends a line that has no newline, and the second ends the input.
                     await self._write(2 * _END_OF_FILE_KEY)
@@ -167,27 +175,16 @@ class Command:
             self._stdin = None
 
 
-def _pipe(readers: contextlib.ExitStack, writers: contextlib.ExitStack) -> tuple[int, int]:
-    read_end, write_end = os.pipe()
-    readers.callback(os.close, read_end)
-    writers.callback(os.close, write_end)
-    return read_end, write_end
-
-
 def _read(fd: int) -> bytes | None:
-    """Empty at the end, and None if there is nothing yet."""
+    """Returns no bytes at the end, and None if there is nothing yet."""
     try:
         return os.read(fd, _CHUNK)
     except BlockingIOError:
         return None
-    except OSError as error:
-        if error.errno == errno.EIO:  # A terminal's way to end.
-            return b""
-        raise
 
 
 async def _discard(fd: int) -> None:
-    """Closing it would kill a background process with SIGPIPE at its next write."""
+    """Reads and drops output, since closing the pipe would kill a background process."""
     while _read(fd) != b"":
         await aio.readable(fd)
     os.close(fd)

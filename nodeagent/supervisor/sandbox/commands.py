@@ -1,23 +1,27 @@
-"""The commands in one live sandbox: starting each, and saying how it ended."""
+"""What init runs in one live sandbox: starting each command or copy, and saying how it ended."""
 
 import asyncio
+import contextlib
+import errno
+import os
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 
 import msgspec
 
-from nodeagent.ipc.launcher import STEP_FORK, Exited
+from nodeagent.ipc.init import Step
 from nodeagent.linux import aio
 from nodeagent.model.errors import SandboxStateError, quoted, shortage
 from nodeagent.model.status import Caps, Outcome
+from nodeagent.model.units import Duration
 from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.processes.launcher_link import StartError
-from nodeagent.supervisor.processes.remedies import explain_failure
+from nodeagent.supervisor.processes.init_link import ChildError
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.meter import Meter
 
 OWN = ""
@@ -29,20 +33,22 @@ _START_SECONDS = 60
 
 @dataclass(frozen=True)
 class Execution:
-    """A command that a caller runs in a live sandbox."""
+    """A command that a caller runs in a live sandbox. It has no `command` if it did not start."""
 
     id: str
-    feed: EventQueue
+    events: EventQueue
     outcome: asyncio.Future[Outcome]
     command: Command | None = None
 
-    def abandon(self, number: int = signal.SIGKILL) -> None:
-        self.feed.close()
+    def abandon(self) -> None:
+        self.events.close()
         if self.command:
-            self.command.signal(number)
+            self.command.signal(signal.SIGKILL)
 
 
 class Commands:
+    """Starts the commands and file sessions of one sandbox, and keeps track of them."""
+
     def __init__(
         self,
         jail: Jail,
@@ -51,47 +57,59 @@ class Commands:
         env: dict[str, str],
         stop_reason: Callable[[], Outcome | None],
     ) -> None:
-        self.jail = jail
+        self._jail = jail
         self._meter = meter
         self._caps = caps
         self._env = env
         self._stop_reason = stop_reason
-        self.running: dict[str, Command] = {}
-        self.execs_started = 0
-        self._execs_starting = 0
+        self._running: dict[str, Command] = {}
+        self._file_sessions: set[FileSession] = set()
+        self._execs_begun = self._copies_begun = self._starting = 0
         self._oom_kills_outlived = 0
         """Those that happened during an exec, and that the sandbox's own command lived through."""
 
-    async def start(self, exec_id: str, invocation: Invocation) -> Command | Outcome:
-        """An outcome, if it could not be executed."""
-        try:
-            command = await self.jail.start(replace(invocation, env=self._env | invocation.env))
-        except OSError as error:
-            raise shortage(error) or error from None
-        except StartError as error:
-            if outcome := outcomes.of_failed_start(error.failed):
-                return outcome
-            if exec_id != OWN and (self._stop_reason() or self.jail.collapsed.done()):
-                raise SandboxStateError("the sandbox has ended") from None
-            if error.failed.step == STEP_FORK:
-                problem = f"the sandbox is at its cap of {self._caps.pids} pids"
-                raise SandboxStateError(problem) from None
-            raise explain_failure(error.failed) from None
-        self.running[exec_id] = command
-        return command
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a caller is running a command in the sandbox, or copying files."""
+        return bool(self._starting or self._file_sessions or self._running.keys() - {OWN})
+
+    @property
+    def activity(self) -> tuple[int, ...]:
+        """A value that changes whenever a caller starts something or types."""
+        typed = sum(command.bytes_in for command in self._running.values())
+        return self._execs_begun, self._copies_begun, typed
 
     @property
     def have_left_nothing(self) -> bool:
         """Whether its own command has ended, and the kernel counts no process that any made."""
-        if self._execs_starting or self.running.keys() != {OWN}:
-            return False
-        return self.running[OWN].exited.done() and self._meter.is_bare(self.jail.idle_tasks)
+        own = self._running.get(OWN)
+        has_ended = bool(own and own.exited.done() and not self.is_in_use)
+        return has_ended and self._meter.is_bare(self._jail.idle_tasks)
 
     def set_caps(self, caps: Caps) -> None:
         self._caps = caps
 
+    async def start(
+        self, exec_id: str, invocation: Invocation, timeout: float | None
+    ) -> Command | Outcome:
+        """Returns an outcome if the command could not be executed, or not within its timeout."""
+        whole = replace(invocation, env=self._env | invocation.env)
+        patience = min(timeout or _START_SECONDS, _START_SECONDS)
+        with self._starting_child():
+            try:
+                async with asyncio.timeout(patience):
+                    command = await Command.start(self._jail.init, whole, self._jail.uid)
+            except TimeoutError:
+                return outcomes.timed_out(patience)
+            except ChildError as error:
+                if outcome := outcomes.of_failed_start(error.failure, whole.argv[0], whole.cwd):
+                    return outcome
+                raise
+        self._running[exec_id] = command
+        return command
+
     def signal(self, number: int, exec_id: str) -> None:
-        if not (command := self.running.get(exec_id)) or command.exited.done():
+        if not (command := self._running.get(exec_id)) or command.exited.done():
             what = f"exec {quoted(exec_id)}" if exec_id else "command of its own"
             raise SandboxStateError(f"the sandbox has no running {what}")
         command.signal(number)
@@ -100,61 +118,109 @@ class Commands:
         self,
         invocation: Invocation,
         source: Input | None,
-        feed: EventQueue,
+        events: EventQueue,
         timeout: float | None,
         before_end: Callable[[], Awaitable[None]],
     ) -> Execution:
-        self.execs_started += 1
-        exec_id, oom_kills = str(self.execs_started), self._meter.oom_kills()
-        patience, began = min(timeout or _START_SECONDS, _START_SECONDS), time.monotonic()
-        self._execs_starting += 1
-        try:
-            async with asyncio.timeout(patience):
-                started = await self.start(exec_id, invocation)
-        except TimeoutError:
-            started = outcomes.timed_out(patience)
-        finally:
-            self._execs_starting -= 1
+        self._execs_begun += 1
+        exec_id, oom_kills = str(self._execs_begun), self._meter.oom_kills()
+        deadline = timeout and time.monotonic() + timeout
+        started = await self.start(exec_id, invocation, timeout)
+
+        async def run(command: Command) -> Outcome:
+            is_late = False
+
+            def kill() -> None:
+                nonlocal is_late
+                is_late = not command.exited.done()
+                command.signal(signal.SIGKILL)
+
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(deadline - time.monotonic(), kill) if deadline else None
+            status = await command.run(source, [events], command.exited)
+            if timer:
+                timer.cancel()
+            del self._running[exec_id]
+            outcome = self._judge_exec(status, oom_kills)
+            return outcomes.timed_out(timeout) if timeout and is_late else outcome
 
         async def see_out() -> Outcome:
-            outcome = started
-            if isinstance(outcome, Command):
-                running = asyncio.create_task(outcome.run(source, [feed], outcome.exited))
-                left = timeout and began + timeout - time.monotonic()
-                if not (in_time := (await asyncio.wait([running], timeout=left))[0]):
-                    outcome.signal(signal.SIGKILL)
-                outcome = self._judge_exec(await running, oom_kills)
-                del self.running[exec_id]
-                if timeout and not in_time:
-                    outcome = outcomes.timed_out(timeout)
+            outcome = await run(started) if isinstance(started, Command) else started
             await before_end()
-            feed.close()
+            events.close()
             return outcome
 
         command = started if isinstance(started, Command) else None
-        return Execution(exec_id, feed, aio.spawn(see_out()), command)
+        return Execution(exec_id, events, aio.spawn(see_out()), command)
 
-    def judge_own(self, exited: Exited | None, *, was_stopped: bool) -> Outcome:
-        """With no command of the sandbox's own, `exited` is bubblewrap's."""
+    @contextlib.asynccontextmanager
+    async def file_session(self) -> AsyncIterator[FileSession]:
+        self._copies_begun += 1
+        with self._starting_child():
+            try:
+                async with asyncio.timeout(_START_SECONDS):
+                    session = await FileSession.start(self._jail.init)
+            except TimeoutError:
+                problem = f"the sandbox did not start the copy within {Duration(_START_SECONDS)}"
+                raise SandboxStateError(problem) from None
+        self._file_sessions.add(session)
+        try:
+            yield session
+        finally:
+            (closing := session.close()).add_done_callback(
+                lambda _: self._file_sessions.discard(session)
+            )
+            await asyncio.shield(closing)
+
+    async def end_file_sessions(self, patience: float) -> None:
+        """Cuts off every copy, and gives each that long to remove its unfinished file."""
+        if self._file_sessions:
+            await asyncio.wait([each.close() for each in self._file_sessions], timeout=patience)
+
+    def judge_own(self, status: int | None, *, was_stopped: bool) -> Outcome:
+        """Gives the sandbox's outcome. With no command of its own, `status` is that of init."""
         why = self._stop_reason() if was_stopped else None
-        if why and exited and OWN not in self.running:
+        if why and status is not None and OWN not in self._running:
             return why
-        return self._judge(exited, self._oom_kills_outlived, why)
+        if self._jail.fault and not why and status is not None:
+            return outcomes.init_at_fault(self._jail.fault)
+        return self._judge(status, self._oom_kills_outlived, why)
 
-    def _judge_exec(self, exited: Exited | None, oom_kills_before: int) -> Outcome:
-        own, oom_kills = self.running.get(OWN), self._meter.oom_kills()
+    @contextlib.contextmanager
+    def _starting_child(self) -> Iterator[None]:
+        """Counts a start as a use of the sandbox, and explains one that the sandbox fails."""
+        self._starting += 1
+        try:
+            yield
+        except OSError as error:
+            raise shortage(error) or error from None
+        except ChildError as error:
+            step, number = error.failure
+            if step is Step.FORK and number == errno.EAGAIN:
+                problem = f"the sandbox is at its cap of {self._caps.pids} pids"
+            else:
+                action = "open a terminal" if step is Step.OPEN_TERMINAL else "start a process"
+                problem = f"the sandbox cannot {action}: {os.strerror(number)}"
+            raise SandboxStateError(problem) from None
+        finally:
+            self._starting -= 1
+
+    def _judge_exec(self, status: int | None, oom_kills_before: int) -> Outcome:
+        own, oom_kills = self._running.get(OWN), self._meter.oom_kills()
         if oom_kills > oom_kills_before and own and not own.exited.done():
             self._oom_kills_outlived = oom_kills
-        return self._judge(exited, oom_kills_before, self._stop_reason())
+        if self._jail.fault and status == signal.SIGKILL:
+            return outcomes.init_at_fault(self._jail.fault)
+        return self._judge(status, oom_kills_before, self._stop_reason())
 
-    def _judge(self, exited: Exited | None, other_oom_kills: int, why: Outcome | None) -> Outcome:
-        if exited is None:
+    def _judge(self, status: int | None, other_oom_kills: int, why: Outcome | None) -> Outcome:
+        if status is None:
             return outcomes.NODE_LOST
         if why:
-            code = why.exit_code or outcomes.exit_code(exited.status)
+            code = why.exit_code or outcomes.exit_code(status)
             return msgspec.structs.replace(why, exit_code=code)
         return outcomes.of_exit(
-            exited.status,
+            status,
             self._caps,
             oom_killed=self._meter.oom_kills() > other_oom_kills,
             filled_disk=self._meter.disk_is_full(),

@@ -11,6 +11,7 @@ import time
 
 import psutil
 
+from nodeagent.ipc.launcher import Exited
 from nodeagent.model.units import MI
 from nodeagent.supervisor.cgroups.base import Cgroup, Sample
 
@@ -20,10 +21,12 @@ _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
 
 class Meter:
-    def __init__(self, cgroup: Cgroup, scratch: int, holder_pid: int) -> None:
+    """A sandbox's usage, read from its cgroup and its temporary filesystem. It never asks init."""
+
+    def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int) -> None:
         self._cgroup = cgroup
         self._scratch = scratch
-        self._holder_pid = holder_pid
+        self._init_pid = init_pid
         self._started = time.monotonic()
         self._lock = threading.Lock()
         self._latest: Sample = {}
@@ -41,7 +44,7 @@ class Meter:
     def deleted_bytes(self, device: int) -> int:
         """In the deleted files of that device which its processes hold open."""
         held, deadline = {}, time.monotonic() + _SCAN_SECONDS
-        for pid in self._cgroup.pids() if self._cgroup.paths else _pids_beside(self._holder_pid):
+        for pid in self._cgroup.pids() if self._cgroup.paths else _pids_beside(self._init_pid):
             for fd in glob.iglob(f"/proc/{pid}/fd/*"):
                 with contextlib.suppress(OSError):
                     if (file := os.stat(fd)).st_dev == device and not file.st_nlink:
@@ -70,24 +73,25 @@ class Meter:
                 return int(tasks) <= idle_tasks and self._disk_bytes() < _LITTLE_BYTES
         return False
 
-    def finish(self, cpu_seconds: float, peak_bytes: int) -> None:
+    def finish(self, reaped: Exited | None) -> None:
         """Takes the last reading, once the processes are dead and before the cgroup is removed.
 
-        The arguments are the command's own figures, which stand in where there is no cgroup.
+        What the launcher learnt as it reaped the backend's program stands in for a missing cgroup.
         """
         with self._lock:
-            self._holder_pid = 0
+            self._init_pid = 0
             with contextlib.suppress(OSError):
-                if "cpu_seconds" not in (now := self._cgroup.sample()):
-                    self._raise_to({"cpu_seconds": cpu_seconds})
-                if "memory" not in self._cgroup.paths:
-                    self._raise_to({"memory_peak_bytes": peak_bytes})
+                now = self._cgroup.sample()
+                if reaped and "cpu_seconds" not in now:
+                    self._raise_to({"cpu_seconds": reaped.cpu_seconds})
+                if reaped and "memory" not in self._cgroup.paths:
+                    self._raise_to({"memory_peak_bytes": reaped.peak_bytes})
                 self._take(now)
             self._finally_full, self._is_final = self.disk_is_full(), True
 
     def _take(self, now: Sample) -> None:
         if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
-            now = _sum_processes(self._holder_pid) | now
+            now = _sum_processes(self._init_pid) | now
         now.setdefault("memory_peak_bytes", now["memory_bytes"])
         self._raise_to({name: now.pop(name) for name in _ONLY_GROW})
         self._latest |= now | {
@@ -105,10 +109,10 @@ class Meter:
             self._latest[name] = max(value, self._latest.get(name, 0))
 
 
-def _sum_processes(holder_pid: int) -> Sample:
-    """For want of a cgroup: over the processes in the holder's PID namespace."""
+def _sum_processes(init_pid: int) -> Sample:
+    """For want of a cgroup: over the processes in init's PID namespace."""
     total: Sample = {"cpu_seconds": 0, "memory_bytes": 0, "tasks": 0}
-    for pid in _pids_beside(holder_pid):
+    for pid in _pids_beside(init_pid):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             total["cpu_seconds"] += sum(process.cpu_times()[:4])
@@ -117,8 +121,8 @@ def _sum_processes(holder_pid: int) -> Sample:
     return total
 
 
-def _pids_beside(holder_pid: int) -> list[int]:
-    namespace = _pid_namespace(holder_pid)
+def _pids_beside(init_pid: int) -> list[int]:
+    namespace = _pid_namespace(init_pid)
     return [pid for pid in psutil.pids() if _pid_namespace(pid) == namespace] if namespace else []
 
 

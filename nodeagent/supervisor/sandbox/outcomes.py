@@ -4,15 +4,12 @@ import errno
 import os
 import signal
 
-from nodeagent.ipc import launcher as messages
+from nodeagent.ipc.init import Failure, Step
 from nodeagent.model import status
 from nodeagent.model.errors import quoted
 from nodeagent.model.status import Caps, Outcome, Reason
 from nodeagent.model.units import Duration, Size
 from nodeagent.supervisor.processes.launcher_link import LOST
-
-_GVISOR_DIED = 128
-"""What runsc exits with, in place of the command that it has lost."""
 
 NODE_LOST = Outcome(Reason.NODE_LOST, status.EXIT_FAILED, LOST)
 LEASE_LOST = Outcome(
@@ -30,7 +27,7 @@ def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, filled_disk: bool
     code = exit_code(wait_status)
     number = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
     if code and oom_killed and number in (None, signal.SIGKILL):
-        return out_of_memory(caps) if code == _GVISOR_DIED else out_of_memory(caps, code)
+        return out_of_memory(caps, code)
     if number:
         return Outcome(Reason.SIGNALED, code, f"killed by {_signal_name(number)}")
     if code and filled_disk:
@@ -47,18 +44,24 @@ def disk_full(message: str, code: int = 128 + signal.SIGKILL) -> Outcome:
     return Outcome(Reason.DISK_FULL, code or status.EXIT_FAILED, message)
 
 
-def of_failed_start(failed: messages.Failed) -> Outcome | None:
-    """None if the fault is the node's, not the command's."""
-    name, cause = quoted(failed.detail), os.strerror(failed.errno)
-    if failed.step == messages.STEP_CHDIR:
-        code, message = status.EXIT_NOT_EXECUTABLE, f"cannot change to {name}: {cause}"
-    elif failed.step != messages.STEP_EXEC:
+def of_failed_start(failure: Failure, program: str, cwd: str) -> Outcome | None:
+    """Returns None if the fault is the sandbox's, and not the command's."""
+    cause, code = os.strerror(failure.errno), status.EXIT_NOT_EXECUTABLE
+    if failure.step is Step.CHANGE_DIRECTORY:
+        message = f"cannot change to {quoted(cwd)}: {cause}"
+    elif failure.step is not Step.EXECUTE:
         return None
-    elif failed.errno == errno.ENOENT:
-        code, message = status.EXIT_NOT_FOUND, f"{name}: command not found in the sandbox"
+    elif failure.errno in (errno.ENOENT, errno.ENOTDIR):
+        code = status.EXIT_NOT_FOUND
+        message = f"{quoted(program)}: command not found in the sandbox"
     else:
-        code, message = status.EXIT_NOT_EXECUTABLE, f"{name} cannot be executed: {cause}"
+        message = f"{quoted(program)} cannot be executed: {cause}"
     return Outcome(Reason.FAILED_TO_START, code, message)
+
+
+def init_at_fault(fault: str) -> Outcome:
+    message = f"the sandbox was killed, since its init {fault}"
+    return Outcome(Reason.SIGNALED, 128 + signal.SIGKILL, message)
 
 
 def timed_out(seconds: float) -> Outcome:

@@ -1,18 +1,23 @@
 """Acts on the processes of a sandbox that has been built."""
 
 import asyncio
+import signal
+from typing import Any
 
-from nodeagent.ipc.launcher import Exited
 from nodeagent.linux import aio
 from nodeagent.model.plan import Plan
 from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import BuiltSandbox
-from nodeagent.supervisor.sandbox.command import Invocation, Sink
+from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase
+from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Stop
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+
+_CLEAN_UP_SECONDS = 0.25
+"""How long a kill waits for an upload under way to remove its unfinished file."""
 
 
 class Runtime:
@@ -27,21 +32,22 @@ class Runtime:
         self.jail = jail = built.jail
         self.cgroup = built.cgroup
         self.quota = built.quota
-        self.meter = Meter(built.cgroup, jail.scratch, jail.holder_pid)
+        self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, lambda: lifecycle.state.reason)
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""
         self._plan = plan
         self._lifecycle = lifecycle
-        self._own_streams: asyncio.Task[Exited | None] | None = None
+        self._own_streams: asyncio.Task[int | None] | None = None
         self._all_dead: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def spawn(self, launch_io: LaunchIO, output: Sink) -> Outcome | None:
         """Starts the sandbox's own command, if any. Returns an outcome if it cannot be executed."""
-        plan, exits = self._plan, [self.jail.collapsed]
+        plan = self._plan
+        exits: list[asyncio.Future[Any]] = [self.jail.collapsed]
         if plan.command:
             invocation = Invocation(plan.command, cwd=plan.cwd, terminal=launch_io.terminal)
-            if isinstance(command := await self.commands.start(OWN, invocation), Outcome):
+            if isinstance(command := await self._start_own(invocation), Outcome):
                 self._lifecycle.report(Event.FAILED)
                 return command
             sinks = [output, launch_io.events] if launch_io.events else [output]
@@ -54,6 +60,22 @@ class Runtime:
             each.add_done_callback(lambda _: self._lifecycle.report(Event.EXITED))
         return None
 
+    async def _start_own(self, invocation: Invocation) -> Command | Outcome:
+        """Neither a stop nor the sandbox's timeout waits for an init that does not answer."""
+
+        async def kill_when_overdue() -> None:
+            await self._lifecycle.until(lambda state: state.stop is Stop.OVERDUE)
+            self.jail.seal()
+
+        timeout = self._plan.limits.timeout_seconds
+        killer = asyncio.create_task(kill_when_overdue())
+        try:
+            return await self.commands.start(
+                OWN, invocation, timeout and max(timeout, GRACE_SECONDS)
+            )
+        finally:
+            killer.cancel()
+
     async def set_frozen(self, frozen: bool) -> bool:
         """Returns whether that changed anything. No other change may be under way."""
         if self._lifecycle.state.freezer is (Freezer.FROZEN if frozen else Freezer.THAWED):
@@ -65,6 +87,7 @@ class Runtime:
     async def terminate(self) -> None:
         """Sends every process SIGTERM, and returns once they have exited or their time is up."""
         await self._thaw()
+        await self.commands.end_file_sessions(patience=0)
         terminating = asyncio.create_task(self.jail.terminate_all())
         terminating.add_done_callback(lambda _: self._lifecycle.report(Event.ALL_EXITED))
         await self._lifecycle.until_past(Phase.TERMINATING)
@@ -72,6 +95,7 @@ class Runtime:
 
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
         """Returns the outcome, once no process of the workload is left and usage is final."""
+        await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
         self.jail.seal()  # Before the count: the workload may have taken PID 1 over.
         self.is_left_standing = may_leave_standing and self.commands.have_left_nothing
         if self.is_left_standing:
@@ -79,13 +103,15 @@ class Runtime:
         else:
             await asyncio.gather(self.jail.kill(), self._thaw())
         self._all_dead.set_result(None)
-        exited = await self._own_streams if self._own_streams else self.jail.collapsed.result()
-        used = exited or Exited(0, 0)
-        if self.is_left_standing:  # Then it has a cgroup, whose counters are quickly read.
-            self.meter.finish(used.cpu_seconds, used.peak_bytes)
+        if self._own_streams:
+            status = await self._own_streams
         else:
-            await asyncio.to_thread(self.meter.finish, used.cpu_seconds, used.peak_bytes)
-        return self.commands.judge_own(exited, was_stopped=self._lifecycle.state.was_stopped)
+            status = signal.SIGKILL if self.jail.collapsed.result() else None
+        if self.is_left_standing:  # Then it has a cgroup, whose counters are quickly read.
+            self.meter.finish(None)
+        else:
+            await asyncio.to_thread(self.meter.finish, self.jail.collapsed.result())
+        return self.commands.judge_own(status, was_stopped=self._lifecycle.state.was_stopped)
 
     async def _thaw(self) -> None:
         """A frozen process takes no SIGTERM, and on cgroup v1 not even SIGKILL."""

@@ -22,9 +22,10 @@ from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
 from nodeagent.supervisor.sandbox.command import Input, Invocation
-from nodeagent.supervisor.sandbox.commands import OWN, Execution
+from nodeagent.supervisor.sandbox.commands import Execution
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Phase, Request
 from nodeagent.supervisor.sandbox.output_log import OutputLog
@@ -150,13 +151,20 @@ class Sandbox:
             await self.egress.refresh()
             self.egress.unsubscribe(events.add_verdict)
 
-        purpose = invocation.purpose or command_fields(invocation.argv)
-        async with self._entering(invocation.actor, **purpose) as runtime:
+        async with self._entering(invocation.actor, **command_fields(invocation.argv)) as runtime:
             execution = await runtime.commands.exec(
                 invocation, source, events, timeout, take_last_verdicts
             )
         self.egress.subscribe(events.add_verdict)
         return execution
+
+    @contextlib.asynccontextmanager
+    async def file_session(self, actor: str, **purpose: str) -> AsyncIterator[FileSession]:
+        """`purpose` is what the audit trail says of the copy."""
+        async with contextlib.AsyncExitStack() as held:
+            async with self._entering(actor, **purpose) as runtime:
+                session = await held.enter_async_context(runtime.commands.file_session())
+            yield session
 
     @contextlib.asynccontextmanager
     async def connection_to(self, port: int, actor: str) -> AsyncIterator[socket.socket]:
@@ -299,10 +307,9 @@ class Sandbox:
         if not self._runtime or self.summary.state is State.PAUSED or self._open_connections:
             return None
         commands = self._runtime.commands
-        if commands.running.keys() - {OWN}:
+        if commands.is_in_use:
             return None
-        typed = sum(command.bytes_in for command in commands.running.values())
-        return commands.execs_started, typed, self.output.end, *self.egress.totals.values()
+        return *commands.activity, self.output.end, *self.egress.totals.values()
 
     def _update(self, **fields: object) -> None:
         self.summary = replace(self.summary, **fields)

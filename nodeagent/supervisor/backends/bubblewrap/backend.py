@@ -1,14 +1,13 @@
-"""The bubblewrap backend.
+"""Has bubblewrap build a sandbox with init as its PID 1.
 
-bubblewrap builds the sandbox once, around an idle holder that is its PID 1. Every command, the
-first included, then enters through the launcher, so there is one path for streams, signals and
-exit status, and no environment ever appears among bubblewrap's arguments.
+Init starts every command, so no command or environment appears among bubblewrap's arguments.
 """
 
 import contextlib
 import functools
 import itertools
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -18,23 +17,25 @@ from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError
 from nodeagent.model.listeners import LOOPBACK_PROXY
 from nodeagent.model.plan import MountKind, PlannedMount
-from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import BuildRequest, Traits, built, version_of
-from nodeagent.supervisor.planning import tools
-from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.backends import jail
+from nodeagent.supervisor.backends.protocol import Traits, version_of
+from nodeagent.supervisor.backends.request import BuildRequest
+from nodeagent.supervisor.processes import remedies
+from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 
 _OLDEST = (0, 8)
-_HOLDER = ("/usr/bin/env", "--ignore-signal=CHLD", "cat")
-"""As `tools.HOLDER`, where the node's own /usr is there."""
 
 
 @dataclass(frozen=True)
 class Bubblewrap:
+    """The `Backend` that confines a sandbox with the node kernel's namespaces and seccomp."""
+
     path: str
     version: str
     traits: ClassVar = Traits(
         title="bubblewrap",
         is_optional=False,
+        has_own_kernel=False,
         proxy_address=LOOPBACK_PROXY,
         spare_uids=0,
         fixes_caps_at_boot=False,
@@ -59,18 +60,30 @@ class Bubblewrap:
     def host_pids(self, pids: int) -> int:
         return pids
 
-    def build(
+    @contextlib.asynccontextmanager
+    async def build(
         self, launcher: LauncherLink, request: BuildRequest
-    ) -> contextlib.AbstractAsyncContextManager[Jail]:
-        message = functools.partial(self._request, request=request)
-        return built(
-            launcher,
-            request,
-            message,
-            lambda monitor: Jail(launcher, monitor, _confinement(request)),
+    ) -> AsyncIterator[jail.Jail]:
+        filters = request.profile.filters_for(request.plan.mounts)
+        argv = self._arguments(request, len(filters))
+        blueprint = jail.Blueprint(
+            message=functools.partial(request.message, argv=argv, contents=filters),
+            fds=request.fds,
+            network_stack=NetworkStack.HOST,
+            pid_1=lambda init: init,
+            explain=explain,
+            connect=jail.connect_on_loopback,
+            idle_tasks=2,  # bubblewrap and init.
         )
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                starting = jail.started(launcher, blueprint, request.cgroup, request.uid)
+                built = await held.enter_async_context(starting)
+            except StartError as error:
+                raise remedies.explain_failure(error.failed) from None
+            yield built
 
-    def _request(self, token: int, request: BuildRequest) -> messages.Build:
+    def _arguments(self, request: BuildRequest, filters: int) -> list[str]:
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
@@ -78,8 +91,8 @@ class Bubblewrap:
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
         if not request.profile.user_namespaces:
             argv.append("--disable-userns")
-        descriptors = map(str, itertools.count(3))
-        for _ in (confinement := _confinement(request)).filters:
+        descriptors = map(str, itertools.count(messages.INIT_PROGRAM_FD + 1))
+        for _ in range(filters):
             argv += ["--add-seccomp-fd", next(descriptors)]
         for path in () if request.image else (*request.plan.files, *request.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
@@ -87,13 +100,17 @@ class Bubblewrap:
             argv += _mount_arguments(mount, request)
         # bubblewrap's own tmpfs has no size.
         argv += ["--remount-ro", "/dev"]
-        argv += ["--", *tools.HOLDER] if request.image else ["--remount-ro", "/", "--", *_HOLDER]
-        return request.message(token, argv, [*confinement.filters], confinement)
+        if not request.image:
+            argv += ["--remount-ro", "/"]
+        return [*argv, "--", f"/proc/self/fd/{messages.INIT_PROGRAM_FD}"]
 
 
-def _confinement(request: BuildRequest) -> messages.Confinement:
-    filters = request.profile.filters_for(request.plan.mounts)
-    return messages.Confinement(request.uid, request.cgroup_files, filters)
+def explain(said: str) -> HostError:
+    """Gives bubblewrap's own words, and any switch of the host that forbids what it does."""
+    if not said:
+        return HostError("bubblewrap failed: it was killed")
+    remedy = remedies.namespace_switch_remedy()
+    return HostError(f"bubblewrap failed: {said}" + (f"; {remedy}" if remedy else ""))
 
 
 def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:

@@ -1,51 +1,66 @@
-"""The gVisor backend: `runsc run` around an idle holder, and `runsc exec` for each command."""
+"""Has `runsc run` build a sandbox with init as its PID 1."""
 
 import contextlib
+import enum
+import errno
 import functools
 import logging
 import os
 import re
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import msgspec
+import psutil
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, NetworkStack
-from nodeagent.model.errors import HostError
+from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.listeners import GATEWAY_PROXY
-from nodeagent.model.plan import MountKind, PlannedMount
-from nodeagent.supervisor.backends.gvisor.jail import (
-    CONTAINER,
-    NOBODY,
-    STATE_FLAG,
-    GvisorJail,
-    holder_spec,
-)
-from nodeagent.supervisor.backends.jail import Jail
-from nodeagent.supervisor.backends.protocol import BuildRequest, Traits, built, version_of
-from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.backends import jail
+from nodeagent.supervisor.backends.gvisor import oci
+from nodeagent.supervisor.backends.protocol import Traits, version_of
+from nodeagent.supervisor.backends.request import BuildRequest
+from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
+from nodeagent.supervisor.processes.remedies import explain_failure
 
 _OLDEST = "20240729"
 """With Debian 12's, a directory cannot be listed on a new kernel."""
 _REMEDY = "install the package runsc, on Debian 12 from bookworm-backports"
+_CONTAINER = "sandbox"
+_STATE_FLAG = f"--root={messages.STAGED_BUNDLE}/state"
 _OWN_TASKS = 256
-_REFUSAL = re.compile(f"root network namespace|{messages.STEP_VETH}.*not (supported|permitted)")
-"""How a host says that it can never have gVisor's own network stack."""
 
 _log = logging.getLogger(__name__)
 
 
+class _Network(enum.StrEnum):
+    """The values of runsc's --network."""
+
+    NONE = "none"
+    OWN = "sandbox"
+    HOST = "host"
+
+
+class _OwnStackRefusedError(HostError):
+    """This host can never give gVisor a network stack of its own."""
+
+
 @dataclass
 class Gvisor:
+    """The `Backend` that gives a sandbox gVisor's kernel, which runs in user space."""
+
     path: str
     version: str
     own_stack_refused: str = ""
+    """Why this host cannot give gVisor its own network stack, once a launch has shown that."""
     traits: ClassVar = Traits(
         title="gVisor",
         is_optional=True,
+        has_own_kernel=True,
         proxy_address=GATEWAY_PROXY,
         spare_uids=2,
         fixes_caps_at_boot=True,
@@ -70,99 +85,113 @@ class Gvisor:
         is_lacking = config.gvisor.network is NetworkStack.OWN and self.own_stack_refused
         return self._refusal() if is_lacking else ""
 
+    def host_pids(self, pids: int) -> int:
+        """The cap itself is a limit inside, since gVisor dies if it cannot have a thread."""
+        return _OWN_TASKS + 8 * pids
+
+    @contextlib.asynccontextmanager
+    async def build(
+        self, launcher: LauncherLink, request: BuildRequest
+    ) -> AsyncIterator[jail.Jail]:
+        async with contextlib.AsyncExitStack() as held:
+
+            async def start(network: _Network) -> jail.Jail:
+                blueprint = self._blueprint(request, network)
+                starting = jail.started(launcher, blueprint, request.cgroup, request.uid)
+                try:
+                    return await held.enter_async_context(starting)
+                except StartError as error:
+                    raise _explain_launcher(error.failed) from None
+
+            wanted = request.plan.isolation.network_stack
+            built = await start(_Network.NONE) if request.plan.socket_only else None
+            if not built and wanted != NetworkStack.HOST and not self.own_stack_refused:
+                try:
+                    built = await start(_Network.OWN)
+                except _OwnStackRefusedError as error:
+                    self.own_stack_refused = error.message
+                    if wanted != NetworkStack.OWN:
+                        _log.info("gVisor uses the host's network stack, as %s", error.message)
+            if not built and wanted == NetworkStack.OWN:
+                raise HostError(self._refusal())
+            yield built or await start(_Network.HOST)
+
     def _refusal(self) -> str:
         return (
             "gVisor cannot have its own network stack here; set gvisor.network to auto or host, or "
             f"use a kernel and a runsc that allow it ({self.own_stack_refused})"
         )
 
-    def host_pids(self, pids: int) -> int:
-        """The cap itself is a limit inside, since gVisor dies if it cannot have a thread."""
-        return _OWN_TASKS + 8 * pids
-
-    @contextlib.asynccontextmanager
-    async def build(self, launcher: LauncherLink, request: BuildRequest) -> AsyncIterator[Jail]:
-        wanted, has_network = request.plan.isolation.network_stack, not request.plan.socket_only
-        async with contextlib.AsyncExitStack() as held:
-            jail = None
-            if not has_network:
-                jail = await held.enter_async_context(self._built(launcher, request, "none"))
-            elif wanted != NetworkStack.HOST and not self.own_stack_refused:
-                try:
-                    jail = await held.enter_async_context(self._built(launcher, request, "sandbox"))
-                except HostError as error:
-                    if not _REFUSAL.search(error.message):
-                        raise
-                    self.own_stack_refused = error.message
-                    if wanted != NetworkStack.OWN:
-                        _log.info("gVisor uses the host's network stack, as %s", error.message)
-            if not jail and wanted == NetworkStack.OWN:
-                raise HostError(self._refusal())
-            yield jail or await held.enter_async_context(self._built(launcher, request, "host"))
-
-    def _built(
-        self, launcher: LauncherLink, request: BuildRequest, network: str
-    ) -> contextlib.AbstractAsyncContextManager[Jail]:
+    def _blueprint(self, request: BuildRequest, network: _Network) -> jail.Blueprint:
         assert request.uid
-        filters = (request.profile.setuid_guard,)
-        confinement = messages.Confinement(request.uid, request.cgroup_files, filters)
-        uids = {
-            0: request.spare_uids[0],
-            inside.UID: request.uid,
-            NOBODY: request.spare_uids[1],
-        }
-        config = msgspec.json.Encoder(enc_hook=str).encode(_config(request, network))
-        argv = [
-            self.path,
-            STATE_FLAG,
-            "--ignore-cgroups",
-            f"--network={network}",
-            "--host-uds=open",
-        ]
-        # The launcher makes any overlay itself, under the disk limit.
-        argv += ["--overlay2=none", "run", "--bundle", messages.STAGED_BUNDLE, CONTAINER]
-        runsc_config = messages.RunscConfig(uids, config, has_own_stack=network != "host")
-        message = functools.partial(
-            request.message,
-            argv=argv,
-            contents=[],
-            confinement=confinement,
-            runsc_config=runsc_config,
+        has_own_stack = network is not _Network.HOST
+        configuration = oci.configuration(request, has_own_stack=has_own_stack)
+        runsc = messages.RunscConfig(
+            {0: request.spare_uids[0], inside.UID: request.uid, oci.NOBODY: request.spare_uids[1]},
+            msgspec.json.Encoder(enc_hook=str).encode(configuration),
+            request.profile.setuid_guard,
+            has_own_stack,
         )
-        stack = NetworkStack.HOST if network == "host" else NetworkStack.OWN
-        jail_of = functools.partial(GvisorJail, launcher, confinement=confinement, stack=stack)
-        return built(launcher, request, message, jail_of)
+        argv = [self.path, _STATE_FLAG, "--ignore-cgroups", f"--network={network}"]
+        # The launcher makes any overlay itself, under the disk limit.
+        argv += ["--host-uds=open", "--overlay2=none"]
+        argv += ["run", f"--exec-fd={messages.INIT_PROGRAM_FD}"]
+        argv += ["--bundle", messages.STAGED_BUNDLE, _CONTAINER]
+        return jail.Blueprint(
+            message=functools.partial(request.message, argv=argv, runsc=runsc),
+            fds=request.fds,
+            network_stack=NetworkStack.OWN if has_own_stack else NetworkStack.HOST,
+            pid_1=_runsc_of,
+            explain=_explain_runsc,
+            connect=_CONNECT[network],
+            idle_tasks=None,
+        )
 
 
-def _config(request: BuildRequest, network: str) -> dict[str, Any]:
-    """An OCI runtime configuration."""
-    limits = {"NPROC": request.plan.limits.pids, "NOFILE": 65536, "CORE": 0}
-    rlimits = [
-        {"type": f"RLIMIT_{name}", "soft": most, "hard": most} for name, most in limits.items()
-    ]
-    namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
-    if network != "host":
-        namespaces.append({"type": "network", "path": "/proc/self/ns/net"})
-    return {
-        "ociVersion": "1.0.2",
-        "hostname": inside.HOSTNAME,
-        "process": holder_spec() | {"rlimits": rlimits},
-        # The launcher has made it read-only if it is to be. runsc may not remount it.
-        "root": {"path": messages.STAGED_ROOT},
-        "mounts": [*filter(None, (_mount(each, request) for each in request.plan.mounts))],
-        "linux": {"namespaces": namespaces},
-    }
+def _runsc_of(kernel: int) -> int:
+    """gVisor's kernel speaks for init. Its parent is runsc, which is a PID 1 on the host."""
+    try:
+        return psutil.Process(kernel).ppid()
+    except psutil.Error:
+        raise ProcessLookupError from None
 
 
-def _mount(mount: PlannedMount, request: BuildRequest) -> dict[str, Any] | None:
-    if mount.kind is MountKind.PROC:
-        return {"destination": mount.at, "type": "proc", "source": "proc"}
-    if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE):
-        return None
-    options = ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"]
-    return {
-        "destination": mount.at,
-        "type": "bind",
-        "source": request.staged(mount),
-        "options": options,
-    }
+def _explain_launcher(failed: messages.Failed) -> Exception:
+    error = explain_failure(failed)
+    if failed.step is messages.Step.MAKE_VETH and failed.errno in (errno.EOPNOTSUPP, errno.EPERM):
+        return _OwnStackRefusedError(error.message)
+    return error
+
+
+def _explain_runsc(said: str) -> HostError:
+    """runsc has one exit status for every failure, so only its words can tell a refusal.
+
+    To take any failure for one would let a passing fault weaken every later sandbox.
+    """
+    kind = _OwnStackRefusedError if "root network namespace" in said else HostError
+    return kind(f"runsc failed: {said or 'it was killed'}")
+
+
+async def _connect_through_runsc(
+    launcher: LauncherLink, pidfd: int, port: int
+) -> socket.socket | None:
+    listener_path = f"/proc/self/fd/{messages.RUNSC_LISTENER_FD}"
+    argv = (_STATE_FLAG, "port-forward", "--stream", listener_path, _CONTAINER, f"{port}")
+    process = await launcher.start(functools.partial(messages.ForwardPort, argv=argv), [pidfd])
+    with socket.socket(fileno=process.handed_over[0]) as listener:
+        listener.setblocking(False)
+        if (exited := await process.wait()) and not exited.status:
+            (connection := listener.accept()[0]).setblocking(False)
+            return connection
+    return None
+
+
+async def _refuse_to_connect(launcher: LauncherLink, pidfd: int, port: int) -> None:
+    raise SandboxStateError("gVisor cannot forward a port into a socket_only sandbox")
+
+
+_CONNECT: dict[_Network, jail.Connect] = {
+    _Network.NONE: _refuse_to_connect,
+    _Network.OWN: _connect_through_runsc,
+    _Network.HOST: jail.connect_on_loopback,
+}

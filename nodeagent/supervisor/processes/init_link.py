@@ -1,0 +1,244 @@
+"""The supervisor's end of one sandbox's init.
+
+The workload may have taken init over. So nothing here waits for it without a way out, and what it
+says is taken only as the answer to an open request. Anything else is a fault, which ends the
+sandbox. A lie that has the right shape can mislead only about init's own sandbox.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nodeagent.ipc import init as messages
+from nodeagent.ipc.init import EVENT, EventKind, Failure, ProtocolError, RequestKind
+from nodeagent.linux import aio, channel
+from nodeagent.model.errors import SandboxStateError
+from nodeagent.model.status import TerminalSize
+
+KILL_SECONDS = 15
+"""How long init has to end a child that it was told to kill. A pause does not count."""
+
+_EVENTS_AT_ONCE = 64
+
+Status = asyncio.Future[int | None]
+"""A wait(2) status. It is None if the launcher ended, and took the sandbox with it."""
+
+
+class ChildError(Exception):
+    """A child of init did not start."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class Child:
+    """A command, or a server of file calls, that init has been asked to start."""
+
+    id: int
+    exited: Status
+
+
+class InitLink:
+    """Sends requests to init, in order and without waiting, and reads its events.
+
+    It owns `requests` and `events`. `on_fault` is told what init did, and must kill the sandbox.
+    """
+
+    def __init__(
+        self,
+        requests: socket.socket,
+        events: int,
+        on_fault: Callable[[str], None],
+        is_frozen: Callable[[], bool],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._requests = requests
+        self._events = events
+        self._on_fault = on_fault
+        self._is_frozen = is_frozen
+        self._ids = itertools.count(1)
+        self._unread = b""
+        self._unsent: dict[tuple[RequestKind, int, int], tuple[bytes, list[int]]] = {}
+        """By kind, id and number. Equal requests merge, so a silent init costs little."""
+        self._expected: dict[tuple[EventKind, int], Status] = {}
+        self._kill_timers: dict[int, asyncio.TimerHandle] = {}
+        self._is_open = True
+        requests.setblocking(False)
+        os.set_blocking(events, False)
+        self._loop.add_reader(events, self._read_events)
+
+    def ping(self) -> Status:
+        """Gives 0 when init answers, or else the status that `close` is given."""
+        return self._ask(RequestKind.PING, EventKind.PONG)
+
+    def terminate_all(self) -> Status:
+        """Has SIGTERM sent to every process. It is done when init says that they have all ended."""
+        return self._ask(RequestKind.TERMINATE, EventKind.ALL_ENDED)
+
+    def new_child(self) -> Child:
+        """Returns a child that is to be passed to `start` at once."""
+        if not self._is_open:
+            raise SandboxStateError("the sandbox has ended")
+        return Child(next(self._ids), self._loop.create_future())
+
+    async def start(
+        self,
+        child: Child,
+        kind: RequestKind,
+        fds: Sequence[int],
+        number: int = 0,
+        size: TerminalSize | None = None,
+    ) -> None:
+        """Returns once the child runs. If this fails or is cancelled, the child is killed."""
+        with contextlib.ExitStack() as held:
+            try:
+                report, childs_end = os.pipe()
+                held.callback(os.close, report)
+                with open(childs_end, "wb", buffering=0):
+                    self._send(kind, child.id, number, size, [childs_end, *fds])
+            except OSError:
+                child.exited.set_result(signal.SIGKILL)
+                raise
+            self._expected[EventKind.EXITED, child.id] = child.exited
+            try:
+                await self._read_report(report)
+            except BaseException:
+                self.signal(child, signal.SIGKILL)
+                raise
+
+    def signal(self, child: Child, number: int) -> None:
+        """Signals its process group. If SIGKILL does not end it in time, that is a fault."""
+        if not child.exited.done():
+            self._send(RequestKind.SIGNAL, child.id, number)
+            if number == signal.SIGKILL and child.id not in self._kill_timers:
+                self._await_kill(child, KILL_SECONDS)
+
+    def resize(self, child: Child, size: TerminalSize) -> None:
+        if not child.exited.done():
+            self._send(RequestKind.RESIZE, child.id, size=size)
+
+    def close(self, status: int | None) -> None:
+        """Init has ended. Each child whose exit it has not reported gets this status."""
+        if not self._is_open:
+            return
+        while self._expected and self._read_events():
+            pass
+        self._is_open = False
+        self._loop.remove_reader(self._events)
+        os.close(self._events)
+        self._drop_unsent()
+        self._requests.close()
+        for kind, child_id in list(self._expected):
+            self._settle(kind, child_id, status)
+
+    def _ask(self, question: RequestKind, answer: EventKind) -> Status:
+        answered: Status = self._loop.create_future()
+        if not self._is_open:
+            answered.set_result(signal.SIGKILL)
+            return answered
+        if (answer, 0) not in self._expected:
+            self._expected[answer, 0] = answered
+            self._send(question)
+        return asyncio.shield(self._expected[answer, 0])
+
+    async def _read_report(self, report: int) -> None:
+        os.set_blocking(report, False)
+        record = None
+        while record is None:
+            await aio.readable(report)
+            with contextlib.suppress(BlockingIOError):  # Init can open this end too, and be first.
+                record = os.read(report, messages.FAILURE.size)
+        if record:
+            try:
+                raise ChildError(messages.decode_failure(record))
+            except ProtocolError as error:
+                self._on_fault(str(error))
+                raise SandboxStateError(f"the sandbox's init {error}") from None
+
+    def _send(
+        self,
+        kind: RequestKind,
+        child_id: int = 0,
+        number: int = 0,
+        size: TerminalSize | None = None,
+        fds: Sequence[int] = (),
+    ) -> None:
+        rows, columns = (size.rows, size.columns) if size else (0, 0)
+        packet = messages.REQUEST.pack(kind, child_id, number, rows, columns)
+        if not self._unsent and self._try_sending(packet, fds):
+            return
+        copies = channel.copy_all(fds)
+        if not self._unsent:
+            self._loop.add_writer(self._requests.fileno(), self._send_unsent)
+        self._unsent[kind, child_id, number] = packet, copies
+
+    def _try_sending(self, packet: bytes, fds: Sequence[int]) -> bool:
+        """Returns False if the socket is full."""
+        try:
+            channel.send_packet(self._requests, packet, fds)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            self._on_fault("")  # It has ended, or might as well have.
+        except OSError as error:
+            self._on_fault(f"could not be sent a request: {error.strerror}")
+        return True
+
+    def _send_unsent(self) -> None:
+        for key, (packet, fds) in list(self._unsent.items()):
+            if not self._try_sending(packet, fds):
+                return
+            del self._unsent[key]
+            channel.close_all(fds)
+        self._loop.remove_writer(self._requests.fileno())
+
+    def _drop_unsent(self) -> None:
+        self._loop.remove_writer(self._requests.fileno())
+        while self._unsent:
+            channel.close_all(self._unsent.popitem()[1][1])
+
+    def _read_events(self) -> bool:
+        """Returns whether there may be more."""
+        try:
+            data = os.read(self._events, _EVENTS_AT_ONCE * EVENT.size)
+            self._unread += data
+            while len(self._unread) >= EVENT.size:
+                record, self._unread = self._unread[: EVENT.size], self._unread[EVENT.size :]
+                self._settle(*messages.decode_event(record))
+        except BlockingIOError:
+            return False
+        except ProtocolError as error:
+            self._on_fault(str(error))
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._events)
+        return bool(data)
+
+    def _settle(self, kind: EventKind, child_id: int, status: int | None) -> None:
+        if not (waiting := self._expected.pop((kind, child_id), None)):
+            raise ProtocolError("sent an event that answers no request")
+        if timer := self._kill_timers.pop(child_id, None):
+            timer.cancel()
+        if not waiting.done():
+            waiting.set_result(status)
+
+    def _await_kill(self, child: Child, seconds_left: int) -> None:
+        """Looks once a second. A frozen init cannot act, so a pause starts the count anew."""
+
+        def look() -> None:
+            left = seconds_left - 1
+            with contextlib.suppress(OSError):
+                left = KILL_SECONDS if self._is_frozen() else left
+            self._await_kill(child, left)
+
+        if seconds_left:
+            self._kill_timers[child.id] = self._loop.call_later(1, look)
+        else:
+            self._on_fault(f"did not end a command within {KILL_SECONDS}s")

@@ -1,0 +1,10 @@
+"""Copies files into and out of a live sandbox.
+
+A child of init makes each system call, inside the sandbox and as its user. So no privileged process
+follows a path that the workload could have written, and an image needs no program for it.
+
+    calls.py      those system calls, as blocking methods
+    session.py    the child and the thread that serve one upload or download
+    upload.py     writes a file whole or not at all, and unpacks a tree
+    download.py   reads a file, and packs a tree
+"""

@@ -1,0 +1,108 @@
+"""What serves one upload or download: a child of init, and a thread that talks to it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Self, TypeVar
+
+from nodeagent.ipc.init import ProtocolError, RequestKind
+from nodeagent.linux import aio, channel
+from nodeagent.model.errors import SandboxStateError, quoted
+from nodeagent.model.plan import WORKSPACE
+from nodeagent.supervisor.processes.init_link import Child, InitLink
+from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
+
+T = TypeVar("T")
+
+_EXIT_SECONDS = 2
+"""How long the child has to clean up and exit by itself."""
+
+
+class FileSession:
+    """File calls in a live sandbox, for one caller.
+
+    The work runs in a thread of the session's own. It grows with the caller's input and may wait on
+    the sandbox for ever, so it must hold up neither the event loop nor a shared pool.
+    """
+
+    def __init__(
+        self, init: InitLink, child: Child, calls: FileCalls, interrupt: int, fds: list[int]
+    ) -> None:
+        self.calls = calls
+        """Only for the functions that are passed to `run`."""
+        self._init = init
+        self._child = child
+        self._interrupt = interrupt
+        self._fds = fds
+        self._loop = asyncio.get_running_loop()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "files")
+        self._is_interrupted = concurrent.futures.Future[Any]()
+        self._closing: asyncio.Task[None] | None = None
+        child.exited.add_done_callback(lambda _: self.close())
+
+    @classmethod
+    async def start(cls, init: InitLink) -> Self:
+        """Raises ChildError if init cannot start the child."""
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            its_calls, calls = channel.pipe(theirs, ours)
+            answers, its_answers = channel.pipe(ours, theirs)
+            ours.callback(os.close, interrupt := os.eventfd(0))
+            child = init.new_child()
+            await init.start(child, RequestKind.SERVE_FILES, [its_calls, its_answers])
+            ours.pop_all()
+        fds = [calls, answers, interrupt]
+        return cls(init, child, FileCalls(*fds), interrupt, fds)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Runs a blocking function in the session's thread."""
+        if self._closing:
+            raise CutOffError
+        return await self._loop.run_in_executor(self._thread, work)
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """From that thread, runs a coroutine on the event loop, unless the session is closed."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        concurrent.futures.wait([future, self._is_interrupted], return_when="FIRST_COMPLETED")
+        if self._is_interrupted.done():
+            future.cancel()
+            raise CutOffError
+        return future.result()
+
+    def close(self) -> asyncio.Task[None]:
+        """Cuts off any work. The task is done once the child has cleaned up, or is being killed."""
+        if not self._closing:
+            os.eventfd_write(self._interrupt, 1)
+            self._is_interrupted.set_result(None)
+            self._thread.submit(channel.close_all, self._fds)  # After the work that uses them.
+            self._thread.shutdown(wait=False)
+            self._closing = aio.spawn(self._see_child_out())
+        return self._closing
+
+    async def _see_child_out(self) -> None:
+        self._init.signal(self._child, signal.SIGCONT)  # The workload may have stopped it.
+        await asyncio.wait([self._child.exited], timeout=_EXIT_SECONDS)
+        self._init.signal(self._child, signal.SIGKILL)
+
+
+def in_sandbox(path: str) -> bytes:
+    """Makes a caller's path absolute. Only the sandbox's kernel may resolve any ".." in it."""
+    return os.path.join(WORKSPACE, path).encode()
+
+
+@contextlib.contextmanager
+def explained(action: str, path: str | bytes) -> Iterator[None]:
+    """Turns each way in which a copy can fail into an error that names the path and the cause."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror
+    except ProtocolError as error:
+        cause = f"the sandbox's init {error}"
+    except CutOffError:
+        cause = "the copy was cut off, as the sandbox ended or killed it"
+    else:
+        return
+    raise SandboxStateError(f"cannot {action} {quoted(os.fsdecode(path))}: {cause}") from None
