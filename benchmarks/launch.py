@@ -32,7 +32,7 @@ def launch(directory, rounds):
     yield Row("launch, no pool", times["cold"], "runc run", times["runc"], 0.75)
     yield Row("the same, until nothing is left", times["whole"], "runc run", times["runc"], None)
     yield Row("launch, persistent workspace", times["persistent"], "runc run", times["runc"], 0.75)
-    yield Row("exec in a live sandbox", times["exec"], "bare bwrap", times["bwrap"], 1.25)
+    yield Row("exec in a live sandbox", times["exec"], "bare bwrap", times["bwrap"], 0.75)
 
 
 def burst(directory, rounds):

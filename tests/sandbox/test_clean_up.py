@@ -73,7 +73,7 @@ def test_the_workload_cannot_bring_its_sandbox_down_by_accident(any_node, attack
 def test_orphans_are_reaped(any_node):
     with any_node.client.launch() as sandbox:
         sandbox.exec(["sh", "-c", "for i in 1 2 3; do (true &); done"])
-        eventually(lambda: sandbox.exec(["ps", "-eo", "comm="]).stdout.split() == [b"cat", b"ps"])
+        eventually(lambda: sandbox.exec(["ps", "-eo", "comm="]).stdout.split() == [b"init", b"ps"])
 
 
 def test_a_killed_supervisor_takes_its_sandboxes_and_the_next_start_sweeps(anyone):

@@ -1,6 +1,7 @@
 """Who a sandbox's processes are, from inside and from the host."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,10 @@ def test_inside_the_user_is_agent(any_node):
 def test_nothing_of_the_supervisors_environment_gets_in(any_node):
     assert any_node.supervisor.environ()["SUPERVISORS_SECRET"]
     assert any_node.launcher.environ() == {}
-    seen = any_node.out("cat /proc/[0-9]*/{environ,cmdline}", {"env": {"GIVEN": "on purpose"}})
+    script = "cat /proc/[0-9]*/cmdline /proc/self/environ"
+    seen = any_node.out(script, {"env": {"GIVEN": "on purpose"}})
+    with any_node.client.launch() as sandbox:  # Only root can read init's.
+        assert {*any_node.inits(sandbox.id)[0].environ()} <= {"PWD"}
     assert "GIVEN=on purpose" in seen
     assert "must-not-leak" not in seen
     assert str(any_node.account.home) not in seen
@@ -93,9 +97,17 @@ def test_nothing_of_the_supervisors_environment_gets_in(any_node):
 def test_no_descriptor_gets_in_but_the_three_streams(any_node):
     with any_node.client.launch(["sleep", "100"]) as sandbox:
         sandbox.exec(["true"])
-        for name in ("sleep", "cat"):
-            directory = f"/proc/{any_node.process_named(name).pid}/fd"
-            assert sorted(os.listdir(directory)) == ["0", "1", "2"]
+        assert sorted(os.listdir(f"/proc/{any_node.process_named('sleep').pid}/fd")) == [*"012"]
+        (init,) = any_node.inits(sandbox.id)
+        held = sorted(Path(f"/proc/{init.pid}/fd").iterdir())
+        kinds = [re.sub(r":\[\d+]", "", os.readlink(each)) for each in held]
+    assert kinds == [
+        "socket",
+        "pipe",
+        "/dev/null",
+        "/proc/1/oom_score_adj",
+        "anon_inode:[signalfd]",
+    ]
 
 
 def test_no_signal_is_left_ignored_or_blocked(any_node):
@@ -106,7 +118,7 @@ def test_no_signal_is_left_ignored_or_blocked(any_node):
 def test_a_sandbox_sees_only_its_own_processes(any_node):
     with any_node.client.launch(["sleep", "100"]) as neighbour:
         assert b"sleep" in neighbour.exec(["ps", "-eo", "comm="]).stdout
-        assert any_node.client.run(["ps", "-eo", "comm="]).stdout.split() == [b"cat", b"ps"]
+        assert any_node.client.run(["ps", "-eo", "comm="]).stdout.split() == [b"init", b"ps"]
 
 
 def test_the_proxy_is_unprivileged_and_cannot_see_the_volume(any_node):

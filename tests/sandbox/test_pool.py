@@ -88,7 +88,7 @@ def test_it_gives_way_to_launches_and_follows_the_config_and_a_halt(root):
     with Node(root, POOL | {"ceilings": {"sandboxes": 2}}) as node:
         fill(node)
         sandboxes = [node.client.launch(agent=name) for name in "ab"]
-        fill(node, 0)
+        eventually(lambda: (ready(node), len(node.inits())) == (0, 2))
         with pytest.raises(NodeFullError):
             node.client.launch()
         for sandbox in sandboxes:

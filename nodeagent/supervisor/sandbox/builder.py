@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 _SPARE_UIDS, _SPARE_DESCRIPTORS = 64, 256
 _RESERVED_DESCRIPTORS = 128
 """Kept free so that what already runs can go on, and end."""
-_REPLY_SECONDS = 0.003
+REPLY_SECONDS = 0.003
 """The kernel's work of taking a sandbox down would hold up the reply to its caller."""
 
 
@@ -140,7 +140,7 @@ class SandboxBuilder:
         """Removes, in the background, a built sandbox in which no process of a workload is left."""
 
         async def close() -> None:
-            await asyncio.sleep(_REPLY_SECONDS)
+            await asyncio.sleep(REPLY_SECONDS)
             try:
                 await held.aclose()
             except (NodeagentError, OSError) as error:

@@ -5,9 +5,9 @@ import signal
 from typing import Any
 
 from nodeagent.linux import aio
-from nodeagent.model.plan import Plan
+from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Outcome
-from nodeagent.supervisor.sandbox.builder import BuiltSandbox
+from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
 from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
@@ -16,6 +16,7 @@ from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 
+_MOUNTS_OF_THE_NODE = (MountKind.HOST, MountKind.VOLUME)
 _CLEAN_UP_SECONDS = 0.25
 """How long a kill waits for an upload under way to remove its unfinished file."""
 
@@ -96,7 +97,10 @@ class Runtime:
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
         """Returns the outcome, once no process of the workload is left and usage is final."""
         await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
-        self.jail.seal()  # Before the count: the workload may have taken PID 1 over.
+        if any(mount.kind in _MOUNTS_OF_THE_NODE for mount in self._plan.mounts):
+            self.jail.seal()  # Before the count, as an init that was taken over could write there.
+        else:  # With its egress closed it can reach nothing, and its death would slow the reply.
+            asyncio.get_running_loop().call_later(REPLY_SECONDS, self.jail.seal)
         self.is_left_standing = may_leave_standing and self.commands.have_left_nothing
         if self.is_left_standing:
             await self._thaw()
