@@ -1,1 +1,1 @@
-"""The generators that `./dev generate` runs after protoc. They are not part of any install."""
+"""`./dev generate` runs these generators after protoc. They are not part of any install."""

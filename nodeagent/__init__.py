@@ -1,4 +1,4 @@
-"""Runs untrusted commands in sandboxes on one Linux node.
+"""nodeagent runs untrusted commands in sandboxes on one Linux node.
 
     from nodeagent import Client
 

@@ -1,4 +1,4 @@
-"""The `nodeagent` command line. It reaches a node only through the client.
+"""This package is the `nodeagent` command line. It reaches a node only through the client.
 
 Each module holds a few related commands, and is imported only when one of them is run.
 """

@@ -28,7 +28,7 @@ _TCP_OPTIONS = [
 
 
 class NodeEndpoint(Struct, frozen=True):
-    """The socket or the IP address and port of exactly one node."""
+    """An endpoint is the socket or the IP address and port of exactly one node."""
 
     address: ApiAddress
     host_name: str = ""

@@ -22,13 +22,13 @@ Combined = TypeVar("Combined")
 
 
 class ToSandbox(Struct, frozen=True):
-    """The route of a call that must go to the node which has a sandbox."""
+    """This route takes a call to the node that has the sandbox."""
 
     id: str
 
 
 class ToAgent(Struct, frozen=True):
-    """The route of a call that goes to an agent's node or, with no agent, to any node."""
+    """This route takes a call to an agent's node or, with no agent, to any node."""
 
     agent: str = ""
     request_id: str = ""
@@ -41,7 +41,7 @@ Route = ToSandbox | ToAgent
 
 
 class Answers(Generic[T]):
-    """What each node answered to a call that went to several, and which did not answer."""
+    """This holds what each node answered to a call to several, and which did not answer."""
 
     def __init__(
         self, by_node: dict[NodeEndpoint, T], silent: dict[str, str] | None = None

@@ -63,7 +63,7 @@ class Result(Struct, frozen=True):
 
 
 class Collector:
-    """Folds a stream's events into a `Result`, and keeps no more output than it is told to."""
+    """A collector folds a stream's events into a `Result`, and bounds the output it keeps."""
 
     def __init__(self, max_output: int, sandbox_id: str = "") -> None:
         self._id = sandbox_id

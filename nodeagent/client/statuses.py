@@ -26,7 +26,7 @@ _VIOLATION_FIELD, _VIOLATION_DESCRIPTION = 1, 2
 
 
 class _Fields:
-    """Reads a message's fields by number, without the message's generated class.
+    """This reads a message's fields by number, without the message's generated class.
 
     The classes of google.rpc come in googleapis-common-protos, which demands a recent protobuf. To
     depend on it would make pip upgrade the protobuf of whoever installs the client.

@@ -12,7 +12,7 @@ _FILES = ("cert", "key", "ca")
 
 @dataclass(frozen=True)
 class Tls:
-    """The PEM files with which a client reaches nodes over TCP.
+    """This names the PEM files with which a client reaches nodes over TCP.
 
     The files are read for each new connection, so they may be rotated.
     """

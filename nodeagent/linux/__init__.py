@@ -1,1 +1,1 @@
-"""Thin wrappers of the kernel interfaces that more than one of the three processes uses."""
+"""This package wraps the kernel interfaces that more than one of nodeagent's processes uses."""

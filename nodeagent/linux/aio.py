@@ -1,4 +1,4 @@
-"""Descriptors on an event loop."""
+"""Helps with tasks, descriptors and channels on an event loop."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ _background: set[asyncio.Task[Any]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task that lives on though no one holds it: the loop itself keeps only a weak reference."""
+    """Starts a task and keeps it alive, since the loop itself holds only a weak reference."""
     task = asyncio.create_task(work)
     _background.add(task)
     task.add_done_callback(_background.discard)
@@ -24,14 +24,14 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
-    """Returns once they have let go of their descriptors, which may then be closed."""
+    """Cancels the tasks and waits for them to end, so that their descriptors can be closed."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def seen_through(work: Coroutine[Any, Any, T]) -> T:
-    """A cancellation takes effect only once the work is over."""
+    """Awaits the work. If the caller is cancelled, that takes effect once the work is over."""
     task = spawn(work)
     try:
         return await asyncio.shield(task)
@@ -60,7 +60,7 @@ async def _ready(fd: int, watch: Callable[..., None], unwatch: Callable[[int], b
 
 
 async def connect(sock: socket.socket, address: str | tuple[str, int]) -> None:
-    """To an address, never a name."""
+    """Connects the socket to an IP address or a path. A host name would block on its lookup."""
     sock.setblocking(False)
     if (failure := sock.connect_ex(address)) == errno.EINPROGRESS:
         (poll := select.poll()).register(sock, select.POLLOUT)
@@ -72,7 +72,7 @@ async def connect(sock: socket.socket, address: str | tuple[str, int]) -> None:
 
 
 class Channel(Generic[T]):
-    """One end of a `channel`. Any task may send, and one may receive."""
+    """This is one end of a `channel` on an event loop. Any task may send, and one may receive."""
 
     def __init__(self, sock: socket.socket, receiver: channel.Receiver[T]) -> None:
         sock.setblocking(False)
@@ -97,7 +97,7 @@ class Channel(Generic[T]):
                 continue
 
     def hang_up(self) -> None:
-        """Both ends then read the end of the stream."""
+        """Shuts the socket down, so that both ends read the end of the stream."""
         self._socket.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:

@@ -81,7 +81,7 @@ def send_packet(sock: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
 
 
 class Receiver(Generic[T]):
-    """Reads messages of the given type, or union of types."""
+    """A receiver reads messages of the given type, or union of types."""
 
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=lambda text, raw: text(raw))
@@ -92,7 +92,7 @@ class Receiver(Generic[T]):
         space = socket.CMSG_SPACE(_MAX_DESCRIPTORS * fds.itemsize)
         try:
             packet, rights, flags, _ = sock.recvmsg(_MAX_PACKET, space, socket.MSG_CMSG_CLOEXEC)
-        except ConnectionResetError:  # It left some of ours unread. Its last words still follow.
+        except ConnectionResetError:  # It left some of ours unread. Its last ones still follow.
             return self.receive(sock)
         for _, _, data in rights:
             fds.frombytes(data)

@@ -4,5 +4,5 @@ import time
 
 
 def boot_seconds() -> float:
-    """Unlike `time.monotonic`, it runs on while the machine is suspended, as other nodes do."""
+    """Returns the time since boot, including any suspension, during which other nodes run on."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

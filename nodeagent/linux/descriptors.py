@@ -9,7 +9,7 @@ def limit() -> int:
 
 
 def free() -> int:
-    """At most so many: the kernel hands out the lowest number, so all below it are in use."""
+    """Returns an upper bound: the kernel hands out the lowest number, so all below it are used."""
     try:
         os.close(lowest := os.dup(0))
     except OSError:

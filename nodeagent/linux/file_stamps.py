@@ -14,7 +14,7 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 def stamps(fds: Sequence[int]) -> tuple[int, ...] | None:
-    """A write, a rename onto it and a removal each change a file's ctime."""
+    """Returns each file's ctime, which a write, a rename onto it and a removal all change."""
     try:
         return tuple([os.fstat(fd).st_ctime_ns for fd in fds])
     except OSError:
@@ -22,7 +22,7 @@ def stamps(fds: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def open_stamped(path: str) -> tuple[list[int], tuple[int, ...] | None]:
-    """Of the file and of each link on the way, with their stamps if those can be relied on."""
+    """Opens the file and each link to it, and returns their stamps, if those can be relied on."""
     opened: list[int] = []
     try:
         links = [*itertools.islice(_links_to(path), _MAX_LINKS)]

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 
 class MountEntry(NamedTuple):
+    """An entry is one line of the mount table."""
+
     device: str
     root: str
     """The directory of its filesystem that the mount shows."""
     point: str
     filesystem: str
     options: tuple[str, ...]
-    """The filesystem's, not the mount's."""
+    """The options of the filesystem, not those of the mount."""
 
 
 def parse_mounts(text: str) -> list[MountEntry]:
@@ -34,12 +36,12 @@ def _unescape(field: str) -> str:
 
 
 def is_within(path: str, directory: str) -> bool:
-    """Whether `path` is `directory` or lies beneath it. Both are absolute and normal."""
+    """Says whether `path` is `directory` or lies beneath it. Both are absolute and normal."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
 def rebase(path: str, old: str, new: str) -> str:
-    """`path`, which lies within `old`, at the same place within `new`."""
+    """Returns the place within `new` that corresponds to the place of `path` within `old`."""
     return (new.rstrip("/") + path[len(old.rstrip("/")) :]).rstrip("/") or "/"
 
 
@@ -49,7 +51,7 @@ def mount_of(path: str, mounts: list[MountEntry]) -> MountEntry | None:
 
 
 def other_views(path: str, mounts: list[MountEntry]) -> set[str]:
-    """Every place where `path`, or a part of it, can be seen, bind mounts included."""
+    """Returns every place where `path`, or a part of it, can be seen, bind mounts included."""
     if not (home := mount_of(path, mounts)):
         return {path}
     on_device = rebase(path, home.point, home.root)

@@ -14,7 +14,7 @@ with open("/proc/sys/kernel/cap_last_cap") as _file:
 
 
 def empty_bounding_set(but: Collection[int] = ()) -> None:
-    """Needs CAP_SETPCAP, so it comes before a change of uid."""
+    """This needs CAP_SETPCAP, so call it before a change of uid."""
     prctl.capbset.drop(*(each for each in _CAPABILITIES if each not in but))
 
 
@@ -26,7 +26,7 @@ def become(uid: int) -> None:
 
 
 def become_keeping(uid: int | None, kept: Collection[int]) -> None:
-    """The next program has these capabilities and no other."""
+    """Changes to the uid, if one is given, and leaves the next program only those capabilities."""
     empty_bounding_set(but=kept)
     prctl.set_keepcaps(True)
     if uid is not None:

@@ -93,13 +93,13 @@ def openat2(path: str, flags: int, resolve: int) -> int:
 
 
 def open_tree(fd: int) -> int:
-    """A detached copy of the mounts at and beneath `fd`."""
+    """Returns a detached copy of the mounts at and beneath `fd`."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
     return _call("syscall", _OPEN_TREE, fd, b"", flags)
 
 
 def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: bool = True) -> None:
-    """Also makes the mounts private, so that none made later on the host appears in them."""
+    """This also makes the mounts private, so that no later mount of the host appears in them."""
     change = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, userns)
     flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
     _call("syscall", _MOUNT_SETATTR, tree, b"", flags, change, len(change))
@@ -115,7 +115,7 @@ def madvise(address: int, length: int, advice: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """By mallopt(3). Or each large buffer is new from the kernel, with a fault for each page."""
+    """Has malloc reuse large buffers, since a new one costs a fault for each of its pages."""
     _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     _libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 

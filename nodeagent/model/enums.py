@@ -7,7 +7,7 @@ UNKNOWN_VALUE = "unknown"
 
 
 class _ListsKnownValues(enum.EnumType):
-    """The metaclass that leaves `UNKNOWN` out when an enum is listed or counted."""
+    """This metaclass leaves `UNKNOWN` out when an enum is listed or counted."""
 
     if not TYPE_CHECKING:  # mypy infers the type of a member only from the original methods.
 
@@ -19,7 +19,7 @@ class _ListsKnownValues(enum.EnumType):
 
 
 class OpenEnum(enum.StrEnum, metaclass=_ListsKnownValues):
-    """An enum whose member `UNKNOWN` stands for any value that a newer node has added.
+    """In an open enum, the member `UNKNOWN` stands for any value that a newer node has added.
 
     Only a client that reads a response makes that member. A loop over the enum skips it, so it is
     never a choice in a file or a label of a metric, and it cannot be sent in a message.

@@ -1,1 +1,1 @@
-"""Generated from proto/ by `./dev generate`."""
+"""`./dev generate` makes this package from proto/."""

@@ -9,11 +9,11 @@ from tests.proxy.test_capture import DIRECT, INSIDE_V4
 from tests.rigs.nodes import first_output
 
 
-def test_each_door_leads_to_an_allowed_host_and_to_no_other(any_stack, https):
-    doors = ["curl -sS", f"{DIRECT} -4", f"{DIRECT} -6"]
+def test_each_listener_leads_to_an_allowed_host_and_to_no_other(any_stack, https):
+    curls = ["curl -sS", f"{DIRECT} -4", f"{DIRECT} -6"]
     script = "".join(
         f"{curl} -f https://{host}/ >/dev/null && echo {host};"
-        for curl in doors
+        for curl in curls
         for host in ("api.test", "other.test")
     )
     result = any_stack.sh(script, allowing())
@@ -25,14 +25,14 @@ def test_each_door_leads_to_an_allowed_host_and_to_no_other(any_stack, https):
 
 
 @pytest.mark.parametrize("socket_only", [False, True])
-def test_the_unix_socket_is_a_door_too(any_stack, https, socket_only):
+def test_the_unix_socket_is_a_listener_too(any_stack, https, socket_only):
     program = """
 import os, socket
 for host in ("api.test", "other.test"):
-    door = socket.socket(socket.AF_UNIX)
-    door.connect(os.environ["NODEAGENT_PROXY_SOCKET"])
-    door.sendall(f"CONNECT {host}:443 HTTP/1.1\\r\\n\\r\\n".encode())
-    print(door.recv(99).split()[1].decode())
+    proxy = socket.socket(socket.AF_UNIX)
+    proxy.connect(os.environ["NODEAGENT_PROXY_SOCKET"])
+    proxy.sendall(f"CONNECT {host}:443 HTTP/1.1\\r\\n\\r\\n".encode())
+    print(proxy.recv(99).split()[1].decode())
 """
     spec = allowing() | {"socket_only": socket_only}
     assert any_stack.python(program, spec).split() == ["200", "403"]

@@ -14,10 +14,10 @@ def nodes(tmp_path):
     made = []
 
     def make(term=100, kernel=None):
-        made.append(presence := LivenessLock(tmp_path / "locks"))
+        made.append(liveness := LivenessLock(tmp_path / "locks"))
         if kernel:
-            presence.name = f"{kernel}-{presence.name.partition('-')[2]}"
-        return Leases(presence, term), presence
+            liveness.name = f"{kernel}-{liveness.name.partition('-')[2]}"
+        return Leases(liveness, term), liveness
 
     return make
 
@@ -41,9 +41,9 @@ def test_a_released_lease_is_free_at_once_and_old_ones_do_not_pile_up(nodes, tmp
 
 def test_a_dead_holder_is_proved_so_only_on_the_same_kernel(nodes, tmp_path):
     for kernel in (None, "another"):
-        (holder, presence), path = nodes(kernel=kernel), tmp_path / f"{kernel}"
+        (holder, liveness), path = nodes(kernel=kernel), tmp_path / f"{kernel}"
         holder.take(path)
-        os.close(presence.fd)
+        os.close(liveness.fd)
         assert nodes()[0].latest(path).is_live is bool(kernel)
 
 

@@ -1,4 +1,4 @@
-"""The client for asyncio, which is also the source of the blocking client.
+"""This package is the client for asyncio, which is also the source of the blocking client.
 
 After editing a module here, run `./dev generate`. It copies the module to `blocking`, without
 `async`, `await` and the `Async` in names. So keep `asyncio` out of every module but `transport`.

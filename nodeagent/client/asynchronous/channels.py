@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class AsyncChannels:
-    """Holds a channel to each node that has been called. Its calls raise `NodeagentError`."""
+    """This holds a channel to each node called so far. Its calls raise `NodeagentError`."""
 
     def __init__(self, tls: Tls | None) -> None:
         self._tls = tls

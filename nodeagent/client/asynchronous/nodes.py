@@ -27,7 +27,7 @@ _MOST_REMEMBERED = 10_000
 
 
 class AsyncNodes:
-    """Stands for the one node or the many behind a client's address, and holds their channels."""
+    """This stands for the node or nodes behind a client's address, and holds their channels."""
 
     def __init__(self, found: FoundNode) -> None:
         self._found = found

@@ -36,7 +36,7 @@ CALL_ERRORS = (NodeagentError, asyncio.CancelledError)
 
 
 class Once(Generic[T]):
-    """Holds a value that is made when it is first needed, since a constructor cannot await."""
+    """This holds a value that is made when first needed, since a constructor cannot await."""
 
     def __init__(self, make: Callable[[], Awaitable[T]]) -> None:
         self._make = make
@@ -52,7 +52,7 @@ class Once(Generic[T]):
 
 
 class Launching(Generic[Handle]):
-    """A launch that has yet to happen. Await it, or use it in `async with`."""
+    """This is a launch that has yet to happen. Await it, or use it in `async with`."""
 
     def __init__(self, launch: Awaitable[Handle]) -> None:
         self._launch = launch

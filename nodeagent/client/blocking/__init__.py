@@ -1,4 +1,4 @@
-"""The client for ordinary, blocking code. It runs no event loop.
+"""This package is the client for ordinary, blocking code. It runs no event loop.
 
 Every module here but this one and `transport` is generated from the package `asynchronous`.
 """

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Connection:
-    """The connection that a client shares with the sandbox and session handles that it makes."""
+    """A client shares one connection with the sandbox and session handles that it makes."""
 
     def __init__(self, find: Callable[[], FoundNode]) -> None:
         self._nodes = transport.Once(lambda: _open(find))

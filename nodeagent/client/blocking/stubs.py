@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Stubs:
-    """Holds the stubs of one channel. Each is imported when first used, to keep start-up short."""
+    """This holds one channel's stubs. Each is imported when first used, to keep start-up short."""
 
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel = channel
@@ -99,7 +99,7 @@ class Stubs:
 
 
 class _OneRequestChannel:
-    """Stands in for a channel, and makes each two-way method of a stub a server-streaming one."""
+    """This stands in for a channel, and makes a stub's two-way methods server-streaming ones."""
 
     def __init__(self, channel: grpc.Channel) -> None:
         self.unary_unary, self.stream_unary = channel.unary_unary, channel.stream_unary

@@ -29,7 +29,7 @@ _MOST_THREADS = 64
 
 
 class Once(Generic[T]):
-    """Holds a value that is made at once, so that a client fails in its constructor."""
+    """This holds a value that is made at once, so that a client fails in its constructor."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self.value = make()

@@ -32,14 +32,14 @@ _Request = TypeVar("_Request", bound=Message)
 
 
 class _NamesSession(Protocol):
-    """A request that names an agent's session."""
+    """This is any request that names an agent's session."""
 
     agent: str
     session: str
 
 
 class _HasSpec(_NamesSession, Protocol):
-    """A request that describes a sandbox."""
+    """This is any request that describes a sandbox."""
 
     @property
     def spec(self) -> spec_pb2.Spec: ...

@@ -34,40 +34,40 @@ class Subject:
 
 
 class _NamesId(Protocol):
-    """A request that names a sandbox or a turn."""
+    """This is any request that names a sandbox or a turn."""
 
     id: str
 
 
 class _NamesAgent(Protocol):
-    """A request that names an agent."""
+    """This is any request that names an agent."""
 
     agent: str
 
 
 class _NamesSession(_NamesAgent, Protocol):
-    """A request that names an agent's session."""
+    """This is any request that names an agent's session."""
 
     session: str
 
 
 class _HasCommand(Protocol):
-    """A request that carries a command."""
+    """This is any request that carries a command."""
 
     @property
     def command(self) -> Sequence[str]: ...
 
 
 class _NamesTurn(_NamesSession, _NamesId, Protocol):
-    """A request that names a turn of a session."""
+    """This is any request that names a turn of a session."""
 
 
 class _NewSandbox(_NamesSession, _HasCommand, Protocol):
-    """A request for a command in a new sandbox."""
+    """This is any request for a command in a new sandbox."""
 
 
 class _Exec(_NamesId, _HasCommand, Protocol):
-    """A request for a command in a live sandbox."""
+    """This is any request for a command in a live sandbox."""
 
 
 def node(_: object) -> Subject:

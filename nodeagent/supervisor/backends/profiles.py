@@ -16,6 +16,8 @@ from nodeagent.supervisor.backends.seccomp import allow_filter, guard_filter
 
 @dataclass(frozen=True)
 class ReadyProfile:
+    """A ready profile has its paths found on this machine, and its seccomp filters compiled."""
+
     tier: Tier
     user_namespaces: bool
     system: tuple[PlannedMount, ...]
@@ -24,7 +26,7 @@ class ReadyProfile:
     filters: tuple[bytes, ...]
     filters_withholding: tuple[bytes, ...]
     setuid_guard: bytes
-    """For gVisor, which needs calls that the rest forbid, and writes files for its sandbox."""
+    """The only filter for gVisor, which writes its sandbox's files and needs many other calls."""
 
     def filters_for(self, mounts: Iterable[PlannedMount]) -> tuple[bytes, ...]:
         writes_to_host = any(mount.kind is MountKind.HOST and mount.writable for mount in mounts)

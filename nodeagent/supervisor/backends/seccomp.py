@@ -62,7 +62,7 @@ def _is_known(call: str) -> bool:
 
 
 def _alternatives(condition: Condition) -> list[seccomp.Arg]:
-    """Comparisons of which any one makes the condition hold."""
+    """Returns comparisons, any one of which makes the condition hold."""
     index = condition.argument
     bits = [_CONSTANTS[name] for name in condition.has_any]
     comparisons = [seccomp.Arg(index, seccomp.MASKED_EQ, bit, bit) for bit in bits]

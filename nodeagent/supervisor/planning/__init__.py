@@ -1,1 +1,4 @@
-"""Turns a request into a plan, or into a refusal."""
+"""This package turns a request into a plan, or into a refusal.
+
+Only host.py looks at the machine. Every other module is pure: it does no I/O.
+"""

@@ -1,4 +1,4 @@
-"""The part of a plan that is about the network: rules, credentials and variables. Pure."""
+"""Plans a sandbox's network: its rules, credentials and variables."""
 
 import itertools
 

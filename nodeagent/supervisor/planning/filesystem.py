@@ -1,4 +1,4 @@
-"""The filesystem that a sandbox will see. Pure."""
+"""Plans the filesystem that a sandbox will see."""
 
 from pathlib import Path
 
@@ -112,7 +112,7 @@ def _is_kernel_path(path: str) -> bool:
 
 
 def require_still_mountable(mount: PlannedMount, host: Host, survey: Survey) -> None:
-    """By where it lay at launch, since the sandbox may have moved it since."""
+    """Judges a mount by where its source lay at launch, as the sandbox may have moved it since."""
     _require_root(mount.source, mount.source, "mounts", host, writable=mount.writable)
     _require_unexposed(mount.source, mount.source, "mounts", survey, writable=mount.writable)
 

@@ -15,7 +15,7 @@ from nodeagent.supervisor.volume.layout import Layout
 
 @dataclass(frozen=True)
 class Host:
-    """Learnt once, at start-up."""
+    """A host holds the facts about the machine. It is made at start-up, and at each reload."""
 
     rootless: bool
     memory_bytes: int
@@ -43,6 +43,8 @@ class Host:
 
 @dataclass(frozen=True)
 class FoundPath:
+    """This is a path with its links resolved. `problem` says why it cannot be mounted, if so."""
+
     real: str
     is_directory: bool = False
     problem: str = ""
@@ -50,7 +52,7 @@ class FoundPath:
 
 @dataclass(frozen=True)
 class Survey:
-    """The paths that one spec names, as they now are."""
+    """A survey describes the paths and the image that one spec names, as they now are."""
 
     paths: dict[str, FoundPath] = field(default_factory=dict)
     protected: dict[str, str] = field(default_factory=dict)
@@ -64,7 +66,7 @@ def named_paths(spec: Spec) -> list[str]:
 
 
 def survey(paths: list[str], host: Host) -> Survey:
-    """May block, as a path may lie on a network filesystem."""
+    """Looks at each path. This may block, as a path may lie on a network filesystem."""
     mounts = read_mounts()
 
     def views(named: dict[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""From the limits that were asked for to the caps that will hold. Pure."""
+"""Turns the limits that were asked for into the caps that will hold."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""From the node's config and a request to a plan, or to a refusal. Pure."""
+"""Turns the node's config and a request into a plan, or into a refusal."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ _ENVIRONMENT = {
 def under_policy(
     workload: Workload, policy: AgentPolicy | None, config: Config, host: Host
 ) -> Workload:
-    """The first step, which gives the paths that `make_plan` needs a survey of."""
+    """Applies the agent's policy. This comes first, as it settles which paths to survey."""
     if policy is None and config.only_listed_agents:
         problem = "this node launches only for agents that have a policy; see `agent set`"
         raise RefusedError(problem, field="agent")

@@ -1,4 +1,4 @@
-"""What a new policy or config means for a sandbox that is already live. Pure."""
+"""Decides what a new policy or config means for a sandbox that is already live."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _FIELD_OF = {
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """What a sandbox was launched as, and under which rules."""
+    """A context holds a sandbox's request and plan, and the policy and config that it is under."""
 
     workload: Workload
     plan: Plan
@@ -39,7 +39,7 @@ class LaunchContext:
 
 
 def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey: Survey) -> None:
-    """Raises RefusedError if it has something that cannot be taken from a live sandbox."""
+    """Raises RefusedError if a live sandbox has something forbidden that cannot be taken away."""
     asked, isolation, policy = context.workload.spec, context.plan.isolation, context.policy
     fixed = Spec(
         tier=Tier(isolation.tier),
@@ -81,7 +81,7 @@ def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:
 def remaining_credential(
     planned: PlannedCredential, context: LaunchContext
 ) -> PlannedCredential | None:
-    """As its secret is now bound, or None if the sandbox may no longer use it."""
+    """Returns the credential as its secret is now bound, or None if it may no longer be used."""
     if context.policy and planned.secret not in secrets_of(context.policy.spec):
         return None
     try:

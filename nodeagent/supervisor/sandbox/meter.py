@@ -21,7 +21,7 @@ _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
 
 class Meter:
-    """A sandbox's usage, read from its cgroup and its temporary filesystem. It never asks init."""
+    """A meter reads a sandbox's usage from its cgroup and temporary filesystem, never from init."""
 
     def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int) -> None:
         self._cgroup = cgroup
