@@ -1,4 +1,4 @@
-"""Init: the small static C program that is PID 1 of every sandbox, on every backend.
+"""Init is the small static C program that is PID 1 of every sandbox, on every backend.
 
 It does only what must happen inside a sandbox, when the supervisor asks. It holds no secret, and
 has no more privilege on the host than the workload has.

@@ -1,1 +1,1 @@
-"""The messages between nodeagent's own processes. None of them is public."""
+"""This package has the messages between nodeagent's own processes. None of them is public."""

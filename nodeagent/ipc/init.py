@@ -18,7 +18,7 @@ class ProtocolError(Exception):
 
 
 class RequestKind(enum.IntEnum):
-    """What the supervisor asks of init.
+    """A request's kind says what the supervisor asks of init.
 
     A request that starts a child carries a report pipe first. The child closes that once it has
     started, or else writes a `Failure` to it. Either way an EXITED event follows in the end.
@@ -39,7 +39,7 @@ class RequestKind(enum.IntEnum):
 
 
 class EventKind(enum.IntEnum):
-    """What init tells the supervisor. Each event answers one request."""
+    """An event's kind says what init tells the supervisor. Each event answers one request."""
 
     PONG = 1
     EXITED = 2
@@ -47,7 +47,7 @@ class EventKind(enum.IntEnum):
 
 
 class Step(enum.IntEnum):
-    """The steps of starting a child that can fail."""
+    """These are the steps of starting a child that can fail."""
 
     FORK = 1
     OPEN_TERMINAL = 2
@@ -56,7 +56,7 @@ class Step(enum.IntEnum):
 
 
 class FileOperation(enum.IntEnum):
-    """The file calls. Each is one system call, and is answered with its result or its errno."""
+    """Each file operation is one system call, and is answered with its result or its errno."""
 
     OPEN = 1
     CLOSE = 2
@@ -78,7 +78,7 @@ class FileOperation(enum.IntEnum):
 
 
 class Event(NamedTuple):
-    """An event, with the id that the supervisor gave the child, and its wait(2) status."""
+    """An event carries the id that the supervisor gave the child, and its wait(2) status."""
 
     kind: EventKind
     id: int
@@ -86,14 +86,14 @@ class Event(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why a child did not start."""
+    """A failure says why a child did not start."""
 
     step: Step
     errno: int
 
 
 class FileStatus(NamedTuple):
-    """The parts of stat(2) that a copy needs. `modified` is in seconds since the epoch."""
+    """These are the parts of stat(2) that a copy needs. `modified` is a Unix time."""
 
     mode: int
     size: int

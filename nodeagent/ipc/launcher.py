@@ -34,7 +34,7 @@ def staged_source(index: int) -> str:
 
 
 class Step(enum.Enum):
-    """A step of the launcher's that can fail. Its value follows "cannot" in an error message."""
+    """These are the launcher's steps that can fail. A value follows "cannot" in an error."""
 
     START = "start a process"
     CREATE_NAMESPACES = "create namespaces"
@@ -64,11 +64,11 @@ class Step(enum.Enum):
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    """The base of every message between the supervisor and its Python processes."""
+    """This is the base of every message between the supervisor and its Python processes."""
 
 
 class Source(Struct, frozen=True):
-    """A path of the node, with no link in it, that is to be staged for a backend."""
+    """A source is a path of the node, with no link in it, that is staged for a backend."""
 
     path: str
     writable: bool
@@ -76,7 +76,7 @@ class Source(Struct, frozen=True):
 
 
 class Root(Struct, frozen=True):
-    """A root filesystem that the launcher lays out, from an image or from nothing."""
+    """This describes a root filesystem for the launcher to lay out, from an image or from nothing."""
 
     image: str | None
     directories: tuple[str, ...]
@@ -89,7 +89,7 @@ class Root(Struct, frozen=True):
 
 
 class RunscConfig(Struct, frozen=True):
-    """How to run runsc: as root of a user namespace, and so with no privilege on the host."""
+    """This sets runsc up as root of a user namespace, where it has no privilege on the host."""
 
     uids: dict[int, int]
     """The host's id for each uid and gid in that namespace."""
@@ -101,7 +101,7 @@ class RunscConfig(Struct, frozen=True):
 
 
 class Build(Message, frozen=True):
-    """Prepares a sandbox's mounts and network, and executes a backend's program.
+    """This has the launcher prepare a sandbox's mounts and network, and execute a backend's program.
 
     Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
     It reports `Ready` with the scratch filesystem and the proxy's listeners.
@@ -127,7 +127,7 @@ class Build(Message, frozen=True):
 
 
 class Extend(Message, frozen=True):
-    """Moves the deadline of a `Build`, unless that has passed.
+    """This moves the deadline of a `Build`, unless that has passed.
 
     Its descriptor, which is needed only once, is the pidfd of the PID 1 that is then to be killed.
     """
@@ -137,7 +137,7 @@ class Extend(Message, frozen=True):
 
 
 class RunVolumeTool(Message, frozen=True):
-    """Runs a program in a directory of the volume. Descriptors: report, its input, its output."""
+    """This runs a program in a directory of the volume. Descriptors: report, input, output."""
 
     token: int
     argv: tuple[str, ...]
@@ -147,7 +147,7 @@ class RunVolumeTool(Message, frozen=True):
 
 
 class ForwardPort(Message, frozen=True):
-    """Runs `runsc port-forward` beside a sandbox. Descriptors: report, the pidfd of its runsc.
+    """This runs `runsc port-forward` beside a sandbox. Descriptors: report, its runsc's pidfd.
 
     It reports `Ready` with a listening Unix socket, to which runsc then connects.
     """
@@ -157,7 +157,7 @@ class ForwardPort(Message, frozen=True):
 
 
 class MakeSocket(Message, frozen=True):
-    """Reports `Ready` with a TCP socket in a sandbox's network namespace.
+    """This is answered by `Ready`, with a TCP socket in a sandbox's network namespace.
 
     Descriptors: report, the pidfd of the sandbox's PID 1.
     """
@@ -167,7 +167,7 @@ class MakeSocket(Message, frozen=True):
 
 
 class StartProxy(Message, frozen=True):
-    """Runs the proxy. Descriptors: report, the proxy's channel."""
+    """This runs the proxy. Descriptors: report, the proxy's channel."""
 
     token: int
     argv: tuple[str, ...]
@@ -175,18 +175,18 @@ class StartProxy(Message, frozen=True):
 
 
 class Signal(Message, frozen=True):
-    """Signals the process group of a process that has not yet been reaped."""
+    """This signals the process group of a process that has not yet been reaped."""
 
     token: int
     number: int
 
 
 class Ready(Message, frozen=True):
-    """Says that the launcher has started, or hands over a new process's descriptors."""
+    """This says that the launcher has started, or hands over a new process's descriptors."""
 
 
 class Failed(Message, frozen=True):
-    """Says at which step a new process gave up, and what it was working on."""
+    """This says at which step a new process gave up, and what it was working on."""
 
     step: Step
     errno: int
@@ -194,7 +194,7 @@ class Failed(Message, frozen=True):
 
 
 class Exited(Message, frozen=True):
-    """Says that a process has ended, and what it and the descendants that were waited for used."""
+    """This says that a process has ended, and what it and its reaped descendants used."""
 
     token: int
     status: int

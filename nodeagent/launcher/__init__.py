@@ -1,4 +1,4 @@
-"""The launcher: the one process that forks, makes namespaces and gives up privileges.
+"""The launcher is the one process that forks, makes namespaces and gives up privileges.
 
 It is single-threaded, starts with an empty environment, and takes requests from the supervisor
 alone (`ipc.launcher`). It is PID 1 of a PID namespace that holds every sandbox and the proxy. So if

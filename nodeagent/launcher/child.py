@@ -14,7 +14,7 @@ _EXIT_FAILED = 125
 
 
 class Child:
-    """The process that carries out one request, and reports on it to the supervisor."""
+    """A child carries out one request, and reports on it to the supervisor."""
 
     def __init__(self, report: int) -> None:
         self._report = report

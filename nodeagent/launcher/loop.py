@@ -48,7 +48,7 @@ def main() -> None:
 
 
 class Launcher:
-    """The launcher's one loop, and the processes that it has started and not yet reaped."""
+    """This runs the launcher's loop, and tracks each process until it has been reaped."""
 
     def __init__(self, supervisor: socket.socket) -> None:
         self._supervisor = supervisor

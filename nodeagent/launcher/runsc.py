@@ -22,7 +22,7 @@ _OF_RUNSC = syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPI
 
 
 class Namespaces:
-    """The user namespace that runsc is root of, and the network namespace of its own stack."""
+    """This makes the user namespace that runsc is root of, and any network namespace for it."""
 
     def __init__(self, config: RunscConfig) -> None:
         self._config = config

@@ -21,7 +21,7 @@ Work = Callable[[messages.Start, list[int]], NoReturn]
 
 
 class Spares:
-    """The idle children, each of which waits to be sent one request."""
+    """Spares are idle children, each of which waits to be sent one request."""
 
     def __init__(self, work: Work, after_fork: Callable[[], None]) -> None:
         self._work = work

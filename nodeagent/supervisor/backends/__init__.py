@@ -1,4 +1,4 @@
-"""Backends. Each builds the box that a sandbox runs in, and starts init there.
+"""This package has the backends. Each builds the box that a sandbox runs in, and starts init there.
 
 protocol.py    what a backend must do, and the traits that it declares
 registry.py    the backends, by name. Nothing outside this folder asks which one it has.

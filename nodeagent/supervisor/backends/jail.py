@@ -31,7 +31,7 @@ Connect = Callable[[LauncherLink, int, int], Awaitable[socket.socket | None]]
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What a backend supplies to have a jail started: a launcher request, and three functions."""
+    """A blueprint is all that a backend supplies to have a jail started."""
 
     message: Callable[[int], messages.Build]
     fds: list[int]
@@ -47,7 +47,7 @@ class Blueprint:
 
 
 class Jail:
-    """A built sandbox. Commands go through `init`, but ending it never depends on init's help."""
+    """A jail is a built sandbox. Commands go through `init`, but ending it needs no help."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
 @dataclass(frozen=True)
 class Traits:
-    """How a backend differs from others, as far as the rest of the supervisor must know."""
+    """Traits say how a backend differs, as far as the rest of the supervisor must know."""
 
     title: str
     """Its name in a message."""
@@ -32,7 +32,7 @@ class Traits:
 
 
 class Backend(Protocol):
-    """A way to build the box that a sandbox runs in, and to start init there."""
+    """A backend builds the box that a sandbox runs in, and starts init there."""
 
     traits: ClassVar[Traits]
 

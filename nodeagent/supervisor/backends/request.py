@@ -16,7 +16,7 @@ _STAGED = (MountKind.HOST, MountKind.VOLUME)
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """A plan, together with what is only settled at launch."""
+    """A build request is a plan, together with what is only settled at launch."""
 
     plan: Plan
     profile: ReadyProfile

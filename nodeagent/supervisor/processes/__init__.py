@@ -1,4 +1,4 @@
-"""The supervisor's ends of the launcher and of each sandbox's init.
+"""This package has the supervisor's ends of the launcher and of each sandbox's init.
 
 launcher_link.py   starts processes through the launcher, and learns of their ends
 remedies.py        turns a step that failed in the launcher into an error with a remedy

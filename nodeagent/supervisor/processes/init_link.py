@@ -39,14 +39,14 @@ class ChildError(Exception):
 
 @dataclass(frozen=True)
 class Child:
-    """A command, or a server of file calls, that init has been asked to start."""
+    """A child is a command, or a server of file calls, that init has been asked to start."""
 
     id: int
     exited: Status
 
 
 class InitLink:
-    """Sends requests to init, in order and without waiting, and reads its events.
+    """The link sends requests to init, in order and without waiting, and reads its events.
 
     It owns `requests` and `events`. `on_fault` is told what init did, and must kill the sandbox.
     """

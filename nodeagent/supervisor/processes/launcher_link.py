@@ -33,7 +33,7 @@ class StartError(Exception):
 
 @dataclass(frozen=True)
 class Process:
-    """A process that the launcher started, and the descriptors that it handed over."""
+    """This is a process that the launcher started, with the descriptors that it handed over."""
 
     token: int
     exited: Exit
@@ -44,15 +44,15 @@ class Process:
 
 
 class LauncherLink:
-    """Starts the launcher, sends it requests, and learns from it how each process ended."""
+    """The link starts the launcher, sends it requests, and learns how each process ended."""
 
-    def __init__(self, presence: int) -> None:
+    def __init__(self, liveness_lock: int) -> None:
         """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
         ours, theirs = channel.socket_pair()
         argv = python_command("nodeagent.launcher")
         with theirs:
             self._process = subprocess.Popen(
-                argv, stdin=theirs.fileno(), stdout=presence, env={}, start_new_session=True
+                argv, stdin=theirs.fileno(), stdout=liveness_lock, env={}, start_new_session=True
             )
         self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
         self._tokens = itertools.count(1)

@@ -24,7 +24,7 @@ Input = AsyncIterator[bytes | TerminalSize]
 
 @dataclass(frozen=True)
 class Invocation:
-    """A command to run, and who asked for it."""
+    """An invocation is a command to run, and says who asked for it."""
 
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Invocation:
 
 
 class Sink(Protocol):
-    """Takes output. `write` never waits, so that nothing that has been read can be lost."""
+    """A sink takes output. `write` never waits, so nothing that has been read can be lost."""
 
     async def room(self) -> None: ...
 
@@ -42,7 +42,7 @@ class Sink(Protocol):
 
 
 class Command:
-    """A command that init has started, and the pipes to it or to its terminal."""
+    """This carries the streams of a command that init has started, or of its terminal."""
 
     def __init__(
         self, init: InitLink, child: Child, stdin: int, outputs: dict[Stream, int]

@@ -33,7 +33,7 @@ _START_SECONDS = 60
 
 @dataclass(frozen=True)
 class Execution:
-    """A command that a caller runs in a live sandbox. It has no `command` if it did not start."""
+    """An execution is one exec in a live sandbox. It has no `command` if that did not start."""
 
     id: str
     events: EventQueue
@@ -47,7 +47,7 @@ class Execution:
 
 
 class Commands:
-    """Starts the commands and file sessions of one sandbox, and keeps track of them."""
+    """This starts the commands and file sessions of one sandbox, and keeps track of them."""
 
     def __init__(
         self,

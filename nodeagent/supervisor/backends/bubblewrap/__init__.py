@@ -1,1 +1,1 @@
-"""The bubblewrap backend."""
+"""This backend runs a sandbox on the node's own kernel, with bubblewrap."""

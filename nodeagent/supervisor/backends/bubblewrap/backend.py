@@ -28,7 +28,7 @@ _OLDEST = (0, 8)
 
 @dataclass(frozen=True)
 class Bubblewrap:
-    """The `Backend` that confines a sandbox with the node kernel's namespaces and seccomp."""
+    """This `Backend` confines a sandbox with the node kernel's namespaces and seccomp."""
 
     path: str
     version: str

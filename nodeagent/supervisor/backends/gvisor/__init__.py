@@ -1,1 +1,1 @@
-"""The gVisor backend."""
+"""This backend runs a sandbox on gVisor. backend.py starts runsc, and oci.py configures it."""

@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Network(enum.StrEnum):
-    """The values of runsc's --network."""
+    """These are the values of runsc's --network."""
 
     NONE = "none"
     OWN = "sandbox"
@@ -51,7 +51,7 @@ class _OwnStackRefusedError(HostError):
 
 @dataclass
 class Gvisor:
-    """The `Backend` that gives a sandbox gVisor's kernel, which runs in user space."""
+    """This `Backend` gives a sandbox gVisor's kernel, which runs in user space."""
 
     path: str
     version: str

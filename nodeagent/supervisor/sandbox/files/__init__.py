@@ -1,4 +1,4 @@
-"""Copies files into and out of a live sandbox.
+"""This package copies files into and out of a live sandbox.
 
 A child of init makes each system call, inside the sandbox and as its user. So no privileged process
 follows a path that the workload could have written, and an image needs no program for it.

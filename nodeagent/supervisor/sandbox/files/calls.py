@@ -16,7 +16,7 @@ class CutOffError(Exception):
 
 
 class FileCalls:
-    """Sends one call at a time over a pipe, and blocks until its answer comes over another.
+    """This sends one call at a time over a pipe, and blocks until its answer comes over another.
 
     Paths and descriptors are the sandbox's. A call that fails there raises OSError, and an answer
     of the wrong shape raises ProtocolError. Once `interrupt` is readable, waits raise CutOffError.

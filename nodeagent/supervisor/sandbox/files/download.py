@@ -29,7 +29,7 @@ _MEMBER_TYPES = {
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of a download. `DownloadResponse` in the proto describes each field."""
+    """A piece is a part of a download. `DownloadResponse` in the proto describes each field."""
 
     data: bytes
     directory: bool

@@ -22,7 +22,7 @@ _EXIT_SECONDS = 2
 
 
 class FileSession:
-    """File calls in a live sandbox, for one caller.
+    """A session makes file calls in a live sandbox, for one upload or download.
 
     The work runs in a thread of the session's own. It grows with the caller's input and may wait on
     the sandbox for ever, so it must hold up neither the event loop nor a shared pool.

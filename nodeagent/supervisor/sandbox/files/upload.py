@@ -27,7 +27,7 @@ _MAX_TIME = 2**62
 
 @dataclass(frozen=True)
 class Target:
-    """Where an upload goes. `UploadTarget` in the proto describes each field."""
+    """A target says where an upload goes. `UploadTarget` in the proto describes each field."""
 
     path: str
     name: str = ""
@@ -54,7 +54,7 @@ async def upload(session: FileSession, target: Target, data: AsyncIterator[bytes
 
 
 class _Source(io.RawIOBase):
-    """The caller's data as a file. `next_chunk` blocks, and gives None at the end."""
+    """This shows the caller's data as a file. `next_chunk` blocks, and gives None at the end."""
 
     def __init__(self, next_chunk: Callable[[], bytes | None]) -> None:
         self._chunks = iter(next_chunk, None)
@@ -77,7 +77,7 @@ class _Source(io.RawIOBase):
 
 
 class _Writer:
-    """Makes files and directories. Each file appears whole, or not at all."""
+    """A writer makes files and directories. Each file appears whole, or not at all."""
 
     def __init__(self, calls: FileCalls) -> None:
         self.calls = calls
@@ -171,7 +171,7 @@ class _Writer:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """A header that is refused if damaged. tarfile would take that for the archive's end."""
+    """This header is refused if damaged. tarfile would take that for the archive's end."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
@@ -184,7 +184,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 class _NewDirectory(NamedTuple):
-    """A directory whose own mode and time are set once it has been filled."""
+    """This is a directory whose own mode and time are set once it has been filled."""
 
     path: bytes
     mode: int
@@ -192,7 +192,7 @@ class _NewDirectory(NamedTuple):
 
 
 class _Unpacker:
-    """Unpacks a tar archive into a directory. Directories that exist keep their own modes."""
+    """This unpacks a tar archive into a directory. Directories that exist keep their modes."""
 
     def __init__(self, writer: _Writer, top: bytes) -> None:
         self._writer = writer
