@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.unknown_fields import UnknownFieldSet
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -103,15 +105,25 @@ def _writers(message_type: Any) -> dict[str, Convert]:
 
 def _writer(field: Any) -> Convert:
     if _is_map(field):
-        return _writer(_map_value(field))
+        write, kind = _writer(value_field := _map_value(field)), value_field.message_type
+        # protobuf 5 takes no dict for a message in a map.
+        return (lambda value: GetMessageClass(kind)(**write(value))) if kind else write
     if field.enum_type:
         numbers = {name: number for number, name in _enum_names(field.enum_type).items()}
         return lambda name: numbers[_text(name)]
     if not (kind := field.message_type):
         return _text if field.type == field.TYPE_STRING else _same
+    if kind.full_name == _TIMESTAMP:
+        return _timestamp
     if _is_list(kind):
         return lambda items: _outgoing(kind, {"items": items})
     return lambda value: _outgoing(kind, asdict(value)) if isinstance(value, Struct) else value
+
+
+def _timestamp(moment: datetime) -> Timestamp:
+    """Before 5.28, protobuf takes no datetime in its place."""
+    (stamp := Timestamp()).FromDatetime(moment)
+    return stamp
 
 
 def _incoming(message: Message, is_response: bool) -> dict[str, Any]:

@@ -28,6 +28,9 @@ with Client(sys.argv[1]) as node, node.launch(spec={"egress": [{"allow": "a.test
         node.run(["true"], {"workspace": "/etc"})
     except RefusedError as error:
         print(error.field)
+    harnesses = {"own": {"kind": "command", "command": ["echo", "said"]}}
+    print(node.session("helper", "s").turn("hi", "own", {"harnesses": harnesses})["status"])
+    print(next(node.audit(sandbox=sandbox.id, since=sandbox.info().created))["event"])
 
 async def main():
     async with AsyncClient(sys.argv[1]) as node:
@@ -87,7 +90,13 @@ def test_the_oldest_install_has_protobuf_5():
 
 def test_it_drives_a_real_node(root, remote, venv):
     used = root.cli("-W", "error", "-c", BOTH_CLIENTS, remote.address, program=venv / "bin/python")
-    assert used.stdout.splitlines() == ["b'written' running", "workspace", "b'typed'"], used.stderr
+    assert used.stdout.splitlines() == [
+        "b'written' running",
+        "workspace",
+        "completed",
+        "agent_sandbox.launch",
+        "b'typed'",
+    ], used.stderr
     ran = root.cli(
         *remote.flags, "run", "--json", "--", "echo", "hi", program=venv / "bin/nodeagent"
     )
