@@ -74,7 +74,8 @@ def test_each_server_sent_event_arrives_at_once(site, raw):
         assert first_output(sandbox) == b"data: one\n\n"
         seen.set()
         *outputs, ended = sandbox.attach()
-    assert (outputs[-1].data, ended.outcome.exit_code) == (b"data: two\n\n", 0)
+    said = b"".join(each.data for each in outputs)
+    assert (said, ended.outcome.exit_code) == (b"data: one\n\ndata: two\n\n", 0)
 
 
 def test_a_frame_that_shares_a_write_with_the_101_is_not_lost(site, raw):
