@@ -295,6 +295,11 @@ def test_a_sandbox_that_has_lost_its_lease_gets_no_grace_and_serves_nothing(stat
         assert all(state.refusal(request) for request in Request)
 
 
+def test_only_a_halt_or_a_lost_lease_leaves_an_upload_no_moment_to_clean_up(states):
+    for state, seen in states():
+        assert state.must_die_at_once == (seen.lease_lost or seen.first_order == HALT)
+
+
 def test_each_request_is_served_in_these_states_alone(states):
     for state, seen in states():
         is_alive = seen.spawned and state.phase not in OVER

@@ -71,7 +71,8 @@ def test_nor_do_they_wait_for_a_start_that_never_comes(node):
         (info,) = eventually(node.client.sandboxes)
         eventually(lambda: node.client.sandbox(info.id).info().isolation.host_uid)
         with all_killed(node):
-            assert node.client.sandbox(info.id).stop(0.5).outcome.reason == "stopped"
+            outcome = node.client.sandbox(info.id).stop(0.5).outcome
+        assert (outcome.reason, outcome.exit_code) == ("stopped", 137)
         launching.result()
 
 

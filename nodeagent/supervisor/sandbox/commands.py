@@ -177,10 +177,10 @@ class Commands:
         if self._file_sessions:
             await asyncio.wait([each.close() for each in self._file_sessions], timeout=patience)
 
-    def judge_own(self, status: int | None, *, was_stopped: bool) -> Outcome:
-        """Gives the sandbox's outcome. With no command of its own, `status` is that of init."""
+    def judge_own(self, status: int | None, *, was_stopped: bool, has_command: bool) -> Outcome:
+        """Gives the sandbox's outcome. If no command of its own ran, `status` is that of init."""
         why = self._stop_reason() if was_stopped else None
-        if why and status is not None and OWN not in self._running:
+        if why and status is not None and not has_command:
             return why
         if self._jail.fault and not why and status is not None:
             return outcomes.init_at_fault(self._jail.fault)

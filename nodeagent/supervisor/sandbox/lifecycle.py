@@ -250,6 +250,11 @@ class Lifecycle(NamedTuple):
         return self.freezer in (Freezer.THAWED, Freezer.FROZEN)
 
     @property
+    def must_die_at_once(self) -> bool:
+        """Whether its kill may not wait even a moment, as for an upload to clean up."""
+        return self.has_lost_lease or bool(self.reason and self.reason.reason is Reason.HALTED)
+
+    @property
     def awaited_deadline(self) -> float | None:
         """The time at which DEADLINE_PASSED is due, if that would change anything."""
         is_awaited = self.stop is Stop.IN_GRACE and self.phase not in _PAST_STOPPING

@@ -96,7 +96,8 @@ class Runtime:
 
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
         """Returns the outcome, once no process of the workload is left and usage is final."""
-        await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
+        if not self._lifecycle.state.must_die_at_once:
+            await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
         if any(mount.kind in _MOUNTS_OF_THE_NODE for mount in self._plan.mounts):
             self.jail.seal()  # Before the count, as an init that was taken over could write there.
         else:  # With its egress closed it can reach nothing, and its death would slow the reply.
@@ -115,7 +116,8 @@ class Runtime:
             self.meter.finish(None)
         else:
             await asyncio.to_thread(self.meter.finish, self.jail.collapsed.result())
-        return self.commands.judge_own(status, was_stopped=self._lifecycle.state.was_stopped)
+        was_stopped, has_command = self._lifecycle.state.was_stopped, bool(self._plan.command)
+        return self.commands.judge_own(status, was_stopped=was_stopped, has_command=has_command)
 
     async def _thaw(self) -> None:
         """A frozen process takes no SIGTERM, and on cgroup v1 not even SIGKILL."""
