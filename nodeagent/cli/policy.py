@@ -63,7 +63,7 @@ def check(
         return
     for verdict in verdicts:
         where = f" at {verdict.address}" if verdict.address not in ("", verdict.host) else ""
-        judged = verdict.address or verdict.reason.endswith("unchecked")
+        judged = verdict.address or verdict.address_unchecked
         caveat = "; its addresses are judged when it is dialled"
         reason = verdict.reason + (caveat if verdict.allowed and not judged else "")
         place = join_port(verdict.host, verdict.port)

@@ -76,7 +76,7 @@ class Source(Struct, frozen=True):
 
 
 class Root(Struct, frozen=True):
-    """This describes a root filesystem for the launcher to lay out, from an image or from nothing."""
+    """The launcher lays out this root filesystem, from an image or from nothing."""
 
     image: str | None
     directories: tuple[str, ...]
@@ -101,7 +101,7 @@ class RunscConfig(Struct, frozen=True):
 
 
 class Build(Message, frozen=True):
-    """This has the launcher prepare a sandbox's mounts and network, and execute a backend's program.
+    """This prepares a sandbox's mounts and network, and then executes a backend's program.
 
     Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
     It reports `Ready` with the scratch filesystem and the proxy's listeners.

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Self
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 
@@ -82,6 +83,7 @@ class Verdict(Struct, frozen=True):
     method: str = ""
     path: str = ""
     credentials: tuple[str, ...] = ()
+    address_unchecked: bool = False
 
     @classmethod
     def denial(cls, host: str, port: int, reason: str, cause: Cause = Cause.BAD_REQUEST) -> Self:
@@ -128,6 +130,10 @@ class Isolation(Struct, frozen=True):
     network_stack: str = "host"
     image: str = ""
     own_kernel: bool = False
+
+    def __post_init__(self) -> None:
+        if self.backend == "gvisor":  # A node of the first release does not send the field.
+            force_setattr(self, "own_kernel", True)
 
 
 class Caps(Struct, frozen=True):

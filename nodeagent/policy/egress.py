@@ -117,7 +117,9 @@ class EgressPolicy:
         if not named.allowed:
             return judged
         if self.is_resolved_upstream(named.host, named.port):
-            return replace(judged, reason=f"{named.reason}; address unchecked")
+            return replace(
+                judged, reason=f"{named.reason}; address unchecked", address_unchecked=True
+            )
         if address and (problem := self._why_unreachable(named, address, own)):
             reason = f"{address} is {problem}"
             return replace(judged, verdict=Decision.DENY, reason=reason, cause=Cause.ADDRESS)

@@ -419,6 +419,7 @@ class Verdict(_message.Message):
     METHOD_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
+    ADDRESS_UNCHECKED_FIELD_NUMBER: _builtins.int
     verdict: Global___Decision.ValueType
     host: _builtins.str
     """Empty if the request named no valid host."""
@@ -434,6 +435,8 @@ class Verdict(_message.Message):
     method: _builtins.str
     """For a request that rules with methods or paths denied. The path has no query."""
     path: _builtins.str
+    address_unchecked: _builtins.bool
+    """The site's proxy resolves the name, so the node never judges its addresses."""
     @_builtins.property
     def credentials(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The secrets that were put into the request, by name."""
@@ -451,10 +454,11 @@ class Verdict(_message.Message):
         method: _builtins.str = ...,
         path: _builtins.str = ...,
         credentials: _abc.Iterable[_builtins.str] | None = ...,
+        address_unchecked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "address", b"address", "cause", b"cause", "count", b"count", "credentials", b"credentials", "host", b"host", "method", b"method", "path", b"path", "port", b"port", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "address", b"address", "address_unchecked", b"address_unchecked", "cause", b"cause", "count", b"count", "credentials", b"credentials", "host", b"host", "method", b"method", "path", b"path", "port", b"port", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cause: _TypeAlias = _typing.Literal["cause"]  # noqa: Y015
     _WhichOneofArgType__cause: _TypeAlias = _typing.Literal["_cause", b"_cause"]  # noqa: Y015

@@ -108,7 +108,8 @@ def test_where_the_node_cannot_resolve_the_upstream_does(chained, https):
         True,
         False,
     ]
-    assert node.client.check("api.test", allowing())[0].reason.endswith("address unchecked")
+    (verdict,) = node.client.check("api.test", allowing())
+    assert (verdict.address_unchecked, verdict.reason.endswith("address unchecked")) == (True, True)
     assert f"Proxy-Authorization: Basic {'*' * len(LOGIN)}" in result.stdout.decode()
     assert len(https.requests) == 1
 
