@@ -127,6 +127,17 @@ guards:
     - calls: [prlimit64]
       when: [{argument: 0, is_any: [INIT_PID]}]
 
+  # While one of these waits on a socket or a terminal, it holds the lock of the pipe at its other
+  # end, and the supervisor would hang as soon as it touched that pipe. With an offset they work on
+  # files alone. Programs take EINVAL to mean that they must read and write instead.
+  splicing a stream:
+    - calls: [splice]
+      when: [{argument: 1, is_any: [NO_OFFSET]}, {argument: 3, is_any: [NO_OFFSET]}]
+      error: EINVAL
+    - calls: [sendfile]
+      when: [{argument: 2, is_any: [NO_OFFSET]}]
+      error: EINVAL
+
   # These type into a terminal.
   terminal input:
     - calls: [ioctl]

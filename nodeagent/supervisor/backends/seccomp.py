@@ -21,6 +21,7 @@ _CONSTANTS = {
     **{name: int(value) for name, value in vars(socket).items() if name.startswith("AF_")},
     "NETLINK_ROUTE": socket.NETLINK_ROUTE,
     "INIT_PID": 1,
+    "NO_OFFSET": 0,
     "S_ISUID": stat.S_ISUID,
     "S_ISGID": stat.S_ISGID,
     "O_CREAT": os.O_CREAT,
