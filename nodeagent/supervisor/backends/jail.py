@@ -64,7 +64,7 @@ class Jail:
         """The backend's own program, which ends when the sandbox does."""
         self._pidfd: int | None = None
         self._is_sealed = False
-        self.init = InitLink(*pipes, self._on_fault, cgroup.is_frozen)
+        self.init = InitLink(*pipes, self._on_fault, cgroup)
         self.init_pid = 0
         self.fault = ""
         """What init did wrong, if the sandbox was killed for that."""

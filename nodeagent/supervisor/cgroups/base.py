@@ -30,6 +30,7 @@ class Cgroup(abc.ABC):
 
     def __init__(self, paths: dict[str, str]) -> None:
         self.paths = paths
+        self._cpu_quota: int | None = None
 
     @property
     def directories(self) -> list[str]:
@@ -62,7 +63,13 @@ class Cgroup(abc.ABC):
         if "pids" in self.paths:
             self.write("pids", "pids.max", caps.pids)
         if "cpu" in self.paths:
-            self.cap_cpu(round(caps.cpus * CPU_PERIOD))
+            self._cpu_quota = round(caps.cpus * CPU_PERIOD)
+            self.cap_cpu(self._cpu_quota)
+
+    def set_boosted(self, boosted: bool) -> None:
+        """Raises a cap of less than one CPU to one, or puts back the cap that was last applied."""
+        if self._cpu_quota and self._cpu_quota < CPU_PERIOD:
+            self.cap_cpu(CPU_PERIOD if boosted else self._cpu_quota)
 
     def set_frozen(self, frozen: bool, patience: float = 10) -> None:
         """Returns once every process is frozen, or thawed. If some never freeze, all are thawed."""

@@ -13,11 +13,12 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from nodeagent.ipc import init as messages
 from nodeagent.ipc.init import EVENT, EventKind, Failure, ProtocolError, RequestKind
 from nodeagent.linux import aio, channel
-from nodeagent.model.errors import SandboxStateError
+from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.status import TerminalSize
 
 KILL_SECONDS = 15
@@ -27,6 +28,14 @@ _EVENTS_AT_ONCE = 64
 
 Status = asyncio.Future[int | None]
 """A wait(2) status. It is None if the launcher ended, and took the sandbox with it."""
+
+
+class Scheduling(Protocol):
+    """This is what the link needs of the cgroup that init shares with its workload."""
+
+    def is_frozen(self) -> bool: ...
+
+    def set_boosted(self, boosted: bool) -> None: ...
 
 
 class ChildError(Exception):
@@ -56,13 +65,14 @@ class InitLink:
         requests: socket.socket,
         events: int,
         on_fault: Callable[[str], None],
-        is_frozen: Callable[[], bool],
+        cgroup: Scheduling,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._requests = requests
         self._events = events
         self._on_fault = on_fault
-        self._is_frozen = is_frozen
+        self._cgroup = cgroup
+        self._is_boosted = False
         self._ids = itertools.count(1)
         self._unread = b""
         self._unsent: dict[tuple[RequestKind, int, int], tuple[bytes, list[int]]] = {}
@@ -226,6 +236,8 @@ class InitLink:
             raise ProtocolError("sent an event that answers no request")
         if timer := self._kill_timers.pop(child_id, None):
             timer.cancel()
+            if self._is_boosted and not self._kill_timers:
+                self._end_boost()
         if not waiting.done():
             waiting.set_result(status)
 
@@ -234,11 +246,23 @@ class InitLink:
 
         def look() -> None:
             left = seconds_left - 1
-            with contextlib.suppress(OSError):
-                left = KILL_SECONDS if self._is_frozen() else left
+            with contextlib.suppress(OSError, HostError):
+                if self._cgroup.is_frozen():
+                    left = KILL_SECONDS
+                elif not self._is_boosted:
+                    # Behind hundreds of busy processes under a low cap, its turn would never come.
+                    self._cgroup.set_boosted(True)
+                    self._is_boosted = True
             self._await_kill(child, left)
 
         if seconds_left:
             self._kill_timers[child.id] = self._loop.call_later(1, look)
         else:
             self._on_fault(f"did not end a command within {KILL_SECONDS}s")
+
+    def _end_boost(self) -> None:
+        self._is_boosted = False
+        try:
+            self._cgroup.set_boosted(False)
+        except HostError:
+            self._on_fault("could not be put back under its cap on CPU")
