@@ -96,11 +96,13 @@ _Noreturn void serve_files(void) {
     closefrom(STDERR_FILENO + 1);
 
     struct file_call call;
+    ssize_t result = 0;
     while (read_all(&call, sizeof call) && call.length <= MAX_FILE_DATA &&
            read_all(data, call.length)) {
         data[call.length] = data[call.length + 1] = '\0';
         answer.head.length = 0;
-        ssize_t result = make_call(&call);
+        errno = ECANCELED;
+        result = call.needs_previous && result < 0 ? -1 : make_call(&call);
         answer.head.result = result < 0 ? -errno : result;
         if (!write_all(STDOUT_FILENO, &answer, sizeof answer.head + answer.head.length))
             break;

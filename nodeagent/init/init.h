@@ -42,7 +42,8 @@ enum file_operation {
     READ_LINK, SYMLINK, LINK, RENAME, UNLINK, UNLINK_AT_EXIT
 };
 struct file_call {
-    uint32_t operation, length;
+    uint16_t operation, needs_previous;
+    uint32_t length;
     int32_t fd, flags;
     int64_t number;
 };

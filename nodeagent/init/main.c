@@ -118,6 +118,8 @@ int main(int argc, char **argv) {
         errx(EXIT_FAILURE, "only nodeagent starts this program");
     closefrom(STARTUP + 1);
     prctl(PR_SET_NAME, "init", 0, 0, 0);
+    if (strlen(argv[0]) > strlen("init"))  // Or `ps` would show the path of a descriptor.
+        strcpy(memset(argv[0], 0, strlen(argv[0])), "init");
 
     prctl(PR_SET_DUMPABLE, 1, 0, 0, 0);  // Or its own files in /proc would be root's.
     open_oom_score();

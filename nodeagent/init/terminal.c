@@ -80,6 +80,7 @@ void finish_terminal(uint32_t id) {
     for (struct terminal *each = terminals; each; each = each->next) {
         if (each->id == id) {
             each->has_exited = true;
+            each->screen.from = each->master;  // It may have been closed, and opened again.
             close_end(&each->keys.from);
         }
     }

@@ -104,8 +104,9 @@ REQUEST = struct.Struct("=IIiHH")
 """Its kind, the child's id, a number, and a terminal's rows and columns."""
 EVENT = struct.Struct("=IIi")
 FAILURE = struct.Struct("=ii")
-FILE_CALL = struct.Struct("=IIiiq")
-"""The operation, the length of the data that follows, a descriptor, flags, and a number."""
+FILE_CALL = struct.Struct("=HHIiiq")
+"""The operation; whether to skip it if the call before it failed; the length of the data that
+follows; a descriptor; flags; and a number."""
 FILE_ANSWER = struct.Struct("=iI")
 """The result or the negated errno, and the length of the data that follows."""
 FILE_STATUS = struct.Struct("=qqq")

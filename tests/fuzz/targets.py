@@ -9,6 +9,7 @@ import signal
 import ssl
 import tarfile
 from pathlib import Path
+from unittest.mock import Mock
 
 from nodeagent.ipc import init
 from nodeagent.ipc.init import EventKind, ProtocolError, RequestKind
@@ -24,9 +25,11 @@ from nodeagent.policy import paths
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker
 from nodeagent.proxy.parsers import http1, sniffing
 from nodeagent.supervisor.processes.init_link import InitLink
-from nodeagent.supervisor.sandbox.files.calls import FileCalls
+from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
 from nodeagent.supervisor.sandbox.files.download import read_pieces
 from nodeagent.supervisor.sandbox.files.session import explained
+from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
+from nodeagent.supervisor.sandbox.files.writing import Source
 from nodeagent.supervisor.sandbox.outcomes import of_exit, of_failed_start
 from tests.proxy.test_parsers import QUERY, our_requests, resolve
 from tests.sessions.test_adapters import STREAMS, replay
@@ -146,7 +149,7 @@ def init_events(data):
     async def listen():
         faults, (requests, its_requests), (events, its_events) = [], socket_pair(), os.pipe()
         with its_requests, open(its_events, "wb", buffering=0) as said:
-            link = InitLink(requests, events, faults.append, lambda: False)
+            link = InitLink(requests, events, faults.append, Mock())
             child, all_ended = link.new_child(), link.terminate_all()
             starting = asyncio.create_task(link.start(child, RequestKind.RUN, []))
             await asyncio.sleep(0)
@@ -183,7 +186,7 @@ def init_file_answers(data):
     try:
         with explained("read", "path"):
             pieces = [*read_pieces(FileCalls(*fds), "path")]
-    except NodeagentError:
+    except (NodeagentError, CutOffError):
         return None
     finally:
         close_all(fds)
@@ -195,6 +198,28 @@ def init_file_answers(data):
                 n.split("/")[0] == "." and ".." not in n.split("/") for n in archive.getnames()
             )
     return pieces
+
+
+def _archive(kind):
+    entry = tarfile.TarInfo("long/" * 30)
+    with tarfile.open(fileobj=(made := io.BytesIO()), mode="w", format=kind) as archive:
+        archive.addfile(entry)
+        return made.getvalue()
+
+
+@target(_archive(tarfile.GNU_FORMAT), _archive(tarfile.PAX_FORMAT))
+def uploaded_archive(data):
+    """Whatever a caller uploads, it is unpacked beneath its place or refused by name."""
+    if len(data) >= tarfile.BLOCKSIZE:  # A fuzzer would seldom get the first checksum right.
+        head = data[:148] + b" " * 8 + data[156 : tarfile.BLOCKSIZE]
+        data = data[:148] + b"%06o\0 " % sum(head) + data[156:]
+    writer = Mock(write_file=lambda path, content, *_: written.append(path) or content.read(9999))
+    written, chunks = [], iter([data])
+    with contextlib.suppress(NodeagentError):
+        Unpacker(writer, b"/top").unpack(Source(lambda: next(chunks, None)))
+    assert all(path.split(b"/")[:2] == [b"", b"top"] for path in written)
+    assert not any(b".." in path.split(b"/") for path in written)
+    return writer.mock_calls
 
 
 def _harness(kind):

@@ -1,5 +1,6 @@
 """Who a sandbox's processes are, from inside and from the host."""
 
+import fcntl
 import os
 import re
 from pathlib import Path
@@ -138,11 +139,8 @@ def test_a_command_cannot_reach_a_program_of_the_nodes(any_node):
     assert (result.exit_code, b"only nodeagent starts this" in result.stderr) == (1, True)
     with any_node.client.launch(["sleep", "999"]) as sandbox:
         (init,) = any_node.inits(sandbox.id)
-        with (
-            pytest.raises(OSError, match=r"busy|not permitted"),
-            open(f"/proc/{init.pid}/exe", "r+b", 0) as program,
-        ):
-            program.write(b"even root cannot change it")
+        with open(f"/proc/{init.pid}/exe", "rb") as program:  # Not even root can change it.
+            assert fcntl.fcntl(program, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE
         with pytest.raises(SandboxStateError, match="Permission denied"):
             sandbox.read_file("/proc/self/exe")
         assert sandbox.read_file("/bin/true").startswith(b"\x7fELF")

@@ -67,7 +67,7 @@ def test_a_sandbox_stopped_in_an_upload_leaves_nothing_that_blocks_the_retry(eit
         assert is_half_sent.wait(PATIENCE)
         assert sandbox.read_file("file") == b"before"
         sandbox.stop(grace)
-        assert "cut off" in call.exception(PATIENCE).details()
+        assert "cut off: stopped on request" in call.exception(PATIENCE).details()
         is_over.set()
     retry = either.client.launch(agent=agent)
     assert retry.read_file("file") == b"before"
@@ -106,6 +106,8 @@ def test_an_archive_is_unpacked_as_tar_would(any_init):
     with any_init.client.launch() as sandbox:
         assert sandbox.exec(["sh", "-c", prepare]).exit_code == 0
         send_archive(any_init, sandbox, b"".join(archive))
+        send_archive(any_init, sandbox, b"".join(archive))  # Now into a read-only directory.
+        sandbox.exec(["touch", "-d", "@1000", "tree/locked"])
         assert sandbox.exec(["sh", "-c", look]).stdout.decode().splitlines() == [
             "555 1000 directory",
             *["755 2000 regular file"] * 2,
@@ -115,6 +117,9 @@ def test_an_archive_is_unpacked_as_tar_would(any_init):
 
 
 WHOLE = member("file", content=b"x" * 2000)
+_SPARSE = bytearray(member("file", tarfile.GNUTYPE_SPARSE))
+_SPARSE[482], _SPARSE[148:156] = 1, b" " * 8  # Another block of the map is to follow.
+CUT_SPARSE = bytes(_SPARSE[:148] + b"%06o\0 " % sum(_SPARSE) + _SPARSE[156:])
 BAD_ARCHIVES = {
     "empty": (b"", "broken tar archive"),
     "text": (b"not an archive" * 100, "broken tar archive"),
@@ -122,6 +127,7 @@ BAD_ARCHIVES = {
     "cut in a header": (member("a") + WHOLE[:100], "broken tar archive"),
     "damaged header": (member("a") + b"!" + WHOLE[1:], "broken tar archive"),
     "endless header": (member("x", tarfile.GNUTYPE_LONGNAME, b"n" * 2_000_000), "too long"),
+    "cut in a sparse map": (CUT_SPARSE, "broken tar archive"),
     "outside": (member("../file"), "has '..' in its name"),
     "device": (member("file", tarfile.CHRTYPE), "can have no device"),
 }
@@ -135,6 +141,43 @@ def test_a_bad_archive_fails_by_name_and_leaves_no_part_of_a_file(node, archive,
         assert sandbox.exec(["find", "-name", "file", "-o", "-name", ".up*"]).stdout == b""
         send_archive(node, sandbox, WHOLE)
         assert sandbox.read_file("tree/file") == b"x" * 2000
+
+
+def test_an_archives_global_headers_do_not_add_up_in_the_supervisor(node):
+    def requests():
+        yield pb.UploadRequest(target={"id": sandbox.id, "path": "tree", "directory": True})
+        for number in range(500):
+            header = tarfile.TarInfo.create_pax_global_header({f"key{number}": "x" * 200_000})
+            yield pb.UploadRequest(data=header + member("file"))
+        grown.append(node.supervisor.memory_info().rss - before)
+        yield pb.UploadRequest(last=True)
+
+    sandbox, grown, before = node.client.launch(), [], node.supervisor.memory_info().rss
+    with grpc.insecure_channel(node.address) as channel:
+        SandboxServiceStub(channel).Upload(requests())
+    assert (sandbox.read_file("tree/file"), grown[0] < 40 << 20) == (b"", True)
+
+
+def test_an_upload_to_the_volume_is_held_to_the_disk_limit_as_it_arrives(any_node, agent):
+    def too_much():
+        yield pb.UploadRequest(target={"id": sandbox.id, "path": "file"})
+        for _ in range(20):
+            yield pb.UploadRequest(data=bytes(1 << 20))
+        eventually(lambda: sandbox.info().outcome)
+
+    sandbox = any_node.client.launch(spec={"limits": {"disk": "8Mi"}}, agent=agent)
+    sandbox.write_file("small", bytes(1 << 20))
+    refused = pytest.raises(grpc.RpcError, match="over the disk limit of 8Mi")
+    with grpc.insecure_channel(any_node.address) as channel, refused:
+        SandboxServiceStub(channel).Upload(too_much())
+    assert sandbox.wait().outcome.reason == "disk_full"
+
+
+def test_a_copy_that_runs_out_of_memory_says_so(node):
+    sandbox = node.client.launch(spec={"limits": {"memory": "32Mi", "disk": "128Mi"}})
+    sandbox.write_file("small", bytes(1 << 20))
+    with pytest.raises(errors.SandboxStateError, match="out of memory under the cap of 32Mi"):
+        sandbox.write_file("large", bytes(64 << 20))
 
 
 def test_each_failure_names_its_path_and_cause(any_init, tmp_path):

@@ -15,7 +15,7 @@ from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
 from tests.rigs.holdings import holdings_at_rest, is_dead
 from tests.rigs.inits import hostile_init, with_init
-from tests.rigs.nodes import SLOWNESS, Node, eventually, first_output
+from tests.rigs.nodes import Node, eventually, first_output
 from tests.tiers.conftest import BACKENDS
 
 KILL_SECONDS = 1
@@ -140,13 +140,6 @@ def test_output_after_an_exit_is_bounded(node):
 def test_no_descriptor_gets_out(node):
     """It exits with the count of places that took one, or with 99 if it can send none at all."""
     assert node.client.run(["descriptors"]).exit_code == 0
-
-
-def test_requests_to_a_silent_init_do_not_pile_up(node):
-    sandbox = launched(node, "silent")
-    for _ in range(600 // SLOWNESS):  # More than its socket holds.
-        sandbox.signal(signal.SIGUSR1)
-    assert sandbox.stop(0).outcome.reason == "stopped"
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,55 @@ def test_a_terminal_loses_none_of_its_last_output(any_init):
         assert typed.stdout.split()[-1].endswith("5000")
 
 
+def test_a_workload_cannot_starve_init_into_missing_a_kill(node):
+    """The command's children wait until all have been made, and then spin."""
+    spin = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+for _ in range(400):
+    if not os.fork():
+        signal.sigwait([signal.SIGUSR1])
+        while True: pass
+os.killpg(0, signal.SIGUSR1)
+print(flush=True)
+signal.pause()
+"""
+    sandbox = node.client.launch(spec={"limits": {"cpus": 0.1}})
+    files = {file.name: file for path in node.cgroups(sandbox.id) for file in path.iterdir()}
+    cap = (quota := files.get("cpu.max") or files["cpu.cfs_quota_us"]).read_text()
+    quota.write_text("100000")  # Only so that they are made quickly.
+    events = sandbox.stream(["python3", "-S", "-c", spin])
+    started, _ = next(events), next(events)
+    quota.write_text(cap)
+    sandbox.signal(signal.SIGKILL, started.exec_id)
+    assert [*events][-1].message == "killed by SIGKILL"
+    assert (sandbox.info().state, quota.read_text()) == ("running", cap)
+
+
+def test_a_workload_cannot_hold_the_lock_of_a_pipe_that_the_supervisor_uses(node):
+    """Each of the first three would wait on the socket with the lock held."""
+    program = """
+import os, socket
+quiet, _ = socket.socketpair()
+file = os.open("/etc/hostname", os.O_RDONLY)
+for attempt in (
+    lambda: os.splice(quiet.fileno(), 1, 1),
+    lambda: os.sendfile(1, quiet.fileno(), None, 1),
+    lambda: os.splice(0, quiet.fileno(), 1),
+    lambda: os.splice(quiet.fileno(), 1, 1, offset_src=0),
+    lambda: os.sendfile(1, quiet.fileno(), 0, 1),
+    lambda: os.splice(0, quiet.fileno(), 1, offset_dst=0),
+    lambda: os.splice(file, 1, 4, offset_src=0),
+    lambda: os.sendfile(1, file, 4, 3),
+):
+    try:
+        attempt()
+    except OSError:
+        os.write(1, b"-")
+"""
+    assert node.python(program, {"timeout": "1m"}) == "------sandbox"
+
+
 def test_a_full_sandbox_says_why_it_starts_nothing(node):
     with node.client.launch(["sleep", "999"], {"limits": {"pids": 4}}) as sandbox:
         out(sandbox, "true")

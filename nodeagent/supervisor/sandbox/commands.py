@@ -21,6 +21,7 @@ from nodeagent.supervisor.processes.init_link import ChildError
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.files.calls import CutOffError
 from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.meter import Meter
 
@@ -66,7 +67,7 @@ class Commands:
         self._file_sessions: set[FileSession] = set()
         self._execs_begun = self._copies_begun = self._starting = 0
         self._oom_kills_outlived = 0
-        """Those that happened during an exec, and that the sandbox's own command lived through."""
+        """Those that happened during an exec or a copy, and that its own command lived through."""
 
     @property
     def is_in_use(self) -> bool:
@@ -154,18 +155,26 @@ class Commands:
         return Execution(exec_id, events, aio.spawn(see_out()), command)
 
     @contextlib.asynccontextmanager
-    async def file_session(self) -> AsyncIterator[FileSession]:
+    async def file_session(self, *, allows_unnamed_files: bool) -> AsyncIterator[FileSession]:
         self._copies_begun += 1
+        oom_kills = self._meter.oom_kills()
         with self._starting_child():
             try:
                 async with asyncio.timeout(_START_SECONDS):
-                    session = await FileSession.start(self._jail.init)
+                    session = await FileSession.start(
+                        self._jail.init, allows_unnamed_files=allows_unnamed_files
+                    )
             except TimeoutError:
                 problem = f"the sandbox did not start the copy within {Duration(_START_SECONDS)}"
                 raise SandboxStateError(problem) from None
         self._file_sessions.add(session)
         try:
             yield session
+        except CutOffError:
+            await asyncio.shield(session.close())
+            status = session.exited.result() if session.exited.done() else signal.SIGKILL
+            why = self._judge_exec(status, oom_kills).message or "its process ended"
+            raise SandboxStateError(f"the copy was cut off: {why}") from None
         finally:
             (closing := session.close()).add_done_callback(
                 lambda _: self._file_sessions.discard(session)

@@ -1,6 +1,7 @@
 """Acts on the processes of a sandbox that has been built."""
 
 import asyncio
+import contextlib
 import signal
 from typing import Any
 
@@ -10,6 +11,7 @@ from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
 from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
+from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Stop
 from nodeagent.supervisor.sandbox.meter import Meter
@@ -76,6 +78,11 @@ class Runtime:
             )
         finally:
             killer.cancel()
+
+    def file_session(self) -> contextlib.AbstractAsyncContextManager[FileSession]:
+        # A rootless supervisor cannot see init's unnamed files, so the quota would miss them.
+        is_hidden = self.quota is not None and self.jail.uid is None
+        return self.commands.file_session(allows_unnamed_files=not is_hidden)
 
     async def set_frozen(self, frozen: bool) -> bool:
         """Returns whether that changed anything. No other change may be under way."""

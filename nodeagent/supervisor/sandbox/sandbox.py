@@ -163,7 +163,7 @@ class Sandbox:
         """`purpose` is what the audit trail says of the copy."""
         async with contextlib.AsyncExitStack() as held:
             async with self._entering(actor, **purpose) as runtime:
-                session = await held.enter_async_context(runtime.commands.file_session())
+                session = await held.enter_async_context(runtime.file_session())
             yield session
 
     @contextlib.asynccontextmanager

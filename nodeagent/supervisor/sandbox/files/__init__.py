@@ -5,6 +5,6 @@ follows a path that the workload could have written, and an image needs no progr
 
     calls.py      those system calls, as blocking methods
     session.py    the child and the thread that serve one upload or download
-    upload.py     writes a file whole or not at all, and unpacks a tree
+    upload.py     serves an upload; writing.py writes each file, and unpacking.py reads a tree
     download.py   reads a file, and packs a tree
 """

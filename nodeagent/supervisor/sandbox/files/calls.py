@@ -1,5 +1,6 @@
 """System calls on a sandbox's files, which a child of init makes for the supervisor."""
 
+import contextlib
 import errno
 import os
 import select
@@ -26,8 +27,25 @@ class FileCalls:
         self._calls = calls
         self._answers = answers
         self._interrupt = interrupt
+        self._chain: list[bytes] | None = None
         os.set_blocking(calls, False)
         os.set_blocking(answers, False)
+
+    @contextlib.contextmanager
+    def chained(self) -> Iterator[None]:
+        """Sends the block's few calls together as it ends, to save a round trip for each.
+
+        They must be calls that return nothing. The first that fails raises, and skips the rest.
+        """
+        chain: list[bytes] = []
+        self._chain = chain
+        try:
+            yield
+        finally:
+            self._chain = None
+        self._send(b"".join(chain))
+        if failures := [result for result, _ in (self._answer() for _ in chain) if result < 0]:
+            raise _os_error(-failures[0])
 
     def open(self, path: bytes, flags: int, mode: int = 0) -> int:
         """Never waits, as opening a named pipe would. No umask applies to the mode."""
@@ -107,11 +125,19 @@ class FileCalls:
         flags: int = 0,
         number: int = 0,
     ) -> tuple[int, bytes]:
-        self._send(messages.FILE_CALL.pack(operation, len(data), fd, flags, number) + data)
-        self._wait(self._answers, select.POLLIN)  # Always, so that a flood can be interrupted too.
-        result, length = messages.decode_file_answer(self._receive(messages.FILE_ANSWER.size))
+        call = messages.FILE_CALL.pack(operation, bool(self._chain), len(data), fd, flags, number)
+        if self._chain is not None:
+            self._chain.append(call + data)
+            return 0, b""
+        self._send(call + data)
+        result, data = self._answer()
         if result < 0:
             raise _os_error(-result)
+        return result, data
+
+    def _answer(self) -> tuple[int, bytes]:
+        self._wait(self._answers, select.POLLIN)  # Always, so that a flood can be interrupted too.
+        result, length = messages.decode_file_answer(self._receive(messages.FILE_ANSWER.size))
         return result, self._receive(length)
 
     def _send(self, data: bytes) -> None:

@@ -29,10 +29,19 @@ class FileSession:
     """
 
     def __init__(
-        self, init: InitLink, child: Child, calls: FileCalls, interrupt: int, fds: list[int]
+        self,
+        init: InitLink,
+        child: Child,
+        calls: FileCalls,
+        interrupt: int,
+        fds: list[int],
+        *,
+        allows_unnamed_files: bool,
     ) -> None:
         self.calls = calls
         """Only for the functions that are passed to `run`."""
+        self.allows_unnamed_files = allows_unnamed_files
+        self.exited = child.exited
         self._init = init
         self._child = child
         self._interrupt = interrupt
@@ -44,7 +53,7 @@ class FileSession:
         child.exited.add_done_callback(lambda _: self.close())
 
     @classmethod
-    async def start(cls, init: InitLink) -> Self:
+    async def start(cls, init: InitLink, *, allows_unnamed_files: bool) -> Self:
         """Raises ChildError if init cannot start the child."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             its_calls, calls = channel.pipe(theirs, ours)
@@ -54,7 +63,9 @@ class FileSession:
             await init.start(child, RequestKind.SERVE_FILES, [its_calls, its_answers])
             ours.pop_all()
         fds = [calls, answers, interrupt]
-        return cls(init, child, FileCalls(*fds), interrupt, fds)
+        return cls(
+            init, child, FileCalls(*fds), interrupt, fds, allows_unnamed_files=allows_unnamed_files
+        )
 
     async def run(self, work: Callable[[], T]) -> T:
         """Runs a blocking function in the session's thread."""
@@ -94,15 +105,13 @@ def in_sandbox(path: str) -> bytes:
 
 @contextlib.contextmanager
 def explained(action: str, path: str | bytes) -> Iterator[None]:
-    """Turns each way in which a copy can fail into an error that names the path and the cause."""
+    """Turns a failed call or a malformed answer into an error that names the path and the cause."""
     try:
         yield
     except OSError as error:
         cause = error.strerror
     except ProtocolError as error:
         cause = f"the sandbox's init {error}"
-    except CutOffError:
-        cause = "the copy was cut off, as the sandbox ended or killed it"
     else:
         return
     raise SandboxStateError(f"cannot {action} {quoted(os.fsdecode(path))}: {cause}") from None
