@@ -9,7 +9,7 @@ import signal
 import ssl
 import tarfile
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 from nodeagent.ipc import init
 from nodeagent.ipc.init import EventKind, ProtocolError, RequestKind
@@ -213,7 +213,9 @@ def uploaded_archive(data):
     if len(data) >= tarfile.BLOCKSIZE:  # A fuzzer would seldom get the first checksum right.
         head = data[:148] + b" " * 8 + data[156 : tarfile.BLOCKSIZE]
         data = data[:148] + b"%06o\0 " % sum(head) + data[156:]
-    writer = Mock(write_file=lambda path, content, *_: written.append(path) or content.read(9999))
+    writer = MagicMock()
+    writer.calls.stat.return_value.mode = 0o40500
+    writer.write_file = lambda path, content, *_: written.append(path) or content.read(9999)
     written, chunks = [], iter([data])
     with contextlib.suppress(NodeagentError):
         Unpacker(writer, b"/top").unpack(Source(lambda: next(chunks, None)))
