@@ -154,7 +154,8 @@ def test_orphans_and_tracees_are_reaped_and_signals_reach_a_whole_group(any_init
 
 
 def test_a_terminal_has_a_name_and_tells_a_job_of_a_new_size(any_init):
-    job = "trap 'stty size' WINCH; tty; while :; do sleep .05; done"
+    # Without its own trap, bash would carry on if stty exited just as Ctrl-C came.
+    job = "trap 'stty size' WINCH; trap 'exit 130' INT; tty; while :; do sleep .05; done"
     screen = Screen(any_init, "run", "-it", "--env", f"JOB={job}", "--", "bash", "--norc")
     screen.expect(r"\$ ")
     screen.type('bash -c "$JOB"\r')
