@@ -1,24 +1,20 @@
 """Other builds of init, and nodes that use them."""
 
-import sys
 from pathlib import Path
 
 from nodeagent.init.build import compile_init
-
-_SERVE = """
-import pathlib, sys
-import nodeagent.__main__, nodeagent.init
-from nodeagent.supervisor.processes import init_link
-nodeagent.init.PROGRAM = pathlib.Path({program!r})
-init_link.KILL_SECONDS = {kill_seconds} or init_link.KILL_SECONDS
-del sys.argv[0]
-nodeagent.__main__.main()
-"""
+from nodeagent.supervisor.processes.init_link import KILL_SECONDS
+from tests.rigs.overrides import with_overrides
 
 
-def with_init(program, kill_seconds=None):
+def with_init(program, kill_seconds=KILL_SECONDS):
     """What to put before a node's command, for its sandboxes to have that program as init."""
-    return [sys.executable, "-c", _SERVE.format(program=str(program), kill_seconds=kill_seconds)]
+    return with_overrides(
+        {
+            "nodeagent.init.PROGRAM": program,
+            "nodeagent.supervisor.processes.init_link.KILL_SECONDS": kill_seconds,
+        }
+    )
 
 
 def hostile_init(directory):

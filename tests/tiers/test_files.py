@@ -12,7 +12,10 @@ from nodeagent.model import errors
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
 from tests.client.test_copy import contents
-from tests.rigs.nodes import PATIENCE, eventually
+from tests.rigs.needs import need_program
+from tests.rigs.nodes import PATIENCE, Node, eventually
+from tests.rigs.overrides import with_overrides
+from tests.tiers.conftest import BACKENDS
 
 
 def member(name, kind=tarfile.REGTYPE, content=b"", **fields):
@@ -50,8 +53,9 @@ def test_120_uploads_at_once_into_one_workspace_are_all_right(either, agent):
     assert sorted(os.listdir(workspace)) == ["new", "same"]
 
 
-@pytest.mark.parametrize("grace", [0, 100])
-def test_a_sandbox_stopped_in_an_upload_leaves_nothing_that_blocks_the_retry(either, agent, grace):
+def stop_in_an_upload(node, agent, grace):
+    """Writes `file`, and stops the sandbox halfway through an upload that would replace it."""
+
     def unfinished():
         yield pb.UploadRequest(target={"id": sandbox.id, "path": "file"})
         for _ in range(40):  # More than gRPC buffers, so some has been written when this is over.
@@ -60,21 +64,35 @@ def test_a_sandbox_stopped_in_an_upload_leaves_nothing_that_blocks_the_retry(eit
         is_over.wait(PATIENCE)
 
     is_half_sent, is_over = threading.Event(), threading.Event()
-    sandbox = either.client.launch(agent=agent)
+    sandbox = node.client.launch(agent=agent)
     sandbox.write_file("file", b"before")
-    with grpc.insecure_channel(either.address) as channel:
+    with grpc.insecure_channel(node.address) as channel:
         call = SandboxServiceStub(channel).Upload.future(unfinished())
         assert is_half_sent.wait(PATIENCE)
         assert sandbox.read_file("file") == b"before"
         sandbox.stop(grace)
         assert "cut off: stopped on request" in call.exception(PATIENCE).details()
         is_over.set()
+
+
+@pytest.mark.parametrize("grace", [0, 100])
+def test_a_sandbox_stopped_in_an_upload_leaves_nothing_that_blocks_the_retry(either, agent, grace):
+    stop_in_an_upload(either, agent, grace)
     retry = either.client.launch(agent=agent)
     assert retry.read_file("file") == b"before"
     retry.write_file("file", b"after")
     assert retry.read_file("file") == b"after"
     if grace or either.backend == "bubblewrap":  # gVisor has only a moment to remove its file.
         assert retry.exec(["ls", "-A"]).stdout == b"file\n"
+
+
+def test_a_stop_with_no_grace_lets_gvisor_remove_its_unfinished_file(root, agent):
+    need_program("runsc")
+    patient = with_overrides({"nodeagent.supervisor.sandbox.runtime._CLEAN_UP_SECONDS": PATIENCE})
+    with Node(root, BACKENDS["gvisor"], before=patient) as node:
+        for _ in range(10):  # Without the wait, init would still often be quicker than the kill.
+            stop_in_an_upload(node, agent, grace=0)
+        assert os.listdir(node.volume / "agents" / agent / "workspace") == ["file"]
 
 
 def test_a_large_tree_goes_in_and_comes_back_the_same(any_init, tmp_path):

@@ -4,13 +4,15 @@ import os
 import signal
 import termios
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from nodeagent.model import errors
 from tests.cli.test_terminal import Screen
-from tests.rigs.nodes import eventually, first_output, status_of
+from tests.rigs.nodes import Node, eventually, first_output, status_of
+from tests.rigs.overrides import with_overrides
 
 PRY = """
 import ctypes, fcntl, os, resource, signal, subprocess, sys
@@ -115,6 +117,24 @@ def test_init_keeps_no_commands_environment_in_its_memory(node):
         (init,) = node.inits(sandbox.id)
         found = [b"not-for-init" in b"".join(memory_of(each)) for each in (init, *init.children())]
     assert found == [False, True]
+
+
+@pytest.mark.cgroups
+def test_an_init_that_could_write_to_the_volume_is_killed_with_no_delay(root, agent):
+    """Any other init is killed just after the reply. On this node, that moment never comes."""
+    never = {
+        "nodeagent.supervisor.sandbox.builder.REPLY_SECONDS": 999,
+        "nodeagent.supervisor.sandbox.runtime.REPLY_SECONDS": 999,
+        "nodeagent.supervisor.startup.trial_launch": mock.DEFAULT,  # It would wait for the delay.
+    }
+    with Node(root, {}, before=with_overrides(never)) as node:
+        try:
+            without_volume = node.client.run(["true"])
+            with_volume = node.client.run(["true"], agent=agent)
+            eventually(lambda: node.inits(with_volume.id) == [])
+            assert len(node.inits(without_volume.id)) == 1
+        finally:
+            node.crash()  # A shutdown would wait as well.
 
 
 def test_an_exit_status_is_told_from_a_signal(any_init):
