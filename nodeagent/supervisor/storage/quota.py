@@ -115,7 +115,7 @@ class Quota:
         try:
             sizes = [await storage.measure(each, self._uid) for each in self._directories]
             deleted = await storage.run(lambda: deleted_bytes(storage.layout.root.stat().st_dev))
-            await self._watch.refresh()
+            await self._watch.make_room()
         except NodeFullError:
             raise
         except NodeagentError as error:

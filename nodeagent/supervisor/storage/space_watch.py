@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
@@ -21,6 +21,8 @@ class SpaceWatch:
         self.latest = self.measure()
         self.lost = 0
         """The sum of every fall in free space."""
+        self.reclaim: Callable[[int], Awaitable[None]] | None = None
+        """If set, this frees about that many bytes of what the node keeps only as a courtesy."""
         self._waiting: dict[asyncio.Event, Callable[[], bool]] = {}
         self._poller: asyncio.Task[None] | None = None
 
@@ -32,6 +34,18 @@ class SpaceWatch:
         space = await self._storage.run_quick(self.measure)
         self.lost += max(self.latest.free - space.free, 0)
         self.latest = space
+
+    async def make_room(self, size: int = 0) -> None:
+        """Refreshes, and has `reclaim` free what is lacking for `size` bytes above the floor.
+
+        It comes before anything is refused or stopped for lack of space.
+        """
+        await self.refresh()
+        space = self.latest
+        lacking = space.floor + size - space.free
+        if self.reclaim and space.total and (lacking > 0 or space.margin < 1):
+            await self.reclaim(max(lacking, 0) + space.leeway)
+            await self.refresh()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns once the condition holds after a poll."""

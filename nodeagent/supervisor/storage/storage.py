@@ -28,6 +28,7 @@ from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Leases
 from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.policies import Policies
+from nodeagent.supervisor.volume.space import Space, space_of, volume_faults
 
 _log = logging.getLogger(__name__)
 
@@ -72,13 +73,34 @@ class Storage:
         # Separate threads, so that a slow volume holds up no other work, nor any work a renewal.
         self._workers = ThreadPoolExecutor(16, "volume")
         self._renewers = ThreadPoolExecutor(4, "lease")
+        self._urgent = ThreadPoolExecutor(4, "urgent")
+        self._space = self.measure_space()
         self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
         self._background: set[asyncio.Task[None]] = set()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What is wrong with the volume, with remedies. A remote one is judged as last measured."""
+        if self._is_local:
+            with contextlib.suppress(OSError):
+                self.measure_space()
+        return volume_faults(self.layout.root, self._space)
+
+    def measure_space(self) -> Space:
+        """Asks the filesystem, which may block. Any thread may call this."""
+        self._space = space = space_of(self.layout.root, self._config.volume.min_free)
+        return space
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         call = functools.partial(work, *args, **kwargs)
         with _as_volume_errors():
             return await asyncio.get_running_loop().run_in_executor(self._workers, call)
+
+    async def run_urgent(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Is `run` for the node's own short calls, such as the halt's, in threads kept for them."""
+        call = functools.partial(work, *args, **kwargs)
+        with _as_volume_errors():
+            return await asyncio.get_running_loop().run_in_executor(self._urgent, call)
 
     async def run_quick(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Is `run` for a read that a local filesystem answers sooner than a thread would wake."""
