@@ -1,6 +1,7 @@
 """The node's config. docs/config.md describes each field."""
 
 import enum
+import itertools
 import os
 import re
 import urllib.parse
@@ -9,16 +10,17 @@ from typing import Self
 
 import msgspec
 
-from nodeagent.model.decode import HostPath, load
+from nodeagent.model.decode import HostPath, load, suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
-from nodeagent.model.names import Name
+from nodeagent.model.names import AgentGlob, Name, is_among
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
 from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size, Whole
 from nodeagent.model.upstream import UpstreamUrl
 
 _MAX_SOCKET_PATH = 107
 _MAX_POOL = 256
+_MAX_PROXIES = 64
 
 
 class ApiAddress(HostPath):
@@ -65,6 +67,7 @@ class Permission(enum.StrEnum):
     GOVERN = "govern"
     WEAKEN = "weaken"
     HALT = "halt"
+    OBSERVE = "observe"
 
 
 class Grant(Section, frozen=True):
@@ -72,7 +75,8 @@ class Grant(Section, frozen=True):
 
     identity: str
     permissions: tuple[Permission, ...]
-    agents: tuple[Name, ...] | None = None
+    agents: tuple[AgentGlob, ...] | None = None
+    team: Name | None = None
 
     def __post_init__(self) -> None:
         if not self.identity or "*" in self.identity:
@@ -80,9 +84,39 @@ class Grant(Section, frozen=True):
             raise InvalidInputError(problem, field="identity")
         if self.agents == ():
             raise InvalidInputError("is empty; for every agent, remove the key", field="agents")
-        if self.agents and Permission.HALT in self.permissions:
-            problem = "halt is for the whole node; grant it in an entry without agents"
+        if (self.agents or self.team) and Permission.HALT in self.permissions:
+            problem = "halt is for the whole node; grant it in an entry without agents or team"
             raise InvalidInputError(problem, field="permissions")
+
+
+class TeamQuota(Section, frozen=True):
+    """A quota bounds what one team's sandboxes may have together, on each node."""
+
+    sandboxes: Whole | None = None
+    memory: Size | None = None
+    disk: Size | None = None
+
+
+class Team(Section, frozen=True):
+    """A team is a set of agents with a quota, a proxy, request ids and retention of their own."""
+
+    agents: tuple[AgentGlob, ...]
+    quota: TeamQuota = TeamQuota()
+
+    def __post_init__(self) -> None:
+        if not self.agents:
+            raise InvalidInputError('is empty; list names or globs, like "risk-*"', field="agents")
+
+
+class Proxy(Section, frozen=True):
+    """These are the settings of the egress proxy."""
+
+    processes: Count = Count(1)
+    """For the sandboxes that belong to no team. Each team has one more of its own."""
+
+    def __post_init__(self) -> None:
+        if self.processes > _MAX_PROXIES:
+            raise InvalidInputError(f"must be from 1 to {_MAX_PROXIES}", field="processes")
 
 
 class Audit(Section, frozen=True):
@@ -221,6 +255,10 @@ class Secret(Section, frozen=True, kw_only=True):
         if not self.hosts:
             raise InvalidInputError("is empty; name the hosts that may be sent it", field="hosts")
 
+    def is_for(self, agent: str) -> bool:
+        """Says whether the agent may use it. A bare `*` also covers sandboxes with no agent."""
+        return self.agents is None or "*" in self.agents or is_among(agent, self.agents)
+
 
 class UidRange(Section, frozen=True):
     """This is a range of host uids from which sandboxes or agents are given theirs."""
@@ -294,11 +332,37 @@ class Config(Section, frozen=True):
     gvisor: Gvisor = Gvisor()
     images: Images = Images()
     pool: Pool = Pool()
+    teams: dict[Name, Team] = msgspec.field(default_factory=dict)
+    proxy: Proxy = Proxy()
 
     def __post_init__(self) -> None:
         self.require_tls_for(self.listen)
         if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
+        self._refuse_overlapping_teams()
+        for index, grant in enumerate(self.callers):
+            if grant.team and grant.team not in self.teams:
+                fix = suggestion(grant.team, self.teams) if self.teams else "add it to `teams`"
+                problem = f"{quoted(grant.team)} is unknown; {fix}"
+                raise InvalidInputError(problem, field=f"callers[{index}].team")
+
+    def _refuse_overlapping_teams(self) -> None:
+        for (first, one), (second, other) in itertools.combinations(self.teams.items(), 2):
+            for theirs, ours in itertools.product(one.agents, other.agents):
+                if ours.overlaps(theirs):
+                    problem = (
+                        f"{quoted(ours)} overlaps {quoted(theirs)} of the team {first}, "
+                        "and an agent can be in one team only; narrow one of them"
+                    )
+                    raise InvalidInputError(problem, field=f"teams.{second}.agents")
+
+    def team_of(self, agent: str) -> str:
+        """Returns the name of the agent's team, which is empty if it has none."""
+        return next((str(n) for n, team in self.teams.items() if is_among(agent, team.agents)), "")
+
+    def quota_of(self, team: str) -> TeamQuota:
+        found = self.teams.get(Name(team))
+        return found.quota if found else TeamQuota()
 
     def settings_of(self, tier: Tier) -> tuple[BackendName, str, Limits]:
         """Returns a tier's backend, profile and default limits."""

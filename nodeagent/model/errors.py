@@ -1,6 +1,7 @@
 """The errors that a user can act on. Each crosses the API and arrives as the same class."""
 
 import errno
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 ERROR_DOMAIN = "nodeagent"
@@ -12,6 +13,7 @@ class NodeagentError(Exception):
 
     It has a `message` with the cause and its fix, often the `field` that is at fault, and sometimes
     the `source` of that field, which is a file or a flag. As text it is those three on one line.
+    Its `metadata` has facts for a program to act on, such as the `node` at which to ask.
     """
 
     status: ClassVar[str] = "INTERNAL"
@@ -19,11 +21,19 @@ class NodeagentError(Exception):
     reason: ClassVar[str] = "INTERNAL"
     """Its reason in google.rpc.ErrorInfo."""
 
-    def __init__(self, message: str, *, field: str = "", source: str = "") -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        field: str = "",
+        source: str = "",
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.field = field
         self.source = source
+        self.metadata = dict(metadata or {})
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.source, self.field, self.message) if part)
@@ -87,6 +97,13 @@ class NodeFullError(NodeagentError):
 
     status = "RESOURCE_EXHAUSTED"
     reason = "NODE_FULL"
+
+
+class LimitError(NodeagentError):
+    """A caller or a sandbox has as much of something at once as it may. The message names it."""
+
+    status = "RESOURCE_EXHAUSTED"
+    reason = "LIMIT_REACHED"
 
 
 class SessionBusyError(NodeagentError):
@@ -153,7 +170,7 @@ class UnavailableError(NodeagentError):
 
 
 class DrainingError(UnavailableError):
-    """The node is shutting down, and started nothing."""
+    """The node is shutting down or is cordoned, and started nothing."""
 
     reason = "DRAINING"
 

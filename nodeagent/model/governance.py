@@ -11,6 +11,7 @@ EVENTS = (
     *("launch", "refuse", "fail", "teardown", "exec", "signal", "pause", "unpause"),
     *("egress.allow", "egress.deny", "credential.inject"),
     *("config.update", "session.delete", "image.import", "image.delete", "halt", "audit.gap"),
+    "cordon",
 )
 
 

@@ -83,3 +83,4 @@ class Plan(Struct, frozen=True):
     cwd: str = WORKSPACE
     socket_only: bool = False
     image: str = ""
+    team: str = ""

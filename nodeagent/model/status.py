@@ -181,6 +181,7 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     usage: Usage | None = None
     egress: list[Verdict] = field(default_factory=list)
     warnings: tuple[str, ...] = ()
+    team: str = ""
 
 
 class ExecStarted(Struct, frozen=True):
@@ -205,6 +206,20 @@ class Capacity(Struct, frozen=True):
     admitted_memory_bytes: int
     max_admitted_memory_bytes: int
     ready_sandboxes: int = 0
+    waiting: int = 0
+
+
+class TeamUse(Struct, frozen=True):
+    """A `TeamUse` tells how much of its quota a team has taken on one node."""
+
+    name: str
+    sandboxes: int
+    memory_bytes: int
+    disk_bytes: int
+    waiting: int = 0
+    max_sandboxes: int | None = None
+    max_memory_bytes: int | None = None
+    max_disk_bytes: int | None = None
 
 
 class Halt(Struct, frozen=True):
@@ -233,3 +248,6 @@ class NodeInfo(Struct, frozen=True):
     shared_volume: bool = False
     tiers: dict[str, str] = {}
     unavailable_tiers: dict[str, str] = {}
+    cordoned: bool = False
+    teams: tuple[TeamUse, ...] = ()
+    warnings: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import asdict, astuple, replace
 
-from nodeagent.model.config import Config, Grant, Network, NetworkStack, Secret
+from nodeagent.model.config import Config, Grant, Network, NetworkStack, Secret, Team
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
@@ -75,9 +75,9 @@ def _no_higher(was: Any, now: Any) -> bool:
     return all(most is None or (value is not None and value <= most) for most, value in pairs)
 
 
-def _grants(callers: tuple[Grant, ...]) -> set[tuple[str, str, str | None]]:
+def _grants(callers: tuple[Grant, ...]) -> set[tuple[str, str, str | None, str | None]]:
     return {
-        (grant.identity, permission, agent)
+        (grant.identity, permission, grant.team, agent)
         for grant in callers
         for permission in grant.permissions
         for agent in grant.agents or [None]
@@ -86,7 +86,20 @@ def _grants(callers: tuple[Grant, ...]) -> set[tuple[str, str, str | None]]:
 
 def _fewer_callers(was: tuple[Grant, ...], now: tuple[Grant, ...]) -> bool:
     old = _grants(was)
-    return all(each in old or (*each[:2], None) in old for each in _grants(now))
+    return all(
+        any((identity, permission, t, a) in old for t in (team, None) for a in (agent, None))
+        for identity, permission, team, agent in _grants(now)
+    )
+
+
+def _tighter_teams(was: dict[str, Team], now: dict[str, Team]) -> bool:
+    """An agent that leaves a team escapes its quota, and one that joins gets its callers."""
+    return all(
+        name in now
+        and {*now[name].agents} == {*old.agents}
+        and _no_higher(old.quota, now[name].quota)
+        for name, old in was.items()
+    )
 
 
 def _fewer_secrets(was: dict[str, Secret], now: dict[str, Secret]) -> bool:
@@ -127,7 +140,9 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "only_listed_agents": lambda _, now: now,
     "overcommit": lambda was, now: now < was,
     "pool": lambda *_: True,
+    "proxy": lambda *_: True,
     "retention": lambda *_: True,
     "secrets": _fewer_secrets,
+    "teams": _tighter_teams,
 }
 """For each config key, this tells if a change is safe. Any change to another key loosens."""

@@ -23,6 +23,7 @@ from nodeagent.supervisor.egress.identity import IdentityIssuer
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.governance.agents import AgentPolicies
+from nodeagent.supervisor.governance.cordoning import CordonController
 from nodeagent.supervisor.governance.enforcement import Enforcer
 from nodeagent.supervisor.governance.halting import HaltController
 from nodeagent.supervisor.governance.polling import polling
@@ -190,6 +191,9 @@ async def running_node(
             pool.trim()
             authorizer.end_revoked_calls()
 
+        cordon = CordonController(options.node_name, availability, storage, trail)
+        if not options.private:
+            await cordon.restore()
         reloader = ConfigReloader(settings, storage, trail, on_reload)
         enforcer = Enforcer(settings, sandboxes, storage)
         policies = AgentPolicies(settings, planner, enforcer, storage, trail)
@@ -207,7 +211,7 @@ async def running_node(
             AgentService(policies),
             AuditService(storage, trail),
             ImageService(importer, storage, trail),
-            NodeService(status, halts, storage),
+            NodeService(status, halts, cordon, storage),
             PolicyService(planner, settings),
             SandboxService(launches, sandboxes, planner),
             SessionService(sessions),

@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/node.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"\x1d\n\x0bHaltRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x1f\n\x0cHaltResponse\x12\x0f\n\x07stopped\x18\x01 \x01(\r\"\x1d\n\x0bLiftRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x0e\n\x0cLiftResponse\"O\n\x04Halt\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"K\n\x10\x44\x65scribeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.NodeInfo\x12\x11\n\thas_agent\x18\x02 \x01(\x08\"\xb8\x05\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x10\n\x08rootless\x18\x03 \x01(\x08\x12\x36\n\x08\x62\x61\x63kends\x18\x04 \x03(\x0b\x32$.nodeagent.v1.NodeInfo.BackendsEntry\x12\x10\n\x08profiles\x18\x05 \x03(\t\x12\x16\n\x0e\x63group_version\x18\x06 \x01(\r\x12=\n\x0cnot_enforced\x18\x07 \x03(\x0b\x32\'.nodeagent.v1.NodeInfo.NotEnforcedEntry\x12(\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x16.nodeagent.v1.Capacity\x12\x0e\n\x06\x63onfig\x18\t \x01(\t\x12\x0c\n\x04name\x18\n \x01(\t\x12 \n\x04halt\x18\x0b \x01(\x0b\x32\x12.nodeagent.v1.Halt\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x12\x15\n\rshared_volume\x18\r \x01(\x08\x12\x30\n\x05tiers\x18\x0e \x03(\x0b\x32!.nodeagent.v1.NodeInfo.TiersEntry\x12G\n\x11unavailable_tiers\x18\x0f \x03(\x0b\x32,.nodeagent.v1.NodeInfo.UnavailableTiersEntry\x1a/\n\rBackendsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10NotEnforcedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15UnavailableTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x01\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\r\x12\x15\n\rmax_sandboxes\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x64mitted_memory_bytes\x18\x03 \x01(\x04\x12!\n\x19max_admitted_memory_bytes\x18\x04 \x01(\x04\x12\x17\n\x0fready_sandboxes\x18\x05 \x01(\r2\xd6\x01\n\x0bNodeService\x12I\n\x08\x44\x65scribe\x12\x1d.nodeagent.v1.DescribeRequest\x1a\x1e.nodeagent.v1.DescribeResponse\x12=\n\x04Halt\x12\x19.nodeagent.v1.HaltRequest\x1a\x1a.nodeagent.v1.HaltResponse\x12=\n\x04Lift\x12\x19.nodeagent.v1.LiftRequest\x1a\x1a.nodeagent.v1.LiftResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/node.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"4\n\x0f\x44\x65scribeRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x1d\n\x0bHaltRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x1f\n\x0cHaltResponse\x12\x0f\n\x07stopped\x18\x01 \x01(\r\"\x1d\n\x0bLiftRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x0e\n\x0cLiftResponse\"\x1f\n\rCordonRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x10\n\x0e\x43ordonResponse\"!\n\x0fUncordonRequest\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x12\n\x10UncordonResponse\"O\n\x04Halt\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"`\n\x10\x44\x65scribeResponse\x12$\n\x04node\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.NodeInfo\x12\x11\n\thas_agent\x18\x02 \x01(\x08\x12\x13\n\x0bhas_request\x18\x03 \x01(\x08\"\x82\x06\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12\x10\n\x08rootless\x18\x03 \x01(\x08\x12\x36\n\x08\x62\x61\x63kends\x18\x04 \x03(\x0b\x32$.nodeagent.v1.NodeInfo.BackendsEntry\x12\x10\n\x08profiles\x18\x05 \x03(\t\x12\x16\n\x0e\x63group_version\x18\x06 \x01(\r\x12=\n\x0cnot_enforced\x18\x07 \x03(\x0b\x32\'.nodeagent.v1.NodeInfo.NotEnforcedEntry\x12(\n\x08\x63\x61pacity\x18\x08 \x01(\x0b\x32\x16.nodeagent.v1.Capacity\x12\x0e\n\x06\x63onfig\x18\t \x01(\t\x12\x0c\n\x04name\x18\n \x01(\t\x12 \n\x04halt\x18\x0b \x01(\x0b\x32\x12.nodeagent.v1.Halt\x12\x10\n\x08\x64raining\x18\x0c \x01(\x08\x12\x15\n\rshared_volume\x18\r \x01(\x08\x12\x30\n\x05tiers\x18\x0e \x03(\x0b\x32!.nodeagent.v1.NodeInfo.TiersEntry\x12G\n\x11unavailable_tiers\x18\x0f \x03(\x0b\x32,.nodeagent.v1.NodeInfo.UnavailableTiersEntry\x12\x10\n\x08\x63ordoned\x18\x10 \x01(\x08\x12$\n\x05teams\x18\x11 \x03(\x0b\x32\x15.nodeagent.v1.TeamUse\x12\x10\n\x08warnings\x18\x12 \x03(\t\x1a/\n\rBackendsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10NotEnforcedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15UnavailableTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf7\x01\n\x07TeamUse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsandboxes\x18\x02 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x1a\n\rmax_sandboxes\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x1d\n\x10max_memory_bytes\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x1b\n\x0emax_disk_bytes\x18\x08 \x01(\x04H\x02\x88\x01\x01\x42\x10\n\x0e_max_sandboxesB\x13\n\x11_max_memory_bytesB\x11\n\x0f_max_disk_bytes\"\xa0\x01\n\x08\x43\x61pacity\x12\x11\n\tsandboxes\x18\x01 \x01(\r\x12\x15\n\rmax_sandboxes\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x64mitted_memory_bytes\x18\x03 \x01(\x04\x12!\n\x19max_admitted_memory_bytes\x18\x04 \x01(\x04\x12\x17\n\x0fready_sandboxes\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r2\xe6\x02\n\x0bNodeService\x12I\n\x08\x44\x65scribe\x12\x1d.nodeagent.v1.DescribeRequest\x1a\x1e.nodeagent.v1.DescribeResponse\x12=\n\x04Halt\x12\x19.nodeagent.v1.HaltRequest\x1a\x1a.nodeagent.v1.HaltResponse\x12=\n\x04Lift\x12\x19.nodeagent.v1.LiftRequest\x1a\x1a.nodeagent.v1.LiftResponse\x12\x43\n\x06\x43ordon\x12\x1b.nodeagent.v1.CordonRequest\x1a\x1c.nodeagent.v1.CordonResponse\x12I\n\x08Uncordon\x12\x1d.nodeagent.v1.UncordonRequest\x1a\x1e.nodeagent.v1.UncordonResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,31 +32,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._loaded_options = None
   _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=74
-  _globals['_DESCRIBEREQUEST']._serialized_end=106
-  _globals['_HALTREQUEST']._serialized_start=108
-  _globals['_HALTREQUEST']._serialized_end=137
-  _globals['_HALTRESPONSE']._serialized_start=139
-  _globals['_HALTRESPONSE']._serialized_end=170
-  _globals['_LIFTREQUEST']._serialized_start=172
-  _globals['_LIFTREQUEST']._serialized_end=201
-  _globals['_LIFTRESPONSE']._serialized_start=203
-  _globals['_LIFTRESPONSE']._serialized_end=217
-  _globals['_HALT']._serialized_start=219
-  _globals['_HALT']._serialized_end=298
-  _globals['_DESCRIBERESPONSE']._serialized_start=300
-  _globals['_DESCRIBERESPONSE']._serialized_end=375
-  _globals['_NODEINFO']._serialized_start=378
-  _globals['_NODEINFO']._serialized_end=1074
-  _globals['_NODEINFO_BACKENDSENTRY']._serialized_start=872
-  _globals['_NODEINFO_BACKENDSENTRY']._serialized_end=919
-  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_start=921
-  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_end=971
-  _globals['_NODEINFO_TIERSENTRY']._serialized_start=973
-  _globals['_NODEINFO_TIERSENTRY']._serialized_end=1017
-  _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._serialized_start=1019
-  _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._serialized_end=1074
-  _globals['_CAPACITY']._serialized_start=1077
-  _globals['_CAPACITY']._serialized_end=1220
-  _globals['_NODESERVICE']._serialized_start=1223
-  _globals['_NODESERVICE']._serialized_end=1437
+  _globals['_DESCRIBEREQUEST']._serialized_end=126
+  _globals['_HALTREQUEST']._serialized_start=128
+  _globals['_HALTREQUEST']._serialized_end=157
+  _globals['_HALTRESPONSE']._serialized_start=159
+  _globals['_HALTRESPONSE']._serialized_end=190
+  _globals['_LIFTREQUEST']._serialized_start=192
+  _globals['_LIFTREQUEST']._serialized_end=221
+  _globals['_LIFTRESPONSE']._serialized_start=223
+  _globals['_LIFTRESPONSE']._serialized_end=237
+  _globals['_CORDONREQUEST']._serialized_start=239
+  _globals['_CORDONREQUEST']._serialized_end=270
+  _globals['_CORDONRESPONSE']._serialized_start=272
+  _globals['_CORDONRESPONSE']._serialized_end=288
+  _globals['_UNCORDONREQUEST']._serialized_start=290
+  _globals['_UNCORDONREQUEST']._serialized_end=323
+  _globals['_UNCORDONRESPONSE']._serialized_start=325
+  _globals['_UNCORDONRESPONSE']._serialized_end=343
+  _globals['_HALT']._serialized_start=345
+  _globals['_HALT']._serialized_end=424
+  _globals['_DESCRIBERESPONSE']._serialized_start=426
+  _globals['_DESCRIBERESPONSE']._serialized_end=522
+  _globals['_NODEINFO']._serialized_start=525
+  _globals['_NODEINFO']._serialized_end=1295
+  _globals['_NODEINFO_BACKENDSENTRY']._serialized_start=1093
+  _globals['_NODEINFO_BACKENDSENTRY']._serialized_end=1140
+  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_start=1142
+  _globals['_NODEINFO_NOTENFORCEDENTRY']._serialized_end=1192
+  _globals['_NODEINFO_TIERSENTRY']._serialized_start=1194
+  _globals['_NODEINFO_TIERSENTRY']._serialized_end=1238
+  _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._serialized_start=1240
+  _globals['_NODEINFO_UNAVAILABLETIERSENTRY']._serialized_end=1295
+  _globals['_TEAMUSE']._serialized_start=1298
+  _globals['_TEAMUSE']._serialized_end=1545
+  _globals['_CAPACITY']._serialized_start=1548
+  _globals['_CAPACITY']._serialized_end=1708
+  _globals['_NODESERVICE']._serialized_start=1711
+  _globals['_NODESERVICE']._serialized_end=2069
 # @@protoc_insertion_point(module_scope)

@@ -24,16 +24,20 @@ class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Also say whether the node's volume has this agent."""
+    request_id: _builtins.str
+    """Also say whether this node knows a launch with this request id, in the agent's team."""
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -115,6 +119,76 @@ class LiftResponse(_message.Message):
 Global___LiftResponse: _TypeAlias = LiftResponse  # noqa: Y015
 
 @_typing.final
+class CordonRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """For the audit trail."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CordonRequest: _TypeAlias = CordonRequest  # noqa: Y015
+
+@_typing.final
+class CordonResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CordonResponse: _TypeAlias = CordonResponse  # noqa: Y015
+
+@_typing.final
+class UncordonRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """For the audit trail."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UncordonRequest: _TypeAlias = UncordonRequest  # noqa: Y015
+
+@_typing.final
+class UncordonResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UncordonResponse: _TypeAlias = UncordonResponse  # noqa: Y015
+
+@_typing.final
 class Halt(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -146,7 +220,9 @@ class DescribeResponse(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     HAS_AGENT_FIELD_NUMBER: _builtins.int
+    HAS_REQUEST_FIELD_NUMBER: _builtins.int
     has_agent: _builtins.bool
+    has_request: _builtins.bool
     @_builtins.property
     def node(self) -> Global___NodeInfo: ...
     def __init__(
@@ -154,10 +230,11 @@ class DescribeResponse(_message.Message):
         *,
         node: Global___NodeInfo | None = ...,
         has_agent: _builtins.bool = ...,
+        has_request: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_agent", b"has_agent", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_agent", b"has_agent", "has_request", b"has_request", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,6 +339,9 @@ class NodeInfo(_message.Message):
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     UNAVAILABLE_TIERS_FIELD_NUMBER: _builtins.int
+    CORDONED_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     kernel: _builtins.str
     rootless: _builtins.bool
@@ -275,6 +355,8 @@ class NodeInfo(_message.Message):
     """It is shutting down, and takes no launch."""
     shared_volume: _builtins.bool
     """Its config says that the other nodes have the same volume."""
+    cordoned: _builtins.bool
+    """It takes no new sandbox until it is uncordoned."""
     @_builtins.property
     def backends(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The version of each backend that is installed, by name."""
@@ -299,6 +381,14 @@ class NodeInfo(_message.Message):
     def unavailable_tiers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For each other tier: the cause and the remedy."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedCompositeFieldContainer[Global___TeamUse]:
+        """The teams that the caller may see, by name."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What an operator should put right, each with its remedy."""
+
     def __init__(
         self,
         *,
@@ -317,14 +407,73 @@ class NodeInfo(_message.Message):
         shared_volume: _builtins.bool = ...,
         tiers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         unavailable_tiers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        cordoned: _builtins.bool = ...,
+        teams: _abc.Iterable[Global___TeamUse] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "halt", b"halt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "config", b"config", "draining", b"draining", "halt", b"halt", "kernel", b"kernel", "name", b"name", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "shared_volume", b"shared_volume", "tiers", b"tiers", "unavailable_tiers", b"unavailable_tiers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "capacity", b"capacity", "cgroup_version", b"cgroup_version", "config", b"config", "cordoned", b"cordoned", "draining", b"draining", "halt", b"halt", "kernel", b"kernel", "name", b"name", "not_enforced", b"not_enforced", "profiles", b"profiles", "rootless", b"rootless", "shared_volume", b"shared_volume", "teams", b"teams", "tiers", b"tiers", "unavailable_tiers", b"unavailable_tiers", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeInfo: _TypeAlias = NodeInfo  # noqa: Y015
+
+@_typing.final
+class TeamUse(_message.Message):
+    """What a team has on this node, and its quota. A bound that is absent is not set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SANDBOXES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    MAX_SANDBOXES_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_DISK_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    sandboxes: _builtins.int
+    memory_bytes: _builtins.int
+    """The sum of its live sandboxes' memory caps."""
+    disk_bytes: _builtins.int
+    """The sum of its live sandboxes' disk limits, and of what its other agents keep on the volume."""
+    waiting: _builtins.int
+    """Its launches that wait for room."""
+    max_sandboxes: _builtins.int
+    max_memory_bytes: _builtins.int
+    max_disk_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        sandboxes: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        max_sandboxes: _builtins.int | None = ...,
+        max_memory_bytes: _builtins.int | None = ...,
+        max_disk_bytes: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_disk_bytes", b"_max_disk_bytes", "_max_memory_bytes", b"_max_memory_bytes", "_max_sandboxes", b"_max_sandboxes", "max_disk_bytes", b"max_disk_bytes", "max_memory_bytes", b"max_memory_bytes", "max_sandboxes", b"max_sandboxes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_disk_bytes", b"_max_disk_bytes", "_max_memory_bytes", b"_max_memory_bytes", "_max_sandboxes", b"_max_sandboxes", "disk_bytes", b"disk_bytes", "max_disk_bytes", b"max_disk_bytes", "max_memory_bytes", b"max_memory_bytes", "max_sandboxes", b"max_sandboxes", "memory_bytes", b"memory_bytes", "name", b"name", "sandboxes", b"sandboxes", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_disk_bytes: _TypeAlias = _typing.Literal["max_disk_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_disk_bytes: _TypeAlias = _typing.Literal["_max_disk_bytes", b"_max_disk_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__max_memory_bytes: _TypeAlias = _typing.Literal["max_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_memory_bytes: _TypeAlias = _typing.Literal["_max_memory_bytes", b"_max_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__max_sandboxes: _TypeAlias = _typing.Literal["max_sandboxes"]  # noqa: Y015
+    _WhichOneofArgType__max_sandboxes: _TypeAlias = _typing.Literal["_max_sandboxes", b"_max_sandboxes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_disk_bytes) -> _WhichOneofReturnType__max_disk_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_memory_bytes) -> _WhichOneofReturnType__max_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_sandboxes) -> _WhichOneofReturnType__max_sandboxes | None: ...
+
+Global___TeamUse: _TypeAlias = TeamUse  # noqa: Y015
 
 @_typing.final
 class Capacity(_message.Message):
@@ -335,6 +484,7 @@ class Capacity(_message.Message):
     ADMITTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     MAX_ADMITTED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     READY_SANDBOXES_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     sandboxes: _builtins.int
     max_sandboxes: _builtins.int
     admitted_memory_bytes: _builtins.int
@@ -345,6 +495,8 @@ class Capacity(_message.Message):
     """Those in the warm pool. They take only room that is left under both bounds, and give it up to
     any launch.
     """
+    waiting: _builtins.int
+    """Launches that wait for room."""
     def __init__(
         self,
         *,
@@ -353,10 +505,11 @@ class Capacity(_message.Message):
         admitted_memory_bytes: _builtins.int = ...,
         max_admitted_memory_bytes: _builtins.int = ...,
         ready_sandboxes: _builtins.int = ...,
+        waiting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_memory_bytes", b"admitted_memory_bytes", "max_admitted_memory_bytes", b"max_admitted_memory_bytes", "max_sandboxes", b"max_sandboxes", "ready_sandboxes", b"ready_sandboxes", "sandboxes", b"sandboxes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted_memory_bytes", b"admitted_memory_bytes", "max_admitted_memory_bytes", b"max_admitted_memory_bytes", "max_sandboxes", b"max_sandboxes", "ready_sandboxes", b"ready_sandboxes", "sandboxes", b"sandboxes", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

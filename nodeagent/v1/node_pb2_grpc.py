@@ -31,6 +31,16 @@ class NodeServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_node__pb2.LiftRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_node__pb2.LiftResponse.FromString,
                 _registered_method=True)
+        self.Cordon = channel.unary_unary(
+                '/nodeagent.v1.NodeService/Cordon',
+                request_serializer=nodeagent_dot_v1_dot_node__pb2.CordonRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_node__pb2.CordonResponse.FromString,
+                _registered_method=True)
+        self.Uncordon = channel.unary_unary(
+                '/nodeagent.v1.NodeService/Uncordon',
+                request_serializer=nodeagent_dot_v1_dot_node__pb2.UncordonRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_node__pb2.UncordonResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
@@ -63,6 +73,22 @@ class NodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Cordon(self, request, context):
+        """Makes this node take no new sandbox, until Uncordon and across restarts. Its live sandboxes
+        carry on. Launches, and those that wait for room, get UNAVAILABLE with the reason DRAINING. It
+        may be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Uncordon(self, request, context):
+        """Lets this node take new sandboxes again. It may be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +106,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.Lift,
                     request_deserializer=nodeagent_dot_v1_dot_node__pb2.LiftRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_node__pb2.LiftResponse.SerializeToString,
+            ),
+            'Cordon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cordon,
+                    request_deserializer=nodeagent_dot_v1_dot_node__pb2.CordonRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_node__pb2.CordonResponse.SerializeToString,
+            ),
+            'Uncordon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Uncordon,
+                    request_deserializer=nodeagent_dot_v1_dot_node__pb2.UncordonRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_node__pb2.UncordonResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -164,6 +200,60 @@ class NodeService:
             '/nodeagent.v1.NodeService/Lift',
             nodeagent_dot_v1_dot_node__pb2.LiftRequest.SerializeToString,
             nodeagent_dot_v1_dot_node__pb2.LiftResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cordon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.NodeService/Cordon',
+            nodeagent_dot_v1_dot_node__pb2.CordonRequest.SerializeToString,
+            nodeagent_dot_v1_dot_node__pb2.CordonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Uncordon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.NodeService/Uncordon',
+            nodeagent_dot_v1_dot_node__pb2.UncordonRequest.SerializeToString,
+            nodeagent_dot_v1_dot_node__pb2.UncordonResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,13 @@ class NodeServiceStub:
     """Lifts a halt, for every node on the volume. With none in force it does nothing.
     FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
     """
+    Cordon: _grpc.UnaryUnaryMultiCallable[_node_pb2.CordonRequest, _node_pb2.CordonResponse]
+    """Makes this node take no new sandbox, until Uncordon and across restarts. Its live sandboxes
+    carry on. Launches, and those that wait for room, get UNAVAILABLE with the reason DRAINING. It
+    may be repeated.
+    """
+    Uncordon: _grpc.UnaryUnaryMultiCallable[_node_pb2.UncordonRequest, _node_pb2.UncordonResponse]
+    """Lets this node take new sandboxes again. It may be repeated."""
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -63,6 +70,13 @@ class NodeServiceAsyncStub(NodeServiceStub):
     """Lifts a halt, for every node on the volume. With none in force it does nothing.
     FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
     """
+    Cordon: _aio.UnaryUnaryMultiCallable[_node_pb2.CordonRequest, _node_pb2.CordonResponse]  # type: ignore[assignment]
+    """Makes this node take no new sandbox, until Uncordon and across restarts. Its live sandboxes
+    carry on. Launches, and those that wait for room, get UNAVAILABLE with the reason DRAINING. It
+    may be repeated.
+    """
+    Uncordon: _aio.UnaryUnaryMultiCallable[_node_pb2.UncordonRequest, _node_pb2.UncordonResponse]  # type: ignore[assignment]
+    """Lets this node take new sandboxes again. It may be repeated."""
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """The node itself."""
@@ -97,5 +111,24 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lifts a halt, for every node on the volume. With none in force it does nothing.
         FAILED_PRECONDITION: the audit trail cannot be written, so the halt stays.
         """
+
+    @_abc_1.abstractmethod
+    def Cordon(
+        self,
+        request: _node_pb2.CordonRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.CordonResponse, _abc.Awaitable[_node_pb2.CordonResponse]]:
+        """Makes this node take no new sandbox, until Uncordon and across restarts. Its live sandboxes
+        carry on. Launches, and those that wait for room, get UNAVAILABLE with the reason DRAINING. It
+        may be repeated.
+        """
+
+    @_abc_1.abstractmethod
+    def Uncordon(
+        self,
+        request: _node_pb2.UncordonRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.UncordonResponse, _abc.Awaitable[_node_pb2.UncordonResponse]]:
+        """Lets this node take new sandboxes again. It may be repeated."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -127,6 +127,7 @@ class Plan(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     SOCKET_ONLY_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -135,6 +136,8 @@ class Plan(_message.Message):
     """The Unix socket is its only way to the proxy."""
     image: _builtins.str
     """The name of its image, if it has one."""
+    team: _builtins.str
+    """The team of its agent, whose quota it counts against."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -195,10 +198,11 @@ class Plan(_message.Message):
         cwd: _builtins.str = ...,
         socket_only: _builtins.bool = ...,
         image: _builtins.str = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -101,12 +101,18 @@ class LaunchRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Whose sandbox it is. An agent's workspace is kept on the volume."""
     session: _builtins.str
     """One of the agent's sessions, whose home is kept too. The sandbox holds it until it ends."""
     request_id: _builtins.str
     """Up to 128 characters of the caller's choice, such as a UUID."""
+    wait_for_room: _builtins.str
+    """How long to queue, such as "5m", if the node or the team's quota is full. Teams take turns, and
+    each team's launches start in the order in which they came. Cancelling the call leaves the
+    queue. A retry may give another time.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments; no shell reads them. Its input is empty."""
@@ -126,10 +132,11 @@ class LaunchRequest(_message.Message):
         session: _builtins.str = ...,
         request_id: _builtins.str = ...,
         terminal: Global___TerminalSize | None = ...,
+        wait_for_room: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "request_id", b"request_id", "session", b"session", "spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "request_id", b"request_id", "session", b"session", "spec", b"spec", "terminal", b"terminal", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,11 +172,14 @@ class RunRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     STDIN_FIELD_NUMBER: _builtins.int
+    WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     request_id: _builtins.str
     stdin: _builtins.bytes
     """The command's whole input."""
+    wait_for_room: _builtins.str
+    """As in LaunchRequest."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -183,10 +193,11 @@ class RunRequest(_message.Message):
         session: _builtins.str = ...,
         request_id: _builtins.str = ...,
         stdin: _builtins.bytes = ...,
+        wait_for_room: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "request_id", b"request_id", "session", b"session", "spec", b"spec", "stdin", b"stdin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "request_id", b"request_id", "session", b"session", "spec", b"spec", "stdin", b"stdin", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -232,10 +243,13 @@ class RunStart(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     NO_INPUT_FIELD_NUMBER: _builtins.int
+    WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     no_input: _builtins.bool
     """The command's input is empty, and no other request is read."""
+    wait_for_room: _builtins.str
+    """As in LaunchRequest."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -253,10 +267,11 @@ class RunStart(_message.Message):
         session: _builtins.str = ...,
         terminal: Global___TerminalSize | None = ...,
         no_input: _builtins.bool = ...,
+        wait_for_room: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "no_input", b"no_input", "session", b"session", "spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "no_input", b"no_input", "session", b"session", "spec", b"spec", "terminal", b"terminal", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,8 @@ class SandboxServiceStub:
     Every error carries a google.rpc.ErrorInfo in the domain "nodeagent", and a
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
-    long as the node's `retention` says, and none outlives the supervisor.
+    long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
+    have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -124,7 +125,8 @@ class SandboxServiceServicer:
     Every error carries a google.rpc.ErrorInfo in the domain "nodeagent", and a
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
-    long as the node's `retention` says, and none outlives the supervisor.
+    long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
+    have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -138,15 +140,15 @@ class SandboxServiceServicer:
         not stop it.
 
         While the node remembers the sandbox, a call with the same `request_id` starts nothing and
-        returns it as it now is, or ALREADY_EXISTS if the rest of the request differs. A call that
-        failed does not use up its id.
+        returns it as it now is, or ALREADY_EXISTS if the rest of the request differs. Ids are each
+        team's own, and outlive a restart. A call that failed does not use up its id.
 
         A command that cannot be executed is no error: the sandbox comes back ENDED, FAILED_TO_START.
         INVALID_ARGUMENT: the request is malformed. UNIMPLEMENTED: it uses a field that this node
         lacks. PERMISSION_DENIED: it asks for more than the node allows. FAILED_PRECONDITION: the host
         cannot give the boundary, the node is halted, or its audit trail cannot be written.
-        RESOURCE_EXHAUSTED: the node is full, so try later or elsewhere. ABORTED: another sandbox holds
-        the session. UNAVAILABLE: the node is shutting down.
+        RESOURCE_EXHAUSTED: the node or the team's quota is full, so try later or elsewhere. ABORTED:
+        another sandbox holds the session. UNAVAILABLE: the node is shutting down or is cordoned.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -430,7 +432,8 @@ class SandboxService:
     Every error carries a google.rpc.ErrorInfo in the domain "nodeagent", and a
     google.rpc.BadRequest if one field is at fault. For every call that takes an id, NOT_FOUND means
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
-    long as the node's `retention` says, and none outlives the supervisor.
+    long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
+    have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any

@@ -157,13 +157,16 @@ class SandboxInfo(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     EGRESS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     session: _builtins.str
     state: Global___State.ValueType
+    team: _builtins.str
+    """The team that its agent was in at the launch, if any."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Empty for a sandbox that only waits for Exec calls."""
+        """Empty for a sandbox that only waits for Exec calls, and for a caller who may only observe."""
 
     @_builtins.property
     def created(self) -> _timestamp_pb2.Timestamp: ...
@@ -205,10 +208,11 @@ class SandboxInfo(_message.Message):
         usage: Global___Usage | None = ...,
         egress: _abc.Iterable[Global___Verdict] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "created", b"created", "egress", b"egress", "ended", b"ended", "id", b"id", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "session", b"session", "state", b"state", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "created", b"created", "egress", b"egress", "ended", b"ended", "id", b"id", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "session", b"session", "state", b"state", "team", b"team", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

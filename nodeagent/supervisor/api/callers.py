@@ -12,6 +12,7 @@ from cryptography import x509
 
 from nodeagent.model.config import Config, Grant
 from nodeagent.model.errors import UnauthorizedError
+from nodeagent.model.names import is_among
 from nodeagent.supervisor.api.permissions import AnyOf
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -42,8 +43,7 @@ class Caller:
         if self.expires is None:
             return True
         return self.expires > datetime.now(UTC) and any(
-            {*permissions} & {*grant.permissions}
-            and (grant.agents is None or agent is None or agent in grant.agents)
+            {*permissions} & {*grant.permissions} and (agent is None or self._covers(grant, agent))
             for grant in self._grants()
         )
 
@@ -57,6 +57,10 @@ class Caller:
         if not self.may(permissions, agent=None):
             raise UnauthorizedError(f"{lack}; see `callers` in the node's config")
         raise UnauthorizedError(f"{lack} for {agent}" if agent else f"{lack} but for named agents")
+
+    def _covers(self, grant: Grant, agent: str) -> bool:
+        is_in_team = not grant.team or is_among(agent, self.config().teams[grant.team].agents)
+        return is_in_team and (grant.agents is None or is_among(agent, grant.agents))
 
     def _grants(self) -> list[Grant]:
         callers = self.config().callers

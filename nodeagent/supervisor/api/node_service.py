@@ -9,9 +9,11 @@ from nodeagent.supervisor.api import subjects
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import (
     ANY_PERMISSION,
+    GOVERN_OR_HALT,
     HALT,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.governance.cordoning import CordonController
 from nodeagent.supervisor.governance.halting import HaltController
 from nodeagent.supervisor.node.status import NodeStatus
 from nodeagent.supervisor.storage.storage import Storage
@@ -20,11 +22,14 @@ from nodeagent.v1.node_pb2_grpc import NodeServiceServicer
 
 
 class NodeService(NodeServiceServicer, Service):
-    """This service describes the node, and imposes and lifts a halt."""
+    """This service describes the node, and imposes and lifts a halt or a cordon."""
 
     descriptor = pb.DESCRIPTOR.services_by_name["NodeService"]
 
-    def __init__(self, status: NodeStatus, halts: HaltController, storage: Storage) -> None:
+    def __init__(
+        self, status: NodeStatus, halts: HaltController, cordon: CordonController, storage: Storage
+    ) -> None:
+        self._cordon = cordon
         self._status = status
         self._halts = halts
         self._storage = storage
@@ -45,3 +50,17 @@ class NodeService(NodeServiceServicer, Service):
         lifting = self._halts.lift(read.reason(request.reason, required=True), actor())
         await asyncio.shield(aio.spawn(lifting))
         return pb.LiftResponse()
+
+    @rpc(pb.CordonRequest, needs=GOVERN_OR_HALT, subject=subjects.node)
+    async def Cordon(self, request: pb.CordonRequest, context: Context) -> pb.CordonResponse:
+        await self._set_cordoned(True, request.reason)
+        return pb.CordonResponse()
+
+    @rpc(pb.UncordonRequest, needs=GOVERN_OR_HALT, subject=subjects.node)
+    async def Uncordon(self, request: pb.UncordonRequest, context: Context) -> pb.UncordonResponse:
+        await self._set_cordoned(False, request.reason)
+        return pb.UncordonResponse()
+
+    async def _set_cordoned(self, cordoned: bool, reason: str) -> None:
+        reason = read.reason(reason, required=False)
+        await asyncio.shield(aio.spawn(self._cordon.set_cordoned(cordoned, reason, actor())))

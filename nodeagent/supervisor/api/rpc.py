@@ -141,7 +141,8 @@ async def _abort(context: Context, error: NodeagentError) -> NoReturn:
         code=grpc.StatusCode[error.status].value[0],
         message=f"{field}: {message}" if field else message,
     )
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
+    info = {"reason": error.reason, "domain": ERROR_DOMAIN, "metadata": error.metadata}
+    status.details.add().Pack(error_details_pb2.ErrorInfo(**info))
     if field:
         violation = error_details_pb2.BadRequest.FieldViolation(field=field, description=message)
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))

@@ -4,5 +4,6 @@ agents.py        sets and removes agents' policies
 reloading.py     takes up a changed config file
 enforcement.py   tightens or stops live sandboxes after either
 halting.py       imposes and lifts the emergency halt
+cordoning.py     keeps new sandboxes off one node
 polling.py       looks for what other nodes, or an operator, have changed
 """

@@ -84,6 +84,7 @@ class Launches:
         key: RequestKey | None = None,
         *,
         owned: bool = False,
+        wait_for_room: float = 0,
     ) -> Sandbox:
         """A launch always runs to its end. An `owned` one is then stopped if its caller left."""
         if not (launching := self._request_ids.find(key) if key else None):

@@ -56,6 +56,7 @@ class NodeStatus:
             name=options.node_name,
             halt=self._availability.halt,
             draining=self._availability.is_draining,
+            cordoned=self._availability.is_cordoned,
             shared_volume=config.volume.shared,
             tiers={tier: backend for tier, backend in tiers.items() if tier not in unavailable},
             unavailable_tiers=unavailable,

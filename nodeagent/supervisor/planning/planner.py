@@ -102,6 +102,7 @@ def make_plan(
         cwd=cwd,
         socket_only=socket_only,
         image=image.name if image else "",
+        team=config.team_of(workload.agent),
     )
 
 

@@ -70,6 +70,7 @@ class Sandbox:
             isolation=plan.isolation,
             limits=plan.limits,
             warnings=plan.warnings,
+            team=plan.team,
         )
         """What is known without measuring. `describe` adds its usage and its verdicts."""
         self._builder = builder
@@ -87,6 +88,14 @@ class Sandbox:
     @property
     def has_ended(self) -> bool:
         return self._lifecycle.state.phase is Phase.ENDED
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is starting, or a command or a copy runs in it, so that a drain waits."""
+        if self.summary.state in (State.PAUSED, State.ENDED):
+            return False
+        is_idle = self.summary.state is State.RUNNING and not self.summary.command
+        return not (is_idle and self._runtime and not self._runtime.commands.is_in_use)
 
     async def started(self) -> None:
         """Returns once the launch is over, and raises if the node could not carry it out."""

@@ -1,9 +1,11 @@
 """Where things lie on the volume, and which format it has."""
 
 import contextlib
+import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from nodeagent.model.errors import VolumeError
 from nodeagent.model.names import ImageName, Name
@@ -33,6 +35,16 @@ class Layout:
     @property
     def halt(self) -> Path:
         return self.root / "halt"
+
+    def cordon(self, node: str) -> Path:
+        return self.root / "cordons" / _file_name(node)
+
+    @property
+    def results(self) -> Path:
+        return self.root / "results"
+
+    def results_of(self, node: str) -> Path:
+        return self.results / _file_name(node)
 
     @property
     def images(self) -> Path:
@@ -99,3 +111,7 @@ class Layout:
         trashed = path.rename(self.trash / secrets.token_hex(8))
         writes.sync_directory(path.parent)
         return trashed
+
+
+def _file_name(node: str) -> str:
+    return re.sub(r"^\.", "%2E", quote(node, safe=""))

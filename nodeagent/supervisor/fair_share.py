@@ -1,0 +1,170 @@
+"""Shares the supervisor's own time out among those who cause its work.
+
+Each call runs under an *account*, which is its team or else its caller, and so does every task that
+the call starts, such as a sandbox's. An account is charged the CPU time of those tasks, and has one
+thread for work that grows with its input.
+
+An account that has used much of late waits at each `turn` while a lighter one is active. So a busy
+team has the whole supervisor when no other wants it, and gives way as soon as one does.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, Self, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DECAY_SECONDS = 1.0
+_LIGHT_USE = 0.05
+"""An account that has used less than this part of a core never waits."""
+_ACTIVE_SECONDS = 0.01
+"""An account counts as active for this long after its last step, as a launch waits between them."""
+
+
+class Account:
+    """An account is what one team, or one caller with no team, has used of the supervisor."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_metered = False
+        self._use = 0.0
+        self._charged_at = 0.0
+        self._queue = asyncio.Lock()
+        self._waiting = 0
+        self._thread = ThreadPoolExecutor(1, "account")
+        self._thread_is_taken = asyncio.Lock()
+
+    def use(self, now: float) -> float:
+        """Returns the part of a core that it has used of late."""
+        return self._use * math.exp((self._charged_at - now) / _DECAY_SECONDS)
+
+    def charge(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._use, self._charged_at = self.use(now) + seconds / _DECAY_SECONDS, now
+
+    async def turn(self) -> None:
+        if not self._waiting and self.use(time.monotonic()) < _LIGHT_USE:
+            return
+        self._waiting += 1
+        try:
+            async with self._queue:  # One at a time, so that others get the loop in between.
+                await asyncio.sleep(0)
+                while self._must_give_way():
+                    await asyncio.sleep(_ACTIVE_SECONDS / 2)
+        finally:
+            self._waiting -= 1
+
+    async def run(self, work: Callable[[], T]) -> T:
+        def timed() -> T:
+            began = time.thread_time()
+            try:
+                return work()
+            finally:
+                if self.is_metered:
+                    loop.call_soon_threadsafe(self.charge, time.thread_time() - began)
+
+        loop = asyncio.get_running_loop()
+        async with self._thread_is_taken:
+            await self.turn()
+            return await loop.run_in_executor(self._thread, contextvars.copy_context().run, timed)
+
+    def _must_give_way(self) -> bool:
+        now = time.monotonic()
+        active = (each for each in _accounts.values() if now - each._charged_at < _ACTIVE_SECONDS)
+        own = self.use(now)
+        return own >= _LIGHT_USE and any(each.use(now) < own for each in active)
+
+
+_accounts: dict[str, Account] = {}
+_current = contextvars.ContextVar("account", default="")
+"""The node's own work has the empty name, and is never metered."""
+
+
+def current_account() -> str:
+    return _current.get()
+
+
+def _account(name: str) -> Account:
+    if name not in _accounts:
+        _accounts[name] = Account(name)
+    return _accounts[name]
+
+
+@contextlib.contextmanager
+def charged_to(name: str, *, is_metered: bool = False) -> Iterator[None]:
+    """Puts the block, and the tasks that it starts, under that account."""
+    _account(name).is_metered = is_metered
+    token = _current.set(name)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+async def turn() -> None:
+    """Waits while the current account has to give way. Hold nothing here that others need."""
+    await _account(_current.get()).turn()
+
+
+def charge(seconds: float) -> None:
+    """Charges the current account for work that is done outside its tasks."""
+    if (account := _account(_current.get())).is_metered:
+        account.charge(seconds)
+
+
+async def run(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Does work that grows with a caller's input in the current account's own thread."""
+    return await _account(_current.get()).run(lambda: work(*args, **kwargs))
+
+
+async def run_if(is_large: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Is `run` for large input. Small input takes less time than a thread needs to wake."""
+    return await run(work, *args, **kwargs) if is_large else work(*args, **kwargs)
+
+
+def metered(work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    """Has each step of the coroutine charged to the current account."""
+    account = _account(_current.get())
+    return _Metered(work, account) if account.is_metered else work
+
+
+def meter_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Has every task that starts from now on charged to the account under which it starts."""
+
+    def create_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+        return asyncio.Task(metered(work), loop=loop, **options)
+
+    loop.set_task_factory(create_task)
+
+
+class _Metered(Coroutine[Any, Any, T], Generator[Any, Any, T]):
+    """This wraps a coroutine, and charges the CPU time of each of its steps to an account."""
+
+    def __init__(self, work: Coroutine[Any, Any, T], account: Account) -> None:
+        self._work = work
+        self._account = account
+
+    def __await__(self) -> Self:
+        return self
+
+    def send(self, value: Any) -> Any:
+        return self._step(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._work.throw, *error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def _step(self, resume: Callable[..., Any], *args: Any) -> Any:
+        began = time.thread_time()
+        try:
+            return resume(*args)
+        finally:
+            self._account.charge(time.thread_time() - began)
