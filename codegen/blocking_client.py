@@ -8,7 +8,7 @@ from pathlib import Path
 import unasync
 
 _HAND_WRITTEN = ("__init__.py", "transport.py")
-_RENAMED = {"asynchronous": "blocking", "aclosing": "closing"}
+_RENAMED = {"asynchronous": "blocking", "aclosing": "closing", "anext": "next"}
 _HEADER = "# Generated from ../asynchronous/{} by `./dev generate`. Edit that file.\n"
 
 
@@ -27,7 +27,10 @@ def write(checkout: Path, output: Path) -> None:
     for path in written:
         path.write_text(_HEADER.format(path.name) + path.read_text().replace("grpc.aio.", "grpc."))
     # The shorter code sorts, wraps and delegates differently.
-    for command in (["check", "--fix-only", "--unsafe-fixes", "--select=I,F811,UP028"], ["format"]):
+    for command in (
+        ["check", "--fix-only", "--unsafe-fixes", "--select=C416,I,F811,UP028"],
+        ["format"],
+    ):
         settings = ["--quiet", "--no-cache", "--config", checkout / "pyproject.toml"]
         ruff = [sys.executable, "-m", "ruff", *command]
         subprocess.run([*ruff, *map(str, [*settings, *written])], check=True, cwd=checkout)

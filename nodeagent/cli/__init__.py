@@ -11,7 +11,7 @@ import sys
 import click
 
 import nodeagent
-from nodeagent.cli.context import Options, say
+from nodeagent.cli.context import Options, read_time, say
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import EXIT_FAILED
 
@@ -20,7 +20,7 @@ _MODULES = {
     "audit": ["audit"],
     "doctor": ["doctor"],
     "images": ["image"],
-    "node": ["completion", "halt", "nodes", "serve"],
+    "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],
     "plan": ["plan"],
     "policy": ["policy"],
     "port_forward": ["port-forward"],
@@ -70,10 +70,18 @@ class _Commands(click.Group):
 @click.option("--tls-key", "key", metavar="FILE", help="Its key. Also NODEAGENT_TLS_KEY.")
 @click.option("--tls-ca", "ca", metavar="FILE", help="The nodes' CA. Also NODEAGENT_TLS_CA.")
 @click.option("--tls-server-name", "server_name", metavar="NAME", help="If it is not the HOST.")
+@click.option(
+    "--reconnect", metavar="TIME", help="How long a command that reads waits for a lost node."
+)
 @click.version_option(nodeagent.__version__, message="%(prog)s %(version)s")
 @click.pass_context
 def cli(
-    context: click.Context, /, config: str | None, address: str | None, **tls: str | None
+    context: click.Context,
+    /,
+    config: str | None,
+    address: str | None,
+    reconnect: str | None,
+    **tls: str | None,
 ) -> None:
     """Run untrusted commands in sandboxes.
 
@@ -88,6 +96,7 @@ def cli(
     """
     options = context.ensure_object(Options)
     options.config, options.address, options.tls = config, address, tls
+    options.reconnect = None if reconnect is None else read_time(reconnect, "--reconnect")
     options.command = context.invoked_subcommand
 
 

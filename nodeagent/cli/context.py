@@ -14,8 +14,15 @@ import msgspec
 from nodeagent.client.discovery import find_node
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
-from nodeagent.model.errors import IncompleteError, NodeagentError, UnavailableError, printable
+from nodeagent.model.errors import (
+    IncompleteError,
+    InvalidInputError,
+    NodeagentError,
+    UnavailableError,
+    printable,
+)
 from nodeagent.model.status import SandboxInfo
+from nodeagent.model.units import Duration
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client
@@ -30,6 +37,7 @@ class Options:
     config: str | None = None
     address: str | None = None
     command: str | None = None
+    reconnect: float | None = None
     tls: dict[str, str | None] = field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -45,7 +53,7 @@ class Options:
         from nodeagent.client.blocking import Client
 
         is_by_default = governs and found.private and not self.config
-        with Client(found) as node:
+        with Client(found, reconnect=self.reconnect) as node:
             yield node
         if is_by_default:
             _name_volume(must_be_served=self.command == "halt")
@@ -60,6 +68,25 @@ def _name_volume(*, must_be_served: bool) -> None:
 
 pass_options = click.make_pass_decorator(Options, ensure=True)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def read_time(text: str | None, flag: str) -> float:
+    """Returns a flag's time in seconds, which is 0 if the flag is absent."""
+    try:
+        return 0 if text in (None, "0", "0s") else Duration.parse(text or "")
+    except ValueError as error:
+        raise InvalidInputError(str(error), source=flag) from None
+
+
+wait_for_room_flag = click.option(
+    "--wait-for-room",
+    metavar="TIME",
+    callback=lambda _context, _flag, text: read_time(text, "--wait-for-room"),
+    help="If there is no room, queue for this long, like 5m.",
+)
+request_id_flag = click.option(
+    "--request-id", metavar="TEXT", default="", help="A retry with the same id starts nothing."
+)
 
 
 def complete_id(context: click.Context, _: click.Parameter, typed: str) -> list[str]:

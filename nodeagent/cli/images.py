@@ -2,12 +2,22 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import click
 
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
+from nodeagent.cli.context import (
+    Options,
+    json_flag,
+    pass_options,
+    plain,
+    print_json,
+    say,
+    show_listing,
+)
 from nodeagent.cli.tables import age_of, print_table
+from nodeagent.client.outcomes import require_imported, require_removed
+from nodeagent.model.errors import NodeagentError, UnavailableError
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.units import rounded_size
 
@@ -27,16 +37,26 @@ def image() -> None:
 @click.argument("file", type=click.Path())
 @click.argument("name")
 @pass_options
-def import_(options: Options, file: str, name: str, as_json: bool) -> None:
-    """Check and unpack an OCI or `docker save` archive.
+def import_(options: Options, file: str, name: str, as_json: bool) -> int:
+    """Check and unpack an OCI or `docker save` archive, onto each volume.
 
     \b
     Example:
       nodeagent image import python.tar python-3.13
     """
     with options.connect(may_start=True) as node, _showing_progress() as show:
-        imported = node.import_image(file, name, show)
-    print_json(imported) if as_json else click.echo(imported.digest)
+        outcomes = node.import_image_on_each(file, name, show)
+    if len(outcomes) == 1:
+        imported = require_imported(outcomes)
+        print_json(imported) if as_json else click.echo(imported.digest)
+        return 0
+    made = next((each for each in outcomes.values() if isinstance(each, ImageInfo)), None)
+    if as_json:
+        print_json((plain(made) or {}) | {"nodes": _by_node(outcomes, "imported")})
+    else:
+        _say_each(outcomes, "imported")
+        click.echo(made.digest if made else "", nl=bool(made))
+    return _status(lambda: require_imported(outcomes), as_json)
 
 
 @image.command()
@@ -61,17 +81,49 @@ def ls(options: Options, as_json: bool) -> None:
 
 
 @image.command()
+@json_flag
 @click.argument("name")
 @pass_options
-def rm(options: Options, name: str) -> None:
-    """Remove an image that no sandbox uses.
+def rm(options: Options, name: str, as_json: bool) -> int:
+    """Remove an image that no sandbox uses, from each volume.
 
     \b
     Example:
       nodeagent image rm python-3.13
     """
     with options.connect(may_start=True) as node:
-        node.delete_image(name)
+        outcomes = node.delete_image_on_each(name)
+    if as_json:
+        print_json({"name": name, "nodes": _by_node(outcomes, "removed")})
+    elif len(outcomes) > 1:
+        _say_each(outcomes, "removed")
+    return _status(lambda: require_removed(outcomes), as_json or len(outcomes) == 1)
+
+
+def _by_node(outcomes: Mapping[str, object], done: str) -> dict[str, dict[str, object]]:
+    return {
+        node: {done: False, "reason": each.reason, "message": str(each)}
+        if isinstance(each, NodeagentError)
+        else {done: True}
+        for node, each in outcomes.items()
+    }
+
+
+def _say_each(outcomes: Mapping[str, object], done: str) -> None:
+    for node, each in outcomes.items():
+        is_silent = isinstance(each, UnavailableError)
+        told = each if isinstance(each, NodeagentError) else done
+        say(f"{node} did not answer: {told}" if is_silent else f"{node}: {told}")
+
+
+def _status(require_success: Callable[[], object], is_untold: bool) -> int:
+    try:
+        require_success()
+    except NodeagentError:
+        if is_untold:
+            raise
+        return 1
+    return 0
 
 
 @contextlib.contextmanager

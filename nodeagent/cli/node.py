@@ -3,17 +3,19 @@
 import json
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.node_tables import print_nodes, print_teams
 from nodeagent.client.discovery import HOW_TO_INSTALL_A_NODE, can_run_a_node
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config, load_config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import HostError, NodeagentError, printable
+from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.status import NodeInfo
 
 
@@ -21,7 +23,7 @@ from nodeagent.model.status import NodeInfo
 @click.option("--private", is_flag=True, hidden=True)
 @pass_options
 def serve(options: Options, private: bool) -> None:
-    """Run the supervisor. SIGTERM lets turns finish first, and Ctrl-C does not.
+    """Run the supervisor. SIGTERM lets commands finish first, and Ctrl-C does not.
 
     It listens on the config's `listen` and on --address; with neither, on the default socket.
 
@@ -86,25 +88,76 @@ def halt(options: Options, reason: str, lift: bool, as_json: bool) -> None:
 @json_flag
 @pass_options
 def nodes(options: Options, as_json: bool) -> None:
-    """List the nodes that the address stands for.
+    """List the nodes that the address stands for, and what each team uses of its quota.
 
     \b
     Example:
       nodeagent --address nodeagent.example.com:7443 nodes
     """
 
-    def row(address: str, info: NodeInfo) -> tuple[str, ...]:
-        state = "draining" if info.draining else "ready"
-        state = f"halted: {info.halt.reason}" if info.halt else state
-        load = f"{info.capacity.sandboxes} of {info.capacity.max_sandboxes}"
-        return address, printable(info.name), info.version, load, printable(state)
-
     def show(found: dict[str, NodeInfo]) -> None:
-        headings = ("ADDRESS", "NAME", "VERSION", "SANDBOXES", "STATE")
-        print_table(headings, (row(*each) for each in found.items()))
+        print_nodes(found)
+        print_teams(found)
+        for info in found.values():
+            for warning in info.warnings:
+                say(f"warning: {info.name}: {warning}")
 
     with options.connect(may_start=False) as node:
         show_listing(node.nodes, print_json if as_json else show)
+
+
+def _choosing_nodes(command: Callable[..., None]) -> Callable[..., None]:
+    for parameter in (
+        pass_options,
+        click.argument("node", metavar="[NODE]", required=False),
+        json_flag,
+        click.option("--all", "every", is_flag=True, help="Every node behind the address."),
+        click.option("--reason", metavar="TEXT", default="", help="Why, for the audit trail."),
+    ):
+        command = parameter(command)
+    return command
+
+
+@click.command()
+@_choosing_nodes
+def cordon(options: Options, /, **given: Any) -> None:
+    """Make a node take no new sandbox, while those that it has carry on.
+
+    If the address stands for several nodes, give the name or address of one, or --all.
+
+    \b
+    Examples:
+      nodeagent cordon --reason 'kernel upgrade'
+      nodeagent --address nodeagent.example.com:7443 cordon worker-3
+    """
+    _set_cordoned(options, True, **given)
+
+
+@click.command()
+@_choosing_nodes
+def uncordon(options: Options, /, **given: Any) -> None:
+    """Let a cordoned node take new sandboxes again.
+
+    If the address stands for several nodes, give the name or address of one, or --all.
+
+    \b
+    Example:
+      nodeagent --address nodeagent.example.com:7443 uncordon worker-3
+    """
+    _set_cordoned(options, False, **given)
+
+
+def _set_cordoned(
+    options: Options, cordoned: bool, node: str | None, every: bool, reason: str, as_json: bool
+) -> None:
+    if node == "":  # As from an unset variable.
+        raise click.UsageError("NODE is empty; give a name", click.get_current_context())
+    with options.connect(may_start=False) as client:
+        change = client.cordon if cordoned else client.uncordon
+        show_listing(
+            lambda: change(reason, node=node or "", all=every),
+            print_json if as_json else print_nodes,
+        )
 
 
 @click.command()

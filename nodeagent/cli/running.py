@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import asdict, replace
@@ -15,8 +15,10 @@ from nodeagent.cli.context import (
     json_flag,
     pass_options,
     print_json,
+    request_id_flag,
     sandbox_json,
     say,
+    wait_for_room_flag,
 )
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags, split_setting
 from nodeagent.model.status import ExecStarted, Output, Reason, SandboxInfo, Verdict
@@ -36,6 +38,8 @@ FLAGS_COME_FIRST = {"allow_interspersed_args": False}
 @_interactive
 @_terminal
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return. Needs a running node.")
+@wait_for_room_flag
+@request_id_flag
 @json_flag
 @command_argument
 @pass_options
@@ -46,6 +50,8 @@ def run(
     interactive: bool,
     tty: bool,
     detach: bool,
+    wait_for_room: float,
+    request_id: str,
     as_json: bool,
 ) -> int:
     """Run a command in a new sandbox, which ends with it.
@@ -59,21 +65,27 @@ def run(
       nodeagent run -it --workspace ~/repo -- bash
       nodeagent run --allow api.example.com -- curl https://api.example.com/
       nodeagent run -f sandbox.yaml --memory 512Mi --timeout 5m --json -- make test
+      nodeagent run --wait-for-room 10m -- make test
       nodeagent run -d      # an idle sandbox, for exec and cp
     """
     if detach and interactive:
         raise click.UsageError("-d leaves no one to give input; use `exec -i` afterwards")
+    if request_id and not detach:
+        raise click.UsageError("--request-id needs -d, since a run ends when its caller leaves")
     if not (command or detach or flags.spec.image or flags.identity["agent"]):
         raise click.UsageError("name a command after --", click.get_current_context())
     console = Console(interactive=interactive, terminal=tty)
     spec = replace(flags.spec, env=console.env | flags.spec.env)
+    placing: dict[str, Any] = {
+        **flags.identity,
+        "terminal": console.size,
+        "wait_for_room": wait_for_room,
+    }
     with options.connect(may_start=not detach) as node:
         if detach:
-            sandbox = node.launch(command, spec, terminal=console.size, **flags.identity)
+            sandbox = node.launch(command, spec, request_id=request_id, **placing)
             return _report_detached(sandbox.info(), as_json)
-        events = node.stream(
-            command, spec, stdin=console.input(), terminal=console.size, **flags.identity
-        )
+        events = node.stream(command, spec, stdin=console.input(), **placing)
         return _follow(node, events, console, as_json)
 
 

@@ -44,7 +44,8 @@ def ls(options: Options, with_ended: bool, as_json: bool) -> None:
         if as_json:
             print_json([sandbox_json(info) for info in found])
         else:
-            print_table(("ID", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND"), map(_row, found))
+            headings = ("ID", "TEAM", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND")
+            print_table(headings, map(_row, found), unless_empty="TEAM")
 
     with options.connect(may_start=False) as node:
         show_listing(lambda: node.sandboxes(all=with_ended), show)
@@ -57,7 +58,15 @@ def _row(info: SandboxInfo) -> tuple[str, ...]:
     command = printable(shlex.join(info.command))
     if len(command) > _COMMAND_WIDTH:
         command = command[: _COMMAND_WIDTH - 3] + "..."
-    return info.id, info.agent or "-", state, age_of(info.created), memory, command or "-"
+    return (
+        info.id,
+        info.team or "-",
+        info.agent or "-",
+        state,
+        age_of(info.created),
+        memory,
+        command or "-",
+    )
 
 
 @click.command()

@@ -15,7 +15,7 @@ from nodeagent.model.errors import IncompleteError, printable
 from nodeagent.model.status import SandboxInfo, Usage
 from nodeagent.model.units import rounded_size
 
-_HEADINGS = ("ID", "AGENT", "STATE", "CPU", "MEMORY", "TASKS", "DENIED", "COMMAND")
+_HEADINGS = ("ID", "TEAM", "AGENT", "STATE", "CPU", "MEMORY", "TASKS", "DENIED", "COMMAND")
 _COMMAND_WIDTH = 30
 _FIRST_SECONDS = 0.3
 
@@ -44,10 +44,10 @@ def top(options: Options, once: bool, as_json: bool) -> None:
             earlier = {each.id: each.usage or Usage() for each in found}
             if look and is_live:
                 click.clear()
-                print_table(_HEADINGS, map(_row, figures[: shutil.get_terminal_size().lines - 3]))
+                _show(figures[: shutil.get_terminal_size().lines - 3])
                 click.echo(printable(str(problem or "")))
             elif look:
-                print_json(figures) if as_json else print_table(_HEADINGS, map(_row, figures))
+                print_json(figures) if as_json else _show(figures)
                 if problem:
                     raise problem
                 return
@@ -58,15 +58,26 @@ def _figures(info: SandboxInfo, before: Usage) -> dict[str, Any]:
     now = info.usage or Usage()
     seconds = now.wall_seconds - before.wall_seconds
     return {
-        **{name: getattr(info, name) for name in ("id", "agent", "state", "command")},
+        **{name: getattr(info, name) for name in ("id", "team", "agent", "state", "command")},
         "cpus": round((now.cpu_seconds - before.cpu_seconds) / seconds, 3) if seconds > 0 else 0,
         **{name: getattr(now, name) for name in ("memory_bytes", "tasks", "egress_denied")},
         "memory_limit_bytes": info.limits.memory_bytes,
     }
 
 
+def _show(figures: list[dict[str, Any]]) -> None:
+    print_table(_HEADINGS, map(_row, figures), unless_empty="TEAM")
+
+
 def _row(each: dict[str, Any]) -> tuple[str, ...]:
     memory = f"{rounded_size(each['memory_bytes'])} / {rounded_size(each['memory_limit_bytes'])}"
     command = printable(shlex.join(each["command"]))[:_COMMAND_WIDTH]
     counts = (f"{each['cpus']:.0%}", memory, f"{each['tasks']}", f"{each['egress_denied']}")
-    return each["id"], each["agent"] or "-", each["state"], *counts, command or "-"
+    return (
+        each["id"],
+        each["team"] or "-",
+        each["agent"] or "-",
+        each["state"],
+        *counts,
+        command or "-",
+    )

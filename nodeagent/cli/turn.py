@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent.cli.console import verdict_words
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say
+from nodeagent.cli.context import (
+    Options,
+    json_flag,
+    pass_options,
+    print_json,
+    request_id_flag,
+    say,
+    wait_for_room_flag,
+)
 from nodeagent.cli.conversation import ending_of, show_item
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.model.errors import InvalidInputError, NodeagentError
@@ -19,12 +27,17 @@ from nodeagent.model.sessions import Json
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client, Session
 
+_LAST_DENIALS_SECONDS = 3
+"""The sandbox's node may hang, while another has told of the turn's end."""
+
 
 @click.command()
 @spec_flags
 @click.option("--harness", metavar="NAME", required=True, help="One of the spec's `harnesses`.")
 @click.option("--fresh", is_flag=True, help="Start the harness anew, from the record alone.")
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return. Needs a running node.")
+@wait_for_room_flag
+@request_id_flag
 @json_flag
 @click.argument("prompt")
 @pass_options
@@ -34,6 +47,8 @@ def turn(
     harness: str,
     fresh: bool,
     detach: bool,
+    wait_for_room: float,
+    request_id: str,
     as_json: bool,
     prompt: str,
 ) -> int:
@@ -53,7 +68,14 @@ def turn(
     prompt = _from_standard_input() if prompt == "-" else prompt
     with options.connect(may_start=not detach) as node:
         session = node.session(**flags.identity)
-        started = session.start(prompt, harness, flags.spec, fresh=fresh)
+        started = session.start(
+            prompt,
+            harness,
+            flags.spec,
+            fresh=fresh,
+            request_id=request_id,
+            wait_for_room=wait_for_room,
+        )
         if detach:
             print_json(started) if as_json else click.echo(started.id)
             return 0
@@ -123,4 +145,4 @@ def _saying_denials(node: "Client", sandbox_id: str) -> Iterator[None]:
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     yield
-    watcher.join()
+    watcher.join(_LAST_DENIALS_SECONDS)

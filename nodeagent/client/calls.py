@@ -1,9 +1,10 @@
 """Checks a caller's arguments and builds the requests of both clients from them."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -58,6 +59,21 @@ def checked_command(command: Sequence[str]) -> tuple[str, ...] | None:
 def workload(kind: type[M], command: Sequence[str], spec: SpecLike, **fields: object) -> M:
     """Builds a request that carries a command and a spec."""
     return request(kind, spec=checked_spec(spec), command=checked_command(command), **fields)
+
+
+def seconds(given: float | str | None, field: str) -> float:
+    """Reads a number of seconds, or text such as "5m". Zero and None both mean no time at all."""
+    return 0 if given in (None, 0, "0", "0s") else decode(Duration, given, field=field)
+
+
+def waiting_for_room(request: M, seconds: float) -> M:
+    """Returns the request for a launch or a turn, with that long a `wait_for_room`."""
+    if not seconds:
+        return request
+    waiting: Any = copy.copy(request)
+    start = waiting.start if isinstance(request, pb.RunStreamRequest) else waiting
+    start.wait_for_room = str(Duration(seconds))
+    return cast(M, waiting)
 
 
 def exec_start(

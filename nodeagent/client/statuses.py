@@ -20,7 +20,8 @@ _NEVER_CONNECTED = "failed to connect"
 # The numbers of the fields of google.rpc.Status and of its details.
 _STATUS_MESSAGE, _STATUS_DETAILS = 2, 3
 _ANY_TYPE_URL, _ANY_VALUE = 1, 2
-_INFO_REASON, _INFO_DOMAIN = 1, 2
+_INFO_REASON, _INFO_DOMAIN, _INFO_METADATA = 1, 2, 3
+_ENTRY_KEY, _ENTRY_VALUE = 1, 2
 _BAD_REQUEST_VIOLATIONS = 1
 _VIOLATION_FIELD, _VIOLATION_DESCRIPTION = 1, 2
 
@@ -65,11 +66,14 @@ def _raised_by_node(failure: grpc.RpcError) -> NodeagentError | None:
     for info in detail("ErrorInfo"):
         if info.text(_INFO_DOMAIN) == ERROR_DOMAIN:
             kind = error_class(info.text(_INFO_REASON))
+            entries = info.messages(_INFO_METADATA)
+            metadata = {each.text(_ENTRY_KEY): each.text(_ENTRY_VALUE) for each in entries}
             for fault in detail("BadRequest"):
                 for violation in fault.messages(_BAD_REQUEST_VIOLATIONS):
                     field = violation.text(_VIOLATION_FIELD)
-                    return kind(violation.text(_VIOLATION_DESCRIPTION), field=field)
-            return kind(status.text(_STATUS_MESSAGE))
+                    problem = violation.text(_VIOLATION_DESCRIPTION)
+                    return kind(problem, field=field, metadata=metadata)
+            return kind(status.text(_STATUS_MESSAGE), metadata=metadata)
     return None
 
 

@@ -1,11 +1,16 @@
-"""Sends files and image archives to a node. These calls block, so `AsyncClient` uses a thread."""
+"""Sends files and image archives to a node. These calls block, so `AsyncClient` uses a thread.
+
+A thread cannot be cancelled, so each call takes a `Cancellation` for its caller to close.
+"""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from nodeagent.client import calls
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import Path
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
@@ -20,10 +25,22 @@ OnProgress = Callable[[ImportProgress], None] | None
 
 
 def send_files(
-    channels: "Channels", node: NodeEndpoint, requests: Iterator[sandbox_pb2.UploadRequest]
+    channels: "Channels",
+    node: NodeEndpoint,
+    requests: Iterator[sandbox_pb2.UploadRequest],
+    cancellation: Cancellation,
 ) -> None:
-    with channels.translating_errors(node):
-        channels.stubs(node).sandbox.Upload(requests, metadata=calls.METADATA)
+    def until_cancelled() -> Iterator[sandbox_pb2.UploadRequest]:
+        try:
+            yield from itertools.takewhile(lambda _: not cancellation.is_closed, requests)
+        except ValueError:  # A caller that has left has closed the file.
+            if not cancellation.is_closed:
+                raise
+
+    upload = channels.stubs(node).sandbox.Upload
+    call = upload.future(until_cancelled(), metadata=calls.METADATA)
+    with cancellation.covering(call.cancel), channels.translating_errors(node):
+        call.result()
 
 
 def start_of_import(archive: Path, name: str) -> image_pb2.ImportImageRequest:
@@ -43,19 +60,22 @@ def send_image(
     start: image_pb2.ImportImageRequest,
     archive: Path,
     on_progress: OnProgress,
+    cancellation: Cancellation,
 ) -> ImageInfo:
     def data() -> Iterator[image_pb2.ImportImageRequest]:
         with open(archive, "rb") as file:
             while chunk := file.read(4 * calls.CHUNK):
                 yield image_pb2.ImportImageRequest(data=chunk)
 
-    responses = channels.exchange(node, lambda api: api.image.ImportImage, start, data())
+    responses = channels.exchange(
+        node, lambda api: api.image.ImportImage, start, data(), cancellation
+    )
     try:
         with contextlib.closing(responses):
             for response in responses:
                 if response.HasField("image"):
                     return from_message(ImageInfo, response.image)
-                if on_progress:
+                if on_progress and not cancellation.is_closed:
                     on_progress(from_message(ImportProgress, response.progress))
     except NodeagentError as error:
         if error.field == "archive":

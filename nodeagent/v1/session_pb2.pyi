@@ -125,6 +125,7 @@ class StartTurnRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     harness: _builtins.str
@@ -134,6 +135,8 @@ class StartTurnRequest(_message.Message):
     """Do not resume from the harness's own state: start it anew, and hand it the record."""
     request_id: _builtins.str
     """Up to 128 characters of the caller's choice."""
+    wait_for_room: _builtins.str
+    """As in LaunchRequest. The session is taken while the turn waits."""
     @_builtins.property
     def spec(self) -> _spec_pb2.Spec: ...
     def __init__(
@@ -146,10 +149,11 @@ class StartTurnRequest(_message.Message):
         spec: _spec_pb2.Spec | None = ...,
         fresh: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        wait_for_room: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "fresh", b"fresh", "harness", b"harness", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "fresh", b"fresh", "harness", b"harness", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,20 +218,24 @@ class FollowTurnResponse(_message.Message):
     SEQUENCE_NUMBER_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     JSON_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     sequence_number: _builtins.int
     type: _builtins.str
     json: _builtins.str
     """The whole event."""
+    id: _builtins.str
+    """The turn's id, in the first response alone."""
     def __init__(
         self,
         *,
         sequence_number: _builtins.int = ...,
         type: _builtins.str = ...,
         json: _builtins.str = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json", "sequence_number", b"sequence_number", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "json", b"json", "sequence_number", b"sequence_number", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,17 +373,21 @@ class ReadRawOutputResponse(_message.Message):
 
     STREAM_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     stream: _sandbox_pb2.Stream.ValueType
     data: _builtins.bytes
+    id: _builtins.str
+    """The turn's id, in the first response alone."""
     def __init__(
         self,
         *,
         stream: _sandbox_pb2.Stream.ValueType = ...,
         data: _builtins.bytes = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "id", b"id", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

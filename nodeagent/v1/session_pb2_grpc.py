@@ -67,8 +67,9 @@ class SessionServiceServicer:
         """Starts a harness in a new sandbox, and returns once the turn's input is on disk. The first turn
         makes the session. The turn goes on whatever becomes of the caller.
 
-        If the session's latest turn has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness or prompt differs. A call that failed leaves no turn.
+        If any turn of the session has the same `request_id`, it is returned and nothing starts, or
+        ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+        even one that is full, cordoned or draining. A call that failed leaves no turn.
 
         ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
         endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -89,7 +90,8 @@ class SessionServiceServicer:
 
     def CancelTurn(self, request, context):
         """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
-        turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one.
+        turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
+        name is in the message, and is `node` in the metadata of the ErrorInfo.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,7 +114,7 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSessions(self, request, context):
-        """Lists sessions by agent and name.
+        """Lists sessions by agent and name. Of this service, an observer may call only this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

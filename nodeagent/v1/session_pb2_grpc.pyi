@@ -39,8 +39,9 @@ class SessionServiceStub:
     """Starts a harness in a new sandbox, and returns once the turn's input is on disk. The first turn
     makes the session. The turn goes on whatever becomes of the caller.
 
-    If the session's latest turn has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or prompt differs. A call that failed leaves no turn.
+    If any turn of the session has the same `request_id`, it is returned and nothing starts, or
+    ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+    even one that is full, cordoned or draining. A call that failed leaves no turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
     endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -53,7 +54,8 @@ class SessionServiceStub:
     """
     CancelTurn: _grpc.UnaryUnaryMultiCallable[_session_pb2.CancelTurnRequest, _session_pb2.CancelTurnResponse]
     """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
-    turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one.
+    turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
+    name is in the message, and is `node` in the metadata of the ErrorInfo.
     """
     GetHistory: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetHistoryRequest, _session_pb2.GetHistoryResponse]
     """Returns the latest turns, or those before a given one, oldest first. A page ends early once it
@@ -64,7 +66,7 @@ class SessionServiceStub:
     then all of its standard error.
     """
     ListSessions: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]
-    """Lists sessions by agent and name."""
+    """Lists sessions by agent and name. Of this service, an observer may call only this."""
     DeleteSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]
     """Removes a session's record and its home. The agent's workspace stays. Cancelling does not undo
     it. ABORTED: a sandbox holds the session.
@@ -83,8 +85,9 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Starts a harness in a new sandbox, and returns once the turn's input is on disk. The first turn
     makes the session. The turn goes on whatever becomes of the caller.
 
-    If the session's latest turn has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or prompt differs. A call that failed leaves no turn.
+    If any turn of the session has the same `request_id`, it is returned and nothing starts, or
+    ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+    even one that is full, cordoned or draining. A call that failed leaves no turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
     endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -97,7 +100,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """
     CancelTurn: _aio.UnaryUnaryMultiCallable[_session_pb2.CancelTurnRequest, _session_pb2.CancelTurnResponse]  # type: ignore[assignment]
     """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
-    turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one.
+    turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
+    name is in the message, and is `node` in the metadata of the ErrorInfo.
     """
     GetHistory: _aio.UnaryUnaryMultiCallable[_session_pb2.GetHistoryRequest, _session_pb2.GetHistoryResponse]  # type: ignore[assignment]
     """Returns the latest turns, or those before a given one, oldest first. A page ends early once it
@@ -108,7 +112,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
     then all of its standard error.
     """
     ListSessions: _aio.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]  # type: ignore[assignment]
-    """Lists sessions by agent and name."""
+    """Lists sessions by agent and name. Of this service, an observer may call only this."""
     DeleteSession: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]  # type: ignore[assignment]
     """Removes a session's record and its home. The agent's workspace stays. Cancelling does not undo
     it. ABORTED: a sandbox holds the session.
@@ -130,8 +134,9 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Starts a harness in a new sandbox, and returns once the turn's input is on disk. The first turn
         makes the session. The turn goes on whatever becomes of the caller.
 
-        If the session's latest turn has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness or prompt differs. A call that failed leaves no turn.
+        If any turn of the session has the same `request_id`, it is returned and nothing starts, or
+        ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+        even one that is full, cordoned or draining. A call that failed leaves no turn.
 
         ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
         endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -156,7 +161,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.CancelTurnResponse, _abc.Awaitable[_session_pb2.CancelTurnResponse]]:
         """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
-        turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one.
+        turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
+        name is in the message, and is `node` in the metadata of the ErrorInfo.
         """
 
     @_abc_1.abstractmethod
@@ -185,7 +191,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.ListSessionsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.ListSessionsResponse, _abc.Awaitable[_session_pb2.ListSessionsResponse]]:
-        """Lists sessions by agent and name."""
+        """Lists sessions by agent and name. Of this service, an observer may call only this."""
 
     @_abc_1.abstractmethod
     def DeleteSession(

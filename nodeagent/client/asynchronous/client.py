@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, results
+from nodeagent.client import calls, outcomes, results
 from nodeagent.client.asynchronous import fan_out, streams, transport
 from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.sandbox import AsyncSandbox
@@ -17,6 +17,7 @@ from nodeagent.client.placement import ToAgent, ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
 from nodeagent.client.tls import Tls
 from nodeagent.client.uploads import OnProgress
+from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy, AuditFilter, PolicyChange, Verification
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
@@ -40,6 +41,7 @@ class AsyncClient:
         *,
         config: Path | None = None,
         tls: Tls | None = None,
+        reconnect: float | str | None = None,
     ) -> None:
         """Connects to `address`, which is `unix:PATH`, or `HOST:PORT` together with `tls`.
 
@@ -47,6 +49,10 @@ class AsyncClient:
         the client finds a node as the command line does: at `NODEAGENT_ADDRESS`, at the socket that
         the `config` file names, or at the default socket. If no socket answers, it starts a
         private node that ends with the client, which needs the whole of nodeagent installed.
+
+        `reconnect` is how long a call that only reads waits for a lost node to come back, in
+        seconds or as text such as `"2m"`. With 0 it never waits. The defaults are in the guide to
+        many nodes.
         """
 
         def find() -> FoundNode:
@@ -54,7 +60,8 @@ class AsyncClient:
                 return address
             return find_node(address, config, tls, may_start=True)
 
-        self._connection = AsyncConnection(find)
+        patience = None if reconnect is None else calls.seconds(reconnect, "reconnect")
+        self._connection = AsyncConnection(find, patience)
 
     async def __aenter__(self) -> Self:
         await self._connection.nodes()
@@ -76,6 +83,7 @@ class AsyncClient:
         agent: str = "",
         session: str = "",
         max_output: int = MAX_OUTPUT,
+        wait_for_room: float | str | None = None,
     ) -> Result:
         """Runs a command in a new sandbox, and returns once the sandbox has ended.
 
@@ -83,8 +91,11 @@ class AsyncClient:
         `max_output` bytes of output, 256Mi unless given, and sets `truncated` if there were more.
         With `agent` the sandbox works in that agent's workspace, under its policy. With `session`
         as well, it has that session's home.
+
+        If the node or the team's quota is full, it raises `NodeFullError`. With `wait_for_room`,
+        which is a number of seconds or text such as `"5m"`, it first queues for that long.
         """
-        responses = self._run_stream(command, spec, stdin, None, agent, session)
+        responses = self._run_stream(command, spec, stdin, None, agent, session, wait_for_room)
         return await streams.collect(responses, Collector(max_output))
 
     def stream(
@@ -96,14 +107,17 @@ class AsyncClient:
         terminal: TerminalSize | None = None,
         agent: str = "",
         session: str = "",
+        wait_for_room: float | str | None = None,
     ) -> AsyncGenerator[StreamEvent]:
         """Runs a command in a new sandbox, and yields its events as they happen.
 
         The first event is a `SandboxInfo`. Each `Output` and `Verdict` follows, and the last event
         is the ended `SandboxInfo`. With `terminal`, the command runs on a terminal of that size.
-        Closing the stream early stops the sandbox.
+        Closing the stream early stops the sandbox. `wait_for_room` is as in `run`.
         """
-        return streams.events(self._run_stream(command, spec, stdin, terminal, agent, session))
+        return streams.events(
+            self._run_stream(command, spec, stdin, terminal, agent, session, wait_for_room)
+        )
 
     @transport.usable_in_with
     async def launch(
@@ -115,11 +129,13 @@ class AsyncClient:
         agent: str = "",
         session: str = "",
         request_id: str = "",
+        wait_for_room: float | str | None = None,
     ) -> AsyncSandbox:
         """Starts a sandbox, and returns its handle without waiting for it to end.
 
         With no command, the sandbox is idle until it is stopped. A second launch with the same
         `request_id` starts nothing and returns the same sandbox, so it is safe as a retry.
+        `wait_for_room` is as in `run`.
         """
         request = calls.workload(
             pb.LaunchRequest,
@@ -130,8 +146,13 @@ class AsyncClient:
             session=session,
             request_id=request_id,
         )
-        route = ToAgent(request.agent, request.request_id)
-        response = await self._connection.call(route, lambda api: api.sandbox.Launch, request)
+        wait = calls.seconds(wait_for_room, "wait_for_room")
+        route = ToAgent(request.agent, request.request_id, wait_for_room=wait)
+        node, response = await self._connection.call_and_locate(
+            route, lambda api: api.sandbox.Launch, request
+        )
+        if not response.sandbox.HasField("outcome"):  # Any node may tell of one that has ended.
+            (await self._connection.nodes()).note_sandbox(response.sandbox.id, node)
         return self.sandbox(response.sandbox.id)
 
     def sandbox(self, sandbox_id: str) -> AsyncSandbox:
@@ -172,7 +193,7 @@ class AsyncClient:
         """Returns all that a launch would set up, or refuses as it would. It starts nothing."""
         request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
         route = ToAgent(request.agent)
-        response = await self._connection.call(route, lambda api: api.sandbox.Plan, request)
+        response = await self._connection.read(route, lambda api: api.sandbox.Plan, request)
         return from_message(Plan, response.plan)
 
     async def check(
@@ -199,18 +220,38 @@ class AsyncClient:
             session=session,
         )
         route = ToAgent(request.agent)
-        response = await self._connection.call(route, lambda api: api.policy.Check, request)
+        response = await self._connection.read(route, lambda api: api.policy.Check, request)
         return [from_message(Verdict, verdict) for verdict in response.verdicts]
 
     async def describe(self) -> NodeInfo:
         """Returns what the node can do, and how full it is. Of many nodes, any one answers."""
         request = node_pb2.DescribeRequest()
-        response = await self._connection.call(ToAgent(), lambda api: api.node.Describe, request)
+        response = await self._connection.read(ToAgent(), lambda api: api.node.Describe, request)
         return from_message(NodeInfo, response.node)
 
     async def nodes(self) -> dict[str, NodeInfo]:
         """Describes every node that the client's address stands for, by the node's own address."""
         return await fan_out.describe(await self._connection.nodes())
+
+    async def cordon(
+        self, reason: str = "", *, node: str = "", all: bool = False
+    ) -> dict[str, NodeInfo]:
+        """Makes a node take no new sandbox, while those that it has carry on.
+
+        If the client's address stands for several nodes, give the name or address of one as `node`,
+        or set `all`. It returns each node that it cordoned, in the form of `nodes`.
+        """
+        request = calls.request(node_pb2.CordonRequest, reason=reason)
+        nodes = await self._connection.nodes()
+        return await fan_out.change_nodes(nodes, lambda api: api.node.Cordon, request, node, all)
+
+    async def uncordon(
+        self, reason: str = "", *, node: str = "", all: bool = False
+    ) -> dict[str, NodeInfo]:
+        """Lets a node take new sandboxes again. The arguments and the result are as in `cordon`."""
+        request = calls.request(node_pb2.UncordonRequest, reason=reason)
+        nodes = await self._connection.nodes()
+        return await fan_out.change_nodes(nodes, lambda api: api.node.Uncordon, request, node, all)
 
     def session(self, agent: str, session: str) -> AsyncSession:
         """Returns a handle for a session. It makes no call: its first turn creates it."""
@@ -252,7 +293,7 @@ class AsyncClient:
         """Returns an agent's policy, or raises `NotFoundError` if it has none."""
         request = calls.request(agent_pb2.GetAgentRequest, agent=agent)
         route = ToAgent(request.agent)
-        response = await self._connection.call(route, lambda api: api.agent.GetAgent, request)
+        response = await self._connection.read(route, lambda api: api.agent.GetAgent, request)
         return results.policy_from(response.policy)
 
     async def agents(self) -> list[AgentPolicy]:
@@ -283,6 +324,7 @@ class AsyncClient:
         """Yields each row of the audit trail that matches all the filters given, as a dictionary.
 
         The rows of each volume come oldest first. With `follow`, it goes on as rows are written.
+        If its node stops or hangs, another on the volume takes over, with no gap and no repeat.
         """
         wanted = AuditFilter(
             sandbox=sandbox,
@@ -292,7 +334,7 @@ class AsyncClient:
             until=until.astimezone(UTC) if until else None,
         )
         request = calls.request(audit_pb2.ReadAuditRequest, follow=follow, filter=wanted)
-        rows = fan_out.audit(await self._connection.nodes(), request)
+        rows = fan_out.audit(self._connection, request)
         async with contextlib.aclosing(rows):
             async for row in rows:
                 yield row
@@ -307,7 +349,16 @@ class AsyncClient:
         """Imports an OCI or `docker save` archive from this machine, onto each volume.
 
         `on_progress` is given each `ImportProgress`. `AsyncClient` calls it in another thread.
+        If a volume refuses, the others still get the image, and the error tells of each. A call
+        that is cancelled or interrupted makes no image on the volumes that it has not finished.
         """
+        imported = await self.import_image_on_each(archive, name, on_progress)
+        return outcomes.require_imported(imported)
+
+    async def import_image_on_each(
+        self, archive: Path, name: str, on_progress: OnProgress = None
+    ) -> dict[str, ImageInfo | NodeagentError]:
+        """Is `import_image`, but returns each volume's image or error, by its node's address."""
         nodes = await self._connection.nodes()
         return await fan_out.import_image(nodes, archive, name, on_progress)
 
@@ -316,8 +367,16 @@ class AsyncClient:
         return await fan_out.images(await self._connection.nodes())
 
     async def delete_image(self, name: str) -> None:
-        """Removes an image, or raises `InUseError` if a sandbox uses it."""
-        await fan_out.delete_image(await self._connection.nodes(), name)
+        """Removes an image from each volume, or raises `InUseError` if a sandbox uses it.
+
+        If a volume refuses, the others still lose the image, and the error tells of each. It raises
+        `NotFoundError` only if no volume had the image.
+        """
+        outcomes.require_removed(await self.delete_image_on_each(name))
+
+    async def delete_image_on_each(self, name: str) -> dict[str, NodeagentError | None]:
+        """Is `delete_image`, but returns each volume's error or None, by its node's address."""
+        return await fan_out.delete_image(await self._connection.nodes(), name)
 
     async def halt(self, reason: str) -> int:
         """Cuts all egress, kills every sandbox and refuses launches, on every node.
@@ -338,11 +397,13 @@ class AsyncClient:
         terminal: TerminalSize | None,
         agent: str,
         session: str,
+        wait_for_room: float | str | None,
     ) -> AsyncGenerator[pb.RunStreamResponse]:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        route, first = ToAgent(start.agent), pb.RunStreamRequest(start=start)
+        route = ToAgent(start.agent, wait_for_room=calls.seconds(wait_for_room, "wait_for_room"))
+        first = pb.RunStreamRequest(start=start)
         return streams.run_command(
             self._connection, route, lambda api: api.sandbox.RunStream, first, stdin
         )

@@ -11,11 +11,17 @@ import json
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nodeagent.client import calls, results, uploads
+from nodeagent.client import calls, placement, results, uploads
 from nodeagent.client.asynchronous import transport
+from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.nodes import AsyncNodes
+from nodeagent.client.asynchronous.reading import AsyncReading
+from nodeagent.client.asynchronous.stubs import Request, Response
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import Path
 from nodeagent.client.endpoints import NodeEndpoint
+from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, Verification
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.sessions import SessionInfo
@@ -26,6 +32,7 @@ from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, sandbox_pb2,
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Unary
 
+T = TypeVar("T")
 PageRequest = TypeVar(
     "PageRequest",
     bound=sandbox_pb2.ListRequest | session_pb2.ListSessionsRequest | agent_pb2.ListAgentsRequest,
@@ -42,7 +49,7 @@ async def sandboxes(nodes: AsyncNodes, *, all: bool, with_usage: bool) -> list[S
     request = calls.request(sandbox_pb2.ListRequest, all=all, with_usage=with_usage)
 
     async def listed(node: NodeEndpoint) -> list[SandboxInfo]:
-        pages = await _pages(nodes, node, lambda api: api.sandbox.List, request)
+        pages = await _pages(nodes, ToNode(node), lambda api: api.sandbox.List, request)
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
     answers = await nodes.on_each(listed)
@@ -53,11 +60,11 @@ async def sandboxes(nodes: AsyncNodes, *, all: bool, with_usage: bool) -> list[S
 async def sessions(nodes: AsyncNodes, agent: str) -> list[SessionInfo]:
     request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
 
-    async def listed(node: NodeEndpoint) -> list[SessionInfo]:
-        pages = await _pages(nodes, node, lambda api: api.session.ListSessions, request)
+    async def listed(volume: Route) -> list[SessionInfo]:
+        pages = await _pages(nodes, volume, lambda api: api.session.ListSessions, request)
         return [from_message(SessionInfo, each) for page in pages for each in page.sessions]
 
-    answers = await nodes.on_each_volume(listed)
+    answers = await _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.agent, each.session)))
 
@@ -65,11 +72,11 @@ async def sessions(nodes: AsyncNodes, agent: str) -> list[SessionInfo]:
 async def agents(nodes: AsyncNodes) -> list[AgentPolicy]:
     request = agent_pb2.ListAgentsRequest()
 
-    async def listed(node: NodeEndpoint) -> list[AgentPolicy]:
-        pages = await _pages(nodes, node, lambda api: api.agent.ListAgents, request)
+    async def listed(volume: Route) -> list[AgentPolicy]:
+        pages = await _pages(nodes, volume, lambda api: api.agent.ListAgents, request)
         return [results.policy_from(each) for page in pages for each in page.policies]
 
-    answers = await nodes.on_each_volume(listed)
+    answers = await _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -93,36 +100,94 @@ async def lift(nodes: AsyncNodes, reason: str) -> None:
     answers.if_complete(None)
 
 
+async def change_nodes(
+    nodes: AsyncNodes, method: Unary[Request, Response], request: Request, name: str, all: bool
+) -> dict[str, NodeInfo]:
+    """Makes a call to one node or to all, and describes each as it then is."""
+    if name and all:
+        raise InvalidInputError("name one node or ask for all, but not both")
+
+    async def change(node: NodeEndpoint) -> NodeInfo:
+        await nodes.channels.call(node, method, request, nodes.timeout)
+        described = await nodes.channels.call(
+            node, lambda api: api.node.Describe, node_pb2.DescribeRequest(), nodes.timeout
+        )
+        return from_message(NodeInfo, described.node)
+
+    if all:
+        answers = await nodes.on_each(change)
+        return answers.if_complete({str(n.address): each for n, each in answers.by_node.items()})
+    survey = await (nodes.describe_each() if nodes.only else nodes.survey(ToAgent()))
+    if survey.has_stragglers and not placement.nodes_called(name, survey):
+        survey = await nodes.describe_each()
+    node = placement.chosen(name, survey)
+    return {str(node.address): await change(node)}
+
+
 async def watch(nodes: AsyncNodes) -> AsyncGenerator[sandbox_pb2.WatchResponse]:
-    answers = await nodes.reachable()
     # The stream has no end at which to name the silent nodes, so it does not begin without them.
+    answers = Answers({nodes.only: None}) if nodes.only else await nodes.describe_each()
     answers.if_complete(None)
     request = sandbox_pb2.WatchRequest()
     return nodes.channels.stream([*answers.by_node], lambda api: api.sandbox.Watch, request)
 
 
 async def audit(
-    nodes: AsyncNodes, request: audit_pb2.ReadAuditRequest
+    connection: AsyncConnection, request: audit_pb2.ReadAuditRequest
 ) -> AsyncGenerator[dict[str, Any]]:
-    answers = await nodes.one_for_each_volume()
+    volumes = await (await connection.nodes()).volumes()
     if request.follow:  # As in `watch`, there would be no end at which to name the silent nodes.
-        answers.if_complete(None)
-    responses = nodes.channels.stream([*answers.by_node], lambda api: api.audit.ReadAudit, request)
+        volumes.if_complete(None)
+    with contextlib.ExitStack() as readings:
+        streams = []
+        for volume in volumes.by_node.values():
+            reading = await connection.reading(volume, follows=request.follow)
+            readings.callback(reading.close)
+            streams.append(_rows_once_each(reading, request))
+        merged = streams[0] if len(streams) == 1 else transport.merge(streams)
+        async with contextlib.aclosing(merged):
+            async for rows in merged:
+                for row in rows:
+                    yield row
+    volumes.if_complete(None)
+
+
+async def _rows_once_each(
+    reading: AsyncReading, request: audit_pb2.ReadAuditRequest
+) -> AsyncGenerator[list[dict[str, Any]]]:
+    """Yields one volume's rows in batches.
+
+    A repeated call reads from the start again, since a row's time does not tell when it reached the
+    volume. Within a chain the rows come in order, so each chain's last number tells which are new.
+    """
+    reached: dict[str, int] = {}
+    before: dict[str, int] = {}
+
+    def request_now() -> audit_pb2.ReadAuditRequest:
+        before.update(reached)
+        return request
+
+    def is_new(row: dict[str, Any]) -> bool:
+        chain, number = row.get("chain"), row.get("seq")
+        if not (isinstance(chain, str) and isinstance(number, int)):
+            return True  # It is for `verify_audit` to report a damaged row, and not to be hidden.
+        reached[chain] = max(number, reached.get(chain, number))
+        return chain not in before or number > before[chain]
+
+    responses = reading.stream(lambda api: api.audit.ReadAudit, request_now)
     async with contextlib.aclosing(responses):
         async for response in responses:
-            for row in response.rows:
-                yield json.loads(row)
-    answers.if_complete(None)
+            yield [*filter(is_new, map(json.loads, response.rows))]
 
 
 async def verify_audit(nodes: AsyncNodes) -> Verification:
     request = audit_pb2.VerifyAuditRequest()
 
-    async def verified(node: NodeEndpoint) -> audit_pb2.Verification:
-        response = await nodes.channels.call(node, lambda api: api.audit.VerifyAudit, request)
-        return response.verification
+    async def verified(volume: Route) -> audit_pb2.Verification:
+        reading = AsyncReading(nodes, volume)
+        return (await reading.call(lambda api: api.audit.VerifyAudit, request)).verification
 
-    answers = await nodes.on_each_volume(verified)
+    answers = await _read_each_volume(nodes, verified)
     parts = answers.by_node.values()
     together = Verification(
         rows=sum(each.rows for each in parts),
@@ -135,46 +200,74 @@ async def verify_audit(nodes: AsyncNodes) -> Verification:
 
 async def import_image(
     nodes: AsyncNodes, archive: Path, name: str, on_progress: uploads.OnProgress
-) -> ImageInfo:
+) -> dict[str, ImageInfo | NodeagentError]:
     start = await transport.run_blocking(uploads.start_of_import, archive, name)
 
     async def imported(node: NodeEndpoint) -> ImageInfo:
-        return await transport.run_blocking(
-            uploads.send_image, nodes.upload_channels, node, start, archive, on_progress
-        )
+        channels = nodes.upload_channels
+        with contextlib.closing(Cancellation()) as cancellation:
+            return await transport.run_blocking(
+                uploads.send_image, channels, node, start, archive, on_progress, cancellation
+            )
 
-    answers = await nodes.on_each_volume(imported)
-    return answers.if_complete([*answers.by_node.values()])[0]
+    return await _change_each_volume(nodes, imported)
 
 
 async def images(nodes: AsyncNodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
-    async def listed(node: NodeEndpoint) -> list[ImageInfo]:
-        response = await nodes.channels.call(node, lambda api: api.image.ListImages, request)
+    async def listed(volume: Route) -> list[ImageInfo]:
+        reading = AsyncReading(nodes, volume)
+        response = await reading.call(lambda api: api.image.ListImages, request, nodes.timeout)
         return [from_message(ImageInfo, each) for each in response.images]
 
-    answers = await nodes.on_each_volume(listed)
+    answers = await _read_each_volume(nodes, listed)
     found = {(each.name, each.digest): each for part in answers.by_node.values() for each in part}
     return answers.if_complete([found[key] for key in sorted(found)])
 
 
-async def delete_image(nodes: AsyncNodes, name: str) -> None:
+async def delete_image(nodes: AsyncNodes, name: str) -> dict[str, NodeagentError | None]:
     request = calls.request(image_pb2.DeleteImageRequest, name=name)
 
     async def delete(node: NodeEndpoint) -> None:
         await nodes.channels.call(node, lambda api: api.image.DeleteImage, request)
 
-    answers = await nodes.on_each_volume(delete)
-    answers.if_complete(None)
+    return await _change_each_volume(nodes, delete)
+
+
+async def _read_each_volume(nodes: AsyncNodes, read: transport.Work[Route, T]) -> Answers[T]:
+    volumes = await nodes.volumes()
+    answers = Answers[T]({}, dict(volumes.silent))
+    for node, volume in volumes.by_node.items():
+        try:
+            answers.by_node[node] = await read(volume)
+        except UnavailableError as error:
+            if nodes.only:
+                raise
+            answers.silent[node.address] = error.message
+    return answers
+
+
+async def _change_each_volume(
+    nodes: AsyncNodes, change: transport.Work[NodeEndpoint, T]
+) -> dict[str, T | NodeagentError]:
+    """Goes on past a failure, and returns each outcome by the address of its node."""
+    volumes = await nodes.volumes()
+    outcomes: dict[str, T | NodeagentError] = {}
+    for node in volumes.by_node:
+        try:
+            outcomes[str(node.address)] = await change(node)
+        except NodeagentError as error:
+            outcomes[str(node.address)] = error
+    return outcomes | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
 
 
 async def _pages(
-    nodes: AsyncNodes, node: NodeEndpoint, method: Unary[PageRequest, Page], first: PageRequest
+    nodes: AsyncNodes, route: Route, method: Unary[PageRequest, Page], first: PageRequest
 ) -> list[Page]:
     request, pages = copy.copy(first), []
     while True:
-        page = await nodes.channels.call(node, method, request, nodes.timeout)
+        page = await AsyncReading(nodes, route).call(method, request, nodes.timeout)
         pages.append(page)
         if not page.next_page_token:
             return pages

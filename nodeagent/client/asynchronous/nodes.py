@@ -1,28 +1,42 @@
-"""Finds out which nodes a call should go to, by asking the nodes behind the client's address."""
+"""Asks the nodes behind the client's address about themselves, and waits little for a hung one."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from nodeagent.client import endpoints, placement
 from nodeagent.client.asynchronous import transport
-from nodeagent.client.asynchronous.channels import AsyncChannels
+from nodeagent.client.asynchronous.channels import AsyncChannels, AsyncPendingCalls
 from nodeagent.client.asynchronous.stubs import Request, Response
 from nodeagent.client.discovery import FoundNode
 from nodeagent.client.endpoints import NodeEndpoint
-from nodeagent.client.placement import Answers, Route, ToSandbox
-from nodeagent.model.errors import NotFoundError, UnavailableError, quoted
+from nodeagent.client.placement import Answers, Survey, ToAgent, ToNode
+from nodeagent.model.errors import (
+    NodeagentError,
+    NotFoundError,
+    UnavailableError,
+    UnreachableError,
+    UnsupportedError,
+    quoted,
+)
 from nodeagent.v1 import node_pb2, sandbox_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Unary
 
+Key = TypeVar("Key")
 T = TypeVar("T")
 
-_PROBE_SECONDS = 3
+BRIEF_SECONDS = 0.5
+"""How far a node may lag behind the first to answer, if the others can do without it."""
+_PATIENT_SECONDS = 3
+"""How far it may lag if its answer is needed."""
 _ANSWER_SECONDS = 15
-_RANKING_SECONDS = 5
+_MEMORY_SECONDS = 5
+"""How long a survey is reused, and how long a node that lagged is not waited for."""
 _MOST_REMEMBERED = 10_000
 
 
@@ -39,29 +53,103 @@ class AsyncNodes:
         """The node that takes every call, if the address can stand for no other."""
         self.timeout = None if is_alone else _ANSWER_SECONDS
         """How long a call to all nodes waits for one of them."""
-        self._rankings: dict[str, tuple[float, list[NodeEndpoint]]] = {}
+        self.may_return = not found.private
+        """Whether a node that was lost can come back to this client."""
+        self._surveys: dict[str, tuple[float, Survey]] = {}
         self._sandbox_nodes: dict[str, NodeEndpoint] = {}
+        self._heard_at: dict[NodeEndpoint, float] = {}
+        self._lagged_at: dict[NodeEndpoint, float] = {}
 
     async def close(self) -> None:
+        self.may_return = False
         await self.channels.close()
         await transport.run_blocking(self.upload_channels.close)
         await transport.run_blocking(self._found.close)
 
-    async def candidates(self, route: Route) -> list[NodeEndpoint]:
-        """Returns the nodes that may take a call, in the order in which to try them."""
-        if self.only:
-            return [self.only]
-        if isinstance(route, ToSandbox):
-            return [await self._node_with(route.id)]
-        ranked = await self._ranking(route.agent)
-        return ranked if route.agent else placement.spread(ranked, route.request_id)
-
-    def note_unreachable(self, node: NodeEndpoint) -> None:
-        self._rankings.clear()
+    def note_lost(self, node: NodeEndpoint) -> None:
+        """Forgets what a restart can change, since the node may come back at another address."""
+        self._surveys.clear()
+        known = [*self._sandbox_nodes.items()]
+        self._sandbox_nodes = {each: place for each, place in known if place != node}
         self.upload_channels.forget(node)
 
-    async def on_each(self, work: transport.Work[NodeEndpoint, T]) -> Answers[T]:
-        """Does the work on all nodes at once. A refusal is raised, since that node did answer."""
+    def note_sandbox(self, sandbox_id: str, node: NodeEndpoint) -> None:
+        if not self.only:
+            _remember(self._sandbox_nodes, sandbox_id, node)
+
+    async def survey(self, route: ToAgent | None = None, *, patiently: bool = False) -> Survey:
+        """Describes the nodes. It waits only briefly for those that the route can do without."""
+        asked = route or ToAgent()
+        request = node_pb2.DescribeRequest(agent=asked.agent, request_id=asked.request_id)
+
+        def lag(survey: Survey) -> float:
+            is_enough = placement.can_place(route, survey) if route else _is_one_volume(survey)
+            return BRIEF_SECONDS if is_enough and not patiently else _PATIENT_SECONDS
+
+        survey = await self._ask_each(lambda api: api.node.Describe, request, lag)
+        refusals = [*survey.refusals.values()]
+        if asked.request_id and any(isinstance(each, UnsupportedError) for each in refusals):
+            # A node of the first release cannot be asked about a request id.
+            plain = await self.survey(ToAgent(asked.agent), patiently=True)
+            return Survey(plain.by_node | survey.by_node, plain.silent)
+        if refusals:
+            raise refusals[0]
+        if placement.can_place(asked, survey) and not asked.request_id:
+            _remember(self._surveys, asked.agent, (time.monotonic(), survey))
+        return survey
+
+    def recent_survey(self, agent: str) -> Survey | None:
+        when, survey = self._surveys.get(agent, (0, None))
+        return survey if time.monotonic() - when < _MEMORY_SECONDS else None
+
+    async def probe(self, node: NodeEndpoint) -> node_pb2.NodeInfo | None:
+        """Describes one node, unless it takes more than a moment to answer."""
+        request = node_pb2.DescribeRequest()
+        try:
+            response = await self.channels.call(
+                node, lambda api: api.node.Describe, request, BRIEF_SECONDS
+            )
+        except UnavailableError:
+            return None
+        _remember(self._heard_at, node, time.monotonic())
+        return response.node
+
+    async def is_replaceable_and_hung(self, node: NodeEndpoint) -> bool:
+        """Says whether the node has stopped answering, while another on its volume does answer."""
+        if time.monotonic() - self._heard_at.get(node, 0) < BRIEF_SECONDS or await self.probe(node):
+            return False
+        survey = await self.survey()
+        return node not in survey.by_node and _is_one_volume(survey)
+
+    async def node_with(self, sandbox_id: str) -> NodeEndpoint:
+        if known := self.only or self._sandbox_nodes.get(sandbox_id):
+            return known
+        answers = await self._ask_each(
+            lambda api: api.sandbox.Get,
+            sandbox_pb2.GetRequest(id=sandbox_id),
+            lambda so_far: 0 if so_far.by_node else _PATIENT_SECONDS,
+        )
+        for node in answers.by_node:
+            self.note_sandbox(sandbox_id, node)
+            return node
+        for refusal in answers.refusals.values():
+            if not isinstance(refusal, NotFoundError):
+                raise refusal
+        answers.if_complete(None)
+        raise NotFoundError(f"no node has a sandbox {quoted(sandbox_id)}")
+
+    async def find_again(self, route: ToNode) -> NodeEndpoint:
+        survey = await self.survey(ToAgent())
+        by_name = placement.nodes_called(route.name, survey) if route.name else []
+        return route.endpoint if route.endpoint in survey.by_node or not by_name else by_name[0]
+
+    async def on_each(
+        self, work: transport.Work[NodeEndpoint, T], *, even_if_slow: bool = False
+    ) -> Answers[T]:
+        """Does the work on all nodes at once. A refusal is raised, since that node did answer.
+
+        Unless `even_if_slow`, a node that lags far behind the others in a survey is left out.
+        """
         if self.only:
             return Answers({self.only: await work(self.only)})
 
@@ -69,17 +157,11 @@ class AsyncNodes:
             try:
                 return await work(node)
             except UnavailableError as error:
-                self.channels.forget(node)
-                self.upload_channels.forget(node)
+                self._note_silent(node)
                 return error
 
-        answers, nodes = Answers[T]({}), list[NodeEndpoint]()
-        for address in self._found.addresses:
-            try:
-                found = await transport.run_blocking(endpoints.resolve, address)
-                nodes += (each for each in found if each not in nodes)
-            except OSError as error:
-                answers.silent[address] = error.strerror or "it cannot be looked up"
+        found = await (self._resolve() if even_if_slow else self.survey(patiently=True))
+        answers, nodes = Answers[T]({}, dict(found.silent)), [*found.by_node]
         outcomes = await transport.map_concurrently(attempt, nodes)
         for node, outcome in zip(nodes, outcomes, strict=True):
             if isinstance(outcome, UnavailableError):
@@ -88,64 +170,104 @@ class AsyncNodes:
                 answers.by_node[node] = outcome
         return answers
 
-    async def on_each_volume(self, work: transport.Work[NodeEndpoint, T]) -> Answers[T]:
-        """Does the work once for each volume, so on only one node if they all share theirs."""
-        chosen = await self.one_for_each_volume()
-        return Answers({node: await work(node) for node in chosen.by_node}, chosen.silent)
-
     async def call_each(
-        self, method: Unary[Request, Response], request: Request, timeout: float | None = None
+        self, method: Unary[Request, Response], request: Request
     ) -> Answers[Response]:
-        patience = timeout or self.timeout
-        return await self.on_each(lambda node: self.channels.call(node, method, request, patience))
+        """Sends the request to every node, even to one that is slow to answer."""
+        return await self.on_each(
+            lambda node: self.channels.call(node, method, request, self.timeout), even_if_slow=True
+        )
 
-    async def describe_each(self) -> Answers[node_pb2.DescribeResponse]:
-        return await self.call_each(lambda api: api.node.Describe, node_pb2.DescribeRequest())
-
-    async def reachable(self) -> Answers[None]:
+    async def describe_each(self) -> Survey:
         if self.only:
-            return Answers({self.only: None})
-        described = await self.describe_each()
-        return Answers(dict.fromkeys(described.by_node), described.silent)
+            return await self.call_each(lambda api: api.node.Describe, node_pb2.DescribeRequest())
+        return await self.survey(patiently=True)
 
-    async def one_for_each_volume(self) -> Answers[None]:
+    async def volumes(self) -> Answers[ToAgent | ToNode]:
+        """Returns a route to each volume, by a node that has it."""
         if self.only:
-            return Answers({self.only: None})
-        described = await self.describe_each()
-        if described.by_node and placement.share_a_volume(described):
-            return Answers({next(iter(described.by_node)): None})
-        return Answers(dict.fromkeys(described.by_node), described.silent)
+            return Answers({self.only: ToNode(self.only)})
+        survey = await self.survey()
+        if _is_one_volume(survey):
+            node = max(survey.by_node, key=lambda each: not survey.by_node[each].node.draining)
+            return Answers({node: ToAgent()})
+        return Answers({**placement.route_to_each(survey)}, survey.silent)
 
-    async def _ranking(self, agent: str) -> list[NodeEndpoint]:
-        when, ranked = self._rankings.get(agent, (0, []))
-        if not ranked or time.monotonic() - when > _RANKING_SECONDS:
-            request = node_pb2.DescribeRequest(agent=agent)
-            described = await self.call_each(lambda api: api.node.Describe, request, _PROBE_SECONDS)
-            ranked = placement.rank(agent, described)
-            _remember(self._rankings, agent, (time.monotonic(), ranked))
-        return ranked
-
-    async def _node_with(self, sandbox_id: str) -> NodeEndpoint:
-        if known := self._sandbox_nodes.get(sandbox_id):
-            return known
-
-        async def has_it(node: NodeEndpoint) -> bool:
-            request = sandbox_pb2.GetRequest(id=sandbox_id)
+    async def _resolve(self) -> Answers[None]:
+        found = Answers[None]({})
+        for address in self._found.addresses:
             try:
-                await self.channels.call(node, lambda api: api.sandbox.Get, request, _PROBE_SECONDS)
-            except NotFoundError:
-                return False
-            return True
+                nodes = await transport.run_blocking(endpoints.resolve, address)
+                found.by_node |= dict.fromkeys(nodes)
+            except OSError as error:
+                found.silent[address] = error.strerror or "it cannot be looked up"
+        return found
 
-        answers = await self.on_each(has_it)
-        for node in (node for node, found in answers.by_node.items() if found):
-            _remember(self._sandbox_nodes, sandbox_id, node)
-            return node
-        answers.if_complete(None)
-        raise NotFoundError(f"no node has a sandbox {quoted(sandbox_id)}")
+    async def _ask_each(
+        self,
+        method: Unary[Request, Response],
+        request: Request,
+        lag: Callable[[Answers[Response]], float],
+    ) -> Answers[Response]:
+        """Asks every node a question that is safe to repeat.
+
+        Given the answers so far, `lag` says for how long after the first the others are waited for.
+        The time that the first one took is added, so that a slow network is no fault of theirs.
+        """
+        found = await self._resolve()
+        answers, retried = Answers[Response]({}, found.silent), set[NodeEndpoint]()
+        began, lag_from = time.monotonic(), None
+        with contextlib.closing(AsyncPendingCalls(self.channels, method, request)) as pending:
+            for node in found.by_node:
+                pending.begin(node, _ANSWER_SECONDS)
+            while pending.nodes:
+                seconds = None
+                if lag_from is not None:
+                    seconds = self._time_left(pending.nodes, lag(answers), lag_from)
+                if not (finished := await pending.next(seconds)):
+                    break
+                (node, outcome), now = finished, time.monotonic()
+                if not isinstance(outcome, UnavailableError):
+                    lag_from = lag_from or 2 * now - began
+                    self._lagged_at.pop(node, None)
+                    if isinstance(outcome, NodeagentError):
+                        answers.refusals[node] = outcome
+                    else:
+                        answers.by_node[node] = outcome
+                    continue
+                self._note_silent(node)
+                is_final = isinstance(outcome, UnreachableError) or now - began > _PATIENT_SECONDS
+                if is_final or node in retried:
+                    answers.silent[node.address] = outcome.message
+                else:  # The connection may have been one to the node before its restart.
+                    retried.add(node)
+                    pending.begin(node, _ANSWER_SECONDS)
+            for node in pending.nodes:
+                answers.silent[node.address] = "it took too long"
+                answers.has_stragglers = lag(answers) < _PATIENT_SECONDS
+                if lag(answers) and not self._has_lagged(node):
+                    _remember(self._lagged_at, node, time.monotonic())
+        answers.by_node = {n: answers.by_node[n] for n in found.by_node if n in answers.by_node}
+        return answers
+
+    def _time_left(self, awaited: list[NodeEndpoint], lag: float, lag_from: float) -> float:
+        if not lag or (lag < _PATIENT_SECONDS and all(map(self._has_lagged, awaited))):
+            return 0
+        return max(lag_from + lag - time.monotonic(), 0)
+
+    def _has_lagged(self, node: NodeEndpoint) -> bool:
+        return time.monotonic() - self._lagged_at.get(node, 0) < _MEMORY_SECONDS
+
+    def _note_silent(self, node: NodeEndpoint) -> None:
+        self.channels.forget(node)
+        self.upload_channels.forget(node)
 
 
-def _remember(cache: dict[str, T], key: str, value: T) -> None:
+def _is_one_volume(survey: Survey) -> bool:
+    return bool(survey.by_node) and placement.share_a_volume(survey)
+
+
+def _remember(cache: dict[Key, T], key: Key, value: T) -> None:
     if len(cache) >= _MOST_REMEMBERED:
         cache.clear()
     cache[key] = value

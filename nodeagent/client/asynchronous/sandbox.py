@@ -9,6 +9,7 @@ from nodeagent.client.asynchronous import streams, transport
 from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.transport import Input
 from nodeagent.client.calls import Rules
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import Path
 from nodeagent.client.placement import ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
@@ -40,13 +41,18 @@ class AsyncSandbox:
     async def info(self) -> SandboxInfo:
         """Returns the sandbox as it now is, with its usage and its verdicts."""
         request = pb.GetRequest(id=self.id)
-        response = await self._connection.call(self._route, lambda api: api.sandbox.Get, request)
+        response = await self._connection.read(self._route, lambda api: api.sandbox.Get, request)
         return from_message(SandboxInfo, response.sandbox)
 
     async def wait(self) -> SandboxInfo:
-        """Returns once the sandbox has ended and nothing of it is left."""
+        """Returns once the sandbox has ended and nothing of it is left.
+
+        Like `info` and `attach`, it carries on through a restart of the sandbox's node.
+        """
         request = pb.WaitRequest(id=self.id)
-        response = await self._connection.call(self._route, lambda api: api.sandbox.Wait, request)
+        response = await self._connection.read(
+            self._route, lambda api: api.sandbox.Wait, request, follows=True
+        )
         return from_message(SandboxInfo, response.sandbox)
 
     async def stop(self, grace: float | None = None) -> SandboxInfo:
@@ -124,8 +130,7 @@ class AsyncSandbox:
         stream stops at the end of the output so far. Closing it does not stop the sandbox.
         """
         request = calls.request(pb.AttachRequest, id=self.id, offset=offset, follow=follow)
-        responses = self._connection.stream(self._route, lambda api: api.sandbox.Attach, request)
-        return streams.events(responses, must_end=follow)
+        return streams.events(self._attach(request), must_end=follow)
 
     async def set_egress(self, rules: Rules) -> None:
         """Replaces the sandbox's egress rules, and closes the connections that they deny."""
@@ -199,6 +204,17 @@ class AsyncSandbox:
                     raise InvalidInputError(f"is over {max_size} bytes; use download", field="path")
         return bytes(content)
 
+    async def _attach(self, request: pb.AttachRequest) -> AsyncGenerator[pb.AttachResponse]:
+        responses = self._connection.read_stream(
+            self._route, lambda api: api.sandbox.Attach, lambda: request, follows=request.follow
+        )
+        async with contextlib.aclosing(responses):
+            async for response in responses:
+                if response.HasField("output"):
+                    offset = response.output.offset + len(response.output.data)
+                    request = pb.AttachRequest(id=self.id, offset=offset, follow=request.follow)
+                yield response
+
     def _exec(self, first: pb.ExecRequest, stdin: Input) -> AsyncGenerator[pb.ExecResponse]:
         return streams.run_command(
             self._connection, self._route, lambda api: api.sandbox.Exec, first, stdin
@@ -206,8 +222,11 @@ class AsyncSandbox:
 
     async def _send(self, requests: Iterator[pb.UploadRequest]) -> None:
         nodes = await self._connection.nodes()
-        (node,) = await nodes.candidates(self._route)
-        await transport.run_blocking(uploads.send_files, nodes.upload_channels, node, requests)
+        node = await nodes.node_with(self.id)
+        with contextlib.closing(Cancellation()) as cancellation:
+            await transport.run_blocking(
+                uploads.send_files, nodes.upload_channels, node, requests, cancellation
+            )
 
     def _receive(self, path: str) -> AsyncGenerator[pb.DownloadResponse]:
         request = calls.request(pb.DownloadRequest, id=self.id, path=path)

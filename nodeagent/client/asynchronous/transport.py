@@ -15,6 +15,8 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import grpc
+
 from nodeagent.client import calls
 from nodeagent.client.blocking.channels import Channels
 from nodeagent.client.calls import InputItem
@@ -28,7 +30,11 @@ Handle = TypeVar("Handle", bound=AbstractAsyncContextManager[Any, None])
 
 Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
 Work = Callable[[Item], Awaitable[T]]
+Action = Callable[[], Awaitable[None]]
 Event = asyncio.Event
+Future = asyncio.Future
+Queue = asyncio.Queue
+sleep = asyncio.sleep
 run_blocking = asyncio.to_thread
 
 CALL_ERRORS = (NodeagentError, asyncio.CancelledError)
@@ -96,6 +102,27 @@ async def input_items(given: Input) -> AsyncIterator[object]:
             yield each
 
 
+def begin_call(
+    method: "grpc.aio.UnaryUnaryMultiCallable[Item, T]", request: Item, timeout: float | None
+) -> Future[T]:
+    async def call() -> T:
+        return await method(request, timeout=timeout, metadata=calls.METADATA)
+
+    return asyncio.ensure_future(call())
+
+
+async def take(items: Queue[T], seconds: float | None) -> T | None:
+    """Returns the next item, or None if there is none within that time."""
+    if not items.empty():
+        return items.get_nowait()
+    getting = asyncio.ensure_future(items.get())
+    try:
+        await asyncio.wait([getting], timeout=seconds)
+        return getting.result() if getting.done() else None
+    finally:
+        getting.cancel()
+
+
 async def map_concurrently(work: Work[Item, T], items: Iterable[Item]) -> list[T]:
     """Lets all of the work finish, even if some of it fails, and then raises the first failure."""
     tasks = [asyncio.ensure_future(work(each)) for each in items]
@@ -103,12 +130,20 @@ async def map_concurrently(work: Work[Item, T], items: Iterable[Item]) -> list[T
     return [each.result() for each in tasks]
 
 
-async def merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
+async def merge(
+    streams: Sequence[AsyncGenerator[T]],
+    on_idle: Action | None = None,
+    idle_seconds: float | None = None,
+) -> AsyncGenerator[T]:
     """Yields the items of all streams as they come. A failure of one ends them all."""
     reading = {asyncio.ensure_future(anext(each, None)): each for each in streams}
     try:
         while reading:
-            done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(
+                reading, timeout=idle_seconds, return_when=asyncio.FIRST_COMPLETED
+            )
+            if on_idle and not done:
+                await on_idle()
             for task in done:
                 if (item := task.result()) is None:
                     del reading[task]

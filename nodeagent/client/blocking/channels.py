@@ -6,13 +6,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic
 
 import grpc
 
 from nodeagent.client.blocking import transport
 from nodeagent.client.blocking.stubs import Request, Response, Stubs
 from nodeagent.client.calls import METADATA
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.endpoints import NodeEndpoint, channel_settings
 from nodeagent.client.statuses import error_from
 from nodeagent.client.tls import Tls
@@ -58,16 +59,26 @@ class Channels:
             raise self._error_from(node, failure) from None
 
     def stream(
-        self, nodes: Sequence[NodeEndpoint], method: Streaming[Request, Response], request: Request
+        self,
+        nodes: Sequence[NodeEndpoint],
+        method: Streaming[Request, Response],
+        request: Request,
+        cancellation: Cancellation | None = None,
+        on_idle: transport.Action | None = None,
+        idle_seconds: float | None = None,
     ) -> Generator[Response]:
-        """Makes the same call to each of the nodes, and yields their responses as they come."""
+        """Makes the same call to each of the nodes, and yields their responses as they come.
+
+        `on_idle` is called whenever `idle_seconds` have passed without one, and may raise.
+        """
         with contextlib.ExitStack() as calls:
             streams = []
             for node in nodes:
                 call = method(self.stubs(node))(request, metadata=METADATA)
-                calls.callback(call.cancel)
+                calls.enter_context((cancellation or Cancellation()).covering(call.cancel))
                 streams.append(self._responses(node, call))
-            merged = streams[0] if len(streams) == 1 else transport.merge(streams)
+            is_plain = len(streams) == 1 and not on_idle
+            merged = streams[0] if is_plain else transport.merge(streams, on_idle, idle_seconds)
             with contextlib.closing(merged):
                 yield from merged
 
@@ -77,6 +88,7 @@ class Channels:
         method: TwoWay[Request, Response],
         first: Request,
         rest: Iterator[Request] | None,
+        cancellation: Cancellation | None = None,
     ) -> Generator[Response]:
         """Makes a two-way call, and sends `rest` only once the node has answered `first`.
 
@@ -97,11 +109,12 @@ class Channels:
             else method(stubs)(requests(rest), metadata=METADATA)
         )
         try:
-            for response in call:
-                if not has_responded:
-                    has_responded = True
-                    decided.set()
-                yield response
+            with cancellation.covering(call.cancel) if cancellation else contextlib.nullcontext():
+                for response in call:
+                    if not has_responded:
+                        has_responded = True
+                        decided.set()
+                    yield response
         except grpc.RpcError as failure:
             raise self._error_from(node, failure) from None
         finally:
@@ -131,3 +144,41 @@ class Channels:
         if credentials is None:
             return grpc.insecure_channel(node.address.target, options)
         return grpc.secure_channel(node.address.target, credentials, options)
+
+
+class PendingCalls(Generic[Request, Response]):
+    """These are calls with one request to several nodes. Closing cancels the unanswered ones."""
+
+    def __init__(
+        self, channels: Channels, method: Unary[Request, Response], request: Request
+    ) -> None:
+        self._channels = channels
+        self._method = method
+        self._request = request
+        self._futures: dict[NodeEndpoint, transport.Future[Response]] = {}
+        self._finished = transport.Queue[NodeEndpoint]()
+
+    @property
+    def nodes(self) -> list[NodeEndpoint]:
+        """The nodes whose outcome has yet to be taken."""
+        return [*self._futures]
+
+    def begin(self, node: NodeEndpoint, timeout: float | None = None) -> None:
+        method, finished = self._method(self._channels.stubs(node)), self._finished
+        self._futures[node] = future = transport.begin_call(method, self._request, timeout)
+        future.add_done_callback(lambda _: finished.put_nowait(node))
+
+    def next(self, seconds: float | None) -> tuple[NodeEndpoint, Response | NodeagentError] | None:
+        """Returns the outcome of the next call to finish, or None if none does in that time."""
+        if not (node := transport.take(self._finished, seconds)):
+            return None
+        try:
+            with self._channels.translating_errors(node):
+                return node, self._futures.pop(node).result()
+        except NodeagentError as error:
+            return node, error
+
+    def close(self) -> None:
+        for future in self._futures.values():
+            if not future.cancel() and not future.cancelled():
+                future.exception()  # Or asyncio would report that nobody took it.

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from nodeagent.client import calls, results
+from nodeagent.client import calls, outcomes, results
 from nodeagent.client.blocking import fan_out, streams, transport
 from nodeagent.client.blocking.connection import Connection
 from nodeagent.client.blocking.sandbox import Sandbox
@@ -18,6 +18,7 @@ from nodeagent.client.placement import ToAgent, ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
 from nodeagent.client.tls import Tls
 from nodeagent.client.uploads import OnProgress
+from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy, AuditFilter, PolicyChange, Verification
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
@@ -41,6 +42,7 @@ class Client:
         *,
         config: Path | None = None,
         tls: Tls | None = None,
+        reconnect: float | str | None = None,
     ) -> None:
         """Connects to `address`, which is `unix:PATH`, or `HOST:PORT` together with `tls`.
 
@@ -48,6 +50,10 @@ class Client:
         the client finds a node as the command line does: at `NODEAGENT_ADDRESS`, at the socket that
         the `config` file names, or at the default socket. If no socket answers, it starts a
         private node that ends with the client, which needs the whole of nodeagent installed.
+
+        `reconnect` is how long a call that only reads waits for a lost node to come back, in
+        seconds or as text such as `"2m"`. With 0 it never waits. The defaults are in the guide to
+        many nodes.
         """
 
         def find() -> FoundNode:
@@ -55,7 +61,8 @@ class Client:
                 return address
             return find_node(address, config, tls, may_start=True)
 
-        self._connection = Connection(find)
+        patience = None if reconnect is None else calls.seconds(reconnect, "reconnect")
+        self._connection = Connection(find, patience)
 
     def __enter__(self) -> Self:
         self._connection.nodes()
@@ -77,6 +84,7 @@ class Client:
         agent: str = "",
         session: str = "",
         max_output: int = MAX_OUTPUT,
+        wait_for_room: float | str | None = None,
     ) -> Result:
         """Runs a command in a new sandbox, and returns once the sandbox has ended.
 
@@ -84,8 +92,11 @@ class Client:
         `max_output` bytes of output, 256Mi unless given, and sets `truncated` if there were more.
         With `agent` the sandbox works in that agent's workspace, under its policy. With `session`
         as well, it has that session's home.
+
+        If the node or the team's quota is full, it raises `NodeFullError`. With `wait_for_room`,
+        which is a number of seconds or text such as `"5m"`, it first queues for that long.
         """
-        responses = self._run_stream(command, spec, stdin, None, agent, session)
+        responses = self._run_stream(command, spec, stdin, None, agent, session, wait_for_room)
         return streams.collect(responses, Collector(max_output))
 
     def stream(
@@ -97,14 +108,17 @@ class Client:
         terminal: TerminalSize | None = None,
         agent: str = "",
         session: str = "",
+        wait_for_room: float | str | None = None,
     ) -> Generator[StreamEvent]:
         """Runs a command in a new sandbox, and yields its events as they happen.
 
         The first event is a `SandboxInfo`. Each `Output` and `Verdict` follows, and the last event
         is the ended `SandboxInfo`. With `terminal`, the command runs on a terminal of that size.
-        Closing the stream early stops the sandbox.
+        Closing the stream early stops the sandbox. `wait_for_room` is as in `run`.
         """
-        return streams.events(self._run_stream(command, spec, stdin, terminal, agent, session))
+        return streams.events(
+            self._run_stream(command, spec, stdin, terminal, agent, session, wait_for_room)
+        )
 
     @transport.usable_in_with
     def launch(
@@ -116,11 +130,13 @@ class Client:
         agent: str = "",
         session: str = "",
         request_id: str = "",
+        wait_for_room: float | str | None = None,
     ) -> Sandbox:
         """Starts a sandbox, and returns its handle without waiting for it to end.
 
         With no command, the sandbox is idle until it is stopped. A second launch with the same
         `request_id` starts nothing and returns the same sandbox, so it is safe as a retry.
+        `wait_for_room` is as in `run`.
         """
         request = calls.workload(
             pb.LaunchRequest,
@@ -131,8 +147,13 @@ class Client:
             session=session,
             request_id=request_id,
         )
-        route = ToAgent(request.agent, request.request_id)
-        response = self._connection.call(route, lambda api: api.sandbox.Launch, request)
+        wait = calls.seconds(wait_for_room, "wait_for_room")
+        route = ToAgent(request.agent, request.request_id, wait_for_room=wait)
+        node, response = self._connection.call_and_locate(
+            route, lambda api: api.sandbox.Launch, request
+        )
+        if not response.sandbox.HasField("outcome"):  # Any node may tell of one that has ended.
+            (self._connection.nodes()).note_sandbox(response.sandbox.id, node)
         return self.sandbox(response.sandbox.id)
 
     def sandbox(self, sandbox_id: str) -> Sandbox:
@@ -173,7 +194,7 @@ class Client:
         """Returns all that a launch would set up, or refuses as it would. It starts nothing."""
         request = calls.workload(pb.PlanRequest, command, spec, agent=agent, session=session)
         route = ToAgent(request.agent)
-        response = self._connection.call(route, lambda api: api.sandbox.Plan, request)
+        response = self._connection.read(route, lambda api: api.sandbox.Plan, request)
         return from_message(Plan, response.plan)
 
     def check(
@@ -200,18 +221,36 @@ class Client:
             session=session,
         )
         route = ToAgent(request.agent)
-        response = self._connection.call(route, lambda api: api.policy.Check, request)
+        response = self._connection.read(route, lambda api: api.policy.Check, request)
         return [from_message(Verdict, verdict) for verdict in response.verdicts]
 
     def describe(self) -> NodeInfo:
         """Returns what the node can do, and how full it is. Of many nodes, any one answers."""
         request = node_pb2.DescribeRequest()
-        response = self._connection.call(ToAgent(), lambda api: api.node.Describe, request)
+        response = self._connection.read(ToAgent(), lambda api: api.node.Describe, request)
         return from_message(NodeInfo, response.node)
 
     def nodes(self) -> dict[str, NodeInfo]:
         """Describes every node that the client's address stands for, by the node's own address."""
         return fan_out.describe(self._connection.nodes())
+
+    def cordon(self, reason: str = "", *, node: str = "", all: bool = False) -> dict[str, NodeInfo]:
+        """Makes a node take no new sandbox, while those that it has carry on.
+
+        If the client's address stands for several nodes, give the name or address of one as `node`,
+        or set `all`. It returns each node that it cordoned, in the form of `nodes`.
+        """
+        request = calls.request(node_pb2.CordonRequest, reason=reason)
+        nodes = self._connection.nodes()
+        return fan_out.change_nodes(nodes, lambda api: api.node.Cordon, request, node, all)
+
+    def uncordon(
+        self, reason: str = "", *, node: str = "", all: bool = False
+    ) -> dict[str, NodeInfo]:
+        """Lets a node take new sandboxes again. The arguments and the result are as in `cordon`."""
+        request = calls.request(node_pb2.UncordonRequest, reason=reason)
+        nodes = self._connection.nodes()
+        return fan_out.change_nodes(nodes, lambda api: api.node.Uncordon, request, node, all)
 
     def session(self, agent: str, session: str) -> Session:
         """Returns a handle for a session. It makes no call: its first turn creates it."""
@@ -253,7 +292,7 @@ class Client:
         """Returns an agent's policy, or raises `NotFoundError` if it has none."""
         request = calls.request(agent_pb2.GetAgentRequest, agent=agent)
         route = ToAgent(request.agent)
-        response = self._connection.call(route, lambda api: api.agent.GetAgent, request)
+        response = self._connection.read(route, lambda api: api.agent.GetAgent, request)
         return results.policy_from(response.policy)
 
     def agents(self) -> list[AgentPolicy]:
@@ -284,6 +323,7 @@ class Client:
         """Yields each row of the audit trail that matches all the filters given, as a dictionary.
 
         The rows of each volume come oldest first. With `follow`, it goes on as rows are written.
+        If its node stops or hangs, another on the volume takes over, with no gap and no repeat.
         """
         wanted = AuditFilter(
             sandbox=sandbox,
@@ -293,7 +333,7 @@ class Client:
             until=until.astimezone(UTC) if until else None,
         )
         request = calls.request(audit_pb2.ReadAuditRequest, follow=follow, filter=wanted)
-        rows = fan_out.audit(self._connection.nodes(), request)
+        rows = fan_out.audit(self._connection, request)
         with contextlib.closing(rows):
             yield from rows
 
@@ -305,7 +345,16 @@ class Client:
         """Imports an OCI or `docker save` archive from this machine, onto each volume.
 
         `on_progress` is given each `ImportProgress`. `AsyncClient` calls it in another thread.
+        If a volume refuses, the others still get the image, and the error tells of each. A call
+        that is cancelled or interrupted makes no image on the volumes that it has not finished.
         """
+        imported = self.import_image_on_each(archive, name, on_progress)
+        return outcomes.require_imported(imported)
+
+    def import_image_on_each(
+        self, archive: Path, name: str, on_progress: OnProgress = None
+    ) -> dict[str, ImageInfo | NodeagentError]:
+        """Is `import_image`, but returns each volume's image or error, by its node's address."""
         nodes = self._connection.nodes()
         return fan_out.import_image(nodes, archive, name, on_progress)
 
@@ -314,8 +363,16 @@ class Client:
         return fan_out.images(self._connection.nodes())
 
     def delete_image(self, name: str) -> None:
-        """Removes an image, or raises `InUseError` if a sandbox uses it."""
-        fan_out.delete_image(self._connection.nodes(), name)
+        """Removes an image from each volume, or raises `InUseError` if a sandbox uses it.
+
+        If a volume refuses, the others still lose the image, and the error tells of each. It raises
+        `NotFoundError` only if no volume had the image.
+        """
+        outcomes.require_removed(self.delete_image_on_each(name))
+
+    def delete_image_on_each(self, name: str) -> dict[str, NodeagentError | None]:
+        """Is `delete_image`, but returns each volume's error or None, by its node's address."""
+        return fan_out.delete_image(self._connection.nodes(), name)
 
     def halt(self, reason: str) -> int:
         """Cuts all egress, kills every sandbox and refuses launches, on every node.
@@ -336,11 +393,13 @@ class Client:
         terminal: TerminalSize | None,
         agent: str,
         session: str,
+        wait_for_room: float | str | None,
     ) -> Generator[pb.RunStreamResponse]:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
-        route, first = ToAgent(start.agent), pb.RunStreamRequest(start=start)
+        route = ToAgent(start.agent, wait_for_room=calls.seconds(wait_for_room, "wait_for_room"))
+        first = pb.RunStreamRequest(start=start)
         return streams.run_command(
             self._connection, route, lambda api: api.sandbox.RunStream, first, stdin
         )

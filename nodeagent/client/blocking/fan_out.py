@@ -12,11 +12,17 @@ import json
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nodeagent.client import calls, results, uploads
+from nodeagent.client import calls, placement, results, uploads
 from nodeagent.client.blocking import transport
+from nodeagent.client.blocking.connection import Connection
 from nodeagent.client.blocking.nodes import Nodes
+from nodeagent.client.blocking.reading import Reading
+from nodeagent.client.blocking.stubs import Request, Response
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import Path
 from nodeagent.client.endpoints import NodeEndpoint
+from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, Verification
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.sessions import SessionInfo
@@ -27,6 +33,7 @@ from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, sandbox_pb2,
 if TYPE_CHECKING:
     from nodeagent.client.blocking.stubs import Unary
 
+T = TypeVar("T")
 PageRequest = TypeVar(
     "PageRequest",
     bound=sandbox_pb2.ListRequest | session_pb2.ListSessionsRequest | agent_pb2.ListAgentsRequest,
@@ -43,7 +50,7 @@ def sandboxes(nodes: Nodes, *, all: bool, with_usage: bool) -> list[SandboxInfo]
     request = calls.request(sandbox_pb2.ListRequest, all=all, with_usage=with_usage)
 
     def listed(node: NodeEndpoint) -> list[SandboxInfo]:
-        pages = _pages(nodes, node, lambda api: api.sandbox.List, request)
+        pages = _pages(nodes, ToNode(node), lambda api: api.sandbox.List, request)
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
     answers = nodes.on_each(listed)
@@ -54,11 +61,11 @@ def sandboxes(nodes: Nodes, *, all: bool, with_usage: bool) -> list[SandboxInfo]
 def sessions(nodes: Nodes, agent: str) -> list[SessionInfo]:
     request = calls.request(session_pb2.ListSessionsRequest, agent=agent)
 
-    def listed(node: NodeEndpoint) -> list[SessionInfo]:
-        pages = _pages(nodes, node, lambda api: api.session.ListSessions, request)
+    def listed(volume: Route) -> list[SessionInfo]:
+        pages = _pages(nodes, volume, lambda api: api.session.ListSessions, request)
         return [from_message(SessionInfo, each) for page in pages for each in page.sessions]
 
-    answers = nodes.on_each_volume(listed)
+    answers = _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.agent, each.session)))
 
@@ -66,11 +73,11 @@ def sessions(nodes: Nodes, agent: str) -> list[SessionInfo]:
 def agents(nodes: Nodes) -> list[AgentPolicy]:
     request = agent_pb2.ListAgentsRequest()
 
-    def listed(node: NodeEndpoint) -> list[AgentPolicy]:
-        pages = _pages(nodes, node, lambda api: api.agent.ListAgents, request)
+    def listed(volume: Route) -> list[AgentPolicy]:
+        pages = _pages(nodes, volume, lambda api: api.agent.ListAgents, request)
         return [results.policy_from(each) for page in pages for each in page.policies]
 
-    answers = nodes.on_each_volume(listed)
+    answers = _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -94,34 +101,91 @@ def lift(nodes: Nodes, reason: str) -> None:
     answers.if_complete(None)
 
 
+def change_nodes(
+    nodes: Nodes, method: Unary[Request, Response], request: Request, name: str, all: bool
+) -> dict[str, NodeInfo]:
+    """Makes a call to one node or to all, and describes each as it then is."""
+    if name and all:
+        raise InvalidInputError("name one node or ask for all, but not both")
+
+    def change(node: NodeEndpoint) -> NodeInfo:
+        nodes.channels.call(node, method, request, nodes.timeout)
+        described = nodes.channels.call(
+            node, lambda api: api.node.Describe, node_pb2.DescribeRequest(), nodes.timeout
+        )
+        return from_message(NodeInfo, described.node)
+
+    if all:
+        answers = nodes.on_each(change)
+        return answers.if_complete({str(n.address): each for n, each in answers.by_node.items()})
+    survey = nodes.describe_each() if nodes.only else nodes.survey(ToAgent())
+    if survey.has_stragglers and not placement.nodes_called(name, survey):
+        survey = nodes.describe_each()
+    node = placement.chosen(name, survey)
+    return {str(node.address): change(node)}
+
+
 def watch(nodes: Nodes) -> Generator[sandbox_pb2.WatchResponse]:
-    answers = nodes.reachable()
     # The stream has no end at which to name the silent nodes, so it does not begin without them.
+    answers = Answers({nodes.only: None}) if nodes.only else nodes.describe_each()
     answers.if_complete(None)
     request = sandbox_pb2.WatchRequest()
     return nodes.channels.stream([*answers.by_node], lambda api: api.sandbox.Watch, request)
 
 
-def audit(nodes: Nodes, request: audit_pb2.ReadAuditRequest) -> Generator[dict[str, Any]]:
-    answers = nodes.one_for_each_volume()
+def audit(connection: Connection, request: audit_pb2.ReadAuditRequest) -> Generator[dict[str, Any]]:
+    volumes = (connection.nodes()).volumes()
     if request.follow:  # As in `watch`, there would be no end at which to name the silent nodes.
-        answers.if_complete(None)
-    responses = nodes.channels.stream([*answers.by_node], lambda api: api.audit.ReadAudit, request)
+        volumes.if_complete(None)
+    with contextlib.ExitStack() as readings:
+        streams = []
+        for volume in volumes.by_node.values():
+            reading = connection.reading(volume, follows=request.follow)
+            readings.callback(reading.close)
+            streams.append(_rows_once_each(reading, request))
+        merged = streams[0] if len(streams) == 1 else transport.merge(streams)
+        with contextlib.closing(merged):
+            for rows in merged:
+                yield from rows
+    volumes.if_complete(None)
+
+
+def _rows_once_each(
+    reading: Reading, request: audit_pb2.ReadAuditRequest
+) -> Generator[list[dict[str, Any]]]:
+    """Yields one volume's rows in batches.
+
+    A repeated call reads from the start again, since a row's time does not tell when it reached the
+    volume. Within a chain the rows come in order, so each chain's last number tells which are new.
+    """
+    reached: dict[str, int] = {}
+    before: dict[str, int] = {}
+
+    def request_now() -> audit_pb2.ReadAuditRequest:
+        before.update(reached)
+        return request
+
+    def is_new(row: dict[str, Any]) -> bool:
+        chain, number = row.get("chain"), row.get("seq")
+        if not (isinstance(chain, str) and isinstance(number, int)):
+            return True  # It is for `verify_audit` to report a damaged row, and not to be hidden.
+        reached[chain] = max(number, reached.get(chain, number))
+        return chain not in before or number > before[chain]
+
+    responses = reading.stream(lambda api: api.audit.ReadAudit, request_now)
     with contextlib.closing(responses):
         for response in responses:
-            for row in response.rows:
-                yield json.loads(row)
-    answers.if_complete(None)
+            yield [*filter(is_new, map(json.loads, response.rows))]
 
 
 def verify_audit(nodes: Nodes) -> Verification:
     request = audit_pb2.VerifyAuditRequest()
 
-    def verified(node: NodeEndpoint) -> audit_pb2.Verification:
-        response = nodes.channels.call(node, lambda api: api.audit.VerifyAudit, request)
-        return response.verification
+    def verified(volume: Route) -> audit_pb2.Verification:
+        reading = Reading(nodes, volume)
+        return (reading.call(lambda api: api.audit.VerifyAudit, request)).verification
 
-    answers = nodes.on_each_volume(verified)
+    answers = _read_each_volume(nodes, verified)
     parts = answers.by_node.values()
     together = Verification(
         rows=sum(each.rows for each in parts),
@@ -134,46 +198,74 @@ def verify_audit(nodes: Nodes) -> Verification:
 
 def import_image(
     nodes: Nodes, archive: Path, name: str, on_progress: uploads.OnProgress
-) -> ImageInfo:
+) -> dict[str, ImageInfo | NodeagentError]:
     start = transport.run_blocking(uploads.start_of_import, archive, name)
 
     def imported(node: NodeEndpoint) -> ImageInfo:
-        return transport.run_blocking(
-            uploads.send_image, nodes.upload_channels, node, start, archive, on_progress
-        )
+        channels = nodes.upload_channels
+        with contextlib.closing(Cancellation()) as cancellation:
+            return transport.run_blocking(
+                uploads.send_image, channels, node, start, archive, on_progress, cancellation
+            )
 
-    answers = nodes.on_each_volume(imported)
-    return answers.if_complete([*answers.by_node.values()])[0]
+    return _change_each_volume(nodes, imported)
 
 
 def images(nodes: Nodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
-    def listed(node: NodeEndpoint) -> list[ImageInfo]:
-        response = nodes.channels.call(node, lambda api: api.image.ListImages, request)
+    def listed(volume: Route) -> list[ImageInfo]:
+        reading = Reading(nodes, volume)
+        response = reading.call(lambda api: api.image.ListImages, request, nodes.timeout)
         return [from_message(ImageInfo, each) for each in response.images]
 
-    answers = nodes.on_each_volume(listed)
+    answers = _read_each_volume(nodes, listed)
     found = {(each.name, each.digest): each for part in answers.by_node.values() for each in part}
     return answers.if_complete([found[key] for key in sorted(found)])
 
 
-def delete_image(nodes: Nodes, name: str) -> None:
+def delete_image(nodes: Nodes, name: str) -> dict[str, NodeagentError | None]:
     request = calls.request(image_pb2.DeleteImageRequest, name=name)
 
     def delete(node: NodeEndpoint) -> None:
         nodes.channels.call(node, lambda api: api.image.DeleteImage, request)
 
-    answers = nodes.on_each_volume(delete)
-    answers.if_complete(None)
+    return _change_each_volume(nodes, delete)
+
+
+def _read_each_volume(nodes: Nodes, read: transport.Work[Route, T]) -> Answers[T]:
+    volumes = nodes.volumes()
+    answers = Answers[T]({}, dict(volumes.silent))
+    for node, volume in volumes.by_node.items():
+        try:
+            answers.by_node[node] = read(volume)
+        except UnavailableError as error:
+            if nodes.only:
+                raise
+            answers.silent[node.address] = error.message
+    return answers
+
+
+def _change_each_volume(
+    nodes: Nodes, change: transport.Work[NodeEndpoint, T]
+) -> dict[str, T | NodeagentError]:
+    """Goes on past a failure, and returns each outcome by the address of its node."""
+    volumes = nodes.volumes()
+    outcomes: dict[str, T | NodeagentError] = {}
+    for node in volumes.by_node:
+        try:
+            outcomes[str(node.address)] = change(node)
+        except NodeagentError as error:
+            outcomes[str(node.address)] = error
+    return outcomes | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
 
 
 def _pages(
-    nodes: Nodes, node: NodeEndpoint, method: Unary[PageRequest, Page], first: PageRequest
+    nodes: Nodes, route: Route, method: Unary[PageRequest, Page], first: PageRequest
 ) -> list[Page]:
     request, pages = copy.copy(first), []
     while True:
-        page = nodes.channels.call(node, method, request, nodes.timeout)
+        page = Reading(nodes, route).call(method, request, nodes.timeout)
         pages.append(page)
         if not page.next_page_token:
             return pages

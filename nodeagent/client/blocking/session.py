@@ -3,6 +3,7 @@
 
 import collections
 import contextlib
+import copy
 import json
 from collections.abc import Generator
 
@@ -10,7 +11,7 @@ from nodeagent.client import calls, results
 from nodeagent.client.blocking.connection import Connection
 from nodeagent.client.calls import SpecLike
 from nodeagent.client.placement import ToAgent
-from nodeagent.model.sessions import HistoryPage, Json, TurnInfo
+from nodeagent.model.sessions import LAST_EVENTS, HistoryPage, Json, TurnInfo
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.wire import from_message
 from nodeagent.v1 import session_pb2 as pb
@@ -29,14 +30,24 @@ class Session:
         self._names = {"agent": agent, "session": session}
 
     def turn(
-        self, prompt: str, harness: str, spec: SpecLike = None, *, fresh: bool = False
+        self,
+        prompt: str,
+        harness: str,
+        spec: SpecLike = None,
+        *,
+        fresh: bool = False,
+        request_id: str = "",
+        wait_for_room: float | str | None = None,
     ) -> Json:
         """Runs a turn, and returns its `Response` once it has ended.
 
         `harness` names one of the spec's `harnesses`. With `fresh`, the harness starts anew from
         the record alone. A turn that fails raises nothing: read the response's `status`.
+        `request_id` and `wait_for_room` are as in `start`.
         """
-        started = self.start(prompt, harness, spec, fresh=fresh)
+        started = self.start(
+            prompt, harness, spec, fresh=fresh, request_id=request_id, wait_for_room=wait_for_room
+        )
         return self.wait(started.id)
 
     def start(
@@ -47,10 +58,12 @@ class Session:
         *,
         fresh: bool = False,
         request_id: str = "",
+        wait_for_room: float | str | None = None,
     ) -> TurnInfo:
         """Starts a turn and returns at once. The turn goes on without the caller.
 
-        A second call with the same `request_id` starts nothing and returns the same turn.
+        A second call with the same `request_id` starts nothing and returns the same turn, even if
+        other turns have followed it. `wait_for_room` is as in a client's `run`.
         """
         request = calls.request(
             pb.StartTurnRequest,
@@ -61,23 +74,36 @@ class Session:
             request_id=request_id,
             **self._names,
         )
-        response = self._connection.call(self._route, lambda api: api.session.StartTurn, request)
+        route = ToAgent(request.agent, wait_for_room=calls.seconds(wait_for_room, "wait_for_room"))
+        response = self._connection.call(route, lambda api: api.session.StartTurn, request)
         return from_message(TurnInfo, response.turn)
 
     def events(self, turn_id: str = "", *, starting_after: int | None = None) -> Generator[Json]:
         """Yields each event of a turn, up to the turn's end.
 
-        To rejoin a turn, pass the last `sequence_number` that was seen as `starting_after`.
+        To rejoin a turn, pass the last `sequence_number` that was seen as `starting_after`. With
+        many nodes, the client does that by itself if the node that it follows stops or hangs.
         """
         request = calls.request(
             pb.FollowTurnRequest, id=turn_id, starting_after=starting_after, **self._names
         )
-        responses = self._connection.stream(
-            self._route, lambda api: api.session.FollowTurn, request
+        has_begun = False
+
+        def request_now() -> pb.FollowTurnRequest | None:
+            # Without an id it would follow the latest turn, which may by now be another.
+            return copy.copy(request) if request.id or not has_begun else None
+
+        responses = self._connection.read_stream(
+            self._route, lambda api: api.session.FollowTurn, request_now, follows=True
         )
         with contextlib.closing(responses):
             for response in responses:
-                yield json.loads(response.json)
+                event, has_begun = json.loads(response.json), True
+                request.id = request.id or response.id or event.get("response", {}).get("id", "")
+                request.starting_after = response.sequence_number
+                yield event
+                if response.type in LAST_EVENTS:
+                    return
 
     def wait(self, turn_id: str = "") -> Json:
         """Returns a turn's `Response` once the turn has ended."""
@@ -87,7 +113,7 @@ class Session:
         return results.response_in(last)
 
     def cancel(self, turn_id: str = "") -> Json:
-        """Stops a turn, and returns its `Response` once it has ended."""
+        """Stops a turn wherever it runs, and returns its `Response` once it has ended."""
         request = calls.request(pb.CancelTurnRequest, id=turn_id, **self._names)
         route = ToAgent(request.agent, seeks_session=True)
         response = self._connection.call(route, lambda api: api.session.CancelTurn, request)
@@ -99,21 +125,29 @@ class Session:
         For the page before it, pass this page's `earlier` as `up_to`.
         """
         request = calls.request(pb.GetHistoryRequest, page_size=size, up_to=up_to, **self._names)
-        response = self._connection.call(self._route, lambda api: api.session.GetHistory, request)
+        response = self._connection.read(self._route, lambda api: api.session.GetHistory, request)
         return HistoryPage([*map(results.turn_from, response.turns)], response.earlier)
 
     def raw_output(self, turn_id: str = "") -> Generator[Output]:
         """Yields each `Output` of a turn's harness, as the harness wrote it."""
         request = calls.request(pb.ReadRawOutputRequest, id=turn_id, **self._names)
-        responses = self._connection.stream(
-            self._route, lambda api: api.session.ReadRawOutput, request
+        yielded, received = collections.Counter[Stream](), collections.Counter[Stream]()
+
+        def request_now() -> pb.ReadRawOutputRequest | None:
+            received.clear()  # A repeated call begins at the start again.
+            return copy.copy(request) if request.id or not yielded else None
+
+        responses = self._connection.read_stream(
+            self._route, lambda api: api.session.ReadRawOutput, request_now
         )
-        offsets = collections.Counter[Stream]()
         with contextlib.closing(responses):
             for response in responses:
-                stream = results.stream_from(response.stream)
-                yield Output(stream, response.data, offsets[stream])
-                offsets[stream] += len(response.data)
+                request.id, stream = request.id or response.id, results.stream_from(response.stream)
+                data = response.data[max(yielded[stream] - received[stream], 0) :]
+                received[stream] += len(response.data)
+                if data:
+                    yield Output(stream, data, yielded[stream])
+                    yielded[stream] += len(data)
 
     def delete(self) -> None:
         """Removes the session's record and its home for good. The agent's workspace stays."""

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, ParamSpec, TypeVar
 
@@ -12,6 +13,9 @@ from nodeagent.client.tls import Tls
 from nodeagent.model.errors import NodeagentError
 
 if TYPE_CHECKING:
+    import grpc
+    from grpc import Future as Future
+
     from nodeagent.client.blocking.channels import Channels
 
 P = ParamSpec("P")
@@ -20,7 +24,10 @@ Item = TypeVar("Item")
 
 Input = bytes | str | Iterable[InputItem]
 Work = Callable[[Item], T]
+Action = Callable[[], None]
 Event = threading.Event
+Queue = queue.Queue
+sleep = time.sleep
 input_items = calls.input_items
 
 CALL_ERRORS = (NodeagentError,)
@@ -52,16 +59,39 @@ def blocking_channels(channels: "Channels", tls: Tls | None) -> "Channels":
     return channels
 
 
+def begin_call(
+    method: "grpc.UnaryUnaryMultiCallable[Item, T]", request: Item, timeout: float | None
+) -> "Future[T]":
+    return method.future(request, timeout=timeout, metadata=calls.METADATA)
+
+
+def take(items: Queue[T], seconds: float | None) -> T | None:
+    """Returns the next item, or None if there is none within that time."""
+    try:
+        return items.get(timeout=seconds)
+    except queue.Empty:
+        return None
+
+
 def map_concurrently(work: Work[Item, T], items: Iterable[Item]) -> list[T]:
     """Lets all of the work finish, even if some of it fails, and then raises the first failure."""
     from concurrent.futures import ThreadPoolExecutor  # A client of one node never needs it.
 
-    with ThreadPoolExecutor(_MOST_THREADS) as pool:
+    pool = ThreadPoolExecutor(_MOST_THREADS)
+    try:
         futures = [pool.submit(work, each) for each in items]
+        for each in futures:
+            each.exception()
+    finally:  # After a KeyboardInterrupt, this must not wait for a node that hangs.
+        pool.shutdown(wait=False, cancel_futures=True)
     return [each.result() for each in futures]
 
 
-def merge(streams: Sequence[Generator[T]]) -> Generator[T]:
+def merge(
+    streams: Sequence[Generator[T]],
+    on_idle: Action | None = None,
+    idle_seconds: float | None = None,
+) -> Generator[T]:
     """Yields the items of all streams as they come. A failure of one ends them all.
 
     Afterwards the caller must cancel the calls behind the streams, to end their threads.
@@ -77,16 +107,25 @@ def merge(streams: Sequence[Generator[T]]) -> Generator[T]:
     def read(stream: Generator[T]) -> None:
         try:
             for item in stream:
+                if is_over.is_set():
+                    return
                 offer(item)
             offer(None)
         except Exception as error:
             offer(error)
 
+    def next_arrival() -> T | Exception | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return arrived.get(timeout=idle_seconds)
+            if on_idle:
+                on_idle()
+
     for stream in streams:
         threading.Thread(target=read, args=[stream], daemon=True).start()
     try:
         for _ in streams:
-            while (item := arrived.get()) is not None:
+            while (item := next_arrival()) is not None:
                 if isinstance(item, Exception):
                     raise item
                 yield item
