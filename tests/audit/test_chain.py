@@ -6,11 +6,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from nodeagent.supervisor.audit import upkeep
+from nodeagent.supervisor.audit import upkeep, verifying
 from nodeagent.supervisor.audit.chain import Chain, seal, timestamp
-from nodeagent.supervisor.audit.verifying import verify
 
 ROWS = 9
+
+
+def verify(directory):
+    return [*verifying.verify(directory)][-1]
 
 
 @pytest.fixture
@@ -79,9 +82,10 @@ def test_a_line_torn_by_a_crash_is_no_fault(trail, tmp_path):
 
 
 def test_retention_removes_only_what_is_old_and_leaves_the_rest_verifiable(trail, tmp_path):
-    upkeep.prune(tmp_path, timedelta(40).total_seconds())
+    for keep in (timedelta(40).total_seconds(), 1e12):  # The second reaches back past the year 1.
+        list(upkeep.prune(tmp_path, keep))
     assert verify(tmp_path).rows == 2 * ROWS
-    upkeep.prune(tmp_path, timedelta(7).total_seconds())
+    list(upkeep.prune(tmp_path, timedelta(7).total_seconds()))
     assert (sorted(tmp_path.glob("*.jsonl")), verify(tmp_path).problems) == (trail[3:], ())
     trail[3].unlink()
     assert verify(tmp_path).problems

@@ -1,13 +1,16 @@
 """Implements AgentService. proto/nodeagent/v1/agent.proto has each call's contract."""
 
 import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import InvalidInputError
-from nodeagent.model.governance import PolicyChange
+from nodeagent.model.governance import AgentPolicy, PolicyChange
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers, subjects
 from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
@@ -17,6 +20,8 @@ from nodeagent.supervisor.api.permissions import (
     WEAKEN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.audit.changes import is_large
+from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.governance.agents import AgentPolicies, Proposal
 from nodeagent.v1 import agent_pb2 as pb
 from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
@@ -29,6 +34,8 @@ class AgentService(AgentServiceServicer, Service):
 
     def __init__(self, agents: AgentPolicies) -> None:
         self._agents = agents
+        self._listing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """An account makes one page at a time, since each holds memory and all share a thread."""
 
     @rpc(pb.SetAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
     async def SetAgent(self, request: pb.SetAgentRequest, context: Context) -> pb.SetAgentResponse:
@@ -42,20 +49,19 @@ class AgentService(AgentServiceServicer, Service):
     @rpc(pb.GetAgentRequest, needs=READ_OR_GOVERN, subject=subjects.agent)
     async def GetAgent(self, request: pb.GetAgentRequest, context: Context) -> pb.GetAgentResponse:
         policy = await self._agents.get(read.name(request.agent, "agent"))
-        return to_message(pb.GetAgentResponse, policy=policy)
+        return await fair_share.run_if(is_large(policy.spec), _response_with, policy)
 
     @rpc(pb.ListAgentsRequest, needs=READ_OR_GOVERN, subject=subjects.visible)
     async def ListAgents(
         self, request: pb.ListAgentsRequest, context: Context
     ) -> pb.ListAgentsResponse:
-        page, size, caller = pb.ListAgentsResponse(), 0, callers.current.get()
-        for policy in await self._agents.all():
-            if policy.agent > request.page_token and caller.may(READ_OR_GOVERN, agent=policy.agent):
-                if size > MI:
-                    page.next_page_token = page.policies[-1].agent
-                    break
-                page.policies.append(to_message(pb.GetAgentResponse, policy=policy).policy)
-                size += page.policies[-1].ByteSize()
+        caller, last_seen = callers.current.get(), request.page_token
+
+        def is_wanted(agent: str) -> bool:
+            return agent > last_seen and caller.may(READ_OR_GOVERN, agent=agent)
+
+        async with self._listing[fair_share.current_account()]:
+            (page,) = await to_the_end(_page_of(self._agents.listed(is_wanted)))
         return page
 
     @rpc(pb.DeleteAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
@@ -68,6 +74,24 @@ class AgentService(AgentServiceServicer, Service):
     async def _change(self, proposal: Proposal) -> PolicyChange:
         """Makes the change in its own task, so that a caller who leaves cannot cut it short."""
         return await asyncio.shield(aio.spawn(self._agents.change(proposal)))
+
+
+def _response_with(policy: AgentPolicy) -> pb.GetAgentResponse:
+    return to_message(pb.GetAgentResponse, policy=policy)
+
+
+def _page_of(policies: Iterator[AgentPolicy | None]) -> Iterator[pb.ListAgentsResponse | None]:
+    """Yields None after each policy, and then the page. It reads no further than the page goes."""
+    page, size = pb.ListAgentsResponse(), 0
+    for policy in policies:
+        if policy and size > MI:
+            page.next_page_token = page.policies[-1].agent
+            break
+        if policy:
+            page.policies.append(_response_with(policy).policy)
+            size += page.policies[-1].ByteSize()
+        yield None
+    yield page
 
 
 def _proposal(request: pb.SetAgentRequest | pb.DeleteAgentRequest) -> Proposal:

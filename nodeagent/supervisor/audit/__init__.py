@@ -1,10 +1,14 @@
 """This package writes, reads and verifies the audit trail. docs/audit.md has its format.
 
 trail.py       takes rows on the event loop, and has a thread write them
+backlog.py     bounds the rows that wait to be written; printing.py, those that wait to be printed
 chain.py       keeps one supervisor's files, and the hashes that join their rows
 sandboxes.py   makes the rows about one sandbox; changes.py, those about a change of rules
-folding.py     bounds how many rows a flood can make
-reading.py     gives every supervisor's rows, filtered and in order
+cutting.py     bounds the size of a row; folding.py, how many rows a flood can make
+intents.py     notes a change that is under way, in case its supervisor dies
+reading.py     gives every supervisor's rows in order; matching.py filters them
+following.py   watches the files for all readers
 verifying.py   checks the hashes
 upkeep.py      removes old rows, and finds those that a dead supervisor never wrote
+steps.py       runs a long scan in short steps
 """

@@ -18,6 +18,10 @@ from nodeagent.supervisor.volume import journal, writes
 
 Row = dict[str, Any]
 
+TIME_PREFIX = b'{"time":"'
+"""Every row starts with this."""
+
+_TIME = re.compile(re.escape(TIME_PREFIX) + rb'([ !#-~]{1,32})"')
 _SEGMENT = re.compile(r"(.+)\.([0-9]{12})\.jsonl")
 _SEAL = re.compile(rb'(.*),"hash":"([0-9a-f]{64})"}', re.DOTALL)
 
@@ -46,6 +50,12 @@ def timestamp(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
+def time_of(line: bytes) -> str:
+    """Returns a row's time without decoding it, or an empty string if the line has none."""
+    found = _TIME.match(line)
+    return found[1].decode() if found else ""
+
+
 def seal(row: Row) -> tuple[bytes, str]:
     """Returns the row's line and its hash. The line is ASCII, so it holds no control code."""
     body = json.dumps(row, separators=(",", ":"))[:-1].encode()
@@ -58,12 +68,12 @@ def is_sealed(line: bytes) -> bool:
     return bool(parts and hashlib.sha256(parts[1]).hexdigest().encode() == parts[2])
 
 
-def segments_in(directory: Path) -> dict[str, list[Path]]:
-    """Returns each chain's files, oldest first."""
+def segments_in(directory: Path) -> dict[str, list[str]]:
+    """Returns the names of each chain's files, oldest first."""
     found = defaultdict(list)
     for name in writes.names_in(directory):
         if parts := _SEGMENT.fullmatch(name):
-            found[parts[1]].append(directory / name)
+            found[parts[1]].append(name)
     return dict(found)
 
 
@@ -112,6 +122,8 @@ class Chain:
             }
             if not file.size:
                 row["follows"] = msgspec.to_builtins(self._last or self._latest_other())
+            if not self._last:  # Until the first head is written, nothing else says this.
+                row["presence"] = self._supervisor
             line, digest = seal(row)
             file.write(line)
             self._last = Link(self.id, row["seq"], digest, row["time"])

@@ -5,27 +5,61 @@ import hashlib
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from nodeagent.ipc.proxy import Traffic
-from nodeagent.model.plan import MountKind, Plan
+from nodeagent.model.plan import EgressLayer, MountKind, Plan
+from nodeagent.model.spec import Rule
 from nodeagent.model.status import Reason, SandboxInfo, Verdict
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
+from nodeagent.supervisor.audit.cutting import cut, joined, size_of
 from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.trail import Receipt, Trail
 
 _MAX_COMMAND = 8192
+_MAX_HASHED_WORDS = 32_768
 _MAX_RULES = 200
+_MAX_LAYER_BYTES = 20 * 1024
+_MAX_RULE_BYTES = 4 * 1024
 _REMEMBERED_HOSTS = 10_000
 _BURSTS = {"egress.allow": 1000, "egress.deny": 100, "credential.inject": 100}
 
 
 def command_fields(command: Sequence[str]) -> Row:
     """Returns a command's fields in a row. A long one is cut, and a hash stands for the whole."""
-    whole = "\0".join(command)
-    if len(whole) <= _MAX_COMMAND:
+    text = "\0".join(command[:_MAX_HASHED_WORDS])
+    if len(text) <= _MAX_COMMAND:
         return {"command": [*command]}
-    digest = hashlib.sha256(whole.encode()).hexdigest()
-    return {"command": whole[:_MAX_COMMAND].split("\0"), "command_sha256": digest}
+    fields = {"command": text[:_MAX_COMMAND].split("\0"), "command_words": len(command)}
+    if len(command) <= _MAX_HASHED_WORDS:  # Going through more would hold up the event loop.
+        fields["command_sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    return fields | {"cut": ["command"]}
+
+
+def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
+    """Each layer has room of its own, so that a long one hides nothing of the next."""
+    texts, is_cut = [], False
+    for layer in layers:
+        room = _MAX_LAYER_BYTES
+        is_cut |= len(layer.rules) > _MAX_RULES
+        for rule in layer.rules[:_MAX_RULES]:
+            if is_long := size_of(rule, _MAX_RULE_BYTES) > _MAX_RULE_BYTES:
+                text = f"{layer.name}: {_start_of(rule)} ..."
+            else:
+                text = f"{layer.name}: {rule}"
+            room -= size_of(text, room) + 1
+            is_cut |= is_long or room < 0
+            if room < 0:
+                break
+            texts.append(text)
+    in_all = sum(len(layer.rules) for layer in layers)
+    return {"rules": texts, "rules_in_all": in_all, "cut": ["rules"] * is_cut}
+
+
+def _start_of(rule: Rule) -> Rule:
+    most = _MAX_RULE_BYTES // 2
+    return replace(rule, methods=cut(rule.methods, most), paths=cut(rule.paths, most))
 
 
 class SandboxTrail:
@@ -35,17 +69,15 @@ class SandboxTrail:
         self.record = functools.partial(trail.record, sandbox=sandbox, agent=agent, actor=actor)
         """Its actor is whoever launched it, unless another is given."""
         self.mark_recorded = trail.mark_recorded
+        self._account = fair_share.current_account()
         self._reached: set[tuple[str, int]] = set()
         self._limiters: dict[str, RowLimiter] = {}
 
     def launch(self, plan: Plan, policy_version: int) -> Receipt:
-        rules = [
-            f"{layer.name}: {rule}" for layer in plan.egress for rule in layer.rules[:_MAX_RULES]
-        ]
         return self.record(
             "launch",
             session=plan.session,
-            **command_fields(plan.command),
+            **joined(command_fields(plan.command), _rule_fields(plan.egress)),
             backend=plan.isolation.backend,
             tier=plan.isolation.tier,
             profile=plan.isolation.profile,
@@ -56,8 +88,6 @@ class SandboxTrail:
                 for mount in plan.mounts
                 if mount.kind is MountKind.HOST
             ],
-            rules=rules,
-            rules_in_all=sum(len(layer.rules) for layer in plan.egress),
             secrets=[each.secret for each in plan.credentials],
             policy_version=policy_version,
         )
@@ -100,9 +130,9 @@ class SandboxTrail:
 
     def _add(self, event: str, fields: Row | None, count: int) -> None:
         if event not in self._limiters:
-            self._limiters[event] = RowLimiter(
-                functools.partial(self.record, event), _BURSTS[event]
-            )
+            # The proxy's reports arrive in a task that is not the sandbox's own.
+            write = functools.partial(self.record, event, account=self._account)
+            self._limiters[event] = RowLimiter(write, _BURSTS[event])
         self._limiters[event].add(fields, count)
 
 

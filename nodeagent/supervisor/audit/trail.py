@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import queue
-import sys
 import threading
 import time
 import weakref
@@ -18,14 +16,17 @@ from datetime import UTC, datetime
 from nodeagent.model.config import Audit
 from nodeagent.model.errors import AuditError, NodeagentError
 from nodeagent.model.governance import EVENT_PREFIX, EVENTS
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit.backlog import Backlog
 from nodeagent.supervisor.audit.chain import Chain, Row, timestamp
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.audit.cutting import bounded
+from nodeagent.supervisor.audit.printing import Printer
 
 _log = logging.getLogger(__name__)
 
-_MAX_WAITING = 50_000
 _HEAD_SECONDS, _HEARTBEAT_SECONDS = 1, 60
 _PATIENCE_SECONDS = 10
+_TOO_MANY = "this caller's team has reached the limit on rows that wait to be written"
 
 
 @dataclass
@@ -54,8 +55,12 @@ class Receipt:
             await (self.synced() if synced else self.written())
             yield
         except NodeagentError as error:
-            self._void(reason=str(error))
+            self.void(error)
             raise
+
+    def void(self, error: NodeagentError, **fields: object) -> None:
+        """Records a `fail` row, which says that what this row announced did not happen."""
+        self._void(reason=str(error), **fields)
 
     async def written(self) -> None:
         """Returns once the row would outlive a crash of this process, or raises AuditError."""
@@ -98,30 +103,37 @@ class Trail:
         self._node = node
         self._batch = _Batch()
         self._unwritten: deque[Row] = deque()
-        self._dropped = 0
+        self._backlog = Backlog()
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
-        self._echo: queue.Queue[bytes] | None = None
+        self._printer: Printer | None = None
         self._writer = threading.Thread(target=self._write_forever, args=[chain], daemon=True)
         if chain:
             self._writer.start()
 
     def record(
-        self, event: str, *, actor: str, sandbox: str = "", agent: str = "", **fields: object
+        self,
+        event: str,
+        *,
+        actor: str,
+        sandbox: str = "",
+        agent: str = "",
+        account: str = "",
+        **fields: object,
     ) -> Receipt:
+        """Queues a row, under `account` or else the current one. Too large a field is cut."""
         assert event in EVENTS
         if not self._chain:
             return Receipt()
-        row = self._row(event, actor, sandbox, agent) | fields
+        row, size = bounded(self._row(event, actor, sandbox, agent) | fields)
         who = {"actor": actor, "sandbox": sandbox, "agent": agent}
         voids = {"event": row["event"], "time": row["time"]}
         with self._lock:
-            if len(self._batch.rows) + len(self._unwritten) < _MAX_WAITING:
-                self._batch.rows.append(row)
-            else:
-                self._dropped += 1
             self._wake.set()
+            if not self._backlog.admit(account or fair_share.current_account(), size):
+                return Receipt(_failed_batch(self.problem or _TOO_MANY))
+            self._batch.rows.append(row)
             return Receipt(self._batch, functools.partial(self.record, "fail", **who, voids=voids))
 
     def mark_recorded(self, error: NodeagentError) -> None:
@@ -140,6 +152,10 @@ class Trail:
         """Returns once every row so far has been written, or has failed to be."""
         await self._next_batch().attempted()
 
+    async def synced(self) -> None:
+        """Returns once every row so far is on disk, or raises AuditError."""
+        await self._next_batch().synced()
+
     def _next_batch(self) -> Receipt:
         with self._lock:
             self._wake.set()
@@ -150,9 +166,8 @@ class Trail:
         self._wake.set()
         if self._chain:
             await asyncio.to_thread(self._writer.join, _PATIENCE_SECONDS)
-        for _ in range(20):
-            if self._echo and self._echo.unfinished_tasks:
-                await asyncio.sleep(0.05)
+        if self._printer:
+            await self._printer.finish()
 
     def _row(self, event: str, actor: str, sandbox: str = "", agent: str = "") -> Row:
         when = timestamp(datetime.now(UTC))
@@ -167,9 +182,12 @@ class Trail:
                 self._wake.clear()
                 batch, self._batch, is_last = self._batch, _Batch(), self._closing
                 self._unwritten += batch.rows
-                if self._dropped and not self.problem:
-                    self._unwritten.append(self._row("audit.gap", "") | {"count": self._dropped})
-                    self._dropped = 0
+                for account, count in (
+                    {} if self.problem else self._backlog.take_dropped()
+                ).items():
+                    gap = {"count": count, "account": account}
+                    self._unwritten.append(self._row("audit.gap", "") | gap)
+                    self._backlog.add("", 0)
             has_news = has_news or bool(self._unwritten)
             self._write(chain, batch)
             with contextlib.suppress(OSError):
@@ -180,15 +198,18 @@ class Trail:
                     chain.note_head()
 
     def _write(self, chain: Chain, batch: _Batch) -> None:
-        problem, settings = "", self._settings()
+        problem, settings, waiting = "", self._settings(), len(self._unwritten)
         try:
             for line in chain.write(self._unwritten, settings.rotate):
                 if settings.stdout:
-                    self._print(line)
+                    self._printer = self._printer or Printer()
+                    self._printer.add(line)
             batch.written.set_result("")
             chain.sync()
         except OSError as error:
             problem = error.strerror or str(error)
+        with self._lock:
+            self._backlog.release(waiting - len(self._unwritten))
         if problem != self.problem:
             words = f"cannot be written: {problem}" if problem else "can be written again"
             _log.log(logging.ERROR if problem else logging.INFO, "the audit trail %s", words)
@@ -197,17 +218,9 @@ class Trail:
             if not step.done():
                 step.set_result(problem)
 
-    def _print(self, line: bytes) -> None:
-        """Prints from another thread, since a reader that stops must not stop the trail."""
-        if not self._echo:
-            self._echo = queue.Queue(_MAX_WAITING)
-            threading.Thread(target=_print_forever, args=[self._echo], daemon=True).start()
-        with contextlib.suppress(queue.Full):  # The gap shows in `seq`.
-            self._echo.put_nowait(line)
 
-
-def _print_forever(lines: queue.Queue[bytes]) -> None:
-    while True:
-        with contextlib.suppress(OSError):
-            writes.write_all(sys.stdout.fileno(), lines.get())
-        lines.task_done()
+def _failed_batch(problem: str) -> _Batch:
+    batch = _Batch()
+    batch.written.set_result(problem)
+    batch.synced.set_result(problem)
+    return batch

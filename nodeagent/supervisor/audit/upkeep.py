@@ -1,17 +1,40 @@
-"""Retention, and the teardowns that a dead supervisor never wrote. All of it may block."""
+"""Retention, and the chains that dead supervisors have left open. All of it may block.
+
+Each generator yields None wherever it may be interrupted.
+"""
 
 import contextlib
-import json
-from collections.abc import Iterator
+import os
+from collections.abc import Generator, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
-from nodeagent.supervisor.audit.chain import chains_with, head_of, segments_in, timestamp, track
-from nodeagent.supervisor.volume import writes
+import msgspec
+
+from nodeagent.supervisor.audit.chain import (
+    Head,
+    Link,
+    chains_with,
+    head_of,
+    segments_in,
+    time_of,
+    timestamp,
+    track,
+)
+from nodeagent.supervisor.volume import journal, writes
 from nodeagent.supervisor.volume.journal import Cursor
 from nodeagent.supervisor.volume.liveness import LivenessLock
 
-_TAIL = 4 * 1024 * 1024
+_ROW_START = 64
+
+
+class Orphans(NamedTuple):
+    """Orphans are the sandboxes that died with their supervisor, and so have no teardown row."""
+
+    closed: Path
+    """The file to create, which closes their chain."""
+    agents: dict[str, str]
 
 
 def horizon_of(directory: Path) -> str:
@@ -22,45 +45,78 @@ def horizon_of(directory: Path) -> str:
         return ""
 
 
-def prune(directory: Path, keep: float) -> None:
+def prune(directory: Path, keep: float) -> Iterator[None]:
     """Removes each file whose last row is old enough. An open chain keeps its last file."""
-    limit = timestamp(datetime.fromtimestamp(datetime.now(UTC).timestamp() - keep, UTC))
+    limit = timestamp(datetime.fromtimestamp(max(datetime.now(UTC).timestamp() - keep, 0), UTC))
     closed = set(chains_with(".closed", directory))
     for chain, segments in segments_in(directory).items():
-        for path in segments if chain in closed else segments[:-1]:
-            if (newest := _last_time(path)) >= limit:
+        for name in segments if chain in closed else segments[:-1]:
+            yield
+            if (newest := _last_time(directory / name)) >= limit:
                 break
             writes.replace(
                 directory / "horizon", f"{max(newest, horizon_of(directory))}\n".encode()
             )
-            path.unlink(missing_ok=True)
+            (directory / name).unlink(missing_ok=True)
         else:
-            for suffix in (".closed", ".head") if chain in closed else ():
+            for suffix in (".head", ".closed") if chain in closed else ():
                 (directory / f"{chain}{suffix}").unlink(missing_ok=True)
 
 
 def _last_time(path: Path) -> str:
-    unreadable = contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError)
-    with unreadable, path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _TAIL, 0))
-        return str(json.loads(file.read().split(b"\n")[-2])["time"])
+    with contextlib.suppress(FileNotFoundError), writes.opened(path, os.O_RDONLY) as fd:
+        start = journal.start_of_last_line(fd)
+        if start is not None and (time := time_of(os.pread(fd, _ROW_START, start))):
+            return time
     return "~"  # Later than any: what cannot be read is kept.
 
 
-def orphans(directory: Path, liveness: LivenessLock) -> Iterator[tuple[str, str]]:
-    """Gives the id and agent of each sandbox that died with its supervisor, once in all."""
-    open_chains = {*chains_with(".head", directory)} - {*chains_with(".closed", directory)}
-    for chain in sorted(open_chains):
-        head = head_of(directory, chain)
-        if not (head and liveness.is_gone(head.presence, directory / f"{chain}.head")):
-            continue
-        live, segments = dict(head.live), segments_in(directory).get(chain, [])
-        earlier = [path for path in segments if int(path.suffixes[0][1:]) <= head.last.seq]
-        for cursor in map(Cursor, segments[max(len(earlier) - 1, 0) :]):
-            while rows := cursor.read():
-                for row in rows:
+def open_chains(directory: Path) -> list[str]:
+    return sorted({*chains_with(".head", directory)} - {*chains_with(".closed", directory)})
+
+
+def orphans(directory: Path, liveness: LivenessLock) -> Iterator[Orphans | None]:
+    """Yields those of each open chain whose supervisor has died, even if it has none."""
+    for chain in open_chains(directory):
+        yield None
+        with contextlib.suppress(FileNotFoundError):  # Another node has closed and removed it.
+            path = directory / f"{chain}.head"
+            head = head_of(directory, chain) or _first_head(directory, chain)
+            if head and liveness.is_gone(head.presence, path):
+                live = yield from _live_at_the_end(directory, chain, head)
+                if not path.stat().st_size:  # A closed chain must have a head.
+                    writes.replace(path, msgspec.json.encode(head) + b"\n")
+                yield Orphans(directory / f"{chain}.closed", live)
+
+
+def _first_head(directory: Path, chain: str) -> Head | None:
+    """Returns the head that names a chain's first row, for one that has yet to write any head."""
+    if (directory / f"{chain}.head").stat().st_size:
+        return None  # It is damaged, which is for `audit verify` to report.
+    for row in Cursor(directory / f"{chain}.{1:012d}.jsonl").read()[:1]:
+        with contextlib.suppress(msgspec.ValidationError):
+            live: dict[str, str] = {}
+            track(live, row)
+            return Head(msgspec.convert(row, Link), str(row.get("presence", "")), live)
+    return None
+
+
+def _live_at_the_end(
+    directory: Path, chain: str, head: Head
+) -> Generator[None, None, dict[str, str]]:
+    live, segments = dict(head.live), segments_in(directory).get(chain, [])
+    earlier = [name for name in segments if int(name.split(".")[-2]) <= head.last.seq]
+    for name in segments[max(len(earlier) - 1, 0) :]:
+        cursor = Cursor(directory / name)
+        while lines := cursor.read_lines():
+            yield
+            # The head is from the chain's last second, so nearly all of the file lies before it.
+            if _seq_of(lines[-1], head.last.seq + 1) > head.last.seq:
+                for row in filter(None, map(journal.decode, lines)):
                     if row.get("seq", 0) > head.last.seq:
                         track(live, row)
-        with contextlib.suppress(FileExistsError):  # Another node was first.
-            writes.create(directory / f"{chain}.closed", b"")
-            yield from live.items()
+    return live
+
+
+def _seq_of(line: bytes, otherwise: int) -> int:
+    return int((journal.decode(line) or {}).get("seq", otherwise))

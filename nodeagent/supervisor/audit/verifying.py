@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import msgspec
@@ -27,7 +27,8 @@ class _Row(msgspec.Struct):
     follows: Link | None = None
 
 
-def verify(directory: Path) -> Verification:
+def verify(directory: Path) -> Iterator[Verification | None]:
+    """Yields None wherever it may be interrupted, and the result last."""
     return _Verifier(directory).run()
 
 
@@ -41,41 +42,51 @@ class _Verifier:
         self._awaited: dict[tuple[str, int], list[tuple[Link, str]]] = defaultdict(list)
         """The rows that something names, with what that is."""
 
-    def run(self) -> Verification:
+    def run(self) -> Iterator[Verification | None]:
         # In this order, so that whatever is named has been written by the time it is looked for.
-        self._await_heads()
+        yield from self._await_heads()
         for segments in segments_in(self._directory).values():
             for _, first in self._rows_of(segments[0], quietly=True):
-                if first.follows:
-                    self._await(first.follows, segments[0].name)
-                break
-        chains = segments_in(self._directory)
-        ends = [self._walk(chain, segments) for chain, segments in chains.items()]
+                if first and first.follows:
+                    self._await(first.follows, segments[0])
+                yield None
+                if first:
+                    break
+        chains, ends = segments_in(self._directory), []
+        for chain, segments in chains.items():
+            ends.append((yield from self._walk(chain, segments)))
         horizon = horizon_of(self._directory)
         for link, source in (each for named in self._awaited.values() for each in named):
             if link.time > horizon:
                 self._report(f"row {link.seq} of {link.chain}, which {source} names, is missing")
         digest = hashlib.sha256(" ".join(ends).encode()).hexdigest()
-        return Verification(self._rows, len(chains), (*self._problems,), digest)
+        yield Verification(self._rows, len(chains), (*self._problems,), digest)
 
-    def _await_heads(self) -> None:
-        closed = chains_with(".closed", self._directory)
+    def _await_heads(self) -> Iterator[None]:
+        closed, headless = {*chains_with(".closed", self._directory)}, []
         for chain in sorted(
             {*segments_in(self._directory), *chains_with(".head", self._directory)}
         ):
+            yield
             has_just_begun = chain not in closed and _is_empty(self._directory / f"{chain}.head")
             if head := head_of(self._directory, chain):
                 self._await(head.last, f"{chain}.head")
-            elif not has_just_begun and segments_in(self._directory).get(chain):
-                self._report(f"{chain}.head is missing or damaged")
+            elif not has_just_begun:
+                headless.append(chain)
+        # Listed anew, since retention may have removed a chain meanwhile.
+        for chain in sorted(segments_in(self._directory).keys() & headless):
+            self._report(f"{chain}.head is missing or damaged")
 
     def _await(self, link: Link, source: str) -> None:
         self._awaited[link.chain, link.seq].append((link, source))
 
-    def _walk(self, chain: str, segments: list[Path]) -> str:
+    def _walk(self, chain: str, segments: list[str]) -> Generator[None, None, str]:
         """Returns its last hash."""
         last: _Row | None = None
-        for place, row in (each for path in segments for each in self._rows_of(path)):
+        for place, row in (each for name in segments for each in self._rows_of(name)):
+            yield
+            if not row:
+                continue
             self._rows += 1
             if row.chain != chain:
                 self._report(f"{place}: the row belongs to another chain")
@@ -91,21 +102,27 @@ class _Verifier:
             last = row
         return last.hash if last else ""
 
-    def _rows_of(self, path: Path, *, quietly: bool = False) -> Iterator[tuple[str, _Row]]:
-        cursor, number = Cursor(path), 0
+    def _rows_of(self, name: str, *, quietly: bool = False) -> Iterator[tuple[str, _Row | None]]:
+        cursor, number = Cursor(self._directory / name), 0
         with contextlib.suppress(FileNotFoundError):
             while lines := cursor.read_lines():
                 for line in lines:
                     number += 1
-                    place = f"{path.name}, line {number}"
+                    place = f"{name}, line {number}"
                     if not (quietly or is_sealed(line)):
                         self._report(f"{place}: the row was changed")
-                    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                        yield place, msgspec.json.decode(line, type=_Row)
+                    yield place, _row_in(line)
 
     def _report(self, problem: str) -> None:
         if len(self._problems) < _MAX_PROBLEMS:
             self._problems.append(problem)
+
+
+def _row_in(line: bytes) -> _Row | None:
+    try:
+        return msgspec.json.decode(line, type=_Row)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def _is_empty(path: Path) -> bool:

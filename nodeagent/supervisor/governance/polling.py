@@ -8,18 +8,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, shortage
-from nodeagent.model.status import EXIT_FAILED, Reason
 from nodeagent.supervisor.audit import upkeep
+from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.enforcement import Enforcer
 from nodeagent.supervisor.governance.halting import HaltController
+from nodeagent.supervisor.governance.recovery import Recovery
 from nodeagent.supervisor.governance.reloading import ConfigReloader
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import writes
 
 _log = logging.getLogger(__name__)
 
 _HALT_SECONDS, _POLICY_SECONDS, _CONFIG_SECONDS, _UPKEEP_SECONDS = 0.1, 0.5, 0.5, 60
+_RECOVERY_SECONDS = 10
 
 
 Poll = Callable[[], Awaitable[object]]
@@ -35,14 +38,19 @@ async def polling(
     trail: Trail,
 ) -> AsyncIterator[None]:
     """Catches up with the volume, and then polls for as long as the block runs."""
-    options, tidy = settings.options, functools.partial(_tidy_volume, settings, storage, trail)
+    options = settings.options
+    writes.sign_as(storage.liveness.name)
+    recovery = Recovery(storage, trail, sweeps_first=not options.private)
+    tidy = functools.partial(_tidy_volume, settings, storage)
     await halts.follow_volume()
+    await _attempt(recovery.run)
     await _attempt(tidy)
     if not options.private:
         await _attempt(reloader.audit_start)
     polls: list[tuple[Poll, float]] = [
         (halts.follow_volume, _HALT_SECONDS),
         (enforcer.enforce, _POLICY_SECONDS),
+        (recovery.run, _RECOVERY_SECONDS),
         (tidy, _UPKEEP_SECONDS),
     ]
     if options.config_path and not options.private:
@@ -52,6 +60,7 @@ async def polling(
         yield
     finally:
         await aio.cancel(*loops)
+        await recovery.close()
 
 
 async def _repeat(poll: Poll, seconds: float) -> None:
@@ -73,13 +82,8 @@ async def _attempt(poll: Poll, known: str = "") -> str:
     return ""
 
 
-async def _tidy_volume(settings: LiveSettings, storage: Storage, trail: Trail) -> None:
-    """Cleans up after supervisors that have died, and removes audit rows past their retention."""
-    directory = storage.layout.audit
-    orphans = await storage.run(lambda: [*upkeep.orphans(directory, storage.liveness)])
-    for sandbox, agent in orphans:
-        end = {"reason": Reason.NODE_LOST, "exit_code": EXIT_FAILED, "message": "its node died"}
-        trail.record("teardown", actor="recovery", sandbox=sandbox, agent=agent, **end)
+async def _tidy_volume(settings: LiveSettings, storage: Storage) -> None:
+    """Removes the imports of supervisors that have died, and audit rows past their retention."""
     await storage.run(storage.images.tidy)
     if keep := settings.config.audit.keep:
-        await storage.run(upkeep.prune, directory, keep)
+        await to_the_end(upkeep.prune(storage.layout.audit, keep))

@@ -5,18 +5,20 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from nodeagent.model.config import Config, load_config
 from nodeagent.model.decode import decode, written
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.policy import weakening
-from nodeagent.supervisor.audit.changes import change_fields
-from nodeagent.supervisor.audit.trail import Receipt, Trail
+from nodeagent.supervisor.audit.changes import change_fields, first_ways
+from nodeagent.supervisor.audit.cutting import MAX_FIELD_BYTES
+from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
 from nodeagent.supervisor.settings import LiveSettings, Settings
+from nodeagent.supervisor.storage.auditing import Change, audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import last_config
 
@@ -72,11 +74,13 @@ class ConfigReloader:
         before = await storage.run(last_config.read, storage.layout, self._node_name)
         if before not in (None, now):
             try:
-                ways = [*weakening.of_config(decode(Config, before), decode(Config, now))]
+                ways = first_ways(weakening.of_config(decode(Config, before), decode(Config, now)))
             except NodeagentError:
                 ways = ["the config before it cannot be compared"]
-            await self._record(before, now, ways, "it changed with a restart").synced()
-        if before != now:
+            async with self._audited(before, now, ways, "it changed with a restart") as change:
+                await change.record().synced()
+                await self._remember(now)
+        elif before is None:
             await self._remember(now)
 
     def _read(self) -> bytes:
@@ -95,7 +99,7 @@ class ConfigReloader:
         settings, host = self._settings.prepare(new)
         refuse_exposed_state(host)
         check_defaults(new, host)
-        return settings, host, [*weakening.of_config(old, new)]
+        return settings, host, first_ways(weakening.of_config(old, new))
 
     async def _adopt(self, settings: Settings, host: Host, ways: list[str]) -> None:
         old, new = self._settings.config, settings.config
@@ -103,17 +107,35 @@ class ConfigReloader:
             return
         if ways:  # Or each poll would add a row that cannot be written.
             await self._trail.require_writable()
-        row = self._record(_redacted(old), _redacted(new), ways, f"{self._path} changed")
-        async with row.before(synced=True) if ways else contextlib.nullcontext():
-            self._settings.adopt(settings, host)
-            self._on_reload()
-        _log.info("reloaded %s", self._path)
-        with contextlib.suppress(NodeagentError):  # Then the next start records it again.
-            await self._remember(_redacted(new))
+        before, after = await asyncio.to_thread(lambda: (_redacted(old), _redacted(new)))
+        async with self._audited(before, after, ways, f"{self._path} changed") as change:
+            async with change.once_recorded() if ways else contextlib.nullcontext():
+                self._settings.adopt(settings, host)
+                self._on_reload()
+            change.record()
+            _log.info("reloaded %s", self._path)
+            with contextlib.suppress(NodeagentError):  # Then the next start records it again.
+                await self._remember(after)
 
-    def _record(self, before: object, after: object, ways: list[str], reason: str) -> Receipt:
-        fields = change_fields("node", before, after, ways, reason)
-        return self._trail.record("config.update", actor=ACTOR, **fields)
+    @contextlib.asynccontextmanager
+    async def _audited(
+        self, before: object, after: object, ways: list[str], reason: str
+    ) -> AsyncIterator[Change]:
+        """What the volume keeps of a config is the copy that the next start compares with."""
+        fields = await asyncio.to_thread(
+            change_fields, "node", before, after, ways, reason, MAX_FIELD_BYTES
+        )
+        copy = last_config.path(self._storage.layout, self._node_name)
+        async with audited(
+            self._storage,
+            self._trail,
+            "config.update",
+            copy,
+            is_urgent=not ways,
+            actor=ACTOR,
+            **fields,
+        ) as change:
+            yield change
 
     async def _remember(self, shown: object) -> None:
         storage = self._storage

@@ -6,10 +6,13 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from nodeagent.ipc.proxy import AddSandbox, ReplaceRules, Traffic
+from nodeagent.model.plan import EgressLayer
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import Verdict
 from nodeagent.policy.widening import widenings
-from nodeagent.supervisor.audit.changes import change_fields
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit.chain import Row
+from nodeagent.supervisor.audit.changes import change_fields, first_ways, is_large
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail
 from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
@@ -43,6 +46,7 @@ class SandboxEgress:
         self._rules = asked if context.policy else asked or ()
         """The request's own rules. None takes the agent's, if it had a policy at the launch."""
         self._terms = ReplaceRules(identity.id, context.plan.egress, self._issued)
+        self._setting_rules = asyncio.Lock()
 
     @property
     def totals(self) -> dict[str, int]:
@@ -85,20 +89,22 @@ class SandboxEgress:
 
     async def set_rules(self, rules: tuple[Rule, ...], actor: str) -> None:
         """Replaces the request's rules. A change that allows more is audited before it is made."""
-        refuse_shadowed(rules)
-        policy, before = self._context.policy, self._rules
-        if before is None:
-            before = policy.spec.egress if policy else None
-        wider = await asyncio.to_thread(lambda: [*widenings(before or (), rules)])
-        fields = change_fields("sandbox", {"egress": before}, {"egress": rules}, wider, "")
-        receipt = self._trail.record("config.update", actor=actor, **fields)
-        async with receipt.before() if wider else contextlib.nullcontext():
-            await self._apply(rules)
+        async with self._setting_rules:  # So that each is judged against the rules it replaces.
+            policy, before = self._context.policy, self._rules
+            if before is None:
+                before = policy.spec.egress if policy else None
+            fields = await fair_share.run_if(is_large(before, rules), _judge, before, rules)
+            receipt = self._trail.record("config.update", actor=actor, **fields)
+            async with receipt.before() if fields["weakening"] else contextlib.nullcontext():
+                await self._apply(rules)
         await receipt.attempted()
 
     async def _apply(self, rules: tuple[Rule, ...] | None) -> None:
+        """The rules have been checked, so nothing here goes through them again."""
         context = self._context
-        layers = plan_layers(rules, context.policy, context.config)
+        layers = plan_layers(None if rules is None else (), context.policy, context.config)
+        if rules:
+            layers = (*layers[:-1], EgressLayer(layers[-1].name, rules))
         remaining = {key: remaining_credential(each, context) for key, each in self._issued.items()}
         credentials = {key: each for key, each in remaining.items() if each}
         terms = ReplaceRules(self._identity.id, layers, credentials)
@@ -112,3 +118,10 @@ class SandboxEgress:
                 subscriber(verdict)
         self._record.add(traffic)
         self._trail.traffic(traffic)
+
+
+def _judge(before: tuple[Rule, ...] | None, after: tuple[Rule, ...]) -> Row:
+    """Checks new rules, and returns the fields of the row about the change."""
+    refuse_shadowed(after)
+    wider = first_ways(widenings(before or (), after))
+    return change_fields("sandbox", {"egress": before}, {"egress": after}, wider, "")

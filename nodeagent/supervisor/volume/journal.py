@@ -11,6 +11,7 @@ import msgspec
 from nodeagent.supervisor.volume import writes
 
 _CHUNK = 256 * 1024
+_TAIL = 16 * 1024
 
 
 def encode(rows: Sequence[object]) -> bytes:
@@ -68,26 +69,47 @@ class Cursor:
     def read(self, *, synced: bool = False) -> list[dict[str, Any]]:
         """Returns some of the next rows, or none at the end. `synced` puts them on disk first."""
         while lines := self.read_lines(synced=synced):
-            if rows := [row for row in map(_decode, lines) if row]:
+            if rows := [row for row in map(decode, lines) if row]:
                 return rows
         return []
 
     def read_lines(self, *, synced: bool = False) -> list[bytes]:
         # Anew each time, since only that makes NFS look for what another node has added.
         with writes.opened(self.path, os.O_RDONLY) as fd:
-            data = b""
-            while more := os.pread(fd, max(_CHUNK, len(data)), self.offset + len(data)):
-                data += more
-                if b"\n" in more:
-                    break
-            *lines, torn = data.split(b"\n")
-            if lines and synced:
+            data = whole_lines(fd, self.offset, _CHUNK)
+            if data and synced:
                 os.fdatasync(fd)
-        self.offset += len(data) - len(torn)
-        return lines
+        self.offset += len(data)
+        return data.split(b"\n")[:-1]
 
 
-def _decode(line: bytes) -> dict[str, Any] | None:
+def whole_lines(fd: int, offset: int, size: int) -> bytes:
+    """Returns about `size` bytes that end a line, or more if the first line is longer than that."""
+    data = b""
+    while more := os.pread(fd, max(size, len(data)), offset + len(data)):
+        if not data and (end := more.rfind(b"\n") + 1):
+            return more[:end]
+        if end := more.find(b"\n") + 1:
+            return data + more[:end]
+        data += more
+    return b""
+
+
+def start_of_last_line(fd: int) -> int | None:
+    """Returns the offset of the last whole line, however long it is."""
+    end, has_seen_its_end = os.fstat(fd).st_size, False
+    while end:
+        start = max(end - _TAIL, 0)
+        data = os.pread(fd, end - start, start)
+        if (found := data.rfind(b"\n")) >= 0 and not has_seen_its_end:
+            has_seen_its_end, found = True, data.rfind(b"\n", 0, found)
+        if found >= 0:
+            return start + found + 1
+        end = start
+    return 0 if has_seen_its_end else None
+
+
+def decode(line: bytes) -> dict[str, Any] | None:
     try:
         return msgspec.json.decode(line, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError):

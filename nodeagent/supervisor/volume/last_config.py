@@ -11,7 +11,7 @@ from nodeagent.supervisor.volume.layout import Layout
 def read(layout: Layout, node: str) -> object:
     """None for a new node."""
     try:
-        return json.loads(_path(layout, node).read_bytes())
+        return json.loads(path(layout, node).read_bytes())
     except FileNotFoundError:
         return None
     except ValueError:
@@ -20,8 +20,8 @@ def read(layout: Layout, node: str) -> object:
 
 def write(layout: Layout, node: str, config: object) -> None:
     writes.make_directories(layout.configs)
-    writes.replace(_path(layout, node), json.dumps(config).encode() + b"\n")
+    writes.replace(path(layout, node), json.dumps(config).encode() + b"\n")
 
 
-def _path(layout: Layout, node: str) -> Path:
+def path(layout: Layout, node: str) -> Path:
     return layout.configs / f"{quote(node, safe='')}.json"

@@ -11,6 +11,19 @@ from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError,
 
 PARTIAL = ".partial-"
 
+_writer = ""
+
+
+def sign_as(supervisor: str) -> None:
+    """Has this process name its partial files so that others can tell when it has left them."""
+    global _writer  # noqa: PLW0603
+    _writer = supervisor
+
+
+def writer_of(partial: str) -> str:
+    """Returns the supervisor that a partial file names. The first release named none."""
+    return partial.removeprefix(PARTIAL).partition(".")[2]
+
 
 def volume_error(error: OSError) -> NodeagentError:
     if lack := shortage(error):
@@ -64,7 +77,7 @@ def replace(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 @contextlib.contextmanager
 def _beside(path: Path, data: bytes, *, durable: bool) -> Iterator[Path]:
-    partial = path.with_name(PARTIAL + secrets.token_hex(8))
+    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(8)}.{_writer}")
     try:
         with opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             write_all(fd, data)

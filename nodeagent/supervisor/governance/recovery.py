@@ -1,0 +1,149 @@
+"""Finishes what dead supervisors have left undone: their rows, and their partial files."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+
+from nodeagent.linux import aio
+from nodeagent.model.errors import NodeagentError
+from nodeagent.model.governance import EVENT_PREFIX, EVENTS, AuditFilter
+from nodeagent.model.status import EXIT_FAILED, Reason
+from nodeagent.supervisor.audit import upkeep
+from nodeagent.supervisor.audit.chain import Row, head_of, timestamp
+from nodeagent.supervisor.audit.intents import Intent, Intents, new_id
+from nodeagent.supervisor.audit.matching import Matcher
+from nodeagent.supervisor.audit.reading import Reader, list_chains
+from nodeagent.supervisor.audit.steps import results_of, step, to_the_end
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import partials, writes
+
+_log = logging.getLogger(__name__)
+
+ACTOR = "recovery"
+_LOST = {"reason": Reason.NODE_LOST.value, "exit_code": EXIT_FAILED, "message": "its node died"}
+_CLOCK_SKEW = timedelta(hours=1)
+_BATCH_BYTES = 128 * 1024
+_SWEEP_PATIENCE_SECONDS = 1
+
+
+class Recovery:
+    """Recovery runs when a node starts, and then now and again, for the volume's other nodes."""
+
+    def __init__(self, storage: Storage, trail: Trail, *, sweeps_first: bool) -> None:
+        """Partial files are looked for after each death, and with `sweeps_first` also at once."""
+        self._layout = storage.layout
+        self._liveness = storage.liveness
+        self._trail = trail
+        self._intents = Intents(storage.layout, storage.liveness)
+        self._taken: list[Intent] = []
+        """Intents that are ours now, and that the trail on disk does not yet account for."""
+        self._must_sweep = sweeps_first
+        self._sweeping: asyncio.Task[None] | None = None
+        self._doubtful: list[Path] = []
+        """Partial files whose supervisors were not known to be dead."""
+
+    async def run(self) -> None:
+        async for intent in results_of(self._intents.take_over()):
+            self._taken += [intent] * (intent.event in EVENTS)  # A newer node's is left for one.
+            self._must_sweep = True
+        try:
+            await self._reconcile_taken()
+            async for orphans in results_of(upkeep.orphans(self._layout.audit, self._liveness)):
+                self._must_sweep = True
+                await self._close(orphans)
+        finally:
+            await self._sweep_for_a_while()
+
+    async def close(self) -> None:
+        if self._sweeping:
+            await aio.cancel(self._sweeping)
+
+    async def _close(self, orphans: upkeep.Orphans) -> None:
+        """Closing the chain makes the teardowns this node's to write, so that is a change too."""
+        id_, agents = new_id(), orphans.agents.items()
+        rows = [{"actor": ACTOR, "sandbox": each, "agent": agent} | _LOST for each, agent in agents]
+        if rows:
+            store = functools.partial(self._intents.store, durable=True)
+            self._taken.append(await step(store, id_, "teardown", rows, orphans.closed, id_))
+        await step(_create_unless_there, orphans.closed, id_)
+        await self._reconcile_taken()
+
+    async def _reconcile_taken(self) -> None:
+        while self._taken:
+            await self._trail.synced()  # So that the rows of an earlier attempt are found.
+            await self._reconcile(self._taken[0])
+            await self._trail.synced()
+            await step(self._intents.remove, self._taken[0].id)
+            del self._taken[0]
+
+    async def _reconcile(self, intent: Intent) -> None:
+        was_made = await step(intent.was_carried_out, self._layout)
+        found = await to_the_end(_rows_of(intent, self._layout.audit))
+        written = {row["sandbox"]: row for row in found if "voids" not in row}
+        voided = {row["sandbox"] for row in found if "voids" in row}
+        for fields in intent.rows:
+            sandbox = fields.get("sandbox", "")
+            if (row := written.get(sandbox)) and not was_made and sandbox not in voided:
+                self._trail.record(
+                    "fail",
+                    actor=ACTOR,
+                    sandbox=sandbox,
+                    agent=row["agent"],
+                    voids={"event": EVENT_PREFIX + intent.event, "time": row["time"]},
+                    reason="its node died before the change was stored",
+                    change=intent.id,
+                )
+            elif was_made and not row:
+                late = {"change": intent.id, "recovered": timestamp(intent.time)}
+                self._trail.record(intent.event, **fields, **late)
+
+    async def _sweep_for_a_while(self) -> None:
+        """On a large volume the sweep goes on in the background, so that the node can start."""
+        if self._sweeping and not self._sweeping.done():
+            return
+        if self._must_sweep or self._doubtful:
+            self._sweeping = aio.spawn(self._sweep())
+            await asyncio.wait([self._sweeping], timeout=_SWEEP_PATIENCE_SECONDS)
+
+    async def _sweep(self) -> None:
+        is_whole, self._must_sweep = self._must_sweep, False
+        try:
+            found = await to_the_end(partials.find(self._layout)) if is_whole else self._doubtful
+            self._doubtful = await to_the_end(self._remove_those_left(found))
+        except NodeagentError as error:
+            self._must_sweep |= is_whole
+            _log.warning("cannot remove partial files: %s", error)
+
+    def _remove_those_left(self, found: list[Path]) -> Iterator[Path | None]:
+        """Yields those that stay."""
+        is_alone = bool(found) and self._is_alone()
+        for path in found:
+            yield None if partials.remove_if_left(path, self._liveness, is_alone=is_alone) else path
+
+    def _is_alone(self) -> bool:
+        heads = (
+            head_of(self._layout.audit, each) for each in upkeep.open_chains(self._layout.audit)
+        )
+        return all(head and head.presence == self._liveness.name for head in heads)
+
+
+def _create_unless_there(path: Path, text: str) -> None:
+    with contextlib.suppress(FileExistsError):  # Another node was first.
+        writes.create(path, text.encode())
+
+
+def _rows_of(intent: Intent, directory: Path) -> Iterator[Row | None]:
+    """Yields the rows that any supervisor has written about the change."""
+    wanted = AuditFilter(since=intent.time - _CLOCK_SKEW)
+    reader = Reader(directory, Matcher(wanted, containing=intent.id))
+    reader.extend_to(list_chains(directory))
+    while reader.has_more:
+        rows = map(json.loads, reader.read(_BATCH_BYTES))
+        yield from (row for row in rows if row.get("change") == intent.id)
+        yield None

@@ -1,0 +1,10 @@
+"""Reads agents' policies so that a large one is decoded at the cost of whoever needs it."""
+
+from nodeagent.supervisor.audit.steps import step
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume.policies import Latest
+
+
+async def latest_policy(storage: Storage, agent: str) -> Latest:
+    quick = await storage.run(storage.policies.latest_if_quick, agent)
+    return quick or await step(storage.policies.latest, agent)
