@@ -43,7 +43,7 @@ class ImageServiceServicer:
 
         INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, is for
         another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
-        RESOURCE_EXHAUSTED: the volume has no room.
+        RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class ImageServiceStub:
 
     INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, is for
     another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
-    RESOURCE_EXHAUSTED: the volume has no room.
+    RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
     """
     ListImages: _grpc.UnaryUnaryMultiCallable[_image_pb2.ListImagesRequest, _image_pb2.ListImagesResponse]
     """Lists images by name."""
@@ -55,7 +55,7 @@ class ImageServiceAsyncStub(ImageServiceStub):
 
     INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, is for
     another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
-    RESOURCE_EXHAUSTED: the volume has no room.
+    RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
     """
     ListImages: _aio.UnaryUnaryMultiCallable[_image_pb2.ListImagesRequest, _image_pb2.ListImagesResponse]  # type: ignore[assignment]
     """Lists images by name."""
@@ -76,7 +76,7 @@ class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
 
         INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, is for
         another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
-        RESOURCE_EXHAUSTED: the volume has no room.
+        RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
         """
 
     @_abc_1.abstractmethod

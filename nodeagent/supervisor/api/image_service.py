@@ -18,6 +18,7 @@ from nodeagent.supervisor.api.permissions import (
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.sessions import threads
 from nodeagent.supervisor.storage.image_import import ImageImporter
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.v1 import image_pb2 as pb
@@ -56,8 +57,10 @@ class ImageService(ImageServiceServicer, Service):
     async def ListImages(
         self, request: pb.ListImagesRequest, context: Context
     ) -> pb.ListImagesResponse:
-        storage = self._storage
-        return to_message(pb.ListImagesResponse, images=await storage.run(storage.images.all))
+        def listed() -> pb.ListImagesResponse:
+            return to_message(pb.ListImagesResponse, images=self._storage.images.all())
+
+        return await threads.read(listed)
 
     @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.node)
     async def DeleteImage(

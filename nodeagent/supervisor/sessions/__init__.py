@@ -3,7 +3,9 @@
     sessions.py   has all that the API can ask for
     starting.py   starts a turn; launch.py makes its workload, and endpoint.py checks its model
     turn.py       records a running turn; transcript.py makes its harness's output into rows
-    record.py     knows a turn's files, and reads its rows as a Response and as events
+    record.py     knows a turn's files, and reads its rows as a Response; following.py, as events
+    request_index.py   finds the turn that a request id started
+    read_budget.py     bounds the memory of a team's readers; threads.py runs them in its thread
     items.py      makes OpenResponses items; responses.py makes the Response and the events
     handover.py   tells a harness of the turns that it has not seen
     harnesses/    has one adapter for each kind of harness

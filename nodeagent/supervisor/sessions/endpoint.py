@@ -13,6 +13,7 @@ from nodeagent.model.plan import Plan
 from nodeagent.model.spec import BaseUrl
 from nodeagent.policy.egress import EgressPolicy, Request
 from nodeagent.policy.rules import is_listed
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.sessions.harnesses.base import Adapter
 from nodeagent.supervisor.sessions.harnesses.command import Command
 
@@ -31,7 +32,7 @@ async def require_reachable(
     if host in _INSIDE:
         problem = f"{host} is the sandbox itself; for a server on the node, pin a name to it in "
         raise RefusedError(problem + "network.hosts", field=f"{field}.base_url")
-    policy = EgressPolicy(plan.egress, network)
+    policy = await fair_share.run(EgressPolicy, plan.egress, network)
     if isinstance(adapter, Command):  # It may use any path, and the Unix socket.
         named = policy.judge_name(host, port)
     elif not plan.socket_only:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 TEXT_BUDGET = 120_000
 """Characters: about 30,000 tokens."""
 ITEMS_BUDGET = 16 * 1024 * 1024
+READ_BUDGET = 256 * 1024 * 1024
+"""Bytes of the record, much of which may be clipped or left out."""
 _LONGEST_MESSAGE, _LONGEST_OTHER = 20_000, 4_000
 
 _PREFACE = (
@@ -29,6 +31,7 @@ class UnseenTurns:
     numbers: range
     read: Callable[[int], TurnRecord | None]
     """May block. None for a turn that is lost."""
+    stored_size: Callable[[int], int] = lambda _: 0
 
     def as_items(self) -> list[Json]:
         fit = _latest(self, _items_of, lambda item: len(msgspec.json.encode(item)), ITEMS_BUDGET)
@@ -60,7 +63,10 @@ def _latest(
 ) -> _Fit[T]:
     """Takes pieces from the end backwards, so that it reads no turn which will not fit."""
     kept: list[T] = []
+    unread = READ_BUDGET
     for number in reversed(unseen.numbers):
+        if (unread := unread - unseen.stored_size(number)) < 0:
+            return _Fit(kept[::-1], f"[Turns up to {number} were left out for lack of room.]")
         turn = unseen.read(number)
         for piece in reversed([*pieces_of(turn)] if turn else []):
             if (budget := budget - size_of(piece)) < 0:

@@ -26,6 +26,7 @@ class TurnRequest:
     actor: str = ""
     fresh: bool = False
     request_id: str = ""
+    wait_for_room: float = 0
 
     @property
     def field(self) -> str:

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from nodeagent.model.errors import NotFoundError, VolumeError, quoted
 from nodeagent.model.sessions import Json, SessionInfo, TurnInfo, TurnRecord
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 CUT_OFF = responses.incomplete("node_lost")
 CUT_SUFFIX = "_cut"
+_SHORT_ROW = 256 * 1024
 _NO_OUTPUT = "The turn ended before this call returned."
 
 
@@ -47,6 +49,16 @@ class TurnHeader(msgspec.Struct, frozen=True):
     """Carried from turn to turn, so that the latest is all that the next one has to read."""
     lease: str
     request_id: str = ""
+    node: str = ""
+    """The name of the node that runs the turn. The first release does not write it."""
+    indexed: bool = False
+    """The request ids of this turn and of those before it are in the session's index."""
+
+
+class _FirstRow(msgspec.Struct):
+    """This is the row that holds a turn's header."""
+
+    begin: TurnHeader
 
 
 class SessionRecord:
@@ -100,18 +112,36 @@ class SessionRecord:
         writes.create(self.rows_of(number), journal.encode([{"begin": header}]))
         return journal.Appender(self.rows_of(number))
 
-    def find(self, response_id: str) -> "TurnReader":
+    def find(self, response_id: str, *, keeps_items: bool = True) -> "TurnReader":
         """Returns a reader of that turn, or of the latest if the id is empty."""
         self.require_existence()
         named = re.fullmatch(r"resp_([0-9]{1,9})_\w+", response_id)
         number = int(named[1]) if named else 0 if response_id else self.count()
         if self.rows_of(number).exists():
-            reader = TurnReader(self, number)
+            reader = TurnReader(self, number, keeps_items=keeps_items)
             if response_id in ("", reader.info.id):
                 return reader
         raise NotFoundError(
             f"the {self} has no turn {quoted(response_id) if response_id else 'yet'}"
         )
+
+    def header_of(self, number: int) -> TurnHeader | None:
+        """Returns None if the turn's file or header is lost."""
+        try:
+            return TurnReader(self, number).header
+        except (FileNotFoundError, VolumeError):
+            return None
+
+    def size_of(self, number: int) -> int:
+        try:
+            return self.rows_of(number).stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def busy_node(self) -> str:
+        """Returns the name of the node whose turn holds the session, if that is known."""
+        header = self.header_of(self.count())
+        return header.node if header and header.lease == self.live_lease() else ""
 
     def info_of(self, number: int, header: TurnHeader) -> TurnInfo:
         response = header.response
@@ -124,10 +154,10 @@ class SessionRecord:
         updated = datetime.fromtimestamp(stamp, UTC)
         return SessionInfo(self.agent, self.session, turns, bool(self.live_lease()), updated)
 
-    def read_whole(self, number: int) -> "TurnReader | None":
+    def read_whole(self, number: int, *, keeps_items: bool = True) -> "TurnReader | None":
         """Returns None if the turn's file or header is lost, which must not cost the others."""
         try:
-            return TurnReader(self, number).to_the_end()
+            return TurnReader(self, number, keeps_items=keeps_items).to_the_end()
         except (FileNotFoundError, VolumeError) as error:
             _log.warning("turn %d of the %s is lost: %s", number, self, error)
             return None
@@ -136,9 +166,10 @@ class SessionRecord:
         return reader.turn if (reader := self.read_whole(number)) else None
 
     def latest(self) -> "tuple[int, TurnReader | None]":
-        """Returns how many turns there are, and the last that can be read."""
+        """Returns how many turns there are, and the last that can be read, without its items."""
         count = self.count()
-        return count, next(filter(None, map(self.read_whole, range(count, 0, -1))), None)
+        readers = (self.read_whole(each, keeps_items=False) for each in range(count, 0, -1))
+        return count, next(filter(None, readers), None)
 
 
 def new_response_id(number: int) -> str:
@@ -148,14 +179,20 @@ def new_response_id(number: int) -> str:
 class TurnReader:
     """A reader builds one turn's Response from its rows, as far as they have been written."""
 
-    def __init__(self, record: SessionRecord, number: int) -> None:
+    def __init__(self, record: SessionRecord, number: int, *, keeps_items: bool = True) -> None:
+        """Without `keeps_items` it holds no prompt, and no item once `take_items` has given it."""
         self._record = record
+        self._keeps_items = keeps_items
+        self._rows: list[Json] = []
         self._cursor = journal.Cursor(record.rows_of(number))
-        first, *self._rows = self._cursor.read(synced=True) or [{}]
+        first = next(iter(self._cursor.read_lines(synced=True)), b"")
+        self._cursor.offset = len(first) + 1
         try:
-            self.header = msgspec.convert(first.get("begin"), TurnHeader)
-        except msgspec.ValidationError:
+            self.header = msgspec.json.decode(first, type=_FirstRow).begin
+        except (msgspec.DecodeError, UnicodeDecodeError):
             raise VolumeError(f"the first line of {self._cursor.path} is damaged") from None
+        if not keeps_items:
+            self.header = replace(self.header, input=[])
         self.harnesses = dict(self.header.harnesses)
         self.response: Json = self.header.response | {"output": []}
         self.info = record.info_of(number, self.header)
@@ -175,18 +212,37 @@ class TurnReader:
     def to_the_end(self) -> "TurnReader":
         """Reads to the end of the turn or, if it still runs, as far as it has come."""
         while self.advance():
-            pass
+            if not self._keeps_items:
+                self.take_items()
         return self
+
+    def take_items(self) -> list[Json]:
+        taken: list[Json] = self.response["output"]
+        self.response["output"] = []
+        return taken
+
+    def next_read_size(self) -> int:
+        """Returns a bound on the bytes that `advance` would now read."""
+        with writes.opened(self._cursor.path, os.O_RDONLY) as fd:
+            unread = os.fstat(fd).st_size - self._cursor.offset
+            if unread > _SHORT_ROW and b"\n" in os.pread(fd, _SHORT_ROW, self._cursor.offset):
+                return _SHORT_ROW
+        return unread
+
+    def end_as(self, other: "TurnReader") -> None:
+        """Ends the turn as another reader saw it end, if a lapsed lease was renewed meanwhile."""
+        if not self.has_ended:
+            self._apply({"end": {k: v for k, v in other.response.items() if k != "output"}})
 
     def advance(self, if_cut_off: Json = CUT_OFF) -> bool:
         """Reads some more rows, and returns False if there were none."""
         if self.has_ended:
             return False
         rows, self._rows = self._rows or self._cursor.read(synced=True), []
-        if rows and "end" in rows[-1] and self._holds_session():
+        if rows and "end" in rows[-1] and self.holds_session():
             # Whoever learns that a turn has ended must find its session free.
             self._rows = [rows.pop()]
-        elif not rows and not self._holds_session():
+        elif not rows and not self.holds_session():
             # Its last rows may have been written just before the lease was released.
             rows = self._cursor.read(synced=True) or [{"end": if_cut_off}]
         for row in rows:
@@ -194,7 +250,7 @@ class TurnReader:
                 self._apply(row)
         return bool(rows)
 
-    def _holds_session(self) -> bool:
+    def holds_session(self) -> bool:
         return self._record.live_lease() == self.header.lease
 
     def _apply(self, row: Json) -> None:
@@ -208,7 +264,7 @@ class TurnReader:
                 self.harnesses[metadata["harness"]] = msgspec.convert(state, HarnessState)
             case {"end": dict(end)}:
                 self.response |= end | {"metadata": metadata | end.get("metadata", {})}
-                if end["status"] != "completed":
+                if end["status"] != "completed" and self._keeps_items:
                     self.response["output"] += [*self._outputs_of_open_calls()]
 
     def _outputs_of_open_calls(self) -> Iterator[Json]:
@@ -222,28 +278,3 @@ class TurnReader:
             yield items.call_output(call_id, _NO_OUTPUT, "incomplete") | {
                 "id": item_id + CUT_SUFFIX
             }
-
-
-class TurnEvents:
-    """This gives a turn's events. They follow from its rows, so every reader numbers them alike."""
-
-    def __init__(self, reader: TurnReader) -> None:
-        self.reader = reader
-        self._events_given = 0
-        self._items_given = 0
-
-    def new_events(self) -> Iterator[Json]:
-        for event in self._not_yet_given():
-            self._events_given += 1
-            yield {"type": event["type"], "sequence_number": self._events_given - 1} | event
-
-    def _not_yet_given(self) -> Iterator[Json]:
-        response = self.reader.response
-        if not self._events_given:
-            for kind in ("response.created", "response.in_progress"):
-                yield {"type": kind, "response": self.reader.header.response}
-        for index in range(self._items_given, len(response["output"])):
-            yield from responses.item_events(response["output"][index], index)
-            self._items_given += 1
-        if self.reader.has_ended:
-            yield {"type": f"response.{response['status']}", "response": response}

@@ -4,19 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import ConflictError, SessionBusyError
-from nodeagent.model.sessions import HistoryPage, Json, SessionInfo, TurnInfo, TurnRecord
+from nodeagent.model.errors import SessionBusyError
+from nodeagent.model.sessions import HistoryPage, Json, SessionInfo, TurnInfo
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.sessions import items
+from nodeagent.supervisor.sessions import threads
+from nodeagent.supervisor.sessions.following import Event, Follower
 from nodeagent.supervisor.sessions.launch import TurnRequest
-from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord, TurnEvents
-from nodeagent.supervisor.sessions.starting import TurnStarter
+from nodeagent.supervisor.sessions.read_budget import ReadBudget
+from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord
+from nodeagent.supervisor.sessions.starting import TurnStarter, take_session
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import writes
@@ -27,6 +29,7 @@ _POLL_SECONDS = 0.25
 """For a turn that runs on another node."""
 _PAGE_BYTES = 2 * MI
 _PAGE_OF_SESSIONS = 500
+_SESSIONS_AT_ONCE = 50
 _RAW_CHUNK = 256 * 1024
 _REMEMBERED_ENDS = 1000
 
@@ -41,46 +44,96 @@ class Sessions:
         self._running: dict[str, Turn] = {}
         """The key is the id of the turn's sandbox, as in `_imposed`."""
         self._imposed: dict[str, Json] = {}
+        self._starting: dict[tuple[str, str, object], asyncio.Task[TurnInfo]] = {}
+        """The key is the agent, the session, and the request id or else the task itself."""
+        self._budget = ReadBudget()
         self._work: set[asyncio.Task[Any]] = set()
 
     async def start_turn(self, request: TurnRequest) -> TurnInfo:
-        return await asyncio.shield(self._keep(aio.spawn(self._start_turn(request))))
+        """The turn starts even if the caller leaves, unless it is still waiting for room."""
+        key = request.agent, request.session
+        while (first := self._starting.get((*key, request.request_id))) and not first.done():
+            await asyncio.wait([first])  # This is a retry, and finds what the first try leaves.
+        caller_left = asyncio.Event()
+        starting = self._keep(aio.spawn(self._start_turn(request, caller_left)))
+        self._starting[name := (*key, request.request_id or starting)] = starting
+        starting.add_done_callback(lambda _: self._note_started(name, starting))
+        try:
+            return await asyncio.shield(starting)
+        finally:
+            caller_left.set()
 
-    async def follow(self, agent: str, session: str, response_id: str) -> AsyncIterator[Json]:
-        reader = await self._storage.run(self._record(agent, session).find, response_id)
-        events, sandbox = TurnEvents(reader), reader.info.sandbox
-        while True:
+    async def follow(
+        self,
+        agent: str,
+        session: str,
+        response_id: str,
+        after: int,
+        send: Callable[[str, Event], Awaitable[None]],
+    ) -> None:
+        """Sends the turn's id and each event after that sequence number, up to the turn's end."""
+        follower = await threads.read(Follower, self._record(agent, session), response_id, after)
+        sandbox = follower.info.sandbox
+
+        async def send_batch(if_cut_off: Json) -> None:
+            for event in await threads.read(follower.next_batch, if_cut_off):
+                await send(follower.info.id, event)
+
+        while not follower.has_ended:
             turn = self._running.get(sandbox)
             changed = turn.changed if turn else asyncio.Event()
             if_cut_off = (turn.imposed if turn else self._imposed.get(sandbox)) or CUT_OFF
-            advanced = await self._storage.run(reader.advance, if_cut_off)
-            for event in events.new_events():
-                yield event
-            if reader.has_ended:
-                return
-            if not advanced:
+            async with self._budget.holding(follower.next_step_size):
+                await send_batch(if_cut_off)
+                while follower.is_within_step:
+                    await send_batch(if_cut_off)
+            if follower.is_caught_up:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), None if turn else _POLL_SECONDS)
 
-    async def cancel(self, agent: str, session: str, response_id: str, actor: str) -> TurnRecord:
-        reader = await self._storage.run(self._record(agent, session).find, response_id)
+    async def cancel(self, agent: str, session: str, response_id: str, actor: str) -> int:
+        """Returns the turn's number once it has ended."""
+        record = self._record(agent, session)
+        reader = await threads.read(record.find, response_id, keeps_items=False)
+        if reader.info.sandbox not in self._running and await threads.read(reader.holds_session):
+            starts = [task for key, task in self._starting.items() if key[:2] == (agent, session)]
+            if starts:  # Its first row is written a moment before its harness runs.
+                await asyncio.wait(starts)
         if turn := self._running.get(reader.info.sandbox):
             turn.cancel(actor)
             await turn.ended.wait()
-        if not (await self._storage.run(reader.to_the_end)).has_ended:
-            raise SessionBusyError("the turn is only just starting, or runs on another node")
-        return reader.turn
+        if (await threads.read(reader.to_the_end)).has_ended:
+            return reader.info.number
+        if node := reader.header.node:
+            problem = f"the turn runs on another node, {node}; cancel it there"
+            raise SessionBusyError(problem, metadata={"node": node})
+        raise SessionBusyError("the turn runs on another node, of an earlier version")
 
-    async def history(self, agent: str, session: str, size: int, up_to: int) -> HistoryPage:
-        return await self._storage.run(_page_of, self._record(agent, session), size, up_to)
-
-    async def raw_output(self, agent: str, session: str, response_id: str) -> AsyncIterator[Output]:
+    @contextlib.asynccontextmanager
+    async def history(
+        self, agent: str, session: str, size: int, up_to: int, encode: Callable[[HistoryPage], T]
+    ) -> AsyncIterator[T]:
+        """Gives a page as `encode` makes it. It counts as being read until the block ends."""
         record = self._record(agent, session)
-        number = (await self._storage.run(record.find, response_id)).info.number
+        numbers, stored = await threads.read(_choose_page, record, size, up_to)
+
+        def read() -> T:
+            turns = [*filter(None, map(record.turn, numbers))]
+            return encode(HistoryPage(turns, numbers.start - 1))
+
+        async with self._budget.holding(stored):
+            yield await threads.read(read)
+
+    async def raw_output(
+        self, agent: str, session: str, response_id: str
+    ) -> AsyncIterator[tuple[str, Output]]:
+        """Yields the turn's id with each piece of its harness's output."""
+        record = self._record(agent, session)
+        info = (await threads.read(record.find, response_id, keeps_items=False)).info
         for stream in Stream:
             offset = 0
-            while data := await self._storage.run(_read_raw, record, number, stream, offset):
-                yield Output(stream, data, offset)
+            while data := await threads.read(_read_raw, record, info.number, stream, offset):
+                yield info.id, Output(stream, data, offset)
                 offset += len(data)
 
     async def page(
@@ -88,7 +141,10 @@ class Sessions:
     ) -> tuple[list[SessionInfo], bool]:
         """Returns the sessions that follow `after`, and whether there are more."""
         later = itertools.islice(self._describe(is_wanted, after), _PAGE_OF_SESSIONS + 1)
-        found = await self._storage.run(lambda: [*later])
+        found: list[SessionInfo] = []
+        # In steps, so that the work ends with its call and the team's other work gets its turn.
+        while step := await threads.read(lambda: [*itertools.islice(later, _SESSIONS_AT_ONCE)]):
+            found += step
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
 
     async def delete(self, agent: str, session: str, actor: str) -> None:
@@ -110,11 +166,19 @@ class Sessions:
         task.add_done_callback(self._work.discard)
         return task
 
-    async def _start_turn(self, request: TurnRequest) -> TurnInfo:
+    def _note_started(
+        self, name: tuple[str, str, object], starting: asyncio.Task[TurnInfo]
+    ) -> None:
+        if self._starting.get(name) is starting:
+            del self._starting[name]
+        if not starting.cancelled():
+            starting.exception()  # Its caller may have left, and asyncio would then log it.
+
+    async def _start_turn(self, request: TurnRequest, caller_left: asyncio.Event) -> TurnInfo:
         record = self._record(request.agent, request.session)
-        if request.request_id and (known := await self._storage.run(_repeated, record, request)):
-            return known
-        turn = await self._starter.start(record, request)
+        turn = await self._starter.start(record, request, caller_left)
+        if isinstance(turn, TurnInfo):
+            return turn
         self._running[turn.info.sandbox] = turn
         self._keep(aio.spawn(self._record_turn(turn, turn.info.sandbox)))
         return turn.info
@@ -131,7 +195,7 @@ class Sessions:
 
     async def _delete(self, record: SessionRecord, actor: str) -> None:
         await self._storage.run(record.require_existence)
-        lease_keeper = await self._storage.take_lease(record.agent, record.session)
+        lease_keeper = await take_session(self._storage, record)
         try:
             names = {"agent": record.agent, "session": record.session}
             # Even with no trail, since a full volume must be able to be emptied.
@@ -152,27 +216,17 @@ class Sessions:
                     yield self._record(*names).describe()
 
 
-def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | None:
-    _, latest = record.latest()
-    if not latest or latest.header.request_id != request.request_id:
-        return None
-    prompt = items.text_of(latest.header.input[0]["content"])
-    if (prompt, latest.response["metadata"]["harness"]) != (request.prompt, request.harness):
-        raise ConflictError("was already used for another request", field="request_id")
-    return latest.info
-
-
-def _page_of(record: SessionRecord, size: int, up_to: int) -> HistoryPage:
+def _choose_page(record: SessionRecord, size: int, up_to: int) -> tuple[range, int]:
+    """Returns the numbers of a page's turns, and their size on the volume."""
     record.require_existence()
-    earlier, room = min(record.count(), up_to or 2**63), _PAGE_BYTES
-    turns: list[TurnRecord] = []
-    while earlier and len(turns) < size:
-        if reader := record.read_whole(earlier):
-            if (room := room - reader.size) < 0 and turns:
-                break
-            turns.append(reader.turn)
-        earlier -= 1
-    return HistoryPage(turns[::-1], earlier)
+    last = min(record.count(), up_to or 2**63)
+    earlier, turns, stored = last, 0, 0
+    while earlier and turns < size:
+        more = record.size_of(earlier)
+        if turns and stored + more > _PAGE_BYTES:
+            break
+        earlier, turns, stored = earlier - 1, turns + bool(more), stored + more
+    return range(earlier + 1, last + 1), stored
 
 
 def _read_raw(record: SessionRecord, number: int, stream: Stream, offset: int) -> bytes:

@@ -1,21 +1,25 @@
 """Starts a turn: takes its session, finds what its harness knows, and launches that."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from nodeagent.model.errors import NodeagentError, VolumeError
+from nodeagent.linux import aio
+from nodeagent.model.errors import NodeagentError, SessionBusyError, UnavailableError, VolumeError
+from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import Workload
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.planning.egress_plan import usable_secret
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sessions import items, responses
+from nodeagent.supervisor.sessions import items, request_index, responses, threads
 from nodeagent.supervisor.sessions.endpoint import require_reachable
 from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.harnesses import ADAPTERS
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
+from nodeagent.supervisor.sessions.read_budget import SMALL_READ
 from nodeagent.supervisor.sessions.record import (
     HarnessState,
     SessionRecord,
@@ -25,6 +29,7 @@ from nodeagent.supervisor.sessions.record import (
 from nodeagent.supervisor.sessions.transcript import Transcript, new_item_id
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 
@@ -39,21 +44,30 @@ class TurnStarter:
         settings: LiveSettings,
         storage: Storage,
         space: SpaceWatch,
+        node_name: str = "",
     ) -> None:
         self._launches = launches
         self._planner = planner
         self._settings = settings
         self._storage = storage
         self._space = space
+        self._node_name = node_name
 
-    async def start(self, record: SessionRecord, request: TurnRequest) -> Turn:
+    async def start(
+        self, record: SessionRecord, request: TurnRequest, caller_left: asyncio.Event
+    ) -> Turn | TurnInfo:
+        """Returns a new turn, or tells of the one that the same request has already started."""
+        if known := await _repeated(record, request):  # Even if this node would now refuse it.
+            return known
         request = await self._require_allowed(request)
         storage, harness = self._storage, request.chosen()
         kind = harness.kind_as(request.harness)
         async with contextlib.AsyncExitStack() as unless_started:
-            lease_keeper = await storage.take_lease(request.agent, request.session)
+            lease_keeper = await take_session(storage, record)
             unless_started.push_async_callback(lease_keeper.release)
-            count, last = await storage.run(record.latest)
+            if known := await _repeated(record, request):  # Another node may have run it meanwhile.
+                return known
+            count, last = await threads.read(record.latest)
             if not count and not await storage.run(record.home.exists):
                 unless_started.push_async_callback(_remove_unused, storage, record)
             number, states = count + 1, last.harnesses if last else {}
@@ -65,16 +79,22 @@ class TurnStarter:
                     f"the home of the {record} is gone, and {request.harness}'s state with it; "
                     "restore it, or start the harness anew from the record with --fresh"
                 )
+            if count and not (last and last.header.indexed):
+                await threads.read(request_index.catch_up, record)
             adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
             prompt = items.message(request.prompt, "user")
             prompt["id"] = new_item_id(prompt)
-            unseen = UnseenTurns(range(state.seen + 1, number), record.turn)
-            stdin = await storage.run(adapter.stdin, prompt, unseen)
+            unseen = UnseenTurns(range(state.seen + 1, number), record.turn, record.size_of)
             transcript = Transcript(adapter, kind, number)
             turn = Turn(storage, self._space, record, number, lease_keeper, transcript)
             unless_started.push_async_callback(turn.abandon)
+            stdin = await _input_of(turn, lambda: adapter.stdin(prompt, unseen), request)
+            is_built, is_dropped = asyncio.Event(), False
 
             async def begin(sandbox_id: str) -> None:
+                if is_dropped:
+                    raise _caller_left()
+                is_built.set()
                 metadata = {
                     "agent": request.agent,
                     "session": request.session,
@@ -87,14 +107,29 @@ class TurnStarter:
                 response = responses.new_response(
                     new_response_id(number), previous, model, int(time.time()), metadata
                 )
+                if request.request_id:
+                    await storage.run(request_index.add, record, number, request.request_id)
+                claim, node = lease_keeper.claim, self._node_name
                 await turn.begin(
-                    TurnHeader([prompt], response, states, lease_keeper.claim, request.request_id)
+                    TurnHeader([prompt], response, states, claim, request.request_id, node, True)
                 )
 
             launch_io = LaunchIO(
-                input=_once(stdin), events=turn.events, lease_keeper=lease_keeper, on_built=begin
+                input=stdin, events=turn.events, lease_keeper=lease_keeper, on_built=begin
             )
-            turn.attach(await self._launches.launch(workload_for(request, adapter), launch_io))
+            launching = aio.spawn(
+                self._launches.launch(
+                    workload_for(request, adapter), launch_io, wait_for_room=request.wait_for_room
+                )
+            )
+            if request.wait_for_room:
+                leaving = aio.spawn(caller_left.wait())
+                await asyncio.wait([launching, leaving], return_when=asyncio.FIRST_COMPLETED)
+                leaving.cancel()
+                if is_dropped := not (launching.done() or is_built.is_set()):
+                    await aio.cancel(launching)
+                    raise _caller_left()
+            turn.attach(await launching)
             unless_started.pop_all()
         return turn
 
@@ -118,5 +153,39 @@ async def _remove_unused(storage: Storage, record: SessionRecord) -> None:
         await storage.erase(await storage.run(storage.layout.move_to_trash, record.directory))
 
 
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
+async def take_session(storage: Storage, record: SessionRecord) -> LeaseKeeper:
+    """Takes the session's lease. If a turn has it, the error names that turn's node."""
+    try:
+        return await storage.take_lease(record.agent, record.session)
+    except SessionBusyError as error:
+        if node := await threads.read(record.busy_node):
+            message = error.message.replace("another node", f"another node, {node}")
+            raise SessionBusyError(message, metadata={"node": node}) from None
+        raise
+
+
+async def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | None:
+    if not request.request_id:
+        return None
+    return await threads.read(request_index.repeated_turn, record, request)
+
+
+def _caller_left() -> NodeagentError:
+    return UnavailableError("the turn's caller went away while it waited for room")
+
+
+async def _input_of(
+    turn: Turn, make: Callable[[], bytes], request: TurnRequest
+) -> AsyncIterator[bytes]:
+    """Makes the harness's input. A turn that may queue does not hold a large one meanwhile."""
+    made = [await threads.read(make)]
+    if request.wait_for_room and len(made[0]) > SMALL_READ:
+        made.clear()
+
+    async def pieces() -> AsyncIterator[bytes]:
+        try:
+            yield made.pop() if made else await threads.read(make)
+        except NodeagentError as error:
+            turn.give_up(error)
+
+    return pieces()

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
+from typing import NamedTuple
 
 from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI, Size
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
@@ -36,6 +37,17 @@ class TooLargeError(NodeagentError):
     """A turn has produced more than its record may hold."""
 
     reason = "RECORD_FULL"
+
+
+class _Lines(NamedTuple):
+    """These are rows in the form in which they are stored, and how many of them are items."""
+
+    data: bytes = b""
+    items: int = 0
+
+    @classmethod
+    def of(cls, rows: list[Json]) -> "_Lines":
+        return cls(journal.encode(rows), sum("item" in row for row in rows))
 
 
 class Turn:
@@ -90,28 +102,44 @@ class Turn:
         try:
             async for event in self.events:
                 if isinstance(event, Output) and self._can_write:
-                    await self._write(functools.partial(self._take, event))
+                    await self._write(self._take(event))
             await self._sandbox.wait()
             if self._can_write:
-                await self._write(lambda: self._append(self._transcript.last_rows()))
-            await self._write(self._end)
+                await self._write(self._take_last_rows())
+            await self._write(self._storage.run(self._end))
         finally:
             await self._storage.run(self._close_files)
             await self._lease_keeper.release()
             self.ended.set()
             self._notify_followers()
 
-    async def _write(self, work: Callable[[], None]) -> None:
+    async def _take(self, output: Output) -> None:
+        """Parses in the team's thread, and waits for the disk in one that holds up no parsing."""
+        lines = _Lines()
+        if output.stream is Stream.STDERR:
+            await fair_share.turn()
+            self._transcript.read_errors(output.data)
+        else:
+            lines = await fair_share.run(lambda: _Lines.of(self._transcript.read(output.data)))
+        if self._space.latest.margin < 1:
+            await self._space.make_room()
+        await self._storage.run(self._store, output, lines)
+
+    async def _take_last_rows(self) -> None:
+        lines = await fair_share.run(lambda: _Lines.of(self._transcript.last_rows()))
+        await self._storage.run(self._append, lines)
+
+    async def _write(self, work: Awaitable[None]) -> None:
         try:
-            await self._storage.run(work)
+            await work
         except NodeagentError as error:
-            self._give_up(error)
+            self.give_up(error)
         except Exception as error:
             _log.error("a turn failed", exc_info=error)
-            self._give_up(NodeagentError(f"internal error: {error!r}"))
+            self.give_up(NodeagentError(f"internal error: {error!r}"))
         self._notify_followers()
 
-    def _give_up(self, error: NodeagentError) -> None:
+    def give_up(self, error: NodeagentError) -> None:
         self._can_write = False
         failure = responses.failed(error.reason.lower(), f"cannot record the turn: {error}")
         self._impose(failure, "its turn could not be recorded", grace=0)
@@ -128,7 +156,7 @@ class Turn:
 
     # The rest runs in a thread, one call at a time.
 
-    def _take(self, output: Output) -> None:
+    def _store(self, output: Output, lines: _Lines) -> None:
         self._require_lease()
         if output.stream not in self._raw:
             path = self._record.raw_of(self.number, output.stream)
@@ -141,21 +169,18 @@ class Turn:
             if self._bytes_under_floor > space.leeway:
                 raise VolumeFullError("the volume is under its floor of free space")
         writes.write_all(raw, output.data)
-        if output.stream is Stream.STDERR:
-            self._transcript.read_errors(output.data)
-        else:
-            self._append(self._transcript.read(output.data))
+        self._append(lines)
 
-    def _append(self, rows: list[Json]) -> None:
+    def _append(self, lines: _Lines) -> None:
         assert self._rows
-        if lines := journal.encode(rows):
-            if self._rows.size + len(lines) > MAX_ROWS:
+        if lines.data:
+            if self._rows.size + len(lines.data) > MAX_ROWS:
                 raise TooLargeError(f"its items are over the limit of {MAX_ROWS}")
-            self._items += sum("item" in row for row in rows)
+            self._items += lines.items
             if self._items > MAX_ITEMS:
                 raise TooLargeError(f"it has over the limit of {MAX_ITEMS:,} items")
             self._require_lease()
-            self._rows.append(lines)
+            self._rows.append(lines.data)
 
     def _end(self) -> None:
         assert self._rows

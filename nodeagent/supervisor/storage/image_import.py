@@ -1,5 +1,6 @@
 """Takes in an image's archive, and has the unpacker make it a root filesystem."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -14,13 +15,16 @@ import msgspec
 
 from nodeagent.linux import aio
 from nodeagent.linux.syscalls import CAP_SYS_CHROOT
-from nodeagent.model.errors import InvalidInputError, NodeagentError, VolumeFullError
+from nodeagent.model.errors import InvalidInputError, LimitError, NodeagentError, VolumeFullError
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.units import Size
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.interpreter import python_command
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, writes
+
+MAX_IMPORTS = 32
 
 
 class _Line(msgspec.Struct):
@@ -39,6 +43,10 @@ class ImageImporter:
         self._storage = storage
         self._space = space
         self._max_size = max_size
+        self._unreceived: dict[Path, int] = {}
+        """For each import under way, how many bytes of its archive are still to come."""
+        self._unpacking = asyncio.Lock()
+        """One archive is unpacked at a time, since each may take all the room that there is."""
 
     async def import_image(
         self,
@@ -62,35 +70,41 @@ class ImageImporter:
             raise InvalidInputError(
                 f"is over the size limit of {most}; see images.max_size", field="archive"
             )
-        partial = storage.images.temporary_path()
+        if len(self._unreceived) >= MAX_IMPORTS:
+            raise LimitError(f"the node is at its limit of {MAX_IMPORTS} imports at once")
+        self._unreceived[partial := storage.images.temporary_path()] = 0
         try:
             # A thread goes on when its caller is cancelled, and would race with the clean-up.
             await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
             with await aio.seen_through(
                 storage.run(tempfile.TemporaryFile, dir=partial)
             ) as archive:
-                await self._space.refresh()
-                room = self._space.latest.free - self._space.latest.floor - size
-                if room <= 0:
+                await self._space.make_room(size + sum(self._unreceived.values()))
+                if self._room() <= size:
                     raise VolumeFullError("the volume has no room for the archive above its floor")
-                received = 0
-                yield ImportProgress("receiving", received, size)
+                self._unreceived[partial] = size
+                yield ImportProgress("receiving", 0, size)
                 async for chunk in data:
-                    if (received := received + len(chunk)) > size:
+                    if len(chunk) > self._unreceived[partial]:
                         raise InvalidInputError(
                             f"is over its stated size of {Size(size)}", field="archive"
                         )
+                    await fair_share.turn()
                     await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
-                    yield ImportProgress("receiving", received, size)
-                if received < size:
+                    self._unreceived[partial] -= len(chunk)
+                    yield ImportProgress("receiving", size - self._unreceived[partial], size)
+                if self._unreceived[partial]:
                     raise InvalidInputError("was cut short on its way", field="archive")
                 os.lseek(archive.fileno(), 0, os.SEEK_SET)
-                async with contextlib.aclosing(
-                    self._unpack(archive.fileno(), partial, min(most, room))
-                ) as lines:
-                    async for line in lines:
-                        if line.progress:
-                            yield ImportProgress("unpacking", *line.progress)
+                async with self._unpacking:
+                    await self._space.make_room(size)
+                    room = max(min(most, self._room()), 1)
+                    async with contextlib.aclosing(
+                        self._unpack(archive.fileno(), partial, room)
+                    ) as lines:
+                        async for line in lines:
+                            if line.progress:
+                                yield ImportProgress("unpacking", *line.progress)
             if line.image is None:
                 kind = VolumeFullError if line.is_full else InvalidInputError
                 raise kind(line.error, field="archive")
@@ -101,7 +115,13 @@ class ImageImporter:
         except BaseException:
             await aio.seen_through(abandon())
             raise
+        finally:
+            del self._unreceived[partial]
         yield info
+
+    def _room(self) -> int:
+        """Returns the bytes above the floor that no archive on its way has been promised."""
+        return self._space.latest.free - self._space.latest.floor - sum(self._unreceived.values())
 
     async def _unpack(self, archive: int, partial: Path, most: int) -> AsyncGenerator[_Line]:
         argv, root = python_command("nodeagent.unpacker", f"{most:d}"), partial / images.ROOT
