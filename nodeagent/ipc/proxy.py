@@ -1,6 +1,6 @@
 """These are the messages between the supervisor and the proxy."""
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from nodeagent.ipc.launcher import Message
 from nodeagent.model.plan import EgressLayer, PlannedCredential
@@ -55,12 +55,16 @@ class Deadlines(Struct, frozen=True, kw_only=True):
     """An origin or the upstream proxy has this long to accept a connection."""
     next_address: float = 3
     """This replaces `connect` while the host has another address to try."""
+    attempt_delay: float = 0.25
+    """The next address is tried after this long, while the attempts before it go on."""
     origin_handshake: float = 20
     """An origin has this long to finish its TLS handshake."""
     hold_back: float = 0.5
     """WebSocket bytes that could begin a secret are held back this long, for the rest to come."""
     cached_secret: float = 0.1
     """A secret is cached this long, in case it changes in a way that no file stamp shows."""
+    new_rules: float = 5
+    """If new rules are not in force after this long, the sandbox is cut off until they are."""
 
 
 class Configure(Message, frozen=True):
@@ -92,7 +96,10 @@ class AddSandbox(Message, frozen=True):
 
 
 class ReplaceRules(Message, frozen=True):
-    """This changes a sandbox's rules, and closes the connections that the new ones forbid."""
+    """This changes a sandbox's rules, and closes the connections that the new ones forbid.
+
+    That has been done once a later `TrafficRequest` for the sandbox is answered.
+    """
 
     sandbox: str
     layers: tuple[EgressLayer, ...]
@@ -146,5 +153,27 @@ class Traffic(Message, frozen=True):
     received_bytes: int = 0
 
 
+class EncodedLayer(Struct, frozen=True):
+    """This is an `EgressLayer` as the proxy receives it. It decodes the rules a few at a time."""
+
+    name: str
+    rules: Raw
+
+
+class ReceivedAddSandbox(AddSandbox, frozen=True, tag="AddSandbox"):
+    """This is an `AddSandbox` as the proxy receives it."""
+
+    layers: tuple[EncodedLayer, ...]  # type: ignore[assignment]
+
+
+class ReceivedReplaceRules(ReplaceRules, frozen=True, tag="ReplaceRules"):
+    """This is a `ReplaceRules` as the proxy receives it."""
+
+    layers: tuple[EncodedLayer, ...]  # type: ignore[assignment]
+
+
 ToProxy = Configure | AddSandbox | ReplaceRules | CloseAll | TrafficRequest | SecretValue
+ReceivedByProxy = (
+    Configure | ReceivedAddSandbox | ReceivedReplaceRules | CloseAll | TrafficRequest | SecretValue
+)
 FromProxy = Traffic | SecretRequest

@@ -147,8 +147,19 @@ class Rule(Section, frozen=True):
         """Whether the proxy must read the requests to its host."""
         return self.is_conditional or bool(self.inspect)
 
+    @property
+    def condition_count(self) -> int:
+        return len(self.methods or ()) + len(self.paths or ())
+
+    def abridged(self, length: int) -> str:
+        """Returns the start of `str(rule)`, at a cost that does not grow with the rule."""
+        return self._text(length // 2)[:length]
+
     def __str__(self) -> str:
-        conditions = (*(self.methods or ()), *(self.paths or ()))
+        return self._text(None)
+
+    def _text(self, most: int | None) -> str:
+        conditions = (*(self.methods or ())[:most], *(self.paths or ())[:most])
         flags = (name for name in ("inspect", "websocket") if getattr(self, name))
         return " ".join(["allow:" if self.allow else "deny:", self.pattern, *conditions, *flags])
 

@@ -3,8 +3,13 @@
 The proxy and the supervisor both use it, so a plan and its enforcement agree:
 
     egress.py      judges a name, a request and an address against all layers of rules
-    rules.py       finds the rules of one layer that match a destination
-    paths.py       matches a request's path against globs
+    layers.py      compiles a layer of rules into the three indexes below
+    rules.py       finds the rules that match a destination
+    conditions.py  finds the first of them whose methods and paths match a request
+    ports.py       finds the ports of a host that are allowed
+    globs.py       matches a path against globs
+    paths.py       finds the ways in which a server may read a path
+    steps.py       lets long work pause, and bounds it
     addresses.py   classifies an IP address as public, private, local or forbidden
     bounds.py      applies an agent's policy to a request for a sandbox
     weakening.py   tells whether a change of a policy or the config loosens anything

@@ -2,21 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nodeagent.ipc.proxy import NetworkFacts
-from nodeagent.model.hosts import IPAddress, as_address, join_port, split_port
+from nodeagent.model.hosts import IPAddress, as_address, join_port
 from nodeagent.model.plan import EgressLayer
 from nodeagent.model.status import Cause, Decision, Verdict
 from nodeagent.policy import paths
 from nodeagent.policy.addresses import Kind, classify, unwrap
-from nodeagent.policy.rules import Match, RuleSet, is_listed, matches_request
+from nodeagent.policy.layers import NODE, REQUEST, CompiledRules, compiled
+from nodeagent.policy.rules import NONE, InPlay, RuleSet, is_listed
+from nodeagent.policy.steps import Budget, OverBudgetError, Steps, finish
 
-_NODE, _REQUEST = "node", "request"
+MAX_MATCHING_STEPS = 250_000
+"""This is for one request in one layer. A step is about one byte of a glob that had to be tried."""
 _SHOWN_PATH = 200
 _REMEMBERED = 64
 
@@ -31,6 +34,19 @@ class Request(NamedTuple):
     websocket: bool = False
 
 
+class _Destination(NamedTuple):
+    """This is all that the rules say about a host and a port."""
+
+    verdict: Verdict
+    is_governed: bool
+    names_port: bool
+    in_play: dict[str, InPlay]
+    has_conditions: bool
+
+
+Layers = Mapping[str, CompiledRules]
+
+
 class EgressPolicy:
     """A policy judges a name, then each request and address. Only an allowed name is looked up.
 
@@ -38,72 +54,84 @@ class EgressPolicy:
     nothing is allowed.
     """
 
-    def __init__(self, layers: Sequence[EgressLayer], network: NetworkFacts) -> None:
-        layers = layers or [EgressLayer(_REQUEST, ())]
-        self._layers = {layer.name: RuleSet(layer.rules) for layer in layers}
+    def __init__(self, layers: Sequence[EgressLayer] | Layers, network: NetworkFacts) -> None:
+        if not isinstance(layers, Mapping):
+            layers = {layer.name: compiled(layer) for layer in layers}
+        self._layers = layers = layers or {REQUEST: CompiledRules()}
         self._network = network
         self._private = [ip_network(text) for text in network.private]
         self._node_addresses = {*map(ip_address, network.node_addresses)}
         self._listeners = [(ip_address(host), port) for host, port in network.listeners]
-        # A policy never changes, and a connection asks each of these several times.
+        # A policy never changes, and a connection asks each of these several times. None refers
+        # back to the policy, so its rules are freed as soon as it is dropped.
         remembered = functools.lru_cache(_REMEMBERED)
-        self.judge_lookup = remembered(self._judge_lookup)
-        self.judge_name = remembered(self._judge_name)
-        self.is_governed = remembered(self._is_governed)
-        self.names_port = remembered(self._names_port)
-        self.known_addresses = remembered(self._known_addresses)
-        self._has_conditions = remembered(self._any_has_conditions)
+        self.judge_lookup = remembered(functools.partial(_judge_lookup, layers))
+        self.known_addresses = remembered(functools.partial(_known_addresses, network))
+        self._destination = remembered(functools.partial(_destination, layers))
 
-    def _judge_lookup(self, host: str) -> Verdict:
-        """Judges a DNS query. A name exists inside the sandbox if any port of it is allowed."""
-        ports = {port for rules in self._layers.values() for port in rules.allowed_ports(host)}
-        verdicts = [self._judge_name(host, port, shown=host) for port in sorted(ports or {443})]
-        return replace(max(verdicts, key=lambda each: each.allowed), port=0)
-
-    def _judge_name(self, host: str, port: int, shown: str = "") -> Verdict:
-        """Judges whether anything at all may go there. `shown` replaces HOST:PORT in a reason."""
-        for layer, rules in self._layers.items():
-            in_play = rules.in_play(host, port)
-            deciding = (match for match in in_play if match[1].allow or not match[1].is_conditional)
-            what = shown or join_port(host, port)
-            if not in_play and rules.allowed_ports(host):
-                what += "; its rules are for other ports"
-            if not (verdict := _verdict(layer, next(deciding, None), host, port, what)).allowed:
-                break
-        return verdict
+    def judge_name(self, host: str, port: int) -> Verdict:
+        """Judges whether anything at all may go there."""
+        return self._destination(host, port).verdict
 
     def judge_request(self, host: str, port: int, request: Request) -> Verdict:
-        verdict = self.judge_name(host, port)
-        if not (verdict.allowed and self._has_conditions(host, port)):
+        return finish(self.judging_request(host, port, request))
+
+    def judging_request(self, host: str, port: int, request: Request) -> Steps[Verdict]:
+        destination = self._destination(host, port)
+        verdict, readings = destination.verdict, None
+        if not (verdict.allowed and destination.has_conditions):
             return verdict
-        for layer, rules in self._layers.items():
-            verdict = _judge_request(layer, rules.in_play(host, port), host, port, request)
+        for layer, in_play in destination.in_play.items():
+            if not in_play.has_conditions:
+                verdict = _verdict(layer, in_play.rules, in_play.whole, host, port, "")
+                continue
+            try:
+                if by_path := in_play.has_paths:
+                    readings = readings or sorted((yield from paths.readings(request.path)))
+            except ValueError as error:
+                return Verdict.denial(host, port, f"the request cannot be judged: {error}")
+            judged = readings if by_path and readings else [request.path]
+            try:
+                verdict = yield from self._judging(layer, in_play, host, port, request, judged)
+            except OverBudgetError:
+                problem = f"to match its path takes over the limit of {MAX_MATCHING_STEPS:,} steps"
+                return Verdict.denial(host, port, f"the request cannot be judged: {problem}")
             if not verdict.allowed:
                 break
         return verdict
 
-    def _is_governed(self, host: str, port: int) -> bool:
+    def _judging(
+        self, layer: str, in_play: InPlay, host: str, port: int, request: Request, ways: list[str]
+    ) -> Steps[Verdict]:
+        """Judges each of the request's methods with each way of reading its path, in one layer."""
+        conditions, rules = self._layers[layer].conditions, in_play.rules
+        budget, keys = Budget(MAX_MATCHING_STEPS), {}
+        for method, path in itertools.product(request.methods, ways):
+            if path not in keys:
+                keys[path] = yield from conditions.matching(in_play.groups, path, budget)
+            rule = yield from conditions.first_rule(keys[path], method, budget)
+            rule = min(rule, in_play.whole)
+            shown = path if len(path) <= _SHOWN_PATH else path[:_SHOWN_PATH] + "..."
+            what = f"{method} {shown} on {join_port(host, port)}"
+            verdict = _verdict(layer, rules, rule, host, port, what)
+            if verdict.allowed and request.websocket and not rules.takes_websockets(rule):
+                reason = f"a WebSocket would escape the methods and paths; {verdict.reason} "
+                cause = Cause.OUTER_LAYER if layer == NODE else Cause.WEBSOCKET
+                verdict = Verdict.denial(host, port, reason + "needs `websocket: true`", cause)
+            if not verdict.allowed:
+                return replace(verdict, method=method, path=shown)
+        return verdict
+
+    def is_governed(self, host: str, port: int) -> bool:
         """Whether a rule needs the requests to be read."""
-        layers = self._layers.values()
-        return any(rule.governs for rules in layers for _, rule in rules.in_play(host, port))
+        return self._destination(host, port).is_governed
 
-    def _any_has_conditions(self, host: str, port: int) -> bool:
-        layers = self._layers.values()
-        return any(rule.is_conditional for rules in layers for _, rule in rules.in_play(host, port))
-
-    def _names_port(self, host: str, port: int) -> bool:
+    def names_port(self, host: str, port: int) -> bool:
         """Whether every layer's rule spells the port out, which opens it to any protocol."""
-        last_rules = (rules.in_play(host, port)[-1:] for rules in self._layers.values())
-        return all(last and split_port(last[0][1].pattern)[1] for last in last_rules)
+        return self._destination(host, port).names_port
 
     def uses_upstream(self, host: str, port: int) -> bool:
         return self._network.has_upstream and not is_listed(self._network.direct, host, port, None)
-
-    def _known_addresses(self, host: str) -> list[IPAddress]:
-        """Returns the addresses of a literal or a pinned name. Other hosts need a lookup."""
-        if literal := as_address(host):
-            return [literal]
-        return [ip_address(text) for text in self._network.pinned.get(host, ())]
 
     def is_resolved_upstream(self, host: str, port: int) -> bool:
         by_upstream = self._network.upstream_resolves and self.uses_upstream(host, port)
@@ -149,35 +177,53 @@ class EgressPolicy:
         )
 
 
-def _judge_request(
-    layer: str, in_play: list[Match], host: str, port: int, request: Request
-) -> Verdict:
-    if not any(rule.is_conditional for _, rule in in_play):
-        return _verdict(layer, in_play[0], host, port, "")
-    try:
-        by_path = any(rule.paths for _, rule in in_play)
-        readings = sorted(paths.readings(request.path)) if by_path else [request.path]
-    except ValueError as error:
-        return Verdict.denial(host, port, f"the request cannot be judged: {error}")
-    for method, path in itertools.product(request.methods, readings):
-        match = next((each for each in in_play if matches_request(each[1], method, path)), None)
-        shown = path if len(path) <= _SHOWN_PATH else path[:_SHOWN_PATH] + "..."
-        verdict = _verdict(layer, match, host, port, f"{method} {shown} on {join_port(host, port)}")
-        if match and verdict.allowed and request.websocket and not match[1].websocket:
-            reason = f"a WebSocket would escape the methods and paths; {verdict.reason} "
-            cause = Cause.OUTER_LAYER if layer == _NODE else Cause.WEBSOCKET
-            verdict = Verdict.denial(host, port, reason + "needs `websocket: true`", cause)
-        if not verdict.allowed:
-            return replace(verdict, method=method, path=shown)
+def _known_addresses(network: NetworkFacts, host: str) -> list[IPAddress]:
+    """Returns the addresses of a literal or a pinned name. Other hosts need a lookup."""
+    if literal := as_address(host):
+        return [literal]
+    return [ip_address(text) for text in network.pinned.get(host, ())]
+
+
+def _destination(layers: Layers, host: str, port: int) -> _Destination:
+    in_play = _in_play(layers, host, port)
+    return _Destination(
+        _judge_name(in_play, host, port, join_port(host, port)),
+        any(each.is_governed for each in in_play.values()),
+        all(each.rules.names_port(each.last) for each in in_play.values()),
+        in_play,
+        any(each.has_conditions for each in in_play.values()),
+    )
+
+
+def _in_play(layers: Layers, host: str, port: int) -> dict[str, InPlay]:
+    return {layer: each.destinations.in_play(host, port) for layer, each in layers.items()}
+
+
+def _judge_lookup(layers: Layers, host: str) -> Verdict:
+    """Judges a DNS query. A name exists inside the sandbox if any port of it is allowed."""
+    if allowed := functools.reduce(int.__and__, (x.ports.allowed(host) for x in layers.values())):
+        port = (allowed & -allowed).bit_length() - 1
+    elif (port := min(each.destinations.lowest_port(host) for each in layers.values())) == NONE:
+        port = 443
+    return replace(_judge_name(_in_play(layers, host, port), host, port, host), port=0)
+
+
+def _judge_name(layers: dict[str, InPlay], host: str, port: int, shown: str) -> Verdict:
+    for layer, in_play in layers.items():
+        what, rules = shown, in_play.rules
+        if in_play.is_empty and rules.lowest_port(host) != NONE:
+            what += "; its rules are for other ports"
+        if not (verdict := _verdict(layer, rules, in_play.deciding, host, port, what)).allowed:
+            break
     return verdict
 
 
-def _verdict(layer: str, match: Match | None, host: str, port: int, what: str) -> Verdict:
-    whose = "" if layer == _REQUEST else f"{layer} "
-    if match is None:
+def _verdict(layer: str, rules: RuleSet, index: int, host: str, port: int, what: str) -> Verdict:
+    whose = "" if layer == REQUEST else f"{layer} "
+    if index == NONE:
         reason, cause = f"no {whose}rule allows {what}", Cause.NO_RULE
     else:
-        reason, cause = f"{whose}rule egress[{match[0]}] ({str(match[1])[:300]})", Cause.DENY_RULE
-        if match[1].allow:
+        reason, cause = f"{whose}rule {rules.shown(index)}", Cause.DENY_RULE
+        if rules.allows(index):
             return Verdict(Decision.ALLOW, host, port, reason)
-    return Verdict.denial(host, port, reason, Cause.OUTER_LAYER if layer == _NODE else cause)
+    return Verdict.denial(host, port, reason, Cause.OUTER_LAYER if layer == NODE else cause)

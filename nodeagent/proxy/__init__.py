@@ -3,7 +3,7 @@
 The supervisor hands it each sandbox's listening sockets and rules (see `ipc.proxy`), so the socket
 on which a connection arrives tells whose it is. Each part imports only those below it:
 
-    service.py     starts the process, and follows the supervisor's messages
+    service/       starts the process, and follows the supervisor's messages
     inbound/       accepts a connection, and learns its destination and its protocol
     http/          relays HTTP/1 and HTTP/2, and judges each request
     tunnel.py      relays bytes that the proxy does not parse

@@ -1,3 +1,3 @@
-from nodeagent.proxy.service import main
+from nodeagent.proxy.service.main import main
 
 main()

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nodeagent.ipc.proxy import Deadlines
-from nodeagent.linux import aio
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
+from nodeagent.policy.steps import Steps
 from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
@@ -20,7 +20,7 @@ from nodeagent.proxy.transport.scheduler import FairScheduler
 MAX_HTTP2_CONNECTIONS = 32
 """This is for each sandbox. One can take far more memory than an HTTP/1 connection."""
 
-Recheck = Callable[[], Verdict | None]
+Recheck = Callable[[], Steps[Verdict | None]]
 """It judges an open connection under the present rules, and returns the denial if there is one."""
 
 
@@ -62,9 +62,16 @@ class SandboxContext:
         """Returns once the connections that the new rules forbid have been closed."""
         self.credentials.replace(credentials)
         self.policy = policy
+        revoked = await self.scheduler.in_slices(self._revoking())
+        await asyncio.gather(*revoked, return_exceptions=True)
+
+    def _revoking(self) -> Steps[list[asyncio.Task[object]]]:
         revoked = []
-        for recheck, task in self.connections.items():
-            if verdict := recheck():
+        for recheck in [*self.connections]:
+            verdict = yield from recheck()
+            if verdict and (task := self.connections.get(recheck)):  # It may have ended meanwhile.
                 self.traffic.record(verdict)
+                task.cancel()
                 revoked.append(task)
-        await aio.cancel(*revoked)
+            yield
+        return revoked

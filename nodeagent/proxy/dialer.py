@@ -14,12 +14,19 @@ from nodeagent.model.hosts import IPAddress, as_address, join_port
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.tls.connection import HTTP2, TlsConnection, client_context
-from nodeagent.proxy.transport.connection import Connection, tune
+from nodeagent.proxy.transport.connection import Connection
+from nodeagent.proxy.transport.outgoing import OutgoingSockets, interleaved
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _MAX_LOOKUPS = 8
 """A sandbox has at most this many at once, since each holds a thread from a shared pool."""
-_MAX_ADDRESSES = 8
+RESOLVER_THREADS = 1024
+"""Threads are made only when needed. The last quarter is for sandboxes that hold none."""
+MAX_ADDRESSES = 64
+_UPSTREAM_SLOWNESS = 4
+"""An attempt through the upstream proxy takes several round trips, so the next starts later."""
+
+_all_lookups: set[asyncio.Future[Any]] = set()
 
 
 class NoCommonProtocolError(GatewayError):
@@ -34,7 +41,9 @@ class Dialer:
         self._upstream = config.upstream
         self._roots = config.roots
         self._deadlines = config.deadlines
-        self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
+        self._sockets = OutgoingSockets(scheduler)
+        self._lookups: set[asyncio.Future[Any]] = set()
+        self._lookup_queue = asyncio.Lock()
         self.login = config.upstream.login if config.upstream else b""
         self.login_fields = [(b"Proxy-Authorization", b"Basic " + self.login)] if self.login else []
 
@@ -42,8 +51,10 @@ class Dialer:
         lookup = functools.partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
         try:
             async with asyncio.timeout(self._deadlines.lookup):
-                await self._lookups.acquire()
+                await self._wait_for_thread()
                 answer = asyncio.get_running_loop().run_in_executor(None, lookup)
+                self._lookups.add(answer)
+                _all_lookups.add(answer)
                 answer.add_done_callback(self._lookup_ended)
                 found = await asyncio.shield(answer)
         except OSError as error:
@@ -53,21 +64,21 @@ class Dialer:
     async def connect(
         self, hosts: list[str], port: int, *, via_upstream: bool
     ) -> tuple[Connection, str]:
-        """Tries the hosts in order, and returns the first connection with its host."""
-        hosts = hosts[:_MAX_ADDRESSES]
-        attempt = self._tunnel_to if via_upstream else self._connect_tcp
-        for host in hosts:
-            seconds = self._deadlines.connect if host == hosts[-1] else self._deadlines.next_address
+        """Races the hosts, and returns the first connection with its host."""
+        hosts = interleaved(hosts)[:MAX_ADDRESSES]
+        deadlines, connect = self._deadlines, self._tunnel_to if via_upstream else self._connect_tcp
+
+        async def attempt(host: str) -> Connection:
+            seconds = deadlines.connect if host == hosts[-1] else deadlines.next_address
             try:
                 async with asyncio.timeout(seconds):
-                    return await attempt(host, port), host
+                    return await connect(host, port)
             except OSError as error:
-                failure = GatewayError(
-                    f"cannot connect to {join_port(host, port)}: {_cause(error)}"
-                )
-            except GatewayError as error:
-                failure = error
-        raise failure
+                place = join_port(host, port)
+                raise GatewayError(f"cannot connect to {place}: {_cause(error)}") from None
+
+        delay = deadlines.attempt_delay * (_UPSTREAM_SLOWNESS if via_upstream else 1)
+        return await self._sockets.race(attempt, hosts, delay)
 
     async def connect_to_upstream(self) -> Connection:
         """Connects to the upstream proxy. The operator chose it, so its address is not judged."""
@@ -113,8 +124,7 @@ class Dialer:
         return connection
 
     async def _connect_tcp(self, address: str, port: int) -> Connection:
-        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
-        return await self._connect(sock, (address, port))
+        return await self._connect(await self._sockets.create(address, port), (address, port))
 
     async def _connect_unix(self, path: str) -> Connection:
         async with asyncio.timeout(self._deadlines.connect):
@@ -132,9 +142,17 @@ class Dialer:
             raise
         return Connection(sock, self._scheduler)
 
+    async def _wait_for_thread(self) -> None:
+        async with self._lookup_queue:
+            while self._lookups and (
+                len(self._lookups) >= _MAX_LOOKUPS or len(_all_lookups) >= RESOLVER_THREADS * 3 // 4
+            ):
+                await asyncio.wait(self._lookups, return_when=asyncio.FIRST_COMPLETED)
+
     def _lookup_ended(self, answer: asyncio.Future[Any]) -> None:
         answer.exception()  # Marks it as seen, in case the client has left.
-        self._lookups.release()
+        self._lookups.remove(answer)
+        _all_lookups.remove(answer)
 
 
 def upstream_refusal(status: int, request: str) -> GatewayError:

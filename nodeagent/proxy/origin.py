@@ -11,6 +11,7 @@ from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.hosts import IPAddress, join_port, normal_host, split_port
 from nodeagent.model.status import Cause, Verdict
 from nodeagent.policy.egress import Request
+from nodeagent.policy.steps import Steps
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.parsers.sniffing import Protocol
 from nodeagent.proxy.refusals import RefusalError
@@ -92,11 +93,14 @@ class Origin:
             other = "no valid host"
         self.deny(f"{where} names {other}, not {self}")
 
-    def begin_request(self, request: Request) -> Verdict:
+    async def begin_request(self, request: Request) -> Verdict:
         """Refuses a denied request. An allowed one is judged again if the rules change."""
-        if not (
-            verdict := self.context.policy.judge_request(self.host, self.port, request)
-        ).allowed:
+        context, policy = self.context, None
+        while policy is not context.policy:  # The rules may change while a long judgement waits.
+            policy = context.policy
+            judging = policy.judging_request(self.host, self.port, request)
+            verdict = await context.scheduler.in_slices(judging)
+        if not verdict.allowed:
             self.refuse(verdict)
         self._requests.append(request)
         return verdict
@@ -159,10 +163,13 @@ class Origin:
         )
         return connection
 
-    def _recheck(self) -> Verdict | None:
+    def _recheck(self) -> Steps[Verdict | None]:
         context, destination = self.context, (self.host, self.port)
         verdicts = [context.policy.judge_name(*destination)]
-        verdicts += (context.policy.judge_request(*destination, each) for each in self._requests)
+        for request in dict.fromkeys(self._requests):
+            verdict = yield from context.policy.judging_request(*destination, request)
+            verdicts += [verdict] if request in self._requests else []
+            yield
         if self._tunnelled and context.is_governed(*destination):
             verdicts.append(Verdict.denial(*destination, "its requests must now be read"))
         if self._tunnelled is Protocol.OTHER and not context.policy.names_port(*destination):

@@ -39,8 +39,8 @@ async def masked_tunnel(
     A WebSocket message may really end as a secret begins, with nothing after it to show that. So
     the bytes that the masker holds back are released after `hold` seconds.
     """
-    up = asyncio.create_task(_copy(client, origin, traffic.count_sent, Masker(()), hold))
-    down = asyncio.create_task(_copy(origin, client, traffic.count_received, masker, hold))
+    up = client.scheduler.spawn(_copy(client, origin, traffic.count_sent, Masker(()), hold))
+    down = client.scheduler.spawn(_copy(origin, client, traffic.count_received, masker, hold))
     try:
         await asyncio.gather(up, down)
     except OSError:

@@ -21,7 +21,8 @@ from nodeagent.model.errors import NodeagentError
 from nodeagent.model.hosts import HostPattern, normal_host
 from nodeagent.model.spec import Spec
 from nodeagent.model.status import Caps
-from nodeagent.policy import paths
+from nodeagent.policy import globs, paths
+from nodeagent.policy.steps import finish
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker
 from nodeagent.proxy.parsers import http1, sniffing
 from nodeagent.supervisor.processes.init_link import InitLink
@@ -95,8 +96,8 @@ def dns(data):
 @target(b"a/%2e%2e;x/b", b"a//b\\c")
 def path(data):
     with contextlib.suppress(ValueError):
-        found = paths.readings("/" + data.decode(errors="replace"))
-        return [paths.matches("/a/**/*.x", each) for each in found]
+        found = finish(paths.readings("/" + data.decode(errors="replace")))
+        return [globs.matches("/a/**/*.x", each) for each in found]
 
 
 @target("*.Bücher.test.:8443".encode(), b"[::ffff:1.2.3.4]:80", b"a.test")

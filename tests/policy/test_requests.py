@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.errors import InvalidInputError
-from nodeagent.policy import paths
+from nodeagent.policy import globs
 from nodeagent.policy.egress import EgressPolicy, Request
-from nodeagent.policy.rules import RuleSet
+from nodeagent.policy.rules import idle_denials, refuse_shadowed
 from tests.policy.properties import reaching
 from tests.policy.test_egress import layer
 
@@ -87,7 +87,7 @@ def test_a_glob_means_what_its_regular_expression_does(glob, path):
         "(/[^/]*)*" if part == "**" else "/" + re.escape(part).replace(r"\*", "[^/]*")
         for part in glob.split("/")[1:]
     )
-    assert paths.matches(glob, path) == bool(re.fullmatch(pattern, path))
+    assert globs.matches(glob, path) == bool(re.fullmatch(pattern, path))
 
 
 METHODS, PATHS = st.sampled_from(["GET", "PUT"]), st.sampled_from(["/a", "/b"])
@@ -139,7 +139,7 @@ READ = {"allow": "a.test", "methods": ["GET"]}
 def test_a_restriction_that_restricts_nothing_is_refused_with_the_fix(rules, fix):
     problem = None
     try:
-        RuleSet(layer(rules).rules).refuse_shadowed()
+        refuse_shadowed(layer(rules).rules)
     except InvalidInputError as error:
         problem = error.message.rpartition("; ")[2]
     assert problem == fix
@@ -158,6 +158,6 @@ def test_a_long_path_with_many_readings_is_refused():
 
 
 def test_a_deny_that_comes_too_late_is_pointed_out():
-    assert not [*RuleSet(layer(NOT_ADMIN).rules).idle_denials()]
-    (words,) = RuleSet(layer(NOT_ADMIN[::-1]).rules).idle_denials()
+    assert not [*idle_denials(layer(NOT_ADMIN).rules)]
+    (words,) = idle_denials(layer(NOT_ADMIN[::-1]).rules)
     assert words.startswith("egress[1] (deny: a.test /admin/**) loses to egress[0]")

@@ -51,6 +51,8 @@ def test_the_defaults_are_those_in_the_docs():
         "lookup": 15,
         "connect": 20,
         "next_address": 3,
+        "attempt_delay": 0.25,
+        "new_rules": 5,
         "origin_handshake": 20,
         "hold_back": 0.5,
         "cached_secret": 0.1,

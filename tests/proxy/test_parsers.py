@@ -22,7 +22,7 @@ from nodeagent.proxy.dns.names import MAX_NAMES, AddressBook
 from nodeagent.proxy.parsers import http1, sniffing
 from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
-from nodeagent.proxy.transport.scheduler import FairScheduler
+from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.properties import reaching
 from tests.policy.test_egress import layer
@@ -193,7 +193,7 @@ def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(reached, st
 
 def resolve(packet):
     policy = EgressPolicy([layer([{"allow": "api.test"}])], NetworkFacts())
-    return resolver.answer(packet, policy, AddressBook([]), TrafficCounter(lambda: None))
+    return resolver.answer(packet, policy, AddressBook(), TrafficCounter(lambda: None))
 
 
 QUERY = bytes(dnslib.DNSRecord(dnslib.DNSHeader(1), q=dnslib.DNSQuestion("api.test")).pack())
@@ -216,7 +216,7 @@ def test_a_label_with_a_dot_in_it_is_not_the_allowed_name():
 
 
 def test_the_address_book_is_bounded_and_never_gives_one_address_two_names():
-    book, names = AddressBook([]), [f"{n}.test" for n in range(3 * MAX_NAMES)]
+    book, names = AddressBook(), [f"{n}.test" for n in range(3 * MAX_NAMES)]
     given = {name: book.address_of(name, 4) for name in names}
     assert [name for name in names if book.name_of(given[name]) == name] == names[-MAX_NAMES:]
     assert book.name_of(book.address_of("a.test", 6)) == "a.test"
@@ -278,14 +278,14 @@ def test_a_hello_in_a_swarm_of_records_is_refused():
 
 def test_a_scheduler_lets_a_neighbour_in_after_one_task_of_a_crowd():
     async def race():
-        order, crowded = [], FairScheduler()
+        order, crowded = [], FairScheduler(Neighbourhood())
 
         async def work(name, scheduler):
             await scheduler.enter()
             order.append(name)
 
         await asyncio.gather(
-            *(work("crowd", crowded) for _ in range(9)), work("one", FairScheduler())
+            *(work("crowd", crowded) for _ in range(9)), work("one", FairScheduler(Neighbourhood()))
         )
         return order
 

@@ -1,5 +1,6 @@
 """This module puts secrets in the place of a sandbox's placeholders."""
 
+import asyncio
 import base64
 import binascii
 import functools
@@ -7,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import quote_from_bytes, unquote_plus
 
 from nodeagent.model.plan import PlannedCredential
-from nodeagent.policy.rules import is_listed
+from nodeagent.policy.rules import spellings_of
 from nodeagent.proxy.credentials.masking import spellings
 from nodeagent.proxy.parsers.http1 import Fields
 
@@ -26,6 +27,8 @@ class SandboxCredentials:
     ) -> None:
         self.replace(credentials)
         self._fetch = fetch
+        self._fetching = asyncio.Lock()
+        """A sandbox has one request with the supervisor at a time. Most others find it cached."""
         self._seen: dict[str, dict[bytes, set[bytes]]] = {}
 
     def replace(self, credentials: dict[str, PlannedCredential]) -> None:
@@ -34,13 +37,15 @@ class SandboxCredentials:
 
     def _bound_to(self, host: str, port: int) -> dict[bytes, PlannedCredential]:
         """Returns the credentials that may go to this destination, by placeholder."""
-        everything = self._credentials.items()
-        return {key: each for key, each in everything if is_listed(each.hosts, host, port, 443)}
+        fitting, everything = spellings_of(host, port, 443), self._credentials.items()
+        return {key: each for key, each in everything if not fitting.isdisjoint(each.hosts)}
 
     async def value(self, name: str) -> bytes | None:
         """Returns the secret's present value, and remembers it for masking."""
         seen = self._seen.setdefault(name, {})
-        if (value := await self._fetch(name)) and value not in seen:
+        async with self._fetching:
+            value = await self._fetch(name)
+        if value and value not in seen:
             seen[value] = spellings(value)
             if len(seen) > _REMEMBERED_VALUES:
                 del seen[next(iter(seen))]

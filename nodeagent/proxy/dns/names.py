@@ -7,6 +7,7 @@ from ipaddress import ip_network
 
 from nodeagent.model.hosts import IPAddress
 from nodeagent.model.listeners import NAMES_IPV4, NAMES_IPV6
+from nodeagent.policy.steps import Steps
 
 MAX_NAMES = 4096
 _RANGES = {4: ip_network(NAMES_IPV4), 6: ip_network(NAMES_IPV6)}
@@ -20,12 +21,16 @@ class AddressBook:
     restarts.
     """
 
-    def __init__(self, expected: Iterable[str]) -> None:
+    def __init__(self) -> None:
         self._offsets: dict[str, int] = {}
         """This is each name's offset in the ranges. The least recently used comes first."""
         self._names: dict[int, str] = {}
-        for name in itertools.islice(expected, MAX_NAMES):
+
+    def expect(self, names: Iterable[str]) -> Steps[None]:
+        """Gives these names their addresses before any is asked for."""
+        for name in itertools.islice(names, MAX_NAMES):
             self._offset_of(name)
+            yield
 
     def address_of(self, name: str, version: int) -> IPAddress:
         return _RANGES[version][self._offset_of(name)]

@@ -100,7 +100,8 @@ class Exchange:
 
     async def _send_reply_during(self, other: Callable[[], Coroutine[None, None, None]]) -> bool:
         """Relays the reply while `other` runs, since an origin may answer a request early."""
-        upload, download = asyncio.create_task(other()), asyncio.create_task(self._send_reply())
+        spawn = self._origin.context.scheduler.spawn
+        upload, download = spawn(other()), spawn(self._send_reply())
         try:
             await asyncio.wait([upload, download], return_when=asyncio.FIRST_COMPLETED)
             if upload.done():

@@ -56,7 +56,7 @@ async def relay_request(client: Http1Connection, origin: Origin, request: Head) 
     """Relays one request, and returns whether the client's connection can take another."""
     await origin.context.scheduler.enter()
     _settle_host(origin, request)
-    with contextlib.closing(Inspection(origin, request)) as inspection:
+    with contextlib.closing(await Inspection.begin(origin, request)) as inspection:
         request.fields = request.end_to_end_fields()
         await inspection.prepare(may_forward=not origin.tls and not request.upgrade)
         exchange = Exchange(client, origin, request, inspection)

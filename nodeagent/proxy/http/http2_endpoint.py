@@ -25,6 +25,8 @@ _PREFACE, _FRAME_HEADER = 24, 9
 _SMALL_PART = 16 * 1024
 _FIRST_WINDOW = 65535
 _MAX_UNSENT = 512 * 1024
+_HEADER_TABLE = 4096
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 
 
 @dataclass
@@ -43,7 +45,24 @@ class Part:
 
 
 class _Connection(h2.connection.H2Connection):
-    """This is h2's state machine, changed so that a GOAWAY does not end the open streams."""
+    """This is h2's state machine, changed so that a peer cannot make it grow.
+
+    Also, a GOAWAY does not end the open streams.
+    """
+
+    MAX_CLOSED_STREAMS = 10 * MAX_STREAMS
+
+    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        """h2 would keep every unknown setting, and as large a header table as the peer offers."""
+        settings = {code: n for code, n in frame.settings.items() if code in _KNOWN_SETTINGS}
+        if settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE:
+            settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE
+        frame.settings = settings
+        result = super()._receive_settings_frame(frame)
+        # Of many changes, only the smallest and the last are to be announced (RFC 7541, 4.2).
+        if len(sizes := self.encoder.table_size_changes) > 2:
+            sizes[:] = min(sizes), sizes[-1]
+        return result
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         """h2 would close at once, where RFC 9113, 6.8 lets the streams under way finish."""

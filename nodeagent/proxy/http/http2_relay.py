@@ -24,6 +24,7 @@ from nodeagent.proxy.refusals import GatewayError, RefusalError
 from nodeagent.proxy.transport.connection import Connection
 
 _GRPC_PERMISSION_DENIED, _GRPC_UNAVAILABLE = b"7", b"14"
+_KEPT_TYPE = 64
 
 
 @dataclass
@@ -76,7 +77,7 @@ class _Relay:
             await aio.cancel(self._tasks[0])  # A request that crosses our GOAWAY is no fault.
             with contextlib.suppress(h2.exceptions.ProtocolError):
                 self._client.h2.close_connection()
-            sent = asyncio.create_task(self._client.all_sent())
+            sent = self._origin.context.scheduler.spawn(self._client.all_sent())
             self._tasks.append(sent)
             await asyncio.wait([sent, self._tasks[1]], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -94,7 +95,7 @@ class _Relay:
             if vital or error:
                 self._finished.set()
 
-        self._tasks.append(task := asyncio.create_task(work))
+        self._tasks.append(task := self._origin.context.scheduler.spawn(work))
         task.add_done_callback(on_done)
 
     async def _read_client(self) -> None:
@@ -157,7 +158,7 @@ class _Relay:
             for name in names or [b""]:
                 self._origin.require_own_name(name, "the authority")
             with contextlib.ExitStack() as on_failure:
-                inspection = Inspection(self._origin, request)
+                inspection = await Inspection.begin(self._origin, request)
                 on_failure.callback(inspection.close)
                 connection = await inspection.prepare(connected=self._server is not None)
                 server = self._server or self._attach_origin(connection)
@@ -170,6 +171,9 @@ class _Relay:
                     origin_id, [*pseudo.items(), *request.fields], end_stream=ends
                 )
                 on_failure.pop_all()
+            # Only what a refusal needs is kept. A few bytes of HPACK can stand for a large head.
+            kinds = b"".join(request.values(b"content-type"))[:_KEPT_TYPE]
+            request.fields, request.target = [(b"content-type", kinds)], b""
             streams = _StreamPair(client_id, origin_id, request, inspection)
             self._by_client_id[client_id] = self._by_origin_id[origin_id] = streams
         except RefusalError as refusal:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from typing import Self
 
 from msgspec.structs import replace
 
 from nodeagent.model.plan import PlannedCredential
+from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import Request
+from nodeagent.policy.paths import MAX_PATH
 from nodeagent.proxy.credentials import injection
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.origin import Origin
@@ -25,18 +28,23 @@ _ENCODINGS = (b"content-encoding", b"grpc-encoding")
 class Inspection:
     """An inspection follows one request from its verdict to the end of its reply.
 
-    The constructor raises RefusalError for a denied request. `prepare` changes the head in place.
-    The caller must call `close` when the request is over.
+    `begin` raises RefusalError for a denied request. `prepare` changes the head in place. The
+    caller must call `close` when the request is over.
     """
 
-    def __init__(self, origin: Origin, head: Head) -> None:
+    @classmethod
+    async def begin(cls, origin: Origin, head: Head) -> Self:
+        request = _read_request(origin, head)
+        return cls(origin, head, request, await origin.begin_request(request))
+
+    def __init__(self, origin: Origin, head: Head, request: Request, verdict: Verdict) -> None:
         self._origin = origin
         self._head = head
         self._injected: list[PlannedCredential] = []
         self._hidden: set[bytes] = set()
         self.masker = Masker(())
-        self._request = self._read_request()
-        self._verdict = origin.begin_request(self._request)
+        self._request = request
+        self._verdict = verdict
 
     def close(self) -> None:
         self._origin.end_request(self._request)
@@ -79,23 +87,6 @@ class Inspection:
     def _must_read_reply(self) -> bool:
         return any(credential.mask for credential in self._injected)
 
-    def _read_request(self) -> Request:
-        head, origin = self._head, self._origin
-        methods = [head.method]
-        if origin.context.policy.is_governed(origin.host, origin.port):
-            methods += (overrides := {*_values(head, _METHOD_OVERRIDES)})
-            if len(overrides) > 1:
-                origin.deny("its headers ask the server to use several methods")
-            if _values(head, _PATH_OVERRIDES):
-                origin.deny("a header asks the server to use another path")
-        if not all(map(_METHOD.fullmatch, methods)) or not _TARGET.fullmatch(head.target):
-            origin.deny("the request's method or target is malformed")
-        if head.method.upper() == b"CONNECT":
-            origin.deny("CONNECT goes to the proxy, not through it")
-        path = head.target.partition(b"?")[0].decode(errors="replace")
-        names = dict.fromkeys(method.decode().upper() for method in methods)
-        return Request(tuple(names), path, websocket=bool(head.upgrade))
-
     async def _inject(self, placeholder: bytes, credential: PlannedCredential) -> None:
         head, credentials = self._head, self._origin.context.credentials
         secret = await credentials.value(credential.secret)
@@ -124,6 +115,24 @@ class Inspection:
         kept = [pair for pair in self._head.fields if pair[0].lower() not in dropped]
         spell = bytes if self._head.version == "2" else bytes.title
         self._head.fields = kept + [(spell(name), b"identity") for name in asked]
+
+
+def _read_request(origin: Origin, head: Head) -> Request:
+    methods = [head.method]
+    if origin.context.policy.is_governed(origin.host, origin.port):
+        methods += (overrides := {*_values(head, _METHOD_OVERRIDES)})
+        if len(overrides) > 1:
+            origin.deny("its headers ask the server to use several methods")
+        if _values(head, _PATH_OVERRIDES):
+            origin.deny("a header asks the server to use another path")
+    if not all(map(_METHOD.fullmatch, methods)) or not _TARGET.fullmatch(head.target):
+        origin.deny("the request's method or target is malformed")
+    if head.method.upper() == b"CONNECT":
+        origin.deny("CONNECT goes to the proxy, not through it")
+    # The request is kept while it lasts, and all paths that are too long have the same verdict.
+    path = head.target.partition(b"?")[0].decode(errors="replace")[: MAX_PATH + 1]
+    names = dict.fromkeys(method.decode().upper() for method in methods)
+    return Request(tuple(names), path, websocket=bool(head.upgrade))
 
 
 def _values(head: Head, names: Iterable[bytes]) -> list[bytes]:

@@ -19,9 +19,13 @@ _log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 256
 """Further connections wait in the listener's backlog, which is the sandbox's own memory."""
 
-_CLIENTS_SHARE = 0.45
-"""Clients may take this share of the descriptors. The rest are for origins and new sandboxes."""
+ASSURED_CONNECTIONS = 8
+"""A sandbox with fewer than this may use descriptors that busier ones have to leave."""
+
+# Each client may need a second descriptor for its origin, and new sandboxes need some too.
+_CLIENTS_SHARE, _ASSURED_SHARE, _LEFT_FREE = 0.3, 0.4, 0.15
 _RETRY_SECONDS = 0.05
+_MAX_LOGGED = 10
 
 Handler = Callable[[Connection, SandboxContext], Awaitable[None]]
 
@@ -35,8 +39,23 @@ class SandboxListeners:
         self._connections: set[asyncio.Task[None]] = set()
         self._paused: dict[socket.socket, Handler] = {}
         """These listeners accept nothing until there is room again."""
-        for listener in listeners:
-            self._open(listener)
+        self.is_open = False
+        self._logged = 0
+
+    def open(self) -> None:
+        """Begins to serve. Until then, clients wait in the listeners' backlogs."""
+        if not self.is_open:
+            self.is_open = True
+            for listener in self._listeners:
+                self._open(listener)
+
+    async def suspend(self) -> None:
+        """Closes every connection, and serves no other until `open` is called again."""
+        self.is_open = False
+        self._paused.clear()
+        for listener in self._listeners:
+            self.context.scheduler.forget(listener.fileno())
+        await aio.cancel(*self._connections)
 
     async def close(self) -> None:
         listeners, self._listeners = self._listeners, []
@@ -51,8 +70,9 @@ class SandboxListeners:
     def _open(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         if listener.type == socket.SOCK_DGRAM:
-            answer = functools.partial(queries.answer_datagram, listener, self.context)
-            self.context.scheduler.watch(listener.fileno(), answer)
+            scheduler, answer = self.context.scheduler, queries.answer_datagram
+            step = functools.partial(scheduler.charged, answer, listener, self.context)
+            scheduler.watch(listener.fileno(), step)
         elif listener.family == socket.AF_UNIX:
             self._listen(listener, serve_proxy_client)
         else:
@@ -65,12 +85,17 @@ class SandboxListeners:
 
     def _accept(self, listener: socket.socket, handler: Handler) -> None:
         if len(self._connections) < MAX_CONNECTIONS:
-            if client := _accepted(listener):
+            if self._has_descriptors() and (client := _accepted(listener)):
                 self._serve(Connection(client, self.context.scheduler), handler)
                 return
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._resume_listeners)
         self.context.scheduler.pause(listener.fileno())
         self._paused[listener] = handler
+
+    def _has_descriptors(self) -> bool:
+        share = _ASSURED_SHARE if len(self._connections) < ASSURED_CONNECTIONS else _CLIENTS_SHARE
+        clients, limit = self.context.scheduler.neighbourhood.connections, descriptors.limit()
+        return clients < share * limit and descriptors.free() >= _LEFT_FREE * limit
 
     def _resume_listeners(self) -> None:
         while self._paused:
@@ -82,23 +107,25 @@ class SandboxListeners:
 
         def release(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
-            if error and not isinstance(error, OSError | EOFError):
+            if error and not isinstance(error, OSError | EOFError) and self._logged < _MAX_LOGGED:
+                self._logged += 1
                 # Its text could hold a secret, or words that the sandbox chose.
                 _log.error("%s in the proxy at %s", type(error).__name__, _stack_of(error))
             if task.cancelled() or (error and not isinstance(error, EOFError | TimeoutError)):
                 client.abort()
             client.close()
             self._connections.remove(task)
+            scheduler.neighbourhood.connections -= 1
             self._resume_listeners()
 
-        task = asyncio.create_task(serve())
+        scheduler = self.context.scheduler
+        task = scheduler.spawn(serve())
+        scheduler.neighbourhood.connections += 1
         self._connections.add(task)
         task.add_done_callback(release)
 
 
 def _accepted(listener: socket.socket) -> socket.socket | None:
-    if descriptors.free() < (1 - _CLIENTS_SHARE) * descriptors.limit():
-        return None
     try:
         client, peer = listener.accept()
     except OSError:  # The client has already gone.

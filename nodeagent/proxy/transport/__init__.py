@@ -1,7 +1,9 @@
 """This package reads and writes sockets on the event loop that all sandboxes share.
 
-It has two files:
+These are its files:
 
     connection.py   wraps one connected socket
-    scheduler.py    keeps one sandbox's many sockets from starving another's
+    outgoing.py     makes the sockets that lead to origins, and races their attempts to connect
+    scheduler.py    keeps one sandbox's sockets and long work from starving another's
+    buckets.py      limits a rate
 """

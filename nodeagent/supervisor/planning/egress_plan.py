@@ -9,8 +9,11 @@ from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.listeners import CAPTURE
 from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.spec import Credential, Rule, Spec
-from nodeagent.policy.rules import RuleSet
+from nodeagent.policy import rules as rule_lists
+from nodeagent.policy.layers import LayerCache
 
+MAX_CONDITIONS = 400_000
+"""One list of rules has at most this many methods and paths, since the proxy indexes each."""
 _MAX_WARNINGS = 5
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -37,14 +40,18 @@ def plan_layers(
 
 
 def refuse_shadowed(rules: tuple[Rule, ...] | None) -> None:
+    """Refuses a new list of rules that is too large, or has a restriction with no effect."""
     if rules and any(rule.governs for rule in rules):
-        RuleSet(rules).refuse_shadowed()
+        if sum(rule.condition_count for rule in rules) > MAX_CONDITIONS:
+            problem = f"has more than the limit of {MAX_CONDITIONS:,} methods and paths in all"
+            raise InvalidInputError(problem, field="egress")
+        rule_lists.refuse_shadowed(rules)
 
 
 def rule_warnings(rules: tuple[Rule, ...] | None) -> list[str]:
     if not rules or not any(rule.deny for rule in rules):
         return []
-    return [*itertools.islice(RuleSet(rules).idle_denials(), _MAX_WARNINGS)]
+    return [*itertools.islice(rule_lists.idle_denials(rules), _MAX_WARNINGS)]
 
 
 def plan_listeners(spec: Spec, proxy_address: str) -> tuple[str, ...]:
@@ -72,16 +79,21 @@ def bound_credential(asked: Credential | PlannedCredential, secret: Secret) -> P
 def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:
     secret = config.secrets.get(name)
     # One answer for both, so that a caller cannot list the secrets that it may not use.
-    if not secret or (secret.agents is not None and not {"*", agent or "*"} & set(secret.agents)):
+    if not secret or not secret.is_for(agent):
         problem = f"this node has no secret {quoted(name)} that this sandbox may use"
         raise RefusedError(problem, field=field)
     return secret
 
 
+@LayerCache
+def _governed_hosts(rules: tuple[Rule, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(rule.pattern for rule in rules if rule.governs))
+
+
 def inspected_hosts(
     layers: tuple[EgressLayer, ...], credentials: tuple[PlannedCredential, ...]
 ) -> tuple[str, ...]:
-    by_rule = (rule.pattern for layer in layers for rule in layer.rules if rule.governs)
+    by_rule = itertools.chain.from_iterable(map(_governed_hosts, layers))
     return tuple(dict.fromkeys([*by_rule, *(host for each in credentials for host in each.hosts)]))
 
 

@@ -17,21 +17,20 @@ import uvloop
 
 from nodeagent.ipc import proxy as messages
 from nodeagent.linux import aio, channel, privileges, syscalls
-from nodeagent.model.hosts import as_address, split_port
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.credentials.cache import SecretCache
 from nodeagent.proxy.credentials.injection import SandboxCredentials
-from nodeagent.proxy.dialer import Dialer
+from nodeagent.proxy.dialer import RESOLVER_THREADS, Dialer
 from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.inbound.listeners import SandboxListeners
+from nodeagent.proxy.service.layers import LayerStore
+from nodeagent.proxy.service.sandbox import ServedSandbox
 from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
-from nodeagent.proxy.transport.scheduler import FairScheduler
+from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
-_RESOLVER_THREADS = 1024
-"""Threads are made only when needed. A sandbox whose lookups all hang holds eight."""
 
 
 def main() -> None:
@@ -45,7 +44,7 @@ def main() -> None:
     syscalls.keep_freed_memory()
     gc.freeze()
     loop = uvloop.new_event_loop()
-    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_RESOLVER_THREADS))
+    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(RESOLVER_THREADS))
     if len(sys.argv) > 1:
         privileges.empty_bounding_set()
         privileges.become(int(sys.argv[1]))
@@ -60,10 +59,12 @@ class Service:
     """The service holds every sandbox's listeners, and talks to the supervisor."""
 
     def __init__(self, supervisor: socket.socket) -> None:
-        receiver = channel.Receiver[messages.ToProxy](messages.ToProxy)
+        receiver = channel.Receiver[messages.ReceivedByProxy](messages.ReceivedByProxy)
         self._supervisor = aio.Channel(supervisor, receiver)
         self._config = messages.Configure(messages.NetworkFacts(), None, b"")
-        self._sandboxes: dict[str, SandboxListeners] = {}
+        self._sandboxes: dict[str, ServedSandbox] = {}
+        self._layers = LayerStore()
+        self._neighbourhood = Neighbourhood()
         self._unreported: set[str] = set()
         self._changed = asyncio.Event()
         self._secrets = SecretCache(self._supervisor.send)
@@ -75,50 +76,51 @@ class Service:
             match message:
                 case messages.Configure():
                     self._config = message
-                case messages.AddSandbox():
+                case messages.ReceivedAddSandbox():
                     self._add_sandbox(message, fds)
-                case messages.ReplaceRules() if listeners := self._sandboxes.get(message.sandbox):
-                    policy = EgressPolicy(message.layers, self._config.network)
-                    await listeners.context.replace_rules(policy, message.credentials)
+                case messages.ReceivedReplaceRules() if message.sandbox in self._sandboxes:
+                    self._sandboxes[message.sandbox].set_rules(message.layers, message.credentials)
                 case messages.CloseAll():
                     await asyncio.gather(*(each.close() for each in self._sandboxes.values()))
                     await self._supervisor.send(messages.Traffic("", message.serial))
                 case messages.TrafficRequest():
-                    await self._answer(message)
+                    aio.spawn(self._answer(message))
                 case messages.SecretValue():
                     self._secrets.take(message, fds, self._config.deadlines.cached_secret)
 
-    def _add_sandbox(self, request: messages.AddSandbox, fds: list[int]) -> None:
+    def _add_sandbox(self, request: messages.ReceivedAddSandbox, fds: list[int]) -> None:
+        name = request.sandbox  # The request holds the encoded rules, which must not be kept.
+
         def on_change() -> None:
-            self._unreported.add(request.sandbox)
+            self._unreported.add(name)
             self._changed.set()
 
-        hosts = (split_port(rule.allow)[0] for rule in request.layers[-1].rules if rule.allow)
-        scheduler = FairScheduler()
+        scheduler = FairScheduler(self._neighbourhood)
         context = SandboxContext(
-            EgressPolicy(request.layers, self._config.network),
+            EgressPolicy({}, self._config.network),
             TrafficCounter(on_change),
             Dialer(self._config, scheduler),
             CertificateIssuer(request.authority),
-            SandboxCredentials(
-                request.credentials, functools.partial(self._secrets.fetch, request.sandbox)
-            ),
-            AddressBook(host for host in hosts if "*" not in host and not as_address(host)),
+            SandboxCredentials({}, functools.partial(self._secrets.fetch, name)),
+            AddressBook(),
             scheduler,
             self._config.deadlines,
         )
-        sockets = [socket.socket(fileno=fd) for fd in fds]
-        self._sandboxes[request.sandbox] = SandboxListeners(sockets, context)
+        listeners = SandboxListeners([socket.socket(fileno=fd) for fd in fds], context)
+        self._sandboxes[name] = ServedSandbox(listeners, self._layers, self._config.network)
+        self._sandboxes[name].set_rules(request.layers, request.credentials)
 
     async def _answer(self, request: messages.TrafficRequest) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)
-        if listeners := self._sandboxes.get(request.sandbox):
+        if served := self._sandboxes.get(request.sandbox):
             if request.dismiss:
-                await listeners.context.scheduler.drain()
-                del self._sandboxes[request.sandbox]
-                await listeners.close()
-            traffic = listeners.context.traffic.take(request.sandbox, request.serial)
-        await self._supervisor.send(traffic)
+                await served.drain()
+                await served.close()
+                self._sandboxes.pop(request.sandbox, None)
+            await served.wait_until_current()
+            traffic = served.context.traffic.take(request.sandbox, request.serial)
+        with contextlib.suppress(ConnectionError):  # `serve` is about to end.
+            await self._supervisor.send(traffic)
 
     async def _report_changes(self) -> None:
         """Reports in batches, so that a flood of requests is not a flood of messages."""
@@ -127,7 +129,7 @@ class Service:
             self._changed.clear()
             batch, self._unreported = self._unreported, set()
             for sandbox in batch:
-                if listeners := self._sandboxes.get(sandbox):
+                if served := self._sandboxes.get(sandbox):
                     with contextlib.suppress(ConnectionError):  # `serve` is about to end.
-                        await self._supervisor.send(listeners.context.traffic.take(sandbox))
+                        await self._supervisor.send(served.context.traffic.take(sandbox))
             await asyncio.sleep(_REPORT_PAUSE)
