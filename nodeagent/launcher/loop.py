@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import math
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ from collections import deque
 from typing import NoReturn
 
 from nodeagent.ipc import launcher as messages
+from nodeagent.ipc.deadlines import Deadlines
 from nodeagent.ipc.launcher import Exited, Failed, Ready
 from nodeagent.launcher import build, namespaces, network, process, proxy, runsc, volume_tool
 from nodeagent.launcher.child import Child
@@ -21,13 +23,18 @@ from nodeagent.linux import channel, privileges
 from nodeagent.linux.clock import boot_seconds
 
 _WATCH_SECONDS = 0.2
+"""A deadline counts the time for which the machine is suspended, and a wait does not."""
 _QUIET_SECONDS, _BUILD_SECONDS = 0.005, 0.05
 """Spares are forked once nothing has happened for so long, so that they slow no launch."""
 
 
 def main() -> None:
-    """Takes the channel as standard input, and the supervisor's lock on the volume as output."""
+    """Takes the channel as standard input, and the supervisor's lock on the volume as output.
+
+    Its argument is the descriptor of the socket on which deadlines come.
+    """
     supervisor = socket.socket(fileno=sys.stdin.fileno())
+    deadlines = socket.socket(fileno=int(sys.argv[1]))
     os.chdir("/")
     os.umask(0o022)
     process.reset_signals()
@@ -38,20 +45,23 @@ def main() -> None:
         sys.exit(1)
     if pid := os.fork():
         supervisor.close()
+        deadlines.close()
         os.waitpid(pid, 0)  # The lock lasts until then, when every sandbox is dead.
         os._exit(0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     privileges.die_with_parent()
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
-        Launcher(supervisor).serve()
+        Launcher(supervisor, deadlines).serve()
     os._exit(0)
 
 
 class Launcher:
     """This runs the launcher's loop, and tracks each process until it has been reaped."""
 
-    def __init__(self, supervisor: socket.socket) -> None:
+    def __init__(self, supervisor: socket.socket, deadlines: socket.socket) -> None:
         self._supervisor = supervisor
+        self._deadline_socket = deadlines
+        self._deadline_receiver = channel.Receiver[Deadlines](Deadlines)
         self._receiver = channel.Receiver[messages.Request](messages.Request)
         self._pids: dict[int, int] = {}
         self._tokens: dict[int, int] = {}
@@ -59,6 +69,11 @@ class Launcher:
         self._is_building = False
         self._exits: deque[Exited] = deque()
         self._deadlines: dict[int, float] = {}
+        """The deadline that each running `Build` came with, by token."""
+        self._moved: dict[int, float] = {}
+        """The deadlines as the supervisor last gave them, which take the place of those."""
+        self._next_deadline = math.inf
+        """No deadline is earlier than this."""
         self._pidfds: dict[int, int] = {}
         """The PID 1 of each sandbox that has a deadline, by token."""
 
@@ -70,10 +85,12 @@ class Launcher:
         gc.freeze()
         channel.send(self._supervisor, Ready())
         self._supervisor.setblocking(False)
+        self._deadline_socket.setblocking(False)
         while True:
             self._send_exits()
             ready = self._wait(child_exits)
-            self._kill_overdue()
+            if self._deadline_socket.fileno() in ready or self._next_deadline < boot_seconds():
+                self._kill_overdue()
             if child_exits in ready:
                 os.read(child_exits, 4096)
                 self._reap()
@@ -89,10 +106,13 @@ class Launcher:
 
     def _wait(self, child_exits: int) -> list[int]:
         line = [self._supervisor.fileno()]
-        patience = _WATCH_SECONDS if self._deadlines else None
+        patience = None
+        if self._deadlines:
+            patience = min(max(self._next_deadline - boot_seconds(), 0), _WATCH_SECONDS)
         if self._spares.are_short:
             patience = _BUILD_SECONDS if self._is_building else _QUIET_SECONDS
-        ready, _, _ = select.select([*line, child_exits], line if self._exits else [], [], patience)
+        readers = [*line, child_exits, self._deadline_socket.fileno()]
+        ready, _, _ = select.select(readers, line if self._exits else [], [], patience)
         if not ready and self._spares.are_short:
             with contextlib.suppress(OSError):
                 while self._spares.are_short:
@@ -111,11 +131,13 @@ class Launcher:
         self._is_building = isinstance(request, messages.Build)
         if isinstance(request, messages.Build) and request.deadline is not None:
             self._deadlines[request.token] = request.deadline
+            self._next_deadline = min(self._next_deadline, request.deadline)
 
     def _after_fork(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._supervisor.close()
+        self._deadline_socket.close()
 
     def _work(self, request: messages.Start, fds: list[int]) -> NoReturn:
         child = Child(fds[0])
@@ -124,15 +146,23 @@ class Launcher:
     def _kill_overdue(self) -> None:
         """Here, so that a session is fenced even if its supervisor hangs."""
         now = boot_seconds()
-        for token in [token for token, deadline in self._deadlines.items() if deadline < now]:
-            del self._deadlines[token]
-            self._signal(messages.Signal(token, signal.SIGKILL))
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._moved = self._deadline_receiver.receive(self._deadline_socket)[0].by_token
+        self._next_deadline = math.inf
+        for token, first in [*self._deadlines.items()]:
+            if (deadline := self._moved.get(token, first)) < now:
+                del self._deadlines[token]
+                self._signal(messages.Signal(token, signal.SIGKILL))
+            else:
+                self._next_deadline = min(self._next_deadline, deadline)
 
     def _extend(self, request: messages.Extend, fds: list[int]) -> None:
         if request.token in self._deadlines:
             self._deadlines[request.token] = request.deadline
-            if fds and request.token not in self._pidfds:
-                self._pidfds[request.token] = fds.pop()
+            self._next_deadline = min(self._next_deadline, request.deadline)
+        if fds and request.token in self._pids and request.token not in self._pidfds:
+            self._pidfds[request.token] = fds.pop()
 
     def _kill_pid_1(self, token: int) -> None:
         """It dies with the backend's program anyway, unless the workload has taken it over."""

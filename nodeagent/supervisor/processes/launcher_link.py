@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import signal
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from nodeagent.ipc.launcher import Exited, Extend, Failed, Report, Signal, Start
+from msgspec.structs import replace
+
+from nodeagent.ipc.deadlines import Deadlines
+from nodeagent.ipc.launcher import Build, Exited, Extend, Failed, Report, Signal, Start
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -49,15 +54,35 @@ class LauncherLink:
     def __init__(self, liveness_lock: int) -> None:
         """Starts the launcher. Nothing forks after this, so it comes before gRPC is loaded."""
         ours, theirs = channel.socket_pair()
-        argv = python_command("nodeagent.launcher")
-        with theirs:
+        self._deadline_socket, for_deadlines = channel.socket_pair()
+        self._deadline_socket.setblocking(False)
+        with theirs, for_deadlines:
             self._process = subprocess.Popen(
-                argv, stdin=theirs.fileno(), stdout=liveness_lock, env={}, start_new_session=True
+                python_command("nodeagent.launcher", str(for_deadlines.fileno())),
+                stdin=theirs.fileno(),
+                stdout=liveness_lock,
+                pass_fds=[for_deadlines.fileno()],
+                env={},
+                start_new_session=True,
             )
         self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
         self._tokens = itertools.count(1)
         self._running: dict[int, Exit] = {}
+        self._deadlines: dict[int, Callable[[], float]] = {}
+        self._deadline_of_builds: Callable[[], float] | None = None
         self.lost = asyncio.Event()
+
+    def with_deadline(self, deadline: Callable[[], float]) -> Self:
+        """Returns a view of this link, whose `Build`s follow that deadline until they exit."""
+        view = copy.copy(self)
+        view._deadline_of_builds = deadline
+        return view
+
+    def send_deadlines(self) -> None:
+        """Tells the launcher every deadline as it now is. Any thread may call this."""
+        by_token = {token: deadline() for token, deadline in self._deadlines.copy().items()}
+        with contextlib.suppress(OSError):  # The launcher has ended, or hangs.
+            channel.send(self._deadline_socket, Deadlines(by_token))
 
     async def connect(self) -> None:
         try:
@@ -82,10 +107,15 @@ class LauncherLink:
         with theirs:
             self._running[process.token] = process.exited
             try:
-                await self._channel.send(request(process.token), [theirs.fileno(), *fds])
+                message = request(process.token)
+                if isinstance(message, Build) and (deadline := self._deadline_of_builds):
+                    self._deadlines[process.token] = deadline
+                    message = replace(message, deadline=deadline())
+                await self._channel.send(message, [theirs.fileno(), *fds])
             except BaseException as error:
                 ours.close()
                 self._running.pop(process.token, None)
+                self._deadlines.pop(process.token, None)
                 if isinstance(error, ConnectionError):
                     raise UnavailableError(LOST) from None
                 raise
@@ -114,11 +144,8 @@ class LauncherLink:
             aio.spawn(self._tell(Signal(process.token, int(number))))
 
     def extend(self, process: Process, deadline: float, pidfd: int) -> None:
-        """Moves the deadline of a `Build`. `pidfd` is that of the sandbox's PID 1."""
-        copies: list[int] = []
-        with contextlib.suppress(OSError):  # A lack of descriptors must not cost the lease.
-            copies = channel.copy_all([pidfd])
-        aio.spawn(self._tell(Extend(process.token, deadline), copies))
+        """Gives the launcher the pidfd of the PID 1 that it is to kill at a `Build`'s deadline."""
+        aio.spawn(self._tell(Extend(process.token, deadline), channel.copy_all([pidfd])))
 
     async def _tell(self, request: Signal | Extend, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError):
@@ -130,6 +157,7 @@ class LauncherLink:
             while True:
                 message, _ = await self._channel.receive()
                 assert isinstance(message, Exited)
+                self._deadlines.pop(message.token, None)
                 self._running.pop(message.token).set_result(message)
         self.lost.set()
         while self._running:

@@ -201,15 +201,18 @@ class SandboxBuilder:
             deadline=lease_keeper.deadline if lease_keeper else None,
             spare_uids=(*spare_uids,),
         )
+        launcher = self._launcher
+        if lease_keeper:
+            launcher = launcher.with_deadline(lambda: lease_keeper.deadline)
         try:
-            jail = await held.enter_async_context(backend.build(self._launcher, request))
+            jail = await held.enter_async_context(backend.build(launcher, request))
         except HostError:
             if cgroup.capped.oom_kills():
                 problem = f"the sandbox ran {outcomes.out_of_memory(plan.limits).message}"
                 raise HostError(f"{problem} as it started", field="limits.memory") from None
             raise
         if lease_keeper:
-            held.enter_context(lease_keeper.followed_by(jail.extend))
+            jail.extend(lease_keeper.deadline)
         return BuiltSandbox(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
 
     async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:

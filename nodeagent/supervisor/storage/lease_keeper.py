@@ -1,71 +1,140 @@
-"""A session's lease, kept up for as long as it is needed."""
+"""Sessions' leases, kept up for as long as they are needed.
+
+One thread renews them all in rounds and tells the launcher, so that no renewal waits for the event
+loop, or for a thread that a caller can fill.
+"""
 
 import asyncio
-import contextlib
+import concurrent.futures
 import logging
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from nodeagent.linux import aio
 from nodeagent.linux.clock import boot_seconds
 from nodeagent.supervisor.volume.leases import Lease
 
 _log = logging.getLogger(__name__)
 
 _RENEWALS_IN_A_TERM = 4
+_RENEWING_THREADS = 16
+_SLOW_ROUND_SECONDS = 0.05
+_MAX_STALL_SECONDS = 300
+"""An event loop that stands still for this long has hung, and its sessions are given up."""
 
 
 class LeaseKeeper:
-    """The keeper renews one lease in the background, and knows until when it is safely held."""
+    """The keeper holds one lease, and knows until when that is safely held."""
 
-    def __init__(self, lease: Lease, term: float, asked_at: float, executor: Executor) -> None:
+    def __init__(self, lease: Lease, term: float, asked_at: float, releasing: Executor) -> None:
         self.claim = lease.claim.name
-        self.deadline = asked_at + term
-        """Counted from before each renewal, so it never lies later than other nodes reckon."""
+        self.is_released = False
         self._lease = lease
         self._term = term
-        self._executor = executor
-        self._followers: list[Callable[[float], None]] = []
-        self._over = asyncio.Event()
-        self._keeper = aio.spawn(self._keep())
+        self._deadline = asked_at + term
+        self._is_lost = False
+        self._releasing = releasing
+        self._released: asyncio.Future[None] | None = None
+        self._in_use = threading.Lock()
 
     @property
     def is_held(self) -> bool:
         """Whether the lease still holds. Once this is false, it stays so."""
-        return boot_seconds() < self.deadline
+        if boot_seconds() >= self._deadline:
+            self._is_lost = True
+        return not self._is_lost
 
-    @contextlib.contextmanager
-    def followed_by(self, on_deadline: Callable[[float], None]) -> Iterator[None]:
-        """Tells `on_deadline` of the deadline, and of each new one while the block runs."""
-        on_deadline(self.deadline)
-        self._followers.append(on_deadline)
-        try:
-            yield
-        finally:
-            self._followers.remove(on_deadline)
+    @property
+    def deadline(self) -> float:
+        """Counted from before each renewal, so it never lies later than other nodes reckon."""
+        return self._deadline if self.is_held else 0
 
     async def release(self) -> None:
         """Gives the lease up. Call it only once nothing can write to the session any more."""
-        self._over.set()
-        await asyncio.wait([self._keeper], timeout=self._term)
+        if not self._released:
+            self.is_released = True
+            self._released = asyncio.wrap_future(self._releasing.submit(self._release))
+        await asyncio.wait([self._released], timeout=self._term)
 
-    async def _keep(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._over.wait(), self._term / _RENEWALS_IN_A_TERM)
-                break
-            if self.is_held:
-                await self._renew()
-        await loop.run_in_executor(self._executor, self._lease.release)
-
-    async def _renew(self) -> None:
-        asked_at, loop = boot_seconds(), asyncio.get_running_loop()
+    def renew(self) -> None:
+        """Blocks on the volume, unless an earlier renewal is still doing that."""
+        if not self._in_use.acquire(blocking=False):
+            return
         try:
-            is_ours = await loop.run_in_executor(self._executor, self._lease.renew)
+            asked_at = boot_seconds()
+            if self.is_held and not self.is_released:
+                is_ours = self._lease.renew_cheaply()
+                self._deadline = asked_at + self._term if is_ours and self.is_held else 0
         except OSError as error:
             _log.warning("cannot renew a session's lease: %s", error.strerror)
+        finally:
+            self._in_use.release()
+
+    def _release(self) -> None:
+        with self._in_use:
+            self._lease.release()
+
+
+class LeaseRenewer:
+    """The renewer renews all of a node's leases four times in each term."""
+
+    def __init__(self, term: float, on_renewed: Callable[[], None]) -> None:
+        """`on_renewed` is called in another thread, whenever deadlines may have moved."""
+        self._term = term
+        self._on_renewed = on_renewed
+        self._keepers: set[LeaseKeeper] = set()
+        self._renewing = ThreadPoolExecutor(_RENEWING_THREADS, "lease")
+        self._releasing = ThreadPoolExecutor(4, "release")
+        self._thread: threading.Thread | None = None
+        self._unanswered_since: float | None = None
+
+    def keep(self, lease: Lease, asked_at: float) -> LeaseKeeper:
+        self._keepers.add(keeper := LeaseKeeper(lease, self._term, asked_at, self._releasing))
+        if not self._thread:
+            loop = asyncio.get_running_loop()
+            thread = threading.Thread(target=self._run, args=[loop], name="leases", daemon=True)
+            thread.start()
+            self._thread = thread
+        return keeper
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        next_round = time.monotonic()
+        while not loop.is_closed():
+            next_round = max(next_round + self._term / _RENEWALS_IN_A_TERM, time.monotonic())
+            time.sleep(max(next_round - time.monotonic(), 0))
+            self._keepers -= {each for each in self._keepers.copy() if each.is_released}
+            try:
+                if self._keepers and not self._has_hung(loop):
+                    self._renew_all(until=next_round + self._term / _RENEWALS_IN_A_TERM)
+            except RuntimeError as error:  # No thread could be started, or the loop has closed.
+                if not loop.is_closed():
+                    _log.warning("cannot renew sessions' leases: %s", error)
+
+    def _has_hung(self, loop: asyncio.AbstractEventLoop) -> bool:
+        if (since := self._unanswered_since) is None:
+            since = self._unanswered_since = time.monotonic()
+            loop.call_soon_threadsafe(setattr, self, "_unanswered_since", None)
+        return time.monotonic() - since > _MAX_STALL_SECONDS
+
+    def _renew_all(self, until: float) -> None:
+        """Uses one thread, which is cheapest, unless the volume or the interpreter is slow."""
+        due = deque(self._keepers.copy())
+        working: set[Future[None]] = {self._renewing.submit(_renew_each, due)}
+        while working and time.monotonic() < until:
+            _, working = concurrent.futures.wait(working, _SLOW_ROUND_SECONDS)
+            self._on_renewed()
+            for _ in range(min(_RENEWING_THREADS - len(working), len(due))):
+                working.add(self._renewing.submit(_renew_each, due))
+        for unfinished in working:
+            unfinished.cancel()
+
+
+def _renew_each(due: deque[LeaseKeeper]) -> None:
+    while True:
+        try:
+            keeper = due.popleft()
+        except IndexError:
             return
-        self.deadline = asked_at + self._term if is_ours and self.is_held else 0
-        for follower in self._followers:
-            follower(self.deadline)
+        keeper.renew()

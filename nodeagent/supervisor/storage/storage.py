@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -19,13 +19,15 @@ from nodeagent.linux.syscalls import CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_
 from nodeagent.model import locations
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, NodeagentError, VolumeError
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
-from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper, LeaseRenewer
+from nodeagent.supervisor.storage.threads import SharedThreads
 from nodeagent.supervisor.volume import agents, writes
 from nodeagent.supervisor.volume.images import Images
 from nodeagent.supervisor.volume.layout import Layout
-from nodeagent.supervisor.volume.leases import Leases
+from nodeagent.supervisor.volume.leases import Lease, Leases
 from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.policies import Policies
 from nodeagent.supervisor.volume.space import Space, space_of, volume_faults
@@ -68,11 +70,12 @@ class Storage:
         self.liveness = liveness
         self._config = config
         mount = mount_of(str(layout.root), read_mounts())
-        self._is_local = mount and mount.filesystem in _LOCAL
+        self.filesystem = mount.filesystem if mount else ""
+        self.is_local = self.filesystem in _LOCAL
         self._launcher = launcher
-        # Separate threads, so that a slow volume holds up no other work, nor any work a renewal.
-        self._workers = ThreadPoolExecutor(16, "volume")
-        self._renewers = ThreadPoolExecutor(4, "lease")
+        # Separate threads, so that a slow volume holds up no other work.
+        self._threads = SharedThreads()
+        self._renewer = LeaseRenewer(self.leases.term, launcher.send_deadlines)
         self._urgent = ThreadPoolExecutor(4, "urgent")
         self._space = self.measure_space()
         self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
@@ -81,7 +84,7 @@ class Storage:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What is wrong with the volume, with remedies. A remote one is judged as last measured."""
-        if self._is_local:
+        if self.is_local:
             with contextlib.suppress(OSError):
                 self.measure_space()
         return volume_faults(self.layout.root, self._space)
@@ -92,9 +95,15 @@ class Storage:
         return space
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        call = functools.partial(work, *args, **kwargs)
+        """Runs it in one of the threads that are the current account's share."""
+        return await self.run_for(fair_share.current_account(), work, *args, **kwargs)
+
+    async def run_for(
+        self, owner: Hashable, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Is `run` for work that must not wait even for the current account's other calls."""
         with _as_volume_errors():
-            return await asyncio.get_running_loop().run_in_executor(self._workers, call)
+            return await self._threads.run(owner, functools.partial(work, *args, **kwargs))
 
     async def run_urgent(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Is `run` for the node's own short calls, such as the halt's, in threads kept for them."""
@@ -104,8 +113,15 @@ class Storage:
 
     async def run_quick(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Is `run` for a read that a local filesystem answers sooner than a thread would wake."""
-        if not self._is_local:
+        if not self.is_local:
             return await self.run(work, *args, **kwargs)
+        with _as_volume_errors():
+            return work(*args, **kwargs)
+
+    async def poll_urgent(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Is `run_urgent` for a read that a local filesystem answers at once, like `run_quick`."""
+        if not self.is_local:
+            return await self.run_urgent(work, *args, **kwargs)
         with _as_volume_errors():
             return work(*args, **kwargs)
 
@@ -128,10 +144,7 @@ class Storage:
 
     async def take_lease(self, agent: str, session: str) -> LeaseKeeper:
         """Takes a session. If the caller is cancelled meanwhile, the lease is left to run out."""
-        await self.run(self.layout.check_format)
-        asked_at = boot_seconds()
-        lease = await self.run(self.leases.take, self.layout.lease(agent, session))
-        return LeaseKeeper(lease, self.leases.term, asked_at, self._renewers)
+        return self._renewer.keep(*await self.run(self._take_lease, agent, session))
 
     async def prepare(self, agent: str, directories: list[Path]) -> int | None:
         """Makes an agent's directories usable, and returns its uid unless the node is rootless."""
@@ -158,6 +171,11 @@ class Storage:
         for name in await self.run(writes.names_in, self.layout.trash):
             with contextlib.suppress(NodeagentError):  # Another node may be at it too.
                 await self.erase(self.layout.trash / name)
+
+    def _take_lease(self, agent: str, session: str) -> tuple[Lease, float]:
+        self.layout.check_format()
+        asked_at = boot_seconds()
+        return self.leases.take(self.layout.lease(agent, session)), asked_at
 
     def _prepare(self, agent: str, directories: list[Path]) -> int | None:
         self.layout.check_format()

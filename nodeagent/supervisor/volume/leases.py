@@ -15,6 +15,7 @@ from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.liveness import LivenessLock
 
 _ATTEMPTS = 20
+_NAMES = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Lease:
         """Returns False if another supervisor has taken the session over."""
         os.utime(self._file)
         return max(_numbers(self._directory), default=0) == self.claim.number
+
+    def renew_cheaply(self) -> bool:
+        """Is `renew` for a lease that has been taken. Whoever takes it over removes its names."""
+        os.utime(self._file)
+        return os.fstat(self._file).st_nlink == _NAMES or self.renew()
 
     def release(self) -> None:
         with contextlib.suppress(OSError):  # Then it runs out.
