@@ -26,6 +26,8 @@ _ASK_PROXY = (
     r"printf 'GET / HTTP/1.0\r\n\r\n' >&3; head -n 1 <&3"
 )
 _PATIENCE = {"timeout": "60s"}
+_ABOUT_THE_VOLUME = "the volume at "
+"""A warning that starts so concerns every agent, and any other only some launches."""
 
 
 class Finding(Struct, frozen=True):
@@ -63,6 +65,11 @@ def doctor(options: Options, as_json: bool) -> int:
 def _examine(node: "Client") -> Iterator[Finding]:
     info = node.describe()
     yield Finding("node", "ok", f"nodeagent {info.version} on Linux {info.kernel}")
+    for warning in info.warnings:
+        if warning.startswith(_ABOUT_THE_VOLUME):
+            yield Finding("volume", "failed", warning)
+        else:
+            yield Finding("host", "warning", warning)
     if info.halt:
         yield Finding("halt", "failed", f"{info.halt.reason}; lift it with `nodeagent halt --lift`")
         return

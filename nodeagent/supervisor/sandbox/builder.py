@@ -23,10 +23,12 @@ from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.activity import Activity
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.quota import Quota
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
@@ -105,6 +107,7 @@ class SandboxBuilder:
         self._uids = uids
         self._storage = storage
         self._space = space
+        self._walks = Walks(storage, space, self._team_of)
         self._helpers_ready = helpers_ready
         self._takedowns: set[asyncio.Task[None]] = set()
 
@@ -213,15 +216,28 @@ class SandboxBuilder:
             raise
         if lease_keeper:
             jail.extend(lease_keeper.deadline)
+        if quota:
+            quota.follow(Activity(cgroup.capped))
         return BuiltSandbox(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+
+    def _team_of(self, agent: str) -> str:
+        return self._settings.config.team_of(agent)
 
     async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:
         kept = [Path(mount.source) for mount in plan.mounts if mount.kind is MountKind.VOLUME]
         uid = await self._storage.prepare(plan.agent, kept)
         if not kept:
             return uid, None
-        quota = Quota(self._storage, self._space, kept, plan.limits.disk_bytes)
-        await quota.begin(uid)
+        quota = Quota(
+            self._storage,
+            self._space,
+            self._walks,
+            agent=plan.agent,
+            uid=uid,
+            paths=kept,
+            limit=plan.limits.disk_bytes,
+        )
+        await quota.begin()
         return uid, quota
 
 

@@ -1,8 +1,11 @@
 """This package lets code on the event loop use the volume, whose own functions all block.
 
 storage.py        runs those functions in threads, and runs tools on what sandboxes have written
-lease_keeper.py   renews the lease of a session
+threads.py        shares those threads out
+lease_keeper.py   renews the leases of sessions
 space_watch.py    follows the volume's free space
+walks.py          measures directories, each once for all who ask
+activity.py       tells whether a sandbox may have written
 quota.py          holds a sandbox to its disk limit, and the volume to its floor
 image_import.py   receives an image's archive and has it unpacked
 """

@@ -30,16 +30,15 @@ from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Lease, Leases
 from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.policies import Policies
-from nodeagent.supervisor.volume.space import Space, space_of, volume_faults
+from nodeagent.supervisor.volume.space import Space, mount_faults, space_of, volume_faults
 
 _log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MEASURE = ("du", "--summarize", "--one-file-system", "--block-size=1")
+_MEASURE = ("du", "--summarize", "--one-file-system")
 _ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
-_WALKS_AT_ONCE = 4
 _LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
 
 
@@ -54,6 +53,11 @@ def open_volume(config: Config, *, private: bool) -> tuple[Layout, LivenessLock]
         return layout, LivenessLock(layout.locks)
     except OSError as error:
         problem = f"cannot use {path}: {error.strerror}; set state_dir or XDG_STATE_HOME"
+        with contextlib.suppress(OSError):
+            for fault in mount_faults(
+                f"the volume at {path}", os.statvfs(path).f_flag & os.ST_RDONLY
+            ):
+                problem = f"{fault}, or set state_dir or XDG_STATE_HOME"
         raise HostError(problem) from None
 
 
@@ -78,16 +82,17 @@ class Storage:
         self._renewer = LeaseRenewer(self.leases.term, launcher.send_deadlines)
         self._urgent = ThreadPoolExecutor(4, "urgent")
         self._space = self.measure_space()
-        self._walks = asyncio.Semaphore(_WALKS_AT_ONCE)
+        self._faults_of_mounts = (*_faults_of_mounts(config),)
+        self._before_finishing: list[Callable[[], None]] = []
         self._background: set[asyncio.Task[None]] = set()
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """What is wrong with the volume, with remedies. A remote one is judged as last measured."""
+        """What spoils workspaces, with remedies. A remote volume is judged as last measured."""
         if self.is_local:
             with contextlib.suppress(OSError):
                 self.measure_space()
-        return volume_faults(self.layout.root, self._space)
+        return volume_faults(self.layout.root, self._space) + self._faults_of_mounts
 
     def measure_space(self) -> Space:
         """Asks the filesystem, which may block. Any thread may call this."""
@@ -125,7 +130,7 @@ class Storage:
         with _as_volume_errors():
             return work(*args, **kwargs)
 
-    def in_background(self, work: Coroutine[Any, Any, object]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         """Starts work for which no caller waits. A failure is logged."""
 
         async def attempt() -> None:
@@ -136,8 +141,15 @@ class Storage:
 
         self._background.add(task := aio.spawn(attempt()))
         task.add_done_callback(self._background.discard)
+        return task
+
+    def before_finishing(self, hurry: Callable[[], None]) -> None:
+        """Has `hurry` called when the node is about to wait for its background work."""
+        self._before_finishing.append(hurry)
 
     async def finish_background_work(self, patience: float) -> None:
+        for hurry in self._before_finishing:
+            hurry()
         if self._background:
             await asyncio.wait(self._background, timeout=patience)
             await aio.cancel(*self._background)
@@ -150,9 +162,10 @@ class Storage:
         """Makes an agent's directories usable, and returns its uid unless the node is rootless."""
         return await self.run(self._prepare, agent, directories)
 
-    async def measure(self, directory: Path, uid: int | None) -> int:
-        async with self._walks:
-            said = (await self._run_tool(_MEASURE, directory, uid, may_write=False)).split()
+    async def measure(self, directory: Path, uid: int | None, *, counts_files: bool = False) -> int:
+        """Walks the directory at once. Only `Walks` calls this, as it decides whose turn it is."""
+        argv = (*_MEASURE, "--inodes" if counts_files else "--block-size=1")
+        said = (await self._run_tool(argv, directory, uid, may_write=False)).split()
         if not (said and said[0].isdigit()):
             raise VolumeError(f"cannot measure {directory}")
         return int(said[0])
@@ -228,6 +241,13 @@ class Storage:
             ) as process:
                 await process.wait()
             return os.pread(output.fileno(), 64, 0)
+
+
+def _faults_of_mounts(config: Config) -> Iterator[str]:
+    for root in config.mounts:
+        with contextlib.suppress(OSError):
+            flags = os.statvfs(root.path).f_flag & ~(0 if root.writable else os.ST_RDONLY)
+            yield from mount_faults(f"{root.path}, which callers may mount,", flags)
 
 
 @contextlib.contextmanager

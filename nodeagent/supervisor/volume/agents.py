@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import stat
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nodeagent.model.config import UidRange
@@ -64,14 +65,58 @@ def _is_empty(path: Path) -> bool:
         return next(entries, None) is None
 
 
+def is_surely_empty(path: Path) -> bool:
+    try:
+        return _is_empty(path)
+    except OSError:  # Its sandbox may have locked a rootless node out.
+        return False
+
+
 def last_size(path: Path) -> int | None:
     """Returns the size of a workspace or a home when it was last measured, if that is known."""
-    try:
-        return int(path.with_suffix(".size").read_bytes())
-    except (OSError, ValueError):
-        return 0 if _is_empty(path) else None
+    if (size := _read_number(path.with_suffix(".size"))) is not None:
+        return size
+    return 0 if _is_empty(path) else None
 
 
 def note_size(path: Path, size: int) -> None:
-    with contextlib.suppress(OSError):
-        writes.replace(path.with_suffix(".size"), b"%d\n" % size, durable=False)
+    note = path.with_suffix(".size")
+    if size != (_read_number(note) or 0) or (size == 0 and not is_surely_empty(path)):
+        _write_number(note, size)
+
+
+def read_notes(paths: Sequence[Path], limit: int) -> tuple[list[int | None], list[int]]:
+    """Returns the last sizes, and the baselines from which the leeway over that limit counts."""
+    sizes = [*map(last_size, paths)]
+    known = [size or 0 for size in sizes]
+    if sum(known) <= limit:
+        return sizes, known
+    stored = [_read_number(path.with_suffix(".baseline")) for path in paths]
+    return sizes, [size if kept is None else kept for size, kept in zip(known, stored, strict=True)]
+
+
+def note_baselines(baselines: Mapping[Path, int | None]) -> None:
+    """None says that a directory's baseline is its size."""
+    for path, baseline in baselines.items():
+        note = path.with_suffix(".baseline")
+        if baseline is None:
+            with contextlib.suppress(OSError):
+                note.unlink()
+        elif baseline != _read_number(note):
+            _write_number(note, baseline)
+
+
+def _read_number(note: Path) -> int | None:
+    try:
+        return int(note.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _write_number(note: Path, number: int) -> None:
+    data = b"%d\n" % number
+    try:
+        writes.replace(note, data, durable=False)
+    except OSError:  # A full volume may have no room for a new file, but the old one has its own.
+        with contextlib.suppress(OSError), writes.opened(note, os.O_WRONLY) as fd:
+            os.write(fd, data.rjust(os.fstat(fd).st_size))

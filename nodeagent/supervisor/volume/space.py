@@ -27,11 +27,17 @@ class Space:
     """What is free, in bytes or in files, as a multiple of the floor."""
     flags: int = 0
     """How it is mounted, as statvfs(3) gives it."""
+    free_files: int = 0
 
     @property
     def leeway(self) -> int:
         """How much one writer may add while the volume is under its floor."""
         return self.floor // 16
+
+    @property
+    def is_shorter_of_files(self) -> bool:
+        """Whether it is the free inodes that set the margin."""
+        return not (self.total and self.floor) or self.margin < self.free / self.floor
 
 
 def space_of(root: Path, min_free: int | None) -> Space:
@@ -41,7 +47,7 @@ def space_of(root: Path, min_free: int | None) -> Space:
     # A filesystem that does not count one of the two gives a total of 0.
     pairs = ((free, floor if total else 0), (found.f_favail, min(_FILES, found.f_files // _SHARE)))
     margin = min((left / least for left, least in pairs if least), default=float("inf"))
-    return Space(total, free, floor, margin, found.f_flag)
+    return Space(total, free, floor, margin, found.f_flag, found.f_favail)
 
 
 def mount_faults(what: str, flags: int) -> list[str]:
