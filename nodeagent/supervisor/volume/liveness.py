@@ -42,11 +42,17 @@ class LivenessLock:
         silent = self.now() - touched_each_minute.stat().st_mtime
         return name != self.name and (self.is_surely_dead(name) or silent > _SILENT_SECONDS)
 
+    def is_alone(self) -> bool:
+        """Says whether no other supervisor holds a lock, as far as the filesystem can tell."""
+        with contextlib.suppress(OSError):
+            return self._lock(fcntl.F_OFD_GETLK, 0, length=0) == fcntl.F_UNLCK
+        return False
+
     def now(self) -> float:
         """Returns the time by the volume's own clock, with which no node's need agree."""
         os.utime(self.fd)
         return os.fstat(self.fd).st_mtime
 
-    def _lock(self, command: int, byte: int) -> int:
-        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+    def _lock(self, command: int, byte: int, length: int = 1) -> int:
+        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, length, 0)
         return int(_FLOCK.unpack(fcntl.fcntl(self.fd, command, asked))[0])
