@@ -72,9 +72,9 @@ def _moment(text: str | None, flag: str) -> datetime | None:
     """A time with no zone is local."""
     if text is None:
         return None
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(text).astimezone()
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).astimezone(UTC)
+    with contextlib.suppress(ValueError, OverflowError):
         if not text.strip().isdigit():
             return datetime.now(UTC) - timedelta(seconds=Duration.parse(text))
     problem = f"{quoted(text)} is not a time; write one like 2026-01-31T12:00Z, or 2h"

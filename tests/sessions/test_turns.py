@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -171,6 +172,18 @@ def test_a_retry_starts_no_second_turn(session):
         session.start("say('other')", "one", SPEC, request_id="r")
     session.wait()
     assert len(session.history().turns) == 1
+    assert said(session.turn("say('once')", "one", SPEC, request_id="another")) == ["once"]
+    assert session.start("say('once')", "one", SPEC, request_id="r") == started
+    assert len(session.history().turns) == 2
+
+
+def test_tries_that_overlap_get_the_same_turn(session):
+    def start(_):
+        return session.start("say('once')", "one", SPEC, request_id="r")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len({*pool.map(start, range(4))}) == 1
+    assert (said(session.wait()), len(session.history().turns)) == (["once"], 1)
 
 
 def test_history_is_paged_by_turns_and_by_size(session):

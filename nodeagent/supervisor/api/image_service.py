@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 from nodeagent.linux import aio
 from nodeagent.model.decode import decode
@@ -19,8 +20,10 @@ from nodeagent.supervisor.api.permissions import (
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.sessions import threads
+from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.image_import import ImageImporter
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import images
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
 
@@ -39,13 +42,15 @@ class ImageService(ImageServiceServicer, Service):
     async def ImportImage(
         self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
     ) -> None:
-        def record(image: ImageInfo) -> None:
-            self._trail.record("image.import", actor=actor(), image=name, digest=image.digest)
+        def keeping(image: ImageInfo) -> contextlib.AbstractAsyncContextManager[object]:
+            path, digest = self._storage.layout.image(name) / images.INFO, image.digest
+            row: dict[str, Any] = {"actor": actor(), "image": name, "digest": digest}
+            return audited(self._storage, self._trail, "image.import", path, mark=digest, **row)
 
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
         await self._trail.require_writable()
-        events = self._importer.import_image(name, start.size_bytes, data, record)
+        events = self._importer.import_image(name, start.size_bytes, data, keeping)
         async with contextlib.aclosing(events):
             async for event in events:
                 if isinstance(event, ImageInfo):
@@ -70,9 +75,9 @@ class ImageService(ImageServiceServicer, Service):
         return pb.DeleteImageResponse()
 
     async def _delete(self, name: str) -> None:
-        storage = self._storage
-        trashed = await storage.run(storage.images.move_to_trash, name)
-        self._trail.record("image.delete", actor=actor(), image=name)
+        storage, path = self._storage, self._storage.layout.image(name)
+        async with audited(storage, self._trail, "image.delete", path, actor=actor(), image=name):
+            trashed = await storage.run(storage.images.move_to_trash, name)
         await storage.erase(trashed)
 
 

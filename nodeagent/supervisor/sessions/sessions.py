@@ -20,6 +20,7 @@ from nodeagent.supervisor.sessions.read_budget import ReadBudget
 from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord
 from nodeagent.supervisor.sessions.starting import TurnStarter, take_session
 from nodeagent.supervisor.sessions.turn import Turn
+from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import writes
 
@@ -197,10 +198,10 @@ class Sessions:
         await self._storage.run(record.require_existence)
         lease_keeper = await take_session(self._storage, record)
         try:
-            names = {"agent": record.agent, "session": record.session}
-            # Even with no trail, since a full volume must be able to be emptied.
-            await self._trail.record("session.delete", actor=actor, **names).attempted()
-            trashed = await self._storage.run(self._storage.layout.move_to_trash, record.directory)
+            names: dict[str, Any] = {"agent": record.agent, "session": record.session}
+            storage, path = self._storage, record.directory
+            async with audited(storage, self._trail, "session.delete", path, actor=actor, **names):
+                trashed = await storage.run(storage.layout.move_to_trash, path)
         finally:
             await lease_keeper.release()
         await self._storage.erase(trashed)

@@ -53,13 +53,13 @@ class ImageImporter:
         name: str,
         size: int,
         data: AsyncIterator[bytes],
-        on_kept: Callable[[ImageInfo], object],
+        keeping: Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]],
     ) -> AsyncGenerator[ImportProgress | ImageInfo]:
-        """If it fails or is closed before `on_kept`, nothing is left."""
+        """The image is put in place within `keeping`. A failure before that leaves nothing."""
 
         async def keep(info: ImageInfo) -> None:
-            await storage.run(storage.images.finish_import, partial, info)
-            on_kept(info)
+            async with keeping(info):
+                await storage.run(storage.images.finish_import, partial, info)
 
         async def abandon() -> None:
             with contextlib.suppress(NodeagentError):

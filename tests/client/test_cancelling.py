@@ -1,0 +1,158 @@
+"""A call that its caller gives up leaves nothing behind on the node."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+
+import grpc
+import pytest
+
+from nodeagent import AsyncClient
+from nodeagent.client.transfer import Upload
+from nodeagent.model import errors
+from nodeagent.supervisor.storage.image_import import MAX_IMPORTS
+from nodeagent.supervisor.volume.space import space_of
+from nodeagent.v1 import image_pb2
+from nodeagent.v1.image_pb2_grpc import ImageServiceStub
+from tests.rigs.images import oci_files, tar_of
+from tests.rigs.nodes import PATIENCE, Node, eventually
+
+
+@pytest.fixture(scope="module")
+def archive(root):
+    (path := root.directory() / "image.tar").write_bytes(tar_of(oci_files({"a": os.urandom(9999)})))
+    return path
+
+
+@pytest.fixture
+def held_at_the_start(monkeypatch):
+    """Holds back each import's data. Returns the events that it has begun, and may go on."""
+    begun, goes_on = threading.Event(), threading.Event()
+
+    def hold(path, mode):
+        if threading.current_thread().daemon:  # gRPC's, which sends the requests.
+            begun.set()
+            goes_on.wait(PATIENCE)
+        return open(path, mode)
+
+    monkeypatch.setattr("nodeagent.client.uploads.open", hold, raising=False)
+    yield begun, goes_on
+    goes_on.set()
+
+
+def settled_images(node):
+    eventually(lambda: not any(node.volume.glob("images/.importing-*")))
+    return [each.name for each in node.client.images()]
+
+
+async def cancel_once(begun, work, goes_on, *, is_cancelled=True):
+    task = asyncio.create_task(work)
+    await asyncio.to_thread(begun.wait, PATIENCE)
+    if is_cancelled:
+        task.cancel()
+        await asyncio.wait([task])
+    goes_on.set()
+    await asyncio.wait([task])
+    assert task.cancelled() if is_cancelled else not task.exception()
+
+
+def interrupt_once(begun):
+    def interrupt():
+        begun.wait(PATIENCE)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+
+
+@pytest.mark.parametrize("is_cancelled", [True, False])
+def test_a_cancelled_import_makes_no_image(node, archive, agent, held_at_the_start, is_cancelled):
+    begun, goes_on = held_at_the_start
+
+    async def use():
+        async with AsyncClient(node.address) as client:
+            work = client.import_image(archive, agent)
+            await cancel_once(begun, work, goes_on, is_cancelled=is_cancelled)
+            return await asyncio.to_thread(settled_images, node)  # While the client is open.
+
+    assert (agent in asyncio.run(use())) != is_cancelled
+    if not is_cancelled:
+        node.client.delete_image(agent)
+
+
+def test_an_interrupted_import_makes_no_image(node, archive, agent, held_at_the_start):
+    begun, goes_on = held_at_the_start
+    interrupt_once(begun)
+    with pytest.raises(KeyboardInterrupt):
+        node.client.import_image(archive, agent)
+    goes_on.set()
+    assert agent not in settled_images(node)
+
+
+@pytest.mark.parametrize("how", ["cancelled", "interrupted", "left alone"])
+def test_a_cancelled_upload_writes_no_file(node, monkeypatch, how):
+    begun, goes_on, is_over = (threading.Event() for _ in range(3))
+    requests = Upload.requests
+
+    def held_before_the_last(upload):
+        *most, last = requests(upload)
+        yield from most
+        begun.set()
+        goes_on.wait(PATIENCE)
+        is_over.set()
+        yield last
+
+    def names():
+        is_over.wait(PATIENCE)
+        return sandbox.exec(["ls"]).stdout.split()
+
+    async def use():
+        async with AsyncClient(node.address) as client:
+            work = client.sandbox(sandbox.id).write_file("file", b"data")
+            await cancel_once(begun, work, goes_on, is_cancelled=how == "cancelled")
+            return await asyncio.to_thread(names)
+
+    monkeypatch.setattr(Upload, "requests", held_before_the_last)
+    with node.client.launch() as sandbox:
+        if how == "interrupted":
+            interrupt_once(begun)
+            with pytest.raises(KeyboardInterrupt):
+                sandbox.write_file("file", b"data")
+            goes_on.set()
+        found = names() if how == "interrupted" else asyncio.run(use())
+        assert found == ([b"file"] if how == "left alone" else [])
+
+
+@pytest.mark.soak
+def test_imports_are_bounded_in_number_and_each_is_promised_its_room(root, archive):
+    is_over = threading.Event()
+
+    def begin(name, size):
+        def requests():
+            yield image_pb2.ImportImageRequest(start={"name": name, "size_bytes": size})
+            is_over.wait(PATIENCE)
+
+        stack.callback((call := ImageServiceStub(channel).ImportImage(requests())).cancel)
+        return next(call)
+
+    with (
+        Node(root, {"images": {"max_size": "1000Ti"}}) as node,
+        grpc.insecure_channel(node.address) as channel,
+    ):
+        with contextlib.ExitStack() as stack:
+            stack.callback(is_over.set)
+            space = space_of(node.volume, None)
+            most_of_it = (space.free - space.floor) * 2 // 3  # Of which nothing is ever sent.
+            begin("first", most_of_it)
+            with pytest.raises(grpc.RpcError, match="no room"):
+                begin("second", most_of_it)
+            eventually(lambda: not any(node.volume.glob("trash/*")))
+            node.client.import_image(archive, "fits")
+            for n in range(MAX_IMPORTS - 1):
+                begin(f"small-{n}", 1)
+            with pytest.raises(errors.LimitError, match=f"limit of {MAX_IMPORTS} imports"):
+                node.client.import_image(archive, "more")
+        assert settled_images(node) == ["fits"]
+        eventually(lambda: not any(node.volume.glob("trash/*")))
+        assert node.client.import_image(archive, "more").name == "more"
