@@ -16,6 +16,8 @@ _OPTIONS: list[tuple[str, object]] = [
     # A fixed window, so that a slow reader's memory stays flat.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", MI),
+    # Or a new channel would inherit an old one's back-off, and miss a node that has restarted.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 _TCP_OPTIONS = [
     # Without keepalives, a call to a node that has vanished would wait for ever.
@@ -23,7 +25,6 @@ _TCP_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_reconnect_backoff_ms", 2_000),
-    ("grpc.use_local_subchannel_pool", 1),
 ]
 
 

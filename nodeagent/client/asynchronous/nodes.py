@@ -18,7 +18,6 @@ from nodeagent.model.errors import (
     NodeagentError,
     NotFoundError,
     UnavailableError,
-    UnreachableError,
     UnsupportedError,
     quoted,
 )
@@ -236,8 +235,7 @@ class AsyncNodes:
                         answers.by_node[node] = outcome
                     continue
                 self._note_silent(node)
-                is_final = isinstance(outcome, UnreachableError) or now - began > _PATIENT_SECONDS
-                if is_final or node in retried:
+                if node in retried or now - began > _PATIENT_SECONDS:
                     answers.silent[node.address] = outcome.message
                 else:  # The connection may have been one to the node before its restart.
                     retried.add(node)

@@ -12,6 +12,7 @@ from nodeagent.model.hosts import IPAddress, join_port
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import BaseUrl
 from nodeagent.policy.egress import EgressPolicy, Request
+from nodeagent.policy.layers import is_large
 from nodeagent.policy.rules import is_listed
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.sessions.harnesses.base import Adapter
@@ -32,7 +33,7 @@ async def require_reachable(
     if host in _INSIDE:
         problem = f"{host} is the sandbox itself; for a server on the node, pin a name to it in "
         raise RefusedError(problem + "network.hosts", field=f"{field}.base_url")
-    policy = await fair_share.run(EgressPolicy, plan.egress, network)
+    policy = await fair_share.run_if(is_large(plan.egress), EgressPolicy, plan.egress, network)
     if isinstance(adapter, Command):  # It may use any path, and the Unix socket.
         named = policy.judge_name(host, port)
     elif not plan.socket_only:

@@ -55,15 +55,17 @@ class Images:
         with contextlib.suppress(OSError):  # Then it goes stale.
             mark.unlink()
 
-    def tidy(self) -> None:
-        """Renews our marks, and throws away the imports of supervisors that have died."""
+    def tidy(self) -> list[Path]:
+        """Renews our marks. Moves dead supervisors' imports to the trash, and returns them."""
+        trashed = []
         for mark in list(self._marks):
             with contextlib.suppress(FileNotFoundError):
                 os.utime(mark)
         for partial in self._layout.images.glob(f"{_IMPORTING}*"):
             with contextlib.suppress(FileNotFoundError):
                 if self._liveness.is_gone(partial.stem.removeprefix(_IMPORTING), partial):
-                    self._layout.move_to_trash(partial)
+                    trashed.append(self._layout.move_to_trash(partial))
+        return trashed
 
     def temporary_path(self) -> Path:
         """Returns a new path for an image on its way in or out."""
