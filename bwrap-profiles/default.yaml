@@ -34,13 +34,15 @@ system:
 # library falls back. That is how clone3 and openat2 are handled, whose arguments lie in memory
 # where a filter cannot read them. A call of another architecture kills the process. Names that
 # this machine's architecture or libseccomp lacks are passed over.
+#
+# io_setup and its family are left out on purpose. They draw on one pool for the whole host,
+# fs.aio-max-nr, which no namespace or cgroup divides.
 allow: [
   # Descriptors
   read, readv, pread64, preadv, preadv2, write, writev, pwrite64, pwritev, pwritev2, lseek,
   open, openat, creat, close, close_range, dup, dup2, dup3, fcntl, flock, ioctl, pipe, pipe2,
   sendfile, splice, tee, copy_file_range, readahead, fadvise64, fallocate,
   fsync, fdatasync, sync, syncfs, sync_file_range, truncate, ftruncate,
-  io_setup, io_destroy, io_submit, io_cancel, io_getevents, io_pgetevents,
 
   # Files and directories
   stat, lstat, fstat, newfstatat, statx, statfs, fstatfs, access, faccessat, faccessat2,

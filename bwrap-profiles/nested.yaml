@@ -2,7 +2,8 @@
 #
 # It is weaker than the default profile: in a user namespace of its own a process holds
 # capabilities, and so reaches kernel code (mounts, network configuration) that is otherwise root's.
-# It gains no file, network or resource that the sandbox lacks.
+# It gains no file or network that the sandbox lacks. It can use up the host's terminals and its
+# contexts for asynchronous I/O.
 extends: default
 tier: trusted
 user_namespaces: true
@@ -10,6 +11,7 @@ user_namespaces: true
 allow: [
   mount, umount2, pivot_root, chroot, setns, sethostname,
   open_tree, move_mount, mount_setattr,
+  io_setup, io_destroy, io_submit, io_cancel, io_getevents, io_pgetevents,
 ]
 
 # Debian's bubblewrap 0.12 does not start without openat2. But a filter cannot see its mode, so it

@@ -46,9 +46,11 @@ spec:
             - {name: health, containerPort: 7444}
             - {name: metrics, containerPort: 9464}
           # Sandboxes live within these, and the node's capacity follows from the memory limit.
+          # Keep the requests equal to the limits. The pod is then Guaranteed, so the kernel kills
+          # the supervisor last when the machine runs out of memory.
           resources:
-            requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 2Gi}
-            limits: {cpu: "4", memory: 4Gi}
+            requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 2Gi}
+            limits: {cpu: "2", memory: 4Gi}
           startupProbe:
             grpc: {port: 7444, service: liveness}
             periodSeconds: 2

@@ -7,6 +7,7 @@ has no more privilege on the host than the workload has.
     main.c        protects itself, then reads requests and reports exits
     children.c    starts, signals and reaps commands
     terminal.c    opens a terminal, and relays between it and two pipes
+    discard.c     drops the output of processes that a command left behind
     files.c       the child that makes file calls for one upload or download
     build.py      compiles them, as the package is built
 """

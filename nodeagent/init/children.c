@@ -2,6 +2,7 @@
 #include "init.h"
 
 #include <dirent.h>
+#include <stdio.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
@@ -13,22 +14,23 @@ struct child {
 
 static struct child *children;
 
-// Above init's, so that the OOM killer takes a command and leaves the sandbox standing.
-static const char CHILDS_OOM_SCORE[] = "500";
-static char own_oom_score[16];
-static int oom_score = -1;
+enum { MAX_OOM_SCORE = 1000 };
+static int own_oom_score, oom_score_file = -1;
 
 // A child cannot open its own score without becoming traceable while it still runs init's code.
 // So init keeps its own open, and raises it for the moment of each fork.
 void open_oom_score(void) {
-    int fd = open("/proc/self/oom_score_adj", O_RDWR | O_CLOEXEC);
-    if (read(fd, own_oom_score, sizeof own_oom_score - 1) > 0 &&
-        atoi(own_oom_score) < atoi(CHILDS_OOM_SCORE))
-        oom_score = fd;
+    char text[16] = "";
+    oom_score_file = open("/proc/self/oom_score_adj", O_RDWR | O_CLOEXEC);
+    if (read(oom_score_file, text, sizeof text - 1) > 0)
+        own_oom_score = atoi(text);
 }
 
-static bool set_oom_score(const char *score) {
-    return pwrite(oom_score, score, strlen(score), 0) > 0;
+// Sets it that far along the way from init's own score to the highest.
+static bool set_oom_score(int percent) {
+    char text[16];
+    int score = own_oom_score + (MAX_OOM_SCORE - own_oom_score) * percent / 100;
+    return pwrite(oom_score_file, text, snprintf(text, sizeof text, "%d", score), 0) > 0;
 }
 
 static bool report_failure(int report, enum step step) {
@@ -95,13 +97,13 @@ static pid_t fork_child(const struct request *request, const int *fds) {
             return -1;
         }
     }
-    set_oom_score(CHILDS_OOM_SCORE);
+    set_oom_score(request->oom_percent);
     pid_t pid = fork();
     if (pid == 0)
         become_child(request, fds, terminal);
     if (pid < 0)
         report_failure(fds[REPORT], FORK);
-    set_oom_score(own_oom_score);
+    set_oom_score(0);
     if (terminal >= 0)
         close(terminal);
     return pid;

@@ -15,11 +15,14 @@
 
 enum { REQUESTS = STDIN_FILENO, EVENTS = STDOUT_FILENO, STARTUP = STDERR_FILENO };
 
-enum request_kind { PING = 1, RUN, RUN_ON_TERMINAL, SERVE_FILES, SIGNAL, RESIZE, TERMINATE };
+enum request_kind {
+    PING = 1, RUN, RUN_ON_TERMINAL, SERVE_FILES, SIGNAL, RESIZE, TERMINATE, DISCARD
+};
 struct request {
     uint32_t kind, id;
     int32_t number;
     uint16_t rows, columns;
+    int32_t oom_percent;
 };
 
 // The descriptors of a request that starts a child. Each kind has as many of them as it needs.
@@ -73,6 +76,11 @@ void finish_terminal(uint32_t id);
 size_t count_relays(void);
 void watch_relays(struct pollfd *watched);
 void run_relays(const struct pollfd *watched, size_t count);
+
+// discard.c
+int open_discards(void);
+bool discard(int fd);
+void run_discards(void);
 
 // files.c
 _Noreturn void serve_files(void);

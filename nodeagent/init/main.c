@@ -81,27 +81,34 @@ static bool serve_request(void) {
         kill(-1, SIGCONT);
         is_terminating = true;
         break;
+    case DISCARD:
+        if (count && discard(fds[count - 1]))
+            count--;
+        break;
     }
     while (count)
         close(fds[--count]);
     return true;
 }
 
-static _Noreturn void serve(int child_exits) {
+static _Noreturn void serve(int child_exits, int discards) {
     struct pollfd *watched = NULL;
     for (;;) {
         size_t relays = count_relays();
-        watched = checked(realloc(watched, (2 + relays) * sizeof *watched));
+        watched = checked(realloc(watched, (3 + relays) * sizeof *watched));
         watched[0] = (struct pollfd){.fd = REQUESTS, .events = POLLIN};
         watched[1] = (struct pollfd){.fd = child_exits, .events = POLLIN};
-        watch_relays(watched + 2);
-        if (poll(watched, 2 + relays, -1) < 0 && errno != EINTR)
+        watched[2] = (struct pollfd){.fd = discards, .events = POLLIN};
+        watch_relays(watched + 3);
+        if (poll(watched, 3 + relays, -1) < 0 && errno != EINTR)
             _exit(EXIT_FAILURE);
 
         // Requests come first, so that a resize takes effect before the keys that follow it.
         while (watched[0].revents && serve_request())
             continue;
-        run_relays(watched + 2, relays);
+        run_relays(watched + 3, relays);
+        if (watched[2].revents)
+            run_discards();
         struct signalfd_siginfo unused;
         bool has_exits = watched[1].revents && read(child_exits, &unused, sizeof unused) > 0;
         if ((has_exits || is_terminating) && !reap_children() && is_terminating) {
@@ -135,12 +142,12 @@ int main(int argc, char **argv) {
     sigaddset(&blocked, SIGCHLD);
     int child_exits = signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC);
     sigaddset(&blocked, SIGPIPE);
-    int nothing = open("/dev/null", O_WRONLY);
-    if (child_exits < 0 || nothing < 0 || sigprocmask(SIG_SETMASK, &blocked, NULL))
+    int nothing = open("/dev/null", O_WRONLY), discards = open_discards();
+    if (child_exits < 0 || nothing < 0 || discards < 0 || sigprocmask(SIG_SETMASK, &blocked, NULL))
         err(EXIT_FAILURE, "cannot start");
 
     // The kernel adds the sender's pid to this byte. The socket is closed before any command runs.
     if (write(STARTUP, "", 1) != 1 || dup2(nothing, STARTUP) < 0 || close(nothing))
         _exit(EXIT_FAILURE);
-    serve(child_exits);
+    serve(child_exits, discards);
 }

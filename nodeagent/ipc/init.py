@@ -36,6 +36,8 @@ class RequestKind(enum.IntEnum):
     RESIZE = 6
     TERMINATE = 7
     """Sends SIGTERM to every process. ALL_ENDED follows once none is left."""
+    DISCARD = 8
+    """Descriptor: a pipe, which init reads to its end. It has no answer."""
 
 
 class EventKind(enum.IntEnum):
@@ -100,8 +102,9 @@ class FileStatus(NamedTuple):
     modified: int
 
 
-REQUEST = struct.Struct("=IIiHH")
-"""Its kind, the child's id, a number, and a terminal's rows and columns."""
+REQUEST = struct.Struct("=IIiHHi")
+"""Its kind, the child's id, a number, a terminal's rows and columns, and a new child's OOM score,
+as a percentage of the way from init's own score to the highest."""
 EVENT = struct.Struct("=IIi")
 FAILURE = struct.Struct("=ii")
 FILE_CALL = struct.Struct("=HHIiiq")

@@ -16,10 +16,14 @@ STAGE = "/tmp"
 """Where a sandbox's mount sources are laid out, in a mount namespace of their own."""
 STAGED_PROXY = f"{STAGE}/proxy"
 STAGED_SCRATCH = f"{STAGE}/scratch"
+STAGED_TERMINALS = f"{STAGE}/pts"
 STAGED_ROOT = f"{STAGE}/root"
 STAGED_RUNSC = f"{STAGE}/runsc"
 STAGED_BUNDLE = f"{STAGE}/bundle"
 """runsc's own directory, with its config.json and its state."""
+
+MAX_TERMINALS = 256
+"""For each sandbox that has the node's kernel."""
 
 INIT_PROGRAM_FD = 3
 """Where a backend's program finds init's executable."""
@@ -47,6 +51,7 @@ class Step(enum.Enum):
     MAP_OWNER = "map the owner of"
     STAGE_MOUNTS = "stage the mounts at"
     MOUNT_SCRATCH = "mount the temporary filesystem"
+    MOUNT_TERMINALS = "mount the filesystem of terminals"
     LAY_OUT_ROOT = "lay out the root filesystem"
     MOUNT_OVERLAY = "mount an overlay of"
     RAISE_LOOPBACK = "bring up loopback"

@@ -14,7 +14,7 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     streams, init_program, files = fds[:3], fds[3], fds[4:]
     uid, root, runsc_config = request.uid, request.root, request.runsc
     os.setsid()
-    process.raise_oom_score(0)
+    process.reset_oom_score()
     namespaces.unshare_mounts()
     mounts.mount_proc()
     # Before the stage covers /tmp, where a source may lie.
@@ -27,6 +27,8 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     process.join_cgroups(request.cgroup_files)
     mounts.stage(trees)
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
+    if not runsc_config:  # gVisor's terminals are its own.
+        mounts.mount_terminals()
     contents = [*map(memfd_with, request.contents), *files]
     if root:
         first_file = len(contents) - len(root.files)
@@ -42,7 +44,7 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     if inner and program is not None:
         argv = inner.move_in(program, request)
     child.keep_only([*streams, init_program, *contents])
-    process.limit_resources()
+    process.limit_resources(shares_uid=uid is None)
     if not inner:
         privileges.empty_bounding_set()
         process.become(uid)

@@ -9,8 +9,10 @@ import stat
 from collections.abc import Iterable
 
 from nodeagent.ipc.launcher import (
+    MAX_TERMINALS,
     STAGE,
     STAGED_SCRATCH,
+    STAGED_TERMINALS,
     Source,
     Step,
     staged_source,
@@ -90,6 +92,15 @@ def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> in
             if uid is not None:
                 os.chown(path, uid, uid)
         return os.open(STAGED_SCRATCH, os.O_PATH)
+
+
+def mount_terminals() -> None:
+    """Every devpts draws on one pool of the kernel, and bubblewrap's own has no limit."""
+    with step(Step.MOUNT_TERMINALS):
+        os.mkdir(STAGED_TERMINALS)
+        options = f"newinstance,ptmxmode=0666,mode=620,max={MAX_TERMINALS}"
+        flags = syscalls.MS_NOSUID | syscalls.MS_NOEXEC
+        syscalls.mount("devpts", STAGED_TERMINALS, flags, options)
 
 
 def hide(directory: str) -> None:

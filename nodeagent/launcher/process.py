@@ -31,9 +31,14 @@ def own_memory() -> None:
                 syscalls.madvise(start, end - start, syscalls.MADV_POPULATE_WRITE)
 
 
-def limit_resources() -> None:
+def limit_resources(*, shares_uid: bool = False) -> None:
     # Never RLIMIT_AS: real harnesses map terabytes.
-    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MAX_OPEN_FILES)
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if shares_uid:
+        # A process can send no descriptor while its uid has more in flight than this limit of its
+        # own. With a lower one, a sandbox is stopped before the supervisor is.
+        files -= files // 8
+    files = min(files, _MAX_OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
@@ -44,6 +49,16 @@ def raise_oom_score(least: int) -> None:
     with step(Step.WRITE, path), open(path, "rb", buffering=0) as file:
         if int(file.read()) < least:
             write_file(path, str(least))
+
+
+def reset_oom_score() -> None:
+    """Makes it 0, which leaves room above init for its commands.
+
+    Without CAP_SYS_RESOURCE it cannot go below what a privileged process has set, and stays.
+    """
+    raise_oom_score(0)
+    with contextlib.suppress(PermissionError):
+        write_file("/proc/self/oom_score_adj", "0")
 
 
 def join_cgroups(files: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import os
 import select
 import socket
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from nodeagent.linux import channel
@@ -13,6 +14,7 @@ from nodeagent.linux import channel
 T = TypeVar("T")
 
 _background: set[asyncio.Task[Any]] = set()
+_reserved = ThreadPoolExecutor(32, "reserved")
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -38,6 +40,11 @@ async def seen_through(work: Coroutine[Any, Any, T]) -> T:
     except asyncio.CancelledError:
         await asyncio.shield(asyncio.gather(task, return_exceptions=True))
         raise
+
+
+async def in_reserved_thread(work: Callable[..., T], *args: Any) -> T:
+    """Makes a blocking call that a halt may wait for. No caller's work gets these threads."""
+    return await asyncio.get_running_loop().run_in_executor(_reserved, work, *args)
 
 
 async def readable(fd: int) -> None:

@@ -44,6 +44,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_KCMP, _KCMP_FILES = {"x86_64": 312, "aarch64": 272}.get(os.uname().machine), 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
@@ -126,6 +127,14 @@ def memmem(haystack: bytes, needle: bytes) -> bool:
 
 def syncfs(fd: int) -> None:
     _call("syncfs", fd)
+
+
+def share_descriptors(thread: int, other: int) -> bool:
+    """Asks kcmp whether the two have one table of descriptors. Says no if it cannot tell."""
+    try:
+        return bool(_KCMP) and _call("syscall", _KCMP, thread, other, _KCMP_FILES, 0, 0) == 0
+    except OSError:
+        return False
 
 
 def capset_none() -> None:

@@ -54,6 +54,7 @@ def test_an_overlay_and_its_pod_are_accepted_without_a_warning(api, overlay):
     admitted = api.kubectl(*STRICT, "--dry-run=server", "-ojson", "-f-", input=json.dumps(pod))
     spec = json.loads(admitted.stdout)["spec"]
     assert spec["priority"] > 0
+    assert json.loads(admitted.stdout)["status"]["qosClass"] == "Guaranteed"
     assert not {"hostNetwork", "hostPID", "hostIPC"} & spec.keys()
     assert [volume for volume in spec["volumes"] if "projected" in volume] == []
 

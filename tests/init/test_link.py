@@ -19,7 +19,7 @@ def test_requests_to_a_silent_init_merge_and_keep_their_order():
             link.signal(child, number)
         while signal.SIGTERM not in heard:
             await aio.readable(inside.fileno())
-            kind, child_id, number, _, _ = REQUEST.unpack(inside.recv(99))
+            kind, child_id, number, *_ = REQUEST.unpack(inside.recv(99))
             assert (kind, child_id) == (RequestKind.SIGNAL, child.id)
             heard.append(number)
         link.close(None)

@@ -5,6 +5,7 @@ import pytest
 
 from nodeagent.model.errors import NodeFullError, RefusedError, SandboxStateError
 from tests.rigs.nodes import Node, eventually, first_output
+from tests.rigs.sockets import check_full_sockets
 
 pytestmark = pytest.mark.cgroups
 
@@ -148,6 +149,10 @@ def test_a_sandbox_is_first_in_line_for_the_oom_killer(any_node):
     init, command = any_node.out("cat /proc/{1,self}/oom_score_adj").split()
     assert 0 <= int(init) <= int(command)
     assert int(command) >= 500
+
+
+def test_full_sockets_are_bounded_and_counted(any_node):
+    check_full_sockets(any_node)
 
 
 def test_a_timeout_ends_a_sandbox_with_124(any_node):

@@ -108,6 +108,7 @@ def test_no_descriptor_gets_in_but_the_three_streams(any_node):
         "/dev/null",
         "/proc/1/oom_score_adj",
         "anon_inode:[signalfd]",
+        "anon_inode:[eventpoll]",
     ]
 
 

@@ -51,6 +51,7 @@ class Seen(NamedTuple):
     spawned: bool = False
     lease_lost: bool = False
     unapplied_policy: bool = False
+    halted: bool = False
 
 
 class Step(NamedTuple):
@@ -84,6 +85,7 @@ def note(seen, state, what):
             first_order=seen.first_order or what,
             earliest_deadline=min(seen.earliest_deadline, what.now + what.grace),
             time_is_up=seen.time_is_up or not what.grace,
+            halted=seen.halted or what == HALT,
         )
     return seen._replace(
         time_is_up=seen.time_is_up or what is Event.DEADLINE_PASSED,
@@ -218,6 +220,16 @@ def test_the_earliest_deadline_is_awaited_until_it_passes(states):
         assert state.awaited_deadline == (seen.earliest_deadline if is_in_grace else None)
 
 
+def test_a_late_sigterm_gets_the_shortest_grace_whole_unless_the_time_is_up(states):
+    for state, _ in states():
+        late = state.after_sigterm(1000)
+        if state.awaited_deadline is None:
+            assert late == state
+        else:
+            assert late.awaited_deadline - 1000 in (PATIENT.grace, TIMEOUT.grace)
+    assert run(*RUNNING, PATIENT, TIMEOUT).after_sigterm(1000).deadline == 1000 + TIMEOUT.grace
+
+
 def test_a_grace_period_is_cut_short_only_by_a_deadline_a_failure_or_the_last_exit(steps):
     ending = steps(lambda s: (s.before.phase, s.after.phase) == (Phase.TERMINATING, Phase.KILLING))
     assert {step.what for step in ending} == {
@@ -297,7 +309,7 @@ def test_a_sandbox_that_has_lost_its_lease_gets_no_grace_and_serves_nothing(stat
 
 def test_only_a_halt_or_a_lost_lease_leaves_an_upload_no_moment_to_clean_up(states):
     for state, seen in states():
-        assert state.must_die_at_once == (seen.lease_lost or seen.first_order == HALT)
+        assert state.must_die_at_once == (seen.lease_lost or seen.halted)
 
 
 def test_each_request_is_served_in_these_states_alone(states):

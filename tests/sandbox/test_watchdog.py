@@ -3,13 +3,16 @@
 import asyncio
 from types import SimpleNamespace
 
+from nodeagent.supervisor.cgroups.v2 import CgroupV2
 from nodeagent.supervisor.sandbox.watchdog import Watchdog
 from tests.rigs.nodes import PATIENCE
 
 
 def test_an_idle_sandbox_ends_though_its_first_reading_failed():
     readings = iter([{}])
-    meter = SimpleNamespace(sample=lambda: next(readings, {"cpu_seconds": 0.5}))
+    meter = SimpleNamespace(
+        cgroup=CgroupV2({}), sample=lambda: next(readings, {"cpu_seconds": 0.5})
+    )
 
     async def watch():
         stopped = asyncio.get_running_loop().create_future()

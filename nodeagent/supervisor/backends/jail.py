@@ -14,12 +14,16 @@ from nodeagent.ipc import launcher as messages
 from nodeagent.linux import aio, channel
 from nodeagent.model.config import NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.processes.init_link import InitLink
 from nodeagent.supervisor.processes.launcher_link import Exit, LauncherLink, Process, StartError
 
 BOOT_SECONDS = 120
 """How long a backend has to start init. Under emulation, gVisor takes a good part of it."""
+
+MAX_CONNECTING = 8
+"""Forwarded connections that are being made at once. Each takes a process of the launcher."""
 
 _GREETING = b"\0"
 _CREDENTIALS = struct.Struct("iII")
@@ -64,8 +68,11 @@ class Jail:
         """The backend's own program, which ends when the sandbox does."""
         self._pidfd: int | None = None
         self._is_sealed = False
+        self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self.init = InitLink(*pipes, self._on_fault, cgroup)
         self.init_pid = 0
+        self.died_by_itself = False
+        """Whether it collapsed before anyone had it killed."""
         self.fault = ""
         """What init did wrong, if the sandbox was killed for that."""
         self.uid = uid
@@ -116,14 +123,12 @@ class Jail:
 
     async def connect(self, port: int) -> socket.socket:
         """Connects to a server on the sandbox's loopback."""
-        with self._pidfd_copy() as pidfd, contextlib.suppress(StartError):
-            if connection := await self._blueprint.connect(self._launcher, pidfd, port):
-                return connection
+        async with self._connecting:
+            await fair_share.turn()
+            with self._pidfd_copy() as pidfd, contextlib.suppress(StartError):
+                if connection := await self._blueprint.connect(self._launcher, pidfd, port):
+                    return connection
         raise SandboxStateError(f"nothing in the sandbox listens on port {port}")
-
-    async def terminate_all(self) -> None:
-        """Has SIGTERM sent to every process. Returns when init says that they have all ended."""
-        await self.init.terminate_all()
 
     def seal(self) -> None:
         """Sends SIGKILL to PID 1, without waiting. The kernel then kills all of its namespace."""
@@ -146,7 +151,7 @@ class Jail:
         fds = [*self._monitor.handed_over, *([] if self._pidfd is None else [self._pidfd])]
         self._pidfd = None
         # The last close of the temporary filesystem frees all of its files.
-        await asyncio.to_thread(channel.close_all, fds)
+        await aio.in_reserved_thread(channel.close_all, fds)
 
     def _on_fault(self, fault: str) -> None:
         if self.is_sound:
@@ -154,6 +159,7 @@ class Jail:
         self.seal()
 
     def _on_collapse(self, collapsed: Exit) -> None:
+        self.died_by_itself |= not self._is_sealed
         self.seal()  # A PID 1 that has been taken over need not die with its parent.
         self.init.close(signal.SIGKILL if collapsed.result() else None)
 

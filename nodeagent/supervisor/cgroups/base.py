@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import errno
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -27,10 +28,14 @@ class Cgroup(abc.ABC):
 
     version: ClassVar[int]
     join_file: ClassVar[str]
+    freezer_words: ClassVar[dict[bool, bytes]]
+    """What is written to `freezer_file`, by whether it is to be frozen."""
 
     def __init__(self, paths: dict[str, str]) -> None:
         self.paths = paths
         self._cpu_quota: int | None = None
+        self._freezer: int | None = None
+        """Open while it is frozen, so that a node with no descriptor to spare can still thaw it."""
 
     @property
     def directories(self) -> list[str]:
@@ -38,6 +43,13 @@ class Cgroup(abc.ABC):
 
     def child(self, name: str) -> Self:
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
+
+    @functools.cached_property
+    def parent_name(self) -> str:
+        return os.path.basename(os.path.dirname(next(iter(self.paths.values()), "")))
+
+    def parent(self) -> Self:
+        return type(self)({key: os.path.dirname(path) for key, path in self.paths.items()})
 
     def join_files(self) -> tuple[str, ...]:
         """Returns the files to which a process writes 0 in order to join."""
@@ -71,16 +83,22 @@ class Cgroup(abc.ABC):
         if self._cpu_quota and self._cpu_quota < CPU_PERIOD:
             self.cap_cpu(CPU_PERIOD if boosted else self._cpu_quota)
 
-    def set_frozen(self, frozen: bool, patience: float = 10) -> None:
-        """Returns once every process is frozen, or thawed. If some never freeze, all are thawed."""
-        deadline = time.monotonic() + patience
-        while not self.freeze(frozen):
-            if time.monotonic() > deadline:
-                self.freeze(False)
-                raise HostError(
-                    "a process of the sandbox is stuck in the kernel and cannot be paused"
-                )
-            time.sleep(0.005)
+    def freeze(self) -> bool:
+        """Asks the kernel to freeze it, and says whether that is complete. It may be repeated."""
+        if not (path := self.freezer_file()):
+            raise HostError(NO_FREEZER)
+        with _explained(f"freeze through {path}"):
+            if self._freezer is None:
+                self._freezer = os.open(path, os.O_WRONLY)
+            os.write(self._freezer, self.freezer_words[True])
+        return self.is_wholly_frozen()
+
+    def thaw(self) -> None:
+        if self._freezer is not None:
+            with _explained(f"thaw through {self.freezer_file()}"):
+                os.write(self._freezer, self.freezer_words[False])
+            os.close(self._freezer)
+            self._freezer = None
 
     def read(self, controller: str, name: str) -> str | None:
         """Returns None if this cgroup or this kernel has no such file."""
@@ -113,7 +131,10 @@ class Cgroup(abc.ABC):
         return [int(pid) for listed in lists for pid in listed.split()]
 
     def sample(self) -> Sample:
-        counters = self.counters() | {"tasks": self.read("pids", "pids.current")}
+        counters = self.memory_counters() | {
+            "cpu_seconds": self.cpu_seconds(),
+            "tasks": self.read("pids", "pids.current"),
+        }
         return {name: float(value) for name, value in counters.items() if value is not None}
 
     @abc.abstractmethod
@@ -126,18 +147,31 @@ class Cgroup(abc.ABC):
     def cap_memory(self, size: int) -> None: ...
 
     @abc.abstractmethod
+    def count_sockets(self, memory: int) -> None:
+        """Has its own processes' socket buffers counted, under a cap on memory of that size."""
+
+    @abc.abstractmethod
     def cap_cpu(self, quota: int) -> None: ...
 
     @abc.abstractmethod
-    def freeze(self, frozen: bool) -> bool:
-        """Asks the kernel to freeze or thaw it, and says whether that is complete."""
+    def freezer_file(self) -> str | None: ...
+
+    @abc.abstractmethod
+    def is_wholly_frozen(self) -> bool: ...
 
     @abc.abstractmethod
     def is_frozen(self) -> bool:
         """Says whether it is frozen, or on its way to that."""
 
     @abc.abstractmethod
-    def counters(self) -> dict[str, str | float | None]: ...
+    def cpu_seconds(self) -> float | None: ...
+
+    @abc.abstractmethod
+    def memory_counters(self) -> dict[str, str | float | None]: ...
+
+    @abc.abstractmethod
+    def socket_bytes(self) -> int:
+        """What the kernel has charged to it for the buffers of TCP and UDP sockets."""
 
     @abc.abstractmethod
     def oom_kills(self) -> int: ...

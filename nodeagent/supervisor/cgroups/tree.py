@@ -1,4 +1,4 @@
-"""The node's subtree: one cgroup that holds a child for each sandbox."""
+"""The node's subtree: one cgroup that holds a child for each sandbox, or for its team."""
 
 import contextlib
 import fcntl
@@ -6,6 +6,7 @@ import glob
 import os
 import re
 import secrets
+import threading
 from dataclasses import dataclass
 
 import psutil
@@ -13,11 +14,15 @@ import psutil
 from nodeagent.model.errors import HostError
 from nodeagent.model.status import Caps
 from nodeagent.model.units import MI
-from nodeagent.supervisor.cgroups.base import CONTROLLER_OF, INNER, Cgroup, write_file
+from nodeagent.supervisor.cgroups.base import CONTROLLER_OF, INNER, Cgroup, read_file, write_file
 
 _NAME = re.compile(r"nodeagent-[0-9a-f]{12}")
 _RESERVE = 256 * MI
 """Memory kept back for the supervisor, the launcher and the proxy."""
+_TASK_RESERVE = 8
+"""One part in this many of the host's pids is kept back too."""
+_TEAM_TASK_SHARE = 0.75
+"""One team may have this much of the rest."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,11 @@ class CgroupTree:
         if "memory" in self._root.paths:
             # A pod's own limit would take the supervisor too, with every sandbox.
             self._root.cap_memory(self.memory_bytes)
+        self._tasks = _tasks_for_sandboxes(own)
+        if "pids" in self._root.paths:
+            self._root.write("pids", "pids.max", self._tasks)
+        self._teams: dict[str, Cgroup] = {}
+        self._adding_team = threading.Lock()
         self.version = self._root.version if self._root.paths else 0
         self.not_enforced = {
             cap: cause or _why_not(own, controller)
@@ -56,15 +66,16 @@ class CgroupTree:
         if "memory" in self._root.paths and not self._root.can_cap_swap():
             self.not_enforced["memory"] = "the kernel does not count swap; boot with swapaccount=1"
 
-    def add(self, name: str, caps: Caps, *, guard_files: bool) -> SandboxCgroup:
+    def add(self, name: str, caps: Caps, *, guard_files: bool, team: str = "") -> SandboxCgroup:
         """`guard_files` puts the caps a level above all that the sandbox's namespace can see."""
-        capped = self._root.child(name)
+        capped = (self._cgroup_of(team) if team else self._root).child(name)
         joined = capped.child(INNER) if guard_files else capped
         try:
             capped.create()
             capped.apply(caps)
             if guard_files:
                 joined.create()
+                joined.count_sockets(caps.memory_bytes)
         except BaseException:
             capped.remove()
             raise
@@ -72,6 +83,22 @@ class CgroupTree:
 
     def remove(self) -> None:
         self._root.remove()
+
+    def _cgroup_of(self, team: str) -> Cgroup:
+        """The kernel shares CPU time out between siblings, so a team gains none by its number."""
+        with self._adding_team:
+            if team not in self._teams:
+                made = self._root.child(f"team-{team}")
+                try:
+                    made.create()
+                    made.prepare_for_children()
+                    if "pids" in made.paths:
+                        made.write("pids", "pids.max", int(self._tasks * _TEAM_TASK_SHARE))
+                except BaseException:
+                    made.remove()
+                    raise
+                self._teams[team] = made
+            return self._teams[team]
 
     def _claim(self, own: Cgroup) -> Cgroup:
         own.prepare_for_children()
@@ -86,6 +113,14 @@ class CgroupTree:
                 root.prepare_for_children()
                 return root
             root.remove()
+
+
+def _tasks_for_sandboxes(own: Cgroup) -> int:
+    """Together they must leave the node and its host the means to start a thread."""
+    limits = [read_file(f"/proc/sys/kernel/{name}") for name in ("pid_max", "threads-max")]
+    limits += own.read_upward("pids", "pids.max")
+    most = min(int(each) for each in limits if each and each != "max")
+    return most - most // _TASK_RESERVE
 
 
 def _lock(directory: str) -> int | None:
@@ -105,9 +140,10 @@ def _sweep(kind: type[Cgroup], directory: str) -> None:
     """Only empty cgroups are left to remove: the processes died with their launcher."""
     for name in filter(_NAME.fullmatch, os.listdir(directory)):
         if (lock := _lock(path := f"{directory}/{name}")) is not None:
-            for state in glob.glob(f"{glob.escape(path)}/*/freezer.state"):
-                with contextlib.suppress(OSError):
-                    write_file(state, "THAWED")
+            for sandboxes in ("*", "team-*/*"):
+                for state in glob.glob(f"{glob.escape(path)}/{sandboxes}/freezer.state"):
+                    with contextlib.suppress(OSError):
+                        write_file(state, "THAWED")
             with contextlib.suppress(HostError):
                 kind({"": path}).remove(patience=1)
             os.close(lock)

@@ -1,9 +1,13 @@
 """cgroup v1: a hierarchy for each controller."""
 
+from typing import ClassVar
+
 from nodeagent.model.errors import HostError
-from nodeagent.supervisor.cgroups.base import CPU_PERIOD, INNER, NO_FREEZER, Cgroup
+from nodeagent.supervisor.cgroups.base import CPU_PERIOD, INNER, Cgroup
 
 CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
+SOCKET_SHARE = 4
+"""v1 caps socket buffers apart from other memory. They get one part in this many of the cap."""
 
 
 class CgroupV1(Cgroup):
@@ -12,6 +16,7 @@ class CgroupV1(Cgroup):
     version = 1
     # A thread that moves itself through `tasks` skips a global lock that costs milliseconds.
     join_file = "tasks"
+    freezer_words: ClassVar = {True: b"FROZEN", False: b"THAWED"}
 
     def prepare_for_children(self) -> None:
         """Every controller is already on."""
@@ -29,27 +34,46 @@ class CgroupV1(Cgroup):
             files.append(with_swap)
         for name in files:
             self.write("memory", name, size)
+        self.count_sockets(size)
+
+    def count_sockets(self, memory: int) -> None:
+        if "memory" in self.paths and self.has("memory", limit := "memory.kmem.tcp.limit_in_bytes"):
+            try:
+                self.write("memory", limit, memory // SOCKET_SHARE)
+            except HostError:
+                # The kernel refuses a cap below what sockets hold, and `SocketWatch` judges those.
+                if not self.socket_bytes():
+                    raise
 
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.cfs_period_us", CPU_PERIOD)
         self.write("cpu", "cpu.cfs_quota_us", quota)
 
-    def freeze(self, frozen: bool) -> bool:
-        if "freezer" not in self.paths:
-            raise HostError(NO_FREEZER)
-        self.write("freezer", "freezer.state", wanted := "FROZEN" if frozen else "THAWED")
-        return self.read("freezer", "freezer.state") == wanted
+    def freezer_file(self) -> str | None:
+        return f"{self.paths['freezer']}/freezer.state" if "freezer" in self.paths else None
+
+    def is_wholly_frozen(self) -> bool:
+        return self.read("freezer", "freezer.state") == "FROZEN"
 
     def is_frozen(self) -> bool:
         return self.read("freezer", "freezer.state") in ("FREEZING", "FROZEN")
 
-    def counters(self) -> dict[str, str | float | None]:
+    def cpu_seconds(self) -> float | None:
         nanoseconds = self.read("cpuacct", "cpuacct.usage")
+        return int(nanoseconds) / 1e9 if nanoseconds else None
+
+    def memory_counters(self) -> dict[str, str | float | None]:
+        if not (used := self.read("memory", "memory.usage_in_bytes")):
+            return {}
+        # The kernel keeps no peak of the two together, so the larger stands in for it.
+        peaks = ("memory.max_usage_in_bytes", "memory.kmem.tcp.max_usage_in_bytes")
         return {
-            "cpu_seconds": nanoseconds and int(nanoseconds) / 1e9,
-            "memory_bytes": self.read("memory", "memory.usage_in_bytes"),
-            "memory_peak_bytes": self.read("memory", "memory.max_usage_in_bytes"),
+            "memory_bytes": int(used) + self.socket_bytes(),
+            "memory_peak_bytes": max(int(self.read("memory", name) or 0) for name in peaks),
         }
+
+    def socket_bytes(self) -> int:
+        return int(self.read("memory", "memory.kmem.tcp.usage_in_bytes") or 0)
 
     def oom_kills(self) -> int:
         # v1 counts a kill only in the victim's own cgroup.

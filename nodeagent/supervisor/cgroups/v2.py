@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import os
+from typing import ClassVar
 
 import psutil
 
 from nodeagent.model.errors import HostError
-from nodeagent.supervisor.cgroups.base import CPU_PERIOD, NO_FREEZER, Cgroup, read_file, write_file
+from nodeagent.supervisor.cgroups.base import CPU_PERIOD, Cgroup, read_file, write_file
 
 CONTROLLERS = ("memory", "pids", "cpu")
 LEAF = "nodeagent.processes"
@@ -19,6 +20,7 @@ class CgroupV2(Cgroup):
 
     version = 2
     join_file = "cgroup.procs"
+    freezer_words: ClassVar = {True: b"1", False: b"0"}
 
     def prepare_for_children(self) -> None:
         for directory in self.directories:
@@ -47,26 +49,34 @@ class CgroupV2(Cgroup):
         if self.has("memory", "memory.swap.max"):
             self.write("memory", "memory.swap.max", 0)
 
+    def count_sockets(self, memory: int) -> None:
+        """They count as any other memory does."""
+
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.max", f"{quota} {CPU_PERIOD}")
 
-    def freeze(self, frozen: bool) -> bool:
-        if not (any_controller := next(iter(self.paths), None)):
-            raise HostError(NO_FREEZER)
-        self.write(any_controller, "cgroup.freeze", int(frozen))
-        return self.read_key(any_controller, "cgroup.events", "frozen") == frozen
+    def freezer_file(self) -> str | None:
+        return next((f"{directory}/cgroup.freeze" for directory in self.directories), None)
+
+    def is_wholly_frozen(self) -> bool:
+        return self.read_key(next(iter(self.paths), ""), "cgroup.events", "frozen") == 1
 
     def is_frozen(self) -> bool:
         return self.read(next(iter(self.paths), ""), "cgroup.freeze") == "1"
 
-    def counters(self) -> dict[str, str | float | None]:
+    def cpu_seconds(self) -> float | None:
         # cpu.stat is there whichever controllers are on.
         microseconds = self.read_key(next(iter(self.paths), ""), "cpu.stat", "usage_usec")
+        return microseconds and microseconds / 1e6
+
+    def memory_counters(self) -> dict[str, str | float | None]:
         return {
-            "cpu_seconds": microseconds and microseconds / 1e6,
             "memory_bytes": self.read("memory", "memory.current"),
             "memory_peak_bytes": self.read("memory", "memory.peak"),
         }
+
+    def socket_bytes(self) -> int:
+        return self.read_key("memory", "memory.stat", "sock") or 0
 
     def oom_kills(self) -> int:
         return self.read_key("memory", "memory.events", "oom_kill") or 0

@@ -24,7 +24,12 @@ from nodeagent.model.status import TerminalSize
 KILL_SECONDS = 15
 """How long init has to end a child that it was told to kill. A pause does not count."""
 
+MAX_STARTING = 32
+"""Children that are being started at once. Until it runs, each holds several more descriptors."""
+
 _EVENTS_AT_ONCE = 64
+_OWN_OOM_PERCENT, _OTHERS_OOM_PERCENT = 80, 100
+"""The OOM killer takes a command before init, and leans towards sparing the sandbox's own."""
 
 Status = asyncio.Future[int | None]
 """A wait(2) status. It is None if the launcher ended, and took the sandbox with it."""
@@ -52,6 +57,7 @@ class Child:
 
     id: int
     exited: Status
+    oom_percent: int
 
 
 class InitLink:
@@ -79,6 +85,9 @@ class InitLink:
         """By kind, id and number. Equal requests merge, so a silent init costs little."""
         self._expected: dict[tuple[EventKind, int], Status] = {}
         self._kill_timers: dict[int, asyncio.TimerHandle] = {}
+        self._starting: set[int] = set()
+        self._has_room = asyncio.Event()
+        self._queue_for_room = asyncio.Lock()
         self._is_open = True
         requests.setblocking(False)
         os.set_blocking(events, False)
@@ -88,15 +97,30 @@ class InitLink:
         """Gives 0 when init answers, or else the status that `close` is given."""
         return self._ask(RequestKind.PING, EventKind.PONG)
 
-    def terminate_all(self) -> Status:
-        """Has SIGTERM sent to every process. It is done when init says that they have all ended."""
-        return self._ask(RequestKind.TERMINATE, EventKind.ALL_ENDED)
+    def terminate_all(self) -> tuple[Status, Status]:
+        """Has SIGTERM sent to every process.
 
-    def new_child(self) -> Child:
-        """Returns a child that is to be passed to `start` at once."""
+        The first is done when init has sent it, and the second when it says that all have ended.
+        """
+        all_ended = self._ask(RequestKind.TERMINATE, EventKind.ALL_ENDED)
+        sent = self.ping()  # Init serves requests in order.
+        if self._is_open:
+            self._await_kill(0, KILL_SECONDS)
+        return sent, all_ended
+
+    async def room(self) -> None:
+        """Waits until one more child may be started. `start` must follow with no other wait."""
+        async with self._queue_for_room:
+            while len(self._starting) >= MAX_STARTING:
+                self._has_room.clear()
+                await self._has_room.wait()
+
+    def new_child(self, *, is_own: bool = False) -> Child:
+        """Returns a child to pass to `start` at once. `is_own` marks the sandbox's own command."""
         if not self._is_open:
             raise SandboxStateError("the sandbox has ended")
-        return Child(next(self._ids), self._loop.create_future())
+        oom_percent = _OWN_OOM_PERCENT if is_own else _OTHERS_OOM_PERCENT
+        return Child(next(self._ids), self._loop.create_future(), oom_percent)
 
     async def start(
         self,
@@ -112,23 +136,36 @@ class InitLink:
                 report, childs_end = os.pipe()
                 held.callback(os.close, report)
                 with open(childs_end, "wb", buffering=0):
-                    self._send(kind, child.id, number, size, [childs_end, *fds])
+                    self._send(kind, child.id, number, size, [childs_end, *fds], child.oom_percent)
             except OSError:
                 child.exited.set_result(signal.SIGKILL)
                 raise
             self._expected[EventKind.EXITED, child.id] = child.exited
+            self._starting.add(child.id)
             try:
                 await self._read_report(report)
             except BaseException:
                 self.signal(child, signal.SIGKILL)
                 raise
+            self._count_as_started(child.id)
+
+    def discard(self, child: Child, outputs: Sequence[int]) -> None:
+        """Has init read these pipes to their end. The caller still closes its own descriptors."""
+        with contextlib.suppress(OSError):  # With no descriptor to queue them in, they just close.
+            for index, fd in enumerate(outputs if self._is_open else ()):
+                self._send(RequestKind.DISCARD, child.id, index, fds=[fd])
+
+    def catch_up(self) -> None:
+        """Takes in what init has said so far, without waiting for the event loop to notice."""
+        while self._is_open and self._expected and self._read_events():
+            pass
 
     def signal(self, child: Child, number: int) -> None:
         """Signals its process group. If SIGKILL does not end it in time, that is a fault."""
         if not child.exited.done():
             self._send(RequestKind.SIGNAL, child.id, number)
             if number == signal.SIGKILL and child.id not in self._kill_timers:
-                self._await_kill(child, KILL_SECONDS)
+                self._await_kill(child.id, KILL_SECONDS)
 
     def resize(self, child: Child, size: TerminalSize) -> None:
         if not child.exited.done():
@@ -138,8 +175,7 @@ class InitLink:
         """Init has ended. Each child whose exit it has not reported gets this status."""
         if not self._is_open:
             return
-        while self._expected and self._read_events():
-            pass
+        self.catch_up()
         self._is_open = False
         self._loop.remove_reader(self._events)
         os.close(self._events)
@@ -179,9 +215,10 @@ class InitLink:
         number: int = 0,
         size: TerminalSize | None = None,
         fds: Sequence[int] = (),
+        oom_percent: int = 0,
     ) -> None:
         rows, columns = (size.rows, size.columns) if size else (0, 0)
-        packet = messages.REQUEST.pack(kind, child_id, number, rows, columns)
+        packet = messages.REQUEST.pack(kind, child_id, number, rows, columns, oom_percent)
         if not self._unsent and self._try_sending(packet, fds):
             return
         copies = channel.copy_all(fds)
@@ -234,6 +271,7 @@ class InitLink:
     def _settle(self, kind: EventKind, child_id: int, status: int | None) -> None:
         if not (waiting := self._expected.pop((kind, child_id), None)):
             raise ProtocolError("sent an event that answers no request")
+        self._count_as_started(child_id)
         if timer := self._kill_timers.pop(child_id, None):
             timer.cancel()
             if self._is_boosted and not self._kill_timers:
@@ -241,8 +279,15 @@ class InitLink:
         if not waiting.done():
             waiting.set_result(status)
 
-    def _await_kill(self, child: Child, seconds_left: int) -> None:
-        """Looks once a second. A frozen init cannot act, so a pause starts the count anew."""
+    def _count_as_started(self, child_id: int) -> None:
+        self._starting.discard(child_id)
+        self._has_room.set()
+
+    def _await_kill(self, child_id: int, seconds_left: int) -> None:
+        """Looks once a second. A frozen init cannot act, so a pause starts the count anew.
+
+        The id 0 stands for the SIGTERM that is to go to every process.
+        """
 
         def look() -> None:
             left = seconds_left - 1
@@ -253,12 +298,13 @@ class InitLink:
                     # Behind hundreds of busy processes under a low cap, its turn would never come.
                     self._cgroup.set_boosted(True)
                     self._is_boosted = True
-            self._await_kill(child, left)
+            self._await_kill(child_id, left)
 
         if seconds_left:
-            self._kill_timers[child.id] = self._loop.call_later(1, look)
+            self._kill_timers[child_id] = self._loop.call_later(1, look)
         else:
-            self._on_fault(f"did not end a command within {KILL_SECONDS}s")
+            duty = "end a command" if child_id else "send SIGTERM"
+            self._on_fault(f"did not {duty} within {KILL_SECONDS}s")
 
     def _end_boost(self) -> None:
         self._is_boosted = False

@@ -7,10 +7,13 @@ factory.py       puts a `Sandbox` together; launch_io.py is what its caller pass
 builder.py       gathers uids, directories and a cgroup, and has a backend build the jail
 runtime.py       starts, freezes, terminates and kills its processes
 commands.py      keeps the commands that run in it; command.py carries the streams of one
+calls.py         bounds the execs, copies and forwarded connections that it has at once
 files/           copies files in and out
 egress.py        keeps the proxy informed of its rules, and takes in its traffic
 event_queue.py   passes output to the caller that owns a command
 output_log.py    keeps output for callers that attach later
 meter.py         measures what it uses; watchdog.py stops it at a timeout or its disk limit
+sockets.py       measures the socket buffers that its cgroup does not bound
+deleted_files.py finds the deleted files that it keeps alive
 outcomes.py      says why a command ended
 """

@@ -12,6 +12,7 @@ from nodeagent.ipc.init import RequestKind, encode_program
 from nodeagent.linux import aio, channel
 from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.status import Stream, TerminalSize
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.init_link import Child, InitLink, Status
 
 _CHUNK = 64 * 1024
@@ -60,8 +61,11 @@ class Command:
             os.set_blocking(fd, False)
 
     @classmethod
-    async def start(cls, init: InitLink, invocation: Invocation, uid: int | None) -> Self:
+    async def start(
+        cls, init: InitLink, invocation: Invocation, uid: int | None, *, is_own: bool
+    ) -> Self:
         """Returns once its program has been executed, or raises ChildError. `run` must follow."""
+        await init.room()
         size = invocation.terminal
         env = {"TERM": "xterm"} | invocation.env if size else invocation.env
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -78,7 +82,7 @@ class Command:
             os.fchmod(program, 0)  # Under gVisor, only its mode keeps the workload from opening it.
             fds = [its_stdin, its_outputs[0], program, *its_outputs[1:]]
             kind = RequestKind.RUN_ON_TERMINAL if size else RequestKind.RUN
-            child, kept = init.new_child(), ours.pop_all()
+            child, kept = init.new_child(is_own=is_own), ours.pop_all()
             try:
                 await init.start(child, kind, fds, len(invocation.argv), size)
             except BaseException:
@@ -86,6 +90,11 @@ class Command:
                 child.exited.add_done_callback(lambda _: kept.close())
                 raise
         return cls(init, child, stdin, outputs)
+
+    @property
+    def has_exited(self) -> bool:
+        """Unlike `exited`, this does not wait for a terminal's last output."""
+        return self._child.exited.done()
 
     def signal(self, number: int) -> None:
         self._init.signal(self._child, number)
@@ -108,12 +117,14 @@ class Command:
         await asyncio.wait([until, self.exited])
         await aio.cancel(*tasks)
         self._close_input()
-        for stream, fd in self._outputs.items():
-            if self._drain(stream, sinks):
-                os.close(fd)
-            else:
-                aio.spawn(_discard(fd))
+        self._init.discard(self._child, self.flush(sinks))
+        channel.close_all([*self._outputs.values()])
+        self._outputs = {}
         return self.exited.result()
+
+    def flush(self, sinks: Sequence[Sink]) -> list[int]:
+        """Passes on what is waiting, and returns the outputs that a process still holds open."""
+        return [fd for stream, fd in self._outputs.items() if not self._drain(stream, sinks)]
 
     async def _take_last_output(self, sinks: Sequence[Sink]) -> None:
         """Reads until init closes the terminal's output, without waiting for a slow caller."""
@@ -131,6 +142,7 @@ class Command:
             await aio.readable(self._outputs[stream])
             if self._pass_on(stream, sinks) == b"":
                 return
+            await fair_share.turn()
 
     def _drain(self, stream: Stream, sinks: Sequence[Sink]) -> bool:
         """Passes on no more than can have been waiting. Returns whether that was the end."""
@@ -150,6 +162,7 @@ class Command:
         with contextlib.suppress(OSError):  # The command has closed its end.
             if source is not None:
                 async for item in source:
+                    await fair_share.turn()
                     if isinstance(item, bytes):
                         await self._write(item)
                     elif self._is_terminal:
@@ -181,10 +194,3 @@ def _read(fd: int) -> bytes | None:
         return os.read(fd, _CHUNK)
     except BlockingIOError:
         return None
-
-
-async def _discard(fd: int) -> None:
-    """Reads and drops output, since closing the pipe would kill a background process."""
-    while _read(fd) != b"":
-        await aio.readable(fd)
-    os.close(fd)

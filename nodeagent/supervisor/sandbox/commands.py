@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from nodeagent.ipc.init import Step
+from nodeagent.ipc.launcher import MAX_TERMINALS
 from nodeagent.linux import aio
 from nodeagent.model.errors import SandboxStateError, quoted, shortage
 from nodeagent.model.status import Caps, Outcome
@@ -23,7 +24,9 @@ from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
 from nodeagent.supervisor.sandbox.files.session import FileSession
+from nodeagent.supervisor.sandbox.lifecycle import Freezer
 from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 
 OWN = ""
 """The exec id of the sandbox's own command."""
@@ -56,16 +59,18 @@ class Commands:
         meter: Meter,
         caps: Caps,
         env: dict[str, str],
-        stop_reason: Callable[[], Outcome | None],
+        lifecycle: LifecycleTracker,
     ) -> None:
         self._jail = jail
         self._meter = meter
         self._caps = caps
         self._env = env
-        self._stop_reason = stop_reason
+        self._lifecycle = lifecycle
         self._running: dict[str, Command] = {}
         self._file_sessions: set[FileSession] = set()
-        self._execs_begun = self._copies_begun = self._starting = 0
+        self._exited_first: set[str] = set()
+        """The commands that had exited when the sandbox was ordered to stop."""
+        self._execs_begun = self._starting = 0
         self._oom_kills_outlived = 0
         """Those that happened during an exec or a copy, and that its own command lived through."""
 
@@ -75,10 +80,8 @@ class Commands:
         return bool(self._starting or self._file_sessions or self._running.keys() - {OWN})
 
     @property
-    def activity(self) -> tuple[int, ...]:
-        """A value that changes whenever a caller starts something or types."""
-        typed = sum(command.bytes_in for command in self._running.values())
-        return self._execs_begun, self._copies_begun, typed
+    def bytes_typed(self) -> int:
+        return sum(command.bytes_in for command in self._running.values())
 
     @property
     def have_left_nothing(self) -> bool:
@@ -86,6 +89,12 @@ class Commands:
         own = self._running.get(OWN)
         has_ended = bool(own and own.exited.done() and not self.is_in_use)
         return has_ended and self._meter.is_bare(self._jail.idle_tasks)
+
+    def note_exits(self) -> None:
+        """Comes before an order to stop, which must not take the credit for an earlier exit."""
+        if not self._lifecycle.state.reason and not self._jail.collapsed.done():
+            self._jail.init.catch_up()
+            self._exited_first = {key for key, each in self._running.items() if each.has_exited}
 
     def set_caps(self, caps: Caps) -> None:
         self._caps = caps
@@ -99,7 +108,9 @@ class Commands:
         with self._starting_child():
             try:
                 async with asyncio.timeout(patience):
-                    command = await Command.start(self._jail.init, whole, self._jail.uid)
+                    command = await Command.start(
+                        self._jail.init, whole, self._jail.uid, is_own=exec_id == OWN
+                    )
             except TimeoutError:
                 return outcomes.timed_out(patience)
             except ChildError as error:
@@ -129,24 +140,19 @@ class Commands:
         started = await self.start(exec_id, invocation, timeout)
 
         async def run(command: Command) -> Outcome:
-            is_late = False
-
-            def kill() -> None:
-                nonlocal is_late
-                is_late = not command.exited.done()
-                command.signal(signal.SIGKILL)
-
-            loop = asyncio.get_running_loop()
-            timer = loop.call_later(deadline - time.monotonic(), kill) if deadline else None
             status = await command.run(source, [events], command.exited)
-            if timer:
-                timer.cancel()
             del self._running[exec_id]
-            outcome = self._judge_exec(status, oom_kills)
-            return outcomes.timed_out(timeout) if timeout and is_late else outcome
+            return self._judge_exec(status, oom_kills, exited_first=exec_id in self._exited_first)
 
         async def see_out() -> Outcome:
-            outcome = await run(started) if isinstance(started, Command) else started
+            if isinstance(started, Outcome):
+                outcome = started
+            elif timeout and deadline:
+                running = aio.spawn(run(started))
+                is_late = await self._kill_at(deadline, started, running, events)
+                outcome = outcomes.timed_out(timeout) if is_late else running.result()
+            else:
+                outcome = await run(started)
             await before_end()
             events.close()
             return outcome
@@ -156,7 +162,6 @@ class Commands:
 
     @contextlib.asynccontextmanager
     async def file_session(self, *, allows_unnamed_files: bool) -> AsyncIterator[FileSession]:
-        self._copies_begun += 1
         oom_kills = self._meter.oom_kills()
         with self._starting_child():
             try:
@@ -186,14 +191,36 @@ class Commands:
         if self._file_sessions:
             await asyncio.wait([each.close() for each in self._file_sessions], timeout=patience)
 
-    def judge_own(self, status: int | None, *, was_stopped: bool, has_command: bool) -> Outcome:
+    def judge_own(self, status: int | None, *, has_command: bool) -> Outcome:
         """Gives the sandbox's outcome. If no command of its own ran, `status` is that of init."""
-        why = self._stop_reason() if was_stopped else None
+        state = self._lifecycle.state
+        why = state.reason if state.was_stopped and OWN not in self._exited_first else None
         if why and status is not None and not has_command:
             return why
         if self._jail.fault and not why and status is not None:
             return outcomes.init_at_fault(self._jail.fault)
         return self._judge(status, self._oom_kills_outlived, why)
+
+    async def _kill_at(
+        self, deadline: float, command: Command, running: asyncio.Task[Outcome], events: EventQueue
+    ) -> bool:
+        """Returns whether the deadline ended the command. If it did not, `running` is done."""
+        await asyncio.wait([running], timeout=max(deadline - time.monotonic(), 0))
+        if not running.done():
+            self._jail.init.catch_up()
+        if command.has_exited:
+            await running
+            return False
+        command.signal(signal.SIGKILL)
+        # A paused sandbox's init acts only once it is unpaused, and the caller need not wait.
+        paused = aio.spawn(self._lifecycle.until(lambda state: state.freezer is Freezer.FROZEN))
+        await asyncio.wait([running, paused], return_when=asyncio.FIRST_COMPLETED)
+        paused.cancel()
+        if not command.has_exited:
+            command.flush([events])
+            return True
+        await running
+        return command.exited.result() == signal.SIGKILL
 
     @contextlib.contextmanager
     def _starting_child(self) -> Iterator[None]:
@@ -207,6 +234,11 @@ class Commands:
             step, number = error.failure
             if step is Step.FORK and number == errno.EAGAIN:
                 problem = f"the sandbox is at its cap of {self._caps.pids} pids"
+            elif step is Step.OPEN_TERMINAL and number == errno.ENOSPC:
+                problem = (
+                    f"the sandbox is at its limit of {MAX_TERMINALS} terminals, or the node at "
+                    "kernel.pty.max"
+                )
             else:
                 action = "open a terminal" if step is Step.OPEN_TERMINAL else "start a process"
                 problem = f"the sandbox cannot {action}: {os.strerror(number)}"
@@ -214,13 +246,21 @@ class Commands:
         finally:
             self._starting -= 1
 
-    def _judge_exec(self, status: int | None, oom_kills_before: int) -> Outcome:
+    def _judge_exec(
+        self, status: int | None, oom_kills_before: int, *, exited_first: bool = False
+    ) -> Outcome:
         own, oom_kills = self._running.get(OWN), self._meter.oom_kills()
         if oom_kills > oom_kills_before and own and not own.exited.done():
             self._oom_kills_outlived = oom_kills
         if self._jail.fault and status == signal.SIGKILL:
             return outcomes.init_at_fault(self._jail.fault)
-        return self._judge(status, oom_kills_before, self._stop_reason())
+        state = self._lifecycle.state
+        if state.was_stopped:
+            is_cut_short = not exited_first
+        else:  # A sandbox that ends by itself sends only SIGKILL. gVisor dies whole for memory.
+            has_run_out = oom_kills > oom_kills_before and self._jail.died_by_itself
+            is_cut_short = status == signal.SIGKILL and not has_run_out
+        return self._judge(status, oom_kills_before, state.reason if is_cut_short else None)
 
     def _judge(self, status: int | None, other_oom_kills: int, why: Outcome | None) -> Outcome:
         if status is None:

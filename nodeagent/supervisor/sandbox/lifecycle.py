@@ -24,6 +24,8 @@ several orders, the first gives the reason and the one with the earliest deadlin
 
     NONE -> IN_GRACE -> OVERDUE
 
+The grace period is the workload's, so it starts anew when SIGTERM goes out, by `after_sigterm`.
+
 There are two kinds of transition. An event moves the phase or the freezer, by `_PHASE_AFTER` and
 `_FREEZER_AFTER`; an event that they do not list is a bug, and raises. A stop order is never
 refused, but it moves the phase only once the work under way can be given up, by `_STOPPED_INTO`.
@@ -186,10 +188,13 @@ class Lifecycle(NamedTuple):
     """Why it is ending. A command that is cut short by the end is given this outcome."""
     stopped_by: str = ""
     deadline: float = math.inf
+    grace: float = math.inf
+    """The shortest that any order has given."""
     was_stopped: bool = False
     """Whether an order is what ended it, rather than an exit or a failure that came first."""
     is_outdated: bool = False
     has_lost_lease: bool = False
+    is_halted: bool = False
 
     def after(self, event: Event) -> "Lifecycle":
         """Returns the state that follows the event, or raises TransitionError."""
@@ -218,7 +223,16 @@ class Lifecycle(NamedTuple):
             return self
         first = self if self.reason else self._replace(reason=reason, stopped_by=actor)
         stop = Stop.IN_GRACE if grace and self.stop is not Stop.OVERDUE else Stop.OVERDUE
-        return first._replace(stop=stop, deadline=min(self.deadline, now + grace))._settled()
+        return first._replace(
+            stop=stop,
+            deadline=min(self.deadline, now + grace),
+            grace=min(self.grace, grace),
+            is_halted=self.is_halted or reason.reason is Reason.HALTED,
+        )._settled()
+
+    def after_sigterm(self, now: float) -> "Lifecycle":
+        """Returns the state in which the grace period counts from `now`, unless it is over."""
+        return self if self.awaited_deadline is None else self._replace(deadline=now + self.grace)
 
     def refusal(self, request: Request) -> str | None:
         """Says why the request cannot be served, in words that follow "the sandbox"."""
@@ -252,7 +266,7 @@ class Lifecycle(NamedTuple):
     @property
     def must_die_at_once(self) -> bool:
         """Whether its kill may not wait even a moment, as for an upload to clean up."""
-        return self.has_lost_lease or bool(self.reason and self.reason.reason is Reason.HALTED)
+        return self.has_lost_lease or self.is_halted
 
     @property
     def awaited_deadline(self) -> float | None:

@@ -4,7 +4,6 @@ A reading that fails leaves the last one standing: nothing here may keep a sandb
 """
 
 import contextlib
-import glob
 import os
 import threading
 import time
@@ -12,10 +11,12 @@ import time
 import psutil
 
 from nodeagent.ipc.launcher import Exited
+from nodeagent.linux import socket_tables
+from nodeagent.model.errors import shortage
 from nodeagent.model.units import MI
 from nodeagent.supervisor.cgroups.base import Cgroup, Sample
+from nodeagent.supervisor.sandbox import deleted_files
 
-_SCAN_SECONDS = 1
 _LITTLE_BYTES = 16 * MI
 _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
@@ -24,9 +25,11 @@ class Meter:
     """A meter reads a sandbox's usage from its cgroup and temporary filesystem, never from init."""
 
     def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int) -> None:
-        self._cgroup = cgroup
+        self.cgroup = cgroup
         self._scratch = scratch
-        self._init_pid = init_pid
+        self.init_pid = init_pid
+        self._uncharged_bytes = 0
+        """What its sockets held at the last look, beyond what its cgroup counts."""
         self._started = time.monotonic()
         self._lock = threading.Lock()
         self._latest: Sample = {}
@@ -38,26 +41,31 @@ class Meter:
         with self._lock:
             if not self._is_final:
                 with contextlib.suppress(OSError):
-                    self._take(self._cgroup.sample())
+                    self._take(self.cgroup.sample())
             return dict(self._latest)
 
+    def measure_sockets(self) -> int:
+        """Returns the bytes that its sockets hold, which later samples then include."""
+        with contextlib.suppress(OSError):
+            # Without a cgroup, memory is only a sum over processes.
+            if self.init_pid and "memory" in self.cgroup.paths:
+                self._uncharged_bytes = socket_tables.uncharged_bytes(self.init_pid)
+                return self._uncharged_bytes + self.cgroup.socket_bytes()
+        return 0
+
     def deleted_bytes(self, device: int) -> int:
-        """In the deleted files of that device which its processes hold open."""
-        held, deadline = {}, time.monotonic() + _SCAN_SECONDS
-        for pid in self._cgroup.pids() if self._cgroup.paths else _pids_beside(self._init_pid):
-            for fd in glob.iglob(f"/proc/{pid}/fd/*"):
-                with contextlib.suppress(OSError):
-                    if (file := os.stat(fd)).st_dev == device and not file.st_nlink:
-                        held[file.st_ino] = file.st_blocks * 512
-                if time.monotonic() > deadline:
-                    return sum(held.values())
-        return sum(held.values())
+        """In the deleted files of that device which its processes hold. It may raise LimitError."""
+        try:
+            pids = self.cgroup.pids() if self.cgroup.paths else _pids_beside(self.init_pid)
+            return deleted_files.size_held_by(pids, device)
+        except OSError as error:
+            raise shortage(error) or error from None
 
     def oom_kills(self) -> int:
         """Quick enough for the event loop, like `disk_is_full`."""
         if not self._is_final:
             with contextlib.suppress(OSError):
-                self._oom_kills = max(self._oom_kills, self._cgroup.oom_kills())
+                self._oom_kills = max(self._oom_kills, self.cgroup.oom_kills())
         return self._oom_kills
 
     def disk_is_full(self) -> bool:
@@ -69,7 +77,7 @@ class Meter:
     def is_bare(self, idle_tasks: int | None) -> bool:
         """Whether it is sure to hold no other task, and no temporary files worth waiting for."""
         with contextlib.suppress(OSError):
-            if idle_tasks and (tasks := self._cgroup.read("pids", "pids.current")):
+            if idle_tasks and (tasks := self.cgroup.read("pids", "pids.current")):
                 return int(tasks) <= idle_tasks and self._disk_bytes() < _LITTLE_BYTES
         return False
 
@@ -79,20 +87,23 @@ class Meter:
         What the launcher learnt as it reaped the backend's program stands in for a missing cgroup.
         """
         with self._lock:
-            self._init_pid = 0
+            self.init_pid = 0
             with contextlib.suppress(OSError):
-                now = self._cgroup.sample()
+                now = self.cgroup.sample()
                 if reaped and "cpu_seconds" not in now:
                     self._raise_to({"cpu_seconds": reaped.cpu_seconds})
-                if reaped and "memory" not in self._cgroup.paths:
+                if reaped and "memory" not in self.cgroup.paths:
                     self._raise_to({"memory_peak_bytes": reaped.peak_bytes})
                 self._take(now)
             self._finally_full, self._is_final = self.disk_is_full(), True
 
     def _take(self, now: Sample) -> None:
         if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
-            now = _sum_processes(self._init_pid) | now
-        now.setdefault("memory_peak_bytes", now["memory_bytes"])
+            now = _sum_processes(self.init_pid) | now
+        held = now["memory_bytes"] + self._uncharged_bytes
+        now["memory_peak_bytes"] = max(now.get("memory_peak_bytes", 0), held)
+        if self.init_pid:
+            now["memory_bytes"] = held
         self._raise_to({name: now.pop(name) for name in _ONLY_GROW})
         self._latest |= now | {
             "disk_bytes": self._disk_bytes(),

@@ -8,7 +8,7 @@ from nodeagent.ipc.init import Failure, Step
 from nodeagent.model import status
 from nodeagent.model.errors import quoted
 from nodeagent.model.status import Caps, Outcome, Reason
-from nodeagent.model.units import Duration, Size
+from nodeagent.model.units import Duration, Size, rounded_size
 from nodeagent.supervisor.processes.launcher_link import LOST
 
 NODE_LOST = Outcome(Reason.NODE_LOST, status.EXIT_FAILED, LOST)
@@ -38,6 +38,11 @@ def of_exit(wait_status: int, caps: Caps, *, oom_killed: bool, filled_disk: bool
 def out_of_memory(caps: Caps, code: int = 128 + signal.SIGKILL) -> Outcome:
     message = f"out of memory under the cap of {Size(caps.memory_bytes)}"
     return Outcome(Reason.OUT_OF_MEMORY, code, message)
+
+
+def too_much_in_sockets(size: int, caps: Caps) -> Outcome:
+    message = f"{out_of_memory(caps).message}: its sockets held {rounded_size(size)}"
+    return Outcome(Reason.OUT_OF_MEMORY, 128 + signal.SIGKILL, message)
 
 
 def disk_full(message: str, code: int = 128 + signal.SIGKILL) -> Outcome:

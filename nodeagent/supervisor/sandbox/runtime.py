@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import signal
+import time
 from typing import Any
 
 from nodeagent.linux import aio
+from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
@@ -13,10 +15,12 @@ from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
 from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Stop
+from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Request, Stop
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+
+FREEZE_SECONDS = 10
 
 _MOUNTS_OF_THE_NODE = (MountKind.HOST, MountKind.VOLUME)
 _CLEAN_UP_SECONDS = 0.25
@@ -36,7 +40,7 @@ class Runtime:
         self.cgroup = built.cgroup
         self.quota = built.quota
         self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid)
-        self.commands = Commands(jail, self.meter, plan.limits, env, lambda: lifecycle.state.reason)
+        self.commands = Commands(jail, self.meter, plan.limits, env, lifecycle)
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""
         self._plan = plan
@@ -96,8 +100,17 @@ class Runtime:
         """Sends every process SIGTERM, and returns once they have exited or their time is up."""
         await self._thaw()
         await self.commands.end_file_sessions(patience=0)
-        terminating = asyncio.create_task(self.jail.terminate_all())
-        terminating.add_done_callback(lambda _: self._lifecycle.report(Event.ALL_EXITED))
+
+        async def signal_and_wait() -> None:
+            sent, all_ended = self.jail.init.terminate_all()
+            # A busy node may be late to ask, and a busy sandbox's init late to act.
+            self._lifecycle.restart_grace()
+            await sent
+            self._lifecycle.restart_grace()
+            await all_ended
+            self._lifecycle.report(Event.ALL_EXITED)
+
+        terminating = asyncio.create_task(signal_and_wait())
         await self._lifecycle.until_past(Phase.TERMINATING)
         await aio.cancel(terminating)
 
@@ -122,9 +135,8 @@ class Runtime:
         if self.is_left_standing:  # Then it has a cgroup, whose counters are quickly read.
             self.meter.finish(None)
         else:
-            await asyncio.to_thread(self.meter.finish, self.jail.collapsed.result())
-        was_stopped, has_command = self._lifecycle.state.was_stopped, bool(self._plan.command)
-        return self.commands.judge_own(status, was_stopped=was_stopped, has_command=has_command)
+            await aio.in_reserved_thread(self.meter.finish, self.jail.collapsed.result())
+        return self.commands.judge_own(status, has_command=bool(self._plan.command))
 
     async def _thaw(self) -> None:
         """A frozen process takes no SIGTERM, and on cgroup v1 not even SIGKILL."""
@@ -133,8 +145,24 @@ class Runtime:
 
     async def _move_freezer(self, frozen: bool) -> None:
         try:
-            await asyncio.to_thread(self.cgroup.set_frozen, frozen)
+            await (self._freeze() if frozen else aio.in_reserved_thread(self.cgroup.thaw))
         except BaseException:
             self._lifecycle.report(Event.FREEZER_FAILED)
             raise
         self._lifecycle.report(Event.FREEZER_SETTLED)
+
+    async def _freeze(self) -> None:
+        """Returns once every process is frozen. If it gives up, all are thawed."""
+        deadline, pause = time.monotonic() + FREEZE_SECONDS, 0.001
+        try:
+            while not await aio.in_reserved_thread(self.cgroup.freeze):
+                if refusal := self._lifecycle.state.refusal(Request.CONTROL):
+                    raise SandboxStateError(f"the sandbox {refusal}")
+                if time.monotonic() > deadline:
+                    raise HostError(
+                        "a process of the sandbox is stuck in the kernel and cannot be paused"
+                    )
+                await asyncio.sleep(pause := min(2 * pause, 0.02))
+        except Exception:
+            await aio.in_reserved_thread(self.cgroup.thaw)
+            raise

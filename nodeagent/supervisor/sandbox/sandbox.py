@@ -16,11 +16,13 @@ from nodeagent.model import status
 from nodeagent.model.errors import HaltedError, NodeagentError, SandboxStateError, shortage
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import EXIT_FAILED, Outcome, Reason, SandboxInfo, State, Usage
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.audit.trail import Receipt
 from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
+from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
 from nodeagent.supervisor.sandbox.command import Input, Invocation
 from nodeagent.supervisor.sandbox.commands import Execution
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
@@ -81,7 +83,7 @@ class Sandbox:
         )
         self._watchdog = Watchdog(self.stop, self._activity)
         self._runtime: Runtime | None = None
-        self._open_connections = 0
+        self._calls = OpenCalls()
         self._start_error: NodeagentError | None = None
         self._life = aio.spawn(self._live(context, building, launch_io))
 
@@ -95,7 +97,7 @@ class Sandbox:
         if self.summary.state in (State.PAUSED, State.ENDED):
             return False
         is_idle = self.summary.state is State.RUNNING and not self.summary.command
-        return not (is_idle and self._runtime and not self._runtime.commands.is_in_use)
+        return not is_idle or any(self._calls.open[kind] for kind in (CallKind.EXEC, CallKind.COPY))
 
     async def started(self) -> None:
         """Returns once the launch is over, and raises if the node could not carry it out."""
@@ -121,13 +123,20 @@ class Sandbox:
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
     async def describe(self) -> SandboxInfo:
+        def measure() -> Usage:
+            if runtime := self._runtime:
+                runtime.meter.measure_sockets()
+            return self.usage()
+
         if not (usage := self.summary.usage):
             await self.egress.refresh()
-            usage = await asyncio.to_thread(self.usage)
+            usage = await fair_share.run(measure)
         usage = self.summary.usage or usage
         return replace(self.summary, usage=usage, egress=self.egress.verdicts())
 
     def stop(self, reason: Outcome, grace: float = GRACE_SECONDS, actor: str = "") -> None:
+        if self._runtime:
+            self._runtime.commands.note_exits()
         self._lifecycle.stop(reason, grace, actor)
 
     async def set_paused(self, paused: bool, actor: str) -> None:
@@ -160,10 +169,15 @@ class Sandbox:
             await self.egress.refresh()
             self.egress.unsubscribe(events.add_verdict)
 
-        async with self._entering(invocation.actor, **command_fields(invocation.argv)) as runtime:
-            execution = await runtime.commands.exec(
-                invocation, source, events, timeout, take_last_verdicts
-            )
+        purpose = command_fields(invocation.argv)
+        with contextlib.ExitStack() as counted:
+            counted.enter_context(self._calls.one_more(CallKind.EXEC))
+            async with self._entering(invocation.actor, **purpose) as runtime:
+                execution = await runtime.commands.exec(
+                    invocation, source, events, timeout, take_last_verdicts
+                )
+            until_ended = counted.pop_all()
+        execution.outcome.add_done_callback(lambda _: until_ended.close())
         self.egress.subscribe(events.add_verdict)
         return execution
 
@@ -171,20 +185,18 @@ class Sandbox:
     async def file_session(self, actor: str, **purpose: str) -> AsyncIterator[FileSession]:
         """`purpose` is what the audit trail says of the copy."""
         async with contextlib.AsyncExitStack() as held:
+            held.enter_context(self._calls.one_more(CallKind.COPY))
             async with self._entering(actor, **purpose) as runtime:
                 session = await held.enter_async_context(runtime.file_session())
             yield session
 
     @contextlib.asynccontextmanager
     async def connection_to(self, port: int, actor: str) -> AsyncIterator[socket.socket]:
-        async with self._entering(actor, port_forward=port) as runtime:
-            connection = await runtime.jail.connect(port)
-        with connection:
-            self._open_connections += 1
-            try:
+        with self._calls.one_more(CallKind.PORT_FORWARD):
+            async with self._entering(actor, port_forward=port) as runtime:
+                connection = await runtime.jail.connect(port)
+            with connection:
                 yield connection
-            finally:
-                self._open_connections -= 1
 
     async def set_egress(self, rules: tuple[Rule, ...], actor: str) -> None:
         await self._runtime_for(Request.CONTROL)
@@ -249,10 +261,10 @@ class Sandbox:
             lifecycle.report(Event.FAILED)
             raise
         finally:
-            await self._watchdog.close()
             # An image stays in use, and a uid taken, for as long as the jail stands.
             may_stand = self._builder.has_spare_resources() and not self.summary.isolation.image
-            outcome = await runtime.kill(may_leave_standing=may_stand)
+            async with self._watchdog.closing():
+                outcome = await runtime.kill(may_leave_standing=may_stand)
             await self.egress.close()
         return not_executed or outcome
 
@@ -275,11 +287,11 @@ class Sandbox:
         await self.egress.revise(context := self.context)
         caps = lowered_caps(self.summary.limits, context)
         if caps != self.summary.limits and not self.has_ended:
-            self._watchdog.set_timeouts(caps)
+            self._watchdog.set_caps(caps)
             runtime.commands.set_caps(caps)
             self._update(limits=caps)
             host_caps = self._builder.host_caps(context.plan, caps)
-            await asyncio.to_thread(runtime.cgroup.apply, host_caps)
+            await aio.in_reserved_thread(runtime.cgroup.apply, host_caps)
 
     async def _final_outcome(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         self._lifecycle.check_lease()
@@ -313,12 +325,10 @@ class Sandbox:
 
     def _activity(self) -> object | None:
         """Gives a value that changes whenever something happens, or None while it is in use."""
-        if not self._runtime or self.summary.state is State.PAUSED or self._open_connections:
+        if not self._runtime or self.summary.state is State.PAUSED or self._calls.open.total():
             return None
-        commands = self._runtime.commands
-        if commands.is_in_use:
-            return None
-        return *commands.activity, self.output.end, *self.egress.totals.values()
+        typed = self._runtime.commands.bytes_typed
+        return self._calls.begun, typed, self.output.end, *self.egress.totals.values()
 
     def _update(self, **fields: object) -> None:
         self.summary = replace(self.summary, **fields)

@@ -30,6 +30,9 @@ class LifecycleTracker:
         self._move_to(self.state.after_stop(reason, actor, self._loop.time(), grace))
         self.check_lease()
 
+    def restart_grace(self) -> None:
+        self._move_to(self.state.after_sigterm(self._loop.time()))
+
     def check_lease(self) -> None:
         """A lease runs out without notice, so this comes before each step that it would forbid."""
         if self._lease and not self._lease.is_held:

@@ -119,8 +119,10 @@ def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:
             return ["--ro-bind-try", mount.source, mount.at]
         case MountKind.LINK:
             return ["--symlink", mount.source, mount.at]
-        case MountKind.PROC | MountKind.DEV:
-            return [f"--{mount.kind}", mount.at]
+        case MountKind.PROC:
+            return ["--proc", mount.at]
+        case MountKind.DEV:
+            return ["--dev", mount.at, "--dev-bind", messages.STAGED_TERMINALS, f"{mount.at}/pts"]
         case MountKind.IMAGE:
             return ["--bind", messages.STAGED_ROOT, "/"]
     return ["--bind" if mount.writable else "--ro-bind", request.staged(mount), mount.at]

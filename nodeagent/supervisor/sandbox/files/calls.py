@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import select
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nodeagent.ipc import init as messages
 from nodeagent.ipc.init import FileOperation, FileStatus
@@ -24,6 +24,7 @@ class FileCalls:
     """
 
     def __init__(self, calls: int, answers: int, interrupt: int) -> None:
+        self.before_call: Callable[[], None] = lambda: None
         self._calls = calls
         self._answers = answers
         self._interrupt = interrupt
@@ -141,6 +142,7 @@ class FileCalls:
         return result, self._receive(length)
 
     def _send(self, data: bytes) -> None:
+        self.before_call()
         unsent = memoryview(data)
         while unsent:
             try:

@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import os
 import signal
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
@@ -12,6 +14,7 @@ from nodeagent.ipc.init import ProtocolError, RequestKind
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.model.plan import WORKSPACE
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.init_link import Child, InitLink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
 
@@ -19,6 +22,8 @@ T = TypeVar("T")
 
 _EXIT_SECONDS = 2
 """How long the child has to clean up and exit by itself."""
+_TURN_SECONDS = 0.005
+"""The CPU time that the thread uses before it lets other teams go first."""
 
 
 class FileSession:
@@ -50,11 +55,14 @@ class FileSession:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "files")
         self._is_interrupted = concurrent.futures.Future[Any]()
         self._closing: asyncio.Task[None] | None = None
+        self._charged_seconds = 0.0
+        calls.before_call = self._take_turns
         child.exited.add_done_callback(lambda _: self.close())
 
     @classmethod
     async def start(cls, init: InitLink, *, allows_unnamed_files: bool) -> Self:
         """Raises ChildError if init cannot start the child."""
+        await init.room()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             its_calls, calls = channel.pipe(theirs, ours)
             answers, its_answers = channel.pipe(ours, theirs)
@@ -71,7 +79,7 @@ class FileSession:
         """Runs a blocking function in the session's thread."""
         if self._closing:
             raise CutOffError
-        return await self._loop.run_in_executor(self._thread, work)
+        return await self._loop.run_in_executor(self._thread, contextvars.copy_context().run, work)
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """From that thread, runs a coroutine on the event loop, unless the session is closed."""
@@ -91,6 +99,15 @@ class FileSession:
             self._thread.shutdown(wait=False)
             self._closing = aio.spawn(self._see_child_out())
         return self._closing
+
+    def _take_turns(self) -> None:
+        async def pay(seconds: float) -> None:
+            fair_share.charge(seconds)
+            await fair_share.turn()
+
+        if (used := time.thread_time() - self._charged_seconds) > _TURN_SECONDS:
+            self._charged_seconds += used
+            self.wait_for(pay(used))
 
     async def _see_child_out(self) -> None:
         self._init.signal(self._child, signal.SIGCONT)  # The workload may have stopped it.

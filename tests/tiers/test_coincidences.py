@@ -1,0 +1,157 @@
+"""Deadlines, exit statuses and reasons, where two things happen at once."""
+
+import contextlib
+import resource
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from nodeagent.model.errors import SandboxStateError
+from nodeagent.v1 import sandbox_pb2 as pb
+from tests.rigs.holdings import is_dead
+from tests.rigs.nodes import PATIENCE, Node, eventually, first_output
+from tests.tiers.conftest import BACKENDS
+from tests.tiers.test_giving_up import SERVER, raw_api
+
+
+@contextlib.contextmanager
+def stalled(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def test_an_exec_times_out_while_its_sandbox_is_paused(either):
+    with either.client.launch() as sandbox:
+        late = sandbox.stream(["sh", "-c", "echo; sleep 999"], timeout="2s")
+        patient = sandbox.stream(["sh", "-c", "echo; until [ -e go ]; do sleep .05; done; exit 3"])
+        for events in (late, patient):
+            next(events), next(events)
+        sandbox.pause()
+        assert [*late][-1].reason == "timeout"
+        assert sandbox.info().state == "paused"
+        sandbox.unpause()
+        sandbox.exec(["touch", "go"])
+        assert [*patient][-1].exit_code == 3
+        eventually(lambda: b"sleep" not in sandbox.exec(["ps", "-eo", "comm="]).stdout)
+
+
+def test_an_exec_times_out_though_no_one_reads_its_output(either):
+    with either.client.launch() as sandbox:
+        events = sandbox.stream(["yes"], timeout="1s")
+        next(events)
+        eventually(lambda: sandbox.exec(["pgrep", "yes"]).exit_code == 1)
+        assert [*events][-1].reason == "timeout"
+
+
+def test_a_paused_sandbox_times_out_with_its_grace(either):
+    script = "trap 'echo bye; exit' TERM; echo; sleep 999 & wait"
+    sandbox = either.client.launch(["sh", "-c", script], {"timeout": "2s"})
+    first_output(sandbox)
+    sandbox.pause()
+    outcome = sandbox.wait().outcome
+    assert (outcome.reason, outcome.exit_code) == ("timeout", 124)
+    assert b"".join(getattr(each, "data", b"") for each in sandbox.attach()) == b"\nbye\n"
+
+
+def test_commands_that_exit_in_time_keep_their_status_though_the_node_is_late(any_node):
+    """The supervisor hears of the exits only after their deadlines."""
+    exits = ["sh", "-c", "trap 'exit 3' USR1; echo; while :; do sleep .02; done", "marked"]
+    host = any_node.client.launch()
+    own, late = (
+        any_node.client.launch(each, {"timeout": "3s"}) for each in (exits, ["sleep", "99"])
+    )
+    in_exec, began = host.stream(exits, timeout="3s"), time.monotonic()
+    first_output(own), next(in_exec), next(in_exec)
+    with stalled(any_node.supervisor):
+        marked = [each for each in any_node.sandbox_processes() if each.name() == "sh"]
+        for each in marked:
+            each.send_signal(signal.SIGUSR1)
+        eventually(lambda: all(map(is_dead, marked)))
+        time.sleep(max(began + 3.5 - time.monotonic(), 0.5))
+    for outcome in (own.wait().outcome, [*in_exec][-1]):
+        assert (outcome.reason, outcome.exit_code) == ("exited", 3)
+    assert late.wait().outcome.reason == "timeout"
+
+
+def test_an_exec_that_exits_with_the_sandboxs_command_keeps_its_status(any_node):
+    sandbox = any_node.client.launch(["sleep", "999"])
+    exits, stays = (sandbox.stream(each) for each in (["tail", "-f", "/dev/null"], ["sleep", "9m"]))
+    next(exits), next(stays)
+    by_command = {each.cmdline()[-1]: each for each in any_node.sandbox_processes(sandbox.id)}
+    with stalled(any_node.supervisor):
+        for last_word in ("999", "/dev/null"):
+            by_command[last_word].terminate()
+            eventually(lambda word=last_word: not by_command[word].is_running())
+    assert [*exits][-1].message == "killed by SIGTERM"
+    assert [*stays][-1].reason == "stopped"
+
+
+def test_an_exec_that_runs_out_of_memory_is_told_so(either):
+    with either.client.launch(spec={"limits": {"memory": "96Mi"}}) as sandbox:
+        take = ["dd", "if=/dev/zero", "of=/dev/null", "count=1"]
+        assert sandbox.exec([*take, "bs=8M"]).reason == "exited"
+        assert sandbox.exec([*take, "bs=256M"]).reason == "out_of_memory"
+
+
+def test_short_forwarded_connections_keep_a_sandbox_from_idling(node):
+    command, spec = ["python3", "-S", "-c", SERVER], {"idle_timeout": "2s"}
+    used = node.client.launch(command, spec)
+    first_output(used)
+    unused = node.client.launch(spec={"idle_timeout": "4s"})
+    with raw_api(node) as (api, _):
+        while unused.info().state == "running":
+            request = pb.PortForwardRequest(target={"id": used.id, "port": 3000}, data=b"x")
+            assert [*api.PortForward(iter([request]))][-1].half_closed
+            time.sleep(0.3)
+    assert used.info().state == "running"
+    assert used.wait().outcome.reason == "idle"
+
+
+def test_the_grace_period_counts_from_sigterm(node):
+    """Init is held up for most of the grace, and the command needs more than is then left."""
+    script = "trap 'sleep 3; exit 7' TERM; echo; sleep 999 & wait"
+    sandbox = node.client.launch(["sh", "-c", script])
+    first_output(sandbox)
+    with ThreadPoolExecutor() as threads:
+        with stalled(*node.inits(sandbox.id)):
+            threads.submit(sandbox.stop, 5)
+            eventually(lambda: sandbox.info().state == "stopping")
+            time.sleep(2.5)
+        assert sandbox.wait().outcome.exit_code == 7
+    with pytest.raises(SandboxStateError):
+        sandbox.pause()
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", "gvisor"])
+def test_with_no_descriptor_left_a_shutdown_still_gives_sigterm_and_grace(root, backend):
+    script = "trap 'sleep .5; : >$0; exit' TERM; echo; sleep 999 & wait"
+    with Node(root, BACKENDS[backend]) as node:
+        workspace = node.workspace()
+        for name in ("running", "paused"):
+            sandbox = node.client.launch(["sh", "-c", script, name], {"workspace": str(workspace)})
+            first_output(sandbox)
+        sandbox.pause()
+        assert [*workspace.iterdir()] == []
+        node.supervisor.rlimit(resource.RLIMIT_NOFILE, (3, 3))
+        node.supervisor.terminate()
+        node.process.wait(PATIENCE)
+        assert {each.name for each in workspace.iterdir()} == {"running", "paused"}
+
+
+def test_under_a_high_oom_score_an_exec_that_fills_tmp_dies_alone(anyone):
+    """That is the score that kubelet gives a Burstable pod with a small request."""
+    fill = ["dd", "if=/dev/zero", "of=/tmp/fill", "bs=1M", "count=200"]
+    with Node(anyone, {}, before=["choom", "-n", "938", "--"]) as node:
+        assert Path(f"/proc/{node.supervisor.pid}/oom_score_adj").read_text() == "938\n"
+        for command in ([], ["sleep", "999"], ["python3", "-c", "import time; time.sleep(999)"]):
+            with node.client.launch(command, {"limits": {"memory": "64Mi"}}) as sandbox:
+                eventually(lambda: sandbox.exec(["sleep", "0.5"]).exit_code == 0)
+                assert sandbox.exec(fill).reason == "out_of_memory"
+                assert sandbox.exec(["rm", "/tmp/fill"]).exit_code == 0
+                assert sandbox.info().state == "running"
