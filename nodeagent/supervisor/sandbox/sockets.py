@@ -82,7 +82,7 @@ def watch_on(loop: asyncio.AbstractEventLoop) -> SocketWatch:
 
 
 def _sweep(watched: list[_Watched], groups: dict[str, float]) -> tuple[dict[_Watched, int], float]:
-    """Returns the sizes that it took, and its ordinary CPU time. `groups` has the parents' CPU times."""
+    """Returns the sizes and its ordinary CPU time. It keeps the parents' CPU times in `groups`."""
     began, sizes, group_has_run = time.thread_time(), {}, dict[str, bool]()
     for each in watched:
         cgroup = each.meter.cgroup
