@@ -299,7 +299,8 @@ class Sandbox:
             return outcomes.LEASE_LOST
         if runtime.quota:  # A command may have passed its limit and exited before that was seen.
             peak, was_passed = self.usage().memory_peak_bytes, outcome.reason is Reason.DISK_FULL
-            passed = await runtime.quota.finish(peak, was_passed=was_passed)
+            may_wait = not self._lifecycle.state.is_halted
+            passed = await runtime.quota.finish(peak, was_passed=was_passed, may_wait=may_wait)
             if passed and outcome.reason in (Reason.EXITED, Reason.SIGNALED):
                 return outcomes.disk_full(passed, outcome.exit_code)
         return outcome
