@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 NODE, REQUEST = "node", "request"
 _KEPT_LAYERS, _KEPT_ENTRIES = 64, 500_000
+_SMALL = 64
 
 
 class CompiledRules:
@@ -93,3 +94,11 @@ _encoded = LayerCache(lambda rules: msgspec.Raw(msgspec.msgpack.encode(rules, en
 def encoded(layers: Iterable[EgressLayer]) -> tuple[EgressLayer, ...]:
     """Returns layers that serve only to be sent to the proxy, and cost no more than a copy then."""
     return tuple(msgspec.structs.replace(layer, rules=_encoded(layer)) for layer in layers)
+
+
+def is_large(layers: Iterable[EgressLayer]) -> bool:
+    """Whether to compile or encode these may take too long for an event loop that others share."""
+    return any(
+        len(layer.rules) > _SMALL or sum(rule.condition_count for rule in layer.rules) > _SMALL
+        for layer in layers
+    )

@@ -156,6 +156,8 @@ def _earliest(firsts: dict[str, int], groups: list[str]) -> int:
 
 def refuse_shadowed(rules: Sequence[Rule]) -> None:
     """Refuses a restricting rule that has no effect, since a broader rule allows everything."""
+    if not _can_override(rules):
+        return
     indexed = RuleSet(rules)
     for index, rule in enumerate(rules):
         if not (rule.allow and rule.governs):
@@ -176,6 +178,8 @@ def refuse_shadowed(rules: Sequence[Rule]) -> None:
 
 def idle_denials(rules: Sequence[Rule]) -> Iterator[str]:
     """Yields a warning for each deny rule that an earlier allow rule overrides."""
+    if not _can_override(rules):
+        return
     indexed = RuleSet(rules)
     for index, rule in enumerate(rules):
         if rule.deny:
@@ -184,6 +188,10 @@ def idle_denials(rules: Sequence[Rule]) -> Iterator[str]:
             if broad < index and indexed.allows(broad):
                 idle = f"egress[{index}] ({rule.abridged(_SHOWN_RULE)})"
                 yield f"{idle} loses to {indexed.shown(broad)}; move it up"
+
+
+def _can_override(rules: Sequence[Rule]) -> bool:
+    return any(rule.allow and not rule.is_conditional for rule in rules)
 
 
 def _patterns_of(host: str) -> Iterator[str]:

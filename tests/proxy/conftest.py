@@ -1,11 +1,16 @@
 """A node with secrets, and origins on the usual ports of a loopback address of their own."""
 
+import contextlib
 import os
+import ssl
 import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
+from nodeagent.ipc.proxy import Configure, Deadlines, NetworkFacts
+from tests.proxy.standalone import StandaloneProxy
 from tests.rigs.nodes import POOL, Node
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
@@ -15,6 +20,8 @@ NAMES = ["api.test", "other.test", "xn--bcher-kva.test", "a.wild.test"]
 SECRET = "sk-real+/=&0123456789abcdef"
 FROM_ENV = "env-secret-0123456789"
 SPARE_PORT = 8443
+SHORT, OUT_OF_REACH = 0.05, 3600
+INSPECTED = [{"allow": "api.test", "inspect": True}]
 
 TOOLS = {"mounts": [{"path": sys.prefix}]}
 """Shows a sandbox the Python that runs the tests, with its clients."""
@@ -76,6 +83,22 @@ def https(pki):
 def http(root):
     with WebOrigin(ADDRESS, 80) as server:
         yield server
+
+
+@pytest.fixture
+def start(pki):
+    """Starts a proxy on which the named deadlines are short, and all others out of reach."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*short, rules=INSPECTED, upstream=None, credentials=None, before=(), **network):
+            seconds = dict.fromkeys(asdict(Deadlines()), OUT_OF_REACH) | dict.fromkeys(short, SHORT)
+            facts = {"pinned": {"api.test": (ADDRESS,)}, "has_upstream": bool(upstream)} | network
+            roots = ssl.PEM_cert_to_DER_cert(pki.ca.read_text())
+            configure = Configure(NetworkFacts(**facts), upstream, roots, Deadlines(**seconds))
+            proxy = StandaloneProxy(configure, rules, credentials or {}, SECRET.encode(), before)
+            return stack.enter_context(contextlib.closing(proxy))
+
+        yield start
 
 
 def allowing(*, secret=None, **rule):

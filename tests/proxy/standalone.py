@@ -1,6 +1,7 @@
 """The real proxy process, with the test in the place of both the supervisor and the sandbox."""
 
 import contextlib
+import itertools
 import os
 import socket
 import ssl
@@ -9,6 +10,7 @@ import sys
 import threading
 
 import dnslib
+import psutil
 
 from nodeagent.ipc import proxy as messages
 from nodeagent.launcher import capture
@@ -17,33 +19,53 @@ from nodeagent.model.listeners import CAPTURE_PORT, PROXY_PORT, RESOLVER
 from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.test_egress import layer
 from tests.rigs.network import fresh_network
-from tests.rigs.nodes import PATIENCE
+from tests.rigs.nodes import PATIENCE, eventually
 
 
 class StandaloneProxy:
-    """Serves one sandbox, which is only a network namespace with the usual redirect."""
+    """Serves the sandbox "test", and any that are added. Each is only a network namespace."""
 
     def __init__(self, configure, rules, credentials, secret, before=()):
         self.denials = []
         self.secret_requests = 0
+        self.answered = []
+        """The serial numbers of the answers, in the order in which they came."""
+        self._serials = itertools.count(1)
+        self._networks = {}
         self._secret = secret
         self._open = contextlib.ExitStack()
         self._supervisor, theirs = channel.socket_pair()
         with theirs:
             command = [*before, sys.executable, "-m", "nodeagent.proxy"]
             self._process = subprocess.Popen(command, stdin=theirs, stderr=subprocess.PIPE)
-        with fresh_network():
-            capture.redirect_everything()
-            self._network = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-            listeners = [socket.create_server(("127.0.0.1", p)) for p in (PROXY_PORT, CAPTURE_PORT)]
+        self.process = psutil.Process(self._process.pid)
         self._authority = new_authority("test")
-        sandbox = messages.AddSandbox("test", (layer(rules),), self._authority, credentials)
-        channel.send(self._supervisor, configure)
-        channel.send(self._supervisor, sandbox, [each.fileno() for each in listeners])
-        for listener in listeners:
-            listener.close()
+        self.send(configure)
+        self.add("test", (layer(rules),), credentials)
         self._reader = threading.Thread(target=self._read_messages, daemon=True)
         self._reader.start()
+
+    def add(self, name, layers, credentials=None):
+        with fresh_network():
+            capture.redirect_everything()
+            self._networks[name] = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+            listeners = [socket.create_server(("127.0.0.1", p)) for p in (PROXY_PORT, CAPTURE_PORT)]
+        sandbox = messages.AddSandbox(name, layers, self._authority, credentials or {})
+        self.send(sandbox, [each.fileno() for each in listeners])
+        for listener in listeners:
+            listener.close()
+
+    def send(self, message, fds=()):
+        channel.send(self._supervisor, message, fds)
+
+    def ask(self, sandbox=None):
+        """Asks for a sandbox's traffic or, with none, to close all. Returns the serial number."""
+        n = next(self._serials)
+        self.send(messages.TrafficRequest(sandbox, n, False) if sandbox else messages.CloseAll(n))
+        return n
+
+    def wait_for(self, serial):
+        eventually(lambda: serial in self.answered)
 
     def close(self):
         self._open.close()
@@ -51,13 +73,13 @@ class StandaloneProxy:
         log = self._process.communicate(timeout=PATIENCE)[1]
         self._reader.join()
         self._supervisor.close()
-        os.close(self._network)
+        channel.close_all([*self._networks.values()])
         assert (self._process.returncode, log) == (0, b"")
 
-    def connect(self, address=("127.0.0.1", PROXY_PORT)):
+    def connect(self, address=("127.0.0.1", PROXY_PORT), sandbox="test"):
         """Connects from inside the sandbox, by default to the HTTP proxy port."""
         home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        syscalls.setns(self._network, syscalls.CLONE_NEWNET)
+        syscalls.setns(self._networks[sandbox], syscalls.CLONE_NEWNET)
         try:
             return self._open.enter_context(socket.create_connection(address, PATIENCE))
         finally:
@@ -89,3 +111,4 @@ class StandaloneProxy:
                     channel.send(self._supervisor, value)
                 else:
                     self.denials += [each.reason for each in message.verdicts if not each.allowed]
+                    self.answered += [message.serial] if message.serial else []

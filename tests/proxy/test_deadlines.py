@@ -17,14 +17,12 @@ from nodeagent.ipc.proxy import Configure, Deadlines, NetworkFacts
 from nodeagent.model.listeners import RESOLVER
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.upstream import Upstream
-from tests.proxy.conftest import ADDRESS, SECRET, SPARE_PORT
+from tests.proxy.conftest import ADDRESS, SECRET, SHORT, SPARE_PORT
 from tests.proxy.standalone import StandaloneProxy
 from tests.rigs.network import Resolver, fresh_network, serve_address
 from tests.rigs.nodes import PATIENCE, eventually
 from tests.rigs.origins import RawOrigin, WebOrigin, read_head
 
-SHORT, OUT_OF_REACH = 0.05, 3600
-INSPECTED = [{"allow": "api.test", "inspect": True}]
 NAMED_PORT = [{"allow": f"api.test:{SPARE_PORT}"}]
 CREDENTIALS = {
     "placeholder": PlannedCredential(
@@ -57,22 +55,6 @@ def test_the_defaults_are_those_in_the_docs():
         "hold_back": 0.5,
         "cached_secret": 0.1,
     }
-
-
-@pytest.fixture
-def start(pki):
-    """Starts a proxy on which the named deadlines are short, and all others out of reach."""
-    with contextlib.ExitStack() as stack:
-
-        def start(*short, rules=INSPECTED, upstream=None, credentials=None, before=(), **network):
-            seconds = dict.fromkeys(asdict(Deadlines()), OUT_OF_REACH) | dict.fromkeys(short, SHORT)
-            facts = {"pinned": {"api.test": (ADDRESS,)}, "has_upstream": bool(upstream)} | network
-            roots = ssl.PEM_cert_to_DER_cert(pki.ca.read_text())
-            configure = Configure(NetworkFacts(**facts), upstream, roots, Deadlines(**seconds))
-            proxy = StandaloneProxy(configure, rules, credentials or {}, SECRET.encode(), before)
-            return stack.enter_context(contextlib.closing(proxy))
-
-        yield start
 
 
 def pause():

@@ -31,6 +31,7 @@ class Http1Connection:
             raise EOFError
         if rest := self.parser.feed_one_message(data):
             self.connection.put_back(rest)
+            await self.connection.scheduler.enter()  # No turn is taken to receive those again.
 
     async def next_event(self) -> http1.Event:
         while (event := self.parser.next_event()) is None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +29,7 @@ _FIRST_WINDOW = 65535
 _MAX_UNSENT = 512 * 1024
 _HEADER_TABLE = 4096
 _KNOWN_SETTINGS = frozenset(SettingCodes)
+_THREE_SIZE_UPDATES = re.compile(rb"(?:[\x20-\x3e]|\x3f[\x80-\xff]*[\x00-\x7f]){3}")
 
 
 @dataclass
@@ -45,12 +48,24 @@ class Part:
 
 
 class _Connection(h2.connection.H2Connection):
-    """This is h2's state machine, changed so that a peer cannot make it grow.
+    """This is h2's state machine, changed so that a peer cannot make it grow or take long.
 
     Also, a GOAWAY does not end the open streams.
     """
 
     MAX_CLOSED_STREAMS = 10 * MAX_STREAMS
+
+    def __init__(self, config: h2.config.H2Configuration) -> None:
+        super().__init__(config)
+        # The library's Huffman coder is quadratic, and takes a third of a second for 64Ki.
+        plain = functools.partial(self.encoder.encode, huffman=False)
+        self.encoder.encode = plain  # type: ignore[method-assign]
+
+    def _receive_headers_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        """h2 would decode a block of 1Mi, with any number of updates to the table's size."""
+        if len(frame.data) > MAX_HEAD or _THREE_SIZE_UPDATES.match(frame.data):
+            raise h2.exceptions.DenialOfServiceError
+        return super()._receive_headers_frame(frame)
 
     def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
         """h2 would keep every unknown setting, and as large a header table as the peer offers."""

@@ -19,7 +19,7 @@ from nodeagent.proxy.context import MAX_HTTP2_CONNECTIONS
 from nodeagent.proxy.http.http2_endpoint import Http2Endpoint, Part
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
-from nodeagent.proxy.parsers.http1 import MAX_FIELDS, Fields, Head
+from nodeagent.proxy.parsers.http1 import MAX_FIELDS, MAX_HEAD, Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
 from nodeagent.proxy.transport.connection import Connection
 
@@ -111,6 +111,8 @@ class _Relay:
                     await self._server.room()
         except h2.exceptions.ProtocolError as error:
             reason = f"not valid HTTP/2: {type(error).__name__}"
+            if isinstance(error, h2.exceptions.DenialOfServiceError):
+                reason += f"; a head has a limit of {MAX_HEAD} bytes and two size updates"
             self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
 
     async def _next_from_client(self, timeout: float) -> list[h2.events.Event]:

@@ -13,10 +13,13 @@ from nodeagent.policy.paths import MAX_PATH
 from nodeagent.proxy.credentials import injection
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
 from nodeagent.proxy.origin import Origin
-from nodeagent.proxy.parsers.http1 import Fields, Head
+from nodeagent.proxy.parsers.http1 import MAX_HEAD, Fields, Head
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.transport.connection import Connection
 
+MAX_HEAD_WITH_SECRETS = 2 * MAX_HEAD
+"""A head full of placeholders would otherwise grow to megabytes."""
+_CREDENTIALS_PER_TURN = 4
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _TARGET = re.compile(rb"\*|/[^\x00-\x20#\x7f]*")
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
@@ -56,8 +59,10 @@ class Inspection:
             connection = origin.connection if connected else None
             connection = connection or await origin.connect(may_forward=may_forward)
             bound = origin.context.credentials.bound_to(origin.host, origin.port)
-            for placeholder, credential in bound.items():
+            for count, (placeholder, credential) in enumerate(bound.items(), 1):
                 await self._inject(placeholder, credential)
+                if count % _CREDENTIALS_PER_TURN == 0:
+                    await origin.context.scheduler.enter()
         except GatewayError:
             origin.record(self._verdict)
             raise
@@ -102,6 +107,9 @@ class Inspection:
             return
         if not secret:
             raise GatewayError(f"the node cannot read the secret {credential.secret}")
+        if len(target) + sum(len(value) for _, value in fields) > MAX_HEAD_WITH_SECRETS:
+            limit = f"the limit of {MAX_HEAD_WITH_SECRETS} bytes"
+            self._origin.deny(f"with its secrets put in, the head is over {limit}")
         if credential.mask:
             self._hidden |= injection.encoded_login(head.fields, placeholder, secret)
         head.fields, head.target = fields, target

@@ -17,7 +17,8 @@ MAX_FIELDS = 256
 
 Fields = list[tuple[bytes, bytes]]
 
-_SLICE = 4096
+_SLICE, _REPLY_SLICE = 4096, 16 * 1024
+_MANY_EVENTS = 256
 # httptools knows a closed list of methods, so another, like LIST, is parsed as PUT.
 _UNUSUAL_METHOD = re.compile(rb"(?!(?:GET|POST|PUT|CONNECT|PRI) )[A-Z][A-Z_-]{0,31}(?= )")
 _HOP_BY_HOP = frozenset(
@@ -78,7 +79,7 @@ class Parser:
         self._head = Head()
         self._fields = self._head.fields
         self._pending = 0
-        self._in_message = False
+        self._in_message = self._in_body = False
         self._ended = 0
         self._method = b""
         self.after_upgrade = b""
@@ -103,19 +104,22 @@ class Parser:
         return not self._events and not self._in_message
 
     def feed_one_message(self, data: bytes) -> bytes:
-        """Parses little more than one request, and returns the bytes that are left.
+        """Parses little more than one message, and returns the bytes that are left.
 
-        Once parsed, a pipeline of small requests would take 25 times the memory.
+        Once parsed, a pipeline of small messages would take 25 times the memory. It also stops
+        after many tiny chunks, which take long to pass on.
         """
-        if isinstance(self._parser, httptools.HttpResponseParser):
-            self.feed(data)
-            return b""
-        for start in range(0, len(data), _SLICE):
-            ended_before = self._ended
-            self.feed(data[start : start + _SLICE])
-            if self._ended > ended_before:
-                return data[start + _SLICE :]
-        return b""
+        is_reply = isinstance(self._parser, httptools.HttpResponseParser)
+        start, ended_before = 0, self._ended
+        while start < len(data):
+            size = _REPLY_SLICE if is_reply else _SLICE
+            if is_reply and self._in_body and not self._head.chunked:
+                size = len(data)
+            self.feed(data[start : start + size])
+            start += size
+            if self._ended > ended_before or len(self._events) > _MANY_EVENTS:
+                break
+        return data[start:]
 
     def feed(self, data: bytes) -> None:
         self._pending += len(data)
@@ -189,14 +193,14 @@ class Parser:
         # Any other upgrade, h2c above all, would carry requests that the proxy does not read.
         head.upgrade = offer if head.status or offer.lower() == b"websocket" else b""
         _settle_framing(head)
-        self._fields = []
+        self._fields, self._in_body = [], True
         self._emit(head)
 
     def on_body(self, data: bytes) -> None:
         self._emit(data)
 
     def on_message_complete(self) -> None:
-        self._in_message = False
+        self._in_message = self._in_body = False
         self._ended += 1
         self._emit(End(self._fields))
 
