@@ -23,3 +23,18 @@ def test_an_idle_sandbox_ends_though_its_first_reading_failed():
         return await asyncio.wait_for(stopped, PATIENCE)
 
     assert asyncio.run(watch()).reason == "idle"
+
+
+def test_a_sandbox_is_not_idle_while_its_counter_cannot_be_read_and_needs_no_thread():
+    readings = iter([None] * 20)
+    cgroup = SimpleNamespace(paths={}, cpu_file=lambda: "?", cpu_seconds=lambda: next(readings, 1))
+
+    async def watch():
+        stopped = asyncio.get_running_loop().create_future()
+        watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
+        caps = SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.02)
+        watchdog.start(SimpleNamespace(cgroup=cgroup), None, caps)
+        return await asyncio.wait_for(stopped, PATIENCE)
+
+    assert asyncio.run(watch()).reason == "idle"
+    assert [*readings] == []

@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -142,6 +143,54 @@ def test_with_no_descriptor_left_a_shutdown_still_gives_sigterm_and_grace(root, 
         node.supervisor.terminate()
         node.process.wait(PATIENCE)
         assert {each.name for each in workspace.iterdir()} == {"running", "paused"}
+
+
+BLOCKABLE = """
+import asyncio, os, sys
+from unittest.mock import patch
+import nodeagent.__main__
+from nodeagent.supervisor.cgroups import base
+
+flag, to_thread, freeze = sys.argv[1], asyncio.to_thread, base.Cgroup.freeze
+
+async def behind_others(*args, **options):
+    while os.path.exists(flag):
+        await asyncio.sleep(0.02)
+    return await to_thread(*args, **options)
+
+asyncio.to_thread = behind_others
+base.Cgroup.freeze = lambda self: freeze(self) and not os.path.exists(flag)
+patch("nodeagent.supervisor.sandbox.runtime.FREEZE_SECONDS", 9999).start()
+del sys.argv[:2]
+nodeagent.__main__.main()
+"""
+"""While the flag is there, the default thread pool is taken and no freeze is ever complete."""
+
+
+def test_a_halt_waits_neither_for_the_default_thread_pool_nor_for_a_stuck_pause(root):
+    flag = root.directory() / "blocked"
+    before = [sys.executable, "-c", BLOCKABLE, str(flag)]
+    with Node(root, {}, before=before) as node, ThreadPoolExecutor() as threads:
+        running, paused, stuck = (node.client.launch(["sleep", "999"]) for _ in range(3))
+        paused.pause()
+        flag.touch()
+        try:
+            pausing = threads.submit(stuck.pause)
+            eventually(lambda: _is_refused_as_paused(stuck))
+            threads.submit(node.client.halt, "a drill").result(PATIENCE)
+            with pytest.raises(SandboxStateError, match="is stopping"):
+                pausing.result()
+        finally:
+            flag.unlink()
+        assert {each.wait().outcome.reason for each in (running, paused, stuck)} == {"halted"}
+
+
+def _is_refused_as_paused(sandbox):
+    try:
+        sandbox.exec(["true"], timeout="1s")
+    except SandboxStateError as error:
+        return "is paused" in str(error)
+    return False
 
 
 def test_under_a_high_oom_score_an_exec_that_fills_tmp_dies_alone(anyone):

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
+from nodeagent.linux import quick_reads
 from nodeagent.model.errors import HostError
 from nodeagent.model.status import Caps
 
@@ -28,6 +29,7 @@ class Cgroup(abc.ABC):
 
     version: ClassVar[int]
     join_file: ClassVar[str]
+    cpu_unit: ClassVar[float]
     freezer_words: ClassVar[dict[bool, bytes]]
     """What is written to `freezer_file`, by whether it is to be frozen."""
 
@@ -130,6 +132,11 @@ class Cgroup(abc.ABC):
         lists = (each.read(controller, "cgroup.procs") or "" for each in (self, self.child(INNER)))
         return [int(pid) for listed in lists for pid in listed.split()]
 
+    def cpu_seconds(self) -> float | None:
+        """Is cheap enough to poll on the event loop. Returns None if it cannot be read."""
+        line = (path := self.cpu_file()) and quick_reads.first_line(os.fsencode(path))
+        return int(line.split()[-1]) * self.cpu_unit if line else None
+
     def sample(self) -> Sample:
         counters = self.memory_counters() | {
             "cpu_seconds": self.cpu_seconds(),
@@ -164,7 +171,8 @@ class Cgroup(abc.ABC):
         """Says whether it is frozen, or on its way to that."""
 
     @abc.abstractmethod
-    def cpu_seconds(self) -> float | None: ...
+    def cpu_file(self) -> str | None:
+        """The file whose first line ends with its CPU time, in units of `cpu_unit`."""
 
     @abc.abstractmethod
     def memory_counters(self) -> dict[str, str | float | None]: ...

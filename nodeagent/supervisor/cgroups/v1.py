@@ -16,6 +16,7 @@ class CgroupV1(Cgroup):
     version = 1
     # A thread that moves itself through `tasks` skips a global lock that costs milliseconds.
     join_file = "tasks"
+    cpu_unit = 1e-9
     freezer_words: ClassVar = {True: b"FROZEN", False: b"THAWED"}
 
     def prepare_for_children(self) -> None:
@@ -58,9 +59,8 @@ class CgroupV1(Cgroup):
     def is_frozen(self) -> bool:
         return self.read("freezer", "freezer.state") in ("FREEZING", "FROZEN")
 
-    def cpu_seconds(self) -> float | None:
-        nanoseconds = self.read("cpuacct", "cpuacct.usage")
-        return int(nanoseconds) / 1e9 if nanoseconds else None
+    def cpu_file(self) -> str | None:
+        return f"{self.paths['cpuacct']}/cpuacct.usage" if "cpuacct" in self.paths else None
 
     def memory_counters(self) -> dict[str, str | float | None]:
         if not (used := self.read("memory", "memory.usage_in_bytes")):

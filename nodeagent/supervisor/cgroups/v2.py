@@ -20,6 +20,7 @@ class CgroupV2(Cgroup):
 
     version = 2
     join_file = "cgroup.procs"
+    cpu_unit = 1e-6
     freezer_words: ClassVar = {True: b"1", False: b"0"}
 
     def prepare_for_children(self) -> None:
@@ -64,10 +65,9 @@ class CgroupV2(Cgroup):
     def is_frozen(self) -> bool:
         return self.read(next(iter(self.paths), ""), "cgroup.freeze") == "1"
 
-    def cpu_seconds(self) -> float | None:
-        # cpu.stat is there whichever controllers are on.
-        microseconds = self.read_key(next(iter(self.paths), ""), "cpu.stat", "usage_usec")
-        return microseconds and microseconds / 1e6
+    def cpu_file(self) -> str | None:
+        # It is there whichever controllers are on.
+        return next((f"{directory}/cpu.stat" for directory in self.paths.values()), None)
 
     def memory_counters(self) -> dict[str, str | float | None]:
         return {

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -95,14 +96,15 @@ class Watchdog:
             await asyncio.sleep(max(min(next_look, self._quiet_since + seconds) - now, 0.002))
             seen_before, cpu_before = seen, cpu
             cpu, seen = await _cpu_seconds(meter), self._activity()
-            if seen is None or seen != seen_before or cpu - cpu_before > _BUSY_CORES * interval:
+            has_rested = cpu - cpu_before <= _BUSY_CORES * interval
+            if seen is None or seen != seen_before or not has_rested:
                 self._quiet_since = time.monotonic()
             elif time.monotonic() >= self._quiet_since + seconds:
                 return self._stop(outcomes.idle(seconds), GRACE_SECONDS)
 
 
 async def _cpu_seconds(meter: Meter) -> float:
-    with contextlib.suppress(OSError):
-        if (counted := meter.cgroup.cpu_seconds()) is not None:
-            return counted
-    return (await fair_share.run(meter.sample)).get("cpu_seconds", 0)
+    """Gives NaN if the counter cannot be read, as when the node has no descriptor left."""
+    if not meter.cgroup.cpu_file():
+        return (await fair_share.run(meter.sample)).get("cpu_seconds", 0)
+    return math.nan if (counted := meter.cgroup.cpu_seconds()) is None else counted
