@@ -56,6 +56,49 @@ def test_a_tightening_reaches_live_sandboxes_on_every_node(node, held, agent):
         node.sh("true", agent=agent)
 
 
+def test_an_agent_that_is_disabled_and_enabled_is_as_it_was(node, origin, agent):
+    spec = origin.spec(mounts=[{"path": str(node.workspace())}])
+    before = node.client.plan(spec=spec, agent=agent)
+    for _ in range(2):
+        assert node.cli("agent", "set", agent, "--disable").returncode == 0
+    with pytest.raises(errors.RefusedError, match="is disabled"):
+        node.sh("true", agent=agent)
+    with pytest.raises(errors.InvalidInputError, match="the agent is enabled"):
+        node.client.set_agent(agent, disabled=False)
+    for ways in (("the agent is enabled",), ()):
+        assert node.client.set_agent(agent, disabled=False, reason="why").weakening == ways
+        assert node.client.plan(spec=spec, agent=agent) == before
+    assert reached(node, origin, spec, agent) == ["api.test"]
+    assert agent not in [each.agent for each in node.client.agents()]
+
+    # An empty policy is a policy, even if it is set while the agent is disabled.
+    node.client.set_agent(agent, disabled=True)
+    node.client.set_agent(agent, {})
+    node.client.set_agent(agent, disabled=False, reason="why")
+    assert reached(node, origin, origin.spec(), agent) == []
+
+
+def test_enabling_an_agent_does_not_list_it(node, agent):
+    with node.sibling(only_listed_agents=True) as strict:
+        assert strict.client.set_agent(agent, disabled=True).weakening == ()
+        strict.client.set_agent(agent, disabled=False, reason="why")
+        with pytest.raises(errors.RefusedError, match="only for agents that have a policy"):
+            strict.sh("true", agent=agent)
+        strict.client.set_agent(agent, disabled=True)
+        with pytest.raises(errors.InvalidInputError, match="the agent is listed"):
+            strict.client.set_agent(agent, {})
+        strict.client.set_agent(agent, {}, disabled=False, reason="why")
+        assert strict.sh("true", agent=agent).exit_code == 0
+
+
+def test_enabling_an_agent_whose_policy_was_damaged_gives_it_nothing(node, origin, agent):
+    node.client.set_agent(agent, {})
+    (node.volume / "agents" / agent / "policy/00000001.json").write_text("{")
+    for disabled in (True, False):
+        node.client.set_agent(agent, disabled=disabled, reason="why")
+    assert reached(node, origin, origin.spec(), agent) == []
+
+
 def test_what_cannot_be_taken_from_a_live_sandbox_stops_it(node, agent):
     mounts = [{"path": str(node.workspace())}]
     node.client.set_agent(agent, {"mounts": mounts})

@@ -1,0 +1,155 @@
+"""A supervisor is killed between a change and its row, and another makes the two agree."""
+
+import json
+import os
+
+import pytest
+
+from tests.audit.stalling import StallingNode
+from tests.rigs.images import oci_files, tar_of
+from tests.rigs.nodes import Node, eventually
+from tests.rigs.overrides import with_overrides
+
+BOUNDED = {"limits": {"pids": 50}}
+EVENTS = ("config.update", "session.delete", "image", "halt", "cordon")
+
+
+def standing(node):
+    """The rows about changes that no `fail` row has voided, in words, and how many one has."""
+    voids = [row["voids"] for row in node.rows("fail") if "voids" in row]
+    rows = node.rows(*EVENTS)
+    stand = [row for row in rows if {"event": row["event"], "time": row["time"]} not in voids]
+    assert len(stand) + len(voids) == len(rows)
+    keys = ("event", "agent", "version", "session", "image", "lifted")
+    words = (" ".join(str(row[key]) for key in keys if row.get(key, "") != "") for row in stand)
+    return sorted(each.removeprefix("agent_sandbox.") for each in words), len(voids)
+
+
+def leftovers(node):
+    return [*node.volume.rglob(".partial-*"), *node.volume.glob("intents/*")]
+
+
+@pytest.fixture(scope="module")
+def archive(root):
+    (path := root.directory() / "image.tar").write_bytes(tar_of(oci_files({"file": b"data"})))
+    return path
+
+
+@pytest.fixture
+def node(root):
+    with StallingNode(root, {}) as node:
+        yield node
+        assert (leftovers(node), node.client.verify_audit().problems) == ([], ())
+
+
+def test_changes_that_were_stored_with_no_row_get_one(node, archive):
+    client = node.client
+    client.import_image(archive, "old")
+    client.run(["true"], agent="a", session="s")
+    node.stall_at("row *")
+    with node.killed_during(
+        lambda: client.set_agent("a", BOUNDED, reason="why"),
+        lambda: client.session("a", "s").delete(),
+        lambda: client.delete_image("old"),
+        lambda: client.import_image(archive, "new"),
+        lambda: client.halt("drill"),
+    ):
+        made = ("agents/a/policy/00000001.json", "images/new", "halt")
+        eventually(lambda: all((node.volume / each).exists() for each in made))
+        removed = ("agents/a/sessions/s", "images/old")
+        eventually(lambda: not any((node.volume / each).exists() for each in removed))
+    node.stall_at("os.remove */intents/[!.]*")  # The node that recovers is killed too.
+    node.begin_to_start()
+    with node.killed_during():
+        node.wait_until_stalled(1)
+    node.start()
+    assert standing(node) == (
+        [
+            *("config.update a 1", "halt False"),
+            *("image.delete old", "image.import new", "image.import old", "session.delete a s"),
+        ],
+        0,
+    )
+    (row,) = node.rows("config.update")
+    assert (row["actor"], row["reason"], row["after"]) == ("local", "why", BOUNDED)
+    assert row["recovered"] < row["time"]
+
+
+def test_rows_of_changes_that_were_never_stored_are_voided(node, archive):
+    client = node.client
+    client.import_image(archive, "old")
+    client.run(["true"], agent="a", session="s")
+    client.set_agent("a", BOUNDED)
+    client.halt("drill")
+    node.stall_at(
+        "os.link * */policy/*",
+        "os.remove */halt",
+        "os.rename */sessions/s *",
+        "os.rename */images/old *",
+        "os.rename * */images/new",
+        "os.rename * */configs/*.json",
+    )
+    looser = json.loads(node.config.read_text()) | {"network": {"private": ["10.0.0.0/8"]}}
+    as_it_was = node.config.read_text()
+    with node.killed_during(
+        lambda: client.set_agent("a", {}, reason="looser"),
+        lambda: client.set_agent("b", BOUNDED),
+        lambda: client.lift("over"),
+        lambda: client.session("a", "s").delete(),
+        lambda: client.delete_image("old"),
+        lambda: client.import_image(archive, "new"),
+        lambda: node.account.file(node.config, looser),
+    ):
+        node.wait_until_stalled(7)
+        assert len([*node.volume.glob("agents/*/policy/.partial-*")]) == 2
+    node.config.write_text(as_it_was)
+    node.start()
+    assert standing(node) == (["config.update a 1", "halt False", "image.import old"], 3)
+    assert (node.client.agent("a").version, node.client.describe().halt.reason) == (1, "drill")
+    assert [each.name for each in node.client.images()] == ["old"]
+
+
+def test_a_live_node_finishes_a_dead_ones_work_and_touches_no_live_ones(root):
+    often = with_overrides({"nodeagent.supervisor.governance.polling._RECOVERY_SECONDS": 0.05})
+    with StallingNode(root, {}) as node:
+        client = node.client
+        client.run(["touch", ".partial-0", "/home/agent/.partial-1"], agent="a", session="s")
+        users = [*node.volume.rglob(".partial-[01]")]
+        for agent in ("a", "whole"):
+            client.set_agent(agent, BOUNDED)
+        lost = client.launch()
+        node.stall_at("os.link * */a/policy/*", "os.remove */intents/[!.]*")
+        with node.killed_during(
+            lambda: client.set_agent("a", {}, reason="never stored"),
+            lambda: client.set_agent("whole", {}, reason="stored and recorded"),
+        ):
+            node.wait_until_stalled(2)
+            (unsigned := node.volume / "uids/.partial-of-the-first-release").touch()
+            under_way = {*leftovers(node)}
+            (old := unsigned.with_name(".partial-old")).touch()
+            os.utime(old, (0, 0))
+            other = Node(root, {"state_dir": str(node.volume)}, before=often)
+            seen_while_alive = {*leftovers(node)}
+        with other:
+            assert (len(users), under_way <= seen_while_alive, old.exists()) == (2, True, False)
+            other.client.set_agent("a", disabled=True)  # It takes the version that was announced.
+            eventually(lambda: sorted(leftovers(node)) == sorted(users))
+            versions = ("a 1", "a 2", "whole 1", "whole 2")
+            assert standing(other) == ([f"config.update {each}" for each in versions], 1)
+            assert [row["reason"] for row in other.rows("teardown", sandbox=lost.id)] == [
+                "node_lost"
+            ]
+
+
+def test_no_kill_loses_or_doubles_the_teardown_of_a_lost_sandbox(node):
+    node.stall_at("os.rename * *.head")  # The chain never gets a head.
+    with node.killed_during(node.client.launch):
+        node.wait_until_stalled(1)
+    node.stall_at("row *teardown")
+    node.begin_to_start()
+    with node.killed_during():
+        node.wait_until_stalled(1)
+        assert len([*node.volume.glob("audit/*.closed")]) == 1
+    node.start()
+    launch, teardown = node.rows()
+    assert (teardown["sandbox"], teardown["reason"]) == (launch["sandbox"], "node_lost")
