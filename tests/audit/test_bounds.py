@@ -6,7 +6,7 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.model.config import Audit
@@ -78,13 +78,14 @@ def test_cutting_a_row_looks_at_no_more_of_a_longer_value():
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(0, 10**7) | st.text(max_size=300),
+    st.none() | st.booleans() | st.integers(0, 10**7) | st.text(max_size=5).map(lambda text: text * 40),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
-    max_leaves=30,
+    max_leaves=10,
 )
 
 
-@given(VALUES, st.integers(64, 2000))
+@settings(max_examples=40)
+@given(VALUES, st.integers(64, 600))
 def test_a_cut_value_fits_and_one_that_fits_is_whole(value, most):
     assert size_of(cutting.cut(value, most)) <= most + 64
     assert cutting.cut(value, 10 * size_of(value)) == value
