@@ -50,7 +50,11 @@ class AgentServiceServicer:
 
         A change that loosens anything needs the weaken permission (else PERMISSION_DENIED) and a
         reason (else INVALID_ARGUMENT). ALREADY_EXISTS: another change came first, or `if_version` is
-        not the present one. Then nothing was changed.
+        not the present one. Then nothing was changed. So too with RESOURCE_EXHAUSTED: the policy is
+        large, and its team's policies are at their limit on the volume.
+
+        An agent that had no policy when it was disabled has none once it is enabled. Enabling an agent
+        that has no policy stores nothing, and gives version 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,11 @@ class AgentServiceStub:
 
     A change that loosens anything needs the weaken permission (else PERMISSION_DENIED) and a
     reason (else INVALID_ARGUMENT). ALREADY_EXISTS: another change came first, or `if_version` is
-    not the present one. Then nothing was changed.
+    not the present one. Then nothing was changed. So too with RESOURCE_EXHAUSTED: the policy is
+    large, and its team's policies are at their limit on the volume.
+
+    An agent that had no policy when it was disabled has none once it is enabled. Enabling an agent
+    that has no policy stores nothing, and gives version 0.
     """
     GetAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GetAgentRequest, _agent_pb2.GetAgentResponse]
     """Gives the latest version of a policy."""
@@ -63,7 +67,11 @@ class AgentServiceAsyncStub(AgentServiceStub):
 
     A change that loosens anything needs the weaken permission (else PERMISSION_DENIED) and a
     reason (else INVALID_ARGUMENT). ALREADY_EXISTS: another change came first, or `if_version` is
-    not the present one. Then nothing was changed.
+    not the present one. Then nothing was changed. So too with RESOURCE_EXHAUSTED: the policy is
+    large, and its team's policies are at their limit on the volume.
+
+    An agent that had no policy when it was disabled has none once it is enabled. Enabling an agent
+    that has no policy stores nothing, and gives version 0.
     """
     GetAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.GetAgentRequest, _agent_pb2.GetAgentResponse]  # type: ignore[assignment]
     """Gives the latest version of a policy."""
@@ -90,7 +98,11 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
 
         A change that loosens anything needs the weaken permission (else PERMISSION_DENIED) and a
         reason (else INVALID_ARGUMENT). ALREADY_EXISTS: another change came first, or `if_version` is
-        not the present one. Then nothing was changed.
+        not the present one. Then nothing was changed. So too with RESOURCE_EXHAUSTED: the policy is
+        large, and its team's policies are at their limit on the volume.
+
+        An agent that had no policy when it was disabled has none once it is enabled. Enabling an agent
+        that has no policy stores nothing, and gives version 0.
         """
 
     @_abc_1.abstractmethod

@@ -35,6 +35,10 @@ class AuditServiceServicer:
     def ReadAudit(self, request, context):
         """Streams the rows that match and that the caller may read, oldest first. With `follow` it goes
         on until it is cancelled, and rows of different nodes may then come a little out of order.
+        The rows of one chain always come in the order of their `seq`.
+
+        RESOURCE_EXHAUSTED: the caller's team has too many readers, or too many rows that they have not
+        taken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

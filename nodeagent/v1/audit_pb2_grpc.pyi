@@ -34,6 +34,10 @@ class AuditServiceStub:
     ReadAudit: _grpc.UnaryStreamMultiCallable[_audit_pb2.ReadAuditRequest, _audit_pb2.ReadAuditResponse]
     """Streams the rows that match and that the caller may read, oldest first. With `follow` it goes
     on until it is cancelled, and rows of different nodes may then come a little out of order.
+    The rows of one chain always come in the order of their `seq`.
+
+    RESOURCE_EXHAUSTED: the caller's team has too many readers, or too many rows that they have not
+    taken.
     """
     VerifyAudit: _grpc.UnaryUnaryMultiCallable[_audit_pb2.VerifyAuditRequest, _audit_pb2.VerifyAuditResponse]
     """Checks every hash. A trail that fails is no error: see `problems`."""
@@ -46,6 +50,10 @@ class AuditServiceAsyncStub(AuditServiceStub):
     ReadAudit: _aio.UnaryStreamMultiCallable[_audit_pb2.ReadAuditRequest, _audit_pb2.ReadAuditResponse]  # type: ignore[assignment]
     """Streams the rows that match and that the caller may read, oldest first. With `follow` it goes
     on until it is cancelled, and rows of different nodes may then come a little out of order.
+    The rows of one chain always come in the order of their `seq`.
+
+    RESOURCE_EXHAUSTED: the caller's team has too many readers, or too many rows that they have not
+    taken.
     """
     VerifyAudit: _aio.UnaryUnaryMultiCallable[_audit_pb2.VerifyAuditRequest, _audit_pb2.VerifyAuditResponse]  # type: ignore[assignment]
     """Checks every hash. A trail that fails is no error: see `problems`."""
@@ -61,6 +69,10 @@ class AuditServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_audit_pb2.ReadAuditResponse], _abc.AsyncIterator[_audit_pb2.ReadAuditResponse]]:
         """Streams the rows that match and that the caller may read, oldest first. With `follow` it goes
         on until it is cancelled, and rows of different nodes may then come a little out of order.
+        The rows of one chain always come in the order of their `seq`.
+
+        RESOURCE_EXHAUSTED: the caller's team has too many readers, or too many rows that they have not
+        taken.
         """
 
     @_abc_1.abstractmethod

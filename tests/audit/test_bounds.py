@@ -78,7 +78,10 @@ def test_cutting_a_row_looks_at_no_more_of_a_longer_value():
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(0, 10**7) | st.text(max_size=5).map(lambda text: text * 40),
+    st.none()
+    | st.booleans()
+    | st.integers(0, 10**7)
+    | st.text(max_size=5).map(lambda text: text * 40),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
     max_leaves=10,
 )

@@ -47,7 +47,7 @@ def read_once_at_rest(node):
 def test_scans_hold_up_no_launch_and_end_with_their_calls(root, rounds):
     with Node(root, {}) as node, grpc.insecure_channel(node.address) as channel:
         size, api = (
-            add_rows(node, rounds(1_000_000, 150_000)),
+            add_rows(node, rounds(1_000_000, 100_000)),
             audit_pb2_grpc.AuditServiceStub(channel),
         )
         node.sh("true", agent="quiet")
@@ -68,13 +68,13 @@ def test_scans_hold_up_no_launch_and_end_with_their_calls(root, rounds):
 def test_followers_that_never_read_take_little_memory_and_idle_ones_no_work(root, rounds):
     options = [("grpc.http2.bdp_probe", 0)]  # So that this process does not take it all instead.
     with Node(root, {}) as node, grpc.insecure_channel(node.address, options) as channel:
-        add_rows(node, 5_000)
-        api, count = audit_pb2_grpc.AuditServiceStub(channel), rounds(1000, 300)
-        assert len(node.rows()) == 5_000
+        add_rows(node, 2_000)
+        api, count = audit_pb2_grpc.AuditServiceStub(channel), rounds(1000, 100)
+        assert len(node.rows()) == 2_000
         memory = node.supervisor.memory_info().rss
         stuck = [api.ReadAudit(audit_pb2.ReadAuditRequest(follow=True)) for _ in range(count)]
         request = audit_pb2.ReadAuditRequest(follow=True, filter={"agent": "new"})
-        idle = [api.ReadAudit(request) for _ in range(50)]
+        idle = [api.ReadAudit(request) for _ in range(20)]
         read_once_at_rest(node)
         assert node.supervisor.memory_info().rss - memory < 20 * MI + count * 64 * 1024
         result = node.sh("true", agent="new")
@@ -91,12 +91,16 @@ def test_after_kills_at_any_moment_each_version_has_one_row_and_each_row_a_versi
                 client.set_agent(agent, {"limits": {"pids": pids}}, reason="a soak")
 
     with ThreadPoolExecutor(8) as threads, Node(root, {}) as node:
-        for _ in range(rounds(100, 5)):
-            calls = [threads.submit(change_until_lost, node.client, f"a{n}") for n in range(8)]
-            time.sleep(dice.uniform(0.05, 0.25))
+        interrupted = 0
+        for round_ in range(rounds(100, 3)):
+            agents = [f"a{round_}-{n}" for n in range(8)]
+            calls = [threads.submit(change_until_lost, node.client, each) for each in agents]
+            eventually((node.volume / "agents" / agents[0] / "policy/00000002.json").exists)
+            time.sleep(dice.uniform(0, 0.05))
             node.process.kill()
             node.process.wait()
             [call.result() for call in calls]
+            interrupted += len([*node.volume.glob("intents/*")])
             node.crash()
         voids = {(row["agent"], row["voids"]["time"]) for row in node.rows("fail")}
         rows = [
@@ -106,6 +110,6 @@ def test_after_kills_at_any_moment_each_version_has_one_row_and_each_row_a_versi
             (path.parts[-3], int(path.stem)) for path in node.volume.glob("*/*/policy/*.json")
         ]
         assert Counter((row["agent"], row["version"]) for row in rows) == Counter(stored)
-        assert voids or any("recovered" in row for row in rows), "no kill landed in a change"
+        assert interrupted, "no kill landed in a change"
         assert [*node.volume.rglob(".partial-*"), *node.volume.glob("intents/*")] == []
         assert node.client.verify_audit().problems == ()

@@ -5,15 +5,13 @@ import hashlib
 from collections.abc import Sequence
 
 import msgspec
-from msgspec.structs import replace
 
 from nodeagent.ipc.proxy import Traffic
 from nodeagent.model.plan import EgressLayer, MountKind, Plan
-from nodeagent.model.spec import Rule
 from nodeagent.model.status import Reason, SandboxInfo, Verdict
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
-from nodeagent.supervisor.audit.cutting import cut, joined, size_of
+from nodeagent.supervisor.audit.cutting import joined, size_of
 from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.trail import Receipt, Trail
 
@@ -21,7 +19,7 @@ _MAX_COMMAND = 8192
 _MAX_HASHED_WORDS = 32_768
 _MAX_RULES = 200
 _MAX_LAYER_BYTES = 20 * 1024
-_MAX_RULE_BYTES = 4 * 1024
+_MAX_RULE = 4096
 _REMEMBERED_HOSTS = 10_000
 _BURSTS = {"egress.allow": 1000, "egress.deny": 100, "credential.inject": 100}
 
@@ -44,10 +42,8 @@ def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
         room = _MAX_LAYER_BYTES
         is_cut |= len(layer.rules) > _MAX_RULES
         for rule in layer.rules[:_MAX_RULES]:
-            if is_long := size_of(rule, _MAX_RULE_BYTES) > _MAX_RULE_BYTES:
-                text = f"{layer.name}: {_start_of(rule)} ..."
-            else:
-                text = f"{layer.name}: {rule}"
+            is_long = len(words := rule.abridged(_MAX_RULE)) == _MAX_RULE
+            text = f"{layer.name}: {words}{'...' * is_long}"
             room -= size_of(text, room) + 1
             is_cut |= is_long or room < 0
             if room < 0:
@@ -55,11 +51,6 @@ def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
             texts.append(text)
     in_all = sum(len(layer.rules) for layer in layers)
     return {"rules": texts, "rules_in_all": in_all, "cut": ["rules"] * is_cut}
-
-
-def _start_of(rule: Rule) -> Rule:
-    most = _MAX_RULE_BYTES // 2
-    return replace(rule, methods=cut(rule.methods, most), paths=cut(rule.paths, most))
 
 
 class SandboxTrail:

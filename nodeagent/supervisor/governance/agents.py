@@ -139,7 +139,7 @@ class AgentPolicies:
             change.record()
             self._planner.invalidate()
             with contextlib.suppress(NodeagentError):  # The change stands, and this is tried again.
-                for stopped in await self._enforcer.enforce():
+                for stopped in await self._enforcer.enforce(policy.agent):
                     await stopped.wait()
         if policy.version > policies.ALWAYS_KEPT:
             with contextlib.suppress(NodeagentError):

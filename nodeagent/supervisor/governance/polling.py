@@ -49,7 +49,7 @@ async def polling(
         await _attempt(reloader.audit_start)
     polls: list[tuple[Poll, float]] = [
         (halts.follow_volume, _HALT_SECONDS),
-        (enforcer.enforce, _POLICY_SECONDS),
+        (enforcer.poll, _POLICY_SECONDS),
         (recovery.run, _RECOVERY_SECONDS),
         (tidy, _UPKEEP_SECONDS),
     ]
