@@ -121,5 +121,6 @@ def test_one_accounts_flood_drops_no_row_of_another(tmp_path, monkeypatch):
     actors = [row["actor"] for row in rows]
     assert (actors.count("quiet"), actors.count("again")) == (10, 1)
     assert path.stat().st_size < 340 * KI
-    lost = {row["account"]: row["count"] for row in rows if row["event"].endswith("gap")}
-    assert lost == {each: 200 - actors.count(each) for each in ("one", "two", "three")}
+    for account in ("one", "two", "three"):
+        lost = sum(row["count"] for row in rows if row.get("account") == account)
+        assert 0 < lost == 200 - actors.count(account)

@@ -108,6 +108,15 @@ def test_rows_of_changes_that_were_never_stored_are_voided(node, archive):
     assert (node.client.agent("a").version, node.client.describe().halt.reason) == (1, "drill")
     assert [each.name for each in node.client.images()] == ["old"]
 
+    node.client.lift("over")
+    node.stall_at("os.rename * */halt")
+    with node.killed_during(lambda: node.client.halt("never stored")):
+        node.wait_until_stalled(1)
+        eventually(lambda: len(node.rows("halt")) == 4)
+    node.start()
+    changes = ["config.update a 1", "halt False", "halt True", "image.import old"]
+    assert (standing(node), node.client.describe().halt) == ((changes, 4), None)
+
 
 def test_a_live_node_finishes_a_dead_ones_work_and_touches_no_live_ones(root):
     often = with_overrides({"nodeagent.supervisor.governance.polling._RECOVERY_SECONDS": 0.05})
@@ -128,7 +137,8 @@ def test_a_live_node_finishes_a_dead_ones_work_and_touches_no_live_ones(root):
             under_way = {*leftovers(node)}
             (old := unsigned.with_name(".partial-old")).touch()
             os.utime(old, (0, 0))
-            other = Node(root, {"state_dir": str(node.volume)}, before=often)
+            config, env = {"state_dir": str(node.volume)}, {"NODEAGENT_NODE_NAME": "other"}
+            other = Node(root, config, before=often, env=env)
             seen_while_alive = {*leftovers(node)}
         with other:
             assert (len(users), under_way <= seen_while_alive, old.exists()) == (2, True, False)
