@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
+from collections import deque
 
 import pytest
 
+from nodeagent.supervisor.audit.chain import Chain, timestamp
 from tests.audit.stalling import StallingNode
 from tests.rigs.images import oci_files, tar_of
-from tests.rigs.nodes import Node, eventually
+from tests.rigs.nodes import Node, eventually, now
 from tests.rigs.overrides import with_overrides
+from tests.volume.test_formats import FORMATS
 
 BOUNDED = {"limits": {"pids": 50}}
 EVENTS = ("config.update", "session.delete", "image", "halt", "cordon")
@@ -163,3 +167,28 @@ def test_no_kill_loses_or_doubles_the_teardown_of_a_lost_sandbox(node):
     node.start()
     launch, teardown = node.rows()
     assert (teardown["sandbox"], teardown["reason"]) == (launch["sandbox"], "node_lost")
+
+
+def test_a_policy_change_that_the_first_release_left_half_done_is_reconciled(root):
+    volume = shutil.copytree(FORMATS / "1-governed", root.directory() / "volume")
+    policy = volume / "agents/bounded/policy"
+    when = now()
+    stored = {"updated": when.isoformat(), "actor": "ci", "reason": "why", "disabled": False}
+    (policy / "00000003.json").write_text(json.dumps(stored | {"spec": BOUNDED}))
+    (policy / ".partial-0123456789abcdef").touch()
+    announced = {"time": timestamp(when), "event": "agent_sandbox.config.update"}
+    row = announced | {"sandbox": "", "agent": "disabled", "actor": "ci", "version": 2}
+    list((chain := Chain(volume / "audit", "")).write(deque([row]), 0))
+    chain.close()
+    with Node(root, {"state_dir": str(volume)}) as node:
+        eventually((volume / "audit/checked").exists)
+        node.crash()  # The next start must add nothing.
+        _, void, recovered = node.rows("config.update", "fail", since=when)
+        assert (void["agent"], void["voids"]) == ("disabled", announced)
+        assert (recovered["agent"], recovered["version"], recovered["actor"]) == (
+            "bounded",
+            3,
+            "ci",
+        )
+        assert (recovered["before"]["env"], recovered["after"]) == ({"TEAM": "blue"}, BOUNDED)
+        assert leftovers(node) == []

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from nodeagent.model.decode import written
+from nodeagent.model.governance import AgentPolicy
 from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.cutting import cut, hashed_field, joined, size_of
 
@@ -21,6 +22,10 @@ def is_large(*settings: object) -> bool:
 def first_ways(weakenings: Iterable[str]) -> list[str]:
     """Returns as many as a row lists, and one more if there is one. Finding all could take long."""
     return [cut(way, _MAX_WAY_BYTES) for way in itertools.islice(weakenings, _MAX_WAYS + 1)]
+
+
+def policy_as_written(policy: AgentPolicy | None) -> object:
+    return policy and written(policy.spec) | ({"disabled": True} if policy.disabled else {})
 
 
 def change_fields(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import time
 from pathlib import Path
 
 from nodeagent.linux import aio
@@ -10,8 +11,8 @@ from nodeagent.supervisor.audit.reading import Listing, list_chains
 from nodeagent.supervisor.audit.steps import step
 
 _POLL_SECONDS = 0.2
-_REST_SECONDS = 0.005
-"""However many readers ask, the trail is listed at most once in this time."""
+_REST_FACTOR = 10
+"""However many readers ask, each listing is followed by a rest this many times its CPU time."""
 
 
 class Watcher:
@@ -24,6 +25,7 @@ class Watcher:
         self._following: set[asyncio.Future[Listing]] = set()
         self._is_wanted_now = asyncio.Event()
         self._is_polling = False
+        self._cost = 0.0
 
     async def current(self) -> Listing:
         """Returns a listing that was made after this call."""
@@ -53,13 +55,19 @@ class Watcher:
                 wanted.cancel()
                 self._is_wanted_now.clear()
                 await self._list_and_answer([*self._starting])
-                await asyncio.sleep(_REST_SECONDS)
+                await asyncio.sleep(_REST_FACTOR * self._cost)
         finally:
             self._is_polling = False
 
+    def _list(self) -> Listing:
+        began = time.thread_time()
+        listing = list_chains(self._directory, self._latest)
+        self._cost = time.thread_time() - began
+        return listing
+
     async def _list_and_answer(self, starting: list[asyncio.Future[Listing]]) -> None:
         try:
-            listing = await step(list_chains, self._directory, self._latest)
+            listing = await step(self._list)
         except NodeagentError as error:
             for answer in (*starting, *self._following):
                 if not answer.done():

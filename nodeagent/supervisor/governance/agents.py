@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from nodeagent.model.decode import suggestion, written
+from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import (
     ConflictError,
     InvalidInputError,
@@ -22,7 +22,12 @@ from nodeagent.model.units import MI, Size
 from nodeagent.policy import weakening
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
-from nodeagent.supervisor.audit.changes import change_fields, first_ways, is_large
+from nodeagent.supervisor.audit.changes import (
+    change_fields,
+    first_ways,
+    is_large,
+    policy_as_written,
+)
 from nodeagent.supervisor.audit.steps import step, to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.enforcement import Enforcer
@@ -179,7 +184,7 @@ class AgentPolicies:
         ways = first_ways(self._weakenings(before, kept))
         ways += ["the policy before it cannot be read"] * current.is_damaged
         fields = change_fields(
-            "agent", _as_written(before), _as_written(kept), ways, proposal.reason
+            "agent", policy_as_written(before), policy_as_written(kept), ways, proposal.reason
         )
         return _Version(after, removes, policies.encode(after, removed=removes), fields)
 
@@ -239,7 +244,3 @@ def _next_policy(proposal: Proposal, current: _Current) -> tuple[StoredPolicy, b
     kind = OnlyDisabled if has_no_spec and not removes else StoredPolicy
     when, actor = datetime.now(UTC), proposal.actor
     return kind(proposal.agent, spec, disabled, version + 1, when, actor, proposal.reason), removes
-
-
-def _as_written(policy: AgentPolicy | None) -> object:
-    return policy and written(policy.spec) | ({"disabled": True} if policy.disabled else {})

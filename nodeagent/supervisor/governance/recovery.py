@@ -20,6 +20,7 @@ from nodeagent.supervisor.audit.matching import Matcher
 from nodeagent.supervisor.audit.reading import Reader, list_chains
 from nodeagent.supervisor.audit.steps import results_of, step, to_the_end
 from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.governance.policy_check import PolicyCheck
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import partials, writes
 
@@ -27,16 +28,23 @@ _log = logging.getLogger(__name__)
 
 ACTOR = "recovery"
 _LOST = {"reason": Reason.NODE_LOST.value, "exit_code": EXIT_FAILED, "message": "its node died"}
+_NEVER_STORED = "its node died before the change was stored"
 _CLOCK_SKEW = timedelta(hours=1)
 _BATCH_BYTES = 128 * 1024
-_SWEEP_PATIENCE_SECONDS = 1
+_PATIENCE_SECONDS = 1
+"""On a large volume a search goes on in the background after this, so that the node can start."""
 
 
 class Recovery:
     """Recovery runs when a node starts, and then now and again, for the volume's other nodes."""
 
     def __init__(self, storage: Storage, trail: Trail, *, sweeps_first: bool) -> None:
-        """Partial files are looked for after each death, and with `sweeps_first` also at once."""
+        """Partial files are looked for after each death.
+
+        With `sweeps_first` that is also done at once, and so is a check of the policies.
+        """
+        self._policies = storage.policies
+        self._must_check = sweeps_first
         self._layout = storage.layout
         self._liveness = storage.liveness
         self._trail = trail
@@ -45,6 +53,7 @@ class Recovery:
         """Intents that are ours now, and that the trail on disk does not yet account for."""
         self._must_sweep = sweeps_first
         self._sweeping: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._doubtful: list[Path] = []
         """Partial files whose supervisors were not known to be dead."""
 
@@ -57,12 +66,14 @@ class Recovery:
             async for orphans in results_of(upkeep.orphans(self._layout.audit, self._liveness)):
                 self._must_sweep = True
                 await self._close(orphans)
+            if self._must_check:
+                self._must_check = False
+                await self._check_for_a_while()
         finally:
             await self._sweep_for_a_while()
 
     async def close(self) -> None:
-        if self._sweeping:
-            await aio.cancel(self._sweeping)
+        await aio.cancel(*filter(None, (self._sweeping, self._checking)))
 
     async def _close(self, orphans: upkeep.Orphans) -> None:
         """Closing the chain makes the teardowns this node's to write, so that is a change too."""
@@ -96,20 +107,34 @@ class Recovery:
                     sandbox=sandbox,
                     agent=row["agent"],
                     voids={"event": EVENT_PREFIX + intent.event, "time": row["time"]},
-                    reason="its node died before the change was stored",
+                    reason=_NEVER_STORED,
                     change=intent.id,
                 )
             elif was_made and not row:
                 late = {"change": intent.id, "recovered": timestamp(intent.time)}
                 self._trail.record(intent.event, **fields, **late)
 
+    async def _check_for_a_while(self) -> None:
+        if await step(self._is_alone):
+            check = PolicyCheck(self._layout, self._policies, await step(self._liveness.now))
+            self._checking = aio.spawn(self._check(check))
+            await asyncio.wait([self._checking], timeout=_PATIENCE_SECONDS)
+
+    async def _check(self, check: PolicyCheck) -> None:
+        try:
+            async for event, fields in results_of(check.corrections()):
+                fields = {"actor": ACTOR, "reason": _NEVER_STORED} | fields
+                await self._trail.record(event, **fields).synced()
+            await step(check.finish)
+        except NodeagentError as error:
+            _log.warning("cannot compare the policies with the audit trail: %s", error)
+
     async def _sweep_for_a_while(self) -> None:
-        """On a large volume the sweep goes on in the background, so that the node can start."""
         if self._sweeping and not self._sweeping.done():
             return
         if self._must_sweep or self._doubtful:
             self._sweeping = aio.spawn(self._sweep())
-            await asyncio.wait([self._sweeping], timeout=_SWEEP_PATIENCE_SECONDS)
+            await asyncio.wait([self._sweeping], timeout=_PATIENCE_SECONDS)
 
     async def _sweep(self) -> None:
         is_whole, self._must_sweep = self._must_sweep, False

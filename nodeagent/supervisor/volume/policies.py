@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,6 +103,15 @@ class Policies:
             return 0, None
         return self._cached(file) or (self._read(file) if file.size <= LARGE_BYTES else None)
 
+    def read(self, agent: str, version: int) -> tuple[StoredPolicy, bool]:
+        """Returns any version, and whether that one removed the policy."""
+        path = self.path(agent, version)
+        try:
+            stored = json.loads(path.read_bytes())
+            return _policy_from(agent, version, stored), stored["spec"] is None
+        except (ValueError, KeyError, TypeError, OverflowError, NodeagentError) as error:
+            raise DamagedError(f"{path} is damaged ({error}); set the policy anew") from None
+
     def size(self, agent: str) -> int:
         """Returns the bytes of all of the agent's versions."""
         return sum(size for _, size in self._sizes(agent))
@@ -168,12 +177,8 @@ class Policies:
         return (file.version, policy) if policy else None
 
     def _read(self, file: _File) -> Latest:
-        path = self.path(file.agent, file.version)
-        try:
-            policy = _policy_from(file.agent, file.version, json.loads(path.read_bytes()))
-        except (ValueError, KeyError, TypeError, NodeagentError) as error:
-            raise DamagedError(f"{path} is damaged ({error}); set the policy anew") from None
-        return file.version, self._remember(file, policy)
+        policy, is_removed = self.read(file.agent, file.version)
+        return file.version, self._remember(file, None if is_removed else policy)
 
     def _remember(self, file: _File, policy: StoredPolicy | None) -> StoredPolicy | None:
         """Returns the copy that others already have, if any, since that compares equal at once."""
@@ -217,10 +222,11 @@ def _is_latest(version: int, directory: int) -> bool:
     return not has_next and os.access(_name_of(version), os.F_OK, dir_fd=directory)
 
 
-def _policy_from(agent: str, version: int, stored: dict[str, Any]) -> StoredPolicy | None:
-    updated = datetime.fromisoformat(stored["updated"])
+def _policy_from(agent: str, version: int, stored: dict[str, Any]) -> StoredPolicy:
+    updated = datetime.fromisoformat(stored["updated"]).astimezone(UTC)
     if stored["spec"] is None:
-        return None
+        actor, reason = stored.get("actor", ""), stored.get("reason", "")
+        return StoredPolicy(agent, Spec(), False, version, updated, actor, reason)
     spec, disabled = decode(Spec, stored["spec"]), stored["disabled"] is not False
     is_only_disabled = stored.get("only_disabled") is True and disabled and not stored["spec"]
     kind = OnlyDisabled if is_only_disabled else StoredPolicy
