@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, shortage
@@ -84,6 +85,12 @@ async def _attempt(poll: Poll, known: str = "") -> str:
 
 async def _tidy_volume(settings: LiveSettings, storage: Storage) -> None:
     """Removes the imports of supervisors that have died, and audit rows past their retention."""
-    await storage.run(storage.images.tidy)
+    for trashed in await storage.run(storage.images.tidy):
+        storage.in_background(_erase(storage, trashed))
     if keep := settings.config.audit.keep:
         await to_the_end(upkeep.prune(storage.layout.audit, keep))
+
+
+async def _erase(storage: Storage, trashed: Path) -> None:
+    with contextlib.suppress(NodeagentError):  # A node that starts may be at it too.
+        await storage.erase(trashed)

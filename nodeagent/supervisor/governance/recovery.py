@@ -123,8 +123,8 @@ class Recovery:
     async def _check(self, check: PolicyCheck) -> None:
         try:
             async for event, fields in results_of(check.corrections()):
-                fields = {"actor": ACTOR, "reason": _NEVER_STORED} | fields
-                await self._trail.record(event, **fields).synced()
+                row: Row = {"actor": ACTOR, "reason": _NEVER_STORED} | fields
+                await self._trail.record(event, **row).synced()
             await step(check.finish)
         except NodeagentError as error:
             _log.warning("cannot compare the policies with the audit trail: %s", error)
@@ -152,10 +152,12 @@ class Recovery:
             yield None if partials.remove_if_left(path, self._liveness, is_alone=is_alone) else path
 
     def _is_alone(self) -> bool:
+        """A lock may not show on another machine, and a node that is idle may have no chain."""
         heads = (
             head_of(self._layout.audit, each) for each in upkeep.open_chains(self._layout.audit)
         )
-        return all(head and head.presence == self._liveness.name for head in heads)
+        others = [head for head in heads if head and head.presence != self._liveness.name]
+        return not others and self._liveness.is_alone()
 
 
 def _create_unless_there(path: Path, text: str) -> None:
