@@ -57,9 +57,10 @@ def test_changes_that_were_stored_with_no_row_get_one(node, archive):
         lambda: client.delete_image("old"),
         lambda: client.import_image(archive, "new"),
         lambda: client.halt("drill"),
+        lambda: client.cordon("upgrade"),
     ):
-        made = ("agents/a/policy/00000001.json", "images/new", "halt")
-        eventually(lambda: all((node.volume / each).exists() for each in made))
+        made = ("agents/a/policy/00000001.json", "images/new", "halt", "cordons/*")
+        eventually(lambda: all(any(node.volume.glob(each)) for each in made))
         removed = ("agents/a/sessions/s", "images/old")
         eventually(lambda: not any((node.volume / each).exists() for each in removed))
     node.stall_at("os.remove */intents/[!.]*")  # The node that recovers is killed too.
@@ -69,7 +70,7 @@ def test_changes_that_were_stored_with_no_row_get_one(node, archive):
     node.start()
     assert standing(node) == (
         [
-            *("config.update a 1", "halt False"),
+            *("config.update a 1", "cordon False", "halt False"),
             *("image.delete old", "image.import new", "image.import old", "session.delete a s"),
         ],
         0,
