@@ -15,7 +15,7 @@ from nodeagent.linux import aio
 from nodeagent.model.config import Config
 from nodeagent.model.errors import NodeagentError
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.governance.policy_watch import PolicyWatch, StoredPolicy
+from nodeagent.supervisor.governance.policy_watch import PolicyOrDamage, PolicyWatch
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.tightening import LaunchContext, require_still_allowed
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class _Revision:
     """A revision brings one sandbox under a policy and a config, or stops it."""
 
-    policy: StoredPolicy
+    policy: PolicyOrDamage
     config: Config
     was_stopped: asyncio.Task[bool]
 
@@ -51,17 +51,25 @@ class Enforcer:
         """The latest of each live sandbox that has had one."""
         self._reading = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._planning = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._settled: tuple[list[Sandbox], Config, set[str]] | None = None
+        """The sandboxes, the config and the agents, if the last poll found nothing to do."""
         self._failure: BaseException | None = None
 
     async def poll(self) -> None:
         """Starts what any change calls for, and raises what has failed since the last poll."""
-        by_agent, readings = self._live_by_agent(), self._watch.readings
-        changed = await self._watch.changed(by_agent.keys() - {""})
-        for agent, sandboxes in by_agent.items():
-            policy = reading.policy if (reading := readings.get(agent)) else None
-            is_behind = agent in changed or self._not_under(policy, sandboxes)
-            if is_behind and not _lock_of(self._reading, agent).locked():
-                self._spawn(agent, self._start_revisions(agent, sandboxes))
+        live, config = self._sandboxes.live(), self._settings.config
+        if self._settled and self._settled[0] == live and self._settled[1] is config:
+            by_agent, agents = None, self._settled[2]
+        else:
+            agents = (by_agent := self._by_agent(live)).keys() - {""}
+        if (changed := await self._watch.changed(agents)) or by_agent is not None:
+            self._settled = live, config, agents
+            for agent, sandboxes in (by_agent or self._by_agent(live)).items():
+                reading = self._watch.readings.get(agent)
+                if agent in changed or self._not_under(reading and reading.policy, sandboxes):
+                    self._settled = None
+                    if not _lock_of(self._reading, agent).locked():
+                        self._spawn(agent, self._start_revisions(agent, sandboxes))
         failure, self._failure = self._failure, None
         if failure:
             raise failure
@@ -71,20 +79,21 @@ class Enforcer:
 
         It stops those whose policy cannot be read or applied, and returns them as they stop.
         """
-        by_agent = {a: group for a, group in self._live_by_agent().items() if agent in (None, a)}
+        by_agent = self._by_agent(self._sandboxes.live())
+        by_agent = {a: group for a, group in by_agent.items() if agent in (None, a)}
         starting = [self._spawn(a, self._start_revisions(a, by_agent[a])) for a in by_agent]
         revisions = [each for task in starting for each in (await asyncio.shield(task)).items()]
         return [sandbox for sandbox, stopped in revisions if await asyncio.shield(stopped)]
 
-    def _live_by_agent(self) -> dict[str, list[Sandbox]]:
+    def _by_agent(self, live: list[Sandbox]) -> dict[str, list[Sandbox]]:
         by_agent = collections.defaultdict[str, list[Sandbox]](list)
-        for sandbox in (live := self._sandboxes.live()):
+        for sandbox in live:
             by_agent[sandbox.summary.agent].append(sandbox)
-        for ended in self._revisions.keys() - live if self._revisions else ():
+        for ended in [each for each in self._revisions if each.has_ended]:
             del self._revisions[ended]
         return by_agent
 
-    def _not_under(self, policy: StoredPolicy, sandboxes: list[Sandbox]) -> list[Sandbox]:
+    def _not_under(self, policy: PolicyOrDamage, sandboxes: list[Sandbox]) -> list[Sandbox]:
         """Compares by identity, which costs the same for a policy of any size."""
         config, behind = self._settings.config, []
         for sandbox in sandboxes:
@@ -95,8 +104,8 @@ class Enforcer:
 
     def _spawn(self, agent: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         def note_failure(task: asyncio.Task[T]) -> None:
-            if not task.cancelled():
-                self._failure = task.exception() or self._failure
+            if not task.cancelled() and (failure := task.exception()):
+                self._failure, self._settled = failure, None
 
         # Not the team's own account, or it could put its tightening off by keeping that busy.
         with fair_share.charged_to(f"enforcing for {self._settings.config.team_of(agent)}"):
@@ -110,14 +119,14 @@ class Enforcer:
         """The sandboxes were listed before the read, so none is taken back to an older policy."""
         async with _lock_of(self._reading, agent):
             policy = await self._watch.read(agent) if agent else None
-        config, revisions = self._settings.config, self._revisions
+        config, revisions, self._settled = self._settings.config, self._revisions, None
         for sandbox in self._not_under(policy, sandboxes):
             revising = self._revise(sandbox, policy, config, revisions.get(sandbox))
             revisions[sandbox] = _Revision(policy, config, self._spawn(agent, revising))
         return {each: revisions[each].was_stopped for each in sandboxes if each in revisions}
 
     async def _revise(
-        self, sandbox: Sandbox, policy: StoredPolicy, config: Config, earlier: _Revision | None
+        self, sandbox: Sandbox, policy: PolicyOrDamage, config: Config, earlier: _Revision | None
     ) -> bool:
         try:
             if isinstance(policy, NodeagentError):

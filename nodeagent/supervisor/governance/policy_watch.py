@@ -2,25 +2,25 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nodeagent.linux import quick_reads
-from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
+from nodeagent.supervisor.storage.policies import latest_policy
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume.policies import DamagedError
 
 _STAMPS_IN_A_POLL = 8
 
-StoredPolicy = AgentPolicy | NodeagentError | None
-"""An error stands for a policy that is damaged."""
+PolicyOrDamage = AgentPolicy | DamagedError | None
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
     """A reading is an agent's policy, with what would show that it is no longer the latest."""
 
-    policy: StoredPolicy
+    policy: PolicyOrDamage
     directory: Path
     next_file: bytes
     """Every node stores a change as the next version, so this appears with any change."""
@@ -48,10 +48,17 @@ class PolicyWatch:
         self.readings: dict[str, Reading] = {}
         self._unstamped: list[str] = []
 
-    async def read(self, agent: str) -> StoredPolicy:
+    async def read(self, agent: str) -> PolicyOrDamage:
         """Reads it in full. Of two such calls for one agent, one must end before the next."""
-        self.readings[agent] = reading = await self._storage.run(self._read, agent)
-        return reading.policy
+        # The files come first, so that a change during the read shows at the next poll.
+        reading = await self._storage.run(self._find_files, agent)
+        policy: PolicyOrDamage
+        try:
+            _, policy = await latest_policy(self._storage, agent)
+        except DamagedError as error:
+            policy = error
+        self.readings[agent] = replace(reading, policy=policy)
+        return policy
 
     async def changed(self, agents: set[str]) -> set[str]:
         """Returns those of the agents whose policy must be read anew, and forgets all others."""
@@ -71,18 +78,11 @@ class PolicyWatch:
             found |= await self._storage.run_for("policy poll", _outdated, asked, in_turn)
         return found
 
-    def _read(self, agent: str) -> Reading:
-        policies, directory = self._storage.policies, self._storage.layout.policy(agent)
-        # These come first, so that a change during the read shows at the next poll.
-        version = policies.version(agent)
-        file, next_file = (directory / f"{each:08d}.json" for each in (version, version + 1))
-        stamp = _stamp(directory, file)
-        policy: StoredPolicy
-        try:
-            policy = policies.latest(agent)[1]
-        except NodeagentError as error:
-            policy = error
-        return Reading(policy, directory, os.fsencode(next_file), file, stamp)
+    def _find_files(self, agent: str) -> Reading:
+        policies = self._storage.policies
+        file = policies.path(agent, version := policies.version(agent))
+        next_file = os.fsencode(policies.path(agent, version + 1))
+        return Reading(None, file.parent, next_file, file, _stamp(file.parent, file))
 
 
 def _outdated(readings: dict[str, Reading], in_turn: dict[str, Reading]) -> set[str]:
