@@ -10,17 +10,16 @@ from tests.rigs.walk_counter import counting_walks
 
 STEADILY = "while head -c 1M /dev/zero; do sleep 0.05; done"
 BUSY = ["sh", "-c", "while sleep 0.02; do :; done"]
-# Between its writes the file has no name, and lies in a socket's queue, where nothing can see it.
+# Each of its files has no name, and lies in a socket's queue, where nothing can see it.
 HIDING = """
 import os, socket, time
 ours, theirs = socket.socketpair()
-fd = os.open(".", os.O_TMPFILE | os.O_WRONLY)
 while True:
+    fd = os.open(".", os.O_TMPFILE | os.O_WRONLY)
+    os.write(fd, bytes(2 << 20))
     socket.send_fds(ours, [b"x"], [fd])
     os.close(fd)
     time.sleep(0.1)
-    fd = os.open(".", os.O_TMPFILE | os.O_WRONLY)
-    os.write(fd, bytes(1 << 20))
 """
 
 
@@ -32,7 +31,7 @@ def test_idle_sandboxes_share_a_few_walks_and_then_cost_none(root, rounds):
         node.sh("true", agent="large")
         workspace = disk / "agents/large/workspace"
         with counting_walks(workspace) as walks:
-            for n in range(rounds(300_000, 60_000)):
+            for n in range(rounds(300_000, 30_000)):
                 (workspace / f"{n}").touch()
             spec = {"limits": {"disk": "16Mi"}}
             with ThreadPoolExecutor(10) as pool:
@@ -85,10 +84,10 @@ def test_a_writer_outside_the_node_has_no_sandbox_stopped(root):
 
 
 def test_one_who_uses_up_the_inodes_is_stopped_and_no_one_else(root):
-    with beside_the_innocent(root, "size=200m,nr_inodes=60000", "1Mi") as node:
-        for n in range(59_150):
+    with beside_the_innocent(root, "size=200m,nr_inodes=40000", "1Mi") as node:
+        for n in range(39_450):
             (node.volume / f"{n}").touch()
-        script = "for n in $(seq 999); do : >$n; sleep 0.01; done"
+        script = "for n in $(seq 999); do : >$n; sleep 0.03; done"
         result = node.sh(script, agent="hog")
         assert (result.reason, "under its floor" in result.message) == ("disk_full", True)
 

@@ -1,14 +1,20 @@
 """Who is measured, who is stopped, and what is noted, on a volume of the test's own."""
 
+import asyncio
 import contextlib
 import json
+import os
 import subprocess
 
 import pytest
 
+from nodeagent.supervisor.storage.quota import Quota
+from nodeagent.supervisor.storage.space_watch import SpaceWatch
+from nodeagent.supervisor.storage.walks import Walks
 from tests.rigs.disks import mounted
 from tests.rigs.nodes import Node, eventually
 from tests.rigs.walk_counter import counting_walks
+from tests.volume.test_threads import storage_in
 
 SMALL = {"limits": {"disk": "8Mi"}}
 MI = 1 << 20
@@ -77,6 +83,30 @@ def test_what_was_written_above_the_floor_is_not_blamed_when_another_passes_it(o
         eventually(lambda: innocent.info().usage.volume_bytes >= 30 * MI)
         (own.volume / f"agents/{agent}-hog/workspace/f").unlink()
         assert [each.exec(["rm", "-f", "f"]).exit_code for each in (innocent, idle)] == [0, 0]
+
+
+@pytest.mark.parametrize("has_hook", [True, False])
+def test_what_can_be_reclaimed_gives_way_before_the_floor_stops_a_writer(root, has_hook):
+    async def main(disk):
+        async def reclaim(wanted):
+            if has_hook:
+                os.truncate(kept, max(kept.stat().st_size - wanted, 0))
+
+        storage, kept = storage_in(disk), disk / "kept"
+        storage.measure = lambda path, *_, **__: asyncio.sleep(0, (path / "f").stat().st_size)
+        kept.write_bytes(bytes(20 * MI))
+        (workspace := disk / "workspace").mkdir()
+        watch = SpaceWatch(storage, 16 * MI)
+        watch.reclaim = reclaim
+        walks = Walks(storage, watch, lambda agent: "")
+        quota = Quota(storage, watch, walks, agent="a", uid=None, paths=[workspace], limit=99 * MI)
+        await quota.begin()
+        (workspace / "f").write_bytes(bytes(10 * MI))
+        return await quota.finish(0, was_passed=False), kept.stat().st_size
+
+    with mounted(root, "tmpfs", "size=40m") as disk:
+        problem, kept = asyncio.run(main(disk))
+    assert ("under its floor" in problem, 12 * MI < kept < 14 * MI) == (not has_hook, has_hook)
 
 
 def findings(run):

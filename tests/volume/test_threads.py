@@ -120,3 +120,21 @@ def test_a_lease_that_was_taken_over_is_lost_at_the_next_renewal(tmp_path):
         assert (taken.is_held, taken.deadline, kept.is_held) == (False, 0, True)
 
     asyncio.run(main())
+
+
+def test_an_account_erases_only_so_many_trees_at_a_time(tmp_path):
+    async def main():
+        storage, begun = storage_in(tmp_path), []
+
+        async def erase(path):
+            begun.append(path)
+            await asyncio.Event().wait()
+
+        storage._erase, tasks = erase, []
+        for account in ["hog"] * 20 + ["quiet"]:
+            with fair_share.charged_to(account):
+                tasks.append(asyncio.create_task(storage.erase(account)))
+        await asyncio.sleep(0)
+        assert begun == ["hog"] * 8 + ["quiet"]
+
+    asyncio.run(main())

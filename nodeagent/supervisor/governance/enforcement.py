@@ -66,7 +66,8 @@ class Enforcer:
             self._settled = live, config, agents
             for agent, sandboxes in (by_agent or self._by_agent(live)).items():
                 reading = self._watch.readings.get(agent)
-                if agent in changed or self._not_under(reading and reading.policy, sandboxes):
+                policy = reading.policy if reading else None
+                if agent in changed or self._not_under(policy, sandboxes):
                     self._settled = None
                     if not _lock_of(self._reading, agent).locked():
                         self._spawn(agent, self._start_revisions(agent, sandboxes))

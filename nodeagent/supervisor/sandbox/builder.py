@@ -14,6 +14,7 @@ from nodeagent.linux import aio, descriptors
 from nodeagent.model.errors import HostError, NodeagentError, NodeFullError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Caps
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.backends.protocol import Backend
 from nodeagent.supervisor.backends.request import BuildRequest
@@ -28,6 +29,7 @@ from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.quota import Quota
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.storage.threads import SharedThreads
 from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.volume.uids import UidPool
 
@@ -108,6 +110,7 @@ class SandboxBuilder:
         self._storage = storage
         self._space = space
         self._walks = Walks(storage, space, self._team_of)
+        self._threads = SharedThreads()
         self._helpers_ready = helpers_ready
         self._takedowns: set[asyncio.Task[None]] = set()
 
@@ -186,13 +189,12 @@ class SandboxBuilder:
         profile = host.profiles[plan.isolation.profile]
         # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
         guard_files = host.rootless and profile.user_namespaces
-        cgroup = await asyncio.to_thread(
-            self._cgroups.add,
-            identity.id,
-            self.host_caps(plan, plan.limits),
-            guard_files=guard_files,
+        caps = self.host_caps(plan, plan.limits)
+        cgroup = await self._threads.run(
+            fair_share.current_account(),
+            lambda: self._cgroups.add(identity.id, caps, guard_files=guard_files, team=plan.team),
         )
-        held.push_async_callback(asyncio.to_thread, cgroup.capped.remove)
+        held.push_async_callback(aio.in_reserved_thread, cgroup.capped.remove)
         request = BuildRequest(
             plan,
             profile,

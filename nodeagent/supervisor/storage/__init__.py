@@ -7,5 +7,7 @@ space_watch.py    follows the volume's free space
 walks.py          measures directories, each once for all who ask
 activity.py       tells whether a sandbox may have written
 quota.py          holds a sandbox to its disk limit, and the volume to its floor
+auditing.py       keeps a change and its audit row together through a crash
+policies.py       reads a large policy at its user's cost
 image_import.py   receives an image's archive and has it unpacked
 """

@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+from dataclasses import dataclass
 
 from nodeagent.linux import quick_reads
 from nodeagent.supervisor.cgroups.base import Cgroup
+from nodeagent.supervisor.volume.space import Space
+
+_COMPARABLE_SECONDS = 60
 
 
 class Activity:
@@ -36,3 +40,26 @@ class Activity:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as lines:
                 counts += [int(line.split()[1]) for line in lines if line.startswith(key)]
         return sum(counts) if counts else None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A footprint is how much a sandbox had made of what the volume was then shortest of."""
+
+    output: int | None
+    """Its files, or the bytes that it has written. None if there is no telling."""
+    space: Space
+    taken_at: float
+
+    def follows(self, earlier: "Footprint") -> bool:
+        is_recent = self.taken_at - earlier.taken_at < _COMPARABLE_SECONDS
+        return is_recent and self.space.is_shorter_of_files == earlier.space.is_shorter_of_files
+
+    def shows_draining_since(self, earlier: "Footprint") -> bool:
+        """Says whether the sandbox may account for a large part of what the volume has lost."""
+        if self.output is None or earlier.output is None:
+            return True
+        made, before, now = self.output - earlier.output, earlier.space, self.space
+        if now.is_shorter_of_files:
+            return made > (before.free_files - now.free_files) / 16
+        return made > min((before.free - now.free) / 4, now.leeway)

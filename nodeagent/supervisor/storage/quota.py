@@ -15,7 +15,7 @@ from pathlib import Path
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, NodeFullError
 from nodeagent.model.units import Size, rounded_size
-from nodeagent.supervisor.storage.activity import Activity
+from nodeagent.supervisor.storage.activity import Activity, Footprint
 from nodeagent.supervisor.storage.space_watch import SetAlarm, SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.storage.walks import Walk, Walks
@@ -146,12 +146,23 @@ class Quota:
                     self._has_run |= has_run
 
     async def _until_draining(self) -> str:
+        """Returns if it has a large part in a fall of free space far under the floor.
+
+        This finds who writes where `du` cannot see, or makes files that take no bytes.
+        """
+        earlier = None
         while True:
             await self._is_suspected.wait()
             self._is_suspected.clear()
             with contextlib.suppress(NodeFullError):
-                if await self._is_draining():
-                    return self._under_floor()
+                now = await self._footprint()
+                if not earlier or not now.follows(earlier):
+                    earlier = now
+                elif self._watch.is_running_out(earlier.space.margin):
+                    if now.shows_draining_since(earlier):
+                        return self._under_floor()
+                    earlier = now
+            await asyncio.sleep(_SECONDS_FOR_THE_OTHERS)  # Those who are seen to grow go first.
 
     def _look(self, set_alarm: SetAlarm) -> None:
         """Decides whether it is time to measure."""
@@ -265,39 +276,17 @@ class Quota:
         self._growth_under_floor = max(self._growth_under_floor + growth, 0) * (space.margin < 1)
         return self._under_floor() if self._growth_under_floor > space.leeway else ""
 
-    async def _is_draining(self) -> bool:
-        """Says whether it takes part in a fall that goes on after those seen to grow were stopped.
-
-        This finds who writes where `du` cannot see, or makes files that take no bytes.
-        """
-        await asyncio.sleep(_SECONDS_FOR_THE_OTHERS)
+    async def _footprint(self) -> Footprint:
         await self._watch.make_room()
-        first = self._watch.latest
-        counts_files = first.is_shorter_of_files
-        before = await self._output(counts_files=counts_files)
-        await asyncio.sleep(_SECONDS_FOR_THE_OTHERS)
-        after = await self._output(counts_files=counts_files)
-        await self._watch.make_room()
-        last = self._watch.latest
-        if not self._watch.is_running_out(first.margin):
-            return False
-        if before is None or after is None:  # There is no telling, unless it is idle.
-            self._note_activity()
-            return time.monotonic() - self._ran_at < _SECONDS_FOR_THE_OTHERS
-        if counts_files:
-            return after - before > (first.free_files - last.free_files) / _LEEWAY
-        return after - before > min((first.free - last.free) / 4, last.leeway)
-
-    async def _output(self, *, counts_files: bool) -> int | None:
-        """Returns a count that grows as it makes files, or as it writes."""
-        if counts_files:
+        storage, space, output = self._storage, self._watch.latest, None
+        if space.is_shorter_of_files:
             ask = self._walks.ask
             walks = [ask(each, is_urgent=True, counts_files=True) for each in self._directories]
-            return sum([(await each.measurement()).amount for each in walks])
-        storage, owner = self._storage, self._walks.owner_of(self._agent)
-        if not self._activity:
-            return None
-        return await storage.run_for(owner, self._activity.bytes_written, storage.filesystem)
+            output = sum([(await each.measurement()).amount for each in walks])
+        elif activity := self._activity:
+            owner = self._walks.owner_of(self._agent)
+            output = await storage.run_for(owner, activity.bytes_written, storage.filesystem)
+        return Footprint(output, space, time.monotonic())
 
     def _under_floor(self) -> str:
         floor = rounded_size(self._watch.latest.floor)

@@ -1,6 +1,7 @@
 """The volume as the supervisor uses it: off the event loop, and with errors that name the cause."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import logging
@@ -39,6 +40,8 @@ T = TypeVar("T")
 
 _MEASURE = ("du", "--summarize", "--one-file-system")
 _ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
+_ERASURES_FOR_EACH = 8
+"""So many trees are erased at a time for one account."""
 _LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
 
 
@@ -83,6 +86,9 @@ class Storage:
         self._urgent = ThreadPoolExecutor(4, "urgent")
         self._space = self.measure_space()
         self._faults_of_mounts = (*_faults_of_mounts(config),)
+        self._erasing = collections.defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_ERASURES_FOR_EACH)
+        )
         self._before_finishing: list[Callable[[], None]] = []
         self._background: set[asyncio.Task[None]] = set()
 
@@ -172,6 +178,10 @@ class Storage:
 
     async def erase(self, trashed: Path) -> None:
         """Erases a directory in the trash. What sandboxes wrote is erased as their user."""
+        async with self._erasing[fair_share.current_account()]:
+            await self._erase(trashed)
+
+    async def _erase(self, trashed: Path) -> None:
         if await self.run((home := trashed / "home").is_dir):
             owner = (await self.run(home.lstat)).st_uid
             await self._run_tool(_ERASE, home, owner or None, may_write=True)

@@ -1,4 +1,4 @@
-"""Shares out the threads that block on the volume."""
+"""Shares out threads for calls that block, such as those on the volume."""
 
 import asyncio
 import collections
