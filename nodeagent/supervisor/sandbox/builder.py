@@ -185,7 +185,8 @@ class SandboxBuilder:
         ]
         if plan.image:
             mark = await storage.run(storage.images.mark, plan.image, identity.id)
-            held.push_async_callback(storage.run, storage.images.unmark, mark)
+            # A halt waits for this, so it must not queue behind the account's other calls.
+            held.push_async_callback(storage.run_for, "takedown", storage.images.unmark, mark)
         profile = host.profiles[plan.isolation.profile]
         # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
         guard_files = host.rootless and profile.user_namespaces
