@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
-from nodeagent.model.errors import UnsupportedError
+from nodeagent.model.errors import InvalidInputError, UnsupportedError
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -152,10 +152,17 @@ def _reader(field: Any, is_response: bool) -> Convert:
     if not (kind := field.message_type):
         return _same
     if kind.full_name == _TIMESTAMP:
-        return lambda stamp: stamp.ToDatetime(UTC)
+        return functools.partial(_moment, field.name)
     if _is_list(kind):
         return lambda message: _incoming(message, is_response).get("items", [])
     return lambda message: _incoming(message, is_response)
+
+
+def _moment(name: str, stamp: Timestamp) -> datetime:
+    try:
+        return stamp.ToDatetime(UTC)
+    except (ValueError, OverflowError):
+        raise InvalidInputError("is no time in the years 1 to 9999", field=name) from None
 
 
 def _text(value: object) -> str:

@@ -18,7 +18,7 @@ from nodeagent.linux import aio
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config
 from nodeagent.model.errors import UnavailableError
-from nodeagent.supervisor import logs
+from nodeagent.supervisor import fair_share, logs
 from nodeagent.supervisor.cgroups.own import restart_in_scope_if_needed
 from nodeagent.supervisor.processes.launcher_link import LOST, LauncherLink
 from nodeagent.supervisor.settings import ServeOptions, Settings
@@ -27,6 +27,8 @@ from nodeagent.supervisor.storage.storage import open_volume
 _log = logging.getLogger(__name__)
 
 _GC_THRESHOLD = 2000
+_SWITCH_SECONDS = 0.0001
+"""The event loop waits this long for the interpreter each time that a busy thread has it."""
 
 
 def serve(
@@ -53,7 +55,7 @@ class _Signals:
     """This turns signals into two events: `stop`, and `hurry`.
 
     The first SIGTERM asks for a drain. Any other signal, or a second one, also asks not to wait for
-    running turns.
+    running commands.
     """
 
     def __init__(self) -> None:
@@ -70,6 +72,7 @@ class _Signals:
 
 async def _supervise(config: Config, options: ServeOptions) -> None:
     signals = _Signals()
+    fair_share.meter_tasks(asyncio.get_running_loop())
     settings = Settings(config, options)
     layout, liveness = open_volume(config, private=options.private)
     runtime_dir = os.path.realpath(locations.claim_runtime_dir())
@@ -81,6 +84,7 @@ async def _supervise(config: Config, options: ServeOptions) -> None:
     async with running_node(options, settings, launcher, layout, liveness, runtime_dir) as drain:
         gc.freeze()  # Or each full collection would stop the node to look through its own code.
         gc.set_threshold(_GC_THRESHOLD)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         lost = aio.spawn(launcher.lost.wait())
         ends: list[asyncio.Task[object]] = [aio.spawn(signals.stop.wait()), lost]
         if options.private:

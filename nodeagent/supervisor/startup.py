@@ -20,8 +20,8 @@ from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.cgroups.own import own_cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import IdentityIssuer
+from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
-from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.governance.agents import AgentPolicies
 from nodeagent.supervisor.governance.cordoning import CordonController
 from nodeagent.supervisor.governance.enforcement import Enforcer
@@ -32,10 +32,14 @@ from nodeagent.supervisor.node.admission import Admission
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
+from nodeagent.supervisor.node.output_space import OutputSpace
 from nodeagent.supervisor.node.pool import WarmPool
+from nodeagent.supervisor.node.records import Records
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.node.request_ids import RequestIds
+from nodeagent.supervisor.node.retention import Retained
 from nodeagent.supervisor.node.status import NodeStatus
+from nodeagent.supervisor.node.team_storage import TeamStorage
 from nodeagent.supervisor.node.trial import trial_launch
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
@@ -57,7 +61,7 @@ _log = logging.getLogger(__name__)
 _CLEAN_UP_SECONDS = 5
 
 Drain = Callable[[asyncio.Event], Awaitable[None]]
-"""Ends every sandbox. Running turns are given time to finish, until that event is set."""
+"""Ends every sandbox. Running commands are given time to finish, until that event is set."""
 
 
 @contextlib.asynccontextmanager
@@ -105,10 +109,9 @@ async def running_node(
         refuse_exposed_state(settings.host)
 
         # What one sandbox is made with.
-        secrets = SecretStore(lambda: settings.config.secrets)
-        proxy_uid, hidden = uids.proxy_uid if uids else None, (runtime_dir, state_dir)
-        proxy = ProxyLink(launcher, first.for_proxy, secrets, proxy_uid, hidden)
-        helpers_ready = await _start_helpers(launcher, proxy, storage)
+        hidden = (runtime_dir, state_dir)
+        proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, hidden)
+        helpers_ready = await _start_helpers(launcher, proxies.first, storage)
         builder = SandboxBuilder(
             settings,
             backends=backends,
@@ -123,12 +126,16 @@ async def running_node(
         running.push_async_callback(storage.finish_background_work, _CLEAN_UP_SECONDS)
         running.push_async_callback(aio.cancel, helpers_ready)
         identities = IdentityIssuer(lambda: settings.current.roots)
-        factory = SandboxFactory(
-            builder,
-            identities,
-            proxy,
-            lambda: OutputLog(state_dir, settings.config.retention.output),
-        )
+        records = Records(storage, None if options.private else options.node_name)
+        sandboxes = SandboxRegistry(Retained(lambda: settings.config.retention), records)
+        output_space = OutputSpace(sandboxes, space)
+        space.reclaim = output_space.reclaim
+
+        def new_output_log(sandbox_id: str) -> OutputLog:
+            spool, size = records.spool(sandbox_id), settings.config.retention.output
+            return OutputLog(spool, size, storage.run, output_space.has_room)
+
+        factory = SandboxFactory(builder, identities, proxies, new_output_log)
         chain = Chain(layout.audit, liveness.name)
         trail = Trail(chain, options.node_name, lambda: settings.config.audit)
         running.push_async_callback(trail.close)
@@ -159,11 +166,13 @@ async def running_node(
             await _prove_ready(factory, config, settings.host)
 
         # All sandboxes.
-        availability, admission, request_ids = Availability(), Admission(settings), RequestIds()
-        sandboxes = SandboxRegistry(admission, request_ids, lambda: settings.config.retention)
+        availability = Availability()
+        admission = Admission(settings, availability, TeamStorage(settings, storage))
+        request_ids = RequestIds(settings, storage, sandboxes, records)
+        await running.enter_async_context(sandboxes.restored())
         planner = LaunchPlanner(settings, storage)
         pool = WarmPool(settings, builder, identities, admission, availability)
-        halts = HaltController(availability, sandboxes, pool, proxy, storage, trail)
+        halts = HaltController(availability, sandboxes, pool, proxies, storage, trail)
         launches = Launches(
             availability=availability,
             planner=planner,
@@ -177,7 +186,9 @@ async def running_node(
             on_halt_lifted=halts.follow_volume,
             on_result=metrics.count_launch if metrics else None,
         )
-        status = NodeStatus(settings, backends, cgroups.version, availability, admission, pool)
+        status = NodeStatus(
+            settings, backends, cgroups.version, availability, admission, pool, storage
+        )
         sessions = Sessions(
             TurnStarter(launches, planner, settings, storage, space), storage, trail
         )
@@ -186,9 +197,10 @@ async def running_node(
         authorizer = Authorizer(lambda: settings.config, sandboxes, trail)
 
         def on_reload() -> None:
-            proxy.reconfigure(settings.current.for_proxy)
+            proxies.reconfigure(settings.current.for_proxy)
             planner.invalidate()
             pool.trim()
+            admission.reconsider()
             authorizer.end_revoked_calls()
 
         cordon = CordonController(options.node_name, availability, storage, trail)
@@ -211,26 +223,31 @@ async def running_node(
             AgentService(policies),
             AuditService(storage, trail),
             ImageService(importer, storage, trail),
-            NodeService(status, halts, cordon, storage),
+            NodeService(status, halts, cordon, launches, storage),
             PolicyService(planner, settings),
             SandboxService(launches, sandboxes, planner),
             SessionService(sessions),
         ]
         api = Api(services, authorizer, certificates)
         if metrics:
-            collector = NodeCollector(status, pool, proxy, space, trail, reloader, certificates)
+            collector = NodeCollector(status, pool, proxies, space, trail, reloader, certificates)
             running.enter_context(metrics.serving(collector, sandboxes))
         await api.start(options.addresses, None if options.private else config.health)
         running.push_async_callback(api.stop)
+
+        async def until_idle(patience: float) -> None:
+            await sessions.wait_for_turns(patience)
+            await sandboxes.until_none_is_busy()
 
         async def drain(hurry: asyncio.Event) -> None:
             availability.begin_drain()
             await api.turn_unready()
             if not options.private:
                 patience = settings.config.drain
-                _log.info("shutting down; turns have %s to finish", patience)
-                waits = [aio.spawn(sessions.wait_for_turns(patience)), aio.spawn(hurry.wait())]
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                _log.info("shutting down; running commands have %s to finish", patience)
+                waits = [aio.spawn(until_idle(patience)), aio.spawn(hurry.wait())]
+                await asyncio.wait(waits, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                await aio.cancel(*waits)
             pool.trim()
             await sandboxes.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
             await sessions.wait_for_turns(GRACE_SECONDS)

@@ -20,7 +20,7 @@ from tests.rigs.needs import need_program
 from tests.rigs.nodes import Node, free_port
 
 ADMIN = "spiffe://example.com/admin"
-ALL = ["read", "launch", "govern", "weaken", "halt"]
+ALL = ["read", "launch", "govern", "weaken", "halt", "observe"]
 CALLERS = [
     {"identity": ADMIN, "permissions": ALL},
     {"identity": "Reader.test", "permissions": ["read"]},

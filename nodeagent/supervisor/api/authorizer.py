@@ -4,22 +4,26 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from nodeagent.model.config import Config
 from nodeagent.model.errors import NodeagentError, UnauthorizedError
 from nodeagent.model.names import Name
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers
 from nodeagent.supervisor.api.callers import Caller, Context
-from nodeagent.supervisor.api.permissions import AnyOf
+from nodeagent.supervisor.api.permissions import ANY_PERMISSION, AnyOf
 from nodeagent.supervisor.api.subjects import Scope, Subject
 from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.node.registry import SandboxRegistry, unknown_sandbox
 
 _REFUSALS_IN_A_BURST = 1000
 _MAX_REASON = 1000
+_URGENT = "urgent calls"
+"""A halt has an account of its own, so that it never waits for its caller's other work."""
 
 
 class Call(NamedTuple):
@@ -29,6 +33,7 @@ class Call(NamedTuple):
     needs: AnyOf
     subject: Subject
     audits_any_refusal: bool
+    is_urgent: bool
 
 
 class _Admission(NamedTuple):
@@ -53,30 +58,41 @@ class Authorizer:
 
     @contextlib.contextmanager
     def authorized(self, call: Call, context: Context) -> Iterator[None]:
-        """Runs the block only if, and only for as long as, the caller may make the call."""
-        caller = callers.identify(context, self._config)
+        """Runs the block only if, and only for as long as, the caller may make the call.
+
+        The block's work is charged to the caller's account.
+        """
+        caller, config = callers.identify(context, self._config), self._config()
         task = asyncio.current_task()
         assert task
         try:
-            caller.require(call.needs, agent=None)  # Before it learns whether a sandbox exists.
-            agent = self._agent_of(call.subject)
-            caller.require(call.needs, agent=agent)
-            callers.current.set(caller)
-            self._admitted[task] = _Admission(caller, call.needs, agent)
-            try:
+            agent = self._require_permission(call, caller)
+        except NodeagentError as error:
+            self._audit_refusal(call, caller, error)
+            raise
+        callers.current.set(caller)
+        self._admitted[task] = _Admission(caller, call.needs, agent)
+        account = _URGENT if call.is_urgent else caller.account(agent or "")
+        try:
+            with fair_share.charged_to(account, is_metered=bool(config.teams or config.callers)):
                 yield
-            except asyncio.CancelledError:
-                if task in self._admitted:
-                    raise
-                task.uncancel()
-                raise UnauthorizedError(f"{caller.name} has just lost its permission") from None
+        except asyncio.CancelledError:
+            if task in self._admitted:
+                raise
+            task.uncancel()
+            revoked = UnauthorizedError(f"{caller.name} has just lost its permission")
+            self._audit(call, call.subject, caller, revoked)
+            raise revoked from None
         except NodeagentError as error:
             is_refusal = call.audits_any_refusal or isinstance(error, UnauthorizedError)
             if is_refusal and not self._trail.has_recorded(error):
-                self._audit(call, caller, error)
+                self._audit(call, call.subject, caller, error)
             raise
         finally:
             self._admitted.pop(task, None)
+
+    def name_of(self, context: Context) -> str:
+        return callers.identify(context, self._config).name
 
     def end_revoked_calls(self) -> None:
         """Ends each call under way that the config no longer permits."""
@@ -90,26 +106,48 @@ class Authorizer:
         for limiter in self._refusals.values():
             limiter.flush()
 
-    def _agent_of(self, subject: Subject) -> str | None:
-        """Returns the agent for which the permission is needed, as `Caller.may` takes it."""
+    def _require_permission(self, call: Call, caller: Caller) -> str | None:
+        """Returns the agent for which the permission is held, as `Caller.may` takes it."""
+        caller.require(call.needs, agent=None)  # Before it learns whether a sandbox exists.
+        subject = call.subject
         match subject.scope:
             case Scope.AGENT:
-                return subject.agent
-            case Scope.SANDBOX:
-                return (
-                    self._sandboxes.find(subject.sandbox).summary.agent if subject.sandbox else ""
-                )
+                agent: str | None = subject.agent
+            case Scope.SANDBOX if subject.sandbox:
+                info = self._sandboxes.find(subject.sandbox).summary
+                if info.team and not caller.may(ANY_PERMISSION, agent=info.agent):
+                    raise unknown_sandbox(info.id)
+                caller.require(call.needs, agent=info.agent, what=f"the sandbox {info.id}")
+                return info.agent
             case Scope.VISIBLE:
-                return subject.agent or None
-            case Scope.NODE:
-                return ""
+                agent = subject.agent or None
+            case Scope.NODE | Scope.SANDBOX:
+                agent = ""
+        caller.require(call.needs, agent=agent)
+        return agent
 
-    def _audit(self, call: Call, caller: Caller, error: NodeagentError) -> None:
+    def _audit_refusal(self, call: Call, caller: Caller, error: NodeagentError) -> None:
+        """The row goes under the agent in question, whose own people can then see it.
+
+        They must not be shown what an outsider wrote, which could mislead them or fill their trail.
+        """
+        subject = call.subject
+        sandbox = self._sandboxes.get(subject.sandbox) if subject.scope is Scope.SANDBOX else None
+        if not isinstance(error, UnauthorizedError):
+            if not sandbox:
+                return
+            error = UnauthorizedError(f"{caller.name} has no permission in this team")
+        agent = sandbox.summary.agent if sandbox else subject.agent
+        is_outsider = self._config().team_of(agent) or caller.may(call.needs, agent=None)
+        if agent and is_outsider:
+            subject = Subject(subject.scope, sandbox=sandbox.id if sandbox else "")
+        self._audit(call, replace(subject, agent=agent), caller, error)
+
+    def _audit(self, call: Call, subject: Subject, caller: Caller, error: NodeagentError) -> None:
         """Rows are folded for each caller, so that one's flood hides nothing of another's."""
         if caller.name not in self._refusals:
             write = functools.partial(self._trail.record, "refuse", actor=caller.name)
             self._refusals[caller.name] = RowLimiter(write, _REFUSALS_IN_A_BURST)
-        subject = call.subject
         names = {"agent": subject.agent, "session": subject.session, "sandbox": subject.sandbox}
         self._refusals[caller.name].add(
             {

@@ -13,7 +13,7 @@ from cryptography import x509
 from nodeagent.model.config import Config, Grant
 from nodeagent.model.errors import UnauthorizedError
 from nodeagent.model.names import is_among
-from nodeagent.supervisor.api.permissions import AnyOf
+from nodeagent.supervisor.api.permissions import ANY_PERMISSION, AnyOf
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -47,8 +47,25 @@ class Caller:
             for grant in self._grants()
         )
 
-    def require(self, permissions: AnyOf, *, agent: str | None) -> None:
-        """Raises UnauthorizedError, which says what is lacking, unless `may` is true."""
+    def account(self, agent: str) -> str:
+        """Names whose share a call about that agent is charged to. See `fair_share`."""
+        config = self.config()
+        if not config.teams:
+            return self.name
+        own, team = [grant.team for grant in self._grants() if grant.team], config.team_of(agent)
+        if own:
+            return f"team {team if team in own else own[0]}"
+        # A control plane that acts for several teams has a share for each.
+        is_for_team = team and self.may(ANY_PERMISSION, agent=agent)
+        return f"{self.name} for {team}" if is_for_team else self.name
+
+    def sees(self, team: str) -> bool:
+        """Says whether it may see how much of its quota the team has taken."""
+        is_its_own = any(grant.team == team for grant in self._grants())
+        return is_its_own or self.may(ANY_PERMISSION, agent="")
+
+    def require(self, permissions: AnyOf, *, agent: str | None, what: str = "") -> None:
+        """Raises UnauthorizedError unless `may` is true. It names `what`, or else the agent."""
         if self.may(permissions, agent=agent):
             return
         if self.expires and self.expires <= datetime.now(UTC):
@@ -56,7 +73,14 @@ class Caller:
         lack = f"{self.name} lacks the {permissions[0]} permission"
         if not self.may(permissions, agent=None):
             raise UnauthorizedError(f"{lack}; see `callers` in the node's config")
-        raise UnauthorizedError(f"{lack} for {agent}" if agent else f"{lack} but for named agents")
+        if agent:
+            raise UnauthorizedError(f"{lack} for {what or agent}")
+        problem = f"{lack} but for named agents"
+        if team := next((grant.team for grant in self._grants() if grant.team), None):
+            problem += (
+                f"; those of the team {team} are {', '.join(self.config().teams[team].agents)}"
+            )
+        raise UnauthorizedError(problem)
 
     def _covers(self, grant: Grant, agent: str) -> bool:
         is_in_team = not grant.team or is_among(agent, self.config().teams[grant.team].agents)

@@ -13,7 +13,7 @@ from nodeagent.model.hosts import split_port
 from nodeagent.model.status import Event, Reason, Usage
 from nodeagent.supervisor.api.tls import Certificates
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.governance.reloading import ConfigReloader
 from nodeagent.supervisor.node.launches import LaunchResult
 from nodeagent.supervisor.node.pool import WarmPool
@@ -89,6 +89,17 @@ _USAGE = (
 )
 
 
+_OF_TEAMS = {
+    "sandboxes": "The team's live sandboxes",
+    "max_sandboxes": "The team's quota of sandboxes",
+    "memory_bytes": "The sum of the memory caps of the team's sandboxes",
+    "max_memory_bytes": "The team's quota of memory",
+    "disk_bytes": "What counts against the team's quota of disk",
+    "max_disk_bytes": "The team's quota of disk",
+    "waiting": "The team's launches that wait for room",
+}
+
+
 class NodeCollector(Collector):
     """This reads the node's own figures, in the HTTP server's thread, when they are scraped."""
 
@@ -96,7 +107,7 @@ class NodeCollector(Collector):
         self,
         status: NodeStatus,
         pool: WarmPool,
-        proxy: ProxyLink,
+        proxies: Proxies,
         space: SpaceWatch,
         trail: Trail,
         reloader: ConfigReloader,
@@ -104,7 +115,7 @@ class NodeCollector(Collector):
     ) -> None:
         self._status = status
         self._pool = pool
-        self._proxy = proxy
+        self._proxies = proxies
         self._space = space
         self._trail = trail
         self._reloader = reloader
@@ -116,6 +127,8 @@ class NodeCollector(Collector):
         gauges = [
             ("halted", "1 while an emergency halt is in force", bool(node.halt)),
             ("draining", "1 while the node shuts down", node.draining),
+            ("cordoned", "1 while the node is cordoned", node.cordoned),
+            ("waiting_launches", "Launches that wait for room", capacity.waiting),
             (
                 "audit_writable",
                 "0 while the audit trail cannot be written",
@@ -138,6 +151,12 @@ class NodeCollector(Collector):
         ]
         for name, text, value in gauges:
             yield _Gauge(f"nodeagent_{name}", text, value=value)
+        for name, text in _OF_TEAMS.items():
+            family = _Gauge(f"nodeagent_team_{name}", text, labels=["team"])
+            for team in node.teams:
+                if (figure := getattr(team, name)) is not None:
+                    family.add_metric([team.name], figure)
+            yield family
         with contextlib.suppress(OSError):
             space = self._space.measure()
             yield _Gauge(
@@ -149,7 +168,7 @@ class NodeCollector(Collector):
         if expires := self._certificates.expiry():
             name, text = "nodeagent_tls_expiry_timestamp_seconds", "When its certificate expires"
             yield _Gauge(name, text, value=expires.timestamp())
-        yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=self._proxy.restarts)
+        yield _Counter("nodeagent_proxy_restarts", "Proxy restarts", value=self._proxies.restarts)
         yield _Counter("nodeagent_warm_launches", "Launches from the pool", value=self._pool.served)
 
 

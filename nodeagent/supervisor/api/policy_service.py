@@ -7,9 +7,11 @@ from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, IPAddress, as_address, normal_host, split_port
+from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Method
 from nodeagent.model.wire import to_message
 from nodeagent.policy.egress import EgressPolicy, Request
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api import subjects
 from nodeagent.supervisor.api.callers import Context
@@ -38,6 +40,9 @@ class PolicyService(PolicyServiceServicer, Service):
     @rpc(pb.CheckRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.session)
     async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
         plan = await self._planner.plan(await read.workload(request, command=()))
+        return await fair_share.run(self._judge, request, plan)
+
+    def _judge(self, request: pb.CheckRequest, plan: Plan) -> pb.CheckResponse:
         host, port, asked = _parse_url(request.url, request.method or "GET")
         given = decode(tuple[Address, ...], list(request.resolves_to), field="resolves_to")
         if given and as_address(host):

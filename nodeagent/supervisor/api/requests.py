@@ -1,8 +1,9 @@
 """Reads requests into the model, checking all that a caller can get wrong."""
 
 import asyncio
+import copy
 import hashlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
@@ -15,6 +16,7 @@ from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
 from nodeagent.model.wire import given_fields
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api.callers import actor
 from nodeagent.supervisor.node.request_ids import RequestKey
 from nodeagent.supervisor.sandbox.command import Input, Invocation
@@ -24,9 +26,13 @@ from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1 import spec_pb2
 
 _MAX_REQUEST_ID = 128
+_FINGERPRINT_DIGITS = 24
 _MAX_REASON = 1000
 _CANCELLATION_SECONDS = 1
-_LARGE_SPEC = 16 * 1024
+_MANY_WORDS = 200
+
+LARGE_BYTES = 4096
+"""A larger message is read off the event loop."""
 
 _Request = TypeVar("_Request", bound=Message)
 
@@ -46,13 +52,13 @@ class _HasSpec(_NamesSession, Protocol):
 
 
 async def workload(
-    request: _HasSpec, command: Iterable[str], *, needs_command: bool = False
+    request: _HasSpec, command: Sequence[str], *, needs_command: bool = False
 ) -> Workload:
     if request.session and not request.agent:
         raise InvalidInputError("belongs to an agent; name that too", field="session")
     agent = name(request.agent, "agent", required=False)
     session = name(request.session, "session", required=False)
-    words = _command(command, required=False)
+    words = await fair_share.run_if(len(command) > _MANY_WORDS, _command, command, required=False)
     return Workload(
         words, await spec(request.spec), agent, session, actor(), needs_command or bool(words)
     )
@@ -64,7 +70,7 @@ async def spec(message: spec_pb2.Spec) -> Spec:
     def read() -> Spec:
         return decode(Spec, given_fields(message))
 
-    return await asyncio.to_thread(read) if message.ByteSize() > _LARGE_SPEC else read()
+    return await fair_share.run_if(message.ByteSize() > LARGE_BYTES, read)
 
 
 def reason(text: str, *, required: bool) -> str:
@@ -100,12 +106,23 @@ def request_id(text: str) -> str:
     return text
 
 
-def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
+async def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey | None:
     """Returns what tells a retry from another request with the same id, if it has an id."""
+
+    def fingerprint() -> str:
+        same = copy.copy(request)
+        same.ClearField("wait_for_room")
+        whole = type(request).__name__.encode() + same.SerializeToString(deterministic=True)
+        return hashlib.sha256(whole).hexdigest()[:_FINGERPRINT_DIGITS]
+
     if not request_id(request.request_id):
         return None
-    whole = type(request).__name__.encode() + request.SerializeToString(deterministic=True)
-    return RequestKey(request.request_id, hashlib.sha256(whole).digest())
+    is_large = request.ByteSize() > LARGE_BYTES
+    return RequestKey(request.request_id, await fair_share.run_if(is_large, fingerprint))
+
+
+def wait_for_room(text: str) -> float:
+    return decode(Duration, text, field="wait_for_room") if text else 0
 
 
 def terminal(request: pb.LaunchRequest | pb.RunStart | pb.ExecStart) -> TerminalSize | None:

@@ -1,27 +1,31 @@
 """How an RPC is declared and served.
 
-Around each method, this checks the caller, refuses unknown fields, and turns errors into statuses.
+Around each method, this checks the caller, holds it to its limits and its share of time, refuses
+unknown fields, and turns errors into statuses.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from nodeagent.model.errors import ERROR_DOMAIN, NodeagentError, shortage
+from nodeagent.model.errors import ERROR_DOMAIN, InvalidInputError, NodeagentError, shortage
 from nodeagent.model.wire import refuse_unknown_fields
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import enums
 from nodeagent.supervisor.api.authorizer import Authorizer, Call
+from nodeagent.supervisor.api.call_limits import CallLimits, PacedStream
 from nodeagent.supervisor.api.callers import Context
 from nodeagent.supervisor.api.permissions import AnyOf
+from nodeagent.supervisor.api.requests import LARGE_BYTES
 from nodeagent.supervisor.api.subjects import Subject
 
 _log = logging.getLogger(__name__)
@@ -29,6 +33,8 @@ _log = logging.getLogger(__name__)
 Request = TypeVar("Request", bound=Message)
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Message | None]])
 
+_CALL_SECONDS = 0.0003
+"""This is about what gRPC itself spends on a call, which no task's time includes."""
 _MAX_MESSAGE = 1000
 """A status travels in headers, whose size clients limit."""
 
@@ -56,6 +62,7 @@ class _Declaration(Generic[Request]):
     needs: AnyOf
     subject: Callable[[Request], Subject]
     audits_any_refusal: bool
+    is_urgent: bool
 
 
 def rpc(
@@ -64,53 +71,83 @@ def rpc(
     needs: AnyOf,
     subject: Callable[[Request], Subject],
     audits_any_refusal: bool = False,
+    is_urgent: bool = False,
 ) -> Callable[[Method], Method]:
     """Declares who may call a method of a service.
 
     The caller must hold one of the permissions in `needs`, for the subject that `subject` finds in
     the request, or in the first request of a stream. A refusal for want of a permission is always
-    audited. With `audits_any_refusal`, so is every other error that the call returns.
+    audited. With `audits_any_refusal`, so is every other error that the call returns. A call that
+    `is_urgent` counts against no caller's limits, and waits for no one's turn.
     """
 
     def declare(method: Method) -> Method:
         # The cast lets mypy go on checking the method against the generated servicer.
-        return cast(Method, _Declaration(method, request, needs, subject, audits_any_refusal))
+        declared = _Declaration(method, request, needs, subject, audits_any_refusal, is_urgent)
+        return cast(Method, declared)
 
     return declare
 
 
-def add_service(server: grpc.aio.Server, service: Service, authorizer: Authorizer) -> None:
-    """Serves each RPC that the proto gives the service. Raises TypeError if one is undeclared."""
+def add_service(
+    server: grpc.aio.Server,
+    service: Service,
+    authorizer: Authorizer,
+    limits: Mapping[str, CallLimits],
+) -> None:
+    """Serves each RPC that the proto gives the service. Raises TypeError if one is undeclared.
+
+    `limits` has an entry for any account's name.
+    """
     name = service.descriptor.full_name
     handlers = {
-        method.name: _handler(service, method, authorizer) for method in service.descriptor.methods
+        method.name: _handler(service, method, authorizer, limits)
+        for method in service.descriptor.methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
     server.add_registered_method_handlers(name, handlers)
 
 
 def _handler(
-    service: Service, method: MethodDescriptor, authorizer: Authorizer
+    service: Service,
+    method: MethodDescriptor,
+    authorizer: Authorizer,
+    limits: Mapping[str, CallLimits],
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     declared = vars(type(service)).get(method.name)
     if not isinstance(declared, _Declaration):
         raise TypeError(f"{method.full_name} declares no permission; decorate it with `rpc`")
     if declared.request is not GetMessageClass(method.input_type):
         raise TypeError(f"{method.full_name} must declare {method.input_type.name} as its request")
-    name = method.name
+    name, kind = method.name, declared.request
 
-    async def serve(request: Message | AsyncIterator[Message], context: Context) -> Message | None:
+    async def answer(
+        first: "_Received | None", rest: AsyncIterator[bytes] | None, context: Context
+    ) -> Message | None:
+        own = limits[fair_share.current_account()]
+        with own.call(first.size if first else 0):
+            if not declared.is_urgent:
+                fair_share.charge(_CALL_SECONDS)
+                await fair_share.turn()
+            if method.server_streaming:
+                context = cast(Context, PacedStream(context, None if rest else own))
+            request = _stream(kind, first, rest) if rest else first and await first.checked()
+            return await declared.method(service, request, context)
+
+    async def serve(request: bytes | AsyncIterator[bytes], context: Context) -> Message | None:
         try:
-            first = request if isinstance(request, Message) else await anext(request, None)
-            subject = declared.subject(declared.request() if first is None else first)
-            call = Call(name, declared.needs, subject, declared.audits_any_refusal)
+            if isinstance(request, bytes):
+                first, rest = _receive(kind, request), None
+            else:
+                with limits[f"silent streams of {authorizer.name_of(context)}"].call(0):
+                    first, rest = _receive(kind, await anext(request, None)), request
+            subject = declared.subject(first.message if first else kind())
+            call = Call(
+                name, declared.needs, subject, declared.audits_any_refusal, declared.is_urgent
+            )
             with authorizer.authorized(call, context):
                 enums.note_metadata(context.invocation_metadata() or ())
-                if isinstance(request, Message):
-                    refuse_unknown_fields(request)
-                else:
-                    request = _checked(first, request)
-                return await declared.method(service, request, context)
+                return await fair_share.metered(answer(first, rest, context))
         except NodeagentError as error:
             await _abort(context, error)
         except Exception as error:
@@ -120,19 +157,43 @@ def _handler(
                 _log.exception("%s failed", name)
             await _abort(context, lack or NodeagentError(f"internal error: {error!r}"))
 
+    # Requests arrive as bytes, since gRPC would answer one that it cannot parse with INTERNAL.
     return _HANDLER_FACTORIES[method.client_streaming, method.server_streaming](
-        serve,
-        declared.request.FromString,
-        enums.serializer_for(GetMessageClass(method.output_type), enums.STAND_INS),
+        serve, None, enums.serializer_for(GetMessageClass(method.output_type), enums.STAND_INS)
     )
 
 
-async def _checked(request: Message | None, rest: AsyncIterator[Message]) -> AsyncIterator[Message]:
-    """Yields a stream's requests, from the first, and refuses one that has an unknown field."""
-    while request is not None:
-        refuse_unknown_fields(request)
-        yield request
-        request = await anext(rest, None)
+class _Received(NamedTuple):
+    """This is a request, and its size on the wire."""
+
+    message: Message
+    size: int
+
+    async def checked(self) -> Message:
+        """Returns the request, and refuses it if it has an unknown field."""
+        is_large = self.size > LARGE_BYTES and not all(
+            isinstance(value, bytes | bool) for _, value in self.message.ListFields()
+        )
+        await fair_share.run_if(is_large, refuse_unknown_fields, self.message)
+        return self.message
+
+
+def _receive(kind: type[Message], data: bytes | None) -> _Received | None:
+    try:
+        return None if data is None else _Received(kind.FromString(data), len(data))
+    except (DecodeError, UnicodeDecodeError):
+        problem = f"the request is no valid {kind.__name__}; is all of its text UTF-8?"
+        raise InvalidInputError(problem) from None
+
+
+async def _stream(
+    kind: type[Message], request: _Received | None, rest: AsyncIterator[bytes]
+) -> AsyncIterator[Message]:
+    """Yields a stream's requests, from the first."""
+    while request:
+        yield await request.checked()
+        await fair_share.turn()
+        request = _receive(kind, await anext(rest, None))
 
 
 async def _abort(context: Context, error: NodeagentError) -> NoReturn:

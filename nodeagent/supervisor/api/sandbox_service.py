@@ -4,20 +4,29 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncIterator
+from typing import cast
 
 from google.protobuf.message import Message
-from msgspec.structs import replace
 
 from nodeagent.ipc.init import MAX_PATH
-from nodeagent.model.errors import FellBehindError, InvalidInputError, NodeagentError
-from nodeagent.model.status import Event, ExecStarted, Output, State, Stream
+from nodeagent.model.errors import InvalidInputError, NodeagentError
+from nodeagent.model.spec import Workload
+from nodeagent.model.status import ExecStarted, Output, Stream
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
-from nodeagent.supervisor.api import callers, port_forward, subjects
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.api import port_forward, subjects, views
 from nodeagent.supervisor.api import requests as read
+from nodeagent.supervisor.api.call_limits import PacedStream
 from nodeagent.supervisor.api.callers import Context, actor
-from nodeagent.supervisor.api.permissions import LAUNCH, READ_LAUNCH_OR_GOVERN, READ_OR_LAUNCH
+from nodeagent.supervisor.api.permissions import (
+    LAUNCH,
+    OBSERVE_READ_OR_LAUNCH,
+    READ_LAUNCH_OR_GOVERN,
+    READ_OR_LAUNCH,
+)
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
@@ -27,16 +36,12 @@ from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.download import download
 from nodeagent.supervisor.sandbox.files.upload import upload
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer
 
 _RUN_OUTPUT = MI
-_PAGE_SIZE = 500
-_PAGE_BYTES = MI
 _MAX_GRACE_SECONDS = 3600
-_WATCH_BACKLOG = 10_000
 
 
 class SandboxService(SandboxServiceServicer, Service):
@@ -57,16 +62,15 @@ class SandboxService(SandboxServiceServicer, Service):
         launch_io = LaunchIO(read.terminal(request))
         if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
-        sandbox = await self._launches.launch(workload, launch_io, read.request_key(request))
-        info = await sandbox.describe() if sandbox.has_ended else sandbox.summary
-        return to_message(pb.LaunchResponse, sandbox=info)
+        sandbox = await self._launch(request, workload, launch_io, owned=False)
+        info = await self._sandboxes.final(sandbox) if sandbox.has_ended else sandbox.summary
+        return await views.about(pb.LaunchResponse, "sandbox", info)
 
     @rpc(pb.RunRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         workload = await read.workload(request, request.command, needs_command=True)
-        key = read.request_key(request)
-        launch_io = LaunchIO(input=read.whole_input(request.stdin))
-        sandbox = await self._launches.launch(workload, launch_io, key, owned=key is None)
+        launch_io, owned = LaunchIO(input=read.whole_input(request.stdin)), not request.request_id
+        sandbox = await self._launch(request, workload, launch_io, owned=owned)
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         expected = 0
         try:
@@ -77,11 +81,12 @@ class SandboxService(SandboxServiceServicer, Service):
                 kept[output.stream] += output.data[: _RUN_OUTPUT - len(kept[output.stream])]
             await sandbox.ended()
         finally:
-            if key is None:
+            if owned:
                 sandbox.stop(CALLER_LEFT)
-        return to_message(
+        return await views.about(
             pb.RunResponse,
-            sandbox=await sandbox.describe(),
+            "sandbox",
+            await (sandbox.describe() if owned else self._sandboxes.final(sandbox)),
             stdout=bytes(kept[Stream.STDOUT]),
             stderr=bytes(kept[Stream.STDERR]),
             truncated=sum(map(len, kept.values())) < sandbox.output.end,
@@ -103,23 +108,31 @@ class SandboxService(SandboxServiceServicer, Service):
             read.terminal(start), relay.input_of(start, request_iterator), relay.events
         )
         with contextlib.closing(relay.events):
-            sandbox = await self._launches.launch(workload, launch_io, owned=True)
+            wait = read.wait_for_room(start.wait_for_room)
+            sandbox = await self._launches.launch(
+                workload, launch_io, owned=True, wait_for_room=wait
+            )
             try:
-                await relay.send(started=sandbox.summary)
+                await context.write(
+                    await views.about(pb.RunStreamResponse, "started", sandbox.summary)
+                )
                 await relay.send_events()
             finally:
                 sandbox.stop(CALLER_LEFT)
-        await relay.send(ended=await sandbox.describe())
+        await context.write(
+            await views.about(pb.RunStreamResponse, "ended", await sandbox.describe())
+        )
 
     @rpc(
         pb.ExecRequest, needs=LAUNCH, subject=lambda first: subjects.command_in_sandbox(first.start)
     )
     async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
         start = (await read.first(request_iterator, "start")).start
-        invocation, timeout = read.invocation(start)
+        is_large = start.ByteSize() > read.LARGE_BYTES
+        invocation, timeout = await fair_share.run_if(is_large, read.invocation, start)
         relay = _Relay(context, pb.ExecResponse, EventQueue())
         source = relay.input_of(start, request_iterator)
-        execution = await self._sandboxes.find(start.id).exec(
+        execution = await self._sandboxes.find_live(start.id).exec(
             invocation, source, relay.events, timeout
         )
         try:
@@ -136,23 +149,29 @@ class SandboxService(SandboxServiceServicer, Service):
             problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
             raise InvalidInputError(problem, field="offset")
         to_the_end = request.follow or sandbox.has_ended
-        async for output in sandbox.output.read(request.offset, follow=to_the_end):
-            await context.write(to_message(pb.AttachResponse, output=output))
+        gate = cast(PacedStream, context).sending
+        outputs = sandbox.output.read(request.offset, follow=to_the_end, gate=gate)
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                await context.write(to_message(pb.AttachResponse, output=output))
+                del output  # Or each follower of a silent command would keep its last piece.
         if to_the_end:
             await sandbox.wait()
-            await context.write(to_message(pb.AttachResponse, ended=await sandbox.describe()))
+            info = await self._sandboxes.final(sandbox)
+            await context.write(await views.about(pb.AttachResponse, "ended", info))
 
-    @rpc(pb.WaitRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.WaitRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
         sandbox = self._sandboxes.find(request.id)
         await sandbox.wait()
-        return to_message(pb.WaitResponse, sandbox=await sandbox.describe())
+        return await views.about(pb.WaitResponse, "sandbox", await self._sandboxes.final(sandbox))
 
     @rpc(pb.SignalRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        await self._sandboxes.find(request.id).signal(request.signal, request.exec_id, actor())
+        sandbox = self._sandboxes.find_live(request.id, ", so it has no running command")
+        await sandbox.signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
     @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
@@ -164,87 +183,47 @@ class SandboxService(SandboxServiceServicer, Service):
         sandbox = self._sandboxes.find(request.id)
         sandbox.stop(outcomes.stopped("stopped on request"), grace, actor())
         await sandbox.wait()
-        return to_message(pb.StopResponse, sandbox=await sandbox.describe())
+        return await views.about(pb.StopResponse, "sandbox", await self._sandboxes.final(sandbox))
 
     @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
-        sandbox = self._sandboxes.find(request.id)
+        sandbox = self._sandboxes.find_live(request.id)
         await asyncio.shield(sandbox.set_paused(True, actor()))
-        return to_message(pb.PauseResponse, sandbox=sandbox.summary)
+        return await views.about(pb.PauseResponse, "sandbox", sandbox.summary)
 
     @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
-        sandbox = self._sandboxes.find(request.id)
+        sandbox = self._sandboxes.find_live(request.id)
         await asyncio.shield(sandbox.set_paused(False, actor()))
-        return to_message(pb.UnpauseResponse, sandbox=sandbox.summary)
+        return await views.about(pb.UnpauseResponse, "sandbox", sandbox.summary)
 
-    @rpc(pb.GetRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.GetRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
-        return to_message(pb.GetResponse, sandbox=await self._sandboxes.find(request.id).describe())
+        info = await self._sandboxes.final(self._sandboxes.find(request.id))
+        return await views.about(pb.GetResponse, "sandbox", info)
 
-    @rpc(pb.ListRequest, needs=READ_OR_LAUNCH, subject=subjects.visible)
+    @rpc(pb.ListRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible)
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
-        known = [*self._sandboxes.live(), *(self._sandboxes.ended() if request.all else ())]
-        caller = callers.current.get()
-        visible = (each for each in known if caller.may(READ_OR_LAUNCH, agent=each.summary.agent))
-        later = sorted(
-            (each for each in visible if _page_token(each) > request.page_token), key=_page_token
-        )
-        page: list[Sandbox] = []
-        size = 0
-        for sandbox in later[: request.page_size or _PAGE_SIZE]:
-            size += sum(map(len, sandbox.summary.command))
-            if page and size > _PAGE_BYTES:
-                break
-            page.append(sandbox)
-        infos = [sandbox.summary for sandbox in page]
-        if request.with_usage:
-            usages = await asyncio.to_thread(lambda: [sandbox.usage() for sandbox in page])
-            infos = [replace(info, usage=usage) for info, usage in zip(infos, usages, strict=True)]
-        return to_message(
-            pb.ListResponse,
-            sandboxes=infos,
-            next_page_token=_page_token(page[-1]) if len(page) < len(later) else "",
-        )
+        known: list[AnySandbox] = [*self._sandboxes.live()]
+        known += self._sandboxes.ended() if request.all else ()
+        return await fair_share.run(views.page_of, known, request)
 
-    @rpc(pb.WatchRequest, needs=READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
+    @rpc(pb.WatchRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        present = [self._sandboxes.find(request.id)] if request.id else self._sandboxes.live()
-        backlog, caller = asyncio.Queue[Event](), callers.current.get()
-        for sandbox in present:
-            if request.id:
-                caller.require(READ_OR_LAUNCH, agent=sandbox.summary.agent)
-            if caller.may(READ_OR_LAUNCH, agent=sandbox.summary.agent):
-                backlog.put_nowait(Event(sandbox.id, sandbox.summary))
-        most = backlog.qsize() + _WATCH_BACKLOG
-        fell_behind = asyncio.Event()
-
-        def watcher(event: Event) -> None:
-            if backlog.qsize() >= most:
-                fell_behind.set()
-            elif request.id in ("", event.id):
-                info = event.sandbox or self._sandboxes.find(event.id).summary
-                if caller.may(READ_OR_LAUNCH, agent=info.agent):
-                    backlog.put_nowait(event)
-
-        with self._sandboxes.watched_by(watcher):
-            while not fell_behind.is_set():
-                event = await backlog.get()
-                await context.write(
-                    to_message(
-                        pb.WatchResponse, id=event.id, sandbox=event.sandbox, verdict=event.verdict
+        async with contextlib.aclosing(views.events_of(self._sandboxes, request.id)) as events:
+            async for event in events:
+                if event.sandbox:
+                    response = await views.about(
+                        pb.WatchResponse, "sandbox", event.sandbox, id=event.id
                     )
-                )
-                if request.id and event.sandbox and event.sandbox.state is State.ENDED:
-                    return
-            raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
+                else:
+                    response = to_message(pb.WatchResponse, id=event.id, verdict=event.verdict)
+                await context.write(response)
 
     @rpc(pb.PlanRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.new_sandbox)
     async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
-        return to_message(
-            pb.PlanResponse,
-            plan=await self._planner.plan(await read.workload(request, request.command)),
-        )
+        plan = await self._planner.plan(await read.workload(request, request.command))
+        return await fair_share.run(to_message, pb.PlanResponse, plan=plan)
 
     @rpc(pb.UploadRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
     async def Upload(
@@ -252,14 +231,14 @@ class SandboxService(SandboxServiceServicer, Service):
     ) -> pb.UploadResponse:
         request = await read.first(request_iterator, "target")
         target = read.upload_target(request.target)
-        sandbox = self._sandboxes.find(request.target.id)
+        sandbox = self._sandboxes.find_live(request.target.id)
         async with sandbox.file_session(actor(), upload=target.path[:MAX_PATH]) as session:
             await upload(session, target, read.upload_data(request, request_iterator))
         return pb.UploadResponse()
 
     @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
-        path, sandbox = read.sandbox_path(request.path), self._sandboxes.find(request.id)
+        path, sandbox = read.sandbox_path(request.path), self._sandboxes.find_live(request.id)
         async with (
             sandbox.file_session(actor(), download=path[:MAX_PATH]) as session,
             contextlib.aclosing(download(session, path)) as pieces,
@@ -273,8 +252,8 @@ class SandboxService(SandboxServiceServicer, Service):
     async def SetEgress(
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
-        rules = await asyncio.to_thread(read.rules, request)
-        await asyncio.shield(self._sandboxes.find(request.id).set_egress(rules, actor()))
+        rules = await fair_share.run(read.rules, request)
+        await asyncio.shield(self._sandboxes.find_live(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
     @rpc(pb.PortForwardRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
@@ -284,14 +263,22 @@ class SandboxService(SandboxServiceServicer, Service):
         first = await read.first(request_iterator, "target")
         if not 0 < first.target.port < 65536:
             raise InvalidInputError("must be from 1 to 65535", field="port")
-        sandbox = self._sandboxes.find(first.target.id)
+        sandbox = self._sandboxes.find_live(first.target.id)
         async with sandbox.connection_to(first.target.port, actor()) as connection:
             await port_forward.relay(connection, first.data, request_iterator, context)
 
-
-def _page_token(sandbox: Sandbox) -> str:
-    """Returns a key that sorts by age, and works as a page token once the sandbox is forgotten."""
-    return f"{sandbox.summary.created:%Y%m%d%H%M%S%f}-{sandbox.id}"
+    async def _launch(
+        self,
+        request: pb.LaunchRequest | pb.RunRequest,
+        workload: Workload,
+        launch_io: LaunchIO,
+        *,
+        owned: bool,
+    ) -> AnySandbox:
+        wait = read.wait_for_room(request.wait_for_room)
+        if key := await read.request_key(request):
+            return await self._launches.launch_once(workload, launch_io, key, wait_for_room=wait)
+        return await self._launches.launch(workload, launch_io, owned=owned, wait_for_room=wait)
 
 
 class _Relay:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import stat
+from collections import defaultdict
 from collections.abc import Sequence
 
 import grpc
@@ -15,6 +16,7 @@ from nodeagent.model.config import ApiAddress
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.supervisor.api.authorizer import Authorizer
+from nodeagent.supervisor.api.call_limits import CallLimits
 from nodeagent.supervisor.api.rpc import Service, add_service
 from nodeagent.supervisor.api.tls import Certificates
 
@@ -41,8 +43,9 @@ class Api:
         self._certificates = certificates
         self._health = health.aio.HealthServicer()
         self._servers = [server := grpc.aio.server(options=_OPTIONS)]
+        limits = defaultdict[str, CallLimits](CallLimits)
         for service in services:
-            add_service(server, service, authorizer)
+            add_service(server, service, authorizer, limits)
         self._names = [service.descriptor.full_name for service in services]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -111,4 +111,4 @@ def visible_of_agent(request: _NamesAgent) -> Subject:
 
 def visible_of_sandbox(request: _NamesId) -> Subject:
     """This is `visible`, for a request that may narrow the answer to one sandbox."""
-    return Subject(Scope.VISIBLE, sandbox=request.id)
+    return sandbox(request) if request.id else visible(request)

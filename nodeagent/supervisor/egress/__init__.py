@@ -1,6 +1,7 @@
 """This package is the supervisor's side of the egress proxy.
 
-proxy_link.py     starts the proxy, restarts it, and exchanges messages with it
+proxies.py        gives each sandbox its team's proxy, or one of the shared ones
+proxy_link.py     starts one proxy, restarts it, and exchanges messages with it
 record.py         sums up what the proxy reports about one sandbox
 secret_store.py   reads the secrets that the proxy puts into requests
 identity.py       gives each sandbox an id and a CA of its own

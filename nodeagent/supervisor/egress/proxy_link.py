@@ -1,4 +1,4 @@
-"""The supervisor's end of the channel to the proxy."""
+"""The supervisor's end of the channel to one proxy process."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ from nodeagent.ipc.proxy import (
 )
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.interpreter import python_command
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
@@ -70,33 +71,62 @@ class ProxyLink:
         launcher: LauncherLink,
         configure: Configure,
         secrets: SecretStore,
-        uid: int | None,
+        uid: contextlib.AbstractContextManager[int | None],
         hidden: tuple[str, ...],
+        is_cut: bool,
     ) -> None:
         self._configure = configure
         self._secrets = secrets
         self._launcher = launcher
-        argv = python_command("nodeagent.proxy", *([] if uid is None else [str(uid)]))
+        self._held = contextlib.ExitStack()
+        own_uid = self._held.enter_context(uid)
+        argv = python_command("nodeagent.proxy", *([] if own_uid is None else [str(own_uid)]))
         self._request = functools.partial(StartProxy, argv=argv, hidden=hidden)
         self._registrations: dict[str, _Registration] = {}
         self._changing = asyncio.Lock()
         self._serials = itertools.count(1)
         self._awaited: dict[int, asyncio.Event] = {}
-        self._is_cut = False
+        self._is_cut = is_cut
         """While this is set, no new sandbox is served."""
         self.restarts = 0
         self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
+        self._restarter: asyncio.Task[None] | None = None
+
+    @property
+    def sandbox_count(self) -> int:
+        return len(self._registrations)
 
     async def start(self) -> None:
         await self._start_process()
         self._restarter = aio.spawn(self._keep_running())
+
+    def start_in_background(self) -> None:
+        """Keeps trying until it runs. Meanwhile connections wait, and none gets out."""
+
+        async def start() -> None:
+            await self._start_again()
+            await self._keep_running()
+
+        self._restarter = aio.spawn(start())
+
+    async def close(self) -> None:
+        """Ends a proxy that serves no sandbox, and gives its uid back."""
+        running = self._running
+        if self._restarter:
+            await aio.cancel(self._restarter)
+        if running:
+            self._launcher.signal(running[0], signal.SIGKILL)
+            await running[1].close()
+            await running[0].wait()
+        self._secrets.close()
+        self._held.close()
 
     async def confirm(self) -> None:
         """Returns once the proxy answers, which it does only after it has dropped privileges."""
         first = self._running
         await self._ask(lambda serial: TrafficRequest("", serial, dismiss=False))
         if first is None or first is not self._running:
-            await aio.cancel(self._restarter)
+            await aio.cancel(*filter(None, [self._restarter]))
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
     def admit(
@@ -108,6 +138,8 @@ class ProxyLink:
             first_use.register(listener, select.EPOLLIN)
         entry = _Registration(admit, listeners, on_traffic, self._is_cut, first_use)
         self._registrations[admit.sandbox] = entry
+        if not self._restarter:
+            self.start_in_background()
         asyncio.get_running_loop().add_reader(first_use.fileno(), self._on_first_use, entry)
 
     def _on_first_use(self, entry: _Registration) -> None:
@@ -225,12 +257,16 @@ class ProxyLink:
                 return
             _log.warning("the proxy ended; restarting it")
             self.restarts += 1
-            with contextlib.suppress(NodeagentError, OSError):
-                await self._changing.acquire()
-                try:
-                    await self._start_process()
-                finally:
-                    aio.spawn(self._readmit_and_release())
+            await self._start_again()
+
+    async def _start_again(self) -> None:
+        await self._changing.acquire()
+        try:
+            await self._start_process()
+        except (NodeagentError, OSError) as error:
+            _log.warning("cannot start a proxy: %s", error)
+        finally:
+            aio.spawn(self._readmit_and_release())
 
     async def _readmit_and_release(self) -> None:
         try:
@@ -267,6 +303,8 @@ class ProxyLink:
                     entry.on_traffic(message)
                 if answered := self._awaited.get(message.serial):
                     answered.set()
+                elif message.verdicts and not self._is_cut:
+                    await fair_share.turn()
         except Exception as error:
             if not isinstance(error, EOFError):
                 _log.error("the proxy sent a bad message: %r", error)

@@ -29,6 +29,9 @@ class SecretStore:
         # It has its own thread, so that a flood of requests holds up no launch.
         self._reader = ThreadPoolExecutor(1)
 
+    def close(self) -> None:
+        self._reader.shutdown(wait=False)
+
     async def read(self, name: str) -> bytes:
         """Reads it anew each time, so that a rotation takes effect at once."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)

@@ -9,7 +9,7 @@ from nodeagent.linux import aio
 from nodeagent.model.errors import AuditError, NodeagentError, VolumeError
 from nodeagent.model.status import Halt
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.pool import WarmPool
 from nodeagent.supervisor.node.registry import SandboxRegistry
@@ -28,14 +28,14 @@ class HaltController:
         availability: Availability,
         sandboxes: SandboxRegistry,
         pool: WarmPool,
-        proxy: ProxyLink,
+        proxies: Proxies,
         storage: Storage,
         trail: Trail,
     ) -> None:
         self._availability = availability
         self._sandboxes = sandboxes
         self._pool = pool
-        self._proxy = proxy
+        self._proxies = proxies
         self._storage = storage
         self._trail = trail
         self._changing = asyncio.Lock()
@@ -48,14 +48,14 @@ class HaltController:
         self._is_unstored = True
         self._availability.set_halt(order)
         stopped = len(self._sandboxes.live())
-        await self._proxy.cut()
+        await self._proxies.cut()
         receipt = self._trail.record(
             "halt", actor=actor, reason=reason, lifted=False, stopped=stopped
         )
         stopping = asyncio.create_task(self._stop_all(order))
         try:
             async with self._changing:
-                await self._storage.run(halt.impose, self._storage.layout, order)
+                await self._storage.run_urgent(halt.impose, self._storage.layout, order)
                 self._is_unstored = False
         except NodeagentError as error:
             raise VolumeError(
@@ -70,17 +70,17 @@ class HaltController:
     async def lift(self, reason: str, actor: str) -> None:
         async with self._changing:
             seen = self._availability.halt
-            if seen or await self._storage.run(halt.current, self._storage.layout):
+            if seen or await self._storage.run_urgent(halt.current, self._storage.layout):
                 row = self._trail.record("halt", actor=actor, reason=reason, lifted=True)
                 async with row.before(synced=True):
-                    await self._storage.run(halt.lift, self._storage.layout)
+                    await self._storage.run_urgent(halt.lift, self._storage.layout)
             if self._availability.halt is seen:  # Or a new halt has come meanwhile.
                 self._is_unstored = False
                 self._reopen()
 
     async def follow_volume(self) -> None:
         async with self._changing:
-            stored = await self._storage.run(halt.current, self._storage.layout)
+            stored = await self._storage.run_urgent(halt.current, self._storage.layout)
             if self._is_unstored:
                 return
             if not stored:
@@ -89,7 +89,7 @@ class HaltController:
             was_halted = bool(self._availability.halt)
             self._availability.set_halt(stored)
             if not was_halted:
-                await self._proxy.cut()
+                await self._proxies.cut()
                 aio.spawn(self._stop_all(stored))
 
     async def _stop_all(self, order: Halt) -> None:
@@ -101,4 +101,4 @@ class HaltController:
         if self._availability.halt:
             _log.info("the halt is lifted")
         self._availability.set_halt(None)
-        self._proxy.restore()
+        self._proxies.restore()

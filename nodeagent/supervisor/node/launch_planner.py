@@ -1,16 +1,18 @@
 """Looks up what the pure planner needs to know, and has it plan a workload."""
 
-import asyncio
 from dataclasses import replace
 
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import Plan
-from nodeagent.model.spec import Workload
+from nodeagent.model.spec import Spec, Workload
+from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.tightening import LaunchContext
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.storage import Storage
+
+_FEW_ENTRIES = 100
 
 
 class LaunchPlanner:
@@ -30,13 +32,18 @@ class LaunchPlanner:
         """Notes that this node has changed a policy or taken up a new config."""
         self._revision += 1
 
+    def team_of(self, agent: str) -> str:
+        return self._settings.config.team_of(agent)
+
     async def policy_of(self, agent: str) -> AgentPolicy | None:
         storage = self._storage
         return (await storage.run(storage.policies.latest, agent))[1] if agent else None
 
     async def under_policy(self, workload: Workload) -> Workload:
         policy = await self.policy_of(workload.agent)
-        return under_policy(workload, policy, self._settings.config, self._settings.host)
+        config, host = self._settings.config, self._settings.host
+        is_large = _is_large(workload.spec) or bool(policy and _is_large(policy.spec))
+        return await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
 
     async def plan(self, workload: Workload) -> Plan:
         return (await self.context_for(workload)).plan
@@ -44,10 +51,19 @@ class LaunchPlanner:
     async def context_for(self, workload: Workload) -> LaunchContext:
         policy = await self.policy_of(workload.agent)
         host, config = self._settings.host, self._settings.config
-        workload = under_policy(workload, policy, config, host)
+        is_large = _is_large(workload.spec) or bool(policy and _is_large(policy.spec))
+        workload = await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
         paths = named_paths(workload.spec)
-        found = await asyncio.to_thread(survey, paths, host) if paths else Survey()
+        found = await self._storage.run(survey, paths, host) if paths else Survey()
         if image := workload.spec.image:
             found = replace(found, image=await self._storage.run(self._storage.images.find, image))
-        plan = make_plan(workload, policy, config, host, found)
+        plan = await fair_share.run_if(is_large, make_plan, workload, policy, config, host, found)
         return LaunchContext(workload, plan, policy, config)
+
+
+def _is_large(spec: Spec) -> bool:
+    """Says, in a time that does not grow with it, whether planning it would hold others up."""
+    rules = spec.egress or ()
+    if len(rules) + len(spec.env) > _FEW_ENTRIES:
+        return True
+    return sum(len(rule.paths or ()) + len(rule.methods or ()) for rule in rules) > _FEW_ENTRIES

@@ -2,64 +2,138 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
 
-from nodeagent.model.config import Retention
-from nodeagent.model.errors import NotFoundError, quoted
-from nodeagent.model.status import Event, Outcome, State
-from nodeagent.supervisor.node.admission import Admission
-from nodeagent.supervisor.node.request_ids import RequestIds
+from msgspec.structs import replace
+
+from nodeagent.linux import aio
+from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
+from nodeagent.model.status import EXIT_FAILED, Event, Outcome, Reason, SandboxInfo, State
+from nodeagent.supervisor.node.admission import Reservation
+from nodeagent.supervisor.node.ended import AnySandbox, EndedSandbox
+from nodeagent.supervisor.node.records import Records
+from nodeagent.supervisor.node.retention import Retained
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 
-_VERDICT_BYTES = 1024
-_MAX_REMEMBERED_RECORDS = 64 * 1024 * 1024
-"""Bytes of commands and verdicts, over all ended sandboxes."""
+_log = logging.getLogger(__name__)
+
+_RECORD_AFTER_SECONDS = 0.1
+"""A run that ends sooner, while its caller waits for it, is recorded only at its end."""
+_MAX_VISITING = 100
+_DRAIN_POLL_SECONDS = 0.05
+_PREDECESSOR_SECONDS, _TIDY_SECONDS = 30, 3600
+
+Watcher = Callable[[Event], None]
+RequestName = tuple[str, str]
+"""This is a team and one of its request ids."""
+
+
+@dataclass
+class _Live:
+    """This is a live sandbox, with what must be dealt with at its end."""
+
+    sandbox: Sandbox
+    room: Reservation
+    request: tuple[str, str] | None = None
+    record_timer: asyncio.TimerHandle | None = None
 
 
 class SandboxRegistry:
     """The registry holds every live sandbox, and as many ended ones as `retention` allows."""
 
-    def __init__(
-        self, admission: Admission, request_ids: RequestIds, retention: Callable[[], Retention]
-    ) -> None:
-        self._admission = admission
-        self._request_ids = request_ids
-        self._retention = retention
-        self._live: dict[str, Sandbox] = {}
-        self._ended: dict[str, Sandbox] = {}
-        self._watchers: set[Callable[[Event], None]] = set()
-        self._ended_output = self._ended_records = 0
+    def __init__(self, retained: Retained, records: Records) -> None:
+        self._retained = retained
+        self._records = records
+        self._live: dict[str, _Live] = {}
+        self._visiting: dict[str, EndedSandbox] = {}
+        self._requests: dict[RequestName, tuple[str, str]] = {}
+        """The fingerprint and the sandbox of each request whose sandbox is remembered."""
+        self._watchers: dict[str, set[Watcher]] = defaultdict(set)
 
     def live(self) -> list[Sandbox]:
         """Any thread may call this."""
-        return list(self._live.values())
+        return [each.sandbox for each in list(self._live.values())]
 
-    def ended(self) -> list[Sandbox]:
-        return list(self._ended.values())
+    def ended(self) -> list[EndedSandbox]:
+        return [*self._retained]
 
-    def find(self, sandbox_id: str) -> Sandbox:
-        if not (sandbox := self._live.get(sandbox_id) or self._ended.get(sandbox_id)):
-            raise NotFoundError(f"this node has no sandbox {quoted(sandbox_id)}")
+    def get(self, sandbox_id: str) -> AnySandbox | None:
+        if live := self._live.get(sandbox_id):
+            return live.sandbox
+        return self._retained.get(sandbox_id) or self._visiting.get(sandbox_id)
+
+    def find(self, sandbox_id: str) -> AnySandbox:
+        if not (sandbox := self.get(sandbox_id)):
+            raise unknown_sandbox(sandbox_id)
         return sandbox
 
-    def add(self, sandbox: Sandbox) -> None:
+    def find_live(self, sandbox_id: str, consequence: str = "") -> Sandbox:
+        if isinstance(sandbox := self.find(sandbox_id), EndedSandbox):
+            raise SandboxStateError(f"sandbox {sandbox_id} has ended{consequence}")
+        return sandbox
+
+    def find_request(self, name: RequestName) -> tuple[str, AnySandbox] | None:
+        """Returns the fingerprint of the request that used the id, and its sandbox."""
+        known = self._requests.get(name)
+        return (known[0], self.find(known[1])) if known else None
+
+    async def final(self, sandbox: AnySandbox) -> SandboxInfo:
+        """Describes it. If it has ended, a crash can no longer change that answer."""
+        info = await sandbox.describe()
+        if info.state is State.ENDED:
+            await self._records.written(sandbox.id)
+        return info
+
+    def add(self, sandbox: Sandbox, room: Reservation) -> None:
         """Takes a sandbox that has been admitted, and gives its room back once it has ended."""
-        self._live[sandbox.id] = sandbox
+        live = self._live[sandbox.id] = _Live(sandbox, room)
+        loop = asyncio.get_running_loop()
+        live.record_timer = loop.call_later(_RECORD_AFTER_SECONDS, self._record_start, live)
+
+    async def record_start(self, sandbox_id: str, request: tuple[str, str] | None) -> None:
+        """Returns once a supervisor that follows a crash would know of the sandbox."""
+        live = self._live[sandbox_id]
+        live.request = request
+        self._record_start(live)
+        await self._records.written(sandbox_id)
+
+    def note_request(self, sandbox: AnySandbox, request: tuple[str, str]) -> None:
+        if self.get(sandbox.id):
+            self._requests[sandbox.summary.team, request[0]] = request[1], sandbox.id
+
+    def note_shed(self, sandbox: EndedSandbox) -> None:
+        self._retained.weigh(sandbox)
+
+    def add_visitor(self, sandbox: EndedSandbox) -> None:
+        """Lets the caller of a retry go on to read a result that is another node's."""
+        self._visiting[sandbox.id] = sandbox
+        if len(self._visiting) > _MAX_VISITING:
+            del self._visiting[next(iter(self._visiting))]
 
     @contextlib.contextmanager
-    def watched_by(self, watcher: Callable[[Event], None]) -> Iterator[None]:
-        """Passes the events of every sandbox to `watcher` for as long as the block runs."""
-        self._watchers.add(watcher)
+    def watched_by(self, watcher: Watcher, sandbox_id: str = "") -> Iterator[None]:
+        """Passes the events of one sandbox, or of all, to `watcher` while the block runs."""
+        self._watchers[sandbox_id].add(watcher)
         try:
             yield
         finally:
-            self._watchers.remove(watcher)
+            self._watchers[sandbox_id].remove(watcher)
+            if not self._watchers[sandbox_id]:
+                del self._watchers[sandbox_id]
 
     def publish(self, event: Event) -> None:
         if event.sandbox and event.sandbox.state is State.ENDED:
             self._retire(self._live.pop(event.id))
-        for watcher in self._watchers:
-            watcher(event)
+        for watched in ("", event.id):
+            for watcher in self._watchers.get(watched, ()):
+                watcher(event)
+
+    async def until_none_is_busy(self) -> None:
+        while any(each.is_busy for each in self.live()):
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def stop_all(self, reason: Outcome, grace: float, actor: str = "") -> None:
         sandboxes = self.live()
@@ -67,28 +141,73 @@ class SandboxRegistry:
             sandbox.stop(reason, grace, actor)
         await asyncio.gather(*(sandbox.wait() for sandbox in sandboxes))
 
-    def _retire(self, sandbox: Sandbox) -> None:
-        self._admission.release(sandbox.context.plan.limits)
-        self._ended[sandbox.id] = sandbox
-        self._ended_output += sandbox.output.final_size
-        self._ended_records += _record_size(sandbox)
-        retention = self._retention()
-        while len(self._ended) > 1 and (
-            len(self._ended) > retention.ended
-            or self._ended_output > retention.ended_output
-            or self._ended_records > _MAX_REMEMBERED_RECORDS
-        ):
-            self._forget(self._ended.pop(next(iter(self._ended))))
+    @contextlib.asynccontextmanager
+    async def restored(self) -> AsyncIterator[None]:
+        """Takes over the results of earlier supervisors, and leaves its own when the block ends."""
+        await self._restore()
+        upkeep = aio.spawn(self._keep_up())
+        try:
+            yield
+        finally:
+            await aio.cancel(upkeep)
+            await self._records.close()
 
-    def _forget(self, sandbox: Sandbox) -> None:
-        self._ended_output -= sandbox.output.final_size
-        self._ended_records -= _record_size(sandbox)
-        self._request_ids.forget_sandbox(sandbox.id)
-        sandbox.output.discard()
+    async def _restore(self) -> None:
+        known = frozenset([*self._live, *(each.id for each in self._retained)])
+        try:
+            for sandbox in await self._records.restore(known):
+                self._remember(sandbox)
+        except NodeagentError as error:
+            _log.warning("cannot read the results from before this start: %s", error)
+
+    async def _keep_up(self) -> None:
+        # A supervisor that was killed counts as alive until the last of its sandboxes has died.
+        for _ in range(_PREDECESSOR_SECONDS):
+            if self._records.awaits_predecessor:
+                await asyncio.sleep(1)
+                await self._restore()
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            with contextlib.suppress(NodeagentError):
+                await self._records.tidy()
+
+    def _record_start(self, live: _Live) -> None:
+        if live.record_timer:
+            live.record_timer.cancel()
+        self._records.write(live.sandbox.summary, live.request, live.sandbox.output)
+
+    def _retire(self, live: _Live) -> None:
+        sandbox = live.sandbox
+        if live.record_timer:
+            live.record_timer.cancel()
+        live.room.release()
+        info = replace(sandbox.summary, egress=sandbox.egress.verdicts())
+        request = None if _has_failed_to_launch(info) else live.request  # Its id is not used up.
+        self._records.write(info, request, sandbox.output)
+        self._remember(ended := EndedSandbox(info, sandbox.output, request, sandbox.wait))
+        aio.spawn(_let_go(ended))
+
+    def _remember(self, sandbox: EndedSandbox) -> None:
+        for old in self._retained.add(sandbox):
+            name = old.summary.team, old.request[0] if old.request else ""
+            if name in self._requests and self._requests[name][1] == old.id:
+                del self._requests[name]
+            self._records.remove(old)
+        if sandbox.request:
+            self.note_request(sandbox, sandbox.request)
 
 
-def _record_size(sandbox: Sandbox) -> int:
-    plan = sandbox.context.plan
-    texts = sum(map(len, (*plan.command, *plan.env.values())))
-    rules = len(sandbox.context.workload.spec.egress or ())
-    return texts + (sandbox.egress.verdict_count + rules) * _VERDICT_BYTES
+def _has_failed_to_launch(info: SandboxInfo) -> bool:
+    """Says whether the node could not start it, which a command that is not found is not."""
+    end = info.outcome
+    return bool(end and end.reason is Reason.FAILED_TO_START and end.exit_code == EXIT_FAILED)
+
+
+def unknown_sandbox(sandbox_id: str) -> NotFoundError:
+    return NotFoundError(f"this node has no sandbox {quoted(sandbox_id)}")
+
+
+async def _let_go(ended: EndedSandbox) -> None:
+    """Drops the last reference to the `Sandbox`, with its plan and its rules."""
+    await ended.wait()
+    ended.taken_down = None

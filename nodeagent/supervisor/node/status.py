@@ -11,6 +11,7 @@ from nodeagent.supervisor.node.admission import Admission
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.pool import WarmPool
 from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.storage import Storage
 
 
 class NodeStatus:
@@ -24,6 +25,7 @@ class NodeStatus:
         availability: Availability,
         admission: Admission,
         pool: WarmPool,
+        storage: Storage,
     ) -> None:
         self._settings = settings
         self._backends = backends
@@ -31,6 +33,7 @@ class NodeStatus:
         self._availability = availability
         self._admission = admission
         self._pool = pool
+        self._storage = storage
 
     def describe(self) -> NodeInfo:
         """Any thread may call this."""
@@ -60,4 +63,6 @@ class NodeStatus:
             shared_volume=config.volume.shared,
             tiers={tier: backend for tier, backend in tiers.items() if tier not in unavailable},
             unavailable_tiers=unavailable,
+            teams=tuple(self._admission.team_use(str(team)) for team in sorted(config.teams)),
+            warnings=tuple(self._storage.warnings),
         )

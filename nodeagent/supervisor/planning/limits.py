@@ -13,7 +13,8 @@ _BUILT_IN = {"memory": Size(2 * GI), "pids": Count(1024), "cpus": Cores(2), "dis
 _MOST_PIDS = Count(32768)
 
 
-def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, *, on_volume: bool) -> Caps:
+def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, agent: str) -> Caps:
+    team, on_volume = config.team_of(agent), bool(agent)
     available = {
         "memory": Size(host.memory_bytes),
         "cpus": Cores(host.cpus),
@@ -23,6 +24,9 @@ def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, *, on_vol
         _limit(name, _ceiling(name, config, available), spec, of_tier, config, host)
         for name in _BUILT_IN
     )
+    quota = config.quota_of(team)
+    memory = _within_quota("memory", memory, quota.memory, spec, team)
+    disk = _within_quota("disk", disk, quota.disk, spec, team)
     timeout = spec.timeout or config.defaults.timeout
     idle = spec.idle_timeout or config.defaults.idle_timeout
     return Caps(
@@ -46,6 +50,16 @@ def _limit(name: str, ceiling: Any, spec: Spec, of_tier: Limits, config: Config,
         problem = f"{value} is over this node's ceiling of {ceiling}"
         raise RefusedError(problem, field=f"limits.{name}")
     return value
+
+
+def _within_quota(name: str, value: Size, quota: Size | None, spec: Spec, team: str) -> Size:
+    """A sandbox that is larger than its team's whole quota could never start."""
+    if quota is None or value <= quota:
+        return value
+    if getattr(spec.limits, name) is None:
+        return quota
+    problem = f"{value} is over the whole quota of the team {team}, which is {quota}"
+    raise RefusedError(problem, field=f"limits.{name}")
 
 
 def _ceiling(name: str, config: Config, available: dict[str, Any]) -> Any:

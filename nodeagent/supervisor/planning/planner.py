@@ -88,7 +88,7 @@ def make_plan(
             image=f"{image.name}@{image.digest}" if image else "",
             own_kernel=backend.traits.has_own_kernel,
         ),
-        limits=plan_caps(spec, tier_limits, config, host, on_volume=bool(workload.agent)),
+        limits=plan_caps(spec, tier_limits, config, host, workload.agent),
         mounts=plan_mounts(workload, host.profiles[profile], host, survey),
         files=GENERATED_FILES,
         doors=egress_plan.plan_listeners(spec, proxy_address),

@@ -66,7 +66,9 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         if mount.kind is MountKind.HOST:
             require_still_mountable(mount, host, survey)
     unmounted = replace(workload, spec=replace(fixed, workspace=None, mounts=()))
-    make_plan(unmounted, None, replace(context.config, defaults=Defaults()), host, survey)
+    # A team's quota is left out, since a lower one holds back only new launches.
+    config = replace(context.config, defaults=Defaults(), teams={}, callers=())
+    make_plan(unmounted, None, config, host, survey)
 
 
 def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:

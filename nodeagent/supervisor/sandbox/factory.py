@@ -6,7 +6,7 @@ from nodeagent.model.status import Event
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.egress.identity import IdentityIssuer
-from nodeagent.supervisor.egress.proxy_link import ProxyLink
+from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.egress.record import EgressRecord
 from nodeagent.supervisor.planning.tightening import LaunchContext
 from nodeagent.supervisor.sandbox.builder import PrebuiltSandbox, SandboxBuilder
@@ -23,12 +23,12 @@ class SandboxFactory:
         self,
         builder: SandboxBuilder,
         identities: IdentityIssuer,
-        proxy: ProxyLink,
-        new_output_log: Callable[[], OutputLog],
+        proxies: Proxies,
+        new_output_log: Callable[[str], OutputLog],
     ) -> None:
         self._builder = builder
         self._identities = identities
-        self._proxy = proxy
+        self._proxies = proxies
         self._new_output_log = new_output_log
 
     def create(
@@ -41,6 +41,7 @@ class SandboxFactory:
     ) -> Sandbox:
         """Returns a sandbox that has begun to start. `publish` is told of each change in it."""
         plan = context.plan
+        proxy = self._proxies.for_team(plan.team)
         if prebuilt:
             identity, building = prebuilt.identity, prebuilt.claimed(plan)
         else:
@@ -54,8 +55,8 @@ class SandboxFactory:
             launch_io,
             building=building,
             builder=self._builder,
-            egress=SandboxEgress(identity, context, self._proxy, record, own_trail),
-            output=self._new_output_log(),
+            egress=SandboxEgress(identity, context, proxy, record, own_trail),
+            output=self._new_output_log(identity.id),
             trail=own_trail,
             publish=publish,
         )

@@ -1,60 +1,91 @@
 """The latest output of a sandbox's command, for callers that attach later.
 
-It is a ring of fixed-size segments. The one being filled is in memory, and full ones go to a file
-with no name, so memory stays flat and a crash leaves nothing behind.
+It is a ring of segments. The one being filled is in memory, and full ones go to a spool on the
+volume, so memory stays flat. The ring stops growing early if the volume is short of space.
 """
 
 import asyncio
 import bisect
-import errno
+import contextlib
 import logging
-import os
 import struct
-import tempfile
-import threading
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import Any
 
 from nodeagent.linux import aio
+from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import Output, Stream
+from nodeagent.supervisor.volume.spool import SEGMENT_BYTES, SLOT_BYTES, Spool
 
 _log = logging.getLogger(__name__)
 
-_SEGMENT = 64 * 1024
 _MAX_UNWRITTEN = 4
+_LEAST_SLOTS = 2
+_SAVE_SECONDS = 1
+"""A crash loses at most the output of this long."""
 _FRAME = struct.Struct("<?H")
 """Whether it is standard error, and the length of the data that follows."""
+
+RunBlocking = Callable[..., Awaitable[Any]]
+"""This runs a function off the event loop, as `Storage.run` does."""
+Gate = Callable[[], contextlib.AbstractAsyncContextManager[object]]
 
 
 @dataclass
 class _Segment:
-    """A segment is a fixed-size piece of the log, which begins at the offset `start`."""
+    """A segment is a piece of the log, which begins at the offset `start`."""
 
-    number: int
     start: int
     frames: bytearray | None
-    """None once it is in the file."""
+    """None once it is full and in the spool."""
+    slot: int | None = None
 
 
 class OutputLog:
-    """The log keeps the end of a command's output, which any number of callers may read."""
+    """The log keeps the end of a command's output, which callers may read at their own pace."""
 
-    def __init__(self, directory: str, retained_bytes: int) -> None:
-        self._spool = _Spool(directory, slots=retained_bytes // (_SEGMENT - _FRAME.size) + 1)
-        self._full: deque[_Segment] = deque(maxlen=self._spool.slots)
+    def __init__(
+        self,
+        spool: Spool,
+        retained_bytes: int,
+        run: RunBlocking,
+        has_room: Callable[["OutputLog"], Awaitable[bool]] | None = None,
+    ) -> None:
+        """`has_room` is asked before the spool grows."""
+        self._spool = spool
+        self._run = run
+        self._has_room = has_room
+        self._most_slots = retained_bytes // (SEGMENT_BYTES - _FRAME.size) + _LEAST_SLOTS
+        self._slots = 0
+        self._spool_lock = asyncio.Lock()
+        self._full: deque[_Segment] = deque()
         self._unwritten: deque[_Segment] = deque()
         self._writer: asyncio.Task[None] | None = None
         self._frames = bytearray()
         self._last_frame = 0
-        self._open = _Segment(0, 0, self._frames)
-        self._closed = False
+        self._open = _Segment(0, self._frames)
+        self._save_timer: asyncio.TimerHandle | None = None
+        self._is_lasting = spool.is_lasting
+        self._unindexed_bytes = 0
+        self._closed = self._has_failed = False
         self._changed = asyncio.Event()
         self.end = 0
         """How many bytes the command has written in all."""
-        self.final_size = 0
-        """How many it took to keep them, once it was closed."""
+
+    @classmethod
+    def restored(cls, spool: Spool, run: RunBlocking, end: int, size: int) -> "OutputLog":
+        """Returns the closed log that an earlier supervisor left. Its spool is read when needed."""
+        log = cls(spool, 0, run)
+        log.end = log._open.start = end
+        log._unindexed_bytes, log._closed = size, True
+        return log
+
+    @property
+    def size(self) -> int:
+        """How many bytes it takes to keep what is kept."""
+        return self._unindexed_bytes + len(self._full) * SLOT_BYTES + len(self._frames)
 
     async def room(self) -> None:
         if self._writer and len(self._unwritten) >= _MAX_UNWRITTEN:
@@ -62,35 +93,60 @@ class OutputLog:
 
     def write(self, stream: Stream, data: bytes) -> None:
         while data:
-            space = _SEGMENT - _FRAME.size - len(self._frames)
+            space = SEGMENT_BYTES - _FRAME.size - len(self._frames)
             if space <= 0:
                 self._seal()
                 continue
             self._append(stream is Stream.STDERR, data[:space])
             data = data[space:]
         self._changed.set()
+        if self._is_lasting and not self._save_timer:
+            self._save_timer = asyncio.get_running_loop().call_later(_SAVE_SECONDS, self._save_open)
 
     def close(self) -> None:
         self._closed = True
-        self.final_size = len(self._full) * _SEGMENT + len(self._frames)
         self._changed.set()
 
-    def discard(self) -> None:
-        self._full.clear()
-        self._unwritten.clear()
-        aio.spawn(asyncio.to_thread(self._spool.close))
+    async def saved(self) -> None:
+        """Returns once all of it so far is in the spool, as far as the volume allows."""
+        if self._save_timer:
+            self._save_open()
+        if self._writer:
+            await asyncio.shield(self._writer)
 
-    async def read(self, offset: int, *, follow: bool) -> AsyncIterator[Output]:
-        """Gives the output from `offset`, or from the oldest byte that is still kept."""
+    async def shed(self) -> None:
+        """Frees all of the spool. What is only in memory stays, and so does later output."""
+        async with self._spool_lock:
+            self._full = deque(each for each in self._full if each.frames is not None)
+            for segment in (*self._full, self._open):
+                segment.slot = None
+            self._slots = self._unindexed_bytes = 0
+            with contextlib.suppress(NodeagentError):
+                await self._run(self._spool.remove)
+
+    async def discard(self) -> None:
+        """Removes the spool of a closed log for good."""
+        await self.saved()
+        if self._slots or self._unindexed_bytes:
+            await self.shed()
+
+    async def read(
+        self, offset: int, *, follow: bool, gate: Gate = contextlib.nullcontext
+    ) -> AsyncGenerator[Output]:
+        """Gives the output from `offset`, or from the oldest byte that is still kept.
+
+        The reader has output in its hands only while it is inside the `gate`.
+        """
         until = self.end
         while offset < until or (follow and (offset < self.end or not self._closed)):
             if offset == self.end:
                 self._changed.clear()
                 await self._changed.wait()
                 continue
-            for output in await self._outputs_from(offset):
-                offset = output.offset + len(output.data)
-                yield output
+            async with gate():
+                outputs, offset = await self._outputs_from(offset)
+                while outputs:
+                    yield outputs.popleft()
 
     def _append(self, is_stderr: bool, data: bytes) -> None:
         """Extends the last frame where it can, so that small writes waste no space."""
@@ -104,40 +160,83 @@ class OutputLog:
         self.end += len(data)
 
     def _seal(self) -> None:
-        self._full.append(self._open)
-        self._unwritten.append(self._open)
+        self._full.append(full := self._open)
         self._frames = bytearray()
-        self._open = _Segment(self._open.number + 1, self.end, self._frames)
+        self._open = _Segment(self.end, self._frames)
+        self._enqueue(full)
+
+    def _save_open(self) -> None:
+        if self._save_timer:
+            self._save_timer.cancel()
+        self._save_timer = None
+        self._enqueue(self._open)
+
+    def _enqueue(self, segment: _Segment) -> None:
+        if not self._unwritten or self._unwritten[-1] is not segment:
+            self._unwritten.append(segment)
         if not self._writer or self._writer.done():
             self._writer = aio.spawn(self._write_out())
 
     async def _write_out(self) -> None:
         while self._unwritten:
-            segment = self._unwritten.popleft()
-            try:
-                await asyncio.to_thread(self._spool.put, segment.number, segment.frames or b"")
-            except OSError as error:
-                if self._full and self._full[0].frames is None:
-                    _log.warning("cannot keep a sandbox's output: %s", error.strerror)
-                while self._keeps(segment):
-                    self._full.popleft()
-            segment.frames = None
+            may_grow = self._unwritten[0].slot is None and await self._may_grow()
+            async with self._spool_lock:
+                segment = self._unwritten.popleft()
+                if segment.slot is None:
+                    segment.slot = self._take_slot(may_grow)
+                is_full, frames = segment is not self._open, bytes(segment.frames or b"")
+                try:
+                    await self._run(self._spool.put, segment.slot, segment.start, frames)
+                except NodeagentError as error:  # A reader then finds a gap.
+                    if not self._has_failed:
+                        _log.warning("cannot keep a sandbox's output: %s", error)
+                    self._has_failed = True
+                if is_full:
+                    segment.frames = None
 
-    def _keeps(self, segment: _Segment) -> bool:
-        return bool(self._full) and self._full[0].number <= segment.number
+    async def _may_grow(self) -> bool:
+        if self._slots >= self._most_slots:
+            return False
+        return self._slots < _LEAST_SLOTS or not self._has_room or await self._has_room(self)
 
-    async def _outputs_from(self, offset: int) -> list[Output]:
-        segment = self._open
+    def _take_slot(self, may_grow: bool) -> int:
+        oldest = self._full[0] if self._full else self._open
+        if not may_grow and oldest.frames is None and oldest.slot is not None:
+            self._full.popleft()
+            return oldest.slot
+        self._slots += 1
+        return self._slots - 1
+
+    async def _outputs_from(self, offset: int) -> tuple[deque[Output], int]:
+        """Returns the outputs of one segment, and the offset at which to go on."""
+        if self._unindexed_bytes:
+            await self._read_index()
+        segment, end = self._open, self.end
         if offset < segment.start and self._full:
-            after = bisect.bisect_right(self._full, offset, key=lambda each: each.start)
-            segment = self._full[max(after - 1, 0)]
+            after = max(bisect.bisect_right(self._full, offset, key=lambda each: each.start), 1)
+            segment = self._full[after - 1]
+            end = (self._full[after] if after < len(self._full) else self._open).start
         if segment.frames is not None:
             frames = bytes(segment.frames)
         else:
-            frames = await asyncio.to_thread(self._spool.get, segment.number)
-            if not self._keeps(segment):  # Its slot may have been filled again.
-                return []
-        return list(_unpack(frames, segment.start, offset))
+            frames = await self._run(self._spool.get, segment.slot, segment.start)
+        return deque(_unpack(frames, segment.start, offset)), end
+
+    async def _read_index(self) -> None:
+        async with self._spool_lock:
+            if self._unindexed_bytes:
+                index = await self._run(self._spool.index)
+                self._full.extend(_Segment(start, None, slot) for start, slot in index)
+                self._slots, self._unindexed_bytes = len(index), 0
+
+
+def measure(spool: Spool) -> tuple[int, int]:
+    """Returns the `end` and the `size` of a log that a crash has cut off. This blocks."""
+    if not (index := spool.index()):
+        return 0, 0
+    start, slot = index[-1]
+    last = sum(len(output.data) for output in _unpack(spool.get(slot, start), start, 0))
+    return start + last, len(index) * SLOT_BYTES
 
 
 def _unpack(frames: bytes, start: int, wanted: int) -> Iterator[Output]:
@@ -151,38 +250,3 @@ def _unpack(frames: bytes, start: int, wanted: int) -> Iterator[Output]:
             yield Output(Stream.STDERR if is_stderr else Stream.STDOUT, data, start + skip)
         position += length
         start += length
-
-
-class _Spool:
-    """The spool is the file that holds full segments. Its methods block, and run in threads."""
-
-    def __init__(self, directory: str, slots: int) -> None:
-        self.slots = slots
-        self._directory = directory
-        self._file: IO[bytes] | None = None
-        self._closed = False
-        self._lock = threading.Lock()
-
-    def put(self, number: int, frames: bytes | bytearray) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._file = self._file or tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115
-            padded = frames.ljust(_SEGMENT, b"\0")
-            if os.pwrite(self._file.fileno(), padded, self._place(number)) < _SEGMENT:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def get(self, number: int) -> bytes:
-        with self._lock:
-            if self._closed or not self._file:
-                return b""
-            return os.pread(self._file.fileno(), _SEGMENT, self._place(number))
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._file:
-                self._file.close()
-
-    def _place(self, number: int) -> int:
-        return number % self.slots * _SEGMENT

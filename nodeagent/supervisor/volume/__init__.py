@@ -8,6 +8,8 @@
     agents.py        keeps an agent's uid and directories; policies.py keeps its policy
     images.py        keeps unpacked images, and notes who uses each
     halt.py          stores the emergency halt
+    results.py       keeps the records of sandboxes; spool.py keeps the output of one
+    requests.py      notes which request ids have been used
     last_config.py   stores the config that each node last ran with
     space.py         says how full the volume is
     uids.py          lends host uids to sandboxes that have no agent

@@ -46,6 +46,9 @@ class Layout:
     def results_of(self, node: str) -> Path:
         return self.results / _file_name(node)
 
+    def requests(self, team: str) -> Path:
+        return self.root / "requests" / (Name.parse(team) if team else "_")
+
     @property
     def images(self) -> Path:
         return self.root / "images"

@@ -1,0 +1,54 @@
+"""What is left of a sandbox once it has ended."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from nodeagent.model.status import Outcome, SandboxInfo, Usage
+from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+
+_VERDICT_BYTES, _WORD_BYTES = 1024, 64
+
+
+class EndedSandbox:
+    """This answers as an ended `Sandbox` does, but holds no more than the result."""
+
+    has_ended = True
+
+    def __init__(
+        self,
+        info: SandboxInfo,
+        output: OutputLog,
+        request: tuple[str, str] | None,
+        taken_down: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self.id = info.id
+        self.summary = replace(info, egress=[])
+        self.output = output
+        self.request = request
+        self.taken_down = taken_down
+        """Until the empty sandbox has left the host, this waits for that."""
+        words = sum(map(len, info.command)) + len(info.command) * _WORD_BYTES
+        self.record_size = words + len(info.egress) * _VERDICT_BYTES
+        """About how much memory its command and verdicts take."""
+        self._info = info
+
+    async def ended(self) -> None:
+        pass
+
+    async def wait(self) -> None:
+        if self.taken_down:
+            await self.taken_down()
+
+    def usage(self) -> Usage:
+        return self._info.usage or Usage()
+
+    async def describe(self) -> SandboxInfo:
+        return self._info
+
+    def stop(self, reason: Outcome, grace: float = 0, actor: str = "") -> None:
+        pass
+
+
+AnySandbox = Sandbox | EndedSandbox

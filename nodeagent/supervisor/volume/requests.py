@@ -1,0 +1,70 @@
+"""The request ids that launches have used, so that none runs twice.
+
+Each is a symbolic link whose text says which sandbox it started. Making a link is one atomic step
+that only one node can win, even on NFS, and a short one takes no block.
+"""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from nodeagent.model.errors import VolumeError
+from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume.layout import Layout
+
+
+class Claim(NamedTuple):
+    """A claim says that a request has started a sandbox on a node."""
+
+    fingerprint: str
+    sandbox: str
+    node: str
+
+
+class RequestClaims:
+    """This reads and makes claims. On a shared volume they hold for all nodes, or else for one."""
+
+    def __init__(self, layout: Layout, node: str, *, is_shared: bool) -> None:
+        self._layout = layout
+        self._scope = "" if is_shared else node
+
+    def find(self, team: str, request_id: str) -> Claim | None:
+        path = self._path(team, request_id)
+        try:
+            with writes.opened(path.parent, os.O_RDONLY):  # NFS forgets what it thought absent.
+                return Claim(*os.readlink(path).split(" ", 2))
+        except FileNotFoundError:
+            return None
+        except TypeError:
+            raise VolumeError(f"{path} is damaged; remove it") from None
+
+    def make(self, team: str, request_id: str, claim: Claim) -> bool:
+        """Returns False if another was first."""
+        path = self._path(team, request_id)
+        writes.make_directories(path.parent)
+        try:
+            path.symlink_to(" ".join(claim))
+        except FileExistsError:
+            return self.find(team, request_id) == claim  # NFS may have sent our own twice.
+        writes.sync_directory(path.parent)
+        return True
+
+    def withdraw(self, team: str, request_id: str, claim: Claim) -> None:
+        if self.find(team, request_id) == claim:
+            self._path(team, request_id).unlink(missing_ok=True)
+
+    def prune(self, team: str, keep: int) -> None:
+        """Removes all but the team's latest claims."""
+        directory, made = self._layout.requests(team), []
+        if len(names := writes.names_in(directory)) > keep:
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    made.append((os.lstat(f"{directory}/{name}").st_mtime_ns, name))
+            for _, name in sorted(made)[:-keep]:
+                (directory / name).unlink(missing_ok=True)
+
+    def _path(self, team: str, request_id: str) -> Path:
+        name = hashlib.sha256(f"{self._scope}\0{request_id}".encode()).hexdigest()[:32]
+        return self._layout.requests(team) / name
