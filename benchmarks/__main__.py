@@ -11,13 +11,19 @@ from pathlib import Path
 from benchmarks.chart import chart
 from benchmarks.crowd import crowd, rules
 from benchmarks.halt import halt
+from benchmarks.idle import idle
 from benchmarks.launch import burst, cli, gvisor, launch
 from benchmarks.proxy import neighbours, proxy
 from benchmarks.sessions import sessions
+from benchmarks.teams import teams
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (launch, burst, cli, gvisor, crowd, rules, proxy, neighbours, sessions, halt)
+    for group in (
+        (launch, burst, cli, gvisor, crowd, idle, rules),
+        (proxy, neighbours, teams, sessions, halt),
+    )
+    for each in group
 }
 
 

@@ -52,10 +52,15 @@ def running(command, is_ready, **options):
 
 
 @contextlib.contextmanager
-def served(directory, **config):
+def served(directory, on_tcp=None, **config):
     home = Path(tempfile.mkdtemp(dir=directory))
     path, address, log = home / "config.json", f"unix:{home}/api.sock", home / "log"
-    own = {"listen": [address], "state_dir": "state", "overcommit": 1000}
+    own = {
+        "listen": [address, *filter(None, [on_tcp])],
+        "drain": "1ms",
+        "state_dir": "state",
+        "overcommit": 1000,
+    }
     path.write_text(json.dumps(own | config))
     command = [NODEAGENT, "--config", path, "serve"]
     with (

@@ -190,7 +190,9 @@ async def running_node(
             settings, backends, cgroups.version, availability, admission, pool, storage
         )
         sessions = Sessions(
-            TurnStarter(launches, planner, settings, storage, space), storage, trail
+            TurnStarter(launches, planner, settings, storage, space, options.node_name),
+            storage,
+            trail,
         )
 
         # Governance.

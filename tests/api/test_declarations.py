@@ -19,7 +19,7 @@ def serve(**methods):
     async def add():
         body = {"descriptor": policy_pb2.DESCRIPTOR.services_by_name["PolicyService"], **methods}
         kind = type("Trial", (policy_pb2_grpc.PolicyServiceServicer, Service), body)
-        add_service(grpc.aio.server(), kind(), authorizer=None)
+        add_service(grpc.aio.server(), kind(), authorizer=None, limits={})
 
     asyncio.run(add())
 

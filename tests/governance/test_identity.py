@@ -30,12 +30,12 @@ CALLERS = [
 
 
 class TlsNode(Node):
-    def __init__(self, root, **more):
+    def __init__(self, root, before=(), **more):
         self.authority = Authority(root.directory())
         self.tcp, socket = f"127.0.0.1:{free_port()}", root.directory() / "api.sock"
         self.tls = self.authority.for_server()
         config = {"listen": [self.tcp, f"unix:{socket}"], "tls": self.tls, "callers": CALLERS}
-        super().__init__(root, config | more, socket=socket)
+        super().__init__(root, config | more, before, socket=socket)
 
     def as_caller(self, *names, **more):
         return Client(self.tcp, tls=self.authority.for_client(*names, **more))

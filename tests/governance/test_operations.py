@@ -62,7 +62,7 @@ def test_top_shows_the_busiest_first(node):
 def test_sigterm_turns_it_unready_lets_turns_finish_and_then_stops_the_rest(root):
     probes = f"127.0.0.1:{free_port()}"
     with Node(root, {"drain": "1h", "health": probes, "logs": "json"}) as node:
-        other, session = node.client.launch(SPIN, agent="a"), node.client.session("a", "s")
+        other, session = node.client.launch(agent="a"), node.client.session("a", "s")
         session.start("say('begun'); until('go'); say('done')", "one", SPEC)
         events = session.events()
         next(events)
@@ -84,7 +84,7 @@ def test_sigterm_turns_it_unready_lets_turns_finish_and_then_stops_the_rest(root
         assert {json.loads(line)["level"] for line in node.log.splitlines()} == {"info"}
         node.start()
         (end,) = node.rows("teardown", sandbox=other.id)
-        assert (end["reason"], end["exit_code"]) == ("stopped", 3)
+        assert (end["reason"], end["exit_code"]) == ("stopped", 0)
 
 
 def test_a_second_signal_ends_the_drain(root):

@@ -107,6 +107,11 @@ class Node:
         assert "Traceback" not in self.log, self.log
         self.start()
 
+    def restart(self):
+        """A drain, and a new supervisor on the same volume."""
+        self.close()
+        self.start()
+
     def sibling(self, **config):
         """Another node on the same volume."""
         return Node(self.account, {"state_dir": str(self.volume), **config})
@@ -131,16 +136,22 @@ class Node:
         return self.supervisor.children()[0].children()[0]
 
     @property
-    def proxy(self):
+    def proxies(self):
+        """Oldest first."""
+        found = []
         for child in self.launcher.children():
             with contextlib.suppress(psutil.Error):
                 if "nodeagent.proxy" in child.cmdline():
-                    return child
-        return None
+                    found.append((child.create_time(), child.pid, child))
+        return [child for *_, child in sorted(found)]
+
+    @property
+    def proxy(self):
+        return next(iter(self.proxies), None)
 
     def sandbox_processes(self, sandbox_id=""):
-        proxy = self.proxy
-        others = (each for each in self.launcher.children(recursive=True) if each != proxy)
+        proxies = self.proxies
+        others = (each for each in self.launcher.children(recursive=True) if each not in proxies)
         passing = (spares.NAME, None)
         return [
             each for each in others if _name_of(each) not in passing and _is_in(each, sandbox_id)
@@ -159,8 +170,8 @@ class Node:
 
     def cgroups(self, sandbox_id="?" * 12):
         own = self.account.cgroup or own_cgroup()
-        pattern = f"nodeagent-*/{sandbox_id}"
-        return [path for directory in own.directories for path in Path(directory).glob(pattern)]
+        patterns = (f"nodeagent-*/{sandbox_id}", f"nodeagent-*/team-*/{sandbox_id}")
+        return [path for d in own.directories for each in patterns for path in Path(d).glob(each)]
 
     def cli(self, *arguments, **options):
         return self.account.cli("--address", self.address, *arguments, **options)

@@ -4,36 +4,12 @@ import pytest
 
 from tests.conftest import CONFIG
 from tests.rigs.holdings import holdings_at_rest
+from tests.rigs.hostile_team import NOISES
 from tests.rigs.nodes import Node, eventually
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
 
 LIMITS = {"memory": "96Mi", "pids": 64, "cpus": 0.25, "disk": "16Mi"}
-CONNECTING = """
-import collections, contextlib, os, socket
-held = collections.deque(maxlen=400)
-for _ in range(10**7):
-    held.append(sock := socket.socket())
-    sock.setblocking(False)
-    sock.connect_ex(("127.0.0.1", int(os.environ["HTTP_PROXY"].rpartition(":")[2].strip("/"))))
-    with contextlib.suppress(OSError):
-        sock.send(b"CONNECT other.test:443 HTTP/1.1\\r\\n\\r\\n")
-"""
-QUERYING = """
-import socket
-sock, server = socket.socket(type=socket.SOCK_DGRAM), open("/etc/resolv.conf").read().split()[1]
-for n in range(10**9):
-    question = b"\\x0ah%09d\\4test\\0\\0\\1\\0\\1" % n
-    sock.sendto(bytes(5) + b"\\1" + bytes(6) + question, (server, 53))
-"""
-NOISES = {
-    "forks": ["perl", "-e", "while (1) { fork }"],
-    "allocates": ["sh", "-c", "while :; do tail /dev/zero; done"],
-    "prints": ["yes"],
-    "writes": ["sh", "-c", "while :; do cat /dev/zero >/tmp/$$; done"],
-    "connects": ["python3", "-c", CONNECTING],
-    "queries": ["python3", "-c", QUERYING],
-}
 
 
 def test_a_quiet_sandbox_gets_its_work_done(root, origin, rounds):
@@ -58,6 +34,5 @@ def test_a_quiet_sandbox_gets_its_work_done(root, origin, rounds):
         for sandbox in noisy.values():
             sandbox.stop(0)
         after = holdings_at_rest(node)
-        del after[str(node.volume)]  # The output that is kept.
         assert after == before
         assert node.metrics()["nodeagent_proxy_restarts_total",] == 0

@@ -146,7 +146,12 @@ class Authorizer:
     def _audit(self, call: Call, subject: Subject, caller: Caller, error: NodeagentError) -> None:
         """Rows are folded for each caller, so that one's flood hides nothing of another's."""
         if caller.name not in self._refusals:
-            write = functools.partial(self._trail.record, "refuse", actor=caller.name)
+            write = functools.partial(
+                self._trail.record,
+                "refuse",
+                actor=caller.name,
+                account=f"refusals of {caller.name}",
+            )
             self._refusals[caller.name] = RowLimiter(write, _REFUSALS_IN_A_BURST)
         names = {"agent": subject.agent, "session": subject.session, "sandbox": subject.sandbox}
         self._refusals[caller.name].add(

@@ -9,6 +9,7 @@ import select
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
@@ -27,6 +28,7 @@ from nodeagent.ipc.proxy import (
 )
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
+from nodeagent.policy.layers import encoded
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -39,6 +41,9 @@ _MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
 _CUT_SECONDS = 0.15
 _RESTART_SECONDS = 0.2
+_FEW_RULES = 50
+
+_WithRules = TypeVar("_WithRules", AddSandbox, ReplaceRules)
 
 
 @dataclass
@@ -61,6 +66,15 @@ class _Registration:
             asyncio.get_running_loop().remove_reader(self.first_use.fileno())
             self.first_use.close()
             self.first_use = None
+
+
+async def _encoded(message: _WithRules) -> _WithRules:
+    """Encodes a message's rules, which takes long if there are many, off the event loop."""
+    if sum(len(layer.rules) for layer in message.layers) < _FEW_RULES and not any(
+        rule.condition_count > _FEW_RULES for layer in message.layers for rule in layer.rules
+    ):
+        return message
+    return msgspec.structs.replace(message, layers=await fair_share.run(encoded, message.layers))
 
 
 class ProxyLink:
@@ -150,7 +164,12 @@ class ProxyLink:
         async with self._changing:
             if entry.admit.sandbox in self._registrations and not entry.is_cut:
                 entry.is_known = True
-                await self._send(entry.admit, entry.listeners)
+                await self._send_registration(entry)
+
+    async def _send_registration(self, entry: _Registration) -> None:
+        message = await _encoded(entry.admit)
+        if not entry.is_cut:  # A halt may have come meanwhile.
+            await self._send(message, entry.listeners)
 
     async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
@@ -159,7 +178,8 @@ class ProxyLink:
                 entry.admit = msgspec.structs.replace(
                     entry.admit, layers=change.layers, credentials=change.credentials
                 )
-                await self._send(change)
+                if entry.is_known:
+                    await self._send(await _encoded(change))
         await self.refresh(change.sandbox)
 
     def reconfigure(self, configure: Configure) -> None:
@@ -270,9 +290,9 @@ class ProxyLink:
 
     async def _readmit_and_release(self) -> None:
         try:
-            for entry in self._registrations.values():
+            for entry in list(self._registrations.values()):
                 if entry.is_known and not entry.is_cut:
-                    await self._send(entry.admit, entry.listeners)
+                    await self._send_registration(entry)
         finally:
             self._changing.release()
 

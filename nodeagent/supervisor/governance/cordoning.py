@@ -3,8 +3,10 @@
 import asyncio
 import logging
 
+from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.availability import Availability
+from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import writes
 
@@ -32,10 +34,10 @@ class CordonController:
         async with self._changing:
             if cordoned == self._availability.is_cordoned:
                 return
-            await self._storage.run(self._store, cordoned)
-            self._availability.set_cordoned(cordoned)
-            row = self._trail.record("cordon", actor=actor, reason=reason, lifted=not cordoned)
-            await row.attempted()
+            fields: Row = {"actor": actor, "reason": reason, "lifted": not cordoned}
+            async with audited(self._storage, self._trail, "cordon", self._path, **fields):
+                await self._storage.run(self._store, cordoned)
+                self._availability.set_cordoned(cordoned)
 
     def _store(self, cordoned: bool) -> None:
         writes.make_directories(self._path.parent)

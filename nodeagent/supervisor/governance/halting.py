@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 from datetime import UTC, datetime
+from typing import Any
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import AuditError, NodeagentError, VolumeError
+from nodeagent.model.errors import NodeagentError, VolumeError
 from nodeagent.model.status import Halt
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.egress.proxies import Proxies
@@ -14,6 +15,7 @@ from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.pool import WarmPool
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.storage.auditing import Change, audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import halt
 
@@ -49,30 +51,29 @@ class HaltController:
         self._availability.set_halt(order)
         stopped = len(self._sandboxes.live())
         await self._proxies.cut()
-        receipt = self._trail.record(
-            "halt", actor=actor, reason=reason, lifted=False, stopped=stopped
-        )
-        stopping = asyncio.create_task(self._stop_all(order))
-        try:
-            async with self._changing:
-                await self._storage.run_urgent(halt.impose, self._storage.layout, order)
-                self._is_unstored = False
-        except NodeagentError as error:
-            raise VolumeError(
-                f"this node is halted, but no other is, nor this one after a restart: {error}"
-            ) from None
-        finally:
-            await stopping
-        with contextlib.suppress(AuditError):
-            await receipt.synced()
+        async with self._audited(actor=actor, reason=reason, lifted=False, stopped=stopped) as row:
+            row.record()
+            stopping = asyncio.create_task(self._stop_all(order))
+            try:
+                async with self._changing:
+                    await self._storage.run_urgent(halt.impose, self._storage.layout, order)
+                    self._is_unstored = False
+            except NodeagentError as error:
+                raise VolumeError(
+                    f"this node is halted, but no other is, nor this one after a restart: {error}"
+                ) from None
+            finally:
+                await stopping
         return stopped
 
     async def lift(self, reason: str, actor: str) -> None:
         async with self._changing:
             seen = self._availability.halt
             if seen or await self._storage.run_urgent(halt.current, self._storage.layout):
-                row = self._trail.record("halt", actor=actor, reason=reason, lifted=True)
-                async with row.before(synced=True):
+                async with (
+                    self._audited(actor=actor, reason=reason, lifted=True) as row,
+                    row.once_recorded(),
+                ):
                     await self._storage.run_urgent(halt.lift, self._storage.layout)
             if self._availability.halt is seen:  # Or a new halt has come meanwhile.
                 self._is_unstored = False
@@ -80,7 +81,7 @@ class HaltController:
 
     async def follow_volume(self) -> None:
         async with self._changing:
-            stored = await self._storage.run_urgent(halt.current, self._storage.layout)
+            stored = await self._storage.poll_urgent(halt.current, self._storage.layout)
             if self._is_unstored:
                 return
             if not stored:
@@ -91,6 +92,10 @@ class HaltController:
             if not was_halted:
                 await self._proxies.cut()
                 aio.spawn(self._stop_all(stored))
+
+    def _audited(self, **fields: Any) -> contextlib.AbstractAsyncContextManager[Change]:
+        path = self._storage.layout.halt
+        return audited(self._storage, self._trail, "halt", path, is_urgent=True, **fields)
 
     async def _stop_all(self, order: Halt) -> None:
         _log.info("halted by %s: %s", order.actor or "a file on the volume", order.reason)

@@ -10,6 +10,7 @@ from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.tightening import LaunchContext
 from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage.policies import latest_policy
 from nodeagent.supervisor.storage.storage import Storage
 
 _FEW_ENTRIES = 100
@@ -36,8 +37,7 @@ class LaunchPlanner:
         return self._settings.config.team_of(agent)
 
     async def policy_of(self, agent: str) -> AgentPolicy | None:
-        storage = self._storage
-        return (await storage.run(storage.policies.latest, agent))[1] if agent else None
+        return (await latest_policy(self._storage, agent))[1] if agent else None
 
     async def under_policy(self, workload: Workload) -> Workload:
         policy = await self.policy_of(workload.agent)

@@ -48,6 +48,7 @@ class FoundPath:
     real: str
     is_directory: bool = False
     problem: str = ""
+    mount_flags: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ def _places_of(path: str) -> set[str]:
 def _find(path: str) -> FoundPath:
     real = os.path.realpath(path)
     try:
-        mode = os.stat(real).st_mode
+        mode, flags = os.stat(real).st_mode, os.statvfs(real).f_flag
     except OSError as error:
         return FoundPath(real, problem=f"cannot be mounted: {error.strerror}")
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         return FoundPath(real, problem="is neither a file nor a directory")
-    return FoundPath(real, stat.S_ISDIR(mode))
+    return FoundPath(real, stat.S_ISDIR(mode), mount_flags=flags)

@@ -28,6 +28,7 @@ from nodeagent.supervisor.planning import egress_plan
 from nodeagent.supervisor.planning.filesystem import GENERATED_FILES, plan_mounts
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.limits import plan_caps
+from nodeagent.supervisor.volume.space import mount_faults
 
 _ENVIRONMENT = {
     "HOME": inside.HOME,
@@ -163,5 +164,6 @@ def _warnings(spec: Spec, profile: ReadyProfile, host: Host, survey: Survey) -> 
             "a setuid file there; a bubblewrap that needs it, as Debian's 0.12 does, will not start"
         )
     workspace = survey.paths[spec.workspace].real
+    yield from mount_faults("the workspace", survey.paths[spec.workspace].mount_flags)
     if any(is_within(code, workspace) or is_within(workspace, code) for code in host.own_code):
         yield "the workspace holds nodeagent's own code, which the sandbox can therefore change"

@@ -1,0 +1,164 @@
+"""What one team's calls may hold, and how the supervisor's time is shared."""
+
+import asyncio
+import contextlib
+import threading
+
+import grpc
+import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from nodeagent.model import errors
+from nodeagent.model.units import MI
+from nodeagent.supervisor import fair_share
+from nodeagent.v1 import audit_pb2, audit_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.v1 import sandbox_pb2 as pb
+from tests.rigs.nodes import Node, eventually
+from tests.rigs.overrides import with_overrides
+from tests.rigs.teams import TeamsNode
+
+Code = grpc.StatusCode
+
+
+@contextlib.contextmanager
+def stub_of(node, team):
+    with node.channel(node.authority.for_client(f"{team}.test")) as channel:
+        yield sandbox_pb2_grpc.SandboxServiceStub(channel)
+
+
+def refusals(calls, count):
+    """Waits for that many of the calls to be refused, and returns what they were told."""
+    eventually(lambda: sum(each.done() for each in calls) >= count)
+    ended = [each for each in calls if each.done()]
+    assert [each.code() for each in ended] == [Code.RESOURCE_EXHAUSTED] * count
+    return " ".join({each.details() for each in ended})
+
+
+def test_a_team_at_its_limit_of_open_calls_holds_up_no_other_team_and_no_halt(site):
+    sandbox = site.red.launch(agent="red-1")
+    with stub_of(site, "red") as red:
+        waits = [red.Wait.future(pb.WaitRequest(id=sandbox.id)) for _ in range(4100)]
+        assert "limit of 4,096 open calls" in refusals(waits, 4)
+        assert site.blue.run(["true"], agent="blue-1").exit_code == 0
+        assert site.client.halt("a test") == 1
+        site.client.lift("it is over")
+        assert sum(each.exception() is None for each in waits) == 4096
+
+
+def test_large_requests_and_watchers_are_bounded_for_each_team(site):
+    with stub_of(site, "red") as red, stub_of(site, "blue") as blue:
+        large = pb.RunRequest(command=["sleep", "999"], agent="red-1", stdin=bytes(3 * MI))
+        runs = [red.Run.future(large) for _ in range(23)]
+        assert "limit of 64Mi in the requests" in refusals(runs, 2)
+        large.agent, large.command[1] = "blue-1", "0"
+        assert blue.Run(large).sandbox.outcome.exit_code == 0
+        watches = [red.Watch(pb.WatchRequest()) for _ in range(64)]
+        assert all(next(each).id for each in watches)
+        with pytest.raises(grpc.RpcError, match="limit of 64 calls that watch every sandbox"):
+            next(red.Watch(pb.WatchRequest()))
+        site.blue.launch(agent="blue-1")
+        assert next(blue.Watch(pb.WatchRequest())).sandbox.team == "blue"
+
+
+def test_followers_that_never_read_are_bounded_and_those_that_read_are_not(root):
+    async def follow_all(count):
+        async def follow():
+            return sum([len(each.output.data) async for each in stub.Attach(request)])
+
+        async with grpc.aio.insecure_channel(node.address) as channel:
+            stub, request = sandbox_pb2_grpc.SandboxServiceStub(channel), pb.AttachRequest(id=short)
+            return await asyncio.gather(*(follow() for _ in range(count)))
+
+    small_window = [("grpc.http2.bdp_probe", 0)]
+    with Node(root, {}) as node:
+        short = node.sh("head -c 200k /dev/zero").id
+        assert asyncio.run(follow_all(300)) == [200 * 1024] * 300
+        long, before = node.sh("head -c 8M /dev/zero").id, node.supervisor.memory_info().rss
+        with grpc.insecure_channel(node.address, small_window) as channel:
+            stub = sandbox_pb2_grpc.SandboxServiceStub(channel)
+            unread = [stub.Attach(pb.AttachRequest(id=long)) for _ in range(1000)]
+            with pytest.raises(errors.LimitError, match="128 streams with data that is not being"):
+                eventually(lambda: not [*node.client.sandbox(short).attach()])
+            assert node.supervisor.memory_info().rss - before < 100e6
+            del unread
+        assert eventually(lambda: node.cli("logs", short).returncode == 0)
+
+
+def test_health_and_a_halt_do_not_wait_for_a_plan_that_never_ends(root):
+    hang = "import threading, nodeagent.supervisor.node.launch_planner as planner\n"
+    hang += "real = planner.make_plan\n"
+    hang += "def plan(workload, *rest):\n"
+    hang += "    if len(workload.spec.egress or ()) > 1000: print('hung', flush=True)\n"
+    hang += "    while len(workload.spec.egress or ()) > 1000 and not done.exists(): pass\n"
+    hang += "    return real(workload, *rest)\n"
+    hang += f"import pathlib; done = pathlib.Path({str(done := root.directory() / 'done')!r})\n"
+    hang += "planner.make_plan = plan\n"
+    *python, program = with_overrides({})
+    rules = [{"allow": "api.test", "paths": [f"/{n}"]} for n in range(7700)]
+    with TeamsNode(root, before=[*python, hang + program], volume={"lease": "2s"}) as node:
+        held = node.blue.launch(agent="blue-1", session="s")
+        planning = threading.Thread(
+            target=node.red.plan, args=[["true"], {"egress": rules}], kwargs={"agent": "red-1"}
+        )
+        planning.start()
+        try:
+            eventually(lambda: "hung" in node.log)
+            assert held.exec(["sleep", "3"]).exit_code == 0
+            assert node.blue.plan(["true"], {"egress": rules[:500]}, agent="blue-1").egress
+            with grpc.insecure_channel(node.address) as channel:
+                health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            assert (health.status, node.client.halt("a test")) == (health.SERVING, 1)
+            assert planning.is_alive()
+        finally:
+            done.touch()
+            planning.join()
+
+
+def test_a_busy_account_gives_way_to_a_light_one_and_has_all_the_time_otherwise():
+    async def work(name, seconds, until):
+        with fair_share.charged_to(name, is_metered=True):
+            while not until():
+                await fair_share.turn()
+                fair_share.charge(seconds)
+                steps[name] += 1
+                await asyncio.sleep(0)
+
+    async def both():
+        await work("heavy", 1, lambda: steps["heavy"] == 100)
+        await asyncio.gather(
+            *(
+                work(*each, lambda: steps["light"] == 1000)
+                for each in [("light", 1e-6), ("heavy", 1)]
+            )
+        )
+
+    steps = {"heavy": 0, "light": 0}
+    asyncio.run(both())
+    assert steps["heavy"] < 150
+
+
+def test_a_bad_timestamp_or_text_that_is_not_utf8_is_an_invalid_argument(node):
+    def code_of(call):
+        with pytest.raises(grpc.RpcError) as raised:
+            call()
+        return raised.value.code(), raised.value.details()
+
+    def read(**stamp):
+        request = audit_pb2.ReadAuditRequest(filter={"since": Timestamp(**stamp)})
+        return [*audit_pb2_grpc.AuditServiceStub(channel).ReadAudit(request)]
+
+    with grpc.insecure_channel(node.address) as channel:
+        assert read(seconds=2**35) == []
+        for stamp in ({"seconds": 2**62}, {"seconds": -(2**40)}, {"nanos": -5}):
+            code, text = code_of(lambda: read(**stamp))  # noqa: B023
+            assert (code, text.startswith("since: ")) == (Code.INVALID_ARGUMENT, True)
+        service = "/nodeagent.v1.SandboxService"
+        get = pb.GetRequest(id="ab").SerializeToString()
+        start = pb.ExecRequest(start={"id": "ab", "command": ["true"]}).SerializeToString()
+        for text, expected in ((b"ab", Code.NOT_FOUND), (b"\xff\xfe", Code.INVALID_ARGUMENT)):
+            unary = channel.unary_unary(f"{service}/Get")
+            stream = channel.stream_stream(f"{service}/Exec")(iter([start.replace(b"ab", text)]))
+            assert code_of(lambda: unary(get.replace(b"ab", text)))[0] == expected  # noqa: B023
+            assert code_of(stream.__next__)[0] == expected
+    assert "Traceback" not in node.log

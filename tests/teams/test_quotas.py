@@ -1,0 +1,137 @@
+"""A team's quota, and the queue for room."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nodeagent import AsyncClient
+from nodeagent.model import errors
+from nodeagent.model.units import MI
+from tests.rigs.nodes import Node, eventually
+from tests.rigs.teams import TeamsNode, teams_config
+
+
+def limits(**given):
+    return {"limits": given}
+
+
+def queue(node, pool, client, spec=None, **options):
+    """Returns the future of a launch, once that waits for room."""
+    before = node.client.describe().capacity.waiting
+    launching = pool.submit(client.launch, (), spec, wait_for_room="100s", **options)
+    eventually(lambda: node.client.describe().capacity.waiting > before or launching.done())
+    assert not launching.done(), launching.result()
+    return launching
+
+
+def test_a_team_at_its_quota_is_refused_and_the_others_are_not(root):
+    with TeamsNode(root, red={"sandboxes": 2, "memory": "256Mi"}) as node:
+        first = node.red.launch(spec=limits(memory="200Mi"), agent="red-1")
+        with pytest.raises(errors.NodeFullError, match="red has 56Mi left of its memory quota"):
+            node.red.launch(spec=limits(memory="64Mi"), agent="red-2")
+        with pytest.raises(errors.RefusedError, match="memory: 1Gi is over the whole quota"):
+            node.red.launch(spec=limits(memory="1Gi"), agent="red-2", wait_for_room="1h")
+        assert node.red.plan(["true"], agent="red-2").limits.memory_bytes == 256 * MI
+        node.red.launch(spec=limits(memory="16Mi"), agent="red-2")
+        for client in (node.red, node.client):
+            with pytest.raises(errors.NodeFullError, match="red has its quota of 2 sandboxes"):
+                client.launch(spec=limits(memory="16Mi"), agent="red-3")
+        assert node.blue.run(["true"], agent="blue-1").exit_code == 0
+        use = node.use_of("red")
+        assert (use.sandboxes, use.memory_bytes, use.max_sandboxes) == (2, 216 * MI, 2)
+        assert node.metrics()["nodeagent_team_max_memory_bytes", "red"] == 256 * MI
+
+        with ThreadPoolExecutor() as pool:
+            waiting = queue(node, pool, node.red, limits(memory="16Mi"), agent="red-3")
+            assert node.blue.run(["true"], agent="blue-1").exit_code == 0
+            node.reconfigure(**teams_config(red={"sandboxes": 3}))
+            assert waiting.result().info().state == "running"
+        node.reconfigure(**teams_config(red={"sandboxes": 1, "memory": "32Mi", "disk": "8Mi"}))
+        with pytest.raises(errors.NodeFullError, match="quota of 1 sandboxes"):
+            node.red.launch(agent="red-4")
+        assert first.exec(["sleep", "1"]).exit_code == 0
+
+
+def test_what_a_teams_agents_keep_counts_against_its_disk_and_can_be_cleaned_up(root):
+    def run(agent, script, disk):
+        return node.red.run(["sh", "-c", script], limits(disk=disk), agent=agent).exit_code
+
+    with TeamsNode(root, red={"disk": "32Mi"}) as node:
+        assert run("red-1", "head -c 20M /dev/zero >kept", "24Mi") == 0
+        assert run("red-2", "true", "8Mi") == 0
+        with pytest.raises(
+            errors.NodeFullError, match=r"has 1\S+Mi left of its disk quota of 32Mi"
+        ):
+            run("red-2", "true", "16Mi")
+        node.reconfigure(**teams_config(red={"disk": "16Mi"}))
+        assert run("red-1", "rm kept", "8Mi") == 0
+        spec = limits(disk="15Mi")
+        assert node.red.run(["true"], spec, agent="red-2", wait_for_room="100s").exit_code == 0
+
+
+def test_room_goes_to_the_teams_in_turn_and_within_one_in_order(root):
+    with TeamsNode(root, ceilings={"sandboxes": 1}) as node, ThreadPoolExecutor(6) as pool:
+        holder = node.red.launch(agent="red-0")
+        with pytest.raises(errors.NodeFullError, match="ceiling of 1 sandboxes"):
+            node.blue.launch(agent="blue-0")
+        with pytest.raises(errors.NodeFullError, match=r"no room came within 0.1s: .*ceiling of 1"):
+            node.blue.launch(agent="blue-0", wait_for_room="100ms")
+        agents = ["red-1", "red-2", "red-3", "blue-1", "blue-2"]
+        waiting = {each: queue(node, pool, node.client, agent=each) for each in agents}
+        assert (node.use_of("red").waiting, node.use_of("blue").waiting) == (3, 2)
+        order = []
+        while waiting:
+            holder.stop(0)
+            order.append(eventually(lambda: next((a for a, f in waiting.items() if f.done()), "")))
+            holder = waiting.pop(order[-1]).result()
+        assert order == ["blue-1", "red-1", "blue-2", "red-2", "red-3"]
+
+
+def test_small_launches_cannot_starve_a_large_one_nor_a_huge_one_hold_up_the_rest(root):
+    with TeamsNode(root, overcommit=1) as node, ThreadPoolExecutor() as pool:
+        whole = node.client.describe().capacity.max_admitted_memory_bytes
+        quarter, half = limits(memory=whole // 4), limits(memory=whole // 2)
+        held = [node.red.launch(spec=quarter, agent="red-1") for _ in range(4)]
+        large = queue(node, pool, node.blue, half, agent="blue-1")
+        held.pop().stop(0)
+        with pytest.raises(errors.NodeFullError, match="kept for a launch that waits"):
+            node.red.launch(spec=quarter, agent="red-1")
+        held.pop().stop(0)
+        large.result().stop(0)
+
+        huge = queue(node, pool, node.red, limits(memory=whole), agent="red-1")
+        assert node.blue.run(["true"], quarter, agent="blue-1").exit_code == 0
+        for each in held:
+            each.stop(0)
+        assert huge.result().info().state == "running"
+
+
+def test_a_launch_leaves_the_queue_with_its_caller_or_when_the_node_closes(root):
+    async def give_up():
+        async with AsyncClient(node.address) as client:
+            launching = asyncio.create_task(client.launch(request_id="id", wait_for_room="1h"))
+            await asyncio.to_thread(eventually, lambda: node.client.describe().capacity.waiting)
+            launching.cancel()
+
+    with Node(root, {"ceilings": {"sandboxes": 1}}) as node, ThreadPoolExecutor() as pool:
+        holder = node.client.launch()
+        asyncio.run(give_up())
+        eventually(lambda: not node.client.describe().capacity.waiting)
+
+        waiting = queue(node, pool, node.client)
+        node.client.cordon()
+        assert type(waiting.exception()) is errors.DrainingError
+        node.client.uncordon()
+
+        waiting = queue(node, pool, node.client, agent="late")
+        node.client.set_agent("late", disabled=True)
+        holder.stop(0)
+        assert "late is disabled" in str(waiting.exception())
+
+        node.client.launch(request_id="id")
+        waiting = queue(node, pool, node.client)
+        node.client.halt("a test")
+        assert type(waiting.exception()) is errors.HaltedError
+        assert node.client.describe().capacity.sandboxes == 0
+        assert len(node.rows("launch")) == 2

@@ -1,0 +1,86 @@
+"""Request ids and results are each team's own, and kept output gives way to the volume."""
+
+import pytest
+
+from nodeagent.model import errors
+from nodeagent.model.units import MI
+from tests.rigs.disks import mounted
+from tests.rigs.nodes import Node, eventually
+from tests.rigs.overrides import with_overrides
+from tests.rigs.teams import TeamsNode
+
+COUNT = ["sh", "-c", "echo run >>runs; cat runs"]
+
+
+def output_of(sandbox):
+    return b"".join(getattr(each, "data", b"") for each in sandbox.attach())
+
+
+def finished(client, *arguments, **options):
+    (sandbox := client.launch(*arguments, **options)).wait()
+    return sandbox
+
+
+def test_two_teams_can_use_one_request_id(site):
+    red = finished(site.red, ["echo", "red"], agent="red-1", request_id="job")
+    blue = finished(site.blue, ["echo", "blue"], agent="blue-1", request_id="job")
+    assert (output_of(red), output_of(blue)) == (b"red\n", b"blue\n")
+    assert site.red.launch(["echo", "red"], agent="red-1", request_id="job").id == red.id
+    with pytest.raises(errors.ConflictError, match="another request"):
+        site.red.launch(["echo", "red"], agent="red-2", request_id="job")
+
+
+def test_one_teams_launches_evict_only_its_own_results_and_no_retry_runs_twice(root):
+    with TeamsNode(root, retention={"ended": 30, "ended_output": "1Mi"}) as node:
+        quiet = finished(node.blue, COUNT, agent="blue-1", request_id="job")
+        own = finished(node.red, COUNT, agent="red-1", request_id="job")
+        large = [
+            finished(node.red, ["true", *["x" * 100_000] * 36], agent="red-1") for _ in range(20)
+        ]
+        known = [each.id for each in node.client.sandboxes(all=True)]
+        assert (large[0].id in known, own.id in known) == (False, True)
+        for _ in range(32):
+            node.red.run(["head", "-c", "100k", "/dev/zero"], agent="red-1")
+        assert len(node.client.sandboxes(all=True)) <= 30
+
+        assert node.blue.launch(COUNT, agent="blue-1", request_id="job").id == quiet.id
+        assert output_of(quiet) == b"run\n"
+        with pytest.raises(errors.ConflictError, match=f"already run, as sandbox {own.id}"):
+            node.red.launch(COUNT, agent="red-1", request_id="job")
+        other = finished(node.red, ["cat", "runs"], agent="red-1", request_id="job")
+        assert output_of(other) == b"run\n"
+        eventually(lambda: len([*node.volume.glob("results/*/*.jsonl")]) <= 30)
+
+
+def test_only_a_teams_latest_request_ids_are_kept(root):
+    module = "nodeagent.supervisor.node.request_ids"
+    few = with_overrides({f"{module}.KEPT_IDS": 3, f"{module}._PRUNE_EVERY": 1})
+    with Node(root, {}, before=few) as node:
+        first = finished(node.client, ["true"], request_id="0")
+        for number in range(1, 6):
+            finished(node.client, ["true"], request_id=str(number))
+        eventually(lambda: len([*node.volume.glob("requests/*/*")]) == 3)
+        assert node.client.launch(["true"], request_id="0").id == first.id
+
+
+def test_old_output_gives_way_before_the_volume_reaches_its_floor(root):
+    def print_(client, agent, size):
+        script = f"head -c {size} /dev/zero; echo end"
+        return finished(client, ["sh", "-c", script], agent=agent)
+
+    with (
+        mounted(root, "tmpfs", "size=64M") as volume,
+        TeamsNode(root, state_dir=str(volume)) as node,
+    ):
+        quiet = print_(node.blue, "blue-1", "1M")
+        loud = [print_(node.red, "red-1", "18M") for _ in range(4)]
+        sizes = [len(output_of(each)) for each in (quiet, loud[0], loud[-1])]
+        assert (sizes[0], sizes[1] < MI, sizes[2]) == (MI + 4, True, 18 * MI + 4)
+        assert loud[0].info().outcome.exit_code == 0
+
+        flood = print_(node.red, "red-1", "100M")
+        assert (output_of(flood)[-4:], len(output_of(quiet))) == (b"end\n", MI + 4)
+        metrics = node.metrics()
+        assert metrics["nodeagent_volume_free_bytes",] > metrics["nodeagent_volume_floor_bytes",]
+        slowly = "for n in $(seq 30); do head -c 1M /dev/zero >$n || exit; sleep 0.05; done"
+        assert node.blue.run(["sh", "-c", slowly], agent="blue-1").exit_code == 0
