@@ -28,7 +28,7 @@ from nodeagent.ipc.proxy import (
 )
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
-from nodeagent.policy.layers import encoded
+from nodeagent.policy.layers import encoded, is_large
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -41,7 +41,6 @@ _MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
 _CUT_SECONDS = 0.15
 _RESTART_SECONDS = 0.2
-_FEW_RULES = 50
 
 _WithRules = TypeVar("_WithRules", AddSandbox, ReplaceRules)
 
@@ -70,9 +69,7 @@ class _Registration:
 
 async def _encoded(message: _WithRules) -> _WithRules:
     """Encodes a message's rules, which takes long if there are many, off the event loop."""
-    if sum(len(layer.rules) for layer in message.layers) < _FEW_RULES and not any(
-        rule.condition_count > _FEW_RULES for layer in message.layers for rule in layer.rules
-    ):
+    if not is_large(message.layers):
         return message
     return msgspec.structs.replace(message, layers=await fair_share.run(encoded, message.layers))
 

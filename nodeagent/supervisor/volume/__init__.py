@@ -11,6 +11,7 @@
     results.py       keeps the records of sandboxes; spool.py keeps the output of one
     requests.py      notes which request ids have been used
     last_config.py   stores the config that each node last ran with
+    partials.py      finds the partial files that dead supervisors have left
     space.py         says how full the volume is
     uids.py          lends host uids to sandboxes that have no agent
 
