@@ -117,7 +117,7 @@ def test_a_damaged_record_costs_only_its_own_result(root):
             file.write(b'\n{"info": {"id": "torn')
         absent = node.volume / "results/absent"
         absent.mkdir()
-        os.utime(absent, [time.time() - 8 * 86400] * 2)
+        os.utime(absent, (time.time() - 8 * 86400,) * 2)
         node.start()
         assert [each.id for each in node.client.sandboxes(all=True)] == [whole]
         with pytest.raises(errors.ConflictError, match="already run"):

@@ -110,7 +110,7 @@ def test_small_launches_cannot_starve_a_large_one_nor_a_huge_one_hold_up_the_res
 def test_a_launch_leaves_the_queue_with_its_caller_or_when_the_node_closes(root):
     async def give_up():
         async with AsyncClient(node.address) as client:
-            launching = asyncio.create_task(client.launch(request_id="id", wait_for_room="1h"))
+            launching = asyncio.ensure_future(client.launch(request_id="id", wait_for_room="1h"))
             await asyncio.to_thread(eventually, lambda: node.client.describe().capacity.waiting)
             launching.cancel()
 

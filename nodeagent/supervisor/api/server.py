@@ -22,11 +22,15 @@ from nodeagent.supervisor.api.tls import Certificates
 
 _LIVENESS = "liveness"
 _STOP_GRACE_SECONDS = 2
+_MAX_NEW_CALLS = 50_000
 _OPTIONS = [
     # Left to itself gRPC widens its window for a fast sender, and buffers what is not yet read.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 512 * 1024),
     ("grpc.so_reuseport", 0),
+    # With more than 1,000 new calls in its queue, gRPC would cancel calls of any caller at random.
+    ("grpc.server.max_pending_requests", _MAX_NEW_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_NEW_CALLS),
     # So that a caller which vanishes over TCP is noticed, and may do the same.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -39,35 +43,42 @@ class Api:
     def __init__(
         self, services: Sequence[Service], authorizer: Authorizer, certificates: Certificates
     ) -> None:
+        self._services = services
         self._authorizer = authorizer
         self._certificates = certificates
         self._health = health.aio.HealthServicer()
-        self._servers = [server := grpc.aio.server(options=_OPTIONS)]
-        limits = defaultdict[str, CallLimits](CallLimits)
-        for service in services:
-            add_service(server, service, authorizer, limits)
+        self._limits = defaultdict[str, CallLimits](CallLimits)
         self._names = [service.descriptor.full_name for service in services]
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, server)
+        self._servers: list[grpc.aio.Server] = []
 
     async def start(self, addresses: Sequence[ApiAddress], health_address: str | None) -> None:
-        server = self._servers[0]
+        """Each Unix socket has its own server, so a burst of calls over TCP delays none there."""
         for name in (*self._names, _LIVENESS):
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        on_tcp = [address for address in addresses if not address.is_unix]
-        credentials = self._certificates.credentials() if on_tcp else None
+        if on_tcp := [address for address in addresses if not address.is_unix]:
+            server, credentials = self._api_server(), self._certificates.credentials()
+            for address in on_tcp:
+                _listen_on_tcp(server, address, credentials)
         for address in addresses:
             if address.is_unix:
-                _listen_on_unix(server, address)
-            else:
-                _listen_on_tcp(server, address, credentials)
+                _listen_on_unix(self._api_server(), address)
         if health_address:
-            self._servers.append(probed := grpc.aio.server(options=_OPTIONS))
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, probed)
-            _listen_on_tcp(probed, health_address, None)
+            _listen_on_tcp(self._health_server(), health_address, None)
         for each in self._servers:
             await each.start()
+
+    def _health_server(self) -> grpc.aio.Server:
+        self._servers.append(server := grpc.aio.server(options=_OPTIONS))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        return server
+
+    def _api_server(self) -> grpc.aio.Server:
+        server = self._health_server()
+        for service in self._services:
+            add_service(server, service, self._authorizer, self._limits)
+        listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+        return server
 
     async def turn_unready(self) -> None:
         """Fails the readiness checks from now on. The liveness check still passes."""
