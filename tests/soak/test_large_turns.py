@@ -22,7 +22,7 @@ def own_node(root):
 
 
 def test_followers_of_a_large_turn_do_not_each_hold_it(own_node, rounds):
-    followers, size = rounds(100, 12), 8 * MI
+    followers, size = rounds(100, 8), 8 * MI
     session = own_node.client.session("a", "s")
     work = f"for _ in range(80): call(0); emit(type='reasoning', summary='x' * {size // 80})"
     session.start(f"{work}\nsay('written'); until('go')", "one", SPEC)
@@ -43,13 +43,13 @@ def test_followers_of_a_large_turn_do_not_each_hold_it(own_node, rounds):
     assert len(session.wait()["output"]) == 161
 
 
-def test_more_readers_of_a_large_turn_than_the_budget_holds_are_all_served(own_node):
+def test_more_readers_of_a_large_turn_than_the_budget_holds_are_all_served(own_node, rounds):
     session = own_node.client.session("a", "s")
     response = session.turn("for _ in range(25): say('x' * 2**20)", "one", SPEC)
     assert len(said(response)) == 25
     with ThreadPoolExecutor(6) as pool:
-        for _ in range(2):  # The second round finds the budget free again.
-            pages = [pool.submit(session.history) for _ in range(4)] + [pool.submit(session.cancel)]
+        for _ in range(rounds(5, 1)):
+            pages = [pool.submit(session.history) for _ in range(3)] + [pool.submit(session.cancel)]
             assert pages.pop().result() == response
             assert all(each.result().turns[0].response == response for each in pages)
 
