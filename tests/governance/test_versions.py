@@ -8,7 +8,9 @@ import pytest
 
 from nodeagent.model import errors
 from nodeagent.model.decode import decode
+from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Spec
+from nodeagent.supervisor.api import agent_service
 from nodeagent.supervisor.volume import policies
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.policies import Policies, StoredPolicy
@@ -106,3 +108,11 @@ def test_the_first_release_reads_an_agent_that_is_only_disabled_safely(node, age
     paths = sorted((node.volume / "agents" / agent / "policy").iterdir())
     stored = [json.loads(path.read_text()) for path in paths]
     assert [(each["disabled"], each["spec"]) for each in stored] == [(True, {}), (False, None)]
+
+
+def test_a_listing_reads_no_further_than_its_page_and_can_stop_at_each_agent():
+    spec = decode(Spec, spec_of(300_000))
+    stored = (AgentPolicy(f"a{n}", spec, False, 1, datetime.now(UTC), "", "") for n in range(100))
+    *pauses, page = agent_service._page_of(stored)
+    assert (len(pauses), len(page.policies), page.next_page_token) == (4, 4, "a3")
+    assert len([*stored]) == 95
