@@ -39,18 +39,20 @@ HOLD_DELETED = """
 import ctypes, os, signal, sys, threading
 how, size = sys.argv[1], int(sys.argv[2]) << 20
 libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
 
 def hold():
     if how == "thread":
         assert libc.unshare(0x400) == 0  # CLONE_FILES
     fd = os.open("held", os.O_RDWR | os.O_CREAT)
     os.unlink("held")
-    if how != "thread":
-        libc.mmap(None, ctypes.c_size_t(size), 1, 1, fd, ctypes.c_long(0))
-    for _ in range(size >> 20):
-        os.write(fd, bytes(1 << 20))
-    if how != "thread":
+    os.ftruncate(fd, size)
+    if how == "thread":
+        os.write(fd, bytes(size))
+    else:
+        mapping = libc.mmap(None, ctypes.c_size_t(size), 3, 1, fd, ctypes.c_long(0))
         os.close(fd)
+        ctypes.memset(mapping, 1, size)
     print(flush=True)
     signal.pause()
 
