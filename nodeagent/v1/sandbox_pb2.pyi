@@ -380,7 +380,9 @@ class ExecStart(_message.Message):
     cwd: _builtins.str
     """The working directory; /workspace unless given."""
     timeout: _builtins.str
-    """After this long, such as "30s", the command's process group is killed."""
+    """After this long, such as "30s", the command's process group is killed. The call ends then even
+    if the sandbox is paused.
+    """
     no_input: _builtins.bool
     """As in RunStart."""
     @_builtins.property
@@ -641,7 +643,7 @@ class StopRequest(_message.Message):
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     grace_seconds: _builtins.float
-    """From 0 to 3,600; 5 unless given."""
+    """From 0 to 3,600; 5 unless given. It counts from the SIGTERM."""
     def __init__(
         self,
         *,

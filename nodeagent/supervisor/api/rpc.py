@@ -5,6 +5,7 @@ unknown fields, and turns errors into statuses.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,15 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from nodeagent.model.errors import ERROR_DOMAIN, InvalidInputError, NodeagentError, shortage
+from nodeagent.model.errors import (
+    ERROR_DOMAIN,
+    InvalidInputError,
+    LimitError,
+    NodeagentError,
+    NotFoundError,
+    UnauthorizedError,
+    shortage,
+)
 from nodeagent.model.wire import refuse_unknown_fields
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import enums
@@ -135,12 +144,14 @@ def _handler(
             return await declared.method(service, request, context)
 
     async def serve(request: bytes | AsyncIterator[bytes], context: Context) -> Message | None:
+        size = 0
         try:
             if isinstance(request, bytes):
                 first, rest = _receive(kind, request), None
             else:
                 with limits[f"silent streams of {authorizer.name_of(context)}"].call(0):
                     first, rest = _receive(kind, await anext(request, None)), request
+            size = first.size if first else 0
             subject = declared.subject(first.message if first else kind())
             call = Call(
                 name, declared.needs, subject, declared.audits_any_refusal, declared.is_urgent
@@ -149,6 +160,8 @@ def _handler(
                 enums.note_metadata(context.invocation_metadata() or ())
                 return await fair_share.metered(answer(first, rest, context))
         except NodeagentError as error:
+            if isinstance(error, UnauthorizedError | NotFoundError | LimitError):
+                await _pace_refusal(authorizer, context, limits, size)
             await _abort(context, error)
         except Exception as error:
             if context.done() or isinstance(error, grpc.aio.BaseError):
@@ -194,6 +207,17 @@ async def _stream(
         yield await request.checked()
         await fair_share.turn()
         request = _receive(kind, await anext(rest, None))
+
+
+async def _pace_refusal(
+    authorizer: Authorizer, context: Context, limits: Mapping[str, CallLimits], size: int
+) -> None:
+    """Has a flood of calls that are refused before they have an account give way to others."""
+    with contextlib.suppress(LimitError, UnauthorizedError):
+        account = f"refusals of {authorizer.name_of(context)}"
+        with limits[account].call(size), fair_share.charged_to(account, is_metered=True):
+            fair_share.charge(2 * _CALL_SECONDS)
+            await fair_share.turn()
 
 
 async def _abort(context: Context, error: NodeagentError) -> NoReturn:

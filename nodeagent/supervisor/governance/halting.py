@@ -50,10 +50,19 @@ class HaltController:
         self._is_unstored = True
         self._availability.set_halt(order)
         stopped = len(self._sandboxes.live())
+        # The order comes before the cut, or a command that dies of that would seem to have exited.
+        stopping = aio.spawn(self._stop_all(order))
         await self._proxies.cut()
-        async with self._audited(actor=actor, reason=reason, lifted=False, stopped=stopped) as row:
+        try:
+            await self._store(order, stopped)
+        finally:
+            await stopping
+        return stopped
+
+    async def _store(self, order: Halt, stopped: int) -> None:
+        fields = {"actor": order.actor, "reason": order.reason, "lifted": False, "stopped": stopped}
+        async with self._audited(**fields) as row:
             row.record()
-            stopping = asyncio.create_task(self._stop_all(order))
             try:
                 async with self._changing:
                     await self._storage.run_urgent(halt.impose, self._storage.layout, order)
@@ -62,9 +71,6 @@ class HaltController:
                 raise VolumeError(
                     f"this node is halted, but no other is, nor this one after a restart: {error}"
                 ) from None
-            finally:
-                await stopping
-        return stopped
 
     async def lift(self, reason: str, actor: str) -> None:
         async with self._changing:
@@ -90,8 +96,8 @@ class HaltController:
             was_halted = bool(self._availability.halt)
             self._availability.set_halt(stored)
             if not was_halted:
-                await self._proxies.cut()
                 aio.spawn(self._stop_all(stored))
+                await self._proxies.cut()
 
     def _audited(self, **fields: Any) -> contextlib.AbstractAsyncContextManager[Change]:
         path = self._storage.layout.halt

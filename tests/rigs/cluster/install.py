@@ -27,6 +27,8 @@ class Install:
         self.home = api.daemons.directory
         self.pki = self.home / "nodeagent-pki"
         self.overlays = shutil.copytree("daemonset", self.home / "daemonset") / "overlays"
+        base = self.home / "daemonset/base/daemonset.yaml"
+        base.write_text(base.read_text().replace('cpu: "2"', 'cpu: "1"'))  # The guest has one.
         with self.start(documented("rollout status")) as installing:
             try:
                 # `rollout status` would wait for ever on a pod that keeps crashing.
