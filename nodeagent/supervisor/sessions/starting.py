@@ -6,8 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError, SessionBusyError, UnavailableError, VolumeError
+from nodeagent.model.errors import NodeagentError, SessionBusyError, VolumeError
 from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import Workload
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -89,12 +88,8 @@ class TurnStarter:
             turn = Turn(storage, self._space, record, number, lease_keeper, transcript)
             unless_started.push_async_callback(turn.abandon)
             stdin = await _input_of(turn, lambda: adapter.stdin(prompt, unseen), request)
-            is_built, is_dropped = asyncio.Event(), False
 
             async def begin(sandbox_id: str) -> None:
-                if is_dropped:
-                    raise _caller_left()
-                is_built.set()
                 metadata = {
                     "agent": request.agent,
                     "session": request.session,
@@ -117,19 +112,13 @@ class TurnStarter:
             launch_io = LaunchIO(
                 input=stdin, events=turn.events, lease_keeper=lease_keeper, on_built=begin
             )
-            launching = aio.spawn(
-                self._launches.launch(
-                    workload_for(request, adapter), launch_io, wait_for_room=request.wait_for_room
-                )
+            sandbox = await self._launches.launch(
+                workload_for(request, adapter),
+                launch_io,
+                wait_for_room=request.wait_for_room,
+                left=caller_left,
             )
-            if request.wait_for_room:
-                leaving = aio.spawn(caller_left.wait())
-                await asyncio.wait([launching, leaving], return_when=asyncio.FIRST_COMPLETED)
-                leaving.cancel()
-                if is_dropped := not (launching.done() or is_built.is_set()):
-                    await aio.cancel(launching)
-                    raise _caller_left()
-            turn.attach(await launching)
+            turn.attach(sandbox)
             unless_started.pop_all()
         return turn
 
@@ -168,10 +157,6 @@ async def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | N
     if not request.request_id:
         return None
     return await threads.read(request_index.repeated_turn, record, request)
-
-
-def _caller_left() -> NodeagentError:
-    return UnavailableError("the turn's caller went away while it waited for room")
 
 
 async def _input_of(
