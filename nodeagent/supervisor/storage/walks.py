@@ -14,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeagent.model.errors import NodeagentError
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.storage.space_watch import Losses, SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
@@ -63,10 +62,10 @@ class Walk:
     asked_at: float
     is_urgent: bool = False
     began_at: float = math.inf
-    result: asyncio.Future[Measurement | NodeagentError] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Measurement | Exception] = field(default_factory=asyncio.Future)
 
     async def measurement(self) -> Measurement:
-        if isinstance(result := await asyncio.shield(self.result), NodeagentError):
+        if isinstance(result := await asyncio.shield(self.result), Exception):
             raise result.with_traceback(None)
         return result
 
@@ -176,16 +175,14 @@ class Walks:
             self._storage.in_background(self._run(self._queues[team], walk))
 
     async def _run(self, queue: _TeamQueue, walk: Walk) -> None:
+        """Is cancelled only as the node stops, and then starts no further walk."""
+        losses = self._watch.losses
         try:
-            losses = self._watch.losses
             walk.result.set_result(Measurement(await self._measure(walk), losses))
-        except NodeagentError as error:
+        except Exception as error:
             walk.result.set_result(error)
-        finally:
-            if not walk.result.done():
-                walk.result.set_result(NodeagentError("its measurement was cut short"))
-            del queue.running[walk.directory.agent]
-            queue.advance_soon()
+        del queue.running[walk.directory.agent]
+        queue.advance_soon()
 
     async def _measure(self, walk: Walk) -> int:
         storage, directory = self._storage, walk.directory
