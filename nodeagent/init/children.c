@@ -27,9 +27,9 @@ void open_oom_score(void) {
 }
 
 // Sets it that far along the way from init's own score to the highest.
-static bool set_oom_score(int percent) {
+static bool set_oom_score(int permille) {
     char text[16];
-    int score = own_oom_score + (MAX_OOM_SCORE - own_oom_score) * percent / 100;
+    int score = own_oom_score + (MAX_OOM_SCORE - own_oom_score) * permille / 1000;
     return pwrite(oom_score_file, text, snprintf(text, sizeof text, "%d", score), 0) > 0;
 }
 
@@ -97,7 +97,7 @@ static pid_t fork_child(const struct request *request, const int *fds) {
             return -1;
         }
     }
-    set_oom_score(request->oom_percent);
+    set_oom_score(request->oom_permille);
     pid_t pid = fork();
     if (pid == 0)
         become_child(request, fds, terminal);

@@ -22,7 +22,7 @@ struct request {
     uint32_t kind, id;
     int32_t number;
     uint16_t rows, columns;
-    int32_t oom_percent;
+    int32_t oom_permille;
 };
 
 // The descriptors of a request that starts a child. Each kind has as many of them as it needs.

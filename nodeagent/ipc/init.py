@@ -104,7 +104,7 @@ class FileStatus(NamedTuple):
 
 REQUEST = struct.Struct("=IIiHHi")
 """Its kind, the child's id, a number, a terminal's rows and columns, and a new child's OOM score,
-as a percentage of the way from init's own score to the highest."""
+in thousandths of the way from init's own score to the highest."""
 EVENT = struct.Struct("=IIi")
 FAILURE = struct.Struct("=ii")
 FILE_CALL = struct.Struct("=HHIiiq")

@@ -14,7 +14,10 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     streams, init_program, files = fds[:3], fds[3], fds[4:]
     uid, root, runsc_config = request.uid, request.root, request.runsc
     os.setsid()
-    process.reset_oom_score()
+    if runsc_config:  # To the host, its commands are a part of runsc.
+        process.raise_oom_score(1000)
+    else:
+        process.reset_oom_score()
     namespaces.unshare_mounts()
     mounts.mount_proc()
     # Before the stage covers /tmp, where a source may lie.

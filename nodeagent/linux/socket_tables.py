@@ -3,12 +3,15 @@
 That is the data of TCP connections that have not been accepted, and the queues of netlink sockets.
 """
 
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterator
 
 _FEW_SOCKETS = 8
 _SOCKET_BYTES = 2048
 """About what the kernel needs for a TCP socket that holds nothing."""
+_PIECE_BYTES = 32 * 1024
+_NETLINK_QUEUE = re.compile(rb"^(?:\S+ +){4}(\d+) ", re.MULTILINE)
 _IN_USE = re.compile(rb"^TCP6?: inuse (\d+)", re.MULTILINE)
 # In /proc/net/tcp, a socket that is ESTABLISHED or in CLOSE_WAIT and has no inode is unaccepted.
 _UNACCEPTED = re.compile(rb" 0[18] [0-9A-F]{8}:([0-9A-F]{8}) \S+ \S+ +\d+ +\d+ 0 ")
@@ -17,15 +20,16 @@ _UNACCEPTED = re.compile(rb" 0[18] [0-9A-F]{8}:([0-9A-F]{8}) \S+ \S+ +\d+ +\d+ 0
 def uncharged_bytes(pid: int) -> int:
     """Returns what no cgroup is charged for, in the network namespace of that process."""
 
-    def table(name: str) -> bytes:
-        try:
-            return Path(f"/proc/{pid}/net/{name}").read_bytes()
-        except FileNotFoundError:  # The kernel may have no IPv6.
-            return b""
+    def found(pattern: re.Pattern[bytes], *tables: str) -> Iterator[bytes]:
+        for name in tables:
+            # The kernel may have no IPv6.
+            with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/net/{name}", "rb") as f:
+                # In pieces, since a search holds the interpreter's lock and a table may be long.
+                while lines := f.readlines(_PIECE_BYTES):
+                    yield from pattern.findall(b"".join(lines))
 
-    total = sum(int(line.split()[4]) for line in table("netlink").splitlines()[1:])
+    total = sum(map(int, found(_NETLINK_QUEUE, "netlink")))
     # To list TCP sockets the kernel walks a table of the whole host, which takes milliseconds.
-    if sum(map(int, _IN_USE.findall(table("sockstat") + table("sockstat6")))) > _FEW_SOCKETS:
-        queues = _UNACCEPTED.findall(table("tcp") + table("tcp6"))
-        total += sum(_SOCKET_BYTES + int(each, 16) for each in queues)
+    if sum(map(int, found(_IN_USE, "sockstat", "sockstat6"))) > _FEW_SOCKETS:
+        total += sum(_SOCKET_BYTES + int(each, 16) for each in found(_UNACCEPTED, "tcp", "tcp6"))
     return total

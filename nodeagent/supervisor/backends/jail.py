@@ -117,7 +117,7 @@ class Jail:
         self._pidfd, self.init_pid = pidfd, pid
 
     def extend(self, deadline: float) -> None:
-        """Moves the moment at which the launcher kills the sandbox, should the supervisor hang."""
+        """Lets the launcher kill PID 1 when the lease runs out, should the supervisor hang."""
         if self._pidfd is not None:
             self._launcher.extend(self._monitor, deadline, self._pidfd)
 

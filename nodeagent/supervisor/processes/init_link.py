@@ -28,8 +28,6 @@ MAX_STARTING = 32
 """Children that are being started at once. Until it runs, each holds several more descriptors."""
 
 _EVENTS_AT_ONCE = 64
-_OWN_OOM_PERCENT, _OTHERS_OOM_PERCENT = 80, 100
-"""The OOM killer takes a command before init, and leans towards sparing the sandbox's own."""
 
 Status = asyncio.Future[int | None]
 """A wait(2) status. It is None if the launcher ended, and took the sandbox with it."""
@@ -57,7 +55,7 @@ class Child:
 
     id: int
     exited: Status
-    oom_percent: int
+    oom_permille: int
 
 
 class InitLink:
@@ -115,12 +113,11 @@ class InitLink:
                 self._has_room.clear()
                 await self._has_room.wait()
 
-    def new_child(self, *, is_own: bool = False) -> Child:
-        """Returns a child to pass to `start` at once. `is_own` marks the sandbox's own command."""
+    def new_child(self, oom_permille: int = 1000) -> Child:
+        """Returns a child to pass to `start` at once. The OOM killer takes it before init."""
         if not self._is_open:
             raise SandboxStateError("the sandbox has ended")
-        oom_percent = _OWN_OOM_PERCENT if is_own else _OTHERS_OOM_PERCENT
-        return Child(next(self._ids), self._loop.create_future(), oom_percent)
+        return Child(next(self._ids), self._loop.create_future(), oom_permille)
 
     async def start(
         self,
@@ -136,7 +133,7 @@ class InitLink:
                 report, childs_end = os.pipe()
                 held.callback(os.close, report)
                 with open(childs_end, "wb", buffering=0):
-                    self._send(kind, child.id, number, size, [childs_end, *fds], child.oom_percent)
+                    self._send(kind, child.id, number, size, [childs_end, *fds], child.oom_permille)
             except OSError:
                 child.exited.set_result(signal.SIGKILL)
                 raise
@@ -215,10 +212,10 @@ class InitLink:
         number: int = 0,
         size: TerminalSize | None = None,
         fds: Sequence[int] = (),
-        oom_percent: int = 0,
+        oom_permille: int = 0,
     ) -> None:
         rows, columns = (size.rows, size.columns) if size else (0, 0)
-        packet = messages.REQUEST.pack(kind, child_id, number, rows, columns, oom_percent)
+        packet = messages.REQUEST.pack(kind, child_id, number, rows, columns, oom_permille)
         if not self._unsent and self._try_sending(packet, fds):
             return
         copies = channel.copy_all(fds)

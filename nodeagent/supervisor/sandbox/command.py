@@ -62,7 +62,7 @@ class Command:
 
     @classmethod
     async def start(
-        cls, init: InitLink, invocation: Invocation, uid: int | None, *, is_own: bool
+        cls, init: InitLink, invocation: Invocation, uid: int | None, oom_permille: int
     ) -> Self:
         """Returns once its program has been executed, or raises ChildError. `run` must follow."""
         await init.room()
@@ -82,7 +82,7 @@ class Command:
             os.fchmod(program, 0)  # Under gVisor, only its mode keeps the workload from opening it.
             fds = [its_stdin, its_outputs[0], program, *its_outputs[1:]]
             kind = RequestKind.RUN_ON_TERMINAL if size else RequestKind.RUN
-            child, kept = init.new_child(is_own=is_own), ours.pop_all()
+            child, kept = init.new_child(oom_permille), ours.pop_all()
             try:
                 await init.start(child, kind, fds, len(invocation.argv), size)
             except BaseException:

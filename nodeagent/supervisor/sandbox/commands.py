@@ -16,7 +16,7 @@ from nodeagent.ipc.launcher import MAX_TERMINALS
 from nodeagent.linux import aio
 from nodeagent.model.errors import SandboxStateError, quoted, shortage
 from nodeagent.model.status import Caps, Outcome
-from nodeagent.model.units import Duration
+from nodeagent.model.units import MI, Duration
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.processes.init_link import ChildError
 from nodeagent.supervisor.sandbox import outcomes
@@ -33,6 +33,12 @@ OWN = ""
 
 _START_SECONDS = 60
 """A workload can stop a new process before it has executed its program."""
+_OWN_OOM_LEAD, _MAX_OWN_OOM_LEAD_PERMILLE = 32 * MI, 200
+"""The OOM killer takes the sandbox's own command for this much smaller than it is.
+
+An exec that fills /tmp is no larger than any other process, and should die first. The lead is small
+because it also holds between sandboxes, when the whole node runs out.
+"""
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,13 @@ class Commands:
         """Returns an outcome if the command could not be executed, or not within its timeout."""
         whole = replace(invocation, env=self._env | invocation.env)
         patience = min(timeout or _START_SECONDS, _START_SECONDS)
+        lead = min(1000 * _OWN_OOM_LEAD // self._caps.memory_bytes, _MAX_OWN_OOM_LEAD_PERMILLE)
+        oom_permille = 1000 - lead if exec_id == OWN else 1000
         with self._starting_child():
             try:
                 async with asyncio.timeout(patience):
                     command = await Command.start(
-                        self._jail.init, whole, self._jail.uid, is_own=exec_id == OWN
+                        self._jail.init, whole, self._jail.uid, oom_permille
                     )
             except TimeoutError:
                 return outcomes.timed_out(patience)
@@ -178,7 +186,8 @@ class Commands:
         except CutOffError:
             await asyncio.shield(session.close())
             status = session.exited.result() if session.exited.done() else signal.SIGKILL
-            why = self._judge_exec(status, oom_kills).message or "its process ended"
+            outcome, end = self._judge_exec(status, oom_kills), self._lifecycle.state.reason
+            why = outcome.message or (end.message if end else "its process ended")
             raise SandboxStateError(f"the copy was cut off: {why}") from None
         finally:
             (closing := session.close()).add_done_callback(
