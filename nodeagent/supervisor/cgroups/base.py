@@ -46,7 +46,7 @@ class Cgroup(abc.ABC):
     def child(self, name: str) -> Self:
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
 
-    @functools.cached_property
+    @property
     def parent_name(self) -> str:
         return os.path.basename(os.path.dirname(next(iter(self.paths.values()), "")))
 
@@ -132,9 +132,13 @@ class Cgroup(abc.ABC):
         lists = (each.read(controller, "cgroup.procs") or "" for each in (self, self.child(INNER)))
         return [int(pid) for listed in lists for pid in listed.split()]
 
+    @functools.cached_property
+    def _cpu_path(self) -> bytes:
+        return os.fsencode(self.cpu_file() or "")
+
     def cpu_seconds(self) -> float | None:
         """Is cheap enough to poll on the event loop. Returns None if it cannot be read."""
-        line = (path := self.cpu_file()) and quick_reads.first_line(os.fsencode(path))
+        line = self._cpu_path and quick_reads.first_line(self._cpu_path)
         return int(line.split()[-1]) * self.cpu_unit if line else None
 
     def sample(self) -> Sample:

@@ -33,8 +33,16 @@ class _Watched:
     meter: Meter
     on_measured: Callable[[int], None]
     cpu_seconds: float = 0
-    not_before: float = field(default_factory=time.monotonic)
-    """When it is next due a look, or 0 if that can wait until its team has run."""
+    not_before: float = 0
+
+
+@dataclass
+class _Group:
+    """A group is the sandboxes beneath one cgroup, whose CPU time says whether any has run."""
+
+    cgroup: Cgroup
+    members: set[_Watched] = field(default_factory=set)
+    cpu_seconds: float = 0
 
 
 class SocketWatch:
@@ -46,62 +54,67 @@ class SocketWatch:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._thread = ThreadPoolExecutor(1, "sockets")
-        self._watched: set[_Watched] = set()
+        self._groups: dict[str, _Group] = {}
+        self._due: set[_Watched] = set()
         self._is_running = False
 
     @contextlib.contextmanager
     def watching(self, meter: Meter, on_measured: Callable[[int], None]) -> Iterator[None]:
         """`on_measured` is given the bytes that the sandbox's sockets hold, after each look."""
-        self._watched.add(watched := _Watched(meter, on_measured))
+        if (name := meter.cgroup.parent_name) not in self._groups:
+            self._groups[name] = _Group(meter.cgroup.parent())
+        self._groups[name].members.add(watched := _Watched(meter, on_measured))
+        self._due.add(watched)
         if not self._is_running:
             self._is_running = True
             contextvars.Context().run(aio.spawn, self._run())  # Under no team's account.
         try:
             yield
         finally:
-            self._watched.remove(watched)
+            self._groups[name].members.remove(watched)
+            self._due.discard(watched)
 
     async def _run(self) -> None:
-        pause, groups = _SHORTEST_PAUSE, dict[str, float]()
+        seconds = 0.0
         try:
-            while self._watched:
-                await asyncio.sleep(pause)
-                sweep = functools.partial(_sweep, [*self._watched], groups)
-                sizes, seconds = await self._loop.run_in_executor(self._thread, sweep)
-                for watched, size in sizes.items():
-                    if watched in self._watched:
-                        watched.on_measured(size)
-                pause = min(max(_PAUSE_FOR_EACH_SECOND * seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            while any(group.members for group in self._groups.values()):
+                pause = _PAUSE_FOR_EACH_SECOND * seconds
+                await asyncio.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                seconds = await self._look_at_those_due()
         finally:
             self._is_running = False
 
+    async def _look_at_those_due(self) -> float:
+        """Returns the CPU time of its ordinary work."""
+        for group in self._groups.values():
+            if (used := _cpu_seconds_past(group.cgroup, group.cpu_seconds)) is not None:
+                group.cpu_seconds = used
+                self._due |= group.members
+        now = time.monotonic()
+        if not (ready := [each for each in self._due if each.not_before <= now]):
+            return 0
+        sizes, seconds = await self._loop.run_in_executor(self._thread, _measure, ready)
+        for watched, size in sizes.items():
+            if watched in self._due:
+                watched.on_measured(size)
+        self._due.difference_update(ready)
+        return seconds
 
-@functools.cache
-def watch_on(loop: asyncio.AbstractEventLoop) -> SocketWatch:
-    return SocketWatch(loop)
+
+watch_on = functools.cache(SocketWatch)
+"""Gives the one watch of an event loop."""
 
 
-def _sweep(watched: list[_Watched], groups: dict[str, float]) -> tuple[dict[_Watched, int], float]:
-    """Returns the sizes and its ordinary CPU time. It keeps the parents' CPU times in `groups`."""
-    began, sizes, group_has_run = time.thread_time(), {}, dict[str, bool]()
+def _measure(watched: list[_Watched]) -> tuple[dict[_Watched, int], float]:
+    """Returns the sizes of those that have run, and the CPU time of its ordinary work."""
+    began, sizes = time.thread_time(), {}
     for each in watched:
-        cgroup = each.meter.cgroup
-        with contextlib.suppress(OSError):
-            if (group := cgroup.parent_name) not in group_has_run:
-                used = _cpu_seconds_past(cgroup.parent(), groups.get(group, 0))
-                group_has_run[group] = used is not None
-                groups[group] = used or groups.get(group, 0)
-            if not (group_has_run[group] or each.not_before):
-                continue
-            if (now := time.monotonic()) < each.not_before:
-                continue
-            each.not_before = 0
-            if (used := _cpu_seconds_past(cgroup, each.cpu_seconds)) is not None:
-                looked = time.thread_time()
-                sizes[each] = each.meter.measure_sockets()
-                excess = max(time.thread_time() - looked - _ORDINARY_LOOK_SECONDS, 0)
-                each.cpu_seconds, each.not_before = used, now + 50 * excess
-                began += excess
+        if (used := _cpu_seconds_past(each.meter.cgroup, each.cpu_seconds)) is not None:
+            looked = time.thread_time()
+            sizes[each] = each.meter.measure_sockets()
+            excess = max(time.thread_time() - looked - _ORDINARY_LOOK_SECONDS, 0)
+            each.cpu_seconds, each.not_before = used, time.monotonic() + 50 * excess
+            began += excess
     return sizes, time.thread_time() - began
 
 

@@ -2,20 +2,16 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 
 from nodeagent.model.status import Caps, Outcome
-from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.sandbox import outcomes, sockets
+from nodeagent.supervisor.sandbox.idleness import IdleWatch
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.storage.quota import Quota
 
 GRACE_SECONDS = 5.0
-_BUSY_CORES = 0.02
-"""More than a runtime's timers use, and far less than any work."""
-_LONGEST_IDLE_PAUSE = 5
 
 
 class Watchdog:
@@ -29,9 +25,10 @@ class Watchdog:
         self._activity = activity
         self._meter: Meter | None = None
         """Set from `start` until `closing`."""
-        self._began = self._quiet_since = 0.0
+        self._began = 0.0
         self._caps: Caps | None = None
-        self._timeouts: list[asyncio.Task[None]] = []
+        self._timeout: asyncio.TimerHandle | None = None
+        self._idle: IdleWatch | None = None
         self._disk: asyncio.Task[None] | None = None
         self._sockets = contextlib.ExitStack()
 
@@ -45,23 +42,30 @@ class Watchdog:
         self.set_caps(caps)
 
     def set_caps(self, caps: Caps) -> None:
-        """Replaces the bounds, if it is watching. Time that has passed still counts."""
+        """Lowers the bounds, if it is watching. Time that has passed still counts."""
         if not self._meter:
             return
-        if not (self._caps and self._caps.idle_timeout_seconds):
-            self._quiet_since = time.monotonic()
         self._caps = caps
-        self._cancel_timeouts()
+        if self._timeout:
+            self._timeout.cancel()
         if seconds := caps.timeout_seconds:
-            self._timeouts.append(asyncio.create_task(self._watch_timeout(seconds)))
-        if seconds := caps.idle_timeout_seconds:
-            self._timeouts.append(asyncio.create_task(self._watch_idleness(seconds, self._meter)))
+            left = self._began + seconds - time.monotonic()
+            self._timeout = asyncio.get_running_loop().call_later(
+                left, self._stop, outcomes.timed_out(seconds), GRACE_SECONDS
+            )
+        if (seconds := caps.idle_timeout_seconds) and self._idle:
+            self._idle.seconds = seconds
+        elif seconds:
+            self._idle = IdleWatch(self._meter, self._activity, seconds, self._stop_as_idle)
 
     @contextlib.asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
         """Stops watching. The block, which kills the sandbox, does not wait for `du` to end."""
         self._meter = None
-        self._cancel_timeouts()
+        if self._timeout:
+            self._timeout.cancel()
+        if self._idle:
+            self._idle.close()
         self._sockets.close()
         if self._disk:
             self._disk.cancel()
@@ -71,9 +75,8 @@ class Watchdog:
             if self._disk:
                 await asyncio.gather(self._disk, return_exceptions=True)
 
-    def _cancel_timeouts(self) -> None:
-        while self._timeouts:
-            self._timeouts.pop().cancel()
+    def _stop_as_idle(self, seconds: float) -> None:
+        self._stop(outcomes.idle(seconds), GRACE_SECONDS)
 
     def _judge_sockets(self, size: int) -> None:
         if self._caps and size > self._caps.memory_bytes:
@@ -81,30 +84,3 @@ class Watchdog:
 
     async def _watch_disk(self, quota: Quota, meter: Meter) -> None:
         self._stop(outcomes.disk_full(await quota.until_passed(meter.deleted_bytes)), 0)
-
-    async def _watch_timeout(self, seconds: float) -> None:
-        await asyncio.sleep(self._began + seconds - time.monotonic())
-        self._stop(outcomes.timed_out(seconds), GRACE_SECONDS)
-
-    async def _watch_idleness(self, seconds: float, meter: Meter) -> None:
-        interval = min(seconds / 4, _LONGEST_IDLE_PAUSE)
-        cpu, seen = await _cpu_seconds(meter), self._activity()
-        while True:
-            # Sandboxes wake at the same moments, since waking the loop costs more than a reading.
-            now = time.monotonic()
-            next_look = (now / interval + 1.1) // 1 * interval  # A timer may fire a little early.
-            await asyncio.sleep(max(min(next_look, self._quiet_since + seconds) - now, 0.002))
-            seen_before, cpu_before = seen, cpu
-            cpu, seen = await _cpu_seconds(meter), self._activity()
-            has_rested = cpu - cpu_before <= _BUSY_CORES * interval
-            if seen is None or seen != seen_before or not has_rested:
-                self._quiet_since = time.monotonic()
-            elif time.monotonic() >= self._quiet_since + seconds:
-                return self._stop(outcomes.idle(seconds), GRACE_SECONDS)
-
-
-async def _cpu_seconds(meter: Meter) -> float:
-    """Gives NaN if the counter cannot be read, as when the node has no descriptor left."""
-    if not meter.cgroup.cpu_file():
-        return (await fair_share.run(meter.sample)).get("cpu_seconds", 0)
-    return math.nan if (counted := meter.cgroup.cpu_seconds()) is None else counted
