@@ -78,10 +78,15 @@ class StandaloneProxy:
 
     def connect(self, address=("127.0.0.1", PROXY_PORT), sandbox="test"):
         """Connects from inside the sandbox, by default to the HTTP proxy port."""
+        with self.network(sandbox):
+            return self._open.enter_context(socket.create_connection(address, PATIENCE))
+
+    @contextlib.contextmanager
+    def network(self, sandbox="test"):
         home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         syscalls.setns(self._networks[sandbox], syscalls.CLONE_NEWNET)
         try:
-            return self._open.enter_context(socket.create_connection(address, PATIENCE))
+            yield
         finally:
             syscalls.setns(home, syscalls.CLONE_NEWNET)
             os.close(home)

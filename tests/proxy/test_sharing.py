@@ -10,6 +10,7 @@ import itertools
 import select
 import socket
 import time
+from pathlib import Path
 
 import h2.exceptions
 import hpack
@@ -19,6 +20,7 @@ from hyperframe.frame import ContinuationFrame, HeadersFrame, SettingsFrame
 
 from benchmarks.rules import SHAPES
 from nodeagent.ipc.proxy import EncodedLayer, ReplaceRules
+from nodeagent.model.listeners import PROXY_PORT
 from nodeagent.model.plan import EgressLayer
 from nodeagent.policy import layers
 from nodeagent.policy.steps import finish
@@ -31,7 +33,17 @@ from nodeagent.proxy.transport import scheduler as scheduling
 from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.transport.scheduler import FairScheduler
 from tests.policy.test_cost import rules_of
-from tests.proxy.test_deadlines import CREDENTIALS, GET, HTTP2_START, OK, ask, read_to_end
+from tests.proxy.conftest import ADDRESS, SPARE_PORT
+from tests.proxy.test_deadlines import (
+    CREDENTIALS,
+    GET,
+    HTTP2_START,
+    NAMED_PORT,
+    OK,
+    ask,
+    read_to_end,
+    tunnel,
+)
 from tests.proxy.test_dialling import run_with_scheduler, settle
 from tests.rigs.nodes import eventually
 
@@ -310,3 +322,28 @@ def test_placeholders_cannot_make_a_head_grow_without_bound(start, http):
     assert ask(proxy.connect(), GET[:-2] + few).startswith(OK)
     assert b"over the limit of 131072 bytes" in ask(proxy.connect(), GET[:-2] + many)
     assert len(http.requests) == 1
+
+
+def test_the_kernel_holds_little_for_a_client_that_does_not_read(start):
+    def flood(sender):
+        """Sends until nothing more is taken."""
+        sender.settimeout(0.3)
+        with contextlib.suppress(TimeoutError):
+            for _ in range(1000):
+                sender.sendall(bytes(65536))
+
+    with socket.create_server((ADDRESS, SPARE_PORT)) as listener:
+        proxy = start(rules=NAMED_PORT)
+        tunnel(proxy, SPARE_PORT)
+        with listener.accept()[0] as origin:
+            flood(origin)
+            with proxy.network():
+                assert 0 < most_unsent(PROXY_PORT) < 1_000_000
+        with socket.create_connection((ADDRESS, SPARE_PORT)), listener.accept()[0] as control:
+            flood(control)
+            assert most_unsent(SPARE_PORT) > 1_000_000
+
+
+def most_unsent(local_port):
+    rows = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
+    return max(int(row[4][:8], 16) for row in rows if row[1].endswith(f":{local_port:04X}"))

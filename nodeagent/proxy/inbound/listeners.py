@@ -12,7 +12,7 @@ from nodeagent.model.listeners import CAPTURE_PORT
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.destination import serve_captured, serve_proxy_client
-from nodeagent.proxy.transport.connection import Connection, tune
+from nodeagent.proxy.transport.connection import MAX_GROWING_BUFFERS, Connection, tune
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +85,8 @@ class SandboxListeners:
 
     def _accept(self, listener: socket.socket, handler: Handler) -> None:
         if len(self._connections) < MAX_CONNECTIONS:
-            if self._has_descriptors() and (client := _accepted(listener)):
+            may_grow = len(self._connections) < MAX_GROWING_BUFFERS
+            if self._has_descriptors() and (client := _accepted(listener, may_grow=may_grow)):
                 self._serve(Connection(client, self.context.scheduler), handler)
                 return
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._resume_listeners)
@@ -125,14 +126,14 @@ class SandboxListeners:
         task.add_done_callback(release)
 
 
-def _accepted(listener: socket.socket) -> socket.socket | None:
+def _accepted(listener: socket.socket, *, may_grow: bool) -> socket.socket | None:
     try:
         client, peer = listener.accept()
     except OSError:  # The client has already gone.
         return None
     client.setblocking(False)
     if isinstance(peer, tuple):
-        tune(client)
+        tune(client, may_grow=may_grow)
     return client
 
 

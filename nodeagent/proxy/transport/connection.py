@@ -9,12 +9,19 @@ from nodeagent.linux import aio
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 CHUNK = 128 * 1024
+MAX_GROWING_BUFFERS = 32
+"""The kernel may grow the receive buffers of so many of a sandbox's sockets, on each side."""
+_MAX_UNSENT, _FIXED_BUFFER = 512 * 1024, 256 * 1024
 
 
-def tune(tcp: socket.socket) -> None:
+def tune(tcp: socket.socket, *, may_grow: bool) -> None:
     # Otherwise a reply sent in two writes waits for the peer's delayed acknowledgement.
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    # The buffers are the proxy's memory, and could reach megabytes each if a peer stops reading.
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT)
+    if not may_grow:
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _FIXED_BUFFER)
 
 
 class Connection:

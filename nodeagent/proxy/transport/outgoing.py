@@ -9,15 +9,11 @@ from typing import Any
 
 from nodeagent.linux import descriptors
 from nodeagent.proxy.transport.buckets import TokenBucket
-from nodeagent.proxy.transport.connection import Connection, tune
+from nodeagent.proxy.transport.connection import MAX_GROWING_BUFFERS, Connection, tune
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}
 """The kernel's own first probe comes after two hours, and a NAT forgets within minutes."""
-_MAX_UNSENT = 256 * 1024
-MAX_GROWING_BUFFERS = 32
-"""The kernel may grow the receive buffers of so many of a sandbox's sockets, to megabytes each."""
-_FIXED_BUFFER = 256 * 1024
 CONNECT_BURST, CONNECT_RATE = 4096, 100
 """A closed connection keeps its local port for a minute, and Linux has 28,232 for each peer."""
 _BUCKETS = 64
@@ -49,15 +45,13 @@ class OutgoingSockets:
         """Returns a socket that may now be connected to that address."""
         if not (address.startswith("127.") or address == "::1"):  # There, ports are reused at once.
             await self._wait_for_port(address, port)
-        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
+        sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self._growing = [each for each in self._growing if each.fileno() >= 0]
+        if may_grow := len(self._growing) < MAX_GROWING_BUFFERS:
+            self._growing.append(sock)
+        tune(sock, may_grow=may_grow)
         for option, value in _KEEPALIVE.items():
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT)
-        self._growing = [each for each in self._growing if each.fileno() >= 0]
-        if len(self._growing) < MAX_GROWING_BUFFERS:
-            self._growing.append(sock)
-        else:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _FIXED_BUFFER)
         return sock
 
     async def _wait_for_port(self, address: str, port: int) -> None:
