@@ -26,7 +26,7 @@ from nodeagent.policy import layers
 from nodeagent.policy.steps import finish
 from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.http.http2_endpoint import Http2Endpoint
-from nodeagent.proxy.inbound.listeners import ASSURED_CONNECTIONS
+from nodeagent.proxy.inbound.listeners import ASSURED_CONNECTIONS, MAX_GROWING_CLIENTS
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.service.layers import LayerStore
 from nodeagent.proxy.transport import scheduler as scheduling
@@ -324,7 +324,7 @@ def test_placeholders_cannot_make_a_head_grow_without_bound(start, http):
     assert len(http.requests) == 1
 
 
-def test_the_kernel_holds_little_for_a_client_that_does_not_read(start):
+def test_the_kernel_holds_little_for_further_clients_that_do_not_read(start):
     def flood(sender):
         """Sends until nothing more is taken."""
         sender.settimeout(0.3)
@@ -334,6 +334,8 @@ def test_the_kernel_holds_little_for_a_client_that_does_not_read(start):
 
     with socket.create_server((ADDRESS, SPARE_PORT)) as listener:
         proxy = start(rules=NAMED_PORT)
+        for _ in range(MAX_GROWING_CLIENTS):
+            proxy.connect()
         tunnel(proxy, SPARE_PORT)
         with listener.accept()[0] as origin:
             flood(origin)

@@ -12,7 +12,7 @@ from nodeagent.model.listeners import CAPTURE_PORT
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.destination import serve_captured, serve_proxy_client
-from nodeagent.proxy.transport.connection import MAX_GROWING_BUFFERS, Connection, tune
+from nodeagent.proxy.transport.connection import Connection, cap_buffers, tune
 
 _log = logging.getLogger(__name__)
 
@@ -21,6 +21,9 @@ MAX_CONNECTIONS = 256
 
 ASSURED_CONNECTIONS = 8
 """A sandbox with fewer than this may use descriptors that busier ones have to leave."""
+
+MAX_GROWING_CLIENTS, _FIXED_BUFFER = 4, 64 * 1024
+"""A sandbox's further connections have fixed buffers. They are local, so small ones will do."""
 
 # Each client may need a second descriptor for its origin, and new sandboxes need some too.
 _CLIENTS_SHARE, _ASSURED_SHARE, _LEFT_FREE = 0.3, 0.4, 0.15
@@ -85,7 +88,7 @@ class SandboxListeners:
 
     def _accept(self, listener: socket.socket, handler: Handler) -> None:
         if len(self._connections) < MAX_CONNECTIONS:
-            may_grow = len(self._connections) < MAX_GROWING_BUFFERS
+            may_grow = len(self._connections) < MAX_GROWING_CLIENTS
             if self._has_descriptors() and (client := _accepted(listener, may_grow=may_grow)):
                 self._serve(Connection(client, self.context.scheduler), handler)
                 return
@@ -133,7 +136,9 @@ def _accepted(listener: socket.socket, *, may_grow: bool) -> socket.socket | Non
         return None
     client.setblocking(False)
     if isinstance(peer, tuple):
-        tune(client, may_grow=may_grow)
+        tune(client)
+        if not may_grow:
+            cap_buffers(client, _FIXED_BUFFER)
     return client
 
 

@@ -9,19 +9,22 @@ from nodeagent.linux import aio
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 CHUNK = 128 * 1024
-MAX_GROWING_BUFFERS = 32
-"""The kernel may grow the receive buffers of so many of a sandbox's sockets, on each side."""
-_MAX_UNSENT, _FIXED_BUFFER = 512 * 1024, 256 * 1024
+_MAX_UNSENT = 128 * 1024
 
 
-def tune(tcp: socket.socket, *, may_grow: bool) -> None:
+def tune(tcp: socket.socket) -> None:
     # Otherwise a reply sent in two writes waits for the peer's delayed acknowledgement.
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    # The buffers are the proxy's memory, and could reach megabytes each if a peer stops reading.
+
+
+def cap_buffers(tcp: socket.socket, received: int) -> None:
+    """Stops the kernel from growing them. They are the proxy's memory, and can reach megabytes.
+
+    Small buffers cost CPU in a bulk transfer, so a sandbox's first sockets are left without this.
+    """
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT)
-    if not may_grow:
-        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _FIXED_BUFFER)
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, received)
 
 
 class Connection:

@@ -9,11 +9,13 @@ from typing import Any
 
 from nodeagent.linux import descriptors
 from nodeagent.proxy.transport.buckets import TokenBucket
-from nodeagent.proxy.transport.connection import MAX_GROWING_BUFFERS, Connection, tune
+from nodeagent.proxy.transport.connection import Connection, cap_buffers, tune
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}
 """The kernel's own first probe comes after two hours, and a NAT forgets within minutes."""
+MAX_GROWING_BUFFERS, _FIXED_BUFFER = 32, 256 * 1024
+"""A sandbox's further sockets have fixed buffers, which slows a download from far away."""
 CONNECT_BURST, CONNECT_RATE = 4096, 100
 """A closed connection keeps its local port for a minute, and Linux has 28,232 for each peer."""
 _BUCKETS = 64
@@ -45,11 +47,12 @@ class OutgoingSockets:
         """Returns a socket that may now be connected to that address."""
         if not (address.startswith("127.") or address == "::1"):  # There, ports are reused at once.
             await self._wait_for_port(address, port)
-        sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
         self._growing = [each for each in self._growing if each.fileno() >= 0]
-        if may_grow := len(self._growing) < MAX_GROWING_BUFFERS:
+        if len(self._growing) < MAX_GROWING_BUFFERS:
             self._growing.append(sock)
-        tune(sock, may_grow=may_grow)
+        else:
+            cap_buffers(sock, _FIXED_BUFFER)
         for option, value in _KEEPALIVE.items():
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
         return sock
