@@ -36,7 +36,7 @@ class Stream:
     def __init__(self, client, dice, directory):
         self.client, self.dice, self.directory = client, dice, directory
         self.is_over = threading.Event()
-        self.jobs, self.turns = {}, {}
+        self.jobs, self.turns, self.attached = {}, {}, []
 
     def launch(self, name, agent, seconds):
         command = ["sh", "-c", JOB, name, "ran", str(seconds)]
@@ -53,6 +53,14 @@ class Stream:
             assert self.launch(*asked).id == sandbox.id  # As if the first answer had been lost.
             assert sandbox.wait().outcome.exit_code == 0
             self.jobs[asked] = sandbox.id
+
+    def run_attached(self):
+        """These have no request id, and are never retried."""
+        for name, _, seconds in self._requests("attached", ""):
+            command = ["sh", "-c", JOB, name, "ran", str(seconds)]
+            result = self.client.run(command, {"workspace": str(self.directory)})
+            assert (result.exit_code, result.stdout) == (0, f"done {name}\n".encode())
+            self.attached.append(name)
 
     def run_turns(self, agent):
         for asked in self._requests("turn", agent):
@@ -76,8 +84,9 @@ def test_no_job_or_turn_is_lost_or_run_twice(root, dice, rounds, shared):
         ThreadPoolExecutor(8) as pool,
     ):
         stream = Stream(client, dice, directory)
-        workers = [pool.submit(stream.run_jobs, agent) for agent in ("", "a", "b")]
-        workers += [pool.submit(stream.run_turns, agent) for agent in ("c", "d")]
+        workers = [pool.submit(stream.run_jobs, agent) for agent in ("", "a")]
+        workers += [pool.submit(stream.run_turns, agent) for agent in ("b", "c")]
+        workers.append(pool.submit(stream.run_attached))
 
         def goes_on(check):
             eventually(lambda: any(each.done() for each in workers) or check())
@@ -111,6 +120,7 @@ def test_no_job_or_turn_is_lost_or_run_twice(root, dice, rounds, shared):
                 assert stream.start(*asked) == turn
                 assert said(later.session(turn.agent, "s").wait(turn.id)) == [asked[0]]
             ran = (directory / "ran").read_text().split()
-            for agent in "abcd":
+            for agent in "abc":
                 ran += later.run(["cat", "ran"], agent=agent).stdout.decode().split()
-        assert sorted(ran) == sorted(name for name, _, _ in (*stream.jobs, *stream.turns))
+        names = [name for name, _, _ in (*stream.jobs, *stream.turns)]
+        assert sorted(ran) == sorted(names + stream.attached)

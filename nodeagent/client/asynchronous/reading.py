@@ -114,7 +114,14 @@ class AsyncReading:
     async def _recover_from(self, error: NodeagentError) -> None:
         """Returns when it is time to try again, or raises."""
         now, nodes = time.monotonic(), self._nodes
-        if isinstance(error, NotFoundError) and self._loss and isinstance(self._route, ToSandbox):
+        if isinstance(error, NotFoundError) and isinstance(self._route, ToSandbox):
+            if not self._loss:
+                if nodes.only or not self._node or self._failures:
+                    raise error
+                # A node keeps another's result only for a while, so its own node may still have it.
+                nodes.forget_sandbox(self._route.id)
+                self._failures += 1
+                return
             # While a node restarts, a DNS name may not list it, and the others never had it.
             if self._node or now > self._lost_at + self._patience:
                 raise UnavailableError(f"{self._loss}; and since then, {error}")

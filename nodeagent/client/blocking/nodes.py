@@ -16,7 +16,9 @@ from nodeagent.client.discovery import FoundNode
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Answers, Survey, ToAgent, ToNode
 from nodeagent.model.errors import (
+    LimitError,
     NodeagentError,
+    NodeFullError,
     NotFoundError,
     UnavailableError,
     UnsupportedError,
@@ -38,6 +40,8 @@ _ANSWER_SECONDS = 15
 _MEMORY_SECONDS = 5
 """How long a survey is reused, and how long a node that lagged is not waited for."""
 _MOST_REMEMBERED = 10_000
+_OVERLOADED = (LimitError, NodeFullError)
+"""A node that cannot even describe itself for these is passed over like a silent one."""
 
 
 class Nodes:
@@ -77,6 +81,9 @@ class Nodes:
         if not self.only:
             _remember(self._sandbox_nodes, sandbox_id, node)
 
+    def forget_sandbox(self, sandbox_id: str) -> None:
+        self._sandbox_nodes.pop(sandbox_id, None)
+
     def survey(self, route: ToAgent | None = None, *, patiently: bool = False) -> Survey:
         """Describes the nodes. It waits only briefly for those that the route can do without."""
         asked = route or ToAgent()
@@ -87,6 +94,9 @@ class Nodes:
             return BRIEF_SECONDS if is_enough and not patiently else _PATIENT_SECONDS
 
         survey = self._ask_each(lambda api: api.node.Describe, request, lag)
+        for node, refusal in [*survey.refusals.items()]:
+            if survey.by_node and isinstance(refusal, _OVERLOADED):
+                survey.silent[node.address] = survey.refusals.pop(node).message
         refusals = [*survey.refusals.values()]
         if asked.request_id and any(isinstance(each, UnsupportedError) for each in refusals):
             # A node of the first release cannot be asked about a request id.
@@ -109,7 +119,7 @@ class Nodes:
             response = self.channels.call(
                 node, lambda api: api.node.Describe, request, BRIEF_SECONDS
             )
-        except UnavailableError:
+        except (UnavailableError, *_OVERLOADED):
             return None
         _remember(self._heard_at, node, time.monotonic())
         return response.node
