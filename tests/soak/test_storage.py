@@ -4,9 +4,13 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.rigs.disks import mounted
 from tests.rigs.nodes import PATIENCE, Node, eventually
 from tests.rigs.walk_counter import counting_walks
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
 
 STEADILY = "while head -c 1M /dev/zero; do sleep 0.05; done"
 BUSY = ["sh", "-c", "while sleep 0.02; do :; done"]
