@@ -8,10 +8,13 @@ from collections import deque
 import pytest
 
 from nodeagent.supervisor.audit.chain import Chain, timestamp
+from nodeagent.supervisor.volume import partials
+from nodeagent.supervisor.volume.layout import Layout
 from tests.audit.stalling import StallingNode
 from tests.rigs.images import oci_files, tar_of
 from tests.rigs.nodes import Node, eventually, now
 from tests.rigs.overrides import with_overrides
+from tests.sessions.conftest import SPEC
 from tests.volume.test_formats import FORMATS
 
 BOUNDED = {"limits": {"pids": 50}}
@@ -193,3 +196,19 @@ def test_a_policy_change_that_the_first_release_left_half_done_is_reconciled(roo
         )
         assert (recovered["before"]["env"], recovered["after"]) == ({"TEAM": "blue"}, BOUNDED)
         assert leftovers(node) == []
+
+
+def test_partial_files_are_found_wherever_a_node_writes_and_nowhere_else(
+    root_node, agent, tmp_path
+):
+    """It fails if the volume gets a directory that `partials` does not know."""
+    root_node.client.set_agent(agent, SPEC)
+    root_node.client.session(agent, "s").turn("os.mkdir('turns')", "one", request_id=agent)
+    root_node.client.launch(["true"], request_id=f"{agent}-launch").wait()
+    for directory, _, _ in os.walk(root_node.volume):
+        (copy := tmp_path / os.path.relpath(directory, root_node.volume)).mkdir(exist_ok=True)
+        (copy / ".partial-0").touch()
+    others = {"workspace", "home", "images", "trash", "lease"}  # A lease is made with a link.
+    planted = (path.relative_to(tmp_path) for path in tmp_path.rglob(".partial-0"))
+    found = filter(None, partials.find(Layout(tmp_path)))
+    assert {*found} == {tmp_path / path for path in planted if not others & {*path.parts}}

@@ -17,8 +17,9 @@ _WRITTEN_IN: _Tree = {
     "cordons": {},
     "intents": {},
     "uids": {},
+    "requests": {_ANY: {_ANY: {}}},
     "results": {_ANY: {_ANY: {}}},
-    "agents": {_ANY: {"policy": {}, "sessions": {_ANY: {"turns": {}}}}},
+    "agents": {_ANY: {"policy": {}, "sessions": {_ANY: {"turns": {}, "requests": {}}}}},
 }
 """The directories in which supervisors write. No other is entered, so no user's file is touched."""
 
