@@ -11,7 +11,10 @@ import pytest
 
 from nodeagent.linux import file_stamps
 from nodeagent.linux.channel import close_all
+from nodeagent.model.config import Config
+from nodeagent.model.decode import decode
 from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
+from nodeagent.supervisor.planning.egress_plan import usable_secret
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing
 from tests.rigs.nodes import Node, eventually
 
@@ -248,3 +251,17 @@ def test_serve_wants_to_know_who_may_use_a_secret_and_a_private_node_does_not(us
     run = ("run", "-f", spec, "--allow", "api.test", "sh", "-c", f"{BEARER} https://api.test")
     assert STARS in user.cli("--config", config, *run).stdout
     assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
+
+
+@pytest.mark.parametrize(
+    ("agents", "allowed", "refused"),
+    [(["risk-*"], ["risk-a"], ["ops-a", "risk", ""]), (["*"], ["ops-a", ""], [])],
+)
+def test_a_secrets_agents_may_be_globs(agents, allowed, refused):
+    secret = {"env": "KEY", "hosts": ["api.test"], "agents": agents}
+    config = decode(Config, {"secrets": {"vendor": secret}})
+    for agent in allowed:
+        assert usable_secret("vendor", agent, config, "") is config.secrets["vendor"]
+    for agent in refused:
+        with pytest.raises(RefusedError, match="no secret"):
+            usable_secret("vendor", agent, config, "")
