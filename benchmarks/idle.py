@@ -6,8 +6,8 @@ from benchmarks.measuring import Row, cpu_seconds
 from benchmarks.nodes import served
 
 SESSIONS, TARGET_CORES = 500, 0.02
-SETTLING_SECONDS, SAMPLE_SECONDS = 8, 7.5
-"""A sample spans two rounds of lease renewals."""
+SETTLING_SECONDS, SAMPLE_SECONDS = 8, 60
+"""A sample spans all that a node does now and then, such as rebuilding its warm pool."""
 
 
 def idle(directory, rounds):
@@ -17,7 +17,7 @@ def idle(directory, rounds):
                 sandbox = node.client.launch(agent=f"a{n % agents}", session=f"s{n}")
                 assert sandbox.exec(["sh", "-c", "echo a >file; echo a >~/file"]).exit_code == 0
             time.sleep(SETTLING_SECONDS)
-            cores = [_cores(node) for _ in range(max(rounds // 25, 1))]
+            cores = [_cores(node) for _ in range(max(rounds // 200, 1))]
             assert len(node.client.sandboxes()) == SESSIONS
         work = f"CPU for {SESSIONS} idle sessions of {agents} agent{'s' * (agents > 1)}"
         yield Row(work, cores, "the target", [TARGET_CORES], 1, "cores")
