@@ -10,6 +10,7 @@ import grpc
 import pytest
 
 from nodeagent import AsyncClient
+from nodeagent.client import uploads
 from nodeagent.client.transfer import Upload
 from nodeagent.model import errors
 from nodeagent.supervisor.storage.image_import import MAX_IMPORTS
@@ -92,8 +93,14 @@ def test_an_interrupted_import_makes_no_image(node, archive, agent, held_at_the_
 
 @pytest.mark.parametrize("how", ["cancelled", "interrupted", "left alone"])
 def test_a_cancelled_upload_writes_no_file(node, monkeypatch, how):
-    begun, goes_on, is_over = (threading.Event() for _ in range(3))
-    requests = Upload.requests
+    begun, goes_on, is_over, is_sent = (threading.Event() for _ in range(4))
+    requests, send_files = Upload.requests, uploads.send_files
+
+    def send_and_tell(*arguments):
+        try:
+            send_files(*arguments)
+        finally:
+            is_sent.set()
 
     def held_before_the_last(upload):
         *most, last = requests(upload)
@@ -111,9 +118,11 @@ def test_a_cancelled_upload_writes_no_file(node, monkeypatch, how):
         async with AsyncClient(node.address) as client:
             work = client.sandbox(sandbox.id).write_file("file", b"data")
             await cancel_once(begun, work, goes_on, is_cancelled=how == "cancelled")
-            return await asyncio.to_thread(names)
+            await asyncio.to_thread(is_sent.wait, PATIENCE)  # While the client is open.
+            return names()
 
     monkeypatch.setattr(Upload, "requests", held_before_the_last)
+    monkeypatch.setattr(uploads, "send_files", send_and_tell)
     with node.client.launch() as sandbox:
         if how == "interrupted":
             interrupt_once(begun)

@@ -162,6 +162,8 @@ def test_a_change_to_an_image_reaches_every_volume_and_each_is_reported(apart, r
         with stopped(first), pytest.raises(errors.IncompleteError, match=first.address):
             client.delete_image("tool")
         assert held() == [1, 0]
+        client.delete_image("tool")
+        assert held() == [0, 0]
 
 
 def test_the_trail_of_volumes_of_their_own_is_followed_through_a_restart(apart):
