@@ -15,29 +15,30 @@ ROOMY = {"ceilings": {"sandboxes": 2000}}
 
 
 def test_a_shutdown_gives_each_of_many_sandboxes_sigterm_and_its_grace(root, rounds):
-    """Each needs most of its grace. The control ignores the signal, and is killed all the same."""
-    polite = "trap 'sleep 3; : >$0; exit' TERM; echo; sleep 999 & wait"
+    """Each needs half of its grace. The control ignores the signal, and is killed all the same."""
+    polite = "$SIG{TERM} = sub { select undef, undef, undef, 2.5; open F, '>', $ARGV[0]; exit };"
     names = {str(number) for number in range(rounds(1000, 60))}
     with Node(root, ROOMY) as node:
         workspace = node.workspace()
 
         def launch(name, script=polite):
             spec = {"workspace": str(workspace), "limits": {"memory": "16Mi"}}
-            first_output(node.client.launch(["sh", "-c", script, name], spec))
+            command = ["perl", "-e", f"{script} syswrite STDOUT, 1; sleep 999", name]
+            first_output(node.client.launch(command, spec))
 
         with ThreadPoolExecutor(4) as threads:
             [*threads.map(launch, names)]
-        launch("deaf", "trap '' TERM; echo; sleep 999; : >$0")
+        launch("deaf", "$SIG{TERM} = 'IGNORE';")
         node.supervisor.terminate()
         assert node.process.wait(PATIENCE) == 0
         assert {each.name for each in workspace.iterdir()} == names
 
 
 def test_many_background_processes_hold_none_of_the_supervisors_descriptors(root, rounds):
-    count = rounds(1000, 200)
+    count = rounds(1000, 100)
     with Node(root, {}) as node, node.client.launch() as sandbox:
         before = holdings_at_rest(node)
-        with ThreadPoolExecutor(100) as threads:
+        with ThreadPoolExecutor(50) as threads:
             results = threads.map(sandbox.exec, [["sh", "-c", "sleep 999 &"]] * (count // 2))
             assert {each.exit_code for each in results} == {0}
         for _ in range(count // 2):

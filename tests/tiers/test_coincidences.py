@@ -129,6 +129,25 @@ def test_the_grace_period_counts_from_sigterm(node):
         sandbox.pause()
 
 
+def test_a_node_that_is_late_to_hear_of_the_sigterm_does_not_cut_the_grace_short(node):
+    """The supervisor is held up until after the first deadline, with init's answer unread."""
+    script = "trap 'until [ -e /tmp/go ]; do sleep .05; done; exit 7' TERM; echo; sleep 999 & wait"
+    sandbox = node.client.launch(["sh", "-c", script])
+    first_output(sandbox)
+    (init,), sleeper = node.inits(sandbox.id), node.process_named("sleep")
+    with ThreadPoolExecutor() as threads:
+        init.suspend()
+        threads.submit(sandbox.stop, 3)
+        eventually(lambda: sandbox.info().state == "stopping")
+        with stalled(node.supervisor):
+            init.resume()
+            eventually(lambda: is_dead(sleeper))
+            time.sleep(3)
+        assert sandbox.info().state == "stopping"
+        Path(f"/proc/{init.pid}/root/tmp").joinpath("go").touch()
+        assert sandbox.wait().outcome.exit_code == 7
+
+
 @pytest.mark.parametrize("backend", ["bubblewrap", "gvisor"])
 def test_with_no_descriptor_left_a_shutdown_still_gives_sigterm_and_grace(root, backend):
     script = "trap 'sleep .5; : >$0; exit' TERM; echo; sleep 999 & wait"

@@ -86,6 +86,7 @@ class InitLink:
         self._starting: set[int] = set()
         self._has_room = asyncio.Event()
         self._queue_for_room = asyncio.Lock()
+        self._on_pong: Callable[[], None] = lambda: None
         self._is_open = True
         requests.setblocking(False)
         os.set_blocking(events, False)
@@ -95,16 +96,17 @@ class InitLink:
         """Gives 0 when init answers, or else the status that `close` is given."""
         return self._ask(RequestKind.PING, EventKind.PONG)
 
-    def terminate_all(self) -> tuple[Status, Status]:
-        """Has SIGTERM sent to every process.
+    def terminate_all(self, on_sent: Callable[[], None]) -> Status:
+        """Has SIGTERM sent to every process. It is done when init says that they have all ended.
 
-        The first is done when init has sent it, and the second when it says that all have ended.
+        `on_sent` is called as soon as init is heard to have sent it.
         """
         all_ended = self._ask(RequestKind.TERMINATE, EventKind.ALL_ENDED)
-        sent = self.ping()  # Init serves requests in order.
         if self._is_open:
+            self._on_pong = on_sent
+            self.ping()  # Init serves requests in order.
             self._await_kill(0, KILL_SECONDS)
-        return sent, all_ended
+        return all_ended
 
     async def room(self) -> None:
         """Waits until one more child may be started. `start` must follow with no other wait."""
@@ -268,6 +270,8 @@ class InitLink:
     def _settle(self, kind: EventKind, child_id: int, status: int | None) -> None:
         if not (waiting := self._expected.pop((kind, child_id), None)):
             raise ProtocolError("sent an event that answers no request")
+        if kind is EventKind.PONG:
+            self._on_pong()
         self._count_as_started(child_id)
         if timer := self._kill_timers.pop(child_id, None):
             timer.cancel()

@@ -100,19 +100,18 @@ class Runtime:
         """Sends every process SIGTERM, and returns once they have exited or their time is up."""
         await self._thaw()
         await self.commands.end_file_sessions(patience=0)
+        lifecycle, init = self._lifecycle, self.jail.init
+        # A busy node may be late to ask or to hear, and a busy sandbox's init late to act.
+        all_ended = init.terminate_all(on_sent=lifecycle.restart_grace)
+        lifecycle.restart_grace()
+        lifecycle.before_deadline = init.catch_up
 
-        async def signal_and_wait() -> None:
-            sent, all_ended = self.jail.init.terminate_all()
-            # A busy node may be late to ask, and a busy sandbox's init late to act.
-            self._lifecycle.restart_grace()
-            await sent
-            self._lifecycle.restart_grace()
-            await all_ended
-            self._lifecycle.report(Event.ALL_EXITED)
+        def report(_: object) -> None:
+            if lifecycle.state.phase is Phase.TERMINATING:
+                lifecycle.report(Event.ALL_EXITED)
 
-        terminating = asyncio.create_task(signal_and_wait())
-        await self._lifecycle.until_past(Phase.TERMINATING)
-        await aio.cancel(terminating)
+        all_ended.add_done_callback(report)
+        await lifecycle.until_past(Phase.TERMINATING)
 
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
         """Returns the outcome, once no process of the workload is left and usage is final."""

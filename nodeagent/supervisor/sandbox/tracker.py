@@ -1,6 +1,7 @@
 """Runs a sandbox's lifecycle on the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from nodeagent.model.status import Outcome, State
@@ -17,6 +18,8 @@ class LifecycleTracker:
     def __init__(self, lease: LeaseKeeper | None, on_shown: Callable[[State], None]) -> None:
         """`on_shown` is called whenever the state that callers see has changed."""
         self.state = Lifecycle()
+        self.before_deadline: Callable[[], None] = lambda: None
+        """Is called as a deadline falls due, and may still move it."""
         self._lease = lease
         self._on_shown = on_shown
         self._loop = asyncio.get_running_loop()
@@ -27,11 +30,11 @@ class LifecycleTracker:
         self._move_to(self.state.after(event))
 
     def stop(self, reason: Outcome, grace: float, actor: str) -> None:
-        self._move_to(self.state.after_stop(reason, actor, self._loop.time(), grace))
+        self._move_to(self.state.after_stop(reason, actor, time.monotonic(), grace))
         self.check_lease()
 
     def restart_grace(self) -> None:
-        self._move_to(self.state.after_sigterm(self._loop.time()))
+        self._move_to(self.state.after_sigterm(time.monotonic()))
 
     def check_lease(self) -> None:
         """A lease runs out without notice, so this comes before each step that it would forbid."""
@@ -46,13 +49,26 @@ class LifecycleTracker:
         """Returns at once unless the sandbox is in that phase."""
         await self.until(lambda state: state.phase is not phase)
 
+    def _set_timer(self, deadline: float | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if deadline is not None:
+            delay = max(deadline - time.monotonic(), 0.001)
+            self._timer = self._loop.call_later(delay, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        """The loop's clock stands still during each round, so on a busy node a timer is early."""
+        self.before_deadline()
+        deadline = self.state.awaited_deadline
+        if deadline is not None and deadline <= time.monotonic():
+            self.report(Event.DEADLINE_PASSED)
+        else:
+            self._set_timer(deadline)
+
     def _move_to(self, state: Lifecycle) -> None:
         before, self.state = self.state, state
         if (deadline := state.awaited_deadline) != before.awaited_deadline:
-            if self._timer:
-                self._timer.cancel()
-            if deadline is not None:
-                self._timer = self._loop.call_at(deadline, self.report, Event.DEADLINE_PASSED)
+            self._set_timer(deadline)
         self._changed.set()
         self._changed.clear()
         if state.shown is not before.shown:
