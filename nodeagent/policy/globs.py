@@ -7,6 +7,7 @@ integer, and nothing is ever tried twice.
 """
 
 import bisect
+import functools
 import heapq
 import itertools
 import re
@@ -29,14 +30,16 @@ def compiled(glob: str, *, loosely: bool) -> list[bytes]:
         glob = glob.lower().removesuffix("/")
     # A path with an escaped slash is also read with a plain one.
     forms = dict.fromkeys([glob, _ESCAPED_SLASH.sub("/", glob)]) if "%" in glob else [glob]
+    literal = functools.partial(_literal, loosely=loosely)
     return [
-        b"\xfe".join(b"\xfd".join(map(_literal, part.split("*"))) for part in form.split("/**"))
+        b"\xfe".join(b"\xfd".join(map(literal, part.split("*"))) for part in form.split("/**"))
         for form in forms
     ]
 
 
-def _literal(text: str) -> bytes:
-    return decode_harmless(text).encode(errors="surrogatepass")
+def _literal(text: str, *, loosely: bool) -> bytes:
+    decoded = decode_harmless(text)  # An escape may stand for a capital.
+    return (decoded.lower() if loosely else decoded).encode(errors="surrogatepass")
 
 
 def has_wildcard(form: bytes) -> bool:

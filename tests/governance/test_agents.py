@@ -78,7 +78,7 @@ def test_an_agent_that_is_disabled_and_enabled_is_as_it_was(node, origin, agent)
     assert reached(node, origin, origin.spec(), agent) == []
 
 
-def test_enabling_an_agent_does_not_list_it(node, agent):
+def test_undoing_a_disable_does_not_list_an_agent(node, agent):
     with node.sibling(only_listed_agents=True) as strict:
         assert strict.client.set_agent(agent, disabled=True).weakening == ()
         strict.client.set_agent(agent, disabled=False, reason="why")
@@ -89,6 +89,8 @@ def test_enabling_an_agent_does_not_list_it(node, agent):
             strict.client.set_agent(agent, {})
         strict.client.set_agent(agent, {}, disabled=False, reason="why")
         assert strict.sh("true", agent=agent).exit_code == 0
+        strict.client.set_agent(f"{agent}-new", disabled=False, reason="why")
+        assert strict.sh("true", agent=f"{agent}-new").exit_code == 0
 
 
 def test_enabling_an_agent_whose_policy_was_damaged_gives_it_nothing(node, origin, agent):

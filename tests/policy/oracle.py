@@ -18,18 +18,19 @@ def glob_matches(glob, path, loosely=False):
     if loosely:
         glob, path = glob.lower().removesuffix("/"), path.lower().removesuffix("/")
     forms = {glob, re.sub("%2[Ff]", "/", glob)}
-    return any(_fits(form.split("/"), path.split("/")) for form in forms)
+    return any(_fits(form.split("/"), path.split("/"), loosely) for form in forms)
 
 
-def _fits(parts, segments):
+def _fits(parts, segments, loosely):
     if not parts:
         return not segments
     if parts[0] == "**":
-        return any(_fits(parts[1:], segments[n:]) for n in range(len(segments) + 1))
+        return any(_fits(parts[1:], segments[n:], loosely) for n in range(len(segments) + 1))
     texts = map(paths.decode_harmless, parts[0].split("*"))
+    texts = map(str.lower, texts) if loosely else texts
     pattern = "*".join(re.sub(r"[\[?*]", r"[\g<0>]", text) for text in texts)
     fits = bool(segments) and fnmatch.fnmatchcase(segments[0], pattern)
-    return fits and _fits(parts[1:], segments[1:])
+    return fits and _fits(parts[1:], segments[1:], loosely)
 
 
 def for_host(rules, host):

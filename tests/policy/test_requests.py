@@ -161,3 +161,9 @@ def test_a_deny_that_comes_too_late_is_pointed_out():
     assert not [*idle_denials(layer(NOT_ADMIN).rules)]
     (words,) = idle_denials(layer(NOT_ADMIN[::-1]).rules)
     assert words.startswith("egress[1] (deny: a.test /admin/**) loses to egress[0]")
+
+
+@pytest.mark.parametrize(("glob", "path"), [("/%41dmin", "/Admin"), ("/%C3%89", "/É")])
+def test_a_deny_glob_with_an_escaped_capital_matches_that_path(glob, path):
+    assert globs.matches(glob, path, loosely=True)
+    assert not globs.matches(glob, "/other", loosely=True)

@@ -193,6 +193,15 @@ def test_a_retry_is_not_started_elsewhere_while_the_node_that_may_have_it_is_dow
             holder.close()
 
 
+def test_by_default_a_first_try_goes_ahead_without_a_node_that_is_down(apart, agent):
+    with apart.client() as client:
+        first = client.launch(["true"], request_id=agent).wait()
+        with ThreadPoolExecutor() as pool, stopped(apart.holder(first.id)):
+            retry = pool.submit(client.launch, ["true"], request_id=agent)
+            assert client.launch(["true"], request_id=f"{agent}-new").wait().outcome.exit_code == 0
+            assert type(retry.exception()) is errors.IncompleteError
+
+
 @pytest.mark.parametrize("is_alone", [True, False])
 def test_wait_logs_and_inspect_ride_out_a_restart(apart, is_alone):
     node = apart.nodes["node-0"]

@@ -19,9 +19,13 @@ _LEAST_WAIT = 0.001
 class AsyncAttempts:
     """These are the attempts at one call. The caller adds each that fails to `refusals`."""
 
-    def __init__(self, nodes: AsyncNodes, patience: float = 0) -> None:
-        """A request id that a silent node may know waits `patience` seconds for that node."""
+    def __init__(self, nodes: AsyncNodes, patience: float = 0, *, is_strict: bool = True) -> None:
+        """A request id that a silent node may know waits `patience` seconds for that node.
+
+        After that, unless `is_strict`, it goes ahead if this client has never sent it there.
+        """
         self._nodes = nodes
+        self._is_strict = is_strict
         self._gives_up_at = time.monotonic() + patience
         self._survey = Survey({})
         self.refusals: Refusals = {}
@@ -79,6 +83,8 @@ class AsyncAttempts:
             if not (route.request_id and survey.by_node) or route.agent:
                 survey.if_complete(None)
             if time.monotonic() > self._gives_up_at:
+                if not (self._is_strict or self._nodes.sent_to(route.request_id) in survey.silent):
+                    return Survey(survey.by_node)
                 doubt = "; it may already have this request id, so nothing was started elsewhere"
                 raise IncompleteError({n: why + doubt for n, why in survey.silent.items()}, None)
             await transport.sleep(PAUSE_SECONDS)

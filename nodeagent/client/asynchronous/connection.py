@@ -121,11 +121,12 @@ class AsyncConnection:
         nodes = await self._nodes.get()
         may_wait = route.wait_for_room if isinstance(route, ToAgent) else 0
         patience = _BRIEF_RECONNECT_SECONDS if self._reconnect is None else self._reconnect
-        attempts = AsyncAttempts(nodes, patience)
+        attempts = AsyncAttempts(nodes, patience, is_strict=self._reconnect is not None)
         places = _just((nodes.only, may_wait)) if nodes.only else attempts.each(route)
         async with contextlib.aclosing(places):
             async for node, wait in places:
                 sent, has_acted = calls.waiting_for_room(request, wait), False
+                nodes.note_request(route.request_id if isinstance(route, ToAgent) else "", node)
                 try:
                     async with contextlib.aclosing(begin(nodes.channels, node, sent)) as responses:
                         async for response in responses:

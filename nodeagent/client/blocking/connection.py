@@ -119,11 +119,12 @@ class Connection:
         nodes = self._nodes.get()
         may_wait = route.wait_for_room if isinstance(route, ToAgent) else 0
         patience = _BRIEF_RECONNECT_SECONDS if self._reconnect is None else self._reconnect
-        attempts = Attempts(nodes, patience)
+        attempts = Attempts(nodes, patience, is_strict=self._reconnect is not None)
         places = _just((nodes.only, may_wait)) if nodes.only else attempts.each(route)
         with contextlib.closing(places):
             for node, wait in places:
                 sent, has_acted = calls.waiting_for_room(request, wait), False
+                nodes.note_request(route.request_id if isinstance(route, ToAgent) else "", node)
                 try:
                     with contextlib.closing(begin(nodes.channels, node, sent)) as responses:
                         for response in responses:

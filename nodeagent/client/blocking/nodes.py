@@ -61,6 +61,7 @@ class Nodes:
         """Whether a node that was lost can come back to this client."""
         self._surveys: dict[str, tuple[float, Survey]] = {}
         self._sandbox_nodes: dict[str, NodeEndpoint] = {}
+        self._request_nodes: dict[str, str] = {}
         self._heard_at: dict[NodeEndpoint, float] = {}
         self._lagged_at: dict[NodeEndpoint, float] = {}
 
@@ -80,6 +81,14 @@ class Nodes:
     def note_sandbox(self, sandbox_id: str, node: NodeEndpoint) -> None:
         if not self.only:
             _remember(self._sandbox_nodes, sandbox_id, node)
+
+    def note_request(self, request_id: str, node: NodeEndpoint) -> None:
+        if request_id and not self.only:
+            _remember(self._request_nodes, request_id, node.address)
+
+    def sent_to(self, request_id: str) -> str | None:
+        """Returns the address of the node to which this client last sent the id."""
+        return self._request_nodes.get(request_id)
 
     def forget_sandbox(self, sandbox_id: str) -> None:
         self._sandbox_nodes.pop(sandbox_id, None)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -116,8 +116,10 @@ class AgentPolicies:
         if not (before or is_damaged):
             if proposal.removes:
                 raise NotFoundError(f"the agent {proposal.agent} has no policy")
-            if proposal.spec is None and not proposal.disabled:  # It is enabled already.
-                return PolicyChange(0, ())
+            if proposal.spec is None and not proposal.disabled:
+                if not self._settings.config.only_listed_agents:  # It is enabled already.
+                    return PolicyChange(0, ())
+                proposal = replace(proposal, spec=Spec())  # To enable it is to list it.
         specs = proposal.spec, before and before.spec
         new = await fair_share.run_if(is_large(*specs), self._judge, proposal, current)
         if ways := new.fields["weakenings"]:
