@@ -192,10 +192,13 @@ def test_a_halt_waits_neither_for_the_default_thread_pool_nor_for_a_stuck_pause(
     with Node(root, {}, before=before) as node, ThreadPoolExecutor() as threads:
         running, paused, stuck = (node.client.launch(["sleep", "999"]) for _ in range(3))
         paused.pause()
+        late = stuck.stream(["sleep", "999"], timeout="1s")
+        next(late)
         flag.touch()
         try:
             pausing = threads.submit(stuck.pause)
             eventually(lambda: _is_refused_as_paused(stuck))
+            assert [*late][-1].reason == "timeout"
             threads.submit(node.client.halt, "a drill").result(PATIENCE)
             with pytest.raises(SandboxStateError, match="is stopping"):
                 pausing.result()

@@ -222,7 +222,7 @@ class Commands:
             return False
         command.signal(signal.SIGKILL)
         # A paused sandbox's init acts only once it is unpaused, and the caller need not wait.
-        paused = aio.spawn(self._lifecycle.until(lambda state: state.freezer is Freezer.FROZEN))
+        paused = aio.spawn(self._lifecycle.until(lambda now: now.freezer is not Freezer.THAWED))
         await asyncio.wait([running, paused], return_when=asyncio.FIRST_COMPLETED)
         paused.cancel()
         if not command.has_exited:
