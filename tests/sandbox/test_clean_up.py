@@ -16,16 +16,20 @@ pytestmark = pytest.mark.cgroups
 
 @pytest.mark.soak
 def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone, dice, rounds):
+    def files():
+        kept_results = node.volume / "results"
+        return {each for each in node.directory.rglob("*") if not each.is_relative_to(kept_results)}
+
     with Node(anyone, {}) as node:
         node.sh("true")
-        before = holdings_at_rest(node), sorted(node.directory.rglob("*"))
+        before = holdings_at_rest(node), files()
         for _ in range(rounds(100, 40) // SLOWNESS):
             sandbox = node.client.launch(["sh", "-c", "setsid sleep 1000 & sleep 1000"])
             assert node.cgroups(sandbox.id)
             time.sleep(dice.uniform(0, 0.05))
             assert sandbox.stop().outcome.reason == "stopped"
             assert node.cgroups(sandbox.id) == []
-        assert (holdings_at_rest(node), sorted(node.directory.rglob("*"))) == before
+        assert (holdings_at_rest(node), files()) == before
 
 
 def test_what_a_command_leaves_running_ends_with_it(any_node):
