@@ -23,8 +23,12 @@ T = TypeVar("T")
 _DECAY_SECONDS = 1.0
 _LIGHT_USE = 0.05
 """An account that has used less than this part of a core never waits."""
-_ACTIVE_SECONDS = 0.01
-"""An account counts as active for this long after its last step, as a launch waits between them."""
+_ACTIVE_FACTOR, _MOST_ACTIVE_SECONDS = 4, 0.01
+"""A step makes its account active for some times its length, as a launch waits between its steps.
+
+So a trickle of tiny steps holds others back for only a small part of the time.
+"""
+_TIMER_SECONDS = 0.001
 
 
 class Account:
@@ -34,7 +38,7 @@ class Account:
         self.name = name
         self.is_metered = False
         self._use = 0.0
-        self._charged_at = 0.0
+        self._charged_at = self._active_until = 0.0
         self._queue = asyncio.Lock()
         self._waiting = 0
         self._thread = ThreadPoolExecutor(1, "account")
@@ -47,6 +51,8 @@ class Account:
     def charge(self, seconds: float) -> None:
         now = time.monotonic()
         self._use, self._charged_at = self.use(now) + seconds / _DECAY_SECONDS, now
+        active_until = max(self._active_until, now) + _ACTIVE_FACTOR * seconds
+        self._active_until = min(active_until, now + _MOST_ACTIVE_SECONDS)
 
     async def turn(self) -> None:
         if not self._waiting and self.use(time.monotonic()) < _LIGHT_USE:
@@ -55,8 +61,8 @@ class Account:
         try:
             async with self._queue:  # One at a time, so that others get the loop in between.
                 await asyncio.sleep(0)
-                while self._must_give_way():
-                    await asyncio.sleep(_ACTIVE_SECONDS / 2)
+                while seconds := self._time_to_give_way():
+                    await asyncio.sleep(max(seconds, _TIMER_SECONDS))
         finally:
             self._waiting -= 1
 
@@ -74,11 +80,11 @@ class Account:
             await self.turn()
             return await loop.run_in_executor(self._thread, contextvars.copy_context().run, timed)
 
-    def _must_give_way(self) -> bool:
-        now = time.monotonic()
-        active = (each for each in _accounts.values() if now - each._charged_at < _ACTIVE_SECONDS)
-        own = self.use(now)
-        return own >= _LIGHT_USE and any(each.use(now) < own for each in active)
+    def _time_to_give_way(self) -> float:
+        if (own := self.use(now := time.monotonic())) < _LIGHT_USE:
+            return 0
+        active = (each for each in _accounts.values() if each._active_until > now)
+        return max((each._active_until - now for each in active if each.use(now) < own), default=0)
 
 
 _accounts: dict[str, Account] = {}
@@ -88,6 +94,11 @@ _current = contextvars.ContextVar("account", default="")
 
 def current_account() -> str:
     return _current.get()
+
+
+def is_metered() -> bool:
+    """Says whether the current account shares the node with teams."""
+    return _account(_current.get()).is_metered
 
 
 def _account(name: str) -> Account:

@@ -196,7 +196,7 @@ async def running_node(
         )
 
         # Governance.
-        authorizer = Authorizer(lambda: settings.config, sandboxes, trail)
+        authorizer = Authorizer(lambda: settings.config, sandboxes, storage, trail)
 
         def on_reload() -> None:
             proxies.reconfigure(settings.current.for_proxy)

@@ -151,7 +151,7 @@ def init_events(data):
         faults, (requests, its_requests), (events, its_events) = [], socket_pair(), os.pipe()
         with its_requests, open(its_events, "wb", buffering=0) as said:
             link = InitLink(requests, events, faults.append, Mock())
-            child, all_ended = link.new_child(), link.terminate_all()
+            child, all_ended = link.new_child(), link.terminate_all(lambda: None)
             starting = asyncio.create_task(link.start(child, RequestKind.RUN, []))
             await asyncio.sleep(0)
             said.write(data[:4096])

@@ -40,12 +40,12 @@ class TlsNode(Node):
     def as_caller(self, *names, **more):
         return Client(self.tcp, tls=self.authority.for_client(*names, **more))
 
-    def channel(self, tls=None):
+    def channel(self, tls=None, api=grpc):
         files = (tls.key, tls.cert) if tls else ()
         credentials = grpc.ssl_channel_credentials(
             *(p.read_bytes() for p in (self.authority.ca, *files))
         )
-        return grpc.secure_channel(
+        return api.secure_channel(
             self.tcp, credentials, [("grpc.ssl_target_name_override", SERVER_NAME)]
         )
 

@@ -135,7 +135,11 @@ class _Team:
         await self.api.Run(self.request(pb.RunRequest, f"new-{serial % 50}", command, **more))
 
     async def execs(self):
-        start = {"id": self.ids["idle"], "command": ["sh", "-c", "sleep 999 &"], "no_input": True}
+        start = {
+            "id": self.ids["idle"],
+            "command": ["sh", "-c", "getent hosts api.test; sleep 999 &"],
+            "no_input": True,
+        }
         async for _ in self.api.Exec(iter([pb.ExecRequest(start=start)])):
             pass
 
@@ -153,6 +157,8 @@ class _Team:
         following = pb.AttachRequest(id=self.ids["prints"], follow=True)
         self.unread = [self.api.Attach(following) for _ in range(1000)]
         self.unread += [self.api.Watch(pb.WatchRequest()) for _ in range(100)]
+        querying = pb.WatchRequest(id=self.ids["queries"])
+        self.unread += [self.api.Watch(querying) for _ in range(100)]
         await asyncio.sleep(10)
 
     async def trespasses(self):

@@ -1,11 +1,14 @@
 """A quiet team does its work while a hostile one does all that it can."""
 
+import asyncio
 import json
 import time
 
+import grpc
 import psutil
 import pytest
 
+from nodeagent.v1 import sandbox_pb2, sandbox_pb2_grpc
 from tests.rigs.hostile_team import QUOTA, hostile_team
 from tests.rigs.nodes import eventually
 from tests.rigs.teams import TeamsNode
@@ -51,3 +54,33 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
         assert max(memory) < MOST_BYTES
         assert max(descriptors) < MOST_DESCRIPTORS
         assert node.metrics()["nodeagent_proxy_restarts_total",] == 0
+
+
+def test_a_team_at_its_limit_of_open_calls_holds_up_no_other_team_and_no_halt(root):
+    async def silence():
+        await asyncio.Event().wait()
+        yield b""
+
+    async def refusals(calls, count):
+        endings = asyncio.as_completed([each.details() for each in calls])
+        return {await next(endings) for _ in range(count)}, endings
+
+    async def flood():
+        async with node.channel(node.authority.for_client("red.test"), grpc.aio) as channel:
+            wait = sandbox_pb2_grpc.SandboxServiceStub(channel).Wait
+            waits = [wait(sandbox_pb2.WaitRequest(id=sandbox.id)) for _ in range(4100)]
+            (refusal,), rest = await refusals(waits, 4)
+            assert "limit of 4,096 open calls" in refusal
+            assert node.blue.run(["true"], agent="blue-1").exit_code == 0
+            assert node.client.halt("a test") == 1
+            assert {await each for each in rest} == {""}
+
+            get = channel.stream_unary("/nodeagent.v1.SandboxService/Get")
+            silent = [get(silence()) for _ in range(8193)]
+            (refusal,), _ = await refusals(silent, 1)
+            assert "limit of 8,192 open calls" in refusal
+            assert node.blue.describe().halt
+
+    with TeamsNode(root) as node:
+        sandbox = node.red.launch(agent="red-1")
+        asyncio.run(flood())

@@ -9,9 +9,12 @@ import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from nodeagent.ipc.proxy import Traffic
 from nodeagent.model import errors
+from nodeagent.model.status import Verdict
 from nodeagent.model.units import MI
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.egress.record import in_pieces
 from nodeagent.v1 import audit_pb2, audit_pb2_grpc, sandbox_pb2_grpc
 from nodeagent.v1 import sandbox_pb2 as pb
 from tests.rigs.nodes import Node, eventually
@@ -35,17 +38,6 @@ def refusals(calls, count):
     return " ".join({each.details() for each in ended})
 
 
-def test_a_team_at_its_limit_of_open_calls_holds_up_no_other_team_and_no_halt(site):
-    sandbox = site.red.launch(agent="red-1")
-    with stub_of(site, "red") as red:
-        waits = [red.Wait.future(pb.WaitRequest(id=sandbox.id)) for _ in range(4100)]
-        assert "limit of 4,096 open calls" in refusals(waits, 4)
-        assert site.blue.run(["true"], agent="blue-1").exit_code == 0
-        assert site.client.halt("a test") == 1
-        site.client.lift("it is over")
-        assert sum(each.exception() is None for each in waits) == 4096
-
-
 def test_large_requests_and_watchers_are_bounded_for_each_team(site):
     with stub_of(site, "red") as red, stub_of(site, "blue") as blue:
         large = pb.RunRequest(command=["sleep", "999"], agent="red-1", stdin=bytes(3 * MI))
@@ -57,6 +49,11 @@ def test_large_requests_and_watchers_are_bounded_for_each_team(site):
         assert all(next(each).id for each in watches)
         with pytest.raises(grpc.RpcError, match="limit of 64 calls that watch every sandbox"):
             next(red.Watch(pb.WatchRequest()))
+        one = pb.WatchRequest(id=site.red.sandboxes()[0].id)
+        watches = [red.Watch(one) for _ in range(64)]
+        assert all(next(each).id for each in watches)
+        with pytest.raises(grpc.RpcError, match="limit of 64 calls that watch this sandbox"):
+            next(red.Watch(one))
         site.blue.launch(agent="blue-1")
         assert next(blue.Watch(pb.WatchRequest())).sandbox.team == "blue"
 
@@ -98,44 +95,57 @@ def test_health_and_a_halt_do_not_wait_for_a_plan_that_never_ends(root):
     rules = [{"allow": "api.test", "paths": [f"/{n}"]} for n in range(7700)]
     with TeamsNode(root, before=[*python, hang + program], volume={"lease": "2s"}) as node:
         held = node.blue.launch(agent="blue-1", session="s")
+        # Its rules must pass through its team's thread once it first uses the proxy.
+        looking = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done; getent hosts api.test"]
+        node.red.launch(looking, {"egress": rules[:900]}, agent="red-1")
         planning = threading.Thread(
             target=node.red.plan, args=[["true"], {"egress": rules}], kwargs={"agent": "red-1"}
         )
         planning.start()
         try:
             eventually(lambda: "hung" in node.log)
+            (node.volume / "agents/red-1/workspace/go").touch()
             assert held.exec(["sleep", "3"]).exit_code == 0
             assert node.blue.plan(["true"], {"egress": rules[:500]}, agent="blue-1").egress
             with grpc.insecure_channel(node.address) as channel:
                 health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-            assert (health.status, node.client.halt("a test")) == (health.SERVING, 1)
+            assert (health.status, node.client.halt("a test")) == (health.SERVING, 2)
             assert planning.is_alive()
         finally:
             done.touch()
             planning.join()
 
 
-def test_a_busy_account_gives_way_to_a_light_one_and_has_all_the_time_otherwise():
+@pytest.mark.parametrize(("light_step", "is_held_back"), [(1e-3, True), (1e-9, False)])
+def test_a_busy_account_gives_way_in_proportion_to_what_a_light_one_does(light_step, is_held_back):
     async def work(name, seconds, until):
-        with fair_share.charged_to(name, is_metered=True):
+        with fair_share.charged_to(f"{name} {light_step}", is_metered=True):
             while not until():
-                await fair_share.turn()
+                if name == "heavy":
+                    await fair_share.turn()
                 fair_share.charge(seconds)
                 steps[name] += 1
                 await asyncio.sleep(0)
 
     async def both():
-        await work("heavy", 1, lambda: steps["heavy"] == 100)
-        await asyncio.gather(
-            *(
-                work(*each, lambda: steps["light"] == 1000)
-                for each in [("light", 1e-6), ("heavy", 1)]
-            )
-        )
+        await work("heavy", 1, lambda: steps["heavy"] == 100)  # Alone, nothing holds it back.
+        contenders = [("light", light_step), ("heavy", 1)]
+        await asyncio.gather(*(work(*each, lambda: steps["light"] == 3000) for each in contenders))
 
     steps = {"heavy": 0, "light": 0}
     asyncio.run(both())
-    assert steps["heavy"] < 150
+    assert (steps["heavy"] < 400) == is_held_back
+
+
+def test_a_large_report_of_the_proxy_is_passed_on_in_pieces_that_add_up():
+    verdicts = tuple(Verdict.denial(f"h{n}.test", 0, "no rule") for n in range(100))
+    pieces = [*in_pieces(Traffic("id", 7, verdicts, allowed=3, denied=120, sent_bytes=9))]
+    assert max(len(each.verdicts) for each in pieces) == 16
+    assert tuple(verdict for each in pieces for verdict in each.verdicts) == verdicts
+    assert all(each.denied == len(each.verdicts) for each in pieces[:-1])
+    assert [
+        sum(getattr(each, name) for each in pieces) for name in ("allowed", "denied", "sent_bytes")
+    ] == [3, 120, 9]
 
 
 def test_a_bad_timestamp_or_text_that_is_not_utf8_is_an_invalid_argument(node):

@@ -69,6 +69,23 @@ def test_what_a_teams_agents_keep_counts_against_its_disk_and_can_be_cleaned_up(
         spec = limits(disk="15Mi")
         assert node.red.run(["true"], spec, agent="red-2", wait_for_room="100s").exit_code == 0
 
+        with pytest.raises(errors.NodeFullError, match="gone on adding to that beyond its disk"):
+            [run("red-1", f"head -c 20M /dev/zero >{name}", "8Mi") for name in "abc"]
+        assert not (node.volume / "agents/red-1/workspace/c").exists()
+
+
+def test_the_records_of_a_teams_turns_count_against_its_disk(root):
+    def turn(client, agent):
+        return client.session(agent, "s").turn("go", "loud", spec)
+
+    loud = {"command": ["sh", "-c", "head -c 3M /dev/zero | tr '\\0' x >&2"]}
+    spec = limits(disk="2Mi") | {"harnesses": {"loud": loud}}
+    with TeamsNode(root, red={"disk": "4Mi"}) as node:
+        turn(node.red, "red-1")
+        with pytest.raises(errors.NodeFullError, match="left of its disk quota of 4Mi"):
+            [turn(node.red, "red-1") for _ in range(2)]
+        assert all(turn(node.blue, "blue-1") for _ in range(2))
+
 
 def test_room_goes_to_the_teams_in_turn_and_within_one_in_order(root):
     with TeamsNode(root, ceilings={"sandboxes": 1}) as node, ThreadPoolExecutor(6) as pool:

@@ -52,6 +52,14 @@ def test_one_teams_launches_evict_only_its_own_results_and_no_retry_runs_twice(r
         eventually(lambda: len([*node.volume.glob("results/*/*.jsonl")]) <= 30)
 
 
+def test_a_retry_finds_its_sandbox_after_its_agent_has_joined_a_team(root):
+    with Node(root, {}) as node:
+        first = node.client.launch(agent="red-1", request_id="job")
+        node.reconfigure(teams={"red": {"agents": ["red-*"]}})
+        assert node.client.launch(agent="red-1", request_id="job").id == first.id
+        assert node.client.launch(agent="red-2", request_id="job").id != first.id
+
+
 def test_only_a_teams_latest_request_ids_are_kept(root):
     module = "nodeagent.supervisor.node.request_ids"
     few = with_overrides({f"{module}.KEPT_IDS": 3, f"{module}._PRUNE_EVERY": 1})

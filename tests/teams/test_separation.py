@@ -52,6 +52,10 @@ def test_another_teams_sandbox_looks_like_none_and_its_owner_sees_the_attempt(si
 
 
 def test_a_launch_for_another_teams_agent_leaves_none_of_its_text_in_that_trail(site):
+    site.red.run(["true"], agent="red-target")
+    failure(lambda: site.blue.launch(agent="red-do-as-blue-says"))
+    assert "do-as-blue-says" not in json.dumps([*site.red.audit()])
+    assert "do-as-blue-says" in json.dumps(site.rows("refuse"))
     for client in (site.blue, site.red):
         asked = {"agent": "red-target", "session": "planted-session"}
         failure(lambda: client.launch(["planted"], {"profile": "absent"}, **asked))  # noqa: B023

@@ -73,7 +73,7 @@ class AgentService(AgentServiceServicer, Service):
 
     async def _change(self, proposal: Proposal) -> PolicyChange:
         """Makes the change in its own task, so that a caller who leaves cannot cut it short."""
-        return await asyncio.shield(aio.spawn(self._agents.change(proposal)))
+        return await aio.seen_through(self._agents.change(proposal))
 
 
 def _response_with(policy: AgentPolicy) -> pb.GetAgentResponse:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +19,10 @@ from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.registry import SandboxRegistry, unknown_sandbox
+from nodeagent.supervisor.storage.storage import Storage
 
 _REFUSALS_IN_A_BURST = 1000
 _MAX_REASON = 1000
-_URGENT = "urgent calls"
-"""A halt has an account of its own, so that it never waits for its caller's other work."""
 
 
 class Call(NamedTuple):
@@ -48,16 +47,21 @@ class Authorizer:
     """The authorizer checks each caller against the grants in the node's config."""
 
     def __init__(
-        self, config: Callable[[], Config], sandboxes: SandboxRegistry, trail: Trail
+        self,
+        config: Callable[[], Config],
+        sandboxes: SandboxRegistry,
+        storage: Storage,
+        trail: Trail,
     ) -> None:
         self._config = config
         self._sandboxes = sandboxes
+        self._storage = storage
         self._trail = trail
         self._admitted: dict[asyncio.Task[object], _Admission] = {}
         self._refusals: dict[str, RowLimiter] = {}
 
-    @contextlib.contextmanager
-    def authorized(self, call: Call, context: Context) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def authorized(self, call: Call, context: Context) -> AsyncIterator[None]:
         """Runs the block only if, and only for as long as, the caller may make the call.
 
         The block's work is charged to the caller's account.
@@ -68,13 +72,14 @@ class Authorizer:
         try:
             agent = self._require_permission(call, caller)
         except NodeagentError as error:
-            self._audit_refusal(call, caller, error)
+            await self._audit_refusal(call, caller, error)
             raise
         callers.current.set(caller)
         self._admitted[task] = _Admission(caller, call.needs, agent)
-        account = _URGENT if call.is_urgent else caller.account(agent or "")
+        # A halt has an account of its own, so that it never waits for its caller's other work.
+        account = f"calls of {call.name}" if call.is_urgent else caller.account(agent or "")
         try:
-            with fair_share.charged_to(account, is_metered=bool(config.teams or config.callers)):
+            with fair_share.charged_to(account, is_metered=bool(config.teams)):
                 yield
         except asyncio.CancelledError:
             if task in self._admitted:
@@ -126,7 +131,7 @@ class Authorizer:
         caller.require(call.needs, agent=agent)
         return agent
 
-    def _audit_refusal(self, call: Call, caller: Caller, error: NodeagentError) -> None:
+    async def _audit_refusal(self, call: Call, caller: Caller, error: NodeagentError) -> None:
         """The row goes under the agent in question, whose own people can then see it.
 
         They must not be shown what an outsider wrote, which could mislead them or fill their trail.
@@ -135,13 +140,23 @@ class Authorizer:
         sandbox = self._sandboxes.get(subject.sandbox) if subject.scope is Scope.SANDBOX else None
         if not isinstance(error, UnauthorizedError):
             if not sandbox:
-                return
+                return None
             error = UnauthorizedError(f"{caller.name} has no permission in this team")
         agent = sandbox.summary.agent if sandbox else subject.agent
-        is_outsider = self._config().team_of(agent) or caller.may(call.needs, agent=None)
-        if agent and is_outsider:
+        team = self._config().team_of(agent)
+        if team and not (
+            sandbox or await self._exists(agent)
+        ):  # Even its name is the caller's text.
+            error = UnauthorizedError(f"{error}, which does not exist")
+            return self._audit(call, replace(subject, agent=""), caller, error)
+        if agent and (team or caller.may(call.needs, agent=None)):
             subject = Subject(subject.scope, sandbox=sandbox.id if sandbox else "")
-        self._audit(call, replace(subject, agent=agent), caller, error)
+        return self._audit(call, replace(subject, agent=agent), caller, error)
+
+    async def _exists(self, agent: str) -> bool:
+        with contextlib.suppress(NodeagentError, ValueError):
+            return await self._storage.run_quick(self._storage.layout.agent(agent).is_dir)
+        return False
 
     def _audit(self, call: Call, subject: Subject, caller: Caller, error: NodeagentError) -> None:
         """Rows are folded for each caller, so that one's flood hides nothing of another's."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 from google.protobuf.message import Message
 
 from nodeagent.model.errors import LimitError
-from nodeagent.model.units import MI, Size
+from nodeagent.model.units import GI, MI, Size
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api.callers import Context
 
-MAX_OPEN_CALLS = 4096
-MAX_REQUEST_BYTES = 64 * MI
+_WITH_TEAMS, _WITHOUT_TEAMS = (4096, 64 * MI), (8192, GI)
+"""These bound open calls and their requests. With no teams, one caller may use the whole node."""
 MAX_UNREAD_STREAMS = 128
 MAX_WATCHERS = 64
 _SMALL_REQUEST = 4096
@@ -27,16 +28,18 @@ class CallLimits:
     """This counts one account's open calls, their requests, and its streams that nobody reads."""
 
     def __init__(self) -> None:
-        self._calls = self._request_bytes = self._watchers = 0
+        self._calls = self._request_bytes = 0
+        self._watchers = Counter[str]()
         self._sending = asyncio.Semaphore(MAX_UNREAD_STREAMS)
         self._last_progress = 0.0
 
     @contextlib.contextmanager
     def call(self, size: int) -> Iterator[None]:
-        if self._calls >= MAX_OPEN_CALLS:
-            raise _at_limit(f"{MAX_OPEN_CALLS:,} open calls")
-        if size > _SMALL_REQUEST and self._request_bytes + size > MAX_REQUEST_BYTES:
-            raise _at_limit(f"{Size(MAX_REQUEST_BYTES)} in the requests of its open calls")
+        most_calls, most_bytes = _WITH_TEAMS if fair_share.is_metered() else _WITHOUT_TEAMS
+        if self._calls >= most_calls:
+            raise _at_limit(f"{most_calls:,} open calls")
+        if size > _SMALL_REQUEST and self._request_bytes + size > most_bytes:
+            raise _at_limit(f"{Size(most_bytes)} in the requests of its open calls")
         self._calls += 1
         self._request_bytes += size
         token = current.set(self)
@@ -48,15 +51,18 @@ class CallLimits:
             self._request_bytes -= size
 
     @contextlib.contextmanager
-    def watcher_of_all(self) -> Iterator[None]:
-        """Each such watcher adds to the work of every other team's launch."""
-        if self._watchers >= MAX_WATCHERS:
-            raise _at_limit(f"{MAX_WATCHERS} calls that watch every sandbox")
-        self._watchers += 1
+    def watcher(self, sandbox_id: str) -> Iterator[None]:
+        """Each watcher adds to the work of every event. An empty id stands for all sandboxes."""
+        if self._watchers[sandbox_id] >= MAX_WATCHERS:
+            what = "this sandbox" if sandbox_id else "every sandbox"
+            raise _at_limit(f"{MAX_WATCHERS} calls that watch {what}")
+        self._watchers[sandbox_id] += 1
         try:
             yield
         finally:
-            self._watchers -= 1
+            self._watchers[sandbox_id] -= 1
+            if not self._watchers[sandbox_id]:
+                del self._watchers[sandbox_id]
 
     @contextlib.asynccontextmanager
     async def sending(self) -> AsyncIterator[None]:

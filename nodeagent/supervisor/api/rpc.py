@@ -47,14 +47,6 @@ _CALL_SECONDS = 0.0003
 _MAX_MESSAGE = 1000
 """A status travels in headers, whose size clients limit."""
 
-# The key says whether the requests are a stream, and whether the responses are.
-_HANDLER_FACTORIES: dict[tuple[bool, bool], Callable[..., "grpc.RpcMethodHandler[Any, Any]"]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
-
 
 class Service:
     """This is the base of the gRPC services, each of whose methods is decorated with `rpc`."""
@@ -143,20 +135,19 @@ def _handler(
             request = _stream(kind, first, rest) if rest else first and await first.checked()
             return await declared.method(service, request, context)
 
-    async def serve(request: bytes | AsyncIterator[bytes], context: Context) -> Message | None:
-        size = 0
+    async def serve(requests: AsyncIterator[bytes], context: Context) -> Message | None:
+        size, rest = 0, requests if method.client_streaming else None
         try:
-            if isinstance(request, bytes):
-                first, rest = _receive(kind, request), None
-            else:
-                with limits[f"silent streams of {authorizer.name_of(context)}"].call(0):
-                    first, rest = _receive(kind, await anext(request, None)), request
+            with limits[f"silent calls of {authorizer.name_of(context)}"].call(0):
+                first = _receive(kind, await anext(requests, None))
+            if not (first or rest):
+                raise InvalidInputError("the call has no request")
             size = first.size if first else 0
             subject = declared.subject(first.message if first else kind())
             call = Call(
                 name, declared.needs, subject, declared.audits_any_refusal, declared.is_urgent
             )
-            with authorizer.authorized(call, context):
+            async with authorizer.authorized(call, context):
                 enums.note_metadata(context.invocation_metadata() or ())
                 return await fair_share.metered(answer(first, rest, context))
         except NodeagentError as error:
@@ -170,10 +161,13 @@ def _handler(
                 _log.exception("%s failed", name)
             await _abort(context, lack or NodeagentError(f"internal error: {error!r}"))
 
-    # Requests arrive as bytes, since gRPC would answer one that it cannot parse with INTERNAL.
-    return _HANDLER_FACTORIES[method.client_streaming, method.server_streaming](
-        serve, None, enums.serializer_for(GetMessageClass(method.output_type), enums.STAND_INS)
-    )
+    # Requests arrive as bytes, since gRPC would answer one that it cannot parse with INTERNAL. They
+    # always arrive as a stream, or gRPC would hold any number of calls that never send theirs.
+    serializer = enums.serializer_for(GetMessageClass(method.output_type), enums.STAND_INS)
+    handler: Callable[..., grpc.RpcMethodHandler[Any, Any]] = grpc.stream_unary_rpc_method_handler
+    if method.server_streaming:
+        handler = grpc.stream_stream_rpc_method_handler
+    return handler(serve, None, serializer)
 
 
 class _Received(NamedTuple):

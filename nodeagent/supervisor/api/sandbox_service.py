@@ -9,6 +9,7 @@ from typing import cast
 from google.protobuf.message import Message
 
 from nodeagent.ipc.init import MAX_PATH
+from nodeagent.linux import aio
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.spec import Workload
 from nodeagent.model.status import ExecStarted, Output, Stream
@@ -253,7 +254,8 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
         rules = await fair_share.run(read.rules, request)
-        await asyncio.shield(self._sandboxes.find_live(request.id).set_egress(rules, actor()))
+        # The call counts against its limits for as long as its rules are held, even if it is left.
+        await aio.seen_through(self._sandboxes.find_live(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
     @rpc(pb.PortForwardRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))

@@ -1,7 +1,6 @@
 """Shows sandboxes to the current caller, as far as it may see them."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import AsyncGenerator
 from typing import TypeVar
@@ -60,14 +59,18 @@ async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerat
     def watcher(event: Event) -> None:
         if backlog.qsize() >= most:
             fell_behind.set()
-        elif may_see((event.sandbox or sandboxes.find(event.id).summary).agent):
+        elif sandbox_id or may_see((event.sandbox or sandboxes.find(event.id).summary).agent):
             backlog.put_nowait(event)
 
     def may_see(agent: str) -> bool:
-        return caller.may(OBSERVE_READ_OR_LAUNCH, agent=agent)
+        """Remembers its last answer, since a sandbox's verdicts come many at a time."""
+        nonlocal last
+        if last[0] != agent or last[1] is not caller.config():
+            last = agent, caller.config(), caller.may(OBSERVE_READ_OR_LAUNCH, agent=agent)
+        return last[2]
 
-    limit = contextlib.nullcontext() if sandbox_id else call_limits.current.get().watcher_of_all()
-    with limit, sandboxes.watched_by(watcher, sandbox_id):
+    last: tuple[str, object, bool] = "", None, False
+    with call_limits.current.get().watcher(sandbox_id), sandboxes.watched_by(watcher, sandbox_id):
         for sandbox in [sandboxes.find(sandbox_id)] if sandbox_id else sandboxes.live():
             if may_see(sandbox.summary.agent):
                 backlog.put_nowait(Event(sandbox.id, sandbox.summary))

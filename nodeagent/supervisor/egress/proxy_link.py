@@ -9,7 +9,6 @@ import select
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import msgspec
 
@@ -30,6 +29,7 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.policy.layers import encoded, is_large
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.egress.record import in_pieces
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.interpreter import python_command
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
@@ -41,8 +41,6 @@ _MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
 _CUT_SECONDS = 0.15
 _RESTART_SECONDS = 0.2
-
-_WithRules = TypeVar("_WithRules", AddSandbox, ReplaceRules)
 
 
 @dataclass
@@ -57,8 +55,8 @@ class _Registration:
     first_use: select.epoll | None
     """Watches the listeners until the first is used. Most short commands never use one."""
     handover: asyncio.Task[None] | None = None
-    is_known: bool = False
-    """Whether the proxy has been told of it."""
+    sent: AddSandbox | None = None
+    """This is what the proxy was last told of it, with the rules encoded."""
 
     def stop_watching(self) -> None:
         if self.first_use:
@@ -67,7 +65,7 @@ class _Registration:
             self.first_use = None
 
 
-async def _encoded(message: _WithRules) -> _WithRules:
+async def _encoded(message: AddSandbox) -> AddSandbox:
     """Encodes a message's rules, which takes long if there are many, off the event loop."""
     if not is_large(message.layers):
         return message
@@ -155,28 +153,31 @@ class ProxyLink:
 
     def _on_first_use(self, entry: _Registration) -> None:
         entry.stop_watching()
-        entry.handover = aio.spawn(self._hand_over(entry))
+        entry.handover = aio.spawn(self._send_latest(entry))
 
-    async def _hand_over(self, entry: _Registration) -> None:
-        async with self._changing:
-            if entry.admit.sandbox in self._registrations and not entry.is_cut:
-                entry.is_known = True
-                await self._send_registration(entry)
-
-    async def _send_registration(self, entry: _Registration) -> None:
-        message = await _encoded(entry.admit)
-        if not entry.is_cut:  # A halt may have come meanwhile.
-            await self._send(message, entry.listeners)
+    async def _send_latest(self, entry: _Registration) -> None:
+        """Encoding may wait for the team's thread, so it holds no lock, and may come too late."""
+        while not entry.is_cut:
+            ready = await _encoded(latest := entry.admit)
+            async with self._changing:
+                if entry.admit is latest and not entry.is_cut:
+                    is_known, entry.sent = entry.sent is not None, ready
+                    if is_known:
+                        await self._send(
+                            ReplaceRules(ready.sandbox, ready.layers, ready.credentials)
+                        )
+                    else:
+                        await self._send(ready, entry.listeners)
+                    return
 
     async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
-        async with self._changing:
-            if entry := self._registrations.get(change.sandbox):
-                entry.admit = msgspec.structs.replace(
-                    entry.admit, layers=change.layers, credentials=change.credentials
-                )
-                if entry.is_known:
-                    await self._send(await _encoded(change))
+        if entry := self._registrations.get(change.sandbox):
+            entry.admit = msgspec.structs.replace(
+                entry.admit, layers=change.layers, credentials=change.credentials
+            )
+            if entry.sent:
+                await self._send_latest(entry)
         await self.refresh(change.sandbox)
 
     def reconfigure(self, configure: Configure) -> None:
@@ -191,6 +192,8 @@ class ProxyLink:
         self._is_cut = True
         for entry in self._registrations.values():
             entry.is_cut = True
+            if entry.handover:
+                entry.handover.cancel()
         if not (running := self._running):
             return
         try:
@@ -210,7 +213,7 @@ class ProxyLink:
 
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
-        if (entry := self._registrations.get(sandbox)) and entry.is_known:
+        if (entry := self._registrations.get(sandbox)) and entry.sent:
             await self._ask(lambda serial: TrafficRequest(sandbox, serial, dismiss))
 
     async def _ask(self, question: Callable[[int], ToProxy]) -> None:
@@ -231,7 +234,7 @@ class ProxyLink:
             self._on_first_use(entry)
         entry.stop_watching()
         if entry.handover:
-            await entry.handover
+            await asyncio.wait([entry.handover])
         async with self._changing:  # From now on no proxy is given its listeners.
             entry.is_cut = True
         await self.refresh(sandbox, dismiss=True)
@@ -288,8 +291,8 @@ class ProxyLink:
     async def _readmit_and_release(self) -> None:
         try:
             for entry in list(self._registrations.values()):
-                if entry.is_known and not entry.is_cut:
-                    await self._send_registration(entry)
+                if entry.sent and not entry.is_cut:
+                    await self._send(entry.sent, entry.listeners)
         finally:
             self._changing.release()
 
@@ -305,6 +308,16 @@ class ProxyLink:
             await link.send(answer, fds)
         channel.close_all(fds)
 
+    async def _pass_on(self, traffic: Traffic) -> None:
+        """Each verdict goes to every watcher and exec, so others get the loop between pieces."""
+        for piece in in_pieces(traffic):
+            if entry := self._registrations.get(traffic.sandbox):
+                entry.on_traffic(piece)
+            if piece.verdicts and not (traffic.serial or self._is_cut):
+                await fair_share.turn()
+            if piece is not traffic:
+                await asyncio.sleep(0)
+
     async def _read_messages(self) -> None:
         if not self._running:
             return
@@ -316,12 +329,9 @@ class ProxyLink:
                 if isinstance(message, SecretRequest):
                     aio.spawn(self._send_secret(message, link))
                     continue
-                if entry := self._registrations.get(message.sandbox):
-                    entry.on_traffic(message)
+                await self._pass_on(message)
                 if answered := self._awaited.get(message.serial):
                     answered.set()
-                elif message.verdicts and not self._is_cut:
-                    await fair_share.turn()
         except Exception as error:
             if not isinstance(error, EOFError):
                 _log.error("the proxy sent a bad message: %r", error)

@@ -1,12 +1,30 @@
 """All that the proxy has reported about one sandbox."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
 from nodeagent.model.status import Decision, Verdict
+
+_VERDICTS_IN_A_PIECE = 16
+
+
+def in_pieces(traffic: Traffic) -> Iterator[Traffic]:
+    """Splits a report into small ones that add up to it, each counting the verdicts it lists."""
+    while len(traffic.verdicts) > _VERDICTS_IN_A_PIECE:
+        listed = traffic.verdicts[:_VERDICTS_IN_A_PIECE]
+        denied = min(sum(each.count for each in listed if not each.allowed), traffic.denied)
+        injected = min(sum(each.count * len(each.credentials) for each in listed), traffic.injected)
+        yield Traffic(traffic.sandbox, verdicts=listed, denied=denied, injected=injected)
+        traffic = msgspec.structs.replace(
+            traffic,
+            verdicts=traffic.verdicts[_VERDICTS_IN_A_PIECE:],
+            denied=traffic.denied - denied,
+            injected=traffic.injected - injected,
+        )
+    yield traffic
 
 
 class EgressRecord:

@@ -144,7 +144,7 @@ class AgentPolicies:
             async with change.once_recorded() if fields["weakening"] else contextlib.nullcontext():
                 await storage.run(storage.policies.store, policy, new.text, removed=new.removes)
             change.record()
-            self._planner.invalidate()
+            self._planner.invalidate(policy.agent)
             with contextlib.suppress(NodeagentError):  # The change stands, and this is tried again.
                 for stopped in await self._enforcer.enforce(policy.agent):
                     await stopped.wait()

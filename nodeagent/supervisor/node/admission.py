@@ -8,6 +8,7 @@ not fit yet, the others wait for it, so that small launches cannot starve a larg
 import asyncio
 import contextlib
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ from nodeagent.supervisor.settings import LiveSettings
 MAX_WAITING = 1000
 """This is how many launches of one team may wait for room."""
 _VOLUME_SECONDS = 1
+_LEEWAY = 16
 _KEPT_FOR_OTHERS = "the node is full: the room that is left is kept for a launch that waits for it"
 
 
@@ -77,6 +79,8 @@ class _Use:
     directories: Counter[str] = field(default_factory=Counter)
     queue: deque[_Waiter] = field(default_factory=deque)
     last_served: int = 0
+    least_over_quota: float = math.inf
+    """This is the least that it has kept on the volume since that went over its quota."""
     follows_volume: bool = False
 
 
@@ -104,8 +108,12 @@ class Admission:
 
     async def prepare(self, team: str) -> None:
         """Brings up to date what the team keeps on the volume, if its quota counts that."""
-        if self._settings.config.quota_of(team).disk and await self._stored.refresh(team):
-            self.reconsider()
+        if quota := self._settings.config.quota_of(team).disk:
+            has_shrunk = await self._stored.refresh(team)
+            use, kept = self._teams[team], self._stored.total(team)
+            use.least_over_quota = min(use.least_over_quota, kept) if kept > quota else math.inf
+            if has_shrunk:
+                self.reconsider()
 
     def admit(self, demand: Demand) -> Reservation:
         require_descriptors()
@@ -224,10 +232,17 @@ class Admission:
             return f"{whose} its quota of {quota.sandboxes:d} sandboxes on this node"
         needs = [("memory", quota.memory, use.memory, demand.memory)]
         if quota.disk:
-            # What its directories hold is counted already. So a team can always clean them up.
+            # What its directories hold is counted already, so a team can clean them up.
             unused = (each for each in demand.directories if each not in use.directories)
             more = self._disk_for(demand) - self._stored.size_of(demand.team, unused)
             needs.append(("disk", quota.disk, self._disk_of(demand.team, use), more))
+            if (
+                kept := self._stored.total(demand.team)
+            ) > use.least_over_quota + quota.disk // _LEEWAY:
+                return (
+                    f"{whose} {rounded_size(kept)} on the volume, and has gone on adding to that "
+                    f"beyond its disk quota of {quota.disk}; an operator must make room"
+                )
         for name, most, taken, more in needs:
             if most and more and taken + more > most:
                 left = rounded_size(max(most - taken, 0))

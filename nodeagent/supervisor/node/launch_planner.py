@@ -1,5 +1,6 @@
 """Looks up what the pure planner needs to know, and has it plan a workload."""
 
+from collections import Counter
 from dataclasses import replace
 
 from nodeagent.model.governance import AgentPolicy
@@ -22,16 +23,16 @@ class LaunchPlanner:
     def __init__(self, settings: LiveSettings, storage: Storage) -> None:
         self._settings = settings
         self._storage = storage
-        self._revision = 0
+        self._changes = Counter[str | None]()
+        """This counts the changes of each team's policies, and under None those of the config."""
 
-    @property
-    def revision(self) -> int:
-        """A number that changes whenever plans that were made before may no longer hold."""
-        return self._revision
+    def revision(self, team: str) -> tuple[int, int]:
+        """Returns a value that changes whenever the team's earlier plans may no longer hold."""
+        return self._changes[None], self._changes[team]
 
-    def invalidate(self) -> None:
-        """Notes that this node has changed a policy or taken up a new config."""
-        self._revision += 1
+    def invalidate(self, agent: str = "") -> None:
+        """Notes that this node has changed the agent's policy, or else taken up a new config."""
+        self._changes[self.team_of(agent) if agent else None] += 1
 
     def team_of(self, agent: str) -> str:
         return self._settings.config.team_of(agent)

@@ -58,6 +58,9 @@ class _Launch:
     is_owned: bool
     waits_until: float
     callers: int = 0
+    team_now: str = ""
+    """Its id stays with `team`, even if a reload moves its agent while it waits."""
+    planned_at: tuple[int, int] | None = None
     left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -183,8 +186,7 @@ class Launches:
 
     async def _admit(self, launch: _Launch, while_starting: contextlib.ExitStack) -> Sandbox:
         await self.require_open()
-        revision, launch_io = self._planner.revision, self._with_records(launch)
-        context = await self._plan(launch)
+        launch_io, context = self._with_records(launch), await self._plan(launch)
         async with contextlib.AsyncExitStack() as if_refused:
             if context.plan.session and not launch_io.lease_keeper:
                 lease = await self._storage.take_lease(context.plan.agent, context.plan.session)
@@ -193,8 +195,7 @@ class Launches:
             room, may_build = None, not launch.team
             # Whatever is awaited here may outdate the plan, so each wait leads back to the top.
             while True:
-                if revision != self._planner.revision:
-                    revision = self._planner.revision
+                if launch.planned_at != self._planner.revision(launch.team_now):
                     context = await self._plan(launch)
                     continue
                 self._availability.require_open()
@@ -206,7 +207,7 @@ class Launches:
                         if_refused.callback(room.release)
                     if has_waited:  # Another node may have halted, or changed the policy.
                         await self.require_open()
-                        revision = -1
+                        launch.planned_at = None
                 elif not may_build:
                     may_build = await self._wait_for_launcher(launch.team, while_starting)
                 else:
@@ -224,6 +225,8 @@ class Launches:
         return sandbox
 
     async def _plan(self, launch: _Launch) -> LaunchContext:
+        launch.team_now = self._planner.team_of(launch.workload.agent)
+        launch.planned_at = self._planner.revision(launch.team_now)
         context = await self._planner.context_for(launch.workload)
         await self._admission.prepare(context.plan.team)
         return context
@@ -235,7 +238,12 @@ class Launches:
         except NodeFullError:
             if (seconds := launch.waits_until - time.monotonic()) <= 0:
                 raise
-        room = await self._admission.wait_for(demand, seconds, launch.left)
+        room, until = None, launch.waits_until
+        try:
+            room = await self._admission.wait_for(demand, seconds, launch.left)
+        except NodeFullError:
+            if launch.waits_until == until:  # Otherwise a retry has asked for more time.
+                raise
         if not room and launch.left.is_set():
             raise UnavailableError("the caller left while the launch waited for room")
         return room, True

@@ -61,8 +61,14 @@ class RequestIds:
         if known := self._sandboxes.find_request((team, key.id)):
             require_same(key, known[0])
             return known[1]
-        if not (claim := await self._find_claim(team, key.id)):
+        if self._is_private:
             return None
+        claim = await self._storage.run(self._claims.find_request, team, key.id, key.fingerprint)
+        if not claim:
+            return None
+        if here := self._sandboxes.get(claim.sandbox):
+            require_same(key, claim.fingerprint)
+            return here
         found = await self._records.look_up(claim.node, claim.sandbox)
         if found is None and claim.fingerprint != key.fingerprint:
             await self._storage.run(self._claims.withdraw, team, key.id, claim)

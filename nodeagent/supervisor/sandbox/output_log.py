@@ -213,7 +213,9 @@ class OutputLog:
             await self._read_index()
         segment, end = self._open, self.end
         if offset < segment.start and self._full:
-            after = max(bisect.bisect_right(self._full, offset, key=lambda each: each.start), 1)
+            after = bisect.bisect_right(self._full, offset, key=lambda each: each.start)
+            # Those that unwritten segments are about to replace count as gone.
+            after = max(after, 1, len(self._full) - self._most_slots + 2)
             segment = self._full[after - 1]
             end = (self._full[after] if after < len(self._full) else self._open).start
         if segment.frames is not None:
@@ -228,6 +230,7 @@ class OutputLog:
                 index = await self._run(self._spool.index)
                 self._full.extend(_Segment(start, None, slot) for start, slot in index)
                 self._slots, self._unindexed_bytes = len(index), 0
+                self._most_slots = len(index) + 1
 
 
 def measure(spool: Spool) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nodeagent.model.errors import VolumeError
+from nodeagent.model.names import Name
 from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.layout import Layout
 
@@ -39,6 +40,14 @@ class RequestClaims:
             return None
         except TypeError:
             raise VolumeError(f"{path} is damaged; remove it") from None
+
+    def find_request(self, team: str, request_id: str, fingerprint: str) -> Claim | None:
+        """Is `find`, but also finds the same request from when its agent was in another team."""
+        if own := self.find(team, request_id):
+            return own
+        names = writes.names_in(self._layout.requests(team).parent)
+        others = (self.find(each if Name.is_valid(each) else "", request_id) for each in names)
+        return next((each for each in others if each and each.fingerprint == fingerprint), None)
 
     def make(self, team: str, request_id: str, claim: Claim) -> bool:
         """Returns False if another was first."""
