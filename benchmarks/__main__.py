@@ -14,14 +14,15 @@ from benchmarks.halt import halt
 from benchmarks.idle import idle
 from benchmarks.launch import burst, cli, gvisor, launch
 from benchmarks.proxy import neighbours, proxy
+from benchmarks.rules import plans, rule_neighbours
 from benchmarks.sessions import sessions
 from benchmarks.teams import teams
 
 BENCHMARKS = {
     each.__name__: each
     for group in (
-        (launch, burst, cli, gvisor, crowd, idle, rules),
-        (proxy, neighbours, teams, sessions, halt),
+        (launch, burst, cli, gvisor, crowd, idle, rules, plans),
+        (proxy, neighbours, rule_neighbours, teams, sessions, halt),
     )
     for each in group
 }

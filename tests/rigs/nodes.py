@@ -1,6 +1,7 @@
 """A real `nodeagent serve`, and ways to look at it from the host."""
 
 import contextlib
+import glob
 import json
 import os
 import socket
@@ -171,7 +172,7 @@ class Node:
     def cgroups(self, sandbox_id="?" * 12):
         own = self.account.cgroup or own_cgroup()
         patterns = (f"nodeagent-*/{sandbox_id}", f"nodeagent-*/team-*/{sandbox_id}")
-        return [path for d in own.directories for each in patterns for path in Path(d).glob(each)]
+        return [Path(f) for d in own.directories for p in patterns for f in glob.glob(f"{d}/{p}")]
 
     def cli(self, *arguments, **options):
         return self.account.cli("--address", self.address, *arguments, **options)

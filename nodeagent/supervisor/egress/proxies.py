@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nodeagent.ipc.proxy import Configure
 from nodeagent.linux import aio
@@ -63,9 +63,10 @@ class Proxies:
         for link in self._links.values():
             link.reconfigure(configure)
 
-    async def cut(self) -> None:
+    def cut(self) -> Awaitable[object]:
+        """Begins at once, and is done when no sandbox has a connection."""
         self._is_cut = True
-        await asyncio.gather(*[link.cut() for link in self._links.values()])
+        return asyncio.gather(*[link.cut() for link in self._links.values()])
 
     def restore(self) -> None:
         self._is_cut = False

@@ -50,9 +50,9 @@ class HaltController:
         self._is_unstored = True
         self._availability.set_halt(order)
         stopped = len(self._sandboxes.live())
-        # The order comes before the cut, or a command that dies of that would seem to have exited.
-        stopping = aio.spawn(self._stop_all(order))
-        await self._proxies.cut()
+        # The order cannot wait for the cut, or a command that dies of it would seem to have exited.
+        cutting, stopping = self._proxies.cut(), aio.spawn(self._stop_all(order))
+        await cutting
         try:
             await self._store(order, stopped)
         finally:
@@ -96,8 +96,9 @@ class HaltController:
             was_halted = bool(self._availability.halt)
             self._availability.set_halt(stored)
             if not was_halted:
+                cutting = self._proxies.cut()
                 aio.spawn(self._stop_all(stored))
-                await self._proxies.cut()
+                await cutting
 
     def _audited(self, **fields: Any) -> contextlib.AbstractAsyncContextManager[Change]:
         path = self._storage.layout.halt

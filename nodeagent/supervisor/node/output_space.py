@@ -1,5 +1,6 @@
 """Has kept output give way, so that it never takes the volume down to its floor."""
 
+import asyncio
 import contextlib
 import time
 from collections import defaultdict
@@ -23,6 +24,7 @@ class OutputSpace:
     def __init__(self, sandboxes: SandboxRegistry, space: SpaceWatch) -> None:
         self._sandboxes = sandboxes
         self._space = space
+        self._reclaiming = asyncio.Lock()
         self._refused: dict[OutputLog, float] = {}
 
     async def has_room(self, log: OutputLog) -> bool:
@@ -40,6 +42,12 @@ class OutputSpace:
 
     async def reclaim(self, wanted: int, sparing: OutputLog | None = None) -> None:
         """Frees about that many bytes, but stops when it would be the turn of `sparing`."""
+        has_waited = self._reclaiming.locked()
+        async with self._reclaiming:  # Output that is being removed is not yet free space.
+            if not has_waited or await self._is_short():
+                await self._shed(wanted, sparing)
+
+    async def _shed(self, wanted: int, sparing: OutputLog | None) -> None:
         live = sorted(self._sandboxes.live(), key=lambda each: -each.output.size)
         teams: dict[str, list[AnySandbox]] = defaultdict(list)
         candidates: list[AnySandbox] = [*self._sandboxes.ended(), *live]
