@@ -177,6 +177,7 @@ class StartProxy(Message, frozen=True):
     token: int
     argv: tuple[str, ...]
     hidden: tuple[str, ...]
+    cgroup_files: tuple[str, ...] = ()
 
 
 class Signal(Message, frozen=True):

@@ -4,12 +4,13 @@ import os
 import sys
 
 from nodeagent.ipc.launcher import StartProxy, Step
-from nodeagent.launcher import mounts, namespaces
+from nodeagent.launcher import mounts, namespaces, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 
 
 def start_proxy(child: Child, request: StartProxy, channel: int) -> None:
+    process.join_cgroups(request.cgroup_files)
     namespaces.unshare_mounts()
     for directory in request.hidden:
         mounts.hide(directory)

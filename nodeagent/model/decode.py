@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from nodeagent.model.errors import InvalidInputError, NodeagentError, child_field, quoted
+from nodeagent.model.pausing import checkpoint
 from nodeagent.model.units import Cores, Count, Factor
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ def decode(kind: type[T], value: object, *, field: str = "", base: str | None = 
 def written(value: object) -> Any:
     """Returns a value as it would be written in a file, so that `decode` reads it back."""
     if isinstance(value, msgspec.Struct):
+        checkpoint()
         fields = ((info, getattr(value, name)) for name, info in _fields(type(value)).items())
         given = {info.name: written(item) for info, item in fields if item != info.default}
         return {name: item for name, item in given.items() if item not in (None, {})}
@@ -80,6 +82,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def _decode(kind: Any, value: object, field: str, base: str | None) -> object:
+    checkpoint()
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:  # Optional, or one item in place of a list of them.
         return _decode(arguments[-1 if _is_listed(arguments, value) else 0], value, field, base)

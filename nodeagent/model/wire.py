@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import InvalidInputError, UnsupportedError
+from nodeagent.model.pausing import checkpoint
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -44,6 +45,7 @@ def given_fields(message: Message) -> dict[str, Any]:
 
 def refuse_unknown_fields(message: Message, within: str = "") -> None:
     """Refuses a newer client's field or enum value, since it may ask for a boundary."""
+    checkpoint()
     for unknown in UnknownFieldSet(message):  # type: ignore[attr-defined]
         raise UnsupportedError.of(f"{within}field number {unknown.field_number}")
     for field, value in message.ListFields():
@@ -93,6 +95,7 @@ def _each(field: Any, convert: Convert) -> Convert:
 
 
 def _outgoing(message_type: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    checkpoint()
     writers = _writers(message_type)
     return {name: writers[name](value) for name, value in fields.items() if value is not None}
 
@@ -127,6 +130,7 @@ def _timestamp(moment: datetime) -> Timestamp:
 
 
 def _incoming(message: Message, is_response: bool) -> dict[str, Any]:
+    checkpoint()
     readers, zeros = _readers(message.DESCRIPTOR, is_response)
     return zeros | {field.name: readers[field.name](value) for field, value in message.ListFields()}
 

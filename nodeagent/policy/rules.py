@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.hosts import as_address, join_port, split_port
+from nodeagent.model.pausing import checkpoint
 from nodeagent.model.spec import Rule
 
 WEB_PORTS = (80, 443)
@@ -44,6 +45,7 @@ class RuleSet:
         self._first_governing: dict[str, int] = {}
         self._first_with_paths: dict[str, int] = {}
         for rule in rules:
+            checkpoint()
             self.add(rule)
 
     def __len__(self) -> int:
@@ -160,6 +162,7 @@ def refuse_shadowed(rules: Sequence[Rule]) -> None:
         return
     indexed = RuleSet(rules)
     for index, rule in enumerate(rules):
+        checkpoint()
         if not (rule.allow and rule.governs):
             continue
         host, named = split_port(rule.pattern)
@@ -182,6 +185,7 @@ def idle_denials(rules: Sequence[Rule]) -> Iterator[str]:
         return
     indexed = RuleSet(rules)
     for index, rule in enumerate(rules):
+        checkpoint()
         if rule.deny:
             host, named = split_port(rule.deny)
             broad = indexed.in_play(host, named or 443).whole

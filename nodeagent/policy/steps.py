@@ -6,6 +6,8 @@ The proxy serves other sandboxes between the steps. Any other caller runs them a
 from collections.abc import Generator
 from typing import TypeVar
 
+from nodeagent.model.pausing import checkpoint
+
 T = TypeVar("T")
 
 Steps = Generator[None, None, T]
@@ -15,6 +17,7 @@ def finish(steps: Steps[T]) -> T:
     try:
         while True:
             next(steps)
+            checkpoint()
     except StopIteration as end:
         result: T = end.value
         return result
@@ -31,6 +34,7 @@ class Budget:
         self._left = steps
 
     def spend(self, steps: int) -> None:
+        checkpoint()
         self._left -= steps
         if self._left < 0:
             raise OverBudgetError

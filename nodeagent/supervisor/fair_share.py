@@ -5,17 +5,21 @@ the call starts, such as a sandbox's. An account is charged the CPU time of thos
 thread for work that grows with its input.
 
 An account that has used much of late waits at each `turn` while a lighter one is active. So a busy
-team has the whole supervisor when no other wants it, and gives way as soon as one does.
+team has the whole supervisor when no other wants it, and gives way as soon as one does. It is never
+held back for more than two thirds of the time, so a trickle of calls cannot starve it.
 """
 
 import asyncio
 import contextlib
 import contextvars
+import functools
 import math
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, Self, TypeVar
+
+from nodeagent.model import pausing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,12 +27,11 @@ T = TypeVar("T")
 _DECAY_SECONDS = 1.0
 _LIGHT_USE = 0.05
 """An account that has used less than this part of a core never waits."""
-_ACTIVE_FACTOR, _MOST_ACTIVE_SECONDS = 4, 0.01
-"""A step makes its account active for some times its length, as a launch waits between its steps.
-
-So a trickle of tiny steps holds others back for only a small part of the time.
-"""
-_TIMER_SECONDS = 0.001
+_ACTIVE_FACTOR, _ACTIVE_SECONDS = 4, 0.015
+"""A step makes its account active for some times its length, up to as long as a new call does."""
+_MOST_HELD, _LONGEST_HOLD_SECONDS = 2 / 3, 0.3
+"""An account is held back for at most this part of the time, whatever the others do."""
+_TIMER_SECONDS, _LOOK_SECONDS = 0.001, 0.005
 
 
 class Account:
@@ -38,7 +41,9 @@ class Account:
         self.name = name
         self.is_metered = False
         self._use = 0.0
-        self._charged_at = self._active_until = 0.0
+        self._charged_at = self._active_until = self._held_until = 0.0
+        self._patience = _LONGEST_HOLD_SECONDS
+        self._launches = 0
         self._queue = asyncio.Lock()
         self._waiting = 0
         self._thread = ThreadPoolExecutor(1, "account")
@@ -49,10 +54,24 @@ class Account:
         return self._use * math.exp((self._charged_at - now) / _DECAY_SECONDS)
 
     def charge(self, seconds: float) -> None:
+        """The account's thread calls this too. If two charges collide, one may be lost."""
         now = time.monotonic()
         self._use, self._charged_at = self.use(now) + seconds / _DECAY_SECONDS, now
         active_until = max(self._active_until, now) + _ACTIVE_FACTOR * seconds
-        self._active_until = min(active_until, now + _MOST_ACTIVE_SECONDS)
+        self._active_until = min(active_until, now + _ACTIVE_SECONDS)
+
+    def begin_call(self, seconds: float) -> None:
+        self.charge(seconds)
+        self._active_until = time.monotonic() + _ACTIVE_SECONDS
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        self._launches += 1
+        try:
+            yield
+        finally:
+            self._launches -= 1
+            self.begin_call(0)
 
     async def turn(self) -> None:
         if not self._waiting and self.use(time.monotonic()) < _LIGHT_USE:
@@ -62,29 +81,57 @@ class Account:
             async with self._queue:  # One at a time, so that others get the loop in between.
                 await asyncio.sleep(0)
                 while seconds := self._time_to_give_way():
-                    await asyncio.sleep(max(seconds, _TIMER_SECONDS))
+                    await asyncio.sleep(seconds)
         finally:
             self._waiting -= 1
 
     async def run(self, work: Callable[[], T]) -> T:
-        def timed() -> T:
-            began = time.thread_time()
-            try:
-                return work()
-            finally:
-                if self.is_metered:
-                    loop.call_soon_threadsafe(self.charge, time.thread_time() - began)
-
-        loop = asyncio.get_running_loop()
         async with self._thread_is_taken:
             await self.turn()
-            return await loop.run_in_executor(self._thread, contextvars.copy_context().run, timed)
+            context, loop = contextvars.copy_context(), asyncio.get_running_loop()
+            job = functools.partial(self._run_metered, work) if self.is_metered else work
+            return await loop.run_in_executor(self._thread, context.run, job)
+
+    def _run_metered(self, work: Callable[[], T]) -> T:
+        """Runs in the account's thread, and gives way at the work's checkpoints."""
+
+        def settle() -> None:
+            nonlocal charged
+            spent, charged = time.thread_time() - charged, time.thread_time()
+            self.charge(spent)
+
+        def give_way() -> None:
+            nonlocal due
+            if time.monotonic() > due:
+                settle()
+                while seconds := self._time_to_give_way():
+                    time.sleep(seconds)
+                due = time.monotonic() + _TIMER_SECONDS
+
+        charged, due = time.thread_time(), time.monotonic() + _TIMER_SECONDS
+        pausing.hook.set(give_way)
+        try:
+            return work()
+        finally:
+            settle()
 
     def _time_to_give_way(self) -> float:
+        """Returns for how long to wait before asking again, or 0 to go on."""
         if (own := self.use(now := time.monotonic())) < _LIGHT_USE:
             return 0
-        active = (each for each in _accounts.values() if each._active_until > now)
-        return max((each._active_until - now for each in active if each.use(now) < own), default=0)
+        lighter = (each for each in list(_accounts.values()) if each.use(now) < own)
+        seconds = max((each._active_for(now) for each in lighter), default=0)
+        if seconds <= 0 or now < self._held_until:  # Its thread and the loop wait together.
+            return max(self._held_until - now, 0) if seconds > 0 else 0
+        seconds = min(max(seconds, _TIMER_SECONDS), _LOOK_SECONDS)
+        earned = (now - self._held_until) * _MOST_HELD / (1 - _MOST_HELD)
+        if (patience := min(self._patience + earned, _LONGEST_HOLD_SECONDS)) < seconds:
+            return 0
+        self._patience, self._held_until = patience - seconds, now + seconds
+        return seconds
+
+    def _active_for(self, now: float) -> float:
+        return _LOOK_SECONDS if self._launches else self._active_until - now
 
 
 _accounts: dict[str, Account] = {}
@@ -127,6 +174,19 @@ def charge(seconds: float) -> None:
     """Charges the current account for work that is done outside its tasks."""
     if (account := _account(_current.get())).is_metered:
         account.charge(seconds)
+
+
+def begin_call(seconds: float) -> None:
+    """Is `charge` at the start of a call, to which heavier accounts then give way for a moment."""
+    if (account := _account(_current.get())).is_metered:
+        account.begin_call(seconds)
+
+
+def launching(seconds: float) -> contextlib.AbstractContextManager[None]:
+    """Is `begin_call` for a launch, which stays active while it waits for other processes."""
+    begin_call(seconds)
+    account = _account(_current.get())
+    return account.launching() if account.is_metered else contextlib.nullcontext()
 
 
 async def run(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -110,7 +110,7 @@ async def running_node(
 
         # What one sandbox is made with.
         hidden = (runtime_dir, state_dir)
-        proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, hidden)
+        proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, cgroups, hidden)
         helpers_ready = await _start_helpers(launcher, proxies.first, storage)
         builder = SandboxBuilder(
             settings,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -11,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodeagent.ipc.proxy import Traffic
 from nodeagent.model import errors
+from nodeagent.model.pausing import checkpoint
 from nodeagent.model.status import Verdict
 from nodeagent.model.units import MI
 from nodeagent.supervisor import fair_share
@@ -116,25 +118,34 @@ def test_health_and_a_halt_do_not_wait_for_a_plan_that_never_ends(root):
             planning.join()
 
 
-@pytest.mark.parametrize(("light_step", "is_held_back"), [(1e-3, True), (1e-9, False)])
-def test_a_busy_account_gives_way_in_proportion_to_what_a_light_one_does(light_step, is_held_back):
-    async def work(name, seconds, until):
-        with fair_share.charged_to(f"{name} {light_step}", is_metered=True):
-            while not until():
-                if name == "heavy":
-                    await fair_share.turn()
-                fair_share.charge(seconds)
-                steps[name] += 1
-                await asyncio.sleep(0)
+@pytest.mark.parametrize(
+    ("other", "least", "most"), [("absent", 0, 0), ("heavier", 0, 0), ("lighter", 0.6, 0.72)]
+)
+def test_a_busy_account_gives_way_to_a_lighter_one_but_not_all_the_time(
+    monkeypatch, other, least, most
+):
+    clock = SimpleNamespace(now=1000.0, held=0.0)
 
-    async def both():
-        await work("heavy", 1, lambda: steps["heavy"] == 100)  # Alone, nothing holds it back.
-        contenders = [("light", light_step), ("heavy", 1)]
-        await asyncio.gather(*(work(*each, lambda: steps["light"] == 3000) for each in contenders))
+    def sleep(seconds):
+        clock.now += seconds
+        clock.held += seconds
 
-    steps = {"heavy": 0, "light": 0}
-    asyncio.run(both())
-    assert (steps["heavy"] < 400) == is_held_back
+    def work():
+        for _ in range(10_000):
+            clock.now += 0.001
+            if other != "absent":
+                accounts["other"].begin_call(1 if other == "heavier" else 1e-6)
+            checkpoint()
+
+    clock.monotonic, clock.sleep = lambda: clock.now, sleep
+    clock.thread_time = lambda: clock.now - clock.held
+    accounts = {name: fair_share.Account(name) for name in ("busy", "other")}
+    monkeypatch.setattr(fair_share, "time", clock)
+    monkeypatch.setattr(fair_share, "_accounts", accounts)
+    accounts["busy"].is_metered = True
+    with accounts["other"].launching() if other == "lighter" else contextlib.nullcontext():
+        asyncio.run(accounts["busy"].run(work))
+    assert least <= clock.held / (clock.now - 1000) <= most
 
 
 def test_a_large_report_of_the_proxy_is_passed_on_in_pieces_that_add_up():

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -132,6 +133,7 @@ def test_a_teams_proxy_is_its_own_and_its_death_cuts_no_other_team(site):
         blue, to_blue = launch(site.blue, agent="blue-1")
         proxies = [proxy_of(site, to_red), proxy_of(site, to_blue), site.proxy]
         assert len({each.uids().real for each in proxies} - {0}) == 3
+        assert "/team-red/proxy" in Path(f"/proc/{proxies[0].pid}/cgroup").read_text()
         proxies[0].kill()
         eventually(lambda: said(red) == [b"open", b"cut"])
         to_blue.sendall(b"still\n")

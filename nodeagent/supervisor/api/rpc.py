@@ -127,8 +127,8 @@ def _handler(
     ) -> Message | None:
         own = limits[fair_share.current_account()]
         with own.call(first.size if first else 0):
+            fair_share.begin_call(_CALL_SECONDS)
             if not declared.is_urgent:
-                fair_share.charge(_CALL_SECONDS)
                 await fair_share.turn()
             if method.server_streaming:
                 context = cast(Context, PacedStream(context, None if rest else own))
@@ -210,7 +210,7 @@ async def _pace_refusal(
     with contextlib.suppress(LimitError, UnauthorizedError):
         account = f"refusals of {authorizer.name_of(context)}"
         with limits[account].call(size), fair_share.charged_to(account, is_metered=True):
-            fair_share.charge(2 * _CALL_SECONDS)
+            fair_share.begin_call(2 * _CALL_SECONDS)
             await fair_share.turn()
 
 

@@ -81,6 +81,14 @@ class CgroupTree:
             raise
         return SandboxCgroup(capped, joined.join_files())
 
+    def join_files_for_proxy(self, team: str) -> tuple[str, ...]:
+        """A team's proxy runs beside its sandboxes, so its traffic counts in its share of CPU."""
+        cgroup = self._cgroup_of(team).child("proxy")
+        if not all(map(os.path.isdir, cgroup.directories)):
+            cgroup.remove()
+            cgroup.create()
+        return cgroup.join_files()
+
     def remove(self) -> None:
         self._root.remove()
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable
 
 from nodeagent.ipc.proxy import Configure
 from nodeagent.linux import aio
 from nodeagent.model.config import Config
+from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
@@ -29,12 +31,14 @@ class Proxies:
         config: Callable[[], Config],
         configure: Configure,
         uids: UidPool | None,
+        cgroups: CgroupTree,
         hidden: tuple[str, ...],
     ) -> None:
         self._launcher = launcher
         self._config = config
         self._configure = configure
         self._uids = uids
+        self._cgroups = cgroups
         self._hidden = hidden
         self._is_cut = False
         self.first = self._new_link(contextlib.nullcontext(uids.proxy_uid if uids else None))
@@ -53,7 +57,7 @@ class Proxies:
         if key not in self._links:
             # With a uid of its own, a proxy that is taken over cannot signal or trace another.
             uid = self._uids.lease() if self._uids else contextlib.nullcontext()
-            self._links[key] = self._new_link(uid)
+            self._links[key] = self._new_link(uid, team)
             aio.spawn(self._close_when_idle(key))
         self._used_at[key] = time.monotonic()
         return self._links[key]
@@ -73,9 +77,14 @@ class Proxies:
         for link in self._links.values():
             link.restore()
 
-    def _new_link(self, uid: contextlib.AbstractContextManager[int | None]) -> ProxyLink:
+    def _new_link(
+        self, uid: contextlib.AbstractContextManager[int | None], team: str = ""
+    ) -> ProxyLink:
         secrets = SecretStore(lambda: self._config().secrets)
-        return ProxyLink(self._launcher, self._configure, secrets, uid, self._hidden, self._is_cut)
+        files = functools.partial(self._cgroups.join_files_for_proxy, team) if team else None
+        return ProxyLink(
+            self._launcher, self._configure, secrets, uid, self._hidden, self._is_cut, files
+        )
 
     def _least_used(self) -> int:
         """Of those that serve as few, it picks the one that has waited longest for a sandbox."""

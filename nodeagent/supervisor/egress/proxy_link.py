@@ -83,10 +83,12 @@ class ProxyLink:
         uid: contextlib.AbstractContextManager[int | None],
         hidden: tuple[str, ...],
         is_cut: bool,
+        cgroup_files: Callable[[], tuple[str, ...]] | None = None,
     ) -> None:
         self._configure = configure
         self._secrets = secrets
         self._launcher = launcher
+        self._cgroup_files = cgroup_files
         self._held = contextlib.ExitStack()
         own_uid = self._held.enter_context(uid)
         argv = python_command("nodeagent.proxy", *([] if own_uid is None else [str(own_uid)]))
@@ -260,10 +262,12 @@ class ProxyLink:
                 self._launcher.signal(running[0], signal.SIGKILL)
 
     async def _start_process(self) -> None:
+        files = await asyncio.to_thread(self._cgroup_files) if self._cgroup_files else ()
+        request = functools.partial(self._request, cgroup_files=files)
         ours, theirs = channel.socket_pair()
         with theirs:
             try:
-                process = await self._launcher.start(self._request, [theirs.fileno()])
+                process = await self._launcher.start(request, [theirs.fileno()])
             except StartError as error:
                 raise explain_failure(error.failed) from None
         self._running = (process, aio.Channel(ours, _MESSAGES))

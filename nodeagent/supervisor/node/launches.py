@@ -252,7 +252,7 @@ class Launches:
         await self._starting[team].acquire()
         while_starting.callback(self._starting[team].release)
         await fair_share.turn()
-        fair_share.charge(_BUILD_SECONDS)
+        while_starting.enter_context(fair_share.launching(_BUILD_SECONDS))
         return True
 
     def _with_records(self, launch: _Launch) -> LaunchIO:
