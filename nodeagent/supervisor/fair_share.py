@@ -94,6 +94,7 @@ class Account:
 
     def _run_metered(self, work: Callable[[], T]) -> T:
         """Runs in the account's thread, and gives way at the work's checkpoints."""
+        charged, due = time.thread_time(), time.monotonic() + _TIMER_SECONDS
 
         def settle() -> None:
             nonlocal charged
@@ -108,7 +109,6 @@ class Account:
                     time.sleep(seconds)
                 due = time.monotonic() + _TIMER_SECONDS
 
-        charged, due = time.thread_time(), time.monotonic() + _TIMER_SECONDS
         pausing.hook.set(give_way)
         try:
             return work()

@@ -55,6 +55,7 @@ def page_of(known: list[AnySandbox], request: pb.ListRequest) -> pb.ListResponse
 async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerator[Event]:
     """Gives the state and then the events of one sandbox until it ends, or of all for ever."""
     caller, backlog, fell_behind = callers.current.get(), asyncio.Queue[Event](), asyncio.Event()
+    last: tuple[str, object, bool] = "", None, False
 
     def watcher(event: Event) -> None:
         if backlog.qsize() >= most:
@@ -69,7 +70,6 @@ async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerat
             last = agent, caller.config(), caller.may(OBSERVE_READ_OR_LAUNCH, agent=agent)
         return last[2]
 
-    last: tuple[str, object, bool] = "", None, False
     with call_limits.current.get().watcher(sandbox_id), sandboxes.watched_by(watcher, sandbox_id):
         for sandbox in [sandboxes.find(sandbox_id)] if sandbox_id else sandboxes.live():
             if may_see(sandbox.summary.agent):
