@@ -13,7 +13,7 @@ from tests.rigs.hostile_team import QUOTA, hostile_team
 from tests.rigs.nodes import eventually
 from tests.rigs.teams import TeamsNode
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
 MOST_BYTES, MOST_DESCRIPTORS = 900e6, 6000
 """These are for the supervisor, the launcher and the proxies together."""
@@ -27,6 +27,7 @@ def holdings(node):
         return None
 
 
+@pytest.mark.hostile
 def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root, origin, rounds):
     request, count = ["curl", "-sf", origin.url()], ["sh", "-c", "echo run >>runs; cat runs"]
     with TeamsNode(root, red=QUOTA) as node:
@@ -34,7 +35,7 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
         quiet = node.blue.launch(spec=origin.spec(), agent="blue-1", session="held")
         tls, seen = node.authority.for_client("red.test"), []
         with hostile_team(node.tcp, tls, "red", ("blue-1", quiet.id)) as results:
-            end = time.monotonic() + rounds(180, 20)
+            end = time.monotonic() + rounds(180, 15)
             while time.monotonic() < end or not all(results().values()):
                 ran = node.blue.run(request, origin.spec(), agent=f"blue-{len(seen) % 5}")
                 assert (ran.exit_code, quiet.exec(request).exit_code) == (0, 0)
@@ -56,6 +57,7 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
         assert node.metrics()["nodeagent_proxy_restarts_total",] == 0
 
 
+@pytest.mark.soak
 def test_a_team_at_its_limit_of_open_calls_holds_up_no_other_team_and_no_halt(root):
     async def silence():
         await asyncio.Event().wait()

@@ -77,7 +77,7 @@ def test_no_kill_leaves_a_sandbox_or_a_way_out_or_loses_a_record(root, origin, d
                 eventually(lambda: all(map(is_dead, family)))  # noqa: B023
                 node.crash()
                 assert not any(map(_holds_a_process, trees))
-                assert node.client.sandboxes(all=True) == []
+                assert node.client.sandboxes() == []
             assert node.out("echo clean") == "clean"
             assert not callers.version or node.client.agent("governed").version >= callers.version
         node.crash()

@@ -127,6 +127,7 @@ def proxy_of(node, peer):
     return proxy
 
 
+@pytest.mark.cgroups
 def test_a_teams_proxy_is_its_own_and_its_death_cuts_no_other_team(site):
     with talking() as launch:
         red, to_red = launch(site.red, agent="red-1")
