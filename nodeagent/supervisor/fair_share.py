@@ -14,6 +14,8 @@ import contextlib
 import contextvars
 import functools
 import math
+import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +34,7 @@ _ACTIVE_FACTOR, _ACTIVE_SECONDS = 4, 0.015
 _MOST_HELD, _LONGEST_HOLD_SECONDS = 2 / 3, 0.3
 """An account is held back for at most this part of the time, whatever the others do."""
 _TIMER_SECONDS, _LOOK_SECONDS = 0.001, 0.005
+_USUAL_SWITCH_SECONDS, _SHORT_SWITCH_SECONDS = sys.getswitchinterval(), 0.0001
 
 
 class Account:
@@ -90,7 +93,9 @@ class Account:
             await self.turn()
             context, loop = contextvars.copy_context(), asyncio.get_running_loop()
             job = functools.partial(self._run_metered, work) if self.is_metered else work
-            return await loop.run_in_executor(self._thread, context.run, job)
+            return await loop.run_in_executor(
+                self._thread, _switching_often, self, context.run, job
+            )
 
     def _run_metered(self, work: Callable[[], T]) -> T:
         """Runs in the account's thread, and gives way at the work's checkpoints."""
@@ -134,6 +139,25 @@ class Account:
         return _LOOK_SECONDS if self._launches else self._active_until - now
 
 
+def _switching_often(account: Account, work: Callable[..., T], *args: object) -> T:
+    """The loop waits one switch interval for the interpreter each time that a busy thread has it.
+
+    A short one slows every launch a little, so it holds only while such a thread runs.
+    """
+    with _working_lock:
+        _working.add(account)
+        sys.setswitchinterval(_SHORT_SWITCH_SECONDS)
+    try:
+        return work(*args)
+    finally:
+        with _working_lock:
+            _working.remove(account)
+            if not _working:
+                sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
+
+
+_working: set[Account] = set()
+_working_lock = threading.Lock()
 _accounts: dict[str, Account] = {}
 _current = contextvars.ContextVar("account", default="")
 """The node's own work has the empty name, and is never metered."""

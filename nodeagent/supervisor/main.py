@@ -27,8 +27,6 @@ from nodeagent.supervisor.storage.storage import open_volume
 _log = logging.getLogger(__name__)
 
 _GC_THRESHOLD = 2000
-_SWITCH_SECONDS = 0.0001
-"""The event loop waits this long for the interpreter each time that a busy thread has it."""
 
 
 def serve(
@@ -84,7 +82,6 @@ async def _supervise(config: Config, options: ServeOptions) -> None:
     async with running_node(options, settings, launcher, layout, liveness, runtime_dir) as drain:
         gc.freeze()  # Or each full collection would stop the node to look through its own code.
         gc.set_threshold(_GC_THRESHOLD)
-        sys.setswitchinterval(_SWITCH_SECONDS)
         lost = aio.spawn(launcher.lost.wait())
         ends: list[asyncio.Task[object]] = [aio.spawn(signals.stop.wait()), lost]
         if options.private:
