@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import socket
@@ -23,6 +24,9 @@ SLOWNESS = int(os.environ.get("SLOWNESS", "1"))
 """Divides the rounds of a long loop, so that the emulated guest keeps CI short."""
 POOL = {"pool": {"size": 2}}
 """For nodes that many tests share. The others have none, so that their processes can be counted."""
+_PORTS_FOR_EACH = 1000
+_FIRST_PORT = 21_000 + _PORTS_FOR_EACH * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_FOR_EACH))
 
 
 def eventually(check):
@@ -38,8 +42,11 @@ def now():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It lies below those that the kernel hands out, in a range that no other worker uses."""
+    for port in itertools.islice(_ports, _PORTS_FOR_EACH):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("every port of this worker is in use")
 
 
 class Node:
