@@ -160,10 +160,7 @@ class Node:
     def sandbox_processes(self, sandbox_id=""):
         proxies = self.proxies
         others = (each for each in self.launcher.children(recursive=True) if each not in proxies)
-        passing = (spares.NAME, None)
-        return [
-            each for each in others if _name_of(each) not in passing and _is_in(each, sandbox_id)
-        ]
+        return [each for each in others if not _is_spare(each) and _is_in(each, sandbox_id)]
 
     def inits(self, sandbox_id=""):
         """The init of each sandbox on bubblewrap, those in the pool included."""
@@ -213,6 +210,17 @@ class Node:
 def _name_of(process):
     with contextlib.suppress(psutil.Error):
         return process.name()
+
+
+def _is_spare(process):
+    """A spare takes its name only a moment after the launcher has forked it."""
+    try:
+        if (name := process.name()) == spares.NAME:
+            return True
+        is_new = name.startswith("python") and time.time() - process.create_time() < 5
+        return is_new and "nodeagent.launcher" in process.cmdline()
+    except psutil.Error:
+        return True
 
 
 def _is_in(process, sandbox_id):
