@@ -2,6 +2,7 @@ import os
 import random
 import re
 import secrets
+import signal
 import socket
 
 import hypothesis
@@ -14,6 +15,8 @@ from tests.rigs.origins import WebOrigin
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 os.environ["GRPC_VERBOSITY"] = "NONE"
+# A shell starts a background job with SIGINT ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.configuration.set_hypothesis_home_dir(".cache/hypothesis")
 hypothesis.settings.register_profile(
     "seeded",

@@ -59,14 +59,6 @@ async def cancel_once(begun, work, goes_on, *, is_cancelled=True):
     assert task.cancelled() if is_cancelled else not task.exception()
 
 
-@pytest.fixture(autouse=True)
-def interruptible():
-    """A shell starts a background job with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def interrupt_once(begun):
     def interrupt():
         begun.wait(PATIENCE)

@@ -131,3 +131,10 @@ def test_the_async_client_keeps_the_status_of_a_call_that_ends_during_its_input(
                     await anext(client.sandbox("gone").connect(80, much))
 
     asyncio.run(use())
+
+
+def test_a_call_on_a_closed_client_is_an_error_and_no_crash(node):
+    with Client(node.address) as client:
+        assert client.describe().version
+    with pytest.raises(UnavailableError, match="the client has been closed"):
+        client.sandboxes()

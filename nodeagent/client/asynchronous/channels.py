@@ -16,10 +16,12 @@ from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.endpoints import NodeEndpoint, channel_settings
 from nodeagent.client.statuses import error_from
 from nodeagent.client.tls import Tls
-from nodeagent.model.errors import NodeagentError, UnreachableError
+from nodeagent.model.errors import NodeagentError, UnavailableError, UnreachableError
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Streaming, TwoWay, Unary
+
+_CLOSED = "the client has been closed"
 
 
 class AsyncChannels:
@@ -29,11 +31,12 @@ class AsyncChannels:
         self._tls = tls
         self._lock = threading.Lock()
         self._open: dict[NodeEndpoint, AsyncStubs] = {}
+        self._is_closed = False
 
     def stubs(self, node: NodeEndpoint) -> AsyncStubs:
-        with self._lock:
+        with self._while_open():
             if not (stubs := self._open.get(node)):
-                stubs = self._open[node] = AsyncStubs(self._connect(node))
+                stubs = self._open[node] = AsyncStubs(self._connect(node), self._while_open)
         return stubs
 
     def forget(self, node: NodeEndpoint) -> None:
@@ -42,7 +45,9 @@ class AsyncChannels:
             self._open.pop(node, None)
 
     async def close(self) -> None:
-        for stubs in [*self._open.values()]:
+        with self._lock:
+            self._is_closed, every = True, [*self._open.values()]
+        for stubs in every:
             await stubs.channel.close()
 
     async def call(
@@ -56,6 +61,9 @@ class AsyncChannels:
             return await method(self.stubs(node))(request, timeout=timeout, metadata=METADATA)
         except grpc.RpcError as failure:
             raise self._error_from(node, failure) from None
+        except ValueError:
+            with self._while_open():  # Another thread may have just closed the channel.
+                raise
 
     async def stream(
         self,
@@ -135,6 +143,13 @@ class AsyncChannels:
         with self.translating_errors(node):
             async for response in call:
                 yield response
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError(_CLOSED)
+            yield
 
     def _error_from(self, node: NodeEndpoint, failure: grpc.RpcError) -> NodeagentError:
         error = error_from(failure)

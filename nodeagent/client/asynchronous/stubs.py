@@ -8,6 +8,7 @@ and of the response.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -36,8 +37,12 @@ if TYPE_CHECKING:
 class AsyncStubs:
     """This holds one channel's stubs. Each is imported when first used, to keep start-up short."""
 
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, while_open: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """gRPC crashes the process if a stub is made on a channel that has been closed."""
         self.channel = channel
+        self._while_open = while_open
 
     def for_one_request(
         self, method: TwoWay[Request, Response]
@@ -52,49 +57,58 @@ class AsyncStubs:
 
     @cached_property
     def _one_request_stubs(self) -> AsyncStubs:
-        return AsyncStubs(cast("grpc.aio.Channel", _OneRequestChannel(self.channel)))
+        return AsyncStubs(
+            cast("grpc.aio.Channel", _OneRequestChannel(self.channel)), self._while_open
+        )
 
     @cached_property
     def agent(self) -> agent_pb2_grpc.AgentServiceAsyncStub:
         from nodeagent.v1.agent_pb2_grpc import AgentServiceStub
 
-        return AgentServiceStub(self.channel)
+        with self._while_open():
+            return AgentServiceStub(self.channel)
 
     @cached_property
     def audit(self) -> audit_pb2_grpc.AuditServiceAsyncStub:
         from nodeagent.v1.audit_pb2_grpc import AuditServiceStub
 
-        return AuditServiceStub(self.channel)
+        with self._while_open():
+            return AuditServiceStub(self.channel)
 
     @cached_property
     def image(self) -> image_pb2_grpc.ImageServiceAsyncStub:
         from nodeagent.v1.image_pb2_grpc import ImageServiceStub
 
-        return ImageServiceStub(self.channel)
+        with self._while_open():
+            return ImageServiceStub(self.channel)
 
     @cached_property
     def node(self) -> node_pb2_grpc.NodeServiceAsyncStub:
         from nodeagent.v1.node_pb2_grpc import NodeServiceStub
 
-        return NodeServiceStub(self.channel)
+        with self._while_open():
+            return NodeServiceStub(self.channel)
 
     @cached_property
     def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
         from nodeagent.v1.policy_pb2_grpc import PolicyServiceStub
 
-        return PolicyServiceStub(self.channel)
+        with self._while_open():
+            return PolicyServiceStub(self.channel)
 
     @cached_property
     def sandbox(self) -> sandbox_pb2_grpc.SandboxServiceAsyncStub:
         from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
 
-        return SandboxServiceStub(self.channel)
+        with self._while_open():
+            return SandboxServiceStub(self.channel)
 
     @cached_property
     def session(self) -> session_pb2_grpc.SessionServiceAsyncStub:
         from nodeagent.v1.session_pb2_grpc import SessionServiceStub
 
-        return SessionServiceStub(self.channel)
+        with self._while_open():
+            return SessionServiceStub(self.channel)
 
 
 class _OneRequestChannel:

@@ -17,10 +17,12 @@ from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.endpoints import NodeEndpoint, channel_settings
 from nodeagent.client.statuses import error_from
 from nodeagent.client.tls import Tls
-from nodeagent.model.errors import NodeagentError, UnreachableError
+from nodeagent.model.errors import NodeagentError, UnavailableError, UnreachableError
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking.stubs import Streaming, TwoWay, Unary
+
+_CLOSED = "the client has been closed"
 
 
 class Channels:
@@ -30,11 +32,12 @@ class Channels:
         self._tls = tls
         self._lock = threading.Lock()
         self._open: dict[NodeEndpoint, Stubs] = {}
+        self._is_closed = False
 
     def stubs(self, node: NodeEndpoint) -> Stubs:
-        with self._lock:
+        with self._while_open():
             if not (stubs := self._open.get(node)):
-                stubs = self._open[node] = Stubs(self._connect(node))
+                stubs = self._open[node] = Stubs(self._connect(node), self._while_open)
         return stubs
 
     def forget(self, node: NodeEndpoint) -> None:
@@ -43,7 +46,9 @@ class Channels:
             self._open.pop(node, None)
 
     def close(self) -> None:
-        for stubs in [*self._open.values()]:
+        with self._lock:
+            self._is_closed, every = True, [*self._open.values()]
+        for stubs in every:
             stubs.channel.close()
 
     def call(
@@ -57,6 +62,9 @@ class Channels:
             return method(self.stubs(node))(request, timeout=timeout, metadata=METADATA)
         except grpc.RpcError as failure:
             raise self._error_from(node, failure) from None
+        except ValueError:
+            with self._while_open():  # Another thread may have just closed the channel.
+                raise
 
     def stream(
         self,
@@ -131,6 +139,13 @@ class Channels:
     def _responses(self, node: NodeEndpoint, call: Iterable[Response]) -> Generator[Response]:
         with self.translating_errors(node):
             yield from call
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError(_CLOSED)
+            yield
 
     def _error_from(self, node: NodeEndpoint, failure: grpc.RpcError) -> NodeagentError:
         error = error_from(failure)
