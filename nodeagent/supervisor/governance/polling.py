@@ -22,7 +22,7 @@ from nodeagent.supervisor.volume import writes
 
 _log = logging.getLogger(__name__)
 
-_HALT_SECONDS, _POLICY_SECONDS, _CONFIG_SECONDS, _UPKEEP_SECONDS = 0.1, 0.5, 0.5, 60
+_HALT_SECONDS, _POLICY_SECONDS, _CONFIG_SECONDS, _UPKEEP_SECONDS = 0.1, 0.8, 0.5, 60
 _RECOVERY_SECONDS = 10
 
 

@@ -7,6 +7,7 @@ on gVisor, leaves one more of that kind, up to as many again.
 import asyncio
 import contextlib
 import logging
+import os
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
@@ -49,7 +50,18 @@ def _kind_of(plan: Plan) -> object | None:
     return plan.isolation, plan.mounts, plan.socket_only, caps.disk_bytes, fixed
 
 
-@dataclass(frozen=True)
+def _system_files(plan: Plan) -> list[tuple[int, int] | None]:
+    """Identifies what each mount of the node's system would show now."""
+    found: list[tuple[int, int] | None] = []
+    for mount in (each for each in plan.mounts if each.kind is MountKind.SYSTEM):
+        try:
+            found.append(((file := os.stat(mount.source)).st_dev, file.st_ino))
+        except OSError:
+            found.append(None)
+    return found
+
+
+@dataclass
 class _Entry:
     """An entry is a sandbox in the pool, with what says whether it may still be handed out."""
 
@@ -57,6 +69,7 @@ class _Entry:
     kind: object
     settings: Settings
     expires: float
+    system_files: list[tuple[int, int] | None]
 
 
 class WarmPool:
@@ -140,6 +153,10 @@ class WarmPool:
         return self._default[1]
 
     def _is_fresh(self, entry: _Entry) -> bool:
+        if monotonic() >= entry.expires and entry.system_files == _system_files(
+            entry.prebuilt.plan
+        ):
+            entry.expires = monotonic() + _MAX_AGE_SECONDS
         is_current = entry.settings is self._settings.current and monotonic() < entry.expires
         return is_current and entry.prebuilt.is_sound
 
@@ -165,13 +182,15 @@ class WarmPool:
             queue, plan = self._usual, self._default_plan
         if not (plan and self._size and self._has_room(plan)) or monotonic() < self._retry_at:
             return False
-        settings = self._settings.current
+        settings, files = self._settings.current, _system_files(plan)
         try:
             prebuilt = await self._builder.prebuild(self._identities.new(), plan)
         except (NodeagentError, OSError) as error:
             self._back_off(str(error))
             return False
-        queue.append(_Entry(prebuilt, _kind_of(plan), settings, monotonic() + _MAX_AGE_SECONDS))
+        queue.append(
+            _Entry(prebuilt, _kind_of(plan), settings, monotonic() + _MAX_AGE_SECONDS, files)
+        )
         return True
 
     def _back_off(self, problem: str) -> None:
