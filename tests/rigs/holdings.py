@@ -33,12 +33,19 @@ def _kinds_of_descriptor(pid):
     return Counter(re.sub(r"\[\d+]|/#\d+.*", "", str(target)) for target in _opened_by(pid))
 
 
+def _mounts_of(pid, home):
+    """Tests on other workers mount and unmount volumes in their own homes, which lie beside it."""
+    lines = Path(f"/proc/{pid}/mountinfo").read_text().splitlines()
+    points = (Path(line.split()[4]) for line in lines)
+    return sum(each.is_relative_to(home) or home.parent not in each.parents for each in points)
+
+
 def holdings(node):
     own, locks = (node.supervisor, node.launcher, node.proxy), Path("/proc/locks").read_text()
     return {
         **_kinds_of_descriptor(node.process.pid),
         "others' descriptors": [each.num_fds() for each in own[1:]],
-        "mounts": [Path(f"/proc/{each.pid}/mountinfo").read_text().count("\n") for each in own],
+        "mounts": [_mounts_of(each.pid, node.directory.parent) for each in own],
         "processes": len(node.sandbox_processes()),
         "cgroups": sum(path.is_dir() for tree in cgroup_trees(node) for path in tree.iterdir()),
         "uids and other locks": locks.count(f" {node.process.pid} "),
