@@ -1,5 +1,6 @@
 """The warm pool: a launch from it is like any other, and it is never in the way."""
 
+import subprocess
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from nodeagent.model.errors import NodeFullError
 from nodeagent.model.units import MI
 from tests.rigs.nodes import POOL, Node, eventually
+from tests.rigs.overrides import with_overrides
 
 VIEW = """
     cat /proc/self/limits /proc/self/oom_score_adj
@@ -118,3 +120,17 @@ def test_it_stays_as_it_is_when_uids_run_short(root):
         waiting = fill(node, 2)
         time.sleep(1.2)
         assert node.inits() == waiting
+
+
+def test_it_is_kept_until_a_file_of_the_nodes_system_is_replaced(root):
+    path, new = "/etc/ssl/openssl.cnf", root.file(root.directory() / "new", "# new")
+    often = with_overrides({"nodeagent.supervisor.node.pool._RECHECK_SECONDS": 0.1})
+    with Node(root, POOL, before=["unshare", "--mount", *often]) as node:
+        old = fill(node)
+        time.sleep(1.2)
+        assert node.inits() == old
+        its_mounts = ["nsenter", "--mount", "--target", str(node.process.pid)]
+        subprocess.run([*its_mounts, "mount", "--bind", new, path], check=True)
+        eventually(lambda: not any(each.is_running() for each in old))
+        fill(node)
+        assert (node.out(f"cat {path}"), served(node)) == ("# new", 1)

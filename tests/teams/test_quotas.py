@@ -105,6 +105,29 @@ def test_room_goes_to_the_teams_in_turn_and_within_one_in_order(root):
         assert order == ["blue-1", "red-1", "blue-2", "red-2", "red-3"]
 
 
+def test_a_teams_queue_is_bounded_and_a_full_one_leaves_the_others_theirs(root):
+    async def crowd(node, pool):
+        async with AsyncClient(node.address) as client:
+            asked = (client.launch(agent="red-1", wait_for_room="1h") for _ in range(1001))
+            launches = [*map(asyncio.ensure_future, asked)]
+            [refused], _ = await asyncio.wait(launches, return_when="FIRST_COMPLETED")
+            with pytest.raises(errors.LimitError, match="1,000 launches already wait for room"):
+                refused.result()
+            assert node.use_of("red").waiting == 1000
+            waiting = queue(node, pool, node.blue, agent="blue-1")
+            for each in launches:
+                each.cancel()
+            await asyncio.wait(launches)
+            return waiting
+
+    with TeamsNode(root, ceilings={"sandboxes": 1}) as node, ThreadPoolExecutor() as pool:
+        holder = node.red.launch(agent="red-0")
+        waiting = asyncio.run(crowd(node, pool))
+        eventually(lambda: not node.use_of("red").waiting)
+        holder.stop(0)
+        assert waiting.result().info().team == "blue"
+
+
 def test_small_launches_cannot_starve_a_large_one_nor_a_huge_one_hold_up_the_rest(root):
     with TeamsNode(root, overcommit=1) as node, ThreadPoolExecutor() as pool:
         whole = node.client.describe().capacity.max_admitted_memory_bytes

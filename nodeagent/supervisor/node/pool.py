@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _REFILL_DELAY_SECONDS = 0.015
 """By then a short command has ended."""
 _POLL_SECONDS = 1
-_MAX_AGE_SECONDS = 60
+_RECHECK_SECONDS = 60
 """A file of the node's /etc that is replaced stays the old one in a sandbox that has it mounted."""
 _LEAST_MEMORY, _LEAST_PIDS = 64 * MI, 8
 """Under lower caps the building itself may fail, as it then should."""
@@ -68,7 +68,7 @@ class _Entry:
     prebuilt: PrebuiltSandbox
     kind: object
     settings: Settings
-    expires: float
+    checked_at: float
     system_files: list[tuple[int, int] | None]
 
 
@@ -153,12 +153,11 @@ class WarmPool:
         return self._default[1]
 
     def _is_fresh(self, entry: _Entry) -> bool:
-        if monotonic() >= entry.expires and entry.system_files == _system_files(
-            entry.prebuilt.plan
-        ):
-            entry.expires = monotonic() + _MAX_AGE_SECONDS
-        is_current = entry.settings is self._settings.current and monotonic() < entry.expires
-        return is_current and entry.prebuilt.is_sound
+        if monotonic() - entry.checked_at >= _RECHECK_SECONDS:
+            if entry.system_files != _system_files(entry.prebuilt.plan):
+                return False
+            entry.checked_at = monotonic()
+        return entry.settings is self._settings.current and entry.prebuilt.is_sound
 
     def _has_room(self, *more: Plan) -> bool:
         plans = [*(each.prebuilt.plan for each in (*self._usual, *self._others)), *more]
@@ -188,9 +187,7 @@ class WarmPool:
         except (NodeagentError, OSError) as error:
             self._back_off(str(error))
             return False
-        queue.append(
-            _Entry(prebuilt, _kind_of(plan), settings, monotonic() + _MAX_AGE_SECONDS, files)
-        )
+        queue.append(_Entry(prebuilt, _kind_of(plan), settings, monotonic(), files))
         return True
 
     def _back_off(self, problem: str) -> None:

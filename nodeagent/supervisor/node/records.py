@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -23,7 +22,6 @@ _log = logging.getLogger(__name__)
 
 _NODE_DIED = Outcome(Reason.NODE_LOST, EXIT_FAILED, "its node died")
 _PATIENCE_SECONDS = 5
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Records:
@@ -75,15 +73,12 @@ class Records:
 
         def read(results: Results) -> list[Record]:
             liveness, found, awaits = self._storage.liveness, [], False
-            this_kernel = _BOOT_ID.read_text().strip().replace("-", "")
             results.tidy(now := liveness.now())
             for record in results.records(now, known):
                 if record.supervisor == liveness.name:
                     continue
                 # One on another kernel ran before a reboot, as no two machines share a name.
-                if record.supervisor.startswith(this_kernel) and not liveness.is_surely_dead(
-                    record.supervisor
-                ):
+                if liveness.may_be_alive_here(record.supervisor):
                     awaits = True
                     continue
                 found.append(record if record.info.ended else _end_as_lost(results, record))

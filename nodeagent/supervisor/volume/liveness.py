@@ -30,6 +30,10 @@ class LivenessLock:
         else:
             self.name = f"{self._kernel}-{self._byte:012x}"
 
+    def may_be_alive_here(self, name: str) -> bool:
+        """Says whether that supervisor started on this kernel, and is not known to be dead."""
+        return name.partition("-")[0] == self._kernel and not self.is_surely_dead(name)
+
     def is_surely_dead(self, name: str) -> bool:
         kernel, _, byte = name.partition("-")
         with contextlib.suppress(OSError, ValueError):
