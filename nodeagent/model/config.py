@@ -95,6 +95,8 @@ class TeamQuota(Section, frozen=True):
     sandboxes: Whole | None = None
     memory: Size | None = None
     disk: Size | None = None
+    audit: Size | None = None
+    """This is how much the team may add to the audit trail in a day."""
 
 
 class Team(Section, frozen=True):

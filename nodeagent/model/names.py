@@ -12,7 +12,7 @@ from nodeagent.model.errors import quoted
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "._-"
 _GLOB_PART = re.compile(r"[A-Za-z0-9._*?-]|\[!?[A-Za-z0-9._-]+\]")
-_MAX_GLOB = 128
+_MAX_LENGTH = 128
 
 
 class Name(str):
@@ -37,7 +37,7 @@ class AgentGlob(str):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not 0 < len(text) <= _MAX_GLOB or _GLOB_PART.sub("", text) or text[0] in "._-":
+        if not 0 < len(text) <= _MAX_LENGTH or _GLOB_PART.sub("", text) or text[0] in "._-":
             raise ValueError(
                 f'{quoted(text)} is not an agent\'s name or a glob; write one like "risk-*"'
             )
@@ -60,8 +60,8 @@ class AgentGlob(str):
 
 
 def is_among(agent: str, globs: Iterable[str]) -> bool:
-    """Says whether a glob matches the agent. None matches the empty name, which is no agent's."""
-    return bool(agent) and any(fnmatchcase(agent, glob) for glob in globs)
+    """Says whether a glob matches the agent. None matches a name that is empty or too long."""
+    return 0 < len(agent) <= _MAX_LENGTH and any(fnmatchcase(agent, glob) for glob in globs)
 
 
 class ImageName(str):

@@ -47,11 +47,15 @@ class Size(int):
         return min(spellings, key=len, default=int.__repr__(self))
 
 
-def rounded_size(size: int) -> str:
-    """Writes a measured size, whose last digits do not matter, like 1.5Gi."""
+def rounded_size(size: int, *, down: bool = False) -> str:
+    """Writes a measured size, whose last digits do not matter, like 1.5Gi.
+
+    Room that is left is rounded `down`, so that it never seems enough for what it has no room for.
+    """
     for unit, unit_size in _BINARY.items():
         if size >= unit_size:
-            return f"{size / unit_size:.1f}".removesuffix(".0") + unit
+            number = size * 10 // unit_size / 10 if down else size / unit_size
+            return f"{number:.1f}".removesuffix(".0") + unit
     return f"{size}B"
 
 

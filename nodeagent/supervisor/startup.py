@@ -13,6 +13,7 @@ from nodeagent.linux import aio
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError
 from nodeagent.supervisor.audit.chain import Chain
+from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.backends.profiles import ReadyProfile, load_profiles
 from nodeagent.supervisor.backends.protocol import Backend
@@ -137,7 +138,8 @@ async def running_node(
 
         factory = SandboxFactory(builder, identities, proxies, new_output_log)
         chain = Chain(layout.audit, liveness.name)
-        trail = Trail(chain, options.node_name, lambda: settings.config.audit)
+        audit_quotas = AuditQuotas(lambda: settings.config)
+        trail = Trail(chain, options.node_name, lambda: settings.config.audit, audit_quotas)
         running.push_async_callback(trail.close)
 
         # gRPC and the rest of the API load only now, while the proxy loads on another core.
@@ -196,7 +198,7 @@ async def running_node(
         )
 
         # Governance.
-        authorizer = Authorizer(lambda: settings.config, sandboxes, storage, trail)
+        authorizer = Authorizer(lambda: settings.config, sandboxes, storage, trail, audit_quotas)
 
         def on_reload() -> None:
             proxies.reconfigure(settings.current.for_proxy)

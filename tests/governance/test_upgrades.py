@@ -146,3 +146,14 @@ def test_on_a_shared_volume_a_request_runs_once_whichever_nodes_are_asked(root):
                 for each in pool.map(launch, (one, two), [name] * 2):
                     assert isinstance(each, errors.UnavailableError) or each.wait()
                 assert (one.volume / f"agents/{name}/workspace/runs").read_text() == "run\n"
+
+
+def test_a_node_takes_over_the_results_of_a_predecessor_that_was_still_draining(root):
+    with Node(root, {"drain": "1h"}) as old:
+        job = old.client.launch(["sh", "-c", UNTIL_GO], agent="a")
+        old.supervisor.terminate()
+        with old.sibling() as new:
+            assert new.client.sandboxes(all=True) == []
+            (old.volume / "agents/a/workspace/go").touch()
+            eventually(lambda: new.client.sandboxes(all=True))
+            assert new.client.sandbox(job.id).wait().outcome.exit_code == 3

@@ -127,8 +127,9 @@ def test_it_is_kept_until_a_file_of_the_nodes_system_is_replaced(root):
     often = with_overrides({"nodeagent.supervisor.node.pool._RECHECK_SECONDS": 0.1})
     with Node(root, POOL, before=["unshare", "--mount", *often]) as node:
         old = fill(node)
+        node.sh("true", {"limits": {"disk": "7Mi"}})  # One of this kind is built, and not kept.
         time.sleep(1.2)
-        assert node.inits() == old
+        assert fill(node) == old
         its_mounts = ["nsenter", "--mount", "--target", str(node.process.pid)]
         subprocess.run([*its_mounts, "mount", "--bind", new, path], check=True)
         eventually(lambda: not any(each.is_running() for each in old))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodeagent.ipc.proxy import Traffic
 from nodeagent.model import errors
+from nodeagent.model.hosts import split_port
 from nodeagent.model.pausing import checkpoint
 from nodeagent.model.status import Verdict
 from nodeagent.model.units import MI
@@ -24,6 +26,7 @@ from tests.rigs.overrides import with_overrides
 from tests.rigs.teams import TeamsNode
 
 Code = grpc.StatusCode
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0)]
 
 
 @contextlib.contextmanager
@@ -69,19 +72,63 @@ def test_followers_that_never_read_are_bounded_and_those_that_read_are_not(root)
             stub, request = sandbox_pb2_grpc.SandboxServiceStub(channel), pb.AttachRequest(id=short)
             return await asyncio.gather(*(follow() for _ in range(count)))
 
-    small_window = [("grpc.http2.bdp_probe", 0)]
-    with Node(root, {}) as node:
-        short = node.sh("head -c 200k /dev/zero").id
+    def is_refused(agent):
+        try:
+            return not [*node.client.sandbox(printed[agent]).attach()]
+        except errors.LimitError as error:
+            return "128 streams with data that is not being read" in str(error)
+
+    with TeamsNode(root) as node:
+        printed = {a: node.sh("head -c 200k /dev/zero", agent=a).id for a in ("red-1", "blue-1")}
+        short = printed["red-1"]
         assert asyncio.run(follow_all(300)) == [200 * 1024] * 300
-        long, before = node.sh("head -c 8M /dev/zero").id, node.supervisor.memory_info().rss
-        with grpc.insecure_channel(node.address, small_window) as channel:
+        long = node.sh("head -c 8M /dev/zero", agent="red-1").id
+        before = node.supervisor.memory_info().rss
+        with grpc.insecure_channel(node.address, SMALL_WINDOW) as channel:
             stub = sandbox_pb2_grpc.SandboxServiceStub(channel)
             unread = [stub.Attach(pb.AttachRequest(id=long)) for _ in range(1000)]
-            with pytest.raises(errors.LimitError, match="128 streams with data that is not being"):
-                eventually(lambda: not [*node.client.sandbox(short).attach()])
+            eventually(lambda: is_refused("red-1"))
+            assert not is_refused("blue-1")
             assert node.supervisor.memory_info().rss - before < 100e6
             del unread
         assert eventually(lambda: node.cli("logs", short).returncode == 0)
+
+
+def test_with_no_teams_slow_readers_take_little_memory_and_none_is_refused(root):
+    def is_crowded():
+        pieces = [each.data for each in short.attach() if hasattr(each, "data")]
+        assert b"".join(pieces).split() == [b"%d" % n for n in range(1, 20_001)]
+        return max(map(len, pieces)) == 4096
+
+    with Node(root, {}) as node, grpc.insecure_channel(node.address, SMALL_WINDOW) as channel:
+        stub, live = sandbox_pb2_grpc.SandboxServiceStub(channel), node.client.launch()
+        short, long = node.client.sandbox(node.sh("seq 20000").id), node.sh("seq 150000")
+        before = node.supervisor.memory_info().rss
+        assert not is_crowded()
+        slow = [stub.Attach(pb.AttachRequest(id=long.id)) for _ in range(1000)]
+        eventually(is_crowded)
+        first = [next(each).output.data for each in slow]
+        assert node.supervisor.memory_info().rss - before < 120e6
+        assert live.read_file("/etc/hosts")
+        assert first[-1] + b"".join(each.output.data for each in slow[-1]) == long.stdout
+        watches = [stub.Watch(pb.WatchRequest()) for _ in range(100)]
+        assert {next(each).id for each in watches} == {live.id}
+
+
+def test_connections_over_tcp_leave_the_sandboxes_their_descriptors(root):
+    def is_served():
+        with node.as_caller("blue.test") as late, contextlib.suppress(errors.UnavailableError):
+            return late.describe()
+
+    with TeamsNode(root, before=["prlimit", "--nofile=600"]) as node:
+        assert node.blue.run(["true"], agent="blue-1").exit_code == 0
+        with contextlib.ExitStack() as held:
+            address = split_port(node.tcp)
+            *_, last = (held.enter_context(socket.create_connection(address)) for _ in range(600))
+            assert last.recv(1) == b""
+            assert node.blue.run(["true"], agent="blue-1").exit_code == 0
+            assert node.sh("true").exit_code == 0
+        eventually(is_served)
 
 
 def test_health_and_a_halt_do_not_wait_for_a_plan_that_never_ends(root):

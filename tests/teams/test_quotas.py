@@ -2,12 +2,15 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from nodeagent import AsyncClient
 from nodeagent.model import errors
-from nodeagent.model.units import MI
+from nodeagent.model.config import Config, Team, TeamQuota
+from nodeagent.model.units import MI, Size
+from nodeagent.supervisor.audit import team_quotas
 from tests.rigs.nodes import Node, eventually
 from tests.rigs.teams import TeamsNode, teams_config
 
@@ -85,6 +88,55 @@ def test_the_records_of_a_teams_turns_count_against_its_disk(root):
         with pytest.raises(errors.NodeFullError, match="left of its disk quota of 4Mi"):
             [turn(node.red, "red-1") for _ in range(2)]
         assert all(turn(node.blue, "blue-1") for _ in range(2))
+
+
+def test_the_default_disk_limit_leaves_room_for_what_a_team_keeps(root):
+    spec = {"harnesses": {"short": {"command": ["echo", "hi"]}}}
+    with TeamsNode(root, red={"disk": "1Gi"}, blue={"disk": "2Gi"}) as node:
+        assert node.red.plan(["true"], agent="red-1").limits.disk_bytes == 512 * MI
+        assert node.blue.plan(["true"], agent="blue-1").limits.disk_bytes == 1024 * MI
+        for _ in range(2):
+            assert node.red.session("red-1", "s").turn("go", "short", spec)
+        assert node.red.run(["true"], agent="red-2").exit_code == 0
+        with pytest.raises(errors.NodeFullError, match=r"1023.9Mi left .* 1Gi for its limits.disk"):
+            node.red.run(["true"], limits(disk="1Gi"), agent="red-3")
+
+
+def test_a_team_that_has_used_its_audit_quota_can_only_read_and_end_its_work(root):
+    with TeamsNode(root, red={"audit": "64Ki"}, blue={"audit": "64Ki"}) as node:
+        red, blue = node.red.launch(agent="red-1"), node.blue.launch(agent="blue-1")
+        with pytest.raises(errors.LimitError, match="red has used its audit quota of 64Ki a day"):
+            [red.exec(["true", "x" * 8000]) for _ in range(10)]
+        assert len(node.rows("exec")) == 8
+        for call in (
+            lambda: node.client.launch(agent="red-2"),
+            lambda: node.red.set_agent("red-2", disabled=True),
+            lambda: red.set_egress([]),
+        ):
+            with pytest.raises(errors.LimitError, match="audit quota"):
+                call()
+        for _ in range(200):
+            with pytest.raises(errors.NotFoundError):
+                node.red.sandbox(blue.id).info()
+        assert blue.exec(["true"]).exit_code == 0
+        node.client.set_agent("red-2", disabled=True)
+        assert (red.info().state, red.stop(0).state) == ("running", "ended")
+        assert [*node.red.audit(events=["teardown"], sandbox=red.id)]
+
+
+def test_an_audit_quota_grows_back_over_a_day_and_is_not_saved_up(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
+    monkeypatch.setattr(team_quotas, "time", clock)
+    team = Team(("a",), TeamQuota(audit=Size(2400)))
+    quotas = team_quotas.AuditQuotas(lambda: Config(teams={"red": team}))
+    for idle_hours in (0, 1000):
+        clock.now += idle_hours * 3600
+        quotas.charge("a", 2550)
+        clock.now += 3600
+        with pytest.raises(errors.LimitError):
+            quotas.require_room("a")
+        clock.now += 3600
+        quotas.require_room("a")
 
 
 def test_room_goes_to_the_teams_in_turn_and_within_one_in_order(root):

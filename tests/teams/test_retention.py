@@ -1,9 +1,13 @@
 """Request ids and results are each team's own, and kept output gives way to the volume."""
 
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 
 from nodeagent.model import errors
-from nodeagent.model.units import MI
+from nodeagent.model.units import GI, MI
+from nodeagent.supervisor.node.output_space import OutputSpace
 from tests.rigs.disks import mounted
 from tests.rigs.nodes import Node, eventually
 from tests.rigs.overrides import with_overrides
@@ -19,6 +23,11 @@ def output_of(sandbox):
 def finished(client, *arguments, **options):
     (sandbox := client.launch(*arguments, **options)).wait()
     return sandbox
+
+
+def on_shared_volume(root, volume, name, before=(), **config):
+    config |= {"volume": {"shared": True}, "state_dir": str(volume)}
+    return Node(root, config, before, env={"NODEAGENT_NODE_NAME": name})
 
 
 def test_two_teams_can_use_one_request_id(site):
@@ -60,15 +69,38 @@ def test_a_retry_finds_its_sandbox_after_its_agent_has_joined_a_team(root):
         assert node.client.launch(agent="red-2", request_id="job").id != first.id
 
 
-def test_only_a_teams_latest_request_ids_are_kept(root):
-    module = "nodeagent.supervisor.node.request_ids"
+def test_an_old_request_id_is_dropped_only_once_its_sandbox_is_forgotten(root):
+    module, volume = "nodeagent.supervisor.node.request_ids", root.directory()
     few = with_overrides({f"{module}.KEPT_IDS": 3, f"{module}._PRUNE_EVERY": 1})
-    with Node(root, {}, before=few) as node:
-        first = finished(node.client, ["true"], request_id="0")
-        for number in range(1, 6):
-            finished(node.client, ["true"], request_id=str(number))
-        eventually(lambda: len([*node.volume.glob("requests/*/*")]) == 3)
-        assert node.client.launch(["true"], request_id="0").id == first.id
+    with (
+        on_shared_volume(root, volume, "one") as one,
+        on_shared_volume(root, volume, "two", few, retention={"ended": 1}) as two,
+    ):
+        one.client.launch(request_id="live")
+        kept = finished(one.client, ["true"], request_id="kept")
+        forgotten = [finished(two.client, ["true"], request_id=str(n)) for n in range(7)]
+        eventually(lambda: len([*volume.glob("requests/*/*")]) == 2 + 3)
+        with pytest.raises(errors.UnavailableError, match="running on the node one"):
+            two.client.launch(request_id="live")
+        assert two.client.launch(["true"], request_id="kept").id == kept.id
+        assert two.client.launch(["true"], request_id="0").id != forgotten[0].id
+
+
+def test_one_teams_retries_leave_another_the_result_that_it_got_from_a_third_node(root):
+    teams, volume = {name: {"agents": [f"{name}-*"]} for name in ("red", "blue")}, root.directory()
+    small = with_overrides({"nodeagent.supervisor.node.retention.MAX_RECORD_BYTES": 25_000})
+    jobs = [("blue-1", ["true"], "job"), *(("red-1", ["true", "x" * 10_000], n) for n in "abc")]
+
+    def launch_all(node):
+        return [node.client.launch(argv, agent=agent, request_id=n) for agent, argv, n in jobs]
+
+    with on_shared_volume(root, volume, "one", teams=teams) as one:
+        assert [each.wait().outcome.exit_code for each in launch_all(one)] == [0] * 4
+    with on_shared_volume(root, volume, "two", small, teams=teams) as two:
+        blue, oldest, *_ = launch_all(two)
+        assert blue.wait().outcome.exit_code == 0
+        with pytest.raises(errors.NotFoundError):
+            oldest.wait()
 
 
 def test_old_output_gives_way_before_the_volume_reaches_its_floor(root):
@@ -92,3 +124,33 @@ def test_old_output_gives_way_before_the_volume_reaches_its_floor(root):
         assert metrics["nodeagent_volume_free_bytes",] > metrics["nodeagent_volume_floor_bytes",]
         slowly = "for n in $(seq 30); do head -c 1M /dev/zero >$n || exit; sleep 0.05; done"
         assert node.blue.run(["sh", "-c", slowly], agent="blue-1").exit_code == 0
+
+
+def test_output_that_gave_way_costs_no_result_at_a_restart(root):
+    with (
+        mounted(root, "tmpfs", "size=64M") as volume,
+        Node(root, {"state_dir": str(volume), "retention": {"ended_output": "70Mi"}}) as node,
+    ):
+        jobs = [finished(node.client, ["head", "-c", "18M", "/dev/zero"]).id for _ in range(7)]
+        node.restart()
+        assert [each.id for each in node.client.sandboxes(all=True)] == jobs
+        assert len(output_of(node.client.sandbox(jobs[-1]))) == 18 * MI
+
+
+@pytest.mark.parametrize(("wanted", "shed"), [([1, 300], 3), ([300, 1], 3), ([50, 50], 1)])
+def test_callers_that_need_room_together_free_what_the_neediest_wants(wanted, shed):
+    class Log:
+        size = 100 * MI
+
+        async def shed(self):
+            await asyncio.sleep(0)
+            self.size = 0
+
+    async def reclaim():
+        roomy = Mock(refresh=AsyncMock(), latest=Mock(total=GI, free=200 * MI, floor=50 * MI))
+        outputs = OutputSpace(Mock(live=lambda: live, ended=list), roomy)
+        await asyncio.gather(*(outputs.reclaim(each * MI) for each in wanted))
+
+    live = [Mock(output=Log(), summary=Mock(team="")) for _ in range(5)]
+    asyncio.run(reclaim())
+    assert [each.output.size for each in live].count(0) == shed

@@ -50,6 +50,7 @@ def test_another_teams_sandbox_looks_like_none_and_its_owner_sees_the_attempt(si
     assert "blue's words" not in json.dumps(rows)
     assert [*site.blue.audit(sandbox=sandbox.id)] == []
     assert sandbox.exec(["true"]).exit_code == 0
+    assert type(failure(site.blue.sandbox(site.client.launch().id).info)) is errors.NotFoundError
 
 
 def test_a_launch_for_another_teams_agent_leaves_none_of_its_text_in_that_trail(site):
@@ -96,6 +97,35 @@ def test_an_observer_sees_states_usage_and_verdicts_and_no_content(site):
             lambda: observer.plan(["true"], agent="red-1"),
         ):
             assert type(failure(call)) is errors.UnauthorizedError
+
+
+def test_an_observer_sees_nothing_that_a_sandbox_sent_but_where_to(site):
+    script = r"""
+    say() { exec 3<>/dev/tcp/127.0.0.1/${HTTP_PROXY##*:}; printf "$1" >&3; head -1 <&3; }
+    say "GET http://api.test:the-prompt/ HTTP/1.1\r\nHost: api.test\r\n\r\n"
+    say "GET http://api.test/the-prompt HTTP/1.1\r\nHost: api.test\r\n\r\n"
+    """
+    rules = [{"allow": "api.test", "paths": ["/open"]}, {"allow": "b.test"}]
+    rules.append({"deny": "b.test", "paths": ["/the-spec"]})
+    spec = {"egress": rules, "mounts": [{"path": str(site.shared), "at": "/the-spec"}]}
+    sandbox = site.red.launch(spec=spec, agent="red-observed")
+    with site.as_caller("observer.test") as observer:
+        watches = [each.watch(sandbox.id) for each in (site.red, observer)]
+        assert all(next(each).sandbox for each in watches)
+        sandbox.exec(["bash", "-c", script])
+        eventually(lambda: len(sandbox.info().egress) == 2)
+        site.client.set_agent("red-observed", {"egress": rules, "mounts": []})
+        ends = [each.sandbox(sandbox.id).wait() for each in (site.red, observer)]
+        own, observed = (repr([*watch, end]) for watch, end in zip(watches, ends, strict=True))
+    assert all("the-prompt" in each.reason for each in ends[0].egress)
+    assert "the-spec" in ends[0].warnings[0]
+    assert (str(site.shared) in own, str(site.shared) in observed) == (True, False)
+    assert ("the-prompt" in observed, "the-spec" in observed) == (False, False)
+    assert {(v.host, v.cause) for v in ends[1].egress} == {
+        ("", "bad_request"),
+        ("api.test", "no_rule"),
+    }
+    assert ends[1].outcome.message == "stopped by a change of policy"
 
 
 @contextlib.contextmanager

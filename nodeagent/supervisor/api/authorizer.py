@@ -13,10 +13,11 @@ from nodeagent.model.names import Name
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers
 from nodeagent.supervisor.api.callers import Caller, Context
-from nodeagent.supervisor.api.permissions import ANY_PERMISSION, AnyOf
+from nodeagent.supervisor.api.permissions import ANY_PERMISSION, GOVERN, LAUNCH, AnyOf
 from nodeagent.supervisor.api.subjects import Scope, Subject
 from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
+from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.registry import SandboxRegistry, unknown_sandbox
 from nodeagent.supervisor.storage.storage import Storage
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     subject: Subject
     audits_any_refusal: bool
     is_urgent: bool
+    ends_work: bool
 
 
 class _Admission(NamedTuple):
@@ -52,11 +54,13 @@ class Authorizer:
         sandboxes: SandboxRegistry,
         storage: Storage,
         trail: Trail,
+        audit_quotas: AuditQuotas,
     ) -> None:
         self._config = config
         self._sandboxes = sandboxes
         self._storage = storage
         self._trail = trail
+        self._audit_quotas = audit_quotas
         self._admitted: dict[asyncio.Task[object], _Admission] = {}
         self._refusals: dict[str, RowLimiter] = {}
 
@@ -80,6 +84,8 @@ class Authorizer:
         account = f"calls of {call.name}" if call.is_urgent else caller.account(agent or "")
         try:
             with fair_share.charged_to(account, is_metered=bool(config.teams)):
+                if agent and config.teams and _needs_audit_quota(call, caller):
+                    self._audit_quotas.require_room(agent)
                 yield
         except asyncio.CancelledError:
             if task in self._admitted:
@@ -120,7 +126,7 @@ class Authorizer:
                 agent: str | None = subject.agent
             case Scope.SANDBOX if subject.sandbox:
                 info = self._sandboxes.find(subject.sandbox).summary
-                if info.team and not caller.may(ANY_PERMISSION, agent=info.agent):
+                if self._config().teams and not caller.may(ANY_PERMISSION, agent=info.agent):
                     raise unknown_sandbox(info.id)
                 caller.require(call.needs, agent=info.agent, what=f"the sandbox {info.id}")
                 return info.agent
@@ -178,3 +184,10 @@ class Authorizer:
                 **(command_fields(subject.command) if subject.command else {}),
             }
         )
+
+
+def _needs_audit_quota(call: Call, caller: Caller) -> bool:
+    """A team that is over its quota can still end its work, and an operator can still govern it."""
+    if call.ends_work:
+        return False
+    return call.needs == LAUNCH or (call.needs == GOVERN and not caller.may(GOVERN, agent=""))

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
@@ -15,10 +15,19 @@ from nodeagent.model.units import GI, MI, Size
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api.callers import Context
 
-_WITH_TEAMS, _WITHOUT_TEAMS = (4096, 64 * MI), (8192, GI)
-"""These bound open calls and their requests. With no teams, one caller may use the whole node."""
+
+class _Bounds(NamedTuple):
+    """These bound an account's open calls, their requests, and its watchers of the same thing."""
+
+    calls: int
+    request_bytes: int
+    watchers: int
+
+
+_WITH_TEAMS = _Bounds(4096, 64 * MI, 64)
+_WITHOUT_TEAMS = _Bounds(8192, GI, 1024)
+"""With no teams, one caller may use the whole node."""
 MAX_UNREAD_STREAMS = 128
-MAX_WATCHERS = 64
 _SMALL_REQUEST = 4096
 """A request like a `Stop` is let in whatever bytes the others hold."""
 _STALLED_SECONDS = 1
@@ -35,7 +44,7 @@ class CallLimits:
 
     @contextlib.contextmanager
     def call(self, size: int) -> Iterator[None]:
-        most_calls, most_bytes = _WITH_TEAMS if fair_share.is_metered() else _WITHOUT_TEAMS
+        most_calls, most_bytes, _ = _bounds()
         if self._calls >= most_calls:
             raise _at_limit(f"{most_calls:,} open calls")
         if size > _SMALL_REQUEST and self._request_bytes + size > most_bytes:
@@ -53,9 +62,9 @@ class CallLimits:
     @contextlib.contextmanager
     def watcher(self, sandbox_id: str) -> Iterator[None]:
         """Each watcher adds to the work of every event. An empty id stands for all sandboxes."""
-        if self._watchers[sandbox_id] >= MAX_WATCHERS:
+        if self._watchers[sandbox_id] >= (most := _bounds().watchers):
             what = "this sandbox" if sandbox_id else "every sandbox"
-            raise _at_limit(f"{MAX_WATCHERS} calls that watch {what}")
+            raise _at_limit(f"{most:,} calls that watch {what}")
         self._watchers[sandbox_id] += 1
         try:
             yield
@@ -65,30 +74,39 @@ class CallLimits:
                 del self._watchers[sandbox_id]
 
     @contextlib.asynccontextmanager
-    async def sending(self) -> AsyncIterator[None]:
-        """Runs a block that holds data for a reader. It raises if too many such blocks stall."""
-        if not self._sending.locked():
-            await self._sending.acquire()
-        else:
-            await self._wait_to_send()
-        self._last_progress = time.monotonic()
-        try:
-            yield
-        finally:
-            self._sending.release()
+    async def sending(self) -> AsyncIterator[bool]:
+        """Runs a block that holds data for a reader, and tells it whether to hold only a little.
 
-    async def _wait_to_send(self) -> None:
-        while True:
+        That is so, on a node with no teams, once too many such blocks have stalled. A team is
+        refused instead.
+        """
+        if await self._wait_to_send():
+            self._last_progress = time.monotonic()
+            try:
+                yield False
+            finally:
+                self._sending.release()
+        elif fair_share.is_metered():
+            raise _at_limit(f"{MAX_UNREAD_STREAMS} streams with data that is not being read")
+        else:
+            yield True
+
+    async def _wait_to_send(self) -> bool:
+        if not self._sending.locked():
+            return await self._sending.acquire()
+        while (seconds := self._last_progress + _STALLED_SECONDS - time.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_STALLED_SECONDS):
-                    await self._sending.acquire()
-                    return
-            if time.monotonic() - self._last_progress >= _STALLED_SECONDS:
-                raise _at_limit(f"{MAX_UNREAD_STREAMS} streams with data that is not being read")
+                async with asyncio.timeout(seconds):
+                    return await self._sending.acquire()
+        return False
 
 
 current: ContextVar[CallLimits] = ContextVar("call_limits")
 """This holds the limits of the call that the current task serves."""
+
+
+def _bounds() -> _Bounds:
+    return _WITH_TEAMS if fair_share.is_metered() else _WITHOUT_TEAMS
 
 
 def _at_limit(what: str) -> LimitError:
@@ -108,13 +126,14 @@ class PacedStream:
         return getattr(self._context, name)
 
     @contextlib.asynccontextmanager
-    async def sending(self) -> AsyncIterator[None]:
+    async def sending(self) -> AsyncIterator[bool]:
         """Takes the turn before the block, so that a stream which waits holds no data meanwhile."""
         await fair_share.turn()
-        async with self._limits.sending() if self._limits else contextlib.nullcontext():
+        gate = self._limits.sending() if self._limits else contextlib.nullcontext(False)
+        async with gate as is_crowded:
             self._is_sending = True
             try:
-                yield
+                yield is_crowded
             finally:
                 self._is_sending = False
 

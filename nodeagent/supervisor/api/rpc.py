@@ -64,6 +64,7 @@ class _Declaration(Generic[Request]):
     subject: Callable[[Request], Subject]
     audits_any_refusal: bool
     is_urgent: bool
+    ends_work: bool
 
 
 def rpc(
@@ -73,19 +74,21 @@ def rpc(
     subject: Callable[[Request], Subject],
     audits_any_refusal: bool = False,
     is_urgent: bool = False,
+    ends_work: bool = False,
 ) -> Callable[[Method], Method]:
     """Declares who may call a method of a service.
 
     The caller must hold one of the permissions in `needs`, for the subject that `subject` finds in
     the request, or in the first request of a stream. A refusal for want of a permission is always
     audited. With `audits_any_refusal`, so is every other error that the call returns. A call that
-    `is_urgent` counts against no caller's limits, and waits for no one's turn.
+    `is_urgent` counts against no caller's limits, and waits for no one's turn. One that `ends_work`
+    is served even when its team has used its audit quota.
     """
 
     def declare(method: Method) -> Method:
         # The cast lets mypy go on checking the method against the generated servicer.
-        declared = _Declaration(method, request, needs, subject, audits_any_refusal, is_urgent)
-        return cast(Method, declared)
+        flags = audits_any_refusal, is_urgent, ends_work
+        return cast(Method, _Declaration(method, request, needs, subject, *flags))
 
     return declare
 
@@ -121,6 +124,7 @@ def _handler(
     if declared.request is not GetMessageClass(method.input_type):
         raise TypeError(f"{method.full_name} must declare {method.input_type.name} as its request")
     name, kind = method.name, declared.request
+    flags = declared.audits_any_refusal, declared.is_urgent, declared.ends_work
 
     async def answer(
         first: "_Received | None", rest: AsyncIterator[bytes] | None, context: Context
@@ -144,9 +148,7 @@ def _handler(
                 raise InvalidInputError("the call has no request")
             size = first.size if first else 0
             subject = declared.subject(first.message if first else kind())
-            call = Call(
-                name, declared.needs, subject, declared.audits_any_refusal, declared.is_urgent
-            )
+            call = Call(name, declared.needs, subject, *flags)
             async with authorizer.authorized(call, context):
                 enums.note_metadata(context.invocation_metadata() or ())
                 return await fair_share.metered(answer(first, rest, context))

@@ -175,7 +175,7 @@ class SandboxService(SandboxServiceServicer, Service):
         await sandbox.signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
-    @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox, ends_work=True)
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         grace = request.grace_seconds if request.HasField("grace_seconds") else GRACE_SECONDS
         if not 0 <= grace <= _MAX_GRACE_SECONDS:

@@ -12,6 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from nodeagent.linux import descriptors
 from nodeagent.model.config import ApiAddress
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
@@ -23,7 +24,9 @@ from nodeagent.supervisor.api.tls import Certificates
 _LIVENESS = "liveness"
 _STOP_GRACE_SECONDS = 2
 _MAX_NEW_CALLS = 50_000
-_OPTIONS = [
+_CONNECTION_SHARE = 4
+_Options = list[tuple[str, int]]
+_OPTIONS: _Options = [
     # Left to itself gRPC widens its window for a fast sender, and buffers what is not yet read.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 512 * 1024),
@@ -56,24 +59,24 @@ class Api:
         for name in (*self._names, _LIVENESS):
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         if on_tcp := [address for address in addresses if not address.is_unix]:
-            server, credentials = self._api_server(), self._certificates.credentials()
+            server, credentials = self._api_server(_tcp_options()), self._certificates.credentials()
             for address in on_tcp:
                 _listen_on_tcp(server, address, credentials)
         for address in addresses:
             if address.is_unix:
-                _listen_on_unix(self._api_server(), address)
+                _listen_on_unix(self._api_server(_OPTIONS), address)
         if health_address:
-            _listen_on_tcp(self._health_server(), health_address, None)
+            _listen_on_tcp(self._health_server(_tcp_options()), health_address, None)
         for each in self._servers:
             await each.start()
 
-    def _health_server(self) -> grpc.aio.Server:
-        self._servers.append(server := grpc.aio.server(options=_OPTIONS))
+    def _health_server(self, options: _Options) -> grpc.aio.Server:
+        self._servers.append(server := grpc.aio.server(options=options))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         return server
 
-    def _api_server(self) -> grpc.aio.Server:
-        server = self._health_server()
+    def _api_server(self, options: _Options) -> grpc.aio.Server:
+        server = self._health_server(options)
         for service in self._services:
             add_service(server, service, self._authorizer, self._limits)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -88,6 +91,12 @@ class Api:
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop(_STOP_GRACE_SECONDS) for server in self._servers))
         self._authorizer.flush()
+
+
+def _tcp_options() -> _Options:
+    """Anyone on the network can connect, and must not take the descriptors that sandboxes need."""
+    most = descriptors.limit() // _CONNECTION_SHARE
+    return [*_OPTIONS, ("grpc.max_allowed_incoming_connections", most)]
 
 
 def _listen_on_tcp(

@@ -9,12 +9,12 @@ from google.protobuf.message import Message
 from msgspec.structs import replace
 
 from nodeagent.model.errors import FellBehindError
-from nodeagent.model.status import Event, Reason, SandboxInfo, State
+from nodeagent.model.status import Cause, Event, Reason, SandboxInfo, State, Verdict
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import call_limits, callers
-from nodeagent.supervisor.api.permissions import OBSERVE_READ_OR_LAUNCH, READ_OR_LAUNCH
+from nodeagent.supervisor.api.permissions import OBSERVE_READ_OR_LAUNCH, READ_OR_LAUNCH, AnyOf
 from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -25,13 +25,15 @@ _PAGE_SIZE = 500
 _PAGE_BYTES = MI
 _WATCH_BACKLOG = 10_000
 _MANY_ENTRIES = 100
+_NOT_STARTED = "its command could not be started"
 
 
 async def about(kind: type[M], field: str, info: SandboxInfo, **others: object) -> M:
     """Builds a response that has the sandbox in that field."""
     is_large = len(info.command) + len(info.egress) > _MANY_ENTRIES
-    fields = others | {field: _shown(info)}
-    return await fair_share.run_if(is_large, lambda: to_message(kind, **fields))
+    return await fair_share.run_if(
+        is_large, lambda: to_message(kind, **others | {field: _shown(info)})
+    )
 
 
 def page_of(known: list[AnySandbox], request: pb.ListRequest) -> pb.ListResponse:
@@ -55,25 +57,32 @@ def page_of(known: list[AnySandbox], request: pb.ListRequest) -> pb.ListResponse
 async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerator[Event]:
     """Gives the state and then the events of one sandbox until it ends, or of all for ever."""
     caller, backlog, fell_behind = callers.current.get(), asyncio.Queue[Event](), asyncio.Event()
-    last: tuple[str, object, bool] = "", None, False
+    only = sandboxes.find(sandbox_id).summary if sandbox_id else None
+    last: tuple[str, object, dict[AnyOf, bool]] = "", None, {}
 
     def watcher(event: Event) -> None:
         if backlog.qsize() >= most:
             fell_behind.set()
-        elif sandbox_id or may_see((event.sandbox or sandboxes.find(event.id).summary).agent):
+            return
+        agent = (only or event.sandbox or sandboxes.find(event.id).summary).agent
+        if only or may(OBSERVE_READ_OR_LAUNCH, agent):
+            if event.verdict and not may(READ_OR_LAUNCH, agent):
+                event = replace(event, verdict=_observed(event.verdict))
             backlog.put_nowait(event)
 
-    def may_see(agent: str) -> bool:
-        """Remembers its last answer, since a sandbox's verdicts come many at a time."""
+    def may(permissions: AnyOf, agent: str) -> bool:
+        """Remembers its answers for the last agent, since verdicts come many at a time."""
         nonlocal last
         if last[0] != agent or last[1] is not caller.config():
-            last = agent, caller.config(), caller.may(OBSERVE_READ_OR_LAUNCH, agent=agent)
-        return last[2]
+            last = agent, caller.config(), {}
+        if permissions not in last[2]:
+            last[2][permissions] = caller.may(permissions, agent=agent)
+        return last[2][permissions]
 
     with call_limits.current.get().watcher(sandbox_id), sandboxes.watched_by(watcher, sandbox_id):
-        for sandbox in [sandboxes.find(sandbox_id)] if sandbox_id else sandboxes.live():
-            if may_see(sandbox.summary.agent):
-                backlog.put_nowait(Event(sandbox.id, sandbox.summary))
+        for info in [only] if only else [each.summary for each in sandboxes.live()]:
+            if may(OBSERVE_READ_OR_LAUNCH, info.agent):
+                backlog.put_nowait(Event(info.id, info))
         most = backlog.qsize() + _WATCH_BACKLOG
         while not fell_behind.is_set():
             yield (event := await backlog.get())
@@ -83,12 +92,27 @@ async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerat
 
 
 def _shown(info: SandboxInfo) -> SandboxInfo:
-    """Hides from an observer the command, which may hold a prompt, and what quotes it."""
+    """Hides from an observer the command, which may hold a prompt, and all that quotes a spec."""
     if callers.current.get().may(READ_OR_LAUNCH, agent=info.agent):
         return info
-    if (outcome := info.outcome) and outcome.reason is Reason.FAILED_TO_START:
-        outcome = replace(outcome, message="its command could not be started")
-    return replace(info, command=(), outcome=outcome)
+    if outcome := info.outcome:
+        # Any other message has its details, if it has any, after a colon.
+        has_failed = outcome.reason is Reason.FAILED_TO_START
+        message = _NOT_STARTED if has_failed else outcome.message.partition(": ")[0]
+        outcome = replace(outcome, message=message)
+    verdicts = [*map(_observed, info.egress)]
+    return replace(info, command=(), outcome=outcome, egress=verdicts, warnings=())
+
+
+def _observed(verdict: Verdict) -> Verdict:
+    """Hides all that the sandbox sent but its destination, since that too may hold a prompt."""
+    if verdict.cause is Cause.BAD_REQUEST:
+        reason = "the proxy could not accept what the sandbox sent"
+    elif verdict.method or verdict.path:
+        reason = "the rules do not allow this request"
+    else:
+        return verdict
+    return replace(verdict, reason=reason, method="", path="")
 
 
 def _page_token(info: SandboxInfo) -> str:

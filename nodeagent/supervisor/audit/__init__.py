@@ -5,6 +5,7 @@ backlog.py     bounds the rows that wait to be written; printing.py, those that 
 chain.py       keeps one supervisor's files, and the hashes that join their rows
 sandboxes.py   makes the rows about one sandbox; changes.py, those about a change of rules
 cutting.py     bounds the size of a row; folding.py, how many rows a flood can make
+team_quotas.py bounds the rows that a team may cause in a day
 intents.py     notes a change that is under way, in case its supervisor dies
 reading.py     gives every supervisor's rows in order; matching.py filters them
 following.py   watches the files for all readers

@@ -21,11 +21,14 @@ from nodeagent.supervisor.audit.backlog import Backlog
 from nodeagent.supervisor.audit.chain import Chain, Row, timestamp
 from nodeagent.supervisor.audit.cutting import bounded
 from nodeagent.supervisor.audit.printing import Printer
+from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 
 _log = logging.getLogger(__name__)
 
 _HEAD_SECONDS, _HEARTBEAT_SECONDS = 1, 60
 _PATIENCE_SECONDS = 10
+_LINK_BYTES = 200
+"""This is about what the chain adds to each row."""
 _TOO_MANY = "this caller's team has reached the limit on rows that wait to be written"
 
 
@@ -95,8 +98,15 @@ class Trail:
     With no chain it records nothing, which is for the node's own trial launch.
     """
 
-    def __init__(self, chain: Chain | None, node: str, settings: Callable[[], Audit]) -> None:
+    def __init__(
+        self,
+        chain: Chain | None,
+        node: str,
+        settings: Callable[[], Audit],
+        quotas: AuditQuotas | None = None,
+    ) -> None:
         self._settings = settings
+        self._quotas = quotas
         self._recorded_errors = weakref.WeakSet[NodeagentError]()
         self.problem = ""
         self._chain = chain
@@ -134,6 +144,8 @@ class Trail:
             if not self._backlog.admit(account or fair_share.current_account(), size):
                 return Receipt(_failed_batch(self.problem or _TOO_MANY))
             self._batch.rows.append(row)
+            if self._quotas and event != "refuse":  # An outsider can cause those.
+                self._quotas.charge(agent, size + _LINK_BYTES)
             return Receipt(self._batch, functools.partial(self.record, "fail", **who, voids=voids))
 
     def mark_recorded(self, error: NodeagentError) -> None:

@@ -216,7 +216,7 @@ class Admission:
         if self._sandboxes >= self._max_sandboxes:
             return f"the node is full: it has its ceiling of {self._max_sandboxes} sandboxes"
         if self._memory + demand.memory > self._max_memory:
-            left = rounded_size(max(self._max_memory - self._memory, 0))
+            left = rounded_size(max(self._max_memory - self._memory, 0), down=True)
             return (
                 f"the node is full: {left} of memory is left to admit, "
                 f"not {Size(demand.memory)}; ask for less, or raise overcommit"
@@ -245,10 +245,10 @@ class Admission:
                 )
         for name, most, taken, more in needs:
             if most and more and taken + more > most:
-                left = rounded_size(max(most - taken, 0))
+                left = rounded_size(max(most - taken, 0), down=True)
                 return (
                     f"{whose} {left} left of its {name} quota of {most} on this node, "
-                    f"and this launch needs {rounded_size(more)}"
+                    f"and this launch needs {rounded_size(more)} for its limits.{name}"
                 )
         return ""
 

@@ -25,6 +25,8 @@ class OutputSpace:
         self._sandboxes = sandboxes
         self._space = space
         self._reclaiming = asyncio.Lock()
+        self._freed = 0
+        """All that it has ever freed, by which a caller that waited learns what is left to do."""
         self._refused: dict[OutputLog, float] = {}
 
     async def has_room(self, log: OutputLog) -> bool:
@@ -42,10 +44,10 @@ class OutputSpace:
 
     async def reclaim(self, wanted: int, sparing: OutputLog | None = None) -> None:
         """Frees about that many bytes, but stops when it would be the turn of `sparing`."""
-        has_waited = self._reclaiming.locked()
+        goal = self._freed + wanted
         async with self._reclaiming:  # Output that is being removed is not yet free space.
-            if not has_waited or await self._is_short():
-                await self._shed(wanted, sparing)
+            if self._freed < goal or await self._is_short():
+                await self._shed(max(goal - self._freed, _AT_ONCE), sparing)
 
     async def _shed(self, wanted: int, sparing: OutputLog | None) -> None:
         live = sorted(self._sandboxes.live(), key=lambda each: -each.output.size)
@@ -59,9 +61,11 @@ class OutputSpace:
             team = max(sizes, key=sizes.__getitem__)
             if (sandbox := teams[team].pop()).output is sparing:
                 return
-            wanted -= sandbox.output.size
-            sizes[team] -= sandbox.output.size
+            size = sandbox.output.size
             await sandbox.output.shed()
+            wanted -= size
+            sizes[team] -= size
+            self._freed += size
             if isinstance(sandbox, EndedSandbox):
                 self._sandboxes.note_shed(sandbox)
             if not teams[team]:

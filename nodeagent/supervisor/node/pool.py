@@ -1,7 +1,7 @@
 """Sandboxes that are built before anyone asks for them. Each is handed out once.
 
 The pool keeps `pool.size` of them as the node's defaults make them. A launch of another kind, as
-on gVisor, leaves one more of that kind, up to as many again.
+on gVisor, leaves one more of that kind, up to as many again, for a minute.
 """
 
 import asyncio
@@ -154,7 +154,8 @@ class WarmPool:
 
     def _is_fresh(self, entry: _Entry) -> bool:
         if monotonic() - entry.checked_at >= _RECHECK_SECONDS:
-            if entry.system_files != _system_files(entry.prebuilt.plan):
+            is_wanted = entry.kind == _kind_of(self._default_plan)
+            if not is_wanted or entry.system_files != _system_files(entry.prebuilt.plan):
                 return False
             entry.checked_at = monotonic()
         return entry.settings is self._settings.current and entry.prebuilt.is_sound

@@ -32,8 +32,8 @@ class Records:
         self._results = None if node is None else Results(storage.layout, node)
         self._writing: dict[str, asyncio.Task[None]] = {}
         self._problem = ""
-        self.awaits_predecessor = False
-        """Whether `restore` left records to a supervisor of this name that was still alive."""
+        self.predecessors: set[str] = set()
+        """The supervisors of this name whose records `restore` left, since they were alive."""
 
     def spool(self, sandbox_id: str) -> Spool:
         if not self._results:
@@ -72,22 +72,26 @@ class Records:
         """Returns what earlier supervisors of this name have left, in the order of their ends."""
 
         def read(results: Results) -> list[Record]:
-            liveness, found, awaits = self._storage.liveness, [], False
+            liveness, found, alive = self._storage.liveness, [], set()
             results.tidy(now := liveness.now())
             for record in results.records(now, known):
                 if record.supervisor == liveness.name:
                     continue
                 # One on another kernel ran before a reboot, as no two machines share a name.
                 if liveness.may_be_alive_here(record.supervisor):
-                    awaits = True
+                    alive.add(record.supervisor)
                     continue
                 found.append(record if record.info.ended else _end_as_lost(results, record))
-            self.awaits_predecessor = awaits
+            self.predecessors = alive
             return sorted(found, key=lambda each: each.info.ended or each.info.created)
 
         if not (results := self._results):
             return []
         return [self._sandbox(results, each) for each in await self._storage.run(read, results)]
+
+    async def has_a_predecessor_ended(self) -> bool:
+        is_dead = self._storage.liveness.is_surely_dead
+        return await self._storage.run(lambda: any(map(is_dead, self.predecessors)))
 
     async def tidy(self) -> None:
         if results := self._results:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from nodeagent.linux import aio
+from nodeagent.model.config import Retention
 from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
 from nodeagent.model.status import EXIT_FAILED, Event, Outcome, Reason, SandboxInfo, State
+from nodeagent.model.units import Count, Size
 from nodeagent.supervisor.node.admission import Reservation
 from nodeagent.supervisor.node.ended import AnySandbox, EndedSandbox
 from nodeagent.supervisor.node.records import Records
@@ -22,9 +25,10 @@ _log = logging.getLogger(__name__)
 
 _RECORD_AFTER_SECONDS = 0.1
 """A run that ends sooner, while its caller waits for it, is recorded only at its end."""
-_MAX_VISITING = 100
+_FOR_VISITORS = Retention(ended=Count(1000), ended_output=Size(sys.maxsize))
+"""Their output stays with their own node."""
 _DRAIN_POLL_SECONDS = 0.05
-_PREDECESSOR_SECONDS, _TIDY_SECONDS = 30, 3600
+_PREDECESSOR_POLL_SECONDS, _TIDY_SECONDS = 1, 3600
 
 Watcher = Callable[[Event], None]
 RequestName = tuple[str, str]
@@ -48,7 +52,7 @@ class SandboxRegistry:
         self._retained = retained
         self._records = records
         self._live: dict[str, _Live] = {}
-        self._visiting: dict[str, EndedSandbox] = {}
+        self._visiting = Retained(lambda: _FOR_VISITORS)
         self._requests: dict[RequestName, tuple[str, str]] = {}
         """The fingerprint and the sandbox of each request whose sandbox is remembered."""
         self._watchers: dict[str, set[Watcher]] = defaultdict(set)
@@ -109,9 +113,7 @@ class SandboxRegistry:
 
     def add_visitor(self, sandbox: EndedSandbox) -> None:
         """Lets the caller of a retry go on to read a result that is another node's."""
-        self._visiting[sandbox.id] = sandbox
-        if len(self._visiting) > _MAX_VISITING:
-            del self._visiting[next(iter(self._visiting))]
+        self._visiting.add(sandbox)
 
     @contextlib.contextmanager
     def watched_by(self, watcher: Watcher, sandbox_id: str = "") -> Iterator[None]:
@@ -145,11 +147,11 @@ class SandboxRegistry:
     async def restored(self) -> AsyncIterator[None]:
         """Takes over the results of earlier supervisors, and leaves its own when the block ends."""
         await self._restore()
-        upkeep = aio.spawn(self._keep_up())
+        upkeep = aio.spawn(self._follow_predecessors()), aio.spawn(self._keep_tidy())
         try:
             yield
         finally:
-            await aio.cancel(upkeep)
+            await aio.cancel(*upkeep)
             await self._records.close()
 
     async def _restore(self) -> None:
@@ -160,12 +162,15 @@ class SandboxRegistry:
         except NodeagentError as error:
             _log.warning("cannot read the results from before this start: %s", error)
 
-    async def _keep_up(self) -> None:
-        # A supervisor that was killed counts as alive until the last of its sandboxes has died.
-        for _ in range(_PREDECESSOR_SECONDS):
-            if self._records.awaits_predecessor:
-                await asyncio.sleep(1)
-                await self._restore()
+    async def _follow_predecessors(self) -> None:
+        """One may still be draining. One that was killed lives until its last sandbox has died."""
+        while self._records.predecessors:
+            await asyncio.sleep(_PREDECESSOR_POLL_SECONDS)
+            with contextlib.suppress(NodeagentError):
+                if await self._records.has_a_predecessor_ended():
+                    await self._restore()
+
+    async def _keep_tidy(self) -> None:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
             with contextlib.suppress(NodeagentError):

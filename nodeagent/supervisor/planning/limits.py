@@ -54,10 +54,11 @@ def _limit(name: str, ceiling: Any, spec: Spec, of_tier: Limits, config: Config,
 
 def _within_quota(name: str, value: Size, quota: Size | None, spec: Spec, team: str) -> Size:
     """A sandbox that is larger than its team's whole quota could never start."""
+    if quota is not None and getattr(spec.limits, name) is None:
+        # What a team keeps on the volume also counts, so a default must leave room for that.
+        return min(value, Size(max(quota // 2, 1)) if name == "disk" else quota)
     if quota is None or value <= quota:
         return value
-    if getattr(spec.limits, name) is None:
-        return quota
     problem = f"{value} is over the whole quota of the team {team}, which is {quota}"
     raise RefusedError(problem, field=f"limits.{name}")
 

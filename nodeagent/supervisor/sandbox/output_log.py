@@ -14,6 +14,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import Output, Stream
@@ -23,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 4
 _LEAST_SLOTS = 2
+_SMALL_PIECE = 4096
 _SAVE_SECONDS = 1
 """A crash loses at most the output of this long."""
 _FRAME = struct.Struct("<?H")
@@ -30,7 +33,8 @@ _FRAME = struct.Struct("<?H")
 
 RunBlocking = Callable[..., Awaitable[Any]]
 """This runs a function off the event loop, as `Storage.run` does."""
-Gate = Callable[[], contextlib.AbstractAsyncContextManager[object]]
+Gate = Callable[[], contextlib.AbstractAsyncContextManager[bool | None]]
+"""Entering this may wait, and says whether the reader must take only a small piece."""
 
 
 @dataclass
@@ -143,8 +147,11 @@ class OutputLog:
                 self._changed.clear()
                 await self._changed.wait()
                 continue
-            async with gate():
+            async with gate() as is_crowded:
                 outputs, offset = await self._outputs_from(offset)
+                if is_crowded and outputs:
+                    outputs = deque([replace(outputs[0], data=outputs[0].data[:_SMALL_PIECE])])
+                    offset = outputs[0].offset + len(outputs[0].data)
                 while outputs:
                     yield outputs.popleft()
 

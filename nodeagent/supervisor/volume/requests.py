@@ -14,6 +14,7 @@ from nodeagent.model.errors import VolumeError
 from nodeagent.model.names import Name
 from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.results import Results
 
 
 class Claim(NamedTuple):
@@ -35,11 +36,9 @@ class RequestClaims:
         path = self._path(team, request_id)
         try:
             with writes.opened(path.parent, os.O_RDONLY):  # NFS forgets what it thought absent.
-                return Claim(*os.readlink(path).split(" ", 2))
+                return _claim_at(path)
         except FileNotFoundError:
             return None
-        except TypeError:
-            raise VolumeError(f"{path} is damaged; remove it") from None
 
     def find_request(self, team: str, request_id: str, fingerprint: str) -> Claim | None:
         """Is `find`, but also finds the same request from when its agent was in another team."""
@@ -65,15 +64,25 @@ class RequestClaims:
             self._path(team, request_id).unlink(missing_ok=True)
 
     def prune(self, team: str, keep: int) -> None:
-        """Removes all but the team's latest claims."""
+        """Removes all claims but the team's latest, and those of live or remembered sandboxes."""
         directory, made = self._layout.requests(team), []
         if len(names := writes.names_in(directory)) > keep:
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     made.append((os.lstat(f"{directory}/{name}").st_mtime_ns, name))
             for _, name in sorted(made)[:-keep]:
-                (directory / name).unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError, VolumeError):
+                    claim = _claim_at(directory / name)
+                    if not Results(self._layout, claim.node).has(claim.sandbox):
+                        (directory / name).unlink()
 
     def _path(self, team: str, request_id: str) -> Path:
         name = hashlib.sha256(f"{self._scope}\0{request_id}".encode()).hexdigest()[:32]
         return self._layout.requests(team) / name
+
+
+def _claim_at(path: Path) -> Claim:
+    try:
+        return Claim(*os.readlink(path).split(" ", 2))
+    except TypeError:
+        raise VolumeError(f"{path} is damaged; remove it") from None

@@ -53,11 +53,17 @@ class Results:
         with writes.opened(path, flags) as fd:
             return writes.write_all(fd, line)
 
+    def has(self, sandbox: str) -> bool:
+        return self._path(sandbox, _RECORD).exists()
+
     def read(self, sandbox: str) -> Record | None:
         with contextlib.suppress(FileNotFoundError):
             for line in reversed(self._path(sandbox, _RECORD).read_bytes().split(b"\n")):
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
                     record = msgspec.json.decode(line, type=Record)
+                    # Its output may have given way to the volume since it was written.
+                    size = min(record.output_size, self.spool(sandbox).size())
+                    record = msgspec.structs.replace(record, output_size=size)
                     return record if record.info.id == sandbox else None
         return None
 

@@ -55,6 +55,11 @@ class Spool:
                 found += [(start, slot)] * bool(length)
         return sorted(found)
 
+    def size(self) -> int:
+        with contextlib.suppress(FileNotFoundError), self._opened(os.O_RDONLY) as fd:
+            return os.fstat(fd).st_size
+        return 0
+
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
 
