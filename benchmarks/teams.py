@@ -15,7 +15,8 @@ from tests.rigs.identities import Authority
 from tests.rigs.nodes import free_port
 from tests.rigs.teams import teams_config
 
-HALTS = 5
+HALTS = 6
+PHASES = ("small", "large")
 REQUESTS = """
 import http.client, ssl, sys, time
 origin = http.client.HTTPSConnection("api.test", int(sys.argv[1]))
@@ -39,20 +40,21 @@ def teams(directory, rounds):
             served(directory, on_tcp=address, **config) as node,
             Client(address, tls=authority.for_client("blue.test")) as quiet,
         ):
-            for _ in range(HALTS):
+            for phase in PHASES * (HALTS // 2):
                 sandbox = quiet.launch(spec=spec, agent="blue-1")
                 _measure(quiet, sandbox, rounds // HALTS, times.setdefault("idle", {}))
                 tls = authority.for_client("red.test")
                 with hostile_team(address, tls, "red", ("blue-1", sandbox.id)) as results:
-                    results()
+                    results(ease=phase == "large")
                     time.sleep(3)
-                    _measure(quiet, sandbox, rounds // HALTS, times.setdefault("beside", {}))
+                    _measure(quiet, sandbox, rounds // HALTS, times.setdefault(phase, {}))
                     halts.append(_halt(node.client, quiet))
                 node.client.lift("it is over")
                 time.sleep(3)
-    for work, target in (("launch", 5), ("exec", None), ("request", 5)):
-        samples = (times[each][work] for each in ("beside", "idle"))
-        yield Row(f"{work} beside a hostile team", next(samples), "idle", next(samples), target)
+    for phase in PHASES:
+        for work, target in (("launch", 5), ("exec", None), ("request", 5)):
+            name = f"{work} beside a hostile team's {phase} calls"
+            yield Row(name, times[phase][work], "idle", times["idle"][work], target)
     yield Row("halt beside a hostile team", halts, "the target", [TARGET_MS], 1)
 
 

@@ -82,11 +82,14 @@ class Account:
         self._waiting += 1
         try:
             async with self._queue:  # One at a time, so that others get the loop in between.
-                await asyncio.sleep(0)
-                while seconds := self._time_to_give_way():
-                    await asyncio.sleep(seconds)
+                await self.give_way()
         finally:
             self._waiting -= 1
+
+    async def give_way(self) -> None:
+        await asyncio.sleep(0)
+        while seconds := self._time_to_give_way():
+            await asyncio.sleep(seconds)
 
     async def run(self, work: Callable[[], T]) -> T:
         async with self._thread_is_taken:
@@ -192,6 +195,11 @@ def charged_to(name: str, *, is_metered: bool = False) -> Iterator[None]:
 async def turn() -> None:
     """Waits while the current account has to give way. Hold nothing here that others need."""
     await _account(_current.get()).turn()
+
+
+async def give_way() -> None:
+    """Is `turn` for a single task that must not queue behind all of its account's others."""
+    await _account(_current.get()).give_way()
 
 
 def charge(seconds: float) -> None:

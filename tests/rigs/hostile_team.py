@@ -1,13 +1,13 @@
 """A team that does all that it can to the node at once, through the API and from its sandboxes.
 
-It is a process of its own at the lowest priority, which stands for a caller on another machine.
+Its client is a process of its own. At first that floods the node with small calls, behind which its
+own large ones hardly move. Once it has been told to `ease`, the large ones take the team's share.
 """
 
 import asyncio
 import contextlib
 import itertools
 import json
-import os
 import subprocess
 import sys
 from collections import Counter
@@ -15,11 +15,19 @@ from pathlib import Path
 
 import grpc
 
-from nodeagent.v1 import audit_pb2, audit_pb2_grpc, sandbox_pb2_grpc
+from nodeagent.v1 import (
+    agent_pb2,
+    agent_pb2_grpc,
+    audit_pb2,
+    audit_pb2_grpc,
+    sandbox_pb2_grpc,
+    session_pb2,
+    session_pb2_grpc,
+)
 from nodeagent.v1 import sandbox_pb2 as pb
 from tests.rigs.identities import SERVER_NAME
 
-QUOTA = {"sandboxes": 16, "memory": "2Gi", "disk": "1Gi"}
+QUOTA = {"sandboxes": 17, "memory": "2Gi", "disk": "1Gi"}
 LIMITS = {"memory": "96Mi", "pids": 64, "cpus": 1, "disk": "16Mi"}
 MOST_SECONDS = 1200
 
@@ -41,8 +49,16 @@ for n in range(10**9):
     sock.sendto(bytes(5) + b"\\1" + bytes(6) + question, (server, 53))
 """
 HOARDING = """
-import contextlib, os, socket, time
-held, server = [], socket.create_server(("127.0.0.1", 0))
+import contextlib, ctypes, os, socket, time
+held, server, libc = [], socket.create_server(("127.0.0.1", 0)), ctypes.CDLL(None)
+io_setup = {"x86_64": 206, "aarch64": 0}[os.uname().machine]
+for _ in range(16):
+    libc.syscall(io_setup, 4096, ctypes.byref(ctypes.c_ulong()))
+for _ in range(500):  # Files that are deleted, mapped and closed.
+    os.write(fd := os.open("held", os.O_RDWR | os.O_CREAT), bytes(4096))
+    libc.mmap(None, ctypes.c_size_t(4096), 1, 1, fd, ctypes.c_long(0))
+    os.unlink("held")
+    os.close(fd)
 with contextlib.suppress(OSError):
     for _ in range(300):
         held.append(os.openpty())
@@ -68,6 +84,7 @@ MORE_NOISES = {
         "-c",
         "while :; do head -c 8M /dev/zero >f; seq 500 | xargs touch; rm *; done",
     ],
+    "litters": ["sh", "-c", "seq 30000 | xargs touch; while sleep 1; do date >1; done"],
 }
 PATHS = [{"allow": "api.test", "paths": {"items": [f"/{n}/**/a*b"]}} for n in range(7700)]
 PORTS = [{"allow": f"api.test:{n}"} for n in range(1024, 21_000)]
@@ -86,8 +103,8 @@ def hostile_team(address, tls, team, victim):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **options) as process:
 
-        def results():
-            print(file=process.stdin, flush=True)
+        def results(*, ease=False):
+            print("ease" * ease, file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         try:
@@ -100,11 +117,14 @@ class _Team:
     def __init__(self, channel, team, victim):
         self.api = sandbox_pb2_grpc.SandboxServiceStub(channel)
         self.audit = audit_pb2_grpc.AuditServiceStub(channel)
+        self.agents = agent_pb2_grpc.AgentServiceStub(channel)
+        self.sessions = session_pb2_grpc.SessionServiceStub(channel)
         self.team, self.victim = team, victim
         self.ids, self.unread, self.serials = {}, [], itertools.count()
 
     def request(self, kind, name, command=(), rules=(), **more):
-        spec = {"limits": LIMITS, "egress": {"items": rules}}
+        limits = LIMITS | ({"disk": "256Mi"} if name == "litters" else {})
+        spec = {"limits": limits, "egress": {"items": rules}}
         return kind(command=command, agent=f"{self.team}-{name}", spec=spec, **more)
 
     async def settle_in(self):
@@ -133,6 +153,17 @@ class _Team:
         command = ["true", *["x" * 100_000] * (serial % 20)]
         more = {"request_id": str(serial), "wait_for_room": "10s"}
         await self.api.Run(self.request(pb.RunRequest, f"new-{serial % 50}", command, **more))
+
+    async def sets_policies(self):
+        agent, spec = f"{self.team}-policy-{next(self.serials)}", {"egress": {"items": PATHS}}
+        await self.agents.SetAgent(agent_pb2.SetAgentRequest(agent=agent, spec=spec))
+
+    async def takes_turns(self):
+        session = {"agent": f"{self.team}-turns", "session": f"s{next(self.serials)}"}
+        spec = {"limits": LIMITS, "harnesses": {"loud": {"command": {"items": ["seq", "5000"]}}}}
+        more = {"harness": "loud", "prompt": "x" * 100_000, "spec": spec, "wait_for_room": "5m"}
+        await self.sessions.StartTurn(session_pb2.StartTurnRequest(**session, **more))
+        await asyncio.sleep(2)
 
     async def execs(self):
         start = {
@@ -172,12 +203,15 @@ AT_ONCE = {
     _Team.plans: 4,
     _Team.sets_rules: 2,
     _Team.launches: 16,
+    _Team.sets_policies: 1,
+    _Team.takes_turns: 2,
     _Team.execs: 8,
     _Team.lists: 16,
     _Team.scans: 16,
     _Team.follows: 1,
     _Team.trespasses: 2,
 }
+SMALL = {_Team.execs, _Team.lists, _Team.scans, _Team.trespasses}
 
 
 async def _main(address, name, agent, sandbox, *files):
@@ -188,6 +222,8 @@ async def _main(address, name, agent, sandbox, *files):
                 results[attempt.__name__]["OK"] += 1
             except grpc.RpcError as error:
                 results[attempt.__name__][error.code().name] += 1
+            if has_eased and attempt in SMALL:
+                await asyncio.sleep(AT_ONCE[attempt] / 4)
 
     credentials = grpc.ssl_channel_credentials(*(Path(each).read_bytes() for each in files))
     options = [
@@ -199,13 +235,14 @@ async def _main(address, name, agent, sandbox, *files):
         team = _Team(channel, name, (agent, sandbox))
         await team.settle_in()
         results = {each.__name__: Counter() for each in AT_ONCE}
+        has_eased = False
         tasks = [asyncio.create_task(repeat(f)) for f, n in AT_ONCE.items() for _ in range(n)]
         async with asyncio.timeout(MOST_SECONDS):
-            while await asyncio.to_thread(sys.stdin.readline):
+            while line := await asyncio.to_thread(sys.stdin.readline):
+                has_eased |= line == "ease\n"
                 assert not any(each.done() for each in tasks)
                 print(json.dumps(results), flush=True)
 
 
 if __name__ == "__main__":
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     asyncio.run(_main(*sys.argv[1:]))

@@ -10,13 +10,14 @@ import pytest
 
 from nodeagent.v1 import sandbox_pb2, sandbox_pb2_grpc
 from tests.rigs.hostile_team import QUOTA, hostile_team
-from tests.rigs.nodes import eventually
+from tests.rigs.nodes import PATIENCE, eventually
 from tests.rigs.teams import TeamsNode
 
 pytestmark = pytest.mark.timeout(1200)
 
 MOST_BYTES, MOST_DESCRIPTORS = 900e6, 6000
 """These are for the supervisor, the launcher and the proxies together."""
+SLOW = ("plans", "sets_rules", "sets_policies", "takes_turns")
 
 
 def holdings(node):
@@ -29,14 +30,24 @@ def holdings(node):
 
 @pytest.mark.hostile
 def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root, origin, rounds):
+    def lacking(results):
+        """The kinds of attempt that have yet to succeed. The short soak waits for no slow one."""
+        left_out = {"trespasses", *rounds((), SLOW)}
+        return [name for name, each in results.items() if name not in left_out and "OK" not in each]
+
     request, count = ["curl", "-sf", origin.url()], ["sh", "-c", "echo run >>runs; cat runs"]
     with TeamsNode(root, red=QUOTA) as node:
         first = node.blue.launch(count, agent="blue-first", request_id="0")
         quiet = node.blue.launch(spec=origin.spec(), agent="blue-1", session="held")
         tls, seen = node.authority.for_client("red.test"), []
         with hostile_team(node.tcp, tls, "red", ("blue-1", quiet.id)) as results:
-            end = time.monotonic() + rounds(180, 15)
-            while time.monotonic() < end or not all(results().values()):
+            results()
+            end = time.monotonic() + (seconds := rounds(180, 20))
+            while (
+                lacking(results(ease=time.monotonic() > end - seconds / 2))
+                or time.monotonic() < end
+            ):
+                assert time.monotonic() < end + 2 * PATIENCE, results()
                 ran = node.blue.run(request, origin.spec(), agent=f"blue-{len(seen) % 5}")
                 assert (ran.exit_code, quiet.exec(request).exit_code) == (0, 0)
                 quiet.write_file("file", ran.stdout)
@@ -49,7 +60,6 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
             assert node.client.halt("the soak is over") > 10
         print(f"{len(seen)} rounds; at most {[*map(max, zip(*seen, strict=True))]}; {hostile}")
         assert [*hostile.pop("trespasses")] == ["NOT_FOUND"]
-        assert all(each.get("OK") for each in hostile.values()), hostile
         assert not any("INTERNAL" in each or "UNKNOWN" in each for each in hostile.values())
         memory, descriptors = zip(*seen, strict=True)
         assert max(memory) < MOST_BYTES

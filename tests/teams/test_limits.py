@@ -5,6 +5,7 @@ import contextlib
 import socket
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -18,6 +19,7 @@ from nodeagent.model.pausing import checkpoint
 from nodeagent.model.status import Verdict
 from nodeagent.model.units import MI
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.record import in_pieces
 from nodeagent.v1 import audit_pb2, audit_pb2_grpc, sandbox_pb2_grpc
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -204,6 +206,22 @@ def test_a_large_report_of_the_proxy_is_passed_on_in_pieces_that_add_up():
     assert [
         sum(getattr(each, name) for each in pieces) for name in ("allowed", "denied", "sent_bytes")
     ] == [3, 120, 9]
+
+
+def test_a_proxys_report_does_not_queue_behind_its_teams_calls(monkeypatch):
+    """An answer that follows it would be so late that the proxy would be killed as hung."""
+
+    async def calls_served_meanwhile():
+        link = ProxyLink(Mock(), Mock(), Mock(), contextlib.nullcontext(), (), is_cut=False)
+        with fair_share.charged_to("busy", is_metered=True):
+            fair_share.charge(1000)
+            calls = [asyncio.create_task(fair_share.turn()) for _ in range(1000)]
+            await link._pass_on(Traffic("id", 0, verdicts, denied=100))
+        return sum(each.done() for each in calls)
+
+    monkeypatch.setattr(fair_share, "_accounts", {})
+    verdicts = tuple(Verdict.denial(f"h{n}.test", 0, "no rule") for n in range(100))
+    assert 0 < asyncio.run(calls_served_meanwhile()) < 100
 
 
 def test_a_bad_timestamp_or_text_that_is_not_utf8_is_an_invalid_argument(node):

@@ -318,8 +318,9 @@ class ProxyLink:
             if entry := self._registrations.get(traffic.sandbox):
                 entry.on_traffic(piece)
             if piece.verdicts and not (traffic.serial or self._is_cut):
-                await fair_share.turn()
-            if piece is not traffic:
+                # In the team's queue, an answer behind this could seem late enough for a hang.
+                await fair_share.give_way()
+            elif piece is not traffic:
                 await asyncio.sleep(0)
 
     async def _read_messages(self) -> None:
