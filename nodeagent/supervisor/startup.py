@@ -185,6 +185,7 @@ async def running_node(
             request_ids=request_ids,
             storage=storage,
             trail=trail,
+            audit_quotas=audit_quotas,
             on_halt_lifted=halts.follow_volume,
             on_result=metrics.count_launch if metrics else None,
         )

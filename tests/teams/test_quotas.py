@@ -104,23 +104,30 @@ def test_the_default_disk_limit_leaves_room_for_what_a_team_keeps(root):
 
 def test_a_team_that_has_used_its_audit_quota_can_only_read_and_end_its_work(root):
     with TeamsNode(root, red={"audit": "64Ki"}, blue={"audit": "64Ki"}) as node:
-        red, blue = node.red.launch(agent="red-1"), node.blue.launch(agent="blue-1")
+        red = node.red.launch(agent="red-1", request_id="job")
+        blue = node.blue.launch(agent="blue-1")
         with pytest.raises(errors.LimitError, match="red has used its audit quota of 64Ki a day"):
             [red.exec(["true", "x" * 8000]) for _ in range(10)]
         assert len(node.rows("exec")) == 8
-        for call in (
-            lambda: node.client.launch(agent="red-2"),
-            lambda: node.red.set_agent("red-2", disabled=True),
-            lambda: red.set_egress([]),
+        for call, error in (
+            (lambda: node.client.launch(agent="red-2"), errors.NodeFullError),
+            (lambda: node.red.set_agent("red-2", disabled=True), errors.LimitError),
+            (lambda: red.set_egress([]), errors.LimitError),
         ):
-            with pytest.raises(errors.LimitError, match="audit quota"):
+            with pytest.raises(error, match="audit quota"):
                 call()
+        assert node.red.launch(agent="red-1", request_id="job").id == red.id
+        assert red.read_file("/etc/hosts")
+        with pytest.raises(errors.LimitError, match="audit quota"):
+            [red.read_file("/" * 4000 + "etc/hosts") for _ in range(300)]
+
         for _ in range(200):
             with pytest.raises(errors.NotFoundError):
                 node.red.sandbox(blue.id).info()
         assert blue.exec(["true"]).exit_code == 0
         node.client.set_agent("red-2", disabled=True)
-        assert (red.info().state, red.stop(0).state) == ("running", "ended")
+        node.client.sandbox(red.id).pause()
+        assert (red.info().state, red.stop(0).state) == ("paused", "ended")
         assert [*node.red.audit(events=["teardown"], sandbox=red.id)]
 
 
@@ -137,6 +144,9 @@ def test_an_audit_quota_grows_back_over_a_day_and_is_not_saved_up(monkeypatch):
             quotas.require_room("a")
         clock.now += 3600
         quotas.require_room("a")
+    quotas.charge("a", 2400 * 100)
+    clock.now += 49 * 3600
+    quotas.require_room("a")
 
 
 def test_room_goes_to_the_teams_in_turn_and_within_one_in_order(root):

@@ -99,31 +99,33 @@ def test_an_observer_sees_states_usage_and_verdicts_and_no_content(site):
             assert type(failure(call)) is errors.UnauthorizedError
 
 
-def test_an_observer_sees_nothing_that_a_sandbox_sent_but_where_to(site):
+def test_an_observer_sees_nothing_that_a_sandbox_sent_but_where_to(site, origin):
     script = r"""
     say() { exec 3<>/dev/tcp/127.0.0.1/${HTTP_PROXY##*:}; printf "$1" >&3; head -1 <&3; }
     say "GET http://api.test:the-prompt/ HTTP/1.1\r\nHost: api.test\r\n\r\n"
-    say "GET http://api.test/the-prompt HTTP/1.1\r\nHost: api.test\r\n\r\n"
+    say "GET http://api.test:$0/the-prompt HTTP/1.1\r\nHost: api.test:$0\r\n\r\n"
+    say "GET http://api.test:$0/the-spec HTTP/1.1\r\nHost: api.test:$0\r\n\r\n"
     """
-    rules = [{"allow": "api.test", "paths": ["/open"]}, {"allow": "b.test"}]
+    rules = [{"allow": f"api.test:{origin.port}", "paths": ["/the-spec"]}, {"allow": "b.test"}]
     rules.append({"deny": "b.test", "paths": ["/the-spec"]})
     spec = {"egress": rules, "mounts": [{"path": str(site.shared), "at": "/the-spec"}]}
     sandbox = site.red.launch(spec=spec, agent="red-observed")
     with site.as_caller("observer.test") as observer:
         watches = [each.watch(sandbox.id) for each in (site.red, observer)]
         assert all(next(each).sandbox for each in watches)
-        sandbox.exec(["bash", "-c", script])
-        eventually(lambda: len(sandbox.info().egress) == 2)
+        sandbox.exec(["bash", "-c", script, str(origin.port)])
+        eventually(lambda: len(sandbox.info().egress) == 3)
         site.client.set_agent("red-observed", {"egress": rules, "mounts": []})
         ends = [each.sandbox(sandbox.id).wait() for each in (site.red, observer)]
         own, observed = (repr([*watch, end]) for watch, end in zip(watches, ends, strict=True))
-    assert all("the-prompt" in each.reason for each in ends[0].egress)
+    assert all("the-prompt" in each.reason for each in ends[0].egress if not each.allowed)
     assert "the-spec" in ends[0].warnings[0]
     assert (str(site.shared) in own, str(site.shared) in observed) == (True, False)
     assert ("the-prompt" in observed, "the-spec" in observed) == (False, False)
-    assert {(v.host, v.cause) for v in ends[1].egress} == {
-        ("", "bad_request"),
-        ("api.test", "no_rule"),
+    assert {(v.host, v.cause, v.reason) for v in ends[1].egress} == {
+        ("", "bad_request", "the proxy refused or closed this connection"),
+        ("api.test", "no_rule", "the rules do not allow this request"),
+        ("api.test", None, "rule egress[0]"),
     }
     assert ends[1].outcome.message == "stopped by a change of policy"
 

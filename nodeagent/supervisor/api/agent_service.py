@@ -22,6 +22,7 @@ from nodeagent.supervisor.api.permissions import (
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.changes import is_large
 from nodeagent.supervisor.audit.steps import to_the_end
+from nodeagent.supervisor.audit.team_quotas import TO_START
 from nodeagent.supervisor.governance.agents import AgentPolicies, Proposal
 from nodeagent.v1 import agent_pb2 as pb
 from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
@@ -37,7 +38,13 @@ class AgentService(AgentServiceServicer, Service):
         self._listing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         """An account makes one page at a time, since each holds memory and all share a thread."""
 
-    @rpc(pb.SetAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
+    @rpc(
+        pb.SetAgentRequest,
+        needs=GOVERN,
+        subject=subjects.agent,
+        audits_any_refusal=True,
+        audit_quotas=TO_START,
+    )
     async def SetAgent(self, request: pb.SetAgentRequest, context: Context) -> pb.SetAgentResponse:
         spec = await read.spec(request.spec) if request.HasField("spec") else None
         disabled = request.disabled if request.HasField("disabled") else None
@@ -64,7 +71,13 @@ class AgentService(AgentServiceServicer, Service):
             (page,) = await to_the_end(_page_of(self._agents.listed(is_wanted)))
         return page
 
-    @rpc(pb.DeleteAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
+    @rpc(
+        pb.DeleteAgentRequest,
+        needs=GOVERN,
+        subject=subjects.agent,
+        audits_any_refusal=True,
+        audit_quotas=TO_START,
+    )
     async def DeleteAgent(
         self, request: pb.DeleteAgentRequest, context: Context
     ) -> pb.DeleteAgentResponse:

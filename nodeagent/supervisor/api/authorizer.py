@@ -13,7 +13,7 @@ from nodeagent.model.names import Name
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers
 from nodeagent.supervisor.api.callers import Caller, Context
-from nodeagent.supervisor.api.permissions import ANY_PERMISSION, GOVERN, LAUNCH, AnyOf
+from nodeagent.supervisor.api.permissions import ANY_PERMISSION, GOVERN, AnyOf
 from nodeagent.supervisor.api.subjects import Scope, Subject
 from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     subject: Subject
     audits_any_refusal: bool
     is_urgent: bool
-    ends_work: bool
+    audit_quotas: int
 
 
 class _Admission(NamedTuple):
@@ -84,8 +84,9 @@ class Authorizer:
         account = f"calls of {call.name}" if call.is_urgent else caller.account(agent or "")
         try:
             with fair_share.charged_to(account, is_metered=bool(config.teams)):
-                if agent and config.teams and _needs_audit_quota(call, caller):
-                    self._audit_quotas.require_room(agent)
+                # An operator must be able to look into, pause and govern a team that is over it.
+                if call.audit_quotas and agent and not caller.may(GOVERN, agent=""):
+                    self._audit_quotas.require_room(agent, call.audit_quotas)
                 yield
         except asyncio.CancelledError:
             if task in self._admitted:
@@ -184,10 +185,3 @@ class Authorizer:
                 **(command_fields(subject.command) if subject.command else {}),
             }
         )
-
-
-def _needs_audit_quota(call: Call, caller: Caller) -> bool:
-    """A team that is over its quota can still end its work, and an operator can still govern it."""
-    if call.ends_work:
-        return False
-    return call.needs == LAUNCH or (call.needs == GOVERN and not caller.may(GOVERN, agent=""))

@@ -64,7 +64,7 @@ class _Declaration(Generic[Request]):
     subject: Callable[[Request], Subject]
     audits_any_refusal: bool
     is_urgent: bool
-    ends_work: bool
+    audit_quotas: int
 
 
 def rpc(
@@ -74,20 +74,20 @@ def rpc(
     subject: Callable[[Request], Subject],
     audits_any_refusal: bool = False,
     is_urgent: bool = False,
-    ends_work: bool = False,
+    audit_quotas: int = 0,
 ) -> Callable[[Method], Method]:
     """Declares who may call a method of a service.
 
     The caller must hold one of the permissions in `needs`, for the subject that `subject` finds in
     the request, or in the first request of a stream. A refusal for want of a permission is always
     audited. With `audits_any_refusal`, so is every other error that the call returns. A call that
-    `is_urgent` counts against no caller's limits, and waits for no one's turn. One that `ends_work`
-    is served even when its team has used its audit quota.
+    `is_urgent` counts against no caller's limits, and waits for no one's turn. A call that writes a
+    row says with `audit_quotas` after how many of its audit quotas a team is refused it.
     """
 
     def declare(method: Method) -> Method:
         # The cast lets mypy go on checking the method against the generated servicer.
-        flags = audits_any_refusal, is_urgent, ends_work
+        flags = audits_any_refusal, is_urgent, audit_quotas
         return cast(Method, _Declaration(method, request, needs, subject, *flags))
 
     return declare
@@ -124,7 +124,7 @@ def _handler(
     if declared.request is not GetMessageClass(method.input_type):
         raise TypeError(f"{method.full_name} must declare {method.input_type.name} as its request")
     name, kind = method.name, declared.request
-    flags = declared.audits_any_refusal, declared.is_urgent, declared.ends_work
+    flags = declared.audits_any_refusal, declared.is_urgent, declared.audit_quotas
 
     async def answer(
         first: "_Received | None", rest: AsyncIterator[bytes] | None, context: Context

@@ -27,6 +27,7 @@ from nodeagent.supervisor.api.permissions import (
     READ_OR_LAUNCH,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.audit.team_quotas import TO_FINISH, TO_START
 from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
@@ -125,7 +126,10 @@ class SandboxService(SandboxServiceServicer, Service):
         )
 
     @rpc(
-        pb.ExecRequest, needs=LAUNCH, subject=lambda first: subjects.command_in_sandbox(first.start)
+        pb.ExecRequest,
+        needs=LAUNCH,
+        subject=lambda first: subjects.command_in_sandbox(first.start),
+        audit_quotas=TO_START,
     )
     async def Exec(self, request_iterator: AsyncIterator[pb.ExecRequest], context: Context) -> None:
         start = (await read.first(request_iterator, "start")).start
@@ -167,7 +171,7 @@ class SandboxService(SandboxServiceServicer, Service):
         await sandbox.wait()
         return await views.about(pb.WaitResponse, "sandbox", await self._sandboxes.final(sandbox))
 
-    @rpc(pb.SignalRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.SignalRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
         if not 1 <= request.signal <= signal.SIGRTMAX:
             raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
@@ -175,7 +179,7 @@ class SandboxService(SandboxServiceServicer, Service):
         await sandbox.signal(request.signal, request.exec_id, actor())
         return pb.SignalResponse()
 
-    @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox, ends_work=True)
+    @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         grace = request.grace_seconds if request.HasField("grace_seconds") else GRACE_SECONDS
         if not 0 <= grace <= _MAX_GRACE_SECONDS:
@@ -186,13 +190,13 @@ class SandboxService(SandboxServiceServicer, Service):
         await sandbox.wait()
         return await views.about(pb.StopResponse, "sandbox", await self._sandboxes.final(sandbox))
 
-    @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
         sandbox = self._sandboxes.find_live(request.id)
         await asyncio.shield(sandbox.set_paused(True, actor()))
         return await views.about(pb.PauseResponse, "sandbox", sandbox.summary)
 
-    @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
         sandbox = self._sandboxes.find_live(request.id)
         await asyncio.shield(sandbox.set_paused(False, actor()))
@@ -226,7 +230,12 @@ class SandboxService(SandboxServiceServicer, Service):
         plan = await self._planner.plan(await read.workload(request, request.command))
         return await fair_share.run(to_message, pb.PlanResponse, plan=plan)
 
-    @rpc(pb.UploadRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
+    @rpc(
+        pb.UploadRequest,
+        needs=LAUNCH,
+        subject=lambda first: subjects.sandbox(first.target),
+        audit_quotas=TO_START,
+    )
     async def Upload(
         self, request_iterator: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
@@ -237,7 +246,7 @@ class SandboxService(SandboxServiceServicer, Service):
             await upload(session, target, read.upload_data(request, request_iterator))
         return pb.UploadResponse()
 
-    @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
         path, sandbox = read.sandbox_path(request.path), self._sandboxes.find_live(request.id)
         async with (
@@ -249,7 +258,7 @@ class SandboxService(SandboxServiceServicer, Service):
                     pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
                 )
 
-    @rpc(pb.SetEgressRequest, needs=LAUNCH, subject=subjects.sandbox)
+    @rpc(pb.SetEgressRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_START)
     async def SetEgress(
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
@@ -258,7 +267,12 @@ class SandboxService(SandboxServiceServicer, Service):
         await aio.seen_through(self._sandboxes.find_live(request.id).set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
-    @rpc(pb.PortForwardRequest, needs=LAUNCH, subject=lambda first: subjects.sandbox(first.target))
+    @rpc(
+        pb.PortForwardRequest,
+        needs=LAUNCH,
+        subject=lambda first: subjects.sandbox(first.target),
+        audit_quotas=TO_START,
+    )
     async def PortForward(
         self, request_iterator: AsyncIterator[pb.PortForwardRequest], context: Context
     ) -> None:

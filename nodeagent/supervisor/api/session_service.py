@@ -74,7 +74,7 @@ class SessionService(SessionServiceServicer, Service):
         after = request.starting_after if request.HasField("starting_after") else -1
         await self._sessions.follow(*read.session(request), request.id, after, send)
 
-    @rpc(pb.CancelTurnRequest, needs=LAUNCH, subject=subjects.turn, ends_work=True)
+    @rpc(pb.CancelTurnRequest, needs=LAUNCH, subject=subjects.turn)
     async def CancelTurn(
         self, request: pb.CancelTurnRequest, context: Context
     ) -> pb.CancelTurnResponse:
@@ -123,7 +123,7 @@ class SessionService(SessionServiceServicer, Service):
             to_message, pb.ListSessionsResponse, sessions=found, next_page_token=token
         )
 
-    @rpc(pb.DeleteSessionRequest, needs=GOVERN, subject=subjects.session, ends_work=True)
+    @rpc(pb.DeleteSessionRequest, needs=GOVERN, subject=subjects.session)
     async def DeleteSession(
         self, request: pb.DeleteSessionRequest, context: Context
     ) -> pb.DeleteSessionResponse:

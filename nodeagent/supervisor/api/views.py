@@ -107,11 +107,11 @@ def _shown(info: SandboxInfo) -> SandboxInfo:
 def _observed(verdict: Verdict) -> Verdict:
     """Hides all that the sandbox sent but its destination, since that too may hold a prompt."""
     if verdict.cause is Cause.BAD_REQUEST:
-        reason = "the proxy could not accept what the sandbox sent"
+        reason = "the proxy refused or closed this connection"
     elif verdict.method or verdict.path:
         reason = "the rules do not allow this request"
-    else:
-        return verdict
+    else:  # A rule's place is followed by its text, which may name methods and paths.
+        reason = verdict.reason.partition(" (")[0]
     return replace(verdict, reason=reason, method="", path="")
 
 

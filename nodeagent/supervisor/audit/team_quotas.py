@@ -4,8 +4,12 @@ import time
 from collections.abc import Callable
 
 from nodeagent.model.config import Config
-from nodeagent.model.errors import LimitError
+from nodeagent.model.errors import LimitError, NodeagentError
 
+TO_START, TO_FINISH = 1, 2
+"""A team may have used this many quotas and still start work, or wind down what it has started."""
+_MOST_OWED = 3
+"""Otherwise a lowered quota could shut a team out for months."""
 _DAY_SECONDS = 86_400
 
 
@@ -23,13 +27,12 @@ class AuditQuotas:
             now = time.monotonic()
             self._counted[team] = self._used(team, quota, now) + size, now
 
-    def require_room(self, agent: str) -> None:
+    def require_room(
+        self, agent: str, quotas: int = TO_START, error: type[NodeagentError] = LimitError
+    ) -> None:
         team, quota = self._quota_for(agent)
-        if quota and self._used(team, quota, time.monotonic()) >= quota:
-            raise LimitError(
-                f"the team {team} has used its audit quota of {quota} a day on this node; "
-                "it grows back over the day"
-            )
+        if quota and self._used(team, quota, time.monotonic()) >= quotas * quota:
+            raise error(f"the team {team} has used its audit quota of {quota} a day on this node")
 
     def _quota_for(self, agent: str) -> tuple[str, int | None]:
         team = (config := self._config()).team_of(agent)
@@ -37,4 +40,4 @@ class AuditQuotas:
 
     def _used(self, team: str, quota: int, now: float) -> float:
         size, then = self._counted.get(team, (0, now))
-        return max(size - quota * (now - then) / _DAY_SECONDS, 0)
+        return max(min(size, _MOST_OWED * quota) - quota * (now - then) / _DAY_SECONDS, 0)

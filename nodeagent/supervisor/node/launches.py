@@ -13,6 +13,7 @@ from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, NodeFullError, UnavailableError
 from nodeagent.model.spec import Workload
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.admission import Admission, Demand, Reservation
 from nodeagent.supervisor.node.availability import Availability
@@ -79,6 +80,7 @@ class Launches:
         request_ids: RequestIds,
         storage: Storage,
         trail: Trail,
+        audit_quotas: AuditQuotas,
         on_halt_lifted: Callable[[], Awaitable[None]],
         on_result: Callable[[LaunchResult, float], None] | None,
     ) -> None:
@@ -92,6 +94,7 @@ class Launches:
         self._request_ids = request_ids
         self._storage = storage
         self._trail = trail
+        self._audit_quotas = audit_quotas
         self._on_halt_lifted = on_halt_lifted
         self._on_result = on_result
         self._under_way: dict[RequestName, tuple[_Launch, asyncio.Task[AnySandbox]]] = {}
@@ -199,6 +202,7 @@ class Launches:
                     context = await self._plan(launch)
                     continue
                 self._availability.require_open()
+                self._audit_quotas.require_room(context.plan.agent, error=NodeFullError)
                 if not room or room.demand != Demand.of(context.plan):
                     if room:
                         room.release()

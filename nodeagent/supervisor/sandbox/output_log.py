@@ -14,8 +14,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import Output, Stream
@@ -148,10 +146,8 @@ class OutputLog:
                 await self._changed.wait()
                 continue
             async with gate() as is_crowded:
-                outputs, offset = await self._outputs_from(offset)
-                if is_crowded and outputs:
-                    outputs = deque([replace(outputs[0], data=outputs[0].data[:_SMALL_PIECE])])
-                    offset = outputs[0].offset + len(outputs[0].data)
+                most = _SMALL_PIECE if is_crowded else SEGMENT_BYTES
+                outputs, offset = await self._outputs_from(offset, most)
                 while outputs:
                     yield outputs.popleft()
 
@@ -214,8 +210,8 @@ class OutputLog:
         self._slots += 1
         return self._slots - 1
 
-    async def _outputs_from(self, offset: int) -> tuple[deque[Output], int]:
-        """Returns the outputs of one segment, and the offset at which to go on."""
+    async def _outputs_from(self, offset: int, most: int) -> tuple[deque[Output], int]:
+        """Returns up to `most` bytes of one segment, and the offset at which to go on."""
         if self._unindexed_bytes:
             await self._read_index()
         segment, end = self._open, self.end
@@ -229,7 +225,9 @@ class OutputLog:
             frames = bytes(segment.frames)
         else:
             frames = await self._run(self._spool.get, segment.slot, segment.start)
-        return deque(_unpack(frames, segment.start, offset)), end
+        offset = max(offset, segment.start)
+        outputs = deque(_unpack(frames, segment.start, offset, offset + most))
+        return outputs, min(end, offset + most) if outputs else end
 
     async def _read_index(self) -> None:
         async with self._spool_lock:
@@ -245,18 +243,19 @@ def measure(spool: Spool) -> tuple[int, int]:
     if not (index := spool.index()):
         return 0, 0
     start, slot = index[-1]
-    last = sum(len(output.data) for output in _unpack(spool.get(slot, start), start, 0))
+    outputs = _unpack(spool.get(slot, start), start, start, start + SEGMENT_BYTES)
+    last = sum(len(output.data) for output in outputs)
     return start + last, len(index) * SLOT_BYTES
 
 
-def _unpack(frames: bytes, start: int, wanted: int) -> Iterator[Output]:
+def _unpack(frames: bytes, start: int, wanted: int, until: int) -> Iterator[Output]:
     position = 0
-    while position + _FRAME.size < len(frames):
+    while position + _FRAME.size < len(frames) and start < until:
         is_stderr, length = _FRAME.unpack_from(frames, position)
         position += _FRAME.size
         skip = max(wanted - start, 0)
         if skip < length:
-            data = frames[position + skip : position + length]
+            data = frames[position + skip : position + min(length, until - start)]
             yield Output(Stream.STDERR if is_stderr else Stream.STDOUT, data, start + skip)
         position += length
         start += length
