@@ -73,7 +73,8 @@ def test_what_a_teams_agents_keep_counts_against_its_disk_and_can_be_cleaned_up(
         assert node.red.run(["true"], spec, agent="red-2", wait_for_room="100s").exit_code == 0
 
         with pytest.raises(errors.NodeFullError, match="gone on adding to that beyond its disk"):
-            [run("red-1", f"head -c 20M /dev/zero >{name}", "8Mi") for name in "abc"]
+            # In one call, since a slower writer is stopped at its own limit, short of the quota.
+            [run("red-1", f"fallocate -l 20M {name}", "8Mi") for name in "abc"]
         assert not (node.volume / "agents/red-1/workspace/c").exists()
 
 

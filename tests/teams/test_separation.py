@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,16 @@ def test_a_teams_proxy_is_its_own_and_its_death_cuts_no_other_team(site):
         to_blue.sendall(b"still\n")
         eventually(lambda: said(blue) == [b"open", b"still"])
         launch(site.red, agent="red-1")
+
+
+def test_a_lookup_outwaits_a_proxy_that_is_slow_to_start(site):
+    with talking() as launch:
+        sandbox, peer = launch(site.red, agent="red-1")
+        (proxy := proxy_of(site, peer)).suspend()
+        # By default, the C library gives up after 10 s.
+        (resuming := threading.Timer(11, proxy.resume)).start()
+        assert sandbox.exec(["getent", "ahostsv4", "api.test"]).exit_code == 0
+        resuming.join()
 
 
 def test_with_no_teams_sandboxes_are_spread_over_proxies_that_end_when_idle(root):

@@ -32,7 +32,8 @@ GENERATED_FILES = {
     "/etc/hostname": f"{HOSTNAME}\n",
     "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
     "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-    "/etc/resolv.conf": f"nameserver {RESOLVER}\n",
+    # A query waits while its proxy starts, which on a busy node can outlast the default 2 attempts.
+    "/etc/resolv.conf": f"nameserver {RESOLVER}\noptions attempts:5\n",
 }
 
 _TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
