@@ -13,6 +13,7 @@ from nodeagent.linux import channel
 
 T = TypeVar("T")
 
+_TIMER_ERROR_SECONDS = 0.002
 _background: set[asyncio.Task[Any]] = set()
 _reserved = ThreadPoolExecutor(32, "reserved")
 
@@ -40,6 +41,16 @@ async def seen_through(work: Coroutine[Any, Any, T]) -> T:
     except asyncio.CancelledError:
         await asyncio.shield(asyncio.gather(task, return_exceptions=True))
         raise
+
+
+async def next_tick(period: float) -> None:
+    """Sleeps until the clock's next multiple of the period, so that polls wake the loop together.
+
+    For a short poll, waking costs more than the work does.
+    """
+    # A timer may fire a little early, which must not lead to a second poll for the same tick.
+    now = asyncio.get_running_loop().time()
+    await asyncio.sleep(period - (now + _TIMER_ERROR_SECONDS) % period + _TIMER_ERROR_SECONDS)
 
 
 async def in_reserved_thread(work: Callable[..., T], *args: Any) -> T:

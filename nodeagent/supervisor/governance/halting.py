@@ -6,7 +6,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
-from nodeagent.linux import aio
+from nodeagent.linux import aio, quick_reads
 from nodeagent.model.errors import NodeagentError, VolumeError
 from nodeagent.model.status import Halt
 from nodeagent.supervisor.audit.trail import Trail
@@ -40,6 +40,7 @@ class HaltController:
         self._proxies = proxies
         self._storage = storage
         self._trail = trail
+        self._file = bytes(storage.layout.halt)
         self._changing = asyncio.Lock()
         self._is_unstored = False
         """Whether the halt has yet to reach the volume, so that its absence there lifts nothing."""
@@ -84,6 +85,11 @@ class HaltController:
             if self._availability.halt is seen:  # Or a new halt has come meanwhile.
                 self._is_unstored = False
                 self._reopen()
+
+    async def poll(self) -> None:
+        """Is `follow_volume`, but costs one system call while a local volume has no halt."""
+        if self._availability.halt or not self._storage.is_local or quick_reads.exists(self._file):
+            await self.follow_volume()
 
     async def follow_volume(self) -> None:
         async with self._changing:

@@ -1,6 +1,5 @@
 """Polls the volume and the config file for what other nodes, or an operator, have changed."""
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -49,7 +48,7 @@ async def polling(
     if not options.private:
         await _attempt(reloader.audit_start)
     polls: list[tuple[Poll, float]] = [
-        (halts.follow_volume, _HALT_SECONDS),
+        (halts.poll, _HALT_SECONDS),
         (enforcer.poll, _POLICY_SECONDS),
         (recovery.run, _RECOVERY_SECONDS),
         (tidy, _UPKEEP_SECONDS),
@@ -67,7 +66,7 @@ async def polling(
 async def _repeat(poll: Poll, seconds: float) -> None:
     problem = ""
     while True:
-        await asyncio.sleep(seconds)
+        await aio.next_tick(seconds)
         problem = await _attempt(poll, problem)
 
 

@@ -114,7 +114,7 @@ class SpaceWatch:
     async def _poll(self) -> None:
         pause = _POLL_SECONDS
         while self._alarms:
-            await asyncio.sleep(pause)
+            await (asyncio.sleep(pause) if pause < _POLL_SECONDS else aio.next_tick(pause))
             lost_before = self.losses.total
             with contextlib.suppress(NodeagentError):
                 await self.refresh()
