@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from nodeagent.model.errors import NodeFullError, RefusedError, SandboxStateError
+from tests.rigs.holdings import cgroup_trees
 from tests.rigs.nodes import Node, eventually, first_output
 from tests.rigs.sockets import check_full_sockets
 
@@ -204,3 +205,17 @@ def test_usage_says_what_was_used(any_node):
     assert 0.3 <= usage.wall_seconds <= time.monotonic() - began
     assert 64 * MI <= usage.memory_peak_bytes < 100 * MI
     assert usage.cpu_seconds > 0
+
+
+def test_once_a_team_runs_the_node_itself_comes_first_for_cpu_time(root):
+    def weight_of_all_sandboxes():
+        defaults = {"cpu.shares": 1024, "cpu.weight": 100}
+        files = [tree / name for tree in cgroup_trees(node) for name in defaults]
+        (weight,) = [int(each.read_text()) / defaults[each.name] for each in files if each.exists()]
+        return weight
+
+    with Node(root, {"teams": {"red": {"agents": ["red-*"]}}}) as node:
+        assert node.client.run(["true"]).exit_code == 0
+        assert weight_of_all_sandboxes() == 1
+        assert node.client.run(["true"], agent="red-1").exit_code == 0
+        assert weight_of_all_sandboxes() == 0.25

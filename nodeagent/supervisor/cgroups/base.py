@@ -162,6 +162,10 @@ class Cgroup(abc.ABC):
         """Has its own processes' socket buffers counted, under a cap on memory of that size."""
 
     @abc.abstractmethod
+    def set_cpu_weight(self, factor: float) -> None:
+        """Sets its claim on busy processors, as a multiple of what its siblings have by default."""
+
+    @abc.abstractmethod
     def cap_cpu(self, quota: int) -> None: ...
 
     @abc.abstractmethod

@@ -23,6 +23,8 @@ _TASK_RESERVE = 8
 """One part in this many of the host's pids is kept back too."""
 _TEAM_TASK_SHARE = 0.75
 """One team may have this much of the rest."""
+_WEIGHT_WITH_TEAMS = 0.25
+"""Every team waits for the supervisor, so one team's sandboxes must not take its CPU time."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class CgroupTree:
         """The kernel shares CPU time out between siblings, so a team gains none by its number."""
         with self._adding_team:
             if team not in self._teams:
+                if "cpu" in self._root.paths:
+                    self._root.set_cpu_weight(_WEIGHT_WITH_TEAMS)
                 made = self._root.child(f"team-{team}")
                 try:
                     made.create()

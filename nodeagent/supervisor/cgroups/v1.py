@@ -46,6 +46,9 @@ class CgroupV1(Cgroup):
                 if not self.socket_bytes():
                     raise
 
+    def set_cpu_weight(self, factor: float) -> None:
+        self.write("cpu", "cpu.shares", round(1024 * factor))
+
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.cfs_period_us", CPU_PERIOD)
         self.write("cpu", "cpu.cfs_quota_us", quota)

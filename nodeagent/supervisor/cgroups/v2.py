@@ -53,6 +53,9 @@ class CgroupV2(Cgroup):
     def count_sockets(self, memory: int) -> None:
         """They count as any other memory does."""
 
+    def set_cpu_weight(self, factor: float) -> None:
+        self.write("cpu", "cpu.weight", round(100 * factor))
+
     def cap_cpu(self, quota: int) -> None:
         self.write("cpu", "cpu.max", f"{quota} {CPU_PERIOD}")
 
