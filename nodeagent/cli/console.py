@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from nodeagent.cli.context import say
-from nodeagent.model.errors import NodeagentError, UnsupportedError
+from nodeagent.model.errors import LimitError, NodeagentError, UnsupportedError
 from nodeagent.model.hosts import join_port
 from nodeagent.model.status import Decision, Output, Stream, TerminalSize, Verdict
 
@@ -107,8 +107,12 @@ class Console:
         """Begins to forward signals and resizes. Call it once the command has started."""
 
         def send_quietly(number: int) -> None:
-            with contextlib.suppress(NodeagentError, ValueError):  # It has just ended.
+            try:
                 send_signal(_FORWARDED[number])
+            except LimitError as error:
+                say(f"cannot pass the signal on: {error}")
+            except (NodeagentError, ValueError):
+                pass  # It has just ended.
 
         def forward(number: int, _: object) -> None:
             self._interrupts += number == signal.SIGINT

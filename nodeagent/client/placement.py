@@ -160,7 +160,12 @@ def shortest_queue(survey: Survey, refusals: Refusals) -> NodeEndpoint | None:
     """Returns the node at which to wait for room, of those that are merely full."""
     if any(map(node_named_by, refusals.values())):
         return None
-    full = (node for node, error in refusals.items() if isinstance(error, NodeFullError))
+    full = (
+        node
+        for node, error in refusals.items()
+        # No launch waits for an audit quota, which takes hours to grow back.
+        if isinstance(error, NodeFullError) and error.metadata.get("quota") != "audit"
+    )
     waiting = {node: each.node.capacity.waiting for node, each in survey.by_node.items()}
     return min((each for each in full if each in waiting), key=waiting.__getitem__, default=None)
 

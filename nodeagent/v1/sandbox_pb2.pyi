@@ -111,7 +111,7 @@ class LaunchRequest(_message.Message):
     wait_for_room: _builtins.str
     """How long to queue, such as "5m", if the node or the team's quota is full. Teams take turns, and
     each team's launches start in the order in which they came. Cancelling the call leaves the
-    queue. A retry may give another time.
+    queue. A retry may give another time. A team that has used its audit quota cannot queue.
     """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

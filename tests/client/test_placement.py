@@ -66,6 +66,8 @@ def test_a_launch_queues_at_the_full_node_with_the_shortest_queue():
     refusals = {C: FULL, A: errors.DrainingError("cordoned"), B: FULL}
     assert placement.shortest_queue(survey(shared=True, **queues), refusals) == B
     assert placement.most_telling(refusals) is FULL
+    refusals[B] = errors.NodeFullError("has no queue", metadata={"quota": "audit"})
+    assert placement.shortest_queue(survey(shared=True, **queues), refusals) == C
 
 
 def test_a_node_must_be_named_if_there_may_be_more_than_one():

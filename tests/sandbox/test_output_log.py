@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import itertools
+import tracemalloc
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,7 +21,7 @@ async def run(work, *args):
         raise volume_error(error) from None
 
 
-def replayed(spool, writes, retained, offset, *, after_a_crash=False):
+def replayed(spool, writes, retained, offset, *, after_a_crash=False, is_crowded=False):
     async def replay():
         log = OutputLog(spool, retained, run)
         for stream, data in writes:
@@ -29,7 +31,8 @@ def replayed(spool, writes, retained, offset, *, after_a_crash=False):
         if after_a_crash:
             await log.saved()
             log = OutputLog.restored(spool, run, *measure(spool))
-        outputs = [output async for output in log.read(offset, follow=True)]
+        reader = log.read(offset, follow=True, gate=lambda: contextlib.nullcontext(is_crowded))
+        outputs = [output async for output in reader]
         await log.discard()
         return outputs
 
@@ -42,16 +45,18 @@ def replayed(spool, writes, retained, offset, *, after_a_crash=False):
     st.sampled_from([100_000, 10**8]),
     st.floats(0, 1),
     st.booleans(),
+    st.booleans(),
 )
 def test_a_replay_is_the_end_of_what_was_written(
-    tmp_path_factory, sizes, retained, fraction, crash
+    tmp_path_factory, sizes, retained, fraction, crash, crowded
 ):
     writes = [(stream, PATTERN[:size]) for stream, size in sizes[:12]]
     whole = b"".join(data for _, data in writes)
     streams = "".join(stream[3] * len(data) for stream, data in writes)
     offset = int(fraction * len(whole))
     path = tmp_path_factory.mktemp("log") / "out"
-    outputs = replayed(Spool(path), writes, retained, offset, after_a_crash=crash)
+    how = {"after_a_crash": crash, "is_crowded": crowded}
+    outputs = replayed(Spool(path), writes, retained, offset, **how)
     assert not path.exists()
 
     start = outputs[0].offset if outputs else len(whole)
@@ -80,3 +85,20 @@ def test_a_segment_that_was_damaged_on_the_volume_is_a_gap_and_never_wrong_data(
     outputs = replayed(Damaging(tmp_path / "out"), writes, 10**8, 0, after_a_crash=True)
     assert [each.offset // 60_000 for each in outputs] == [0, 2]
     assert all(each.data == PATTERN[each.offset :][: len(each.data)] for each in outputs)
+
+
+def test_a_crowded_reader_holds_little_however_short_the_writes_were(tmp_path):
+    async def held_by_a_reader(is_crowded):
+        log = OutputLog(Spool(tmp_path / "out"), 10**8, run)
+        for stream in [Stream.STDOUT, Stream.STDERR] * 5000:
+            log.write(stream, b"x")
+        reader = log.read(0, follow=False, gate=lambda: contextlib.nullcontext(is_crowded))
+        tracemalloc.start()
+        await anext(reader)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        await reader.aclose()
+        await log.discard()
+        return held
+
+    assert asyncio.run(held_by_a_reader(True)) < 30_000 < asyncio.run(held_by_a_reader(False))

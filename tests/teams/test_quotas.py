@@ -1,6 +1,7 @@
 """A team's quota, and the queue for room."""
 
 import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -115,8 +116,9 @@ def test_a_team_that_has_used_its_audit_quota_can_only_read_and_end_its_work(roo
             (lambda: node.red.set_agent("red-2", disabled=True), errors.LimitError),
             (lambda: red.set_egress([]), errors.LimitError),
         ):
-            with pytest.raises(error, match="audit quota"):
+            with pytest.raises(error, match="audit quota") as refusal:
                 call()
+            assert refusal.value.metadata == {"quota": "audit"}
         assert node.red.launch(agent="red-1", request_id="job").id == red.id
         assert red.read_file("/etc/hosts")
         with pytest.raises(errors.LimitError, match="audit quota"):
@@ -130,6 +132,23 @@ def test_a_team_that_has_used_its_audit_quota_can_only_read_and_end_its_work(roo
         node.client.sandbox(red.id).pause()
         assert (red.info().state, red.stop(0).state) == ("paused", "ended")
         assert [*node.red.audit(events=["teardown"], sandbox=red.id)]
+
+
+def test_a_signal_that_the_audit_quota_stops_is_reported(root):
+    with TeamsNode(root, red={"audit": "16Ki"}) as node:
+        sandbox, tls = node.red.launch(agent="red-1"), node.authority.for_client("red.test")
+        as_red = ["--address", node.tcp, "--tls-server-name", tls.server_name]
+        as_red += ["--tls-ca", tls.ca, "--tls-cert", tls.cert, "--tls-key", tls.key]
+        script = "trap 'echo caught' USR1; echo ready; while :; do sleep 1; done"
+        with node.account.start(*as_red, "exec", sandbox.id, "sh", "-c", script) as run:
+            assert run.stdout.readline() == "ready\n"
+            run.send_signal(signal.SIGUSR1)
+            assert run.stdout.readline() == "caught\n"
+            with pytest.raises(errors.LimitError):
+                [sandbox.read_file("/" * 4000 + "etc/hosts") for _ in range(20)]
+            run.send_signal(signal.SIGUSR1)
+            assert any("signal on: the team red has used its audit" in line for line in run.stderr)
+            sandbox.stop(0)
 
 
 def test_an_audit_quota_grows_back_over_a_day_and_is_not_saved_up(monkeypatch):

@@ -32,7 +32,8 @@ class AuditQuotas:
     ) -> None:
         team, quota = self._quota_for(agent)
         if quota and self._used(team, quota, time.monotonic()) >= quotas * quota:
-            raise error(f"the team {team} has used its audit quota of {quota} a day on this node")
+            problem = f"the team {team} has used its audit quota of {quota} a day on this node"
+            raise error(problem, metadata={"quota": "audit"})
 
     def _quota_for(self, agent: str) -> tuple[str, int | None]:
         team = (config := self._config()).team_of(agent)

@@ -146,10 +146,9 @@ class OutputLog:
                 await self._changed.wait()
                 continue
             async with gate() as is_crowded:
-                most = _SMALL_PIECE if is_crowded else SEGMENT_BYTES
-                outputs, offset = await self._outputs_from(offset, most)
-                while outputs:
-                    yield outputs.popleft()
+                outputs, offset = await self._outputs_from(offset, is_small=bool(is_crowded))
+                for output in outputs:
+                    yield output
 
     def _append(self, is_stderr: bool, data: bytes) -> None:
         """Extends the last frame where it can, so that small writes waste no space."""
@@ -210,8 +209,11 @@ class OutputLog:
         self._slots += 1
         return self._slots - 1
 
-    async def _outputs_from(self, offset: int, most: int) -> tuple[deque[Output], int]:
-        """Returns up to `most` bytes of one segment, and the offset at which to go on."""
+    async def _outputs_from(self, offset: int, *, is_small: bool) -> tuple[Iterator[Output], int]:
+        """Returns one segment's outputs, or a small piece of it, and the offset at which to go on.
+
+        They stay packed until they are taken, since an object is far larger than a short write.
+        """
         if self._unindexed_bytes:
             await self._read_index()
         segment, end = self._open, self.end
@@ -225,9 +227,11 @@ class OutputLog:
             frames = bytes(segment.frames)
         else:
             frames = await self._run(self._spool.get, segment.slot, segment.start)
-        offset = max(offset, segment.start)
-        outputs = deque(_unpack(frames, segment.start, offset, offset + most))
-        return outputs, min(end, offset + most) if outputs else end
+        start, offset = segment.start, max(offset, segment.start)
+        if is_small:
+            frames = b"".join(map(_packed, _unpack(frames, start, offset, offset + _SMALL_PIECE)))
+            start, end = offset, min(end, offset + _SMALL_PIECE) if frames else end
+        return _unpack(frames, start, offset, start + SEGMENT_BYTES), end
 
     async def _read_index(self) -> None:
         async with self._spool_lock:
@@ -246,6 +250,10 @@ def measure(spool: Spool) -> tuple[int, int]:
     outputs = _unpack(spool.get(slot, start), start, start, start + SEGMENT_BYTES)
     last = sum(len(output.data) for output in outputs)
     return start + last, len(index) * SLOT_BYTES
+
+
+def _packed(output: Output) -> bytes:
+    return _FRAME.pack(output.stream is Stream.STDERR, len(output.data)) + output.data
 
 
 def _unpack(frames: bytes, start: int, wanted: int, until: int) -> Iterator[Output]:

@@ -114,6 +114,7 @@ class SpaceWatch:
     async def _poll(self) -> None:
         pause = _POLL_SECONDS
         while self._alarms:
+            began = time.monotonic()
             await (asyncio.sleep(pause) if pause < _POLL_SECONDS else aio.next_tick(pause))
             lost_before = self.losses.total
             with contextlib.suppress(NodeagentError):
@@ -122,7 +123,7 @@ class SpaceWatch:
                 self._reclaimer = aio.spawn(self._reclaim_ahead())
             self._ring()
             # The sooner the floor would be reached at this rate, the sooner the next poll.
-            rate = (self.losses.total - lost_before) / pause
+            rate = (self.losses.total - lost_before) / (time.monotonic() - began)
             room = self.latest.free - self.latest.floor
             pause = min(max(room / rate / 4, _POLL_SECONDS / 10) if rate else 1, _POLL_SECONDS)
 
