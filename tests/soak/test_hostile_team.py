@@ -57,6 +57,8 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
             hostile = results()
             assert node.blue.launch(count, agent="blue-first", request_id="0").id == first.id
             assert "planted" not in json.dumps([*node.blue.audit()])
+            # This comes before the halt, which kills a proxy that is too busy to obey at once.
+            assert node.metrics()["nodeagent_proxy_restarts_total",] == 0
             assert node.client.halt("the soak is over") > 10
         print(f"{len(seen)} rounds; at most {[*map(max, zip(*seen, strict=True))]}; {hostile}")
         assert [*hostile.pop("trespasses")] == ["NOT_FOUND"]
@@ -64,7 +66,6 @@ def test_none_of_a_quiet_teams_operations_fails_and_the_node_stays_bounded(root,
         memory, descriptors = zip(*seen, strict=True)
         assert max(memory) < MOST_BYTES
         assert max(descriptors) < MOST_DESCRIPTORS
-        assert node.metrics()["nodeagent_proxy_restarts_total",] == 0
 
 
 @pytest.mark.soak
