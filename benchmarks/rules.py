@@ -74,7 +74,8 @@ def plans(directory, rounds):
         for name, shape in SHAPES.items():
             specs = {size: {"egress": shape(size)} for size in (FEW, MANY)}
             calls = {size: functools.partial(node.client.plan, spec=specs[size]) for size in specs}
-            times = interleaved(calls, rounds // 60, warm_up=1)
+            # The worst of many shapes is mostly noise, unless each has a fair number of samples.
+            times = interleaved(calls, rounds // 20, warm_up=1)
             work = f"a plan with {MANY:,} rules, in the worst of {len(SHAPES)} shapes ({name})"
             rows.append(Row(work, times[MANY], f"with {FEW:,}", times[FEW], TARGET))
     yield max(rows, key=lambda row: row.ratio)
