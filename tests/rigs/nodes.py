@@ -166,12 +166,11 @@ class Node:
         """The init of each sandbox on bubblewrap, those in the pool included."""
         return [each for each in self.sandbox_processes(sandbox_id) if _name_of(each) == "init"]
 
-    def process_named(self, name):
-        def find():
-            with contextlib.suppress(psutil.Error):
-                return next((p for p in self.sandbox_processes() if p.name() == name), None)
+    def processes_named(self, name):
+        return [each for each in self.sandbox_processes() if _name_of(each) == name]
 
-        return eventually(find)
+    def process_named(self, name):
+        return eventually(lambda: self.processes_named(name))[0]
 
     def cgroups(self, sandbox_id="?" * 12):
         own = self.account.cgroup or own_cgroup()

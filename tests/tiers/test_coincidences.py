@@ -62,7 +62,7 @@ def test_a_paused_sandbox_times_out_with_its_grace(either):
 
 def test_commands_that_exit_in_time_keep_their_status_though_the_node_is_late(any_node):
     """The supervisor hears of the exits only after their deadlines."""
-    exits = ["sh", "-c", "trap 'exit 3' USR1; echo; while :; do sleep .02; done", "marked"]
+    exits = ["perl", "-e", "$SIG{USR1} = sub { exit 3 }; syswrite STDOUT, 'ready'; sleep 1 while 1"]
     host = any_node.client.launch()
     own, late = (
         any_node.client.launch(each, {"timeout": "3s"}) for each in (exits, ["sleep", "99"])
@@ -70,7 +70,7 @@ def test_commands_that_exit_in_time_keep_their_status_though_the_node_is_late(an
     in_exec, began = host.stream(exits, timeout="3s"), time.monotonic()
     first_output(own), next(in_exec), next(in_exec)
     with stalled(any_node.supervisor):
-        marked = [each for each in any_node.sandbox_processes() if each.name() == "sh"]
+        marked = any_node.processes_named("perl")
         for each in marked:
             each.send_signal(signal.SIGUSR1)
         eventually(lambda: all(map(is_dead, marked)))
