@@ -87,7 +87,7 @@ for family, address in ((socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), (1, "
     with socket.create_server("\0host-only", family=socket.AF_UNIX):
         outside = subprocess.check_output([sys.executable, "-c", program, str(origin.port)])
         inside = any_node.python(program, origin.spec(), origin.port)
-    assert outside.split() == [b"lo", b"True", b"True"]
+    assert outside.split()[-2:] == [b"True", b"True"]  # Other tests may have added links here.
     assert inside.split() == ["lo", "False", "False"]
 
 
