@@ -106,7 +106,7 @@ class Console:
     def attach(self, send_signal: Callable[[int], None]) -> None:
         """Begins to forward signals and resizes. Call it once the command has started."""
 
-        def send_quietly(number: int) -> None:
+        def send_or_report(number: int) -> None:
             try:
                 send_signal(_FORWARDED[number])
             except LimitError as error:
@@ -118,7 +118,7 @@ class Console:
             self._interrupts += number == signal.SIGINT
             if self._interrupts == _INTERRUPTS_TO_GIVE_UP:
                 raise KeyboardInterrupt
-            threading.Thread(target=send_quietly, args=[number], daemon=True).start()
+            threading.Thread(target=send_or_report, args=[number], daemon=True).start()
 
         for number in _FORWARDED:
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.

@@ -147,7 +147,8 @@ class OutputLog:
                 continue
             async with gate() as is_crowded:
                 outputs, offset = await self._outputs_from(offset, is_small=bool(is_crowded))
-                for output in outputs:
+                # A `for` loop would keep the last output while this waits for more.
+                while (output := next(outputs, None)) is not None:
                     yield output
 
     def _append(self, is_stderr: bool, data: bytes) -> None:
