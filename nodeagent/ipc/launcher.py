@@ -80,10 +80,18 @@ class Source(Struct, frozen=True):
     on_volume: bool = False
 
 
+class Layers(Struct, frozen=True):
+    """These are the unpacked layers of an image, which all lie beneath one directory."""
+
+    directory: str
+    paths: tuple[str, ...]
+    """Relative to that directory, and the lowest first."""
+
+
 class Root(Struct, frozen=True):
     """The launcher lays out this root filesystem, from an image or from nothing."""
 
-    image: str | None
+    image: Layers | None
     directories: tuple[str, ...]
     """The mount points that are directories."""
     empty_files: tuple[str, ...]

@@ -23,7 +23,8 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     # Before the stage covers /tmp, where a source may lie.
     helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
-    image = mounts.detach(Source(root.image, writable=False), uid) if root and root.image else None
+    layers = root.image if root else None
+    image = mounts.detach(Source(layers.directory, writable=False), uid) if layers else None
     program = mounts.detach(Source(request.argv[0], writable=False), None) if runsc_config else None
 
     # From here on the kernel's memory is charged to the sandbox.

@@ -19,7 +19,7 @@ _MAX_FILE = 64 * 1024 * 1024
 def lay_out(root: Root, image: int | None, contents: list[int], uid: int | None) -> None:
     with step(Step.LAY_OUT_ROOT):
         os.mkdir(STAGED_ROOT)
-        if image is None:
+        if image is None or root.image is None:
             syscalls.mount("tmpfs", STAGED_ROOT, _SAFE, "mode=755")
             _fill(STAGED_ROOT, root, contents)
             syscalls.mount("tmpfs", STAGED_ROOT, _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY)
@@ -30,8 +30,9 @@ def lay_out(root: Root, image: int | None, contents: list[int], uid: int | None)
         _fill(_UPPER, root, contents)
         for directory, _, _ in os.walk(_UPPER) if uid else ():
             os.chown(directory, uid or 0, uid or 0)
-    options = f"lowerdir={_IMAGE},upperdir={_UPPER},workdir={_WORK}"
-    with step(Step.MOUNT_OVERLAY, root.image):
+    lower = ":".join(f"{_IMAGE}/{path}" for path in reversed(root.image.paths))
+    options = f"lowerdir={lower},upperdir={_UPPER},workdir={_WORK}"
+    with step(Step.MOUNT_OVERLAY, root.image.directory):
         syscalls.mount("overlay", STAGED_ROOT, _SAFE, options + ",userxattr" * (uid is None))
 
 

@@ -192,9 +192,10 @@ class Pool(Section, frozen=True):
 
 
 class Images(Section, frozen=True):
-    """These settings bound the images that may be imported."""
+    """These settings bound the images that may be imported, and the node's cache of them."""
 
     max_size: Size = Size(20 * GI)
+    cache_size: Size = Size(50 * GI)
 
 
 class MountRoot(Section, frozen=True):
@@ -336,6 +337,8 @@ class Config(Section, frozen=True):
     pool: Pool = Pool()
     teams: dict[Name, Team] = msgspec.field(default_factory=dict)
     proxy: Proxy = Proxy()
+    allow_root: bool | None = None
+    cache_dir: HostPath | None = None
 
     def __post_init__(self) -> None:
         self.require_tls_for(self.listen)

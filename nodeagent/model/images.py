@@ -16,6 +16,9 @@ class ImageInfo(Struct, frozen=True):
     command: tuple[str, ...] = ()
     env: dict[str, str] = {}
     cwd: str = ""
+    team: str = ""
+    layers: tuple[str, ...] = ()
+    root_home: str = ""
 
 
 class ImportProgress(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The default paths of a node's socket and state, for when the config names none."""
+"""The default paths of a node's socket, state and cache, for when the config names none."""
 
 import os
 import stat
@@ -40,7 +40,17 @@ def default_address() -> ApiAddress:
 def default_state_dir(*, private: bool) -> str:
     if os.geteuid() == 0 and not private:
         return "/var/lib/nodeagent"
-    home = os.environ.get("XDG_STATE_HOME", "")
+    return _in_base_directory("XDG_STATE_HOME", "~/.local/state")
+
+
+def default_cache_dir(*, private: bool) -> str:
+    if os.geteuid() == 0 and not private:
+        return "/var/cache/nodeagent"
+    return _in_base_directory("XDG_CACHE_HOME", "~/.cache")
+
+
+def _in_base_directory(variable: str, default: str) -> str:
+    home = os.environ.get(variable, "")
     if not home.startswith("/"):
-        home = os.path.abspath(os.path.expanduser("~/.local/state"))
+        home = os.path.abspath(os.path.expanduser(default))
     return os.path.join(home, "nodeagent")

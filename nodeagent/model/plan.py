@@ -84,3 +84,4 @@ class Plan(Struct, frozen=True):
     socket_only: bool = False
     image: str = ""
     team: str = ""
+    exec_cwd: str = WORKSPACE

@@ -35,6 +35,14 @@ class Tier(OpenEnum):
 _STRENGTH = {Tier.TRUSTED: 1, Tier.STANDARD: 2, Tier.UNTRUSTED: 3}
 
 
+class User(OpenEnum):
+    """This says who a sandbox's commands are inside it. On the host neither has a privilege."""
+
+    AGENT = "agent"
+    ROOT = "root"
+    UNKNOWN = UNKNOWN_VALUE
+
+
 class EnvName(str):
     """This is the name of an environment variable."""
 
@@ -252,6 +260,8 @@ class Spec(Section, frozen=True):
     egress: tuple[Rule, ...] | None = None
     credentials: tuple[Credential, ...] | None = None
     harnesses: dict[Name, Harness] = msgspec.field(default_factory=dict)
+    user: User | None = None
+    cwd: SandboxPath | None = None
 
     def __post_init__(self) -> None:
         for name, most in _MOST_ENTRIES.items():
@@ -270,3 +280,5 @@ class Workload(msgspec.Struct, frozen=True):
     """The caller who asks, as the audit trail names them."""
     uses_entry_point: bool = False
     """Whether an image's own entry point and default command apply."""
+    first_in_path: tuple[str, ...] = ()
+    """Directories that are searched for programs before those of the image or the node."""

@@ -130,6 +130,7 @@ class Isolation(Struct, frozen=True):
     network_stack: str = "host"
     image: str = ""
     own_kernel: bool = False
+    root_inside: bool = False
 
     def __post_init__(self) -> None:
         if self.backend == "gvisor":  # A node of the first release does not send the field.

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from nodeagent.model.errors import RefusedError, quoted
-from nodeagent.model.spec import Harness, Limits, Spec, Tier
+from nodeagent.model.spec import Harness, Limits, Spec, Tier, User
 
 Tiers = Mapping[str, Tier]
 """This maps each profile to the strongest tier that it is fit for."""
@@ -20,6 +20,8 @@ _FILLED_IN = (
     "mounts",
     "socket_only",
     "credentials",
+    "user",
+    "cwd",
 )
 
 
@@ -75,6 +77,8 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
             yield "profile", f"{request.profile} is weaker than the agent's {floor} tier"
     if policy.image and request.image not in (None, policy.image):
         yield "image", f"the agent's image is {policy.image}"
+    if request.user is User.ROOT and policy.user is not User.ROOT:
+        yield "user", "the agent's policy does not grant `user: root`"
     if policy.socket_only and request.socket_only is False:
         yield "socket_only", "the agent's policy sets it"
     listed = {(kind, value) for _, kind, value in _resources(policy)}

@@ -125,13 +125,14 @@ def _less_network(was: Network, now: Network) -> bool:
 
 
 _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
+    "allow_root": lambda _, now: not now,
     "audit": lambda was, now: now.stdout >= was.stdout and (now.keep or inf) >= (was.keep or inf),
     "callers": _fewer_callers,
     "ceilings": _no_higher,
     "drain": lambda *_: True,
     "egress": lambda was, _: was is None,
     "gvisor": lambda _, now: now.network is NetworkStack.OWN,
-    "images": lambda was, now: now.max_size < was.max_size,
+    "images": lambda was, now: now.max_size <= was.max_size,
     "min_tier": lambda was, now: was.weaker_than(now),
     "mounts": lambda was, now: all(
         each in was or replace(each, writable=True) in was for each in now

@@ -8,6 +8,7 @@ Each part imports only from the rows below its own, and import-linter holds it t
     governance/, sessions/         apply policies, reloads and halts; run the turns of harnesses
     node/                          launches, admits, pools and remembers all sandboxes
     sandbox/                       runs one sandbox: its states, commands, files and output
+    images/                        imports and pulls images, and unpacks their layers
     settings.py                    holds the config that is in force
     egress/, storage/, planning/   talk to the proxy; use the volume; turn a request into a plan
     backends/                      build a plan into a jail

@@ -29,6 +29,7 @@ from nodeagent.supervisor.governance.enforcement import Enforcer
 from nodeagent.supervisor.governance.halting import HaltController
 from nodeagent.supervisor.governance.polling import polling
 from nodeagent.supervisor.governance.reloading import ConfigReloader
+from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.node.admission import Admission
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -51,6 +52,7 @@ from nodeagent.supervisor.sandbox.factory import SandboxFactory
 from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.settings import LiveSettings, ServeOptions, Settings
+from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume.layout import Layout
@@ -83,6 +85,12 @@ async def running_node(
         config, state_dir = first.config, str(layout.root)
         storage = Storage(layout, liveness, config, launcher)
         space = SpaceWatch(storage, config.volume.min_free)
+        cache_dir = CacheDir(
+            config,
+            storage,
+            lambda own: Storage(own, liveness, config, launcher),
+            private=options.private,
+        )
         backends, lacks, profiles = _find_backends_and_profiles()
         uids = UidPool(config.uids, f"{runtime_dir}/uids.lock") if os.geteuid() == 0 else None
         cgroups = CgroupTree(own_cgroup())
@@ -91,6 +99,7 @@ async def running_node(
 
         def host_under(given: Settings) -> Host:
             own = {state_dir: "the node's state_dir", runtime_dir: "the node's sockets"}
+            own[str(cache_dir.path)] = "the node's cache_dir"
             return Host(
                 rootless=uids is None,
                 memory_bytes=cgroups.memory_bytes,
@@ -104,6 +113,7 @@ async def running_node(
                 volume=layout,
                 volume_bytes=space.latest.total,
                 lacks=lacks,
+                private=options.private,
             )
 
         settings = LiveSettings(options, first, host_under)
@@ -111,6 +121,7 @@ async def running_node(
 
         # What one sandbox is made with.
         hidden = (runtime_dir, state_dir)
+        layers = LayerCache(settings, storage, cache_dir)
         proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, cgroups, hidden)
         helpers_ready = await _start_helpers(launcher, proxies.first, storage)
         builder = SandboxBuilder(
@@ -121,6 +132,8 @@ async def running_node(
             uids=uids,
             storage=storage,
             space=space,
+            layers=layers,
+            cache_dir=cache_dir,
             helpers_ready=helpers_ready,
         )
         running.push_async_callback(builder.finish_takedowns, _CLEAN_UP_SECONDS)
@@ -153,9 +166,9 @@ async def running_node(
         from nodeagent.supervisor.api.server import Api
         from nodeagent.supervisor.api.session_service import SessionService
         from nodeagent.supervisor.api.tls import Certificates
+        from nodeagent.supervisor.images.importing import ImageImporter
         from nodeagent.supervisor.sessions.sessions import Sessions
         from nodeagent.supervisor.sessions.starting import TurnStarter
-        from nodeagent.supervisor.storage.image_import import ImageImporter
 
         metrics = None
         if config.metrics and not options.private:
@@ -214,8 +227,13 @@ async def running_node(
         reloader = ConfigReloader(settings, storage, trail, on_reload)
         enforcer = Enforcer(settings, sandboxes, storage)
         policies = AgentPolicies(settings, planner, enforcer, storage, trail)
+
+        async def tidy_images() -> None:
+            await layers.tidy()
+            await builder.tidy()
+
         await running.enter_async_context(
-            polling(halts, enforcer, reloader, settings, storage, trail)
+            polling(halts, enforcer, reloader, settings, storage, trail, tidy_images)
         )
         if not options.private:
             pool.start()
@@ -223,7 +241,7 @@ async def running_node(
 
         # The API.
         certificates = Certificates(lambda: settings.config.tls)
-        importer = ImageImporter(storage, space, lambda: settings.config.images.max_size)
+        importer = ImageImporter(settings, storage, space, layers)
         services = [
             AgentService(policies),
             AuditService(storage, trail),

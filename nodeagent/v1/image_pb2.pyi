@@ -51,12 +51,19 @@ class ImageInfo(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    ROOT_HOME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     digest: _builtins.str
     """Of its config, which is what docker calls its id."""
     size_bytes: _builtins.int
     """Of all of its layers, unpacked."""
     cwd: _builtins.str
+    team: _builtins.str
+    """The team whose agents alone can use it. Empty if it is the whole node's."""
+    root_home: _builtins.str
+    """Root's home directory, if the image's /etc/passwd names one."""
     @_builtins.property
     def imported(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -65,6 +72,10 @@ class ImageInfo(_message.Message):
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of its layers once decompressed, lowest first. Empty if release 0.1.0 imported it."""
+
     def __init__(
         self,
         *,
@@ -76,10 +87,13 @@ class ImageInfo(_message.Message):
         command: _abc.Iterable[_builtins.str] | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         cwd: _builtins.str = ...,
+        team: _builtins.str = ...,
+        layers: _abc.Iterable[_builtins.str] | None = ...,
+        root_home: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["imported", b"imported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cwd", b"cwd", "digest", b"digest", "entry_point", b"entry_point", "env", b"env", "imported", b"imported", "name", b"name", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "cwd", b"cwd", "digest", b"digest", "entry_point", b"entry_point", "env", b"env", "imported", b"imported", "layers", b"layers", "name", b"name", "root_home", b"root_home", "size_bytes", b"size_bytes", "team", b"team"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

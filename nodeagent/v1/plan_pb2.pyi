@@ -42,7 +42,7 @@ class _MountKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MountKind.V
     MOUNT_KIND_VOLUME: _MountKind.ValueType  # 8
     """An agent's workspace or a session's home, kept on the volume."""
     MOUNT_KIND_IMAGE: _MountKind.ValueType  # 9
-    """An image, with what is written over it held as in a temporary mount."""
+    """An image. What is written over it counts towards `limits.disk`, and is discarded at the end."""
 
 class MountKind(_MountKind, metaclass=_MountKindEnumTypeWrapper): ...
 
@@ -61,7 +61,7 @@ MOUNT_KIND_HOST: MountKind.ValueType  # 7
 MOUNT_KIND_VOLUME: MountKind.ValueType  # 8
 """An agent's workspace or a session's home, kept on the volume."""
 MOUNT_KIND_IMAGE: MountKind.ValueType  # 9
-"""An image, with what is written over it held as in a temporary mount."""
+"""An image. What is written over it counts towards `limits.disk`, and is discarded at the end."""
 Global___MountKind: _TypeAlias = MountKind  # noqa: Y015
 
 @_typing.final
@@ -128,6 +128,7 @@ class Plan(_message.Message):
     SOCKET_ONLY_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     TEAM_FIELD_NUMBER: _builtins.int
+    EXEC_CWD_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -138,6 +139,8 @@ class Plan(_message.Message):
     """The name of its image, if it has one."""
     team: _builtins.str
     """The team of its agent, whose quota it counts against."""
+    exec_cwd: _builtins.str
+    """Where an exec starts, and what a relative path in a call is taken from."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -199,10 +202,11 @@ class Plan(_message.Message):
         socket_only: _builtins.bool = ...,
         image: _builtins.str = ...,
         team: _builtins.str = ...,
+        exec_cwd: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,6 +83,8 @@ class Spec(_message.Message):
     EGRESS_FIELD_NUMBER: _builtins.int
     CREDENTIALS_FIELD_NUMBER: _builtins.int
     HARNESSES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -99,6 +101,10 @@ class Spec(_message.Message):
     """A directory of the node to mount writable at /workspace, in place of a temporary one."""
     socket_only: _builtins.bool
     """Leave out the proxy port, the capture and the resolver: only the Unix socket leads out."""
+    user: _builtins.str
+    """"agent", or "root" for uid 0 inside an image. On the host it has no more privilege."""
+    cwd: _builtins.str
+    """The absolute path of the directory in which commands start."""
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -129,11 +135,15 @@ class Spec(_message.Message):
         egress: Global___RuleList | None = ...,
         credentials: Global___CredentialList | None = ...,
         harnesses: _abc.Mapping[_builtins.str, Global___Harness] | None = ...,
+        user: _builtins.str | None = ...,
+        cwd: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_workspace", b"_workspace", "credentials", b"credentials", "egress", b"egress", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_workspace", b"_workspace", "credentials", b"credentials", "egress", b"egress", "env", b"env", "harnesses", b"harnesses", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "harnesses", b"harnesses", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cwd: _TypeAlias = _typing.Literal["cwd"]  # noqa: Y015
+    _WhichOneofArgType__cwd: _TypeAlias = _typing.Literal["_cwd", b"_cwd"]  # noqa: Y015
     _WhichOneofReturnType__idle_timeout: _TypeAlias = _typing.Literal["idle_timeout"]  # noqa: Y015
     _WhichOneofArgType__idle_timeout: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout"]  # noqa: Y015
     _WhichOneofReturnType__image: _TypeAlias = _typing.Literal["image"]  # noqa: Y015
@@ -146,8 +156,12 @@ class Spec(_message.Message):
     _WhichOneofArgType__tier: _TypeAlias = _typing.Literal["_tier", b"_tier"]  # noqa: Y015
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
     _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
     _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cwd) -> _WhichOneofReturnType__cwd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_timeout) -> _WhichOneofReturnType__idle_timeout | None: ...
     @_typing.overload
@@ -160,6 +174,8 @@ class Spec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tier) -> _WhichOneofReturnType__tier | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workspace) -> _WhichOneofReturnType__workspace | None: ...
 

@@ -264,6 +264,7 @@ class Isolation(_message.Message):
     NETWORK_STACK_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     OWN_KERNEL_FIELD_NUMBER: _builtins.int
+    ROOT_INSIDE_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """"bubblewrap" or "gvisor"."""
     tier: _builtins.str
@@ -278,6 +279,8 @@ class Isolation(_message.Message):
     """NAME@DIGEST, if it has one."""
     own_kernel: _builtins.bool
     """Its system calls go to a kernel of its own, such as gVisor's, and not to the node's."""
+    root_inside: _builtins.bool
+    """Its commands are root inside it, as `user: root` asks."""
     @_builtins.property
     def not_enforced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of "memory", "pids" and "cpus" that no cgroup enforces."""
@@ -294,10 +297,11 @@ class Isolation(_message.Message):
         network_stack: _builtins.str = ...,
         image: _builtins.str = ...,
         own_kernel: _builtins.bool = ...,
+        root_inside: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "host_uid", b"host_uid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "image", b"image", "network_stack", b"network_stack", "not_enforced", b"not_enforced", "own_kernel", b"own_kernel", "profile", b"profile", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "backend", b"backend", "host_uid", b"host_uid", "image", b"image", "network_stack", b"network_stack", "not_enforced", b"not_enforced", "own_kernel", b"own_kernel", "profile", b"profile", "root_inside", b"root_inside", "rootless", b"rootless", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
     _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015

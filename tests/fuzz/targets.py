@@ -186,7 +186,7 @@ def init_file_answers(data):
     fds = [os.open(os.devnull, os.O_WRONLY), memfd_with(data), os.eventfd(0)]
     try:
         with explained("read", "path"):
-            pieces = [*read_pieces(FileCalls(*fds), "path")]
+            pieces = [*read_pieces(FileCalls(*fds), b"/path", "path")]
     except (NodeagentError, CutOffError):
         return None
     finally:

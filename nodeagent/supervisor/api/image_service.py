@@ -19,9 +19,9 @@ from nodeagent.supervisor.api.permissions import (
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.images.importing import ImageImporter
 from nodeagent.supervisor.sessions import threads
 from nodeagent.supervisor.storage.auditing import audited
-from nodeagent.supervisor.storage.image_import import ImageImporter
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images
 from nodeagent.v1 import image_pb2 as pb
@@ -50,7 +50,7 @@ class ImageService(ImageServiceServicer, Service):
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
         await self._trail.require_writable()
-        events = self._importer.import_image(name, start.size_bytes, data, keeping)
+        events = self._importer.import_image(name, "", start.size_bytes, data, keeping)
         async with contextlib.aclosing(events):
             async for event in events:
                 if isinstance(event, ImageInfo):
@@ -76,9 +76,8 @@ class ImageService(ImageServiceServicer, Service):
 
     async def _delete(self, name: str) -> None:
         storage, path = self._storage, self._storage.layout.image(name)
-        async with audited(storage, self._trail, "image.delete", path, actor=actor(), image=name):
-            trashed = await storage.run(storage.images.move_to_trash, name)
-        await storage.erase(trashed)
+        removing = audited(storage, self._trail, "image.delete", path, actor=actor(), image=name)
+        await self._importer.delete(name, "", removing)
 
 
 def _name(text: str) -> str:

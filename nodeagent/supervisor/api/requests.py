@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.names import Name
-from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
@@ -138,11 +137,10 @@ def _terminal_size(size: pb.TerminalSize) -> TerminalSize:
 def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
     """Returns the command that an Exec call asks for, and its timeout in seconds."""
     env = decode(dict[EnvName, str], dict(start.env), field="env")
-    cwd = decode(str, start.cwd, field="cwd")
     return Invocation(
         _command(start.command, required=True),
         {str(name): value for name, value in env.items()},
-        cwd if cwd.startswith("/") else f"{WORKSPACE}/{cwd}",
+        decode(str, start.cwd, field="cwd"),
         terminal(start),
         actor(),
     ), decode(Duration, start.timeout, field="timeout") if start.timeout else None

@@ -31,12 +31,7 @@ class BuildRequest:
     deadline: float | None
     """When the session's lease runs out, if it has one."""
     spare_uids: tuple[int, ...]
-
-    @property
-    def image(self) -> str | None:
-        """The directory of its image on the node, if it has one."""
-        mounts = self.plan.mounts
-        return next((each.source for each in mounts if each.kind is MountKind.IMAGE), None)
+    image: messages.Layers | None = None
 
     @property
     def fds(self) -> list[int]:

@@ -18,6 +18,8 @@ class SandboxIdentity:
     authority: Authority
     trust_stores: dict[str, int]
     """Descriptors, by the path at which the sandbox finds each."""
+    own_roots: tuple[bytes, ...]
+    """The operator's certificates and its own CA's, in DER."""
 
     def close(self) -> None:
         """Closes the trust stores, which are needed only until the sandbox has been built."""
@@ -48,4 +50,6 @@ class IdentityIssuer:
     def new(self) -> SandboxIdentity:
         sandbox_id = secrets.token_hex(6)
         authority = new_authority(sandbox_id)
-        return SandboxIdentity(sandbox_id, authority, self._roots().stores_with(authority))
+        roots = self._roots()
+        own_roots = (*roots.operators, authority.certificate)
+        return SandboxIdentity(sandbox_id, authority, roots.stores_with(authority), own_roots)

@@ -56,9 +56,10 @@ class Roots:
 
     def __init__(self, ca_files: Sequence[str]) -> None:
         system = next(filter(os.path.exists, _SYSTEM_BUNDLES), None)
-        found = _read(system) if system else []
+        self.operators: list[bytes] = []
         for index, path in enumerate(ca_files):
-            found += _read_operators(path, f"network.ca_files[{index}]")
+            self.operators += _read_operators(path, f"network.ca_files[{index}]")
+        found = (_read(system) if system else []) + self.operators
         self.der = b"".join(found)
         self._pem = "".join(map(ssl.DER_cert_to_PEM_cert, found)).encode()
         # JKS, since it can be appended to: a library takes 5 ms to write this as PKCS #12.

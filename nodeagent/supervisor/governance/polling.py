@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, shortage
@@ -36,12 +35,13 @@ async def polling(
     settings: LiveSettings,
     storage: Storage,
     trail: Trail,
+    tidy_images: Poll,
 ) -> AsyncIterator[None]:
     """Catches up with the volume, and then polls for as long as the block runs."""
     options = settings.options
     writes.sign_as(storage.liveness.name)
     recovery = Recovery(storage, trail, sweeps_first=not options.private)
-    tidy = functools.partial(_tidy_volume, settings, storage)
+    tidy = functools.partial(_tidy_volume, settings, storage, tidy_images)
     await halts.follow_volume()
     await _attempt(recovery.run)
     await _attempt(tidy)
@@ -82,14 +82,8 @@ async def _attempt(poll: Poll, known: str = "") -> str:
     return ""
 
 
-async def _tidy_volume(settings: LiveSettings, storage: Storage) -> None:
-    """Removes the imports of supervisors that have died, and audit rows past their retention."""
-    for trashed in await storage.run(storage.images.tidy):
-        storage.in_background(_erase(storage, trashed))
+async def _tidy_volume(settings: LiveSettings, storage: Storage, tidy_images: Poll) -> None:
+    """Removes what is left of images, and audit rows past their retention."""
+    await tidy_images()
     if keep := settings.config.audit.keep:
         await to_the_end(upkeep.prune(storage.layout.audit, keep))
-
-
-async def _erase(storage: Storage, trashed: Path) -> None:
-    with contextlib.suppress(NodeagentError):  # A node that starts may be at it too.
-        await storage.erase(trashed)

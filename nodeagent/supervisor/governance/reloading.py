@@ -30,6 +30,7 @@ _NEED_A_RESTART = (
     "health",
     "metrics",
     "state_dir",
+    "cache_dir",
     "uids",
     "volume",
     "logs",

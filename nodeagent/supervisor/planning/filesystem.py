@@ -20,7 +20,6 @@ from nodeagent.model.plan import (
 from nodeagent.model.spec import Spec, Workload
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
-from nodeagent.supervisor.volume import images
 
 GENERATED_FILES = {
     "/etc/passwd": (
@@ -58,7 +57,7 @@ def plan_mounts(
         source = _source(spec.workspace, "workspace", host, survey, writable=True)
         workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
     system = () if spec.image else profile.system
-    image = spec.image and str(host.volume.image(spec.image) / images.ROOT)
+    image = survey.image.name if survey.image else spec.image
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
         *system,

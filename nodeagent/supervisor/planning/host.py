@@ -35,6 +35,8 @@ class Host:
     volume_bytes: int
     lacks: dict[str, str]
     """For each backend that the node cannot use: the cause and the remedy."""
+    private: bool = False
+    """Whether the node serves only the command that started it."""
 
     @property
     def tiers(self) -> dict[str, Tier]:

@@ -21,10 +21,12 @@ from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import SandboxIdentity
+from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.activity import Activity
+from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.quota import Quota
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
@@ -57,6 +59,10 @@ class BuiltSandbox:
     cgroup: Cgroup
     uid: int
     quota: Quota | None
+    own_roots: tuple[bytes, ...]
+    """The certificates, in DER, that it trusts beside the system's."""
+    layer_quota: Quota | None = None
+    """This watches what it writes over its image, if that lies on disk."""
 
 
 Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
@@ -99,6 +105,8 @@ class SandboxBuilder:
         uids: UidPool | None,
         storage: Storage,
         space: SpaceWatch,
+        layers: LayerCache,
+        cache_dir: CacheDir,
         helpers_ready: asyncio.Task[None],
     ) -> None:
         """`helpers_ready` ends once the launcher and the proxy are up, or with why they are not."""
@@ -109,6 +117,7 @@ class SandboxBuilder:
         self._uids = uids
         self._storage = storage
         self._space = space
+        self._layers = layers
         self._walks = Walks(storage, space, self._team_of)
         self._threads = SharedThreads()
         self._helpers_ready = helpers_ready
@@ -156,6 +165,9 @@ class SandboxBuilder:
         task.add_done_callback(self._takedowns.discard)
         return task
 
+    async def tidy(self) -> None:
+        """Erases the writable layers that dead supervisors have left."""
+
     async def finish_takedowns(self, patience: float) -> None:
         if self._takedowns:
             await asyncio.wait(self._takedowns, timeout=patience)
@@ -167,7 +179,7 @@ class SandboxBuilder:
         lease_keeper: LeaseKeeper | None,
         held: contextlib.AsyncExitStack,
     ) -> BuiltSandbox:
-        host, storage = self._settings.host, self._storage
+        host = self._settings.host
         if not (backend := self._backends.get(plan.isolation.backend)):
             raise HostError(host.lacks[plan.isolation.backend])
         # A private node's one launch need not wait for a proxy that it has no use for.
@@ -183,10 +195,9 @@ class SandboxBuilder:
             for _ in range(backend.traits.spare_uids)
             if self._uids
         ]
+        image = None
         if plan.image:
-            mark = await storage.run(storage.images.mark, plan.image, identity.id)
-            # A halt waits for this, so it must not queue behind the account's other calls.
-            held.push_async_callback(storage.run_for, "takedown", storage.images.unmark, mark)
+            image = await held.enter_async_context(self._layers.holding(plan, identity.id))
         profile = host.profiles[plan.isolation.profile]
         # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
         guard_files = host.rootless and profile.user_namespaces
@@ -206,6 +217,7 @@ class SandboxBuilder:
             scratch_bytes=min(plan.limits.disk_bytes, host.memory_bytes),
             deadline=lease_keeper.deadline if lease_keeper else None,
             spare_uids=(*spare_uids,),
+            image=image,
         )
         launcher = self._launcher
         if lease_keeper:
@@ -221,7 +233,8 @@ class SandboxBuilder:
             jail.extend(lease_keeper.deadline)
         if quota:
             quota.follow(Activity(cgroup.capped))
-        return BuiltSandbox(jail, cgroup.capped, os.geteuid() if uid is None else uid, quota)
+        host_uid = os.geteuid() if uid is None else uid
+        return BuiltSandbox(jail, cgroup.capped, host_uid, quota, identity.own_roots)
 
     def _team_of(self, agent: str) -> str:
         return self._settings.config.team_of(agent)

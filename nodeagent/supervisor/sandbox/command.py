@@ -10,7 +10,6 @@ from typing import Any, Protocol, Self
 
 from nodeagent.ipc.init import RequestKind, encode_program
 from nodeagent.linux import aio, channel
-from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.status import Stream, TerminalSize
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.init_link import Child, InitLink, Status
@@ -29,7 +28,8 @@ class Invocation:
 
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
-    cwd: str = WORKSPACE
+    cwd: str = ""
+    """It may be relative to the sandbox's own working directory."""
     terminal: TerminalSize | None = None
     actor: str = ""
 

@@ -23,7 +23,7 @@ from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
-from nodeagent.supervisor.sandbox.files.session import FileSession
+from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession
 from nodeagent.supervisor.sandbox.lifecycle import Freezer
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
@@ -65,12 +65,14 @@ class Commands:
         meter: Meter,
         caps: Caps,
         env: dict[str, str],
+        cwd: str,
         lifecycle: LifecycleTracker,
     ) -> None:
         self._jail = jail
         self._meter = meter
         self._caps = caps
         self._env = env
+        self._cwd = cwd
         self._lifecycle = lifecycle
         self._running: dict[str, Command] = {}
         self._file_sessions: set[FileSession] = set()
@@ -109,7 +111,8 @@ class Commands:
         self, exec_id: str, invocation: Invocation, timeout: float | None
     ) -> Command | Outcome:
         """Returns an outcome if the command could not be executed, or not within its timeout."""
-        whole = replace(invocation, env=self._env | invocation.env)
+        cwd = os.path.join(self._cwd, invocation.cwd) if invocation.cwd else self._cwd
+        whole = replace(invocation, env=self._env | invocation.env, cwd=cwd)
         patience = min(timeout or _START_SECONDS, _START_SECONDS)
         lead = min(1000 * _OWN_OOM_LEAD // self._caps.memory_bytes, _MAX_OWN_OOM_LEAD_PERMILLE)
         oom_permille = 1000 - lead if exec_id == OWN else 1000
@@ -175,7 +178,9 @@ class Commands:
             try:
                 async with asyncio.timeout(_START_SECONDS):
                     session = await FileSession.start(
-                        self._jail.init, allows_unnamed_files=allows_unnamed_files
+                        self._jail.init,
+                        BaseDirectories(self._cwd, self._env["HOME"]),
+                        allows_unnamed_files=allows_unnamed_files,
                     )
             except TimeoutError:
                 problem = f"the sandbox did not start the copy within {Duration(_START_SECONDS)}"

@@ -39,8 +39,9 @@ class Runtime:
         self.jail = jail = built.jail
         self.cgroup = built.cgroup
         self.quota = built.quota
+        self.layer_quota = built.layer_quota
         self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid)
-        self.commands = Commands(jail, self.meter, plan.limits, env, lifecycle)
+        self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""
         self._plan = plan
@@ -85,7 +86,7 @@ class Runtime:
 
     def file_session(self) -> contextlib.AbstractAsyncContextManager[FileSession]:
         # A rootless supervisor cannot see init's unnamed files, so the quota would miss them.
-        is_hidden = self.quota is not None and self.jail.uid is None
+        is_hidden = bool(self.quota or self.layer_quota) and self.jail.uid is None
         return self.commands.file_session(allows_unnamed_files=not is_hidden)
 
     async def set_frozen(self, frozen: bool) -> bool:

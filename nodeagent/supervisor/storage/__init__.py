@@ -9,5 +9,5 @@ activity.py       tells whether a sandbox may have written
 quota.py          holds a sandbox to its disk limit, and the volume to its floor
 auditing.py       keeps a change and its audit row together through a crash
 policies.py       reads a large policy at its user's cost
-image_import.py   receives an image's archive and has it unpacked
+cache_dir.py      opens the node's own directory for layers
 """

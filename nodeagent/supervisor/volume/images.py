@@ -26,11 +26,12 @@ class Images:
         self._liveness = liveness
         self._marks: set[Path] = set()
 
-    def find(self, name: str) -> ImageInfo:
-        try:
-            return self._read(self._layout.image(name))
-        except FileNotFoundError:
-            raise _absent(name) from None
+    def find(self, name: str, team: str = "") -> ImageInfo:
+        """The node's image comes first, so that no team can replace one that a policy names."""
+        for owner in dict.fromkeys(["", team]):
+            with contextlib.suppress(FileNotFoundError):
+                return self._read(self._layout.image(name, owner))
+        raise _absent(name)
 
     def all(self) -> list[ImageInfo]:
         found = []

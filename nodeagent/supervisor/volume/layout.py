@@ -53,8 +53,12 @@ class Layout:
     def images(self) -> Path:
         return self.root / "images"
 
-    def image(self, name: str) -> Path:
-        return self.images / ImageName.parse(name).replace("/", "+")
+    def images_of(self, team: str) -> Path:
+        """A team's images lie apart, where a node of the first release does not find them."""
+        return self.root / "teams" / Name.parse(team) / "images" if team else self.images
+
+    def image(self, name: str, team: str = "") -> Path:
+        return self.images_of(team) / ImageName.parse(name).replace("/", "+")
 
     @property
     def trash(self) -> Path:

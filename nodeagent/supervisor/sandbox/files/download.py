@@ -16,7 +16,7 @@ from nodeagent.ipc.init import MAX_FILE_DATA, FileStatus
 from nodeagent.model.errors import NotFoundError, quoted
 from nodeagent.model.plan import UID, USER
 from nodeagent.supervisor.sandbox.files.calls import FileCalls
-from nodeagent.supervisor.sandbox.files.session import FileSession, explained, in_sandbox
+from nodeagent.supervisor.sandbox.files.session import FileSession, explained
 
 _MEMBER_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -38,7 +38,7 @@ class Piece:
 
 async def download(session: FileSession, path: str) -> AsyncGenerator[Piece]:
     """Gives at least one piece, even for an empty file."""
-    pieces = read_pieces(session.calls, path)
+    pieces = read_pieces(session.calls, session.bases.absolute(path), path)
     while True:
         with explained("read", path):
             piece = await session.run(functools.partial(next, pieces, None))
@@ -47,9 +47,9 @@ async def download(session: FileSession, path: str) -> AsyncGenerator[Piece]:
         yield piece
 
 
-def read_pieces(calls: FileCalls, asked: str) -> Iterator[Piece]:
+def read_pieces(calls: FileCalls, path: bytes, asked: str) -> Iterator[Piece]:
     try:
-        status = calls.stat(path := in_sandbox(asked), follow=True)
+        status = calls.stat(path, follow=True)
     except (FileNotFoundError, NotADirectoryError):
         problem = f"cannot read {quoted(asked)}: no such file or directory in the sandbox"
         raise NotFoundError(problem) from None

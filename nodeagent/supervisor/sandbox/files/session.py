@@ -8,12 +8,11 @@ import os
 import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from nodeagent.ipc.init import ProtocolError, RequestKind
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import SandboxStateError, quoted
-from nodeagent.model.plan import WORKSPACE
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.init_link import Child, InitLink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
@@ -24,6 +23,19 @@ _EXIT_SECONDS = 2
 """How long the child has to clean up and exit by itself."""
 _TURN_SECONDS = 0.005
 """The CPU time that the thread uses before it lets other teams go first."""
+
+
+class BaseDirectories(NamedTuple):
+    """These are where a caller's path starts if it is relative, and if it begins with `~`."""
+
+    cwd: str
+    home: str
+
+    def absolute(self, path: str) -> bytes:
+        """Only the sandbox's kernel may resolve any ".." in it."""
+        if path.partition("/")[0] == "~":
+            path = self.home + path[1:]
+        return os.path.join(self.cwd, path).encode()
 
 
 class FileSession:
@@ -40,11 +52,13 @@ class FileSession:
         calls: FileCalls,
         interrupt: int,
         fds: list[int],
+        bases: BaseDirectories,
         *,
         allows_unnamed_files: bool,
     ) -> None:
         self.calls = calls
         """Only for the functions that are passed to `run`."""
+        self.bases = bases
         self.allows_unnamed_files = allows_unnamed_files
         self.exited = child.exited
         self._init = init
@@ -60,7 +74,9 @@ class FileSession:
         child.exited.add_done_callback(lambda _: self.close())
 
     @classmethod
-    async def start(cls, init: InitLink, *, allows_unnamed_files: bool) -> Self:
+    async def start(
+        cls, init: InitLink, bases: BaseDirectories, *, allows_unnamed_files: bool
+    ) -> Self:
         """Raises ChildError if init cannot start the child."""
         await init.room()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -72,7 +88,13 @@ class FileSession:
             ours.pop_all()
         fds = [calls, answers, interrupt]
         return cls(
-            init, child, FileCalls(*fds), interrupt, fds, allows_unnamed_files=allows_unnamed_files
+            init,
+            child,
+            FileCalls(*fds),
+            interrupt,
+            fds,
+            bases,
+            allows_unnamed_files=allows_unnamed_files,
         )
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -113,11 +135,6 @@ class FileSession:
         self._init.signal(self._child, signal.SIGCONT)  # The workload may have stopped it.
         await asyncio.wait([self._child.exited], timeout=_EXIT_SECONDS)
         self._init.signal(self._child, signal.SIGKILL)
-
-
-def in_sandbox(path: str) -> bytes:
-    """Makes a caller's path absolute. Only the sandbox's kernel may resolve any ".." in it."""
-    return os.path.join(WORKSPACE, path).encode()
 
 
 @contextlib.contextmanager

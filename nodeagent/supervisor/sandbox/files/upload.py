@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from nodeagent.supervisor.sandbox.files.session import FileSession, explained, in_sandbox
+from nodeagent.supervisor.sandbox.files.session import FileSession, explained
 from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
 from nodeagent.supervisor.sandbox.files.writing import Source, Writer
 
@@ -29,7 +29,7 @@ async def upload(session: FileSession, target: Target, data: AsyncIterator[bytes
     def write() -> None:
         writer = Writer(session.calls, allows_unnamed=session.allows_unnamed_files)
         source = Source(lambda: session.wait_for(next_chunk()))
-        path = _place_for(target, writer)
+        path = _place_for(target, session.bases.absolute(target.path), writer)
         if target.directory:
             Unpacker(writer, path).unpack(source)
         else:
@@ -39,9 +39,8 @@ async def upload(session: FileSession, target: Target, data: AsyncIterator[bytes
         await session.run(write)
 
 
-def _place_for(target: Target, writer: Writer) -> bytes:
+def _place_for(target: Target, path: bytes, writer: Writer) -> bytes:
     """Returns the path that is to be written, and makes the directories that lead to it."""
-    path = in_sandbox(target.path)
     if path.endswith(b"/"):
         writer.make_directories(path)
     if target.name and writer.is_directory(path):

@@ -19,7 +19,9 @@ from nodeagent.model.errors import InvalidInputError, LimitError, NodeagentError
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.units import Size
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.processes.interpreter import python_command
+from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, writes
@@ -39,10 +41,12 @@ class _Line(msgspec.Struct):
 class ImageImporter:
     """The importer stores an archive as it arrives, and keeps the image only if all goes well."""
 
-    def __init__(self, storage: Storage, space: SpaceWatch, max_size: Callable[[], Size]) -> None:
+    def __init__(
+        self, settings: LiveSettings, storage: Storage, space: SpaceWatch, layers: LayerCache
+    ) -> None:
         self._storage = storage
         self._space = space
-        self._max_size = max_size
+        self._settings = settings
         self._unreceived: dict[Path, int] = {}
         """For each import under way, how many bytes of its archive are still to come."""
         self._unpacking = asyncio.Lock()
@@ -51,6 +55,7 @@ class ImageImporter:
     async def import_image(
         self,
         name: str,
+        team: str,
         size: int,
         data: AsyncIterator[bytes],
         keeping: Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]],
@@ -65,7 +70,7 @@ class ImageImporter:
             with contextlib.suppress(NodeagentError):
                 await storage.erase(await storage.run(storage.images.abandon_import, partial))
 
-        storage, most = self._storage, self._max_size()
+        storage, most = self._storage, self._settings.config.images.max_size
         if size > most:
             raise InvalidInputError(
                 f"is over the size limit of {most}; see images.max_size", field="archive"
@@ -118,6 +123,14 @@ class ImageImporter:
         finally:
             del self._unreceived[partial]
         yield info
+
+    async def delete(
+        self, name: str, team: str, removing: contextlib.AbstractAsyncContextManager[object]
+    ) -> None:
+        """The image is taken out of use within `removing`, and then its files are erased."""
+        async with removing:
+            trashed = await self._storage.run(self._storage.images.move_to_trash, name)
+        await self._storage.erase(trashed)
 
     def _room(self) -> int:
         """Returns the bytes above the floor that no archive on its way has been promised."""

@@ -1,0 +1,6 @@
+"""This package gets images onto the volume, and from there into the node's cache.
+
+importing.py   receives an image's archive, and stores its layers
+pulling.py     fetches an image from a registry
+cache.py       unpacks layers on the node's own disk, where sandboxes mount them
+"""
