@@ -12,8 +12,12 @@ tier: standard
 user_namespaces: false
 
 # Paths of the node that are shown read-only, at the same place. A * matches within a name, a
-# missing path is passed over, and a link into /usr stays a link. List nothing that can hold a
-# secret: /etc/ssl/private, /etc/pip.conf and /etc/gitconfig are left out on purpose.
+# missing path is passed over, and a link into /usr stays a link. Each of the others costs a launch
+# a mount, so list only what a program needs.
+#
+# List nothing that can hold a secret. Left out on purpose are /etc/ssl/private, /etc/pip.conf,
+# /etc/npmrc, /etc/gitconfig, Maven's settings.xml, Java's jmxremote.password and net.properties,
+# Chromium's keys and flags, php.ini, R's Renviron.site and Rprofile.site, and /etc/postgresql.
 system:
   - /usr
   - /bin
@@ -23,12 +27,38 @@ system:
   - /etc/alternatives       # awk, cc and java are links through here
   - /etc/ld.so.cache
   - /etc/os-release
+  - /etc/debian_version
+  - /etc/localtime
   - /etc/protocols
   - /etc/services
   - /etc/mime.types
-  - /etc/fonts
+  - /etc/manpath.config
   - /etc/ssl/openssl.cnf
-  - /etc/java-*-openjdk     # the JVM does not start without its security policy
+  - /etc/fonts
+  - /var/cache/fontconfig   # or else each sandbox reads every font
+
+  # Debian keeps these parts of its packages outside /usr.
+  - /etc/java-*-openjdk/security
+  - /etc/java-*-openjdk/jvm-*.cfg
+  - /etc/java-*-openjdk/logging.properties
+  - /etc/java-*-openjdk/management/management.properties
+  - /etc/java-*-openjdk/jfr
+  - /etc/maven/m2.conf
+  - /etc/maven/logging
+  - /etc/groovy
+  - /etc/chromium.d/README  # its wrapper fails if the directory is empty
+  - /etc/php/*/cli/conf.d
+  - /etc/php/*/mods-available
+  - /etc/R/ldpaths
+  - /etc/R/Makeconf
+  - /etc/R/Renviron
+  - /var/lib/gems
+  - /etc/matplotlibrc
+  - /etc/ImageMagick-*
+  - /etc/papersize
+  - /var/lib/ghostscript
+  - /etc/texmf
+  - /var/lib/texmf
 
 # The system calls that are allowed. Any other answers ENOSYS, as on an older kernel, so that the C
 # library falls back. That is how clone3 and openat2 are handled, whose arguments lie in memory

@@ -6,4 +6,5 @@ record.py         sums up what the proxy reports about one sandbox
 secret_store.py   reads the secrets that the proxy puts into requests
 identity.py       gives each sandbox an id and a CA of its own
 trust.py          makes that CA, and the trust stores that a sandbox is given
+nss.py            makes the certificate database that Chromium reads
 """

@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from nodeagent.ipc.init import ProtocolError
 from nodeagent.linux import aio
-from nodeagent.model.errors import HostError, SandboxStateError
+from nodeagent.model.errors import HostError, NodeagentError, SandboxStateError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
 from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
+from nodeagent.supervisor.sandbox.files import browser_trust
 from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Request, Stop
@@ -22,9 +26,13 @@ from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 
 FREEZE_SECONDS = 10
 
+_log = logging.getLogger(__name__)
+
 _MOUNTS_OF_THE_NODE = (MountKind.HOST, MountKind.VOLUME)
 _CLEAN_UP_SECONDS = 0.25
 """How long a kill waits for an upload under way to remove its unfinished file."""
+_TRUST_SECONDS = 10
+"""How long a launch waits to tell Chromium of its roots, as a kept home may be slow."""
 
 
 class Runtime:
@@ -45,6 +53,7 @@ class Runtime:
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""
         self._plan = plan
+        self._untold_roots = built.own_roots
         self._lifecycle = lifecycle
         self._own_streams: asyncio.Task[int | None] | None = None
         self._all_dead: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -52,6 +61,9 @@ class Runtime:
     async def spawn(self, launch_io: LaunchIO, output: Sink) -> Outcome | None:
         """Starts the sandbox's own command, if any. Returns an outcome if it cannot be executed."""
         plan = self._plan
+        if plan.inspected or len(self._untold_roots) > 1:  # The others are the operator's.
+            with self._killing_when_overdue():
+                await self.tell_browsers_of_roots()
         exits: list[asyncio.Future[Any]] = [self.jail.collapsed]
         if plan.command:
             invocation = Invocation(plan.command, cwd=plan.cwd, terminal=launch_io.terminal)
@@ -68,19 +80,41 @@ class Runtime:
             each.add_done_callback(lambda _: self._lifecycle.report(Event.EXITED))
         return None
 
+    async def tell_browsers_of_roots(self) -> None:
+        """Has Chromium trust the sandbox's own roots. If it cannot be told, all else goes on."""
+        if not (roots := self._untold_roots):
+            return
+        env, mounts = self._plan.env, self._plan.mounts
+        patience = min(self._start_seconds or _TRUST_SECONDS, _TRUST_SECONDS)
+        try:
+            async with asyncio.timeout(patience), self.file_session() as session:
+                await session.run(lambda: browser_trust.install(session.calls, roots, env, mounts))
+        except (OSError, NodeagentError, ProtocolError) as error:
+            _log.info("Chromium will not trust a sandbox's own roots: %r", error)
+        else:
+            self._untold_roots = ()
+
     async def _start_own(self, invocation: Invocation) -> Command | Outcome:
-        """Neither a stop nor the sandbox's timeout waits for an init that does not answer."""
+        with self._killing_when_overdue():
+            return await self.commands.start(OWN, invocation, self._start_seconds)
+
+    @property
+    def _start_seconds(self) -> float | None:
+        """The sandbox's timeout does not wait for an init that does not answer."""
+        timeout = self._plan.limits.timeout_seconds
+        return timeout and max(timeout, GRACE_SECONDS)
+
+    @contextlib.contextmanager
+    def _killing_when_overdue(self) -> Iterator[None]:
+        """Keeps a stop from waiting for an init that does not answer."""
 
         async def kill_when_overdue() -> None:
             await self._lifecycle.until(lambda state: state.stop is Stop.OVERDUE)
             self.jail.seal()
 
-        timeout = self._plan.limits.timeout_seconds
         killer = asyncio.create_task(kill_when_overdue())
         try:
-            return await self.commands.start(
-                OWN, invocation, timeout and max(timeout, GRACE_SECONDS)
-            )
+            yield
         finally:
             killer.cancel()
 
