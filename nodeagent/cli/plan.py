@@ -61,11 +61,12 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "command", [shlex.join(planned.command) or "none: it waits for exec"]
     yield "isolation", [f"{isolation.backend}, tier {isolation.tier}, profile {isolation.profile}"]
     yield "network stack", [isolation.network_stack] * isolation.own_kernel
-    yield "image", [f"{isolation.image}, starting in {planned.cwd}"] * bool(isolation.image)
-    yield "user", [f"agent, as {uid}"]
+    yield "image", [isolation.image] * bool(isolation.image)
+    yield "user", [f"{'root' if isolation.root_inside else 'agent'}, as {uid}"]
+    yield "cwd", [planned.cwd]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]
     yield "mounts", [*map(_mount_line, planned.mounts)]
-    yield "generated", [*planned.files, *planned.trust_stores]
+    yield "generated", [*planned.files, *planned.optional_files, *planned.trust_stores]
     yield "env", [f"{name}={value}" for name, value in planned.env.items()]
     yield "proxy", [*planned.doors]
     yield "egress", rules

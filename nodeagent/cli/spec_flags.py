@@ -14,7 +14,17 @@ from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
 from nodeagent.model.spec import Spec
 
 _LIMITS = ("memory", "pids", "cpus", "disk")
-_SETTINGS = ("timeout", "idle_timeout", "tier", "profile", "image", "workspace", "socket_only")
+_SETTINGS = (
+    "timeout",
+    "idle_timeout",
+    "tier",
+    "profile",
+    "image",
+    "workspace",
+    "socket_only",
+    "user",
+    "cwd",
+)
 _IDENTITY = ("agent", "session")
 _COLLECTED = ("file", "allow", "env", "ro")
 
@@ -27,13 +37,15 @@ _OPTIONS = {
     "memory": ("", "SIZE", "Cap memory and swap, like 512Mi."),
     "pids": ("", "N", "Cap processes and threads."),
     "cpus": ("", "N", "Cap CPU time, in cores."),
-    "disk": ("", "SIZE", "Cap the temporary filesystems, and what is kept on the volume."),
+    "disk": ("", "SIZE", "Cap temporary files, changes to an image, and what the volume keeps."),
     "timeout": ("", "TIME", "Stop after this long, like 90s or 30m."),
     "idle_timeout": ("", "TIME", "Stop after doing nothing for this long."),
     "socket_only": ("", "", "Reach the proxy through its Unix socket alone."),
     "tier": ("", "NAME", "trusted, standard, or untrusted for gVisor."),
     "profile": ("", "NAME", "default, or nested for programs that start bubblewrap."),
     "image": ("", "NAME", "Use this image as the root filesystem; see `image ls`."),
+    "user": ("", "NAME", "agent, or root to install packages in an image."),
+    "cwd": ("-w", "PLACE", "Start commands in this directory of the sandbox."),
     "agent": ("", "NAME", "Run as this agent, whose workspace is kept."),
     "session": ("", "NAME", "Run in this session of the agent, whose home is kept."),
 }

@@ -5,6 +5,7 @@ has no more privilege on the host than the workload has.
 
     init.h        the messages, which `ipc/init.py` describes for the supervisor's side
     main.c        protects itself, then reads requests and reports exits
+    gvisor.c      takes a uid of its own there, and shows the workload its caps or makes it root
     children.c    starts, signals and reaps commands
     terminal.c    opens a terminal, and relays between it and two pipes
     discard.c     drops the output of processes that a command left behind

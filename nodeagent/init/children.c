@@ -71,7 +71,7 @@ static _Noreturn void execute(int report, int program, int argc) {
 
 static _Noreturn void become_child(const struct request *request, const int *fds, int terminal) {
     uid_t workload = geteuid();
-    if (setsid() < 0 || setresuid(workload, workload, workload))
+    if (setsid() < 0 || setresuid(workload, workload, workload) || !load_root_filter())
         fail(fds[REPORT], FORK);
     if (terminal >= 0 && ioctl(terminal, TIOCSCTTY, 0))
         fail(fds[REPORT], OPEN_TERMINAL);

@@ -62,6 +62,10 @@ struct file_status {
 void send_event(enum event_kind kind, uint32_t id, int status);
 void *checked(void *allocated);
 
+// gvisor.c
+void set_up_gvisor(char **arguments);
+bool load_root_filter(void);
+
 // children.c
 void open_oom_score(void);
 void start_child(const struct request *request, const int *fds, int count);

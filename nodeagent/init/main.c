@@ -2,7 +2,6 @@
 #include "init.h"
 
 #include <err.h>
-#include <grp.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -25,17 +24,6 @@ void *checked(void *allocated) {
     if (!allocated)
         _exit(EXIT_FAILURE);
     return allocated;
-}
-
-// For a kernel that lets a process kill PID 1, as gVisor's does. A signal is allowed by its
-// target's real and saved uids, so those are init's own. With the workload's as its effective uid,
-// init needs no capability to signal commands or to give a child that uid, and it keeps none.
-static void take_own_uid(uid_t own, uid_t workload) {
-    for (int capability = 0; prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0; capability++)
-        continue;
-    if (errno != EINVAL || setgroups(0, NULL) || setresgid(workload, workload, workload) ||
-        setresuid(own, workload, own))
-        err(EXIT_FAILURE, "cannot give up its privileges");
 }
 
 // Returns false if no request is waiting.
@@ -118,7 +106,7 @@ static _Noreturn void serve(int child_exits, int discards) {
     }
 }
 
-// Usage: init [OWN_UID WORKLOAD_UID]
+// It has arguments only on gVisor.
 int main(int argc, char **argv) {
     // A command can have this program executed again, as /proc/self/exe.
     if (getpid() != 1)
@@ -130,8 +118,10 @@ int main(int argc, char **argv) {
 
     prctl(PR_SET_DUMPABLE, 1, 0, 0, 0);  // Or its own files in /proc would be root's.
     open_oom_score();
-    if (argc == 3)
-        take_own_uid(atoi(argv[1]), atoi(argv[2]));
+    if (argc > 3)
+        set_up_gvisor(argv + 1);
+    for (int i = 1; i < argc; i++)  // Or `ps` would show them.
+        memset(argv[i], 0, strlen(argv[i]));
     // From now on no process of the same uid can trace it, or read its memory or descriptors.
     if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0))
         err(EXIT_FAILURE, "cannot hide its memory");

@@ -18,7 +18,9 @@ STAGED_PROXY = f"{STAGE}/proxy"
 STAGED_SCRATCH = f"{STAGE}/scratch"
 STAGED_TERMINALS = f"{STAGE}/pts"
 STAGED_ROOT = f"{STAGE}/root"
+STAGED_SYS = f"{STAGE}/sys"
 STAGED_RUNSC = f"{STAGE}/runsc"
+RUNSC_HELPERS = "gvisor-bin"
 STAGED_BUNDLE = f"{STAGE}/bundle"
 """runsc's own directory, with its config.json and its state."""
 
@@ -37,6 +39,14 @@ def staged_source(index: int) -> str:
     return f"{STAGE}/source{index}"
 
 
+def mount_point(index: int) -> str:
+    """Stands for one of `Root.mount_points` in a backend's arguments or configuration.
+
+    Only the launcher can tell where an image's links lead, so it puts in the path.
+    """
+    return f"<mount point {index}>"
+
+
 class Step(enum.Enum):
     """These are the launcher's steps that can fail. A value follows "cannot" in an error."""
 
@@ -52,6 +62,7 @@ class Step(enum.Enum):
     STAGE_MOUNTS = "stage the mounts at"
     MOUNT_SCRATCH = "mount the temporary filesystem"
     MOUNT_TERMINALS = "mount the filesystem of terminals"
+    LAY_OUT_SYS = "lay out /sys with"
     LAY_OUT_ROOT = "lay out the root filesystem"
     MOUNT_OVERLAY = "mount an overlay of"
     RAISE_LOOPBACK = "bring up loopback"
@@ -78,6 +89,8 @@ class Source(Struct, frozen=True):
     path: str
     writable: bool
     on_volume: bool = False
+    needs_owner: bool = False
+    """Whether the sandbox must own its files even to read them, as with an image's."""
 
 
 class Layers(Struct, frozen=True):
@@ -88,17 +101,28 @@ class Layers(Struct, frozen=True):
     """Relative to that directory, and the lowest first."""
 
 
+class MountPoint(Struct, frozen=True):
+    """This is a place in a root filesystem on which the backend will mount something."""
+
+    path: str
+    is_file: bool = False
+
+
 class Root(Struct, frozen=True):
     """The launcher lays out this root filesystem, from an image or from nothing."""
 
     image: Layers | None
-    directories: tuple[str, ...]
-    """The mount points that are directories."""
-    empty_files: tuple[str, ...]
-    """The mount points that are files."""
+    mount_points: tuple[MountPoint, ...]
+    """Each comes after any that it lies in."""
     links: dict[str, str]
     files: tuple[str, ...]
     """The paths of the generated files, whose contents come last in `Build`."""
+    optional_files: dict[str, str] = {}
+    """Each is made only if the image has its directory."""
+    directories: dict[str, int] = {}
+    """These are made, with their modes, if the image lacks them."""
+    writable_layer: str | None = None
+    """An empty directory for what is written over the image. Without one, that is in memory."""
 
 
 class RunscConfig(Struct, frozen=True):
@@ -111,13 +135,16 @@ class RunscConfig(Struct, frozen=True):
     filter: bytes
     """A seccomp filter for runsc itself."""
     has_own_stack: bool
+    helpers: str | None = None
+    """The directory of programs that newer releases of runsc look for beside their own."""
 
 
 class Build(Message, frozen=True):
     """This prepares a sandbox's mounts and network, and then executes a backend's program.
 
     Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
-    It reports `Ready` with the scratch filesystem and the proxy's listeners.
+    It reports `Ready` with the scratch filesystem, a file of any writable layer on disk, and the
+    proxy's listeners.
     """
 
     token: int
@@ -137,6 +164,8 @@ class Build(Message, frozen=True):
     """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
     root: Root | None = None
     runsc: RunscConfig | None = None
+    sys: dict[str, str] = {}
+    """The node's paths that make up the sandbox's /sys, by their place beneath it."""
 
 
 class Extend(Message, frozen=True):

@@ -6,6 +6,7 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
 
     loop.py          reads requests, forks a child for each, and reaps; spares.py forks ahead
     build.py         the child that becomes a backend's program
+    rootfs.py        mounts its image; root_entries.py makes the mount points and files in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
     proxy.py         the child that becomes the proxy
     volume_tool.py   the child that measures, erases or unpacks files on the volume

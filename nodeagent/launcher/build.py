@@ -2,7 +2,7 @@
 
 import os
 
-from nodeagent.ipc.launcher import Build, Source, Step
+from nodeagent.ipc.launcher import Build, Step, mount_point
 from nodeagent.launcher import mounts, namespaces, network, process, rootfs, runsc
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
@@ -23,30 +23,33 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     # Before the stage covers /tmp, where a source may lie.
     helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
-    layers = root.image if root else None
-    image = mounts.detach(Source(layers.directory, writable=False), uid) if layers else None
-    program = mounts.detach(Source(request.argv[0], writable=False), None) if runsc_config else None
+    filesystem = rootfs.RootFilesystem(root, uid) if root else None
+    programs = runsc.detach_programs(request.argv[0], runsc_config) if runsc_config else {}
 
     # From here on the kernel's memory is charged to the sandbox.
     process.join_cgroups(request.cgroup_files)
     mounts.stage(trees)
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
-    if not runsc_config:  # gVisor's terminals are its own.
+    if not runsc_config:  # gVisor's terminals and /sys are its own.
         mounts.mount_terminals()
+        mounts.lay_out_sys(request.sys)
     contents = [*map(memfd_with, request.contents), *files]
-    if root:
+    points: dict[str, str] = {}
+    if root and filesystem:
         first_file = len(contents) - len(root.files)
-        rootfs.lay_out(root, image, contents[first_file:], uid)
+        found = filesystem.lay_out(contents[first_file:])
+        points = {mount_point(index): path for index, path in enumerate(found)}
         del contents[first_file:]
     namespaces.unshare_network()
     network.raise_loopback()
     inner = runsc.Namespaces(runsc_config) if runsc_config else None
     listeners = network.open_listeners(request, inner.network if inner else None)
-    child.hand_over([scratch, *(listener.detach() for listener in listeners)])
+    layer_files = filesystem.layer_files if filesystem else []
+    child.hand_over([scratch, *layer_files, *(listener.detach() for listener in listeners)])
 
-    argv = request.argv
-    if inner and program is not None:
-        argv = inner.move_in(program, request)
+    argv = tuple(points.get(word, word) for word in request.argv)
+    if inner:
+        argv = inner.move_in(programs, argv, points)
     child.keep_only([*streams, init_program, *contents])
     process.limit_resources(shares_uid=uid is None)
     if not inner:

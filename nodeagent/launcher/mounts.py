@@ -12,6 +12,7 @@ from nodeagent.ipc.launcher import (
     MAX_TERMINALS,
     STAGE,
     STAGED_SCRATCH,
+    STAGED_SYS,
     STAGED_TERMINALS,
     Source,
     Step,
@@ -50,7 +51,9 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
         is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
         swapping = idmap.swapping_namespace(owner, uid, last=max(helpers, default=uid))
         with step(Step.MAP_OWNER, source.path), swapping as namespace:
-            _map_owner(tree, namespace, required=source.writable and not is_open)
+            _map_owner(
+                tree, namespace, required=source.needs_owner or (source.writable and not is_open)
+            )
     return tree
 
 
@@ -70,12 +73,24 @@ def stage(trees: list[int]) -> None:
     with step(Step.STAGE_MOUNTS, STAGE):
         syscalls.mount("tmpfs", STAGE, _SAFE, "size=64k,mode=755")
         for index, tree in enumerate(trees):
-            target = staged_source(index)
-            if stat.S_ISDIR(os.fstat(tree).st_mode):
-                os.mkdir(target)
-            else:
-                os.mknod(target)
-            syscalls.move_mount(tree, target)
+            attach(tree, staged_source(index))
+
+
+def attach(tree: int, target: str) -> None:
+    if stat.S_ISDIR(os.fstat(tree).st_mode):
+        os.makedirs(target)
+    else:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.mknod(target)
+    syscalls.move_mount(tree, target)
+
+
+def lay_out_sys(parts: dict[str, str]) -> None:
+    os.mkdir(STAGED_SYS)
+    for place, path in parts.items():
+        tree = detach(Source(path, writable=False), None)
+        with step(Step.LAY_OUT_SYS, path):
+            attach(tree, f"{STAGED_SYS}/{place}")
 
 
 def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> int:

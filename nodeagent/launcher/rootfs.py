@@ -1,48 +1,81 @@
-"""A root filesystem: an image under an overlay, or a bare skeleton.
+"""A root filesystem: an image under an overlay, or a bare skeleton."""
 
-Mount points and generated files are made in the overlay's fresh upper layer, where they hide
-whatever the image has in their place. So no one ever follows a link that the image chose.
-"""
-
+import contextlib
 import os
+from collections.abc import Iterator
 
-from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, Root, Step
+from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, Layers, Root, Source, Step
+from nodeagent.launcher import mounts
+from nodeagent.launcher.root_entries import RootEntries
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
 _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
-_IMAGE = f"{STAGE}/image"
-_UPPER, _WORK = f"{STAGED_SCRATCH}/upper", f"{STAGED_SCRATCH}/work"
-_MAX_FILE = 64 * 1024 * 1024
+_IMAGE, _ON_DISK = f"{STAGE}/image", f"{STAGE}/layer"
 
 
-def lay_out(root: Root, image: int | None, contents: list[int], uid: int | None) -> None:
-    with step(Step.LAY_OUT_ROOT):
-        os.mkdir(STAGED_ROOT)
-        if image is None or root.image is None:
-            syscalls.mount("tmpfs", STAGED_ROOT, _SAFE, "mode=755")
-            _fill(STAGED_ROOT, root, contents)
-            syscalls.mount("tmpfs", STAGED_ROOT, _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY)
-            return
-        os.mkdir(_IMAGE)
-        syscalls.move_mount(image, _IMAGE)
-        os.mkdir(_WORK)
-        _fill(_UPPER, root, contents)
-        for directory, _, _ in os.walk(_UPPER) if uid else ():
-            os.chown(directory, uid or 0, uid or 0)
-    lower = ":".join(f"{_IMAGE}/{path}" for path in reversed(root.image.paths))
-    options = f"lowerdir={lower},upperdir={_UPPER},workdir={_WORK}"
-    with step(Step.MOUNT_OVERLAY, root.image.directory):
-        syscalls.mount("overlay", STAGED_ROOT, _SAFE, options + ",userxattr" * (uid is None))
+class RootFilesystem:
+    """This takes hold of an image's directories, and later lays the root out on the stage."""
+
+    def __init__(self, root: Root, uid: int | None) -> None:
+        self._root = root
+        self._uid = uid
+        self._trees: dict[str, int] = {}
+        self.layer_files: list[int] = []
+        """If what is written over the image lies on disk, this has a descriptor of one file."""
+        if root.image:
+            source = Source(root.image.directory, writable=False, needs_owner=True)
+            self._trees[_IMAGE] = mounts.detach(source, uid)
+        if root.writable_layer:
+            self._trees[_ON_DISK] = mounts.detach(Source(root.writable_layer, writable=True), None)
+
+    def lay_out(self, contents: list[int]) -> list[str]:
+        """Returns the path of each mount point, with no link in it."""
+        root = self._root
+        with step(Step.LAY_OUT_ROOT):
+            os.mkdir(STAGED_ROOT)
+            if root.image:
+                self._mount_overlay(root.image)
+            else:
+                syscalls.mount("tmpfs", STAGED_ROOT, _SAFE, "mode=755")
+            with _as_root_directory(STAGED_ROOT):
+                entries = RootEntries(root, self._uid if root.image else None)
+                points = entries.make(contents)
+                if root.writable_layer:
+                    self.layer_files.append(os.open(root.files[0], os.O_PATH))
+            if not root.image:
+                read_only = _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY
+                syscalls.mount("tmpfs", STAGED_ROOT, read_only)
+        return points
+
+    def _mount_overlay(self, layers: Layers) -> None:
+        for path, tree in self._trees.items():
+            os.mkdir(path)
+            syscalls.move_mount(tree, path)
+        top = _ON_DISK if self._root.writable_layer else STAGED_SCRATCH
+        os.mkdir(work := f"{top}/work")
+        os.mkdir(upper := f"{top}/upper")
+        os.chmod(upper, 0o755)
+        if self._uid is not None:
+            os.chown(upper, self._uid, self._uid)
+        lower = ":".join(f"{_IMAGE}/{path}" for path in reversed(layers.paths))
+        # It ends with the sandbox, so nothing is synced. Otherwise unmounting syncs the whole disk.
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile"
+        with step(Step.MOUNT_OVERLAY, layers.directory):
+            syscalls.mount(
+                "overlay", STAGED_ROOT, _SAFE, options + ",userxattr" * (self._uid is None)
+            )
 
 
-def _fill(top: str, root: Root, contents: list[int]) -> None:
-    files = dict.fromkeys(root.empty_files) | dict(zip(root.files, contents, strict=True))
-    for directory in {*root.directories, *map(os.path.dirname, (*files, *root.links))}:
-        os.makedirs(top + directory, exist_ok=True)
-    for path, content in files.items():
-        with open(top + path, "xb", buffering=0) as file:
-            if content is not None:
-                os.sendfile(file.fileno(), content, 0, _MAX_FILE)
-    for path, target in root.links.items():  # Last, so that nothing is made through one.
-        os.symlink(target, top + path)
+@contextlib.contextmanager
+def _as_root_directory(path: str) -> Iterator[None]:
+    """In the block, no link can lead out of `path`. Nothing else is mounted or running there."""
+    outside = os.open("/", os.O_PATH)
+    os.chroot(path)
+    os.chdir("/")
+    try:
+        yield
+    finally:
+        os.fchdir(outside)
+        os.chroot(".")
+        os.close(outside)

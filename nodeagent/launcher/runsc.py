@@ -3,15 +3,19 @@
 import os
 import socket
 
+import msgspec
+
 from nodeagent.ipc.launcher import (
+    RUNSC_HELPERS,
+    STAGE,
     STAGED_BUNDLE,
     STAGED_RUNSC,
-    Build,
     ForwardPort,
     RunscConfig,
+    Source,
     Step,
 )
-from nodeagent.launcher import idmap, process
+from nodeagent.launcher import idmap, mounts, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
@@ -19,6 +23,14 @@ from nodeagent.linux import privileges, syscalls
 # runsc is then a PID 1, so that all of its processes die with it, and it with this one.
 _AS_PID_1 = ("/usr/bin/unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 _OF_RUNSC = syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID
+
+
+def detach_programs(path: str, config: RunscConfig) -> dict[str, int]:
+    """Returns them by their places on the stage. Their own may be one that only root can search."""
+    paths = {STAGED_RUNSC: path}
+    if config.helpers:
+        paths[f"{STAGE}/{RUNSC_HELPERS}"] = config.helpers
+    return {at: mounts.detach(Source(each, writable=False), None) for at, each in paths.items()}
 
 
 class Namespaces:
@@ -31,17 +43,19 @@ class Namespaces:
             made = idmap.new_namespaces(mapping, mapping, with_network=config.has_own_stack)
         self._user, self.network = made[0], made[1] if config.has_own_stack else None
 
-    def move_in(self, runsc: int, request: Build) -> tuple[str, ...]:
+    def move_in(
+        self, programs: dict[str, int], argv: tuple[str, ...], mount_points: dict[str, str]
+    ) -> tuple[str, ...]:
         """Enters the namespaces, and returns what to execute there."""
         with step(Step.PREPARE_RUNSC):
-            os.mknod(STAGED_RUNSC)  # Its own place may be one that only root can search.
-            syscalls.move_mount(runsc, STAGED_RUNSC)
+            for path, tree in programs.items():
+                mounts.attach(tree, path)
             os.mkdir(STAGED_BUNDLE)
             syscalls.mount(
                 "tmpfs", STAGED_BUNDLE, 0, f"size=8m,mode=700,uid={self._config.uids[0]}"
             )
             with open(f"{STAGED_BUNDLE}/config.json", "wb") as file:
-                file.write(self._config.config)
+                file.write(_filled_in(self._config.config, mount_points))
         with step(Step.LOAD_FILTER):
             syscalls.seccomp(self._config.filter)
         with step(Step.CREATE_NAMESPACES):
@@ -49,7 +63,14 @@ class Namespaces:
                 syscalls.setns(self.network, syscalls.CLONE_NEWNET)
             syscalls.setns(self._user, syscalls.CLONE_NEWUSER)
             privileges.become(0)
-        return (*_AS_PID_1, STAGED_RUNSC, *request.argv[1:])
+        return (*_AS_PID_1, STAGED_RUNSC, *argv[1:])
+
+
+def _filled_in(config: bytes, mount_points: dict[str, str]) -> bytes:
+    decoded = msgspec.json.decode(config)
+    for mount in decoded["mounts"]:
+        mount["destination"] = mount_points.get(mount["destination"], mount["destination"])
+    return msgspec.json.encode(decoded)
 
 
 def forward_port(child: Child, request: ForwardPort, runsc: int) -> None:

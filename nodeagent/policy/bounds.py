@@ -42,6 +42,8 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
         raise RefusedError(problem, field=field)
     asked, given = asdict(request), asdict(policy)
     filled = {name: given[name] for name in _FILLED_IN if asked[name] is None}
+    if not (request.image or policy.image):  # Only an image has a root.
+        filled.pop("user", None)
     profile = request.profile or policy.profile
     if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
         profile = None

@@ -32,6 +32,7 @@ class _MountKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MountKind.V
     """A part of the node's system, named by the profile."""
     MOUNT_KIND_LINK: _MountKind.ValueType  # 2
     MOUNT_KIND_PROC: _MountKind.ValueType  # 3
+    """What the kernel shows: /proc, and a /sys with the processors and the sandbox's own caps."""
     MOUNT_KIND_DEV: _MountKind.ValueType  # 4
     MOUNT_KIND_TEMPORARY: _MountKind.ValueType  # 5
     """Held in memory, under `limits.disk`, and discarded with the sandbox."""
@@ -51,6 +52,7 @@ MOUNT_KIND_SYSTEM: MountKind.ValueType  # 1
 """A part of the node's system, named by the profile."""
 MOUNT_KIND_LINK: MountKind.ValueType  # 2
 MOUNT_KIND_PROC: MountKind.ValueType  # 3
+"""What the kernel shows: /proc, and a /sys with the processors and the sandbox's own caps."""
 MOUNT_KIND_DEV: MountKind.ValueType  # 4
 MOUNT_KIND_TEMPORARY: MountKind.ValueType  # 5
 """Held in memory, under `limits.disk`, and discarded with the sandbox."""
@@ -110,6 +112,26 @@ class Plan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class OptionalFilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMMAND_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
@@ -129,6 +151,7 @@ class Plan(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     TEAM_FIELD_NUMBER: _builtins.int
     EXEC_CWD_FIELD_NUMBER: _builtins.int
+    OPTIONAL_FILES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -181,6 +204,10 @@ class Plan(_message.Message):
     def trust_stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Files that are made at launch, with the node's trusted roots and the sandbox's own CA."""
 
+    @_builtins.property
+    def optional_files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Generated files that are made only if the image has their directories."""
+
     def __init__(
         self,
         *,
@@ -203,10 +230,11 @@ class Plan(_message.Message):
         image: _builtins.str = ...,
         team: _builtins.str = ...,
         exec_cwd: _builtins.str = ...,
+        optional_files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "session", b"session", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "session", b"session", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

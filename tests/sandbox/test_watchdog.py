@@ -17,9 +17,7 @@ def test_an_idle_sandbox_ends_though_its_first_reading_failed():
     async def watch():
         stopped = asyncio.get_running_loop().create_future()
         watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
-        watchdog.start(
-            meter, None, SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05)
-        )
+        watchdog.start(meter, {}, SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05))
         return await asyncio.wait_for(stopped, PATIENCE)
 
     assert asyncio.run(watch()).reason == "idle"
@@ -33,7 +31,7 @@ def test_a_sandbox_is_not_idle_while_its_counter_cannot_be_read_and_needs_no_thr
         stopped = asyncio.get_running_loop().create_future()
         watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
         caps = SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.02)
-        watchdog.start(SimpleNamespace(cgroup=cgroup), None, caps)
+        watchdog.start(SimpleNamespace(cgroup=cgroup), {}, caps)
         return await asyncio.wait_for(stopped, PATIENCE)
 
     assert asyncio.run(watch()).reason == "idle"

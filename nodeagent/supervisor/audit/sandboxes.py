@@ -73,6 +73,7 @@ class SandboxTrail:
             tier=plan.isolation.tier,
             profile=plan.isolation.profile,
             image=plan.isolation.image,
+            user="root" if plan.isolation.root_inside else "agent",
             limits=msgspec.to_builtins(plan.limits),
             mounts=[
                 {"path": mount.source, "at": mount.at, "writable": mount.writable}

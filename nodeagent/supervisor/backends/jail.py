@@ -48,6 +48,7 @@ class Blueprint:
     connect: Connect
     idle_tasks: int | None
     """What the cgroup counts when only init runs, if that is always the same."""
+    has_layer_on_disk: bool
 
 
 class Jail:
@@ -98,7 +99,12 @@ class Jail:
     @property
     def listeners(self) -> list[int]:
         """The sockets in the sandbox's network that the proxy is to serve."""
-        return self._monitor.handed_over[1:]
+        return self._monitor.handed_over[1 + self._blueprint.has_layer_on_disk :]
+
+    @property
+    def layer_device(self) -> int:
+        """The device of the files that it writes over its image, if those lie on disk."""
+        return os.fstat(self._monitor.handed_over[1]).st_dev
 
     async def meet_init(self, startup: socket.socket) -> None:
         """Waits until init is ready, and takes hold of the process whose death ends the sandbox."""
@@ -139,6 +145,11 @@ class Jail:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
+    def collapse(self) -> None:
+        """Is `seal`, for a sandbox that is as good as dead by its own doing."""
+        self.died_by_itself |= not self._is_sealed
+        self.seal()
+
     async def kill(self) -> None:
         """Returns once every process is dead. PID 1 is the last to go."""
         self.seal()
@@ -159,8 +170,7 @@ class Jail:
         self.seal()
 
     def _on_collapse(self, collapsed: Exit) -> None:
-        self.died_by_itself |= not self._is_sealed
-        self.seal()  # A PID 1 that has been taken over need not die with its parent.
+        self.collapse()  # A PID 1 that has been taken over need not die with its parent.
         self.init.close(signal.SIGKILL if collapsed.result() else None)
 
     @contextlib.contextmanager

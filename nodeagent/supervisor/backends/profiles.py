@@ -2,35 +2,49 @@
 
 import glob
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import nodeagent
 from nodeagent.model.decode import load
-from nodeagent.model.plan import MountKind, PlannedMount
-from nodeagent.model.profile import Profile
-from nodeagent.model.spec import Tier
-from nodeagent.supervisor.backends.seccomp import allow_filter, guard_filter
+from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.model.profile import Guard, Profile
+from nodeagent.supervisor.backends import root_user
+from nodeagent.supervisor.backends.seccomp import allow_filter, faking_filter, guard_filter
+
+SETUID_FILES = "setuid files"
+"""The name of a group of guards."""
 
 
-@dataclass(frozen=True)
 class ReadyProfile:
-    """A ready profile has its paths found on this machine, and its seccomp filters compiled."""
+    """A ready profile has its paths found on this machine, and compiles its seccomp filters."""
 
-    tier: Tier
-    user_namespaces: bool
-    system: tuple[PlannedMount, ...]
-    withheld: tuple[str, ...]
-    """The calls that a sandbox loses if it can write to the host."""
-    filters: tuple[bytes, ...]
-    filters_withholding: tuple[bytes, ...]
-    setuid_guard: bytes
-    """The only filter for gVisor, which writes its sandbox's files and needs many other calls."""
+    def __init__(self, profile: Profile) -> None:
+        paths = [path for pattern in profile.system for path in sorted(glob.glob(pattern))]
+        self.tier = profile.tier
+        self.user_namespaces = profile.user_namespaces
+        self.system = tuple(_system_mount(path) for path in paths if os.path.exists(path))
+        self.withheld = profile.allow_without_host_workspace
+        """The calls that a sandbox loses if it can write to the host."""
+        self._guards = profile.guards
+        self._guard_filter = guard_filter(*profile.guards.values())
+        self._strict = self._whole = allow_filter(profile.allow)
+        if self.withheld:
+            self._whole = allow_filter(profile.allow + self.withheld)
 
-    def filters_for(self, mounts: Iterable[PlannedMount]) -> tuple[bytes, ...]:
-        writes_to_host = any(mount.kind is MountKind.HOST and mount.writable for mount in mounts)
-        return self.filters_withholding if writes_to_host else self.filters
+    def filters_for(self, plan: Plan) -> tuple[bytes, ...]:
+        """Returns those of a sandbox that has the node's kernel."""
+        writes_to_host = any(each.kind is MountKind.HOST and each.writable for each in plan.mounts)
+        allowed = self._strict if writes_to_host else self._whole
+        if not plan.isolation.root_inside:
+            return allowed, self._guard_filter
+        return (
+            allowed,
+            guard_filter(*self.guards_for(plan).values()),
+            faking_filter(root_user.FAKED_CALLS),
+        )
+
+    def guards_for(self, plan: Plan) -> dict[str, tuple[Guard, ...]]:
+        return self._guards | ({SETUID_FILES: ()} if root_user.may_make_setuid_files(plan) else {})
 
 
 def load_profiles() -> dict[str, ReadyProfile]:
@@ -42,24 +56,7 @@ def load_profiles() -> dict[str, ReadyProfile]:
     def whole(profile: Profile) -> Profile:
         return profile.on_top_of(whole(written[profile.extends])) if profile.extends else profile
 
-    return {name: _fit(whole(profile)) for name, profile in written.items()}
-
-
-def _fit(profile: Profile) -> ReadyProfile:
-    paths = [path for pattern in profile.system for path in sorted(glob.glob(pattern))]
-    system = tuple(_system_mount(path) for path in paths if os.path.exists(path))
-    withheld, guards = profile.allow_without_host_workspace, guard_filter(profile.guards)
-    strict = allow_filter(profile.allow)
-    whole = allow_filter(profile.allow + withheld) if withheld else strict
-    return ReadyProfile(
-        profile.tier,
-        profile.user_namespaces,
-        system,
-        withheld,
-        (whole, guards),
-        (strict, guards),
-        guard_filter({"": profile.guards["setuid files"]}),
-    )
+    return {name: ReadyProfile(whole(profile)) for name, profile in written.items()}
 
 
 def _system_mount(path: str) -> PlannedMount:

@@ -1,16 +1,21 @@
 """What a backend is asked to build, and the launcher's part of that."""
 
 import os
+import ssl
 from dataclasses import dataclass
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.supervisor.backends.profiles import ReadyProfile
-from nodeagent.supervisor.cgroups.base import Cgroup
+from nodeagent.supervisor.cgroups.tree import SandboxCgroup
 from nodeagent.supervisor.processes.init_program import init_program
 
-_USERS_OWN = (inside.HOME, inside.WORKSPACE)
+_USERS_OWN = (inside.HOME, inside.WORKSPACE, inside.RUN)
+_IN_RUN = ("lock", "postgresql")
+"""Debian makes these as it boots, and its programs expect them."""
+_ADDED_ROOTS = "/usr/local/share/ca-certificates/nodeagent.crt"
+"""When root installs ca-certificates, the bundle is made anew, and takes in what lies here."""
 _STAGED = (MountKind.HOST, MountKind.VOLUME)
 
 
@@ -22,16 +27,18 @@ class BuildRequest:
     profile: ReadyProfile
     uid: int | None
     """The sandbox's uid on the host, or None on a rootless node."""
-    cgroup: Cgroup
-    cgroup_files: tuple[str, ...]
-    """The files through which a process joins that cgroup."""
+    cgroup: SandboxCgroup
     trust_stores: dict[str, int]
     """Descriptors, by their path in the sandbox. They are too large to be copied into a message."""
     scratch_bytes: int
     deadline: float | None
     """When the session's lease runs out, if it has one."""
     spare_uids: tuple[int, ...]
+    own_roots: tuple[bytes, ...]
+    """The certificates, in DER, that it trusts beside the system's."""
     image: messages.Layers | None = None
+    writable_layer: str | None = None
+    """The directory for what it writes over its image, unless that is held in memory."""
 
     @property
     def fds(self) -> list[int]:
@@ -46,18 +53,23 @@ class BuildRequest:
             return messages.staged_source(self._sources.index(mount))
         return messages.STAGED_PROXY if mount.kind is MountKind.PROXY else mount.source
 
+    def destination(self, mount: PlannedMount) -> str:
+        """Says where the backend's program is to put a mount."""
+        return messages.mount_point(self._mounted.index(mount)) if self.image else mount.at
+
     def message(
         self,
         token: int,
         argv: list[str],
         contents: tuple[bytes, ...] = (),
         runsc: messages.RunscConfig | None = None,
+        sys: dict[str, str] | None = None,
     ) -> messages.Build:
         """The program finds `contents` after init's executable, and then any generated files."""
         return messages.Build(
             token,
             self.uid,
-            self.cgroup_files,
+            self.cgroup.join_files,
             tuple(argv),
             (*contents, *map(str.encode, self.plan.files.values())),
             tuple(
@@ -65,29 +77,50 @@ class BuildRequest:
                 for each in self._sources
             ),
             scratch_bytes=self.scratch_bytes,
-            scratch_dirs={
-                _scratch_name(mount): 0o755 if mount.at in _USERS_OWN else 0o1777
-                for mount in self.plan.mounts
-                if mount.kind is MountKind.TEMPORARY
-            },
+            scratch_dirs=self._scratch_dirs(),
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
             socket_only=self.plan.socket_only,
             deadline=self.deadline,
             root=self._root() if runsc or self.image else None,
             runsc=runsc,
+            sys=sys or {},
         )
 
     @property
     def _sources(self) -> list[PlannedMount]:
         return [mount for mount in self.plan.mounts if mount.kind in _STAGED]
 
+    @property
+    def _mounted(self) -> list[PlannedMount]:
+        """The mounts that need a mount point."""
+        kinds = (MountKind.IMAGE, MountKind.LINK)
+        return [mount for mount in self.plan.mounts if mount.kind not in kinds]
+
+    def _scratch_dirs(self) -> dict[str, int]:
+        modes = {}
+        for mount in (each for each in self.plan.mounts if each.kind is MountKind.TEMPORARY):
+            modes[name := _scratch_name(mount)] = 0o755 if mount.at in _USERS_OWN else 0o1777
+            if mount.at == inside.RUN:
+                modes |= {f"{name}/{each}": 0o755 for each in _IN_RUN}
+        return modes
+
     def _root(self) -> messages.Root:
-        mounts = [each for each in self.plan.mounts if each.kind is not MountKind.IMAGE]
-        links = {each.at: each.source for each in mounts if each.kind is MountKind.LINK}
-        files = [each.at for each in mounts if each.is_file]
-        directories = [each.at for each in mounts if not each.is_file and each.at not in links]
-        generated = (*self.plan.files, *self.trust_stores)
-        return messages.Root(self.image, (*directories, "/sys"), (*files,), links, generated)
+        plan = self.plan
+        directories = dict.fromkeys((plan.cwd, plan.exec_cwd) if self.image else (), 0o755)
+        optional_files = dict(plan.optional_files)
+        if plan.isolation.root_inside:
+            directories |= {inside.WORKSPACE: 0o755, "/tmp": 0o1777}
+            directories[os.path.dirname(_ADDED_ROOTS)] = 0o755
+            optional_files[_ADDED_ROOTS] = "".join(map(ssl.DER_cert_to_PEM_cert, self.own_roots))
+        return messages.Root(
+            self.image,
+            tuple(messages.MountPoint(each.at, each.is_file) for each in self._mounted),
+            {each.at: each.source for each in plan.mounts if each.kind is MountKind.LINK},
+            (*plan.files, *self.trust_stores),
+            optional_files,
+            directories,
+            self.writable_layer,
+        )
 
 
 def _scratch_name(mount: PlannedMount) -> str:

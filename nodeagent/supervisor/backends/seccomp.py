@@ -5,6 +5,7 @@ The kernel runs both and obeys the stricter; between two errors, the one that wa
 """
 
 import errno
+import functools
 import itertools
 import os
 import socket
@@ -41,14 +42,24 @@ def allow_filter(calls: tuple[str, ...]) -> bytes:
     return _export(allowed)
 
 
-def guard_filter(guards: dict[str, tuple[Guard, ...]]) -> bytes:
+@functools.cache
+def guard_filter(*groups: tuple[Guard, ...]) -> bytes:
     guarded = _new_filter(seccomp.ALLOW)
-    for guard in itertools.chain(*guards.values()):
+    for guard in itertools.chain(*groups):
         refusal = seccomp.ERRNO(getattr(errno, guard.error))
         for call in filter(_is_known, guard.calls):
             for comparisons in itertools.product(*map(_alternatives, guard.when)):
                 guarded.add_rule(refusal, call, *comparisons)
     return _export(guarded)
+
+
+@functools.cache
+def faking_filter(calls: tuple[str, ...]) -> bytes:
+    """Makes those calls return 0 and do nothing."""
+    faked = _new_filter(seccomp.ALLOW)
+    for call in filter(_is_known, calls):
+        faked.add_rule(seccomp.ERRNO(0), call)
+    return _export(faked)
 
 
 def _new_filter(default: int) -> seccomp.SyscallFilter:

@@ -158,8 +158,16 @@ class Cgroup(abc.ABC):
     def cap_memory(self, size: int) -> None: ...
 
     @abc.abstractmethod
-    def count_sockets(self, memory: int) -> None:
-        """Has its own processes' socket buffers counted, under a cap on memory of that size."""
+    def repeat_memory_cap(self, size: int) -> None:
+        """Has the child of a cgroup with that cap count its sockets, and show the cap."""
+
+    @abc.abstractmethod
+    def view(self, joined: Self) -> dict[str, str]:
+        """Returns the paths in which a process of `joined` finds its caps, by their usual names."""
+
+    @abc.abstractmethod
+    async def until_oom_kill(self) -> None:
+        """Returns once the kernel has killed one of its processes for memory, but not all."""
 
     @abc.abstractmethod
     def set_cpu_weight(self, factor: float) -> None:

@@ -33,6 +33,8 @@ class SandboxCgroup:
 
     capped: Cgroup
     join_files: tuple[str, ...]
+    view: dict[str, str]
+    """What the sandbox is shown, so that runtimes see its caps, by place under /sys/fs/cgroup."""
 
 
 class CgroupTree:
@@ -77,11 +79,11 @@ class CgroupTree:
             capped.apply(caps)
             if guard_files:
                 joined.create()
-                joined.count_sockets(caps.memory_bytes)
+                joined.repeat_memory_cap(caps.memory_bytes)
         except BaseException:
             capped.remove()
             raise
-        return SandboxCgroup(capped, joined.join_files())
+        return SandboxCgroup(capped, joined.join_files(), capped.view(joined))
 
     def join_files_for_proxy(self, team: str) -> tuple[str, ...]:
         """A team's proxy runs beside its sandboxes, so its traffic counts in its share of CPU."""

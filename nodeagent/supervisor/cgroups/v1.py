@@ -1,13 +1,30 @@
 """cgroup v1: a hierarchy for each controller."""
 
-from typing import ClassVar
+import asyncio
+import functools
+import os
+from typing import ClassVar, Self
 
+from nodeagent.linux import aio
+from nodeagent.linux.mountinfo import read_mounts
 from nodeagent.model.errors import HostError
 from nodeagent.supervisor.cgroups.base import CPU_PERIOD, INNER, Cgroup
 
 CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 SOCKET_SHARE = 4
 """v1 caps socket buffers apart from other memory. They get one part in this many of the cap."""
+_LOOKS_AFTER_OOM, _LOOK_SECONDS = 100, 0.05
+
+
+@functools.cache
+def _cpuset_view() -> dict[str, str]:
+    """OpenJDK ignores every cap unless something of the cpuset hierarchy is mounted too.
+
+    A sandbox has no cgroup of its own there, so it is shown one file, the machine's processors.
+    """
+    points = (m.point for m in read_mounts() if m.filesystem == "cgroup" and "cpuset" in m.options)
+    path = next(filter(os.path.exists, (f"{point}/cpuset.cpus" for point in points)), None)
+    return {"cpuset/cpuset.cpus": path} if path else {}
 
 
 class CgroupV1(Cgroup):
@@ -35,10 +52,33 @@ class CgroupV1(Cgroup):
             files.append(with_swap)
         for name in files:
             self.write("memory", name, size)
-        self.count_sockets(size)
+        self._count_sockets(size)
 
-    def count_sockets(self, memory: int) -> None:
-        if "memory" in self.paths and self.has("memory", limit := "memory.kmem.tcp.limit_in_bytes"):
+    def repeat_memory_cap(self, size: int) -> None:
+        if "memory" in self.paths:
+            self.cap_memory(size)
+
+    def view(self, joined: Self) -> dict[str, str]:
+        shown = {name: path for name, path in joined.paths.items() if name != "freezer"}
+        return shown | _cpuset_view() if shown else {}
+
+    async def until_oom_kill(self) -> None:
+        with open(os.eventfd(0, os.EFD_CLOEXEC), "rb", buffering=0) as events:
+            with open(f"{self.paths['memory']}/memory.oom_control", "rb") as control:
+                self.write(
+                    "memory", "cgroup.event_control", f"{events.fileno()} {control.fileno()}"
+                )
+            while True:
+                await aio.readable(events.fileno())
+                events.read(8)
+                # The event comes before the kill, and also when a cgroup above this one is full.
+                for _ in range(_LOOKS_AFTER_OOM):
+                    if self.oom_kills():
+                        return
+                    await asyncio.sleep(_LOOK_SECONDS)
+
+    def _count_sockets(self, memory: int) -> None:
+        if self.has("memory", limit := "memory.kmem.tcp.limit_in_bytes"):
             try:
                 self.write("memory", limit, memory // SOCKET_SHARE)
             except HostError:

@@ -1,9 +1,10 @@
 """cgroup v2: one hierarchy, in which a cgroup has either processes or controlled children."""
 
+import asyncio
 import contextlib
 import errno
 import os
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import psutil
 
@@ -50,8 +51,16 @@ class CgroupV2(Cgroup):
         if self.has("memory", "memory.swap.max"):
             self.write("memory", "memory.swap.max", 0)
 
-    def count_sockets(self, memory: int) -> None:
-        """They count as any other memory does."""
+    def repeat_memory_cap(self, size: int) -> None:
+        """Sockets count as any other memory does, and the view is of the parent."""
+
+    def view(self, joined: Self) -> dict[str, str]:
+        return {"": self.directories[0]} if self.paths else {}
+
+    async def until_oom_kill(self) -> None:
+        """The kernel is told to kill all of them together, so this never returns."""
+        self.write("memory", "memory.oom.group", 1)
+        await asyncio.Event().wait()
 
     def set_cpu_weight(self, factor: float) -> None:
         self.write("cpu", "cpu.weight", round(100 * factor))

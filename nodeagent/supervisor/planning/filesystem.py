@@ -4,38 +4,23 @@ from pathlib import Path
 
 from nodeagent.linux.mountinfo import is_within, rebase
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
-from nodeagent.model.listeners import RESOLVER
 from nodeagent.model.plan import (
     CA_BUNDLE,
     HOME,
-    HOSTNAME,
     JAVA_TRUST_STORE,
     PROXY_DIR,
-    UID,
-    USER,
+    RUN,
     WORKSPACE,
     MountKind,
     PlannedMount,
 )
-from nodeagent.model.spec import Spec, Workload
+from nodeagent.model.spec import Spec, User, Workload
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
 
-GENERATED_FILES = {
-    "/etc/passwd": (
-        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
-        f"{USER}:x:{UID}:{UID}:{USER}:{HOME}:/bin/bash\n"
-        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
-    ),
-    "/etc/group": f"root:x:0:\n{USER}:x:{UID}:\nnogroup:x:65534:\n",
-    "/etc/hostname": f"{HOSTNAME}\n",
-    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-    # A query waits while its proxy starts, which on a busy node can outlast the default 2 attempts.
-    "/etc/resolv.conf": f"nameserver {RESOLVER}\noptions attempts:5\n",
-}
-
 _TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
+_LINKS = {"/var/run": RUN, "/var/lock": f"{RUN}/lock", "/etc/mtab": "/proc/self/mounts"}
+"""A sandbox with no image has these, unless the spec mounts something in their place."""
 _OWN_PLACES = (
     *_TEMPORARY,
     HOME,
@@ -58,17 +43,29 @@ def plan_mounts(
         workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
     system = () if spec.image else profile.system
     image = survey.image.name if survey.image else spec.image
+    own = [*(_own_directory(at, None) for at in _TEMPORARY), home, workspace]
+    if spec.user is User.ROOT:  # As in Docker, only what must be kept hides the image's files.
+        own = [own[0], *(each for each in own if each.kind is not MountKind.TEMPORARY)]
+    asked = _read_only_mounts(spec, (*system, *own), host, survey)
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
         *system,
+        *([] if image else [*_usual_links(asked), _own_directory(RUN, None)]),
         PlannedMount(MountKind.PROC, "/proc"),
+        PlannedMount(MountKind.PROC, "/sys"),
         PlannedMount(MountKind.DEV, "/dev"),
         PlannedMount(MountKind.PROXY, PROXY_DIR),
-        *(_own_directory(at, None) for at in _TEMPORARY),
-        home,
-        workspace,
-        *_read_only_mounts(spec, (*system, home, workspace), host, survey),
+        *own,
+        *asked,
     )
+
+
+def _usual_links(asked: list[PlannedMount]) -> list[PlannedMount]:
+    return [
+        PlannedMount(MountKind.LINK, at, target)
+        for at, target in _LINKS.items()
+        if not any(is_within(mount.at, at) for mount in asked)
+    ]
 
 
 def _own_directory(at: str, on_volume: Path | None) -> PlannedMount:

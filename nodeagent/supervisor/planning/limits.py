@@ -14,11 +14,11 @@ _MOST_PIDS = Count(32768)
 
 
 def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, agent: str) -> Caps:
-    team, on_volume = config.team_of(agent), bool(agent)
+    team, on_disk = config.team_of(agent), bool(agent or spec.image)
     available = {
         "memory": Size(host.memory_bytes),
         "cpus": Cores(host.cpus),
-        "disk": Size(max(host.memory_bytes, host.volume_bytes if on_volume else 0)),
+        "disk": Size(max(host.memory_bytes, host.volume_bytes if on_disk else 0)),
     }
     memory, pids, cpus, disk = (
         _limit(name, _ceiling(name, config, available), spec, of_tier, config, host)

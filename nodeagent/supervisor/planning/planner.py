@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.linux.mountinfo import is_within
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config
@@ -19,25 +18,16 @@ from nodeagent.model.errors import (
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
-from nodeagent.model.spec import Spec, Tier, Workload
+from nodeagent.model.spec import Spec, Tier, User, Workload
 from nodeagent.model.status import Isolation
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.backends.registry import BACKENDS
-from nodeagent.supervisor.planning import egress_plan
-from nodeagent.supervisor.planning.filesystem import GENERATED_FILES, plan_mounts
+from nodeagent.supervisor.planning import egress_plan, environment
+from nodeagent.supervisor.planning.filesystem import plan_mounts
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.limits import plan_caps
 from nodeagent.supervisor.volume.space import mount_faults
-
-_ENVIRONMENT = {
-    "HOME": inside.HOME,
-    "LANG": "C.UTF-8",
-    "LOGNAME": inside.USER,
-    "PATH": f"{SYSTEM_PATH}:{inside.HOME}/.local/bin",
-    "SHELL": "/bin/bash",
-    "USER": inside.USER,
-}
 
 
 def under_policy(
@@ -65,8 +55,9 @@ def make_plan(
     if backend.traits.is_optional and (lack := host.lacks.get(backend_name)):
         raise HostError(f"{tier} runs on {backend.traits.title}, and {lack}", field="tier")
     proxy_address, socket_only = backend.traits.proxy_address, bool(spec.socket_only)
-    command, cwd = _command_and_cwd(workload, image)
-    image_env = {k: v for k, v in image.env.items() if k not in ("HOME", "USER")} if image else {}
+    is_root = _is_root(spec, config, host)
+    exec_cwd = environment.exec_cwd(workload, image)
+    command, cwd = _command_and_cwd(workload, image, exec_cwd)
     layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
     inspected = egress_plan.inspected_hosts(layers, credentials)
@@ -75,8 +66,7 @@ def make_plan(
     )
     return Plan(
         command=command,
-        env=_ENVIRONMENT
-        | image_env
+        env=environment.base_variables(workload, image)
         | network
         | {str(name): value for name, value in spec.env.items()},
         isolation=Isolation(
@@ -88,13 +78,14 @@ def make_plan(
             network_stack=backend.network_stack(config, socket_only=socket_only),
             image=f"{image.name}@{image.digest}" if image else "",
             own_kernel=backend.traits.has_own_kernel,
+            root_inside=is_root,
         ),
         limits=plan_caps(spec, tier_limits, config, host, workload.agent),
         mounts=plan_mounts(workload, host.profiles[profile], host, survey),
-        files=GENERATED_FILES,
+        files=environment.generated_files(workload),
         doors=egress_plan.plan_listeners(spec, proxy_address),
         egress=layers,
-        warnings=tuple(_warnings(spec, host.profiles[profile], host, survey)),
+        warnings=tuple(_warnings(workload, host.profiles[profile], host, survey)),
         credentials=credentials,
         inspected=inspected,
         trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
@@ -104,6 +95,8 @@ def make_plan(
         socket_only=socket_only,
         image=image.name if image else "",
         team=config.team_of(workload.agent),
+        exec_cwd=exec_cwd,
+        optional_files=environment.optional_files(workload),
     )
 
 
@@ -116,13 +109,28 @@ def check_defaults(config: Config, host: Host) -> None:
             raise type(error)(error.message, field=f"{section}.{error.field}") from None
 
 
-def _command_and_cwd(workload: Workload, image: ImageInfo | None) -> tuple[tuple[str, ...], str]:
+def _is_root(spec: Spec, config: Config, host: Host) -> bool:
+    if spec.user is not User.ROOT:
+        return False
+    if not (host.private if config.allow_root is None else config.allow_root):
+        problem = "this node does not allow root; set `allow_root: true` in its config"
+        raise RefusedError(problem, field="user")
+    if not spec.image:
+        problem = "root needs an image, as the node's own files are read-only; name one"
+        raise InvalidInputError(problem, field="user")
+    return True
+
+
+def _command_and_cwd(
+    workload: Workload, image: ImageInfo | None, cwd: str
+) -> tuple[tuple[str, ...], str]:
     """As in docker, a command takes the place of the image's own, after its entry point."""
     if not workload.uses_entry_point:
-        return workload.command, inside.WORKSPACE
-    command, cwd = workload.command, inside.WORKSPACE
+        return workload.command, cwd
+    command = workload.command
     if image and (image.entry_point or not command):
-        command, cwd = (*image.entry_point, *(command or image.command)), image.cwd or cwd
+        command = (*image.entry_point, *(command or image.command))
+        cwd = str(workload.spec.cwd or image.cwd or cwd)
     if not command:
         raise InvalidInputError("is empty; name a program to run", field="command")
     return command, cwd
@@ -151,11 +159,19 @@ def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str
     return tier or fit_for, name
 
 
-def _warnings(spec: Spec, profile: ReadyProfile, host: Host, survey: Survey) -> Iterator[str]:
+def _warnings(
+    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
+) -> Iterator[str]:
+    spec = workload.spec
     if host.not_enforced:
         cause = next(iter(host.not_enforced.values()))
         yield f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}"
     yield from egress_plan.rule_warnings(spec.egress)
+    if spec.user is User.ROOT and (spec.workspace or workload.agent):
+        yield (
+            "with a workspace that is kept, root cannot make a setuid or setgid file, so packages "
+            "that have one, such as sudo and openssh-client, will not install"
+        )
     if not spec.workspace:
         return
     if profile.withheld:

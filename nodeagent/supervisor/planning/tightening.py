@@ -9,7 +9,7 @@ from nodeagent.model.config import Config, Defaults, NetworkStack
 from nodeagent.model.errors import RefusedError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
-from nodeagent.model.spec import Limits, Spec, Tier, Workload
+from nodeagent.model.spec import Limits, Spec, Tier, User, Workload
 from nodeagent.model.status import Caps
 from nodeagent.model.units import Size
 from nodeagent.policy.bounds import amounts_of, secrets_of
@@ -49,6 +49,7 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         workspace=asked.workspace,
         mounts=asked.mounts or (),
         socket_only=bool(asked.socket_only),
+        user=asked.user or User.AGENT,
     )
     if policy and policy.spec.image and not asked.image:
         raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")

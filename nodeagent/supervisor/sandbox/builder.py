@@ -25,6 +25,7 @@ from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.storage import sharing
 from nodeagent.supervisor.storage.activity import Activity
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
@@ -33,6 +34,7 @@ from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.storage.threads import SharedThreads
 from nodeagent.supervisor.storage.walks import Walks
+from nodeagent.supervisor.storage.writable_layers import WritableLayers
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
@@ -61,8 +63,10 @@ class BuiltSandbox:
     quota: Quota | None
     own_roots: tuple[bytes, ...]
     """The certificates, in DER, that it trusts beside the system's."""
-    layer_quota: Quota | None = None
+    layer_quota: Quota | None
     """This watches what it writes over its image, if that lies on disk."""
+    warnings: tuple[str, ...]
+    """Those that no plan could foresee."""
 
 
 Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
@@ -118,6 +122,7 @@ class SandboxBuilder:
         self._storage = storage
         self._space = space
         self._layers = layers
+        self._writable = WritableLayers(cache_dir, storage, self._team_of)
         self._walks = Walks(storage, space, self._team_of)
         self._threads = SharedThreads()
         self._helpers_ready = helpers_ready
@@ -167,6 +172,7 @@ class SandboxBuilder:
 
     async def tidy(self) -> None:
         """Erases the writable layers that dead supervisors have left."""
+        await self._writable.sweep()
 
     async def finish_takedowns(self, patience: float) -> None:
         if self._takedowns:
@@ -195,9 +201,11 @@ class SandboxBuilder:
             for _ in range(backend.traits.spare_uids)
             if self._uids
         ]
-        image = None
+        image = layer = None
         if plan.image:
             image = await held.enter_async_context(self._layers.holding(plan, identity.id))
+            layer = await held.enter_async_context(self._writable.new(identity.id, plan, uid))
+        warnings = await held.enter_async_context(sharing.announced(self._storage, plan))
         profile = host.profiles[plan.isolation.profile]
         # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
         guard_files = host.rootless and profile.user_namespaces
@@ -211,13 +219,14 @@ class SandboxBuilder:
             plan,
             profile,
             uid,
-            cgroup.capped,
-            cgroup.join_files,
+            cgroup,
             identity.trust_stores,
             scratch_bytes=min(plan.limits.disk_bytes, host.memory_bytes),
             deadline=lease_keeper.deadline if lease_keeper else None,
             spare_uids=(*spare_uids,),
+            own_roots=identity.own_roots,
             image=image,
+            writable_layer=str(layer.path) if layer else None,
         )
         launcher = self._launcher
         if lease_keeper:
@@ -231,10 +240,13 @@ class SandboxBuilder:
             raise
         if lease_keeper:
             jail.extend(lease_keeper.deadline)
-        if quota:
-            quota.follow(Activity(cgroup.capped))
+        layer_quota = layer.quota if layer else None
+        for each in filter(None, (quota, layer_quota)):
+            each.follow(Activity(cgroup.capped))
         host_uid = os.geteuid() if uid is None else uid
-        return BuiltSandbox(jail, cgroup.capped, host_uid, quota, identity.own_roots)
+        return BuiltSandbox(
+            jail, cgroup.capped, host_uid, quota, identity.own_roots, layer_quota, warnings
+        )
 
     def _team_of(self, agent: str) -> str:
         return self._settings.config.team_of(agent)

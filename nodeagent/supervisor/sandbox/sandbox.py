@@ -33,9 +33,12 @@ from nodeagent.supervisor.sandbox.lifecycle import Event, Phase, Request
 from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, Watchdog
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, DeletedBytes, Watchdog
+from nodeagent.supervisor.storage.quota import Quota
 
 _log = logging.getLogger(__name__)
+
+_OF_THE_COMMAND = (Reason.EXITED, Reason.SIGNALED)
 
 
 class Sandbox:
@@ -120,6 +123,8 @@ class Sandbox:
             return final
         measured = runtime.meter.sample() if runtime else {}
         measured["volume_bytes"] = runtime.quota.size if runtime and runtime.quota else 0
+        if runtime and runtime.layer_quota:
+            measured["disk_bytes"] = measured.get("disk_bytes", 0) + runtime.layer_quota.size
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
     async def describe(self) -> SandboxInfo:
@@ -232,9 +237,11 @@ class Sandbox:
                 env, stack = first.plan.env | self.egress.env, built.jail.network_stack
                 runtime = self._runtime = Runtime(built, first.plan, env, self._lifecycle)
                 isolation = replace(first.plan.isolation, host_uid=built.uid, network_stack=stack)
-                self.summary = replace(self.summary, isolation=isolation)
+                warnings = self.summary.warnings + built.warnings
+                self.summary = replace(self.summary, isolation=isolation, warnings=warnings)
                 self._lifecycle.report(Event.BUILT)
                 outcome = await self._run(runtime, launch_io, audited)
+                outcome = await self._judge_layer(runtime, outcome)
                 if runtime.is_left_standing:  # Most of a short run would go on taking it down.
                     remains = held.pop_all()
             outcome = await self._final_outcome(runtime, outcome)
@@ -253,7 +260,7 @@ class Sandbox:
             if lifecycle.state.phase is Phase.SPAWNING:
                 not_executed = await runtime.spawn(launch_io, self.output)
             if lifecycle.state.is_alive:
-                self._watchdog.start(runtime.meter, runtime.quota, self.summary.limits)
+                self._watchdog.start(runtime.meter, _quotas_of(runtime), self.summary.limits)
                 await lifecycle.until_past(Phase.RUNNING)
             if lifecycle.state.phase is Phase.TERMINATING:
                 await runtime.terminate()
@@ -293,15 +300,22 @@ class Sandbox:
             host_caps = self._builder.host_caps(context.plan, caps)
             await aio.in_reserved_thread(runtime.cgroup.apply, host_caps)
 
+    async def _judge_layer(self, runtime: Runtime, outcome: Outcome) -> Outcome:
+        """A command may have passed its limit and exited before that was seen."""
+        if not runtime.layer_quota or outcome.reason not in _OF_THE_COMMAND:
+            return outcome
+        passed = await runtime.layer_quota.judge_if_in_doubt(self.usage().memory_peak_bytes)
+        return outcomes.disk_full(passed, outcome.exit_code) if passed else outcome
+
     async def _final_outcome(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         self._lifecycle.check_lease()
         if self._lifecycle.state.has_lost_lease:
             return outcomes.LEASE_LOST
-        if runtime.quota:  # A command may have passed its limit and exited before that was seen.
+        if runtime.quota:
             peak, was_passed = self.usage().memory_peak_bytes, outcome.reason is Reason.DISK_FULL
             may_wait = not self._lifecycle.state.is_halted
             passed = await runtime.quota.finish(peak, was_passed=was_passed, may_wait=may_wait)
-            if passed and outcome.reason in (Reason.EXITED, Reason.SIGNALED):
+            if passed and outcome.reason in _OF_THE_COMMAND:
                 return outcomes.disk_full(passed, outcome.exit_code)
         return outcome
 
@@ -334,6 +348,16 @@ class Sandbox:
     def _update(self, **fields: object) -> None:
         self.summary = replace(self.summary, **fields)
         self._publish(status.Event(self.id, sandbox=self.summary))
+
+
+def _quotas_of(runtime: Runtime) -> dict[Quota, DeletedBytes]:
+    deleted_bytes, quotas = runtime.meter.deleted_bytes, dict[Quota, DeletedBytes]()
+    if runtime.quota:
+        quotas[runtime.quota] = deleted_bytes
+    if runtime.layer_quota:  # The overlay shows its files under a device of its own.
+        device = runtime.jail.layer_device
+        quotas[runtime.layer_quota] = lambda _: deleted_bytes(device)
+    return quotas
 
 
 def _as_node_error(error: Exception, sandbox: str) -> NodeagentError:

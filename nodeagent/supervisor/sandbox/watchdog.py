@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from nodeagent.model.status import Caps, Outcome
 from nodeagent.supervisor.sandbox import outcomes, sockets
@@ -12,6 +12,9 @@ from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.storage.quota import Quota
 
 GRACE_SECONDS = 5.0
+
+DeletedBytes = Callable[[int], int]
+"""Given the device of a quota's directories, says what their deleted files still take."""
 
 
 class Watchdog:
@@ -29,13 +32,12 @@ class Watchdog:
         self._caps: Caps | None = None
         self._timeout: asyncio.TimerHandle | None = None
         self._idle: IdleWatch | None = None
-        self._disk: asyncio.Task[None] | None = None
+        self._disks: list[asyncio.Task[None]] = []
         self._sockets = contextlib.ExitStack()
 
-    def start(self, meter: Meter, quota: Quota | None, caps: Caps) -> None:
+    def start(self, meter: Meter, quotas: Mapping[Quota, DeletedBytes], caps: Caps) -> None:
         self._meter, self._began = meter, time.monotonic()
-        if quota:
-            self._disk = asyncio.create_task(self._watch_disk(quota, meter))
+        self._disks = [asyncio.create_task(self._watch_disk(*each)) for each in quotas.items()]
         if "memory" in meter.cgroup.paths:
             watch = sockets.watch_on(asyncio.get_running_loop())
             self._sockets.enter_context(watch.watching(meter, self._judge_sockets))
@@ -67,13 +69,13 @@ class Watchdog:
         if self._idle:
             self._idle.close()
         self._sockets.close()
-        if self._disk:
-            self._disk.cancel()
+        for each in self._disks:
+            each.cancel()
         try:
             yield
         finally:
-            if self._disk:
-                await asyncio.gather(self._disk, return_exceptions=True)
+            if self._disks:
+                await asyncio.gather(*self._disks, return_exceptions=True)
 
     def _stop_as_idle(self, seconds: float) -> None:
         self._stop(outcomes.idle(seconds), GRACE_SECONDS)
@@ -82,5 +84,5 @@ class Watchdog:
         if self._caps and size > self._caps.memory_bytes:
             self._stop(outcomes.too_much_in_sockets(size, self._caps), 0)
 
-    async def _watch_disk(self, quota: Quota, meter: Meter) -> None:
-        self._stop(outcomes.disk_full(await quota.until_passed(meter.deleted_bytes)), 0)
+    async def _watch_disk(self, quota: Quota, deleted_bytes: DeletedBytes) -> None:
+        self._stop(outcomes.disk_full(await quota.until_passed(deleted_bytes)), 0)

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
-from nodeagent.model.plan import HOME
 from nodeagent.model.spec import Credential, EnvName, Harness, Prefix, Spec, Workload
 from nodeagent.supervisor.sessions.harnesses.base import Adapter
 
@@ -58,8 +56,7 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
         )
     mounts = [mount.at or mount.path for mount in spec.mounts or ()]
     places = [f"{mount}/{place}" for place in (*adapter.places, *_USUAL_PLACES) for mount in mounts]
-    if places:
-        own["PATH"] = ":".join([*places, SYSTEM_PATH, f"{HOME}/.local/bin"])
     env = {EnvName(name): value for name, value in own.items()} | spec.env
     spec = replace(spec, env=env, credentials=credentials or spec.credentials)
-    return Workload(adapter.command(), spec, request.agent, request.session, request.actor)
+    names = request.agent, request.session, request.actor
+    return Workload(adapter.command(), spec, *names, first_in_path=(*places,))

@@ -9,5 +9,7 @@ activity.py       tells whether a sandbox may have written
 quota.py          holds a sandbox to its disk limit, and the volume to its floor
 auditing.py       keeps a change and its audit row together through a crash
 policies.py       reads a large policy at its user's cost
+writable_layers.py   keeps what sandboxes write over their images
+sharing.py        warns of a workspace whose users' file locks do not hold
 cache_dir.py      opens the node's own directory for layers
 """

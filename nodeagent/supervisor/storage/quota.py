@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, NodeFullError
@@ -32,8 +33,18 @@ _WORTH_WAITING_FOR = 256 * 1024
 _NOTING_SECONDS = 2
 
 
+class Wording(NamedTuple):
+    """This is what a message calls the files that are watched, and the filesystem that has them."""
+
+    files: str = "its files on the volume"
+    filesystem: str = "the volume"
+
+
+_ON_THE_VOLUME = Wording()
+
+
 class Quota:
-    """A quota watches the directories that one sandbox keeps on the volume."""
+    """A quota watches the directories that one sandbox keeps on the volume, or in `cache_dir`."""
 
     def __init__(
         self,
@@ -45,7 +56,9 @@ class Quota:
         uid: int | None,
         paths: list[Path],
         limit: int,
+        wording: Wording = _ON_THE_VOLUME,
     ) -> None:
+        self._wording = wording
         self._storage = storage
         self._watch = watch
         self._walks = walks
@@ -108,10 +121,11 @@ class Quota:
         finally:
             await aio.cancel(*checks)
 
-    async def finish(self, peak_memory: int, *, was_passed: bool, may_wait: bool = True) -> str:
-        """Has a dead sandbox's directories measured, and says which bound it has passed.
+    async def judge_if_in_doubt(
+        self, peak_memory: int, *, was_passed: bool = False, may_wait: bool = True
+    ) -> str | None:
+        """Says which bound a dead sandbox has passed. Returns None if it did not measure.
 
-        It waits for that if a bound is in doubt, and briefly if the size may have changed by much.
         What a sandbox writes passes through its page cache, so its memory is a second sign.
         """
         with contextlib.suppress(NodeagentError):
@@ -121,15 +135,25 @@ class Quota:
         if may_wait and is_in_doubt:
             with contextlib.suppress(NodeagentError):
                 return await self._judge(is_urgent=True, was_passed=was_passed)
+        return None
+
+    async def finish(self, peak_memory: int, *, was_passed: bool, may_wait: bool = True) -> str:
+        """Has a dead sandbox's directories measured, and says which bound it has passed.
+
+        It waits for that if a bound is in doubt, and briefly if the size may have changed by much.
+        """
+        judging = self.judge_if_in_doubt(peak_memory, was_passed=was_passed, may_wait=may_wait)
+        if (problem := await judging) is not None:
+            return problem
         change = max(
             self._watch.losses.since(self._losses_at_first).total,
             self._watch.latest.free - self._space_at_first.free,
         )
         waits = may_wait and change > _WORTH_WAITING_FOR
         walks = [self._walks.ask(each, is_urgent=waits) for each in self._directories]
-        judging = self._storage.in_background(self._judge_quietly(walks))
+        noting = self._storage.in_background(self._judge_quietly(walks))
         if waits:
-            await asyncio.wait([judging], timeout=_NOTING_SECONDS)
+            await asyncio.wait([noting], timeout=_NOTING_SECONDS)
         return ""
 
     async def _until_measured_over(self, deleted_bytes: Callable[[int], int]) -> str:
@@ -268,7 +292,7 @@ class Quota:
     def _problem_with(self, size: int, growth: int) -> str:
         if size > self._allowed:
             return (
-                f"its files on the volume take {rounded_size(size)}, which is over the disk limit "
+                f"{self._wording.files} take {rounded_size(size)}, which is over the disk limit "
                 f"of {Size(self._limit)}"
             )
         self._allowed = min(self._allowed, max(self._limit, size + self._limit // _LEEWAY))
@@ -290,4 +314,4 @@ class Quota:
 
     def _under_floor(self) -> str:
         floor = rounded_size(self._watch.latest.floor)
-        return f"the volume is under its floor of {floor} of free space"
+        return f"{self._wording.filesystem} is under its floor of {floor} of free space"

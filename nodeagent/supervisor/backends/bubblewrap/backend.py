@@ -6,6 +6,7 @@ Init starts every command, so no command or environment appears among bubblewrap
 import contextlib
 import functools
 import itertools
+import os
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -17,13 +18,15 @@ from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError
 from nodeagent.model.listeners import LOOPBACK_PROXY
 from nodeagent.model.plan import MountKind, PlannedMount
-from nodeagent.supervisor.backends import jail
+from nodeagent.supervisor.backends import jail, root_user
 from nodeagent.supervisor.backends.protocol import Traits, version_of
 from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.processes import remedies
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 
 _OLDEST = (0, 8)
+_HARDWARE = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage")
+"""The parts of the node's /sys that a sandbox sees. Runtimes size their pools and heaps by them."""
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,22 @@ class Bubblewrap:
     async def build(
         self, launcher: LauncherLink, request: BuildRequest
     ) -> AsyncIterator[jail.Jail]:
-        filters = request.profile.filters_for(request.plan.mounts)
+        filters = request.profile.filters_for(request.plan)
         argv = self._arguments(request, len(filters))
+        sys = _hardware() | {f"fs/cgroup/{at}": path for at, path in request.cgroup.view.items()}
         blueprint = jail.Blueprint(
-            message=functools.partial(request.message, argv=argv, contents=filters),
+            message=functools.partial(request.message, argv=argv, contents=filters, sys=sys),
             fds=request.fds,
             network_stack=NetworkStack.HOST,
             pid_1=lambda init: init,
             explain=explain,
             connect=jail.connect_on_loopback,
             idle_tasks=2,  # bubblewrap and init.
+            has_layer_on_disk=bool(request.writable_layer),
         )
         async with contextlib.AsyncExitStack() as held:
             try:
-                starting = jail.started(launcher, blueprint, request.cgroup, request.uid)
+                starting = jail.started(launcher, blueprint, request.cgroup.capped, request.uid)
                 built = await held.enter_async_context(starting)
             except StartError as error:
                 raise remedies.explain_failure(error.failed) from None
@@ -87,7 +92,10 @@ class Bubblewrap:
         # The launcher has already made the network namespace.
         argv = [self.path, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
-        argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
+        if request.plan.isolation.root_inside:
+            argv += ["--uid", "0", "--gid", "0", "--cap-add", root_user.CAPABILITY]
+        else:
+            argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
         if not request.profile.user_namespaces:
             argv.append("--disable-userns")
@@ -113,16 +121,24 @@ def explain(said: str) -> HostError:
     return HostError(f"bubblewrap failed: {said}" + (f"; {remedy}" if remedy else ""))
 
 
+@functools.cache
+def _hardware() -> dict[str, str]:
+    return {place: f"/sys/{place}" for place in _HARDWARE if os.path.isdir(f"/sys/{place}")}
+
+
 def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:
     match mount.kind:
         case MountKind.SYSTEM:  # "try", because a package may have been removed since start-up.
             return ["--ro-bind-try", mount.source, mount.at]
         case MountKind.LINK:
             return ["--symlink", mount.source, mount.at]
+        case MountKind.PROC if mount.at == "/sys":
+            return ["--ro-bind", messages.STAGED_SYS, mount.at]
         case MountKind.PROC:
             return ["--proc", mount.at]
         case MountKind.DEV:
             return ["--dev", mount.at, "--dev-bind", messages.STAGED_TERMINALS, f"{mount.at}/pts"]
         case MountKind.IMAGE:
             return ["--bind", messages.STAGED_ROOT, "/"]
-    return ["--bind" if mount.writable else "--ro-bind", request.staged(mount), mount.at]
+    flag = "--bind" if mount.writable else "--ro-bind"
+    return [flag, request.staged(mount), request.destination(mount)]

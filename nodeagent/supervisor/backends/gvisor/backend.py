@@ -16,14 +16,18 @@ import msgspec
 import psutil
 
 from nodeagent.ipc import launcher as messages
+from nodeagent.linux import aio
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.listeners import GATEWAY_PROXY
+from nodeagent.model.profile import Guard
 from nodeagent.supervisor.backends import jail
 from nodeagent.supervisor.backends.gvisor import oci
+from nodeagent.supervisor.backends.profiles import SETUID_FILES
 from nodeagent.supervisor.backends.protocol import Traits, version_of
 from nodeagent.supervisor.backends.request import BuildRequest
+from nodeagent.supervisor.backends.seccomp import guard_filter
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 
@@ -33,6 +37,8 @@ _REMEDY = "install the package runsc, on Debian 12 from bookworm-backports"
 _CONTAINER = "sandbox"
 _STATE_FLAG = f"--root={messages.STAGED_BUNDLE}/state"
 _OWN_TASKS = 256
+_NO_ATTRIBUTES = (Guard(calls=("fgetxattr",), error="EOPNOTSUPP"),)
+"""runsc asks for a link's attributes through an O_PATH descriptor, and `ls -l` shows the EBADF."""
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +61,8 @@ class Gvisor:
 
     path: str
     version: str
+    helpers: str | None
+    """The directory of the programs that come with runsc, if its release has any."""
     own_stack_refused: str = ""
     """Why this host cannot give gVisor its own network stack, once a launch has shown that."""
     traits: ClassVar = Traits(
@@ -75,7 +83,8 @@ class Gvisor:
             raise HostError(f"gVisor (runsc) is not on PATH; {_REMEDY}")
         if (date := re.search(r"20\d{6}", version[1])) and date[0] < _OLDEST:
             raise HostError(f"runsc {version[1]} is older than {_OLDEST}; {_REMEDY}")
-        return cls(path, version[1])
+        helpers = os.path.realpath(os.path.join(os.path.dirname(path), messages.RUNSC_HELPERS))
+        return cls(path, version[1], helpers if os.path.isdir(helpers) else None)
 
     @staticmethod
     def network_stack(config: Config, *, socket_only: bool) -> NetworkStack:
@@ -97,7 +106,7 @@ class Gvisor:
 
             async def start(network: _Network) -> jail.Jail:
                 blueprint = self._blueprint(request, network)
-                starting = jail.started(launcher, blueprint, request.cgroup, request.uid)
+                starting = jail.started(launcher, blueprint, request.cgroup.capped, request.uid)
                 try:
                     return await held.enter_async_context(starting)
                 except StartError as error:
@@ -114,7 +123,10 @@ class Gvisor:
                         _log.info("gVisor uses the host's network stack, as %s", error.message)
             if not built and wanted == NetworkStack.OWN:
                 raise HostError(self._refusal())
-            yield built or await start(_Network.HOST)
+            built = built or await start(_Network.HOST)
+            if "memory" in request.cgroup.capped.paths:
+                held.push_async_callback(aio.cancel, aio.spawn(_end_at_oom_kill(built, request)))
+            yield built
 
     def _refusal(self) -> str:
         return (
@@ -129,12 +141,13 @@ class Gvisor:
         runsc = messages.RunscConfig(
             {0: request.spare_uids[0], inside.UID: request.uid, oci.NOBODY: request.spare_uids[1]},
             msgspec.json.Encoder(enc_hook=str).encode(configuration),
-            request.profile.setuid_guard,
+            guard_filter(request.profile.guards_for(request.plan)[SETUID_FILES], _NO_ATTRIBUTES),
             has_own_stack,
+            self.helpers,
         )
         argv = [self.path, _STATE_FLAG, "--ignore-cgroups", f"--network={network}"]
         # The launcher makes any overlay itself, under the disk limit.
-        argv += ["--host-uds=open", "--overlay2=none"]
+        argv += ["--host-uds=open", "--overlay2=none", "--file-access-mounts=exclusive"]
         argv += ["run", f"--exec-fd={messages.INIT_PROGRAM_FD}"]
         argv += ["--bundle", messages.STAGED_BUNDLE, _CONTAINER]
         return jail.Blueprint(
@@ -145,7 +158,14 @@ class Gvisor:
             explain=_explain_runsc,
             connect=_CONNECT[network],
             idle_tasks=None,
+            has_layer_on_disk=bool(request.writable_layer),
         )
+
+
+async def _end_at_oom_kill(built: jail.Jail, request: BuildRequest) -> None:
+    """gVisor's kernel waits for ever for a process that the host has killed beneath it."""
+    await request.cgroup.capped.until_oom_kill()
+    built.collapse()
 
 
 def _runsc_of(kernel: int) -> int:

@@ -4,14 +4,19 @@ from typing import Any
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
-from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.supervisor.backends import root_user
 from nodeagent.supervisor.backends.request import BuildRequest
+from nodeagent.supervisor.backends.seccomp import faking_filter
+from nodeagent.supervisor.cgroups.base import CPU_PERIOD
 
 NOBODY = 65534
 """Init's own uid. It needs one, since gVisor lets a process of the same uid kill PID 1."""
 
 _TO_CHANGE_UID = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP")
 """Init starts as gVisor's root with these, and gives them up before any command runs."""
+
+_CGROUPS, _SHARED_MEMORY = "/sys/fs/cgroup", "/dev/shm"
 
 
 def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, Any]:
@@ -25,7 +30,7 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
         "hostname": inside.HOSTNAME,
         "process": {
             "user": {"uid": 0, "gid": 0},
-            "args": ["init", str(NOBODY), str(inside.UID)],
+            "args": _init_arguments(request.plan),
             "cwd": "/",
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _TO_CHANGE_UID),
             "noNewPrivileges": True,
@@ -37,17 +42,44 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
         "mounts": [*filter(None, (_mount(each, request) for each in request.plan.mounts))],
+        "annotations": _sharing_hints(request),
         "linux": {"namespaces": namespaces},
     }
 
 
+def _init_arguments(plan: Plan) -> list[str]:
+    """gVisor's cgroups enforce nothing. Init writes the caps there for runtimes to read."""
+    caps = {
+        "memory/memory.limit_in_bytes": plan.limits.memory_bytes,
+        "cpu/cpu.cfs_quota_us": round(plan.limits.cpus * CPU_PERIOD),
+    }
+    for_root = faking_filter(root_user.FAKED_CALLS).hex() if plan.isolation.root_inside else ""
+    writes = (word for name, cap in caps.items() for word in (f"{_CGROUPS}/{name}", str(cap)))
+    return ["init", str(NOBODY), str(inside.UID), for_root, *writes]
+
+
+def _sharing_hints(request: BuildRequest) -> dict[str, str]:
+    """gVisor is told to cache what it learns of files, but not where others may change them."""
+    hints: dict[str, str] = {}
+    for index, mount in enumerate(request.plan.mounts):
+        if mount.kind in (MountKind.HOST, MountKind.VOLUME):
+            hint = {"source": request.staged(mount), "type": "bind", "share": "shared"}
+            hints |= {f"dev.gvisor.spec.mount.m{index}.{key}": each for key, each in hint.items()}
+    return hints
+
+
 def _mount(mount: PlannedMount, request: BuildRequest) -> dict[str, Any] | None:
+    if mount.at == "/sys":  # gVisor mounts the rest of it unasked.
+        return {"destination": _CGROUPS, "type": "cgroup", "source": "cgroup"}
+    if mount.at == _SHARED_MEMORY:  # In a file of the host's, a shared semaphore never wakes.
+        options = ["nosuid", "nodev", "mode=1777", f"size={request.scratch_bytes}"]
+        return {"destination": mount.at, "type": "tmpfs", "source": "tmpfs", "options": options}
     if mount.kind is MountKind.PROC:
         return {"destination": mount.at, "type": "proc", "source": "proc"}
     if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE):
         return None
     return {
-        "destination": mount.at,
+        "destination": request.destination(mount),
         "type": "bind",
         "source": request.staged(mount),
         "options": ["rbind", "nosuid", "nodev", "rw" if mount.writable else "ro"],

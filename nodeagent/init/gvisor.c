@@ -1,0 +1,76 @@
+// What init must set up on gVisor, and bubblewrap does for it elsewhere.
+#include "init.h"
+
+#include <err.h>
+#include <grp.h>
+#include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+static struct sock_fprog root_filter;
+
+static bool write_text(const char *path, const char *text) {
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    bool is_written = fd >= 0 && write(fd, text, strlen(text)) > 0;
+    close(fd);
+    return is_written;
+}
+
+static bool drop_bounding_set(int kept) {
+    for (int capability = 0; prctl(PR_CAPBSET_READ, capability, 0, 0, 0) >= 0; capability++)
+        if (capability != kept && prctl(PR_CAPBSET_DROP, capability, 0, 0, 0))
+            return false;
+    return errno == EINVAL;
+}
+
+// gVisor lets a process kill PID 1. A signal is allowed by its target's real and saved uids, so
+// those are init's own. With the workload's as its effective uid, init needs no capability to
+// signal commands or to give a child that uid, and it keeps none.
+static void take_own_uid(uid_t own, uid_t workload) {
+    if (!drop_bounding_set(-1) || setgroups(0, NULL) || setresgid(workload, workload, workload) ||
+        setresuid(own, workload, own))
+        err(EXIT_FAILURE, "cannot give up its privileges");
+}
+
+// gVisor's own root is runsc on the host. So the workload keeps its usual uid, and a user namespace
+// within gVisor shows that as 0.
+static void appear_as_root(uid_t workload) {
+    char map[32];
+    snprintf(map, sizeof map, "0 %u 1", workload);
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2] = {{1 << CAP_DAC_OVERRIDE, 1 << CAP_DAC_OVERRIDE, 0}};
+    if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) || unshare(CLONE_NEWUSER) ||
+        !write_text("/proc/self/uid_map", map) || !write_text("/proc/self/gid_map", map) ||
+        !drop_bounding_set(CAP_DAC_OVERRIDE) || syscall(SYS_capset, &header, sets))
+        err(EXIT_FAILURE, "cannot become root of a user namespace");
+}
+
+static void read_root_filter(const char *hex) {
+    size_t size = strlen(hex) / 2;
+    unsigned char *bytes = checked(malloc(size));
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = strtoul((char[]){hex[2 * i], hex[2 * i + 1], '\0'}, NULL, 16);
+    root_filter = (struct sock_fprog){size / sizeof *root_filter.filter, (void *)bytes};
+}
+
+// The arguments are OWN_UID WORKLOAD_UID ROOT_FILTER [PATH TEXT]...
+// The filter is in hexadecimal, and is empty unless the workload is to be root.
+void set_up_gvisor(char **arguments) {
+    uid_t workload = atoi(arguments[1]);
+    for (char **file = arguments + 3; *file; file += 2)
+        write_text(file[0], file[1]);  // It only informs, so a release that lacks it still runs.
+    take_own_uid(atoi(arguments[0]), workload);
+    if (*arguments[2]) {
+        read_root_filter(arguments[2]);
+        appear_as_root(workload);
+    }
+}
+
+// It fakes changes of uid, so each child loads it once it has made its own.
+bool load_root_filter(void) {
+    return !root_filter.len || !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &root_filter, 0, 0);
+}
