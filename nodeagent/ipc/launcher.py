@@ -102,10 +102,12 @@ class Layers(Struct, frozen=True):
 
 
 class MountPoint(Struct, frozen=True):
-    """This is a place in a root filesystem on which the backend will mount something."""
+    """This is a place in a root filesystem on which something is mounted."""
 
     path: str
     is_file: bool = False
+    source: Source | None = None
+    """What the launcher mounts there. Without one, that is left to the backend."""
 
 
 class Root(Struct, frozen=True):

@@ -46,6 +46,10 @@ class RootFilesystem:
             if not root.image:
                 read_only = _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY
                 syscalls.mount("tmpfs", STAGED_ROOT, read_only)
+            for point, path in zip(root.mount_points, points, strict=True):
+                # A package may have been removed since start-up.
+                if point.source and os.path.exists(point.source.path):
+                    syscalls.move_mount(mounts.detach(point.source, None), STAGED_ROOT + path)
         return points
 
     def _mount_overlay(self, layers: Layers) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodeagent.ipc import launcher as messages
@@ -64,6 +65,7 @@ class BuildRequest:
         contents: tuple[bytes, ...] = (),
         runsc: messages.RunscConfig | None = None,
         sys: dict[str, str] | None = None,
+        is_part_of_root: Callable[[PlannedMount], bool] = lambda _: False,
     ) -> messages.Build:
         """The program finds `contents` after init's executable, and then any generated files."""
         return messages.Build(
@@ -81,7 +83,7 @@ class BuildRequest:
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
             socket_only=self.plan.socket_only,
             deadline=self.deadline,
-            root=self._root() if runsc or self.image else None,
+            root=self._root(is_part_of_root) if runsc or self.image else None,
             runsc=runsc,
             sys=sys or {},
         )
@@ -104,7 +106,13 @@ class BuildRequest:
                 modes |= {f"{name}/{each}": 0o755 for each in _IN_RUN}
         return modes
 
-    def _root(self) -> messages.Root:
+    def _root(self, is_part_of_root: Callable[[PlannedMount], bool]) -> messages.Root:
+        def point(mount: PlannedMount) -> messages.MountPoint:
+            source = messages.Source(self.staged(mount), mount.writable)
+            return messages.MountPoint(
+                mount.at, mount.is_file, source if is_part_of_root(mount) else None
+            )
+
         plan = self.plan
         directories = dict.fromkeys((plan.cwd, plan.exec_cwd) if self.image else (), 0o755)
         optional_files = dict(plan.optional_files)
@@ -114,7 +122,7 @@ class BuildRequest:
             optional_files[_ADDED_ROOTS] = "".join(map(ssl.DER_cert_to_PEM_cert, self.own_roots))
         return messages.Root(
             self.image,
-            tuple(messages.MountPoint(each.at, each.is_file) for each in self._mounted),
+            tuple(map(point, self._mounted)),
             {each.at: each.source for each in plan.mounts if each.kind is MountKind.LINK},
             (*plan.files, *self.trust_stores),
             optional_files,

@@ -37,6 +37,8 @@ _REMEDY = "install the package runsc, on Debian 12 from bookworm-backports"
 _CONTAINER = "sandbox"
 _STATE_FLAG = f"--root={messages.STAGED_BUNDLE}/state"
 _OWN_TASKS = 256
+_CACHED_FILES = 8192
+"""Each holds a descriptor or two on the host. The default is less than one build uses."""
 _NO_ATTRIBUTES = (Guard(calls=("fgetxattr",), error="EOPNOTSUPP"),)
 """runsc asks for a link's attributes through an O_PATH descriptor, and `ls -l` shows the EBADF."""
 
@@ -147,11 +149,13 @@ class Gvisor:
         )
         argv = [self.path, _STATE_FLAG, "--ignore-cgroups", f"--network={network}"]
         # The launcher makes any overlay itself, under the disk limit.
-        argv += ["--host-uds=open", "--overlay2=none", "--file-access-mounts=exclusive"]
+        argv += ["--host-uds=open", "--overlay2=none", f"--dcache={_CACHED_FILES}"]
         argv += ["run", f"--exec-fd={messages.INIT_PROGRAM_FD}"]
         argv += ["--bundle", messages.STAGED_BUNDLE, _CONTAINER]
         return jail.Blueprint(
-            message=functools.partial(request.message, argv=argv, runsc=runsc),
+            message=functools.partial(
+                request.message, argv=argv, runsc=runsc, is_part_of_root=oci.is_part_of_root
+            ),
             fds=request.fds,
             network_stack=NetworkStack.OWN if has_own_stack else NetworkStack.HOST,
             pid_1=_runsc_of,

@@ -42,7 +42,6 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
         "mounts": [*filter(None, (_mount(each, request) for each in request.plan.mounts))],
-        "annotations": _sharing_hints(request),
         "linux": {"namespaces": namespaces},
     }
 
@@ -58,14 +57,13 @@ def _init_arguments(plan: Plan) -> list[str]:
     return ["init", str(NOBODY), str(inside.UID), for_root, *writes]
 
 
-def _sharing_hints(request: BuildRequest) -> dict[str, str]:
-    """gVisor is told to cache what it learns of files, but not where others may change them."""
-    hints: dict[str, str] = {}
-    for index, mount in enumerate(request.plan.mounts):
-        if mount.kind in (MountKind.HOST, MountKind.VOLUME):
-            hint = {"source": request.staged(mount), "type": "bind", "share": "shared"}
-            hints |= {f"dev.gvisor.spec.mount.m{index}.{key}": each for key, each in hint.items()}
-    return hints
+def is_part_of_root(mount: PlannedMount) -> bool:
+    """Says whether the launcher mounts it beforehand, so that gVisor takes it for the root.
+
+    gVisor caches what it learns of the root's files. In any other mount it asks the host again at
+    each use of a path, which is slow, and needed only where others change files too.
+    """
+    return mount.kind in (MountKind.SYSTEM, MountKind.TEMPORARY) and mount.at != _SHARED_MEMORY
 
 
 def _mount(mount: PlannedMount, request: BuildRequest) -> dict[str, Any] | None:
@@ -76,7 +74,7 @@ def _mount(mount: PlannedMount, request: BuildRequest) -> dict[str, Any] | None:
         return {"destination": mount.at, "type": "tmpfs", "source": "tmpfs", "options": options}
     if mount.kind is MountKind.PROC:
         return {"destination": mount.at, "type": "proc", "source": "proc"}
-    if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE):
+    if mount.kind in (MountKind.LINK, MountKind.DEV, MountKind.IMAGE) or is_part_of_root(mount):
         return None
     return {
         "destination": request.destination(mount),
