@@ -76,13 +76,13 @@ def anyone(request):
 
 @pytest.fixture(scope="session")
 def root_node(root):
-    with Node(root, CONFIG | POOL) as node:
+    with Node(root, CONFIG | POOL | {"allow_root": True}) as node:
         yield node
 
 
 @pytest.fixture(scope="session")
 def user_node(user):
-    with Node(user, CONFIG | POOL) as node:
+    with Node(user, CONFIG | POOL | {"allow_root": True}) as node:
         yield node
 
 

@@ -41,6 +41,18 @@ def test_a_child_killed_for_memory_is_reported_whatever_its_parent_does(any_node
     assert (survived.reason, survived.usage.oom_kills) == ("exited", 1)
 
 
+@pytest.mark.parametrize("profile", ["default", "nested"])
+def test_a_sandbox_sees_its_own_cap_and_no_other_cgroup(any_node, profile):
+    script = """
+        cd /sys/fs/cgroup
+        cat memory.max memory/memory.limit_in_bytes
+        find . -writable -o -name 'nodeagent-*' -o -regex '.*/[0-9a-f]+'
+    """
+    with any_node.client.launch():
+        result = any_node.sh(script, {"profile": profile, "limits": {"memory": "48Mi"}})
+    assert result.stdout.split() == [b"%d" % (48 * MI)]
+
+
 def test_an_exec_shares_the_cap_and_its_death_spares_the_sandbox(any_node):
     main = ["sh", "-c", "until [ -e done ]; do sleep 0.1; done; exit 3"]
     sandbox = any_node.client.launch(main, {"limits": {"memory": "32Mi"}})

@@ -27,7 +27,7 @@ def nodes_by_backend(root, site_config):  # noqa: F811
             need_program("runsc")
             hosts = CONFIG["network"]["hosts"] | site_config["network"]["hosts"]
             network = site_config["network"] | {"hosts": hosts}
-            config = site_config | {"network": network} | BACKENDS[backend]
+            config = site_config | {"network": network, "allow_root": True} | BACKENDS[backend]
             before = with_init(sanitized_init(root.directory())) if backend == SANITIZED else ()
             started[backend] = Node(root, config | (POOL if SLOWNESS == 1 else {}), before)
             started[backend].backend = backend.partition(",")[0]
