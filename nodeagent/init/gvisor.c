@@ -63,6 +63,8 @@ void set_up_gvisor(char **arguments) {
     uid_t workload = atoi(arguments[1]);
     for (char **file = arguments + 3; *file; file += 2)
         write_text(file[0], file[1]);  // It only informs, so a release that lacks it still runs.
+    if (chmod("/sys/fs/cgroup", 0555) && errno != EROFS)  // It is a tmpfs with no size.
+        err(EXIT_FAILURE, "cannot close /sys/fs/cgroup");
     take_own_uid(atoi(arguments[0]), workload);
     if (*arguments[2]) {
         read_root_filter(arguments[2]);

@@ -40,7 +40,9 @@ def test_it_has_no_privilege_and_sees_nothing_of_the_host(either):
     assert {int(status[f"Cap{each}"], 16) for each in ("Inh", "Prm", "Eff", "Bnd")} == {0}
     script = f"""
         id -u; hostname; ls -d {either.volume} /root/* /etc/shadow 2>/dev/null
-        for place in / /usr /etc /workspace /tmp ~ /dev/shm; do touch $place/x && echo $place; done
+        for place in / /usr /etc /sys/fs/cgroup /workspace /tmp ~ /dev/shm; do
+            touch $place/x && echo $place
+        done
         printenv | grep -c SUPERVISORS_SECRET; true
     """
     expected = ["1000", "sandbox", "/workspace", "/tmp", "/home/agent", "/dev/shm", "0"]

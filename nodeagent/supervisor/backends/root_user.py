@@ -5,6 +5,9 @@ from nodeagent.model.plan import MountKind, Plan
 CAPABILITY = "CAP_DAC_OVERRIDE"
 """It holds in the sandbox's own user namespace, and so only for files that the sandbox owns."""
 
+TO_NEST = "CAP_SETFCAP"
+"""Root needs it to map itself into a user namespace. A profile with those refuses `setxattr`."""
+
 FAKED_CALLS = (
     *("chown", "fchown", "lchown", "fchownat"),
     *("setuid", "setreuid", "setresuid", "setgid", "setregid", "setresgid", "setgroups"),

@@ -94,6 +94,8 @@ class Bubblewrap:
         argv += ["--unshare-cgroup", "--hostname", inside.HOSTNAME]
         if request.plan.isolation.root_inside:
             argv += ["--uid", "0", "--gid", "0", "--cap-add", root_user.CAPABILITY]
+            if request.profile.user_namespaces:
+                argv += ["--cap-add", root_user.TO_NEST]
         else:
             argv += ["--uid", str(inside.UID), "--gid", str(inside.UID)]
         argv += ["--as-pid-1", "--die-with-parent", "--new-session"]
