@@ -19,6 +19,7 @@ from tests.tiers import test_init
 
 CAP_DAC_OVERRIDE = 1 << 1
 LINKS = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")}
+IMAGE = LINKS | {"etc/passwd": b"root:x:0:0::/root:\n", "var/tmp": 0o1777}
 SHOWN = ("/usr", "/etc/alternatives")
 
 
@@ -45,7 +46,7 @@ class RootClient:
 
 
 def as_root(node):
-    image = stock(node, "links", lambda: layer_of(LINKS | {"etc/passwd": b"root:x:0:0::/root:\n"}))
+    image = stock(node, "links", lambda: layer_of(IMAGE))
     view = copy.copy(node)
     view.client = RootClient(node.client, image | {"user": "root", "cwd": "/workspace"})
     yield view
