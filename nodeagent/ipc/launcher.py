@@ -188,6 +188,12 @@ class RunVolumeTool(Message, frozen=True):
     directory: str
     uid: int | None
     capabilities: tuple[int, ...]
+    lower: tuple[str, ...] = ()
+    """With these, the program's directory is an overlay of them, with itself as the upper layer.
+
+    The lowest comes first. They and `work`, the overlay's work directory, are relative to it.
+    """
+    work: str = ""
 
 
 class ForwardPort(Message, frozen=True):

@@ -4,7 +4,7 @@ import os
 import resource
 
 from nodeagent.ipc.launcher import SYSTEM_PATH, RunVolumeTool, Step
-from nodeagent.launcher import process
+from nodeagent.launcher import namespaces, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
@@ -16,6 +16,8 @@ def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
     os.setsid()
     with step(Step.OPEN, request.directory):
         os.fchdir(syscalls.openat2(request.directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))
+    if request.lower:
+        _enter_overlay(request)
     child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY)])
     # It is under no sandbox's caps, and someone else chose how large its work is.
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
@@ -25,3 +27,18 @@ def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
         privileges.become_keeping(request.uid, request.capabilities)
     with step(Step.EXECUTE, request.argv[0]):
         os.execvpe(request.argv[0], request.argv, {"PATH": SYSTEM_PATH, "LC_ALL": "C"})
+
+
+def _enter_overlay(request: RunVolumeTool) -> None:
+    """Covers the working directory with an overlay, which ends with this process."""
+    namespaces.unshare_mounts()
+    options = [
+        f"lowerdir={':'.join(reversed(request.lower))},upperdir=.,workdir={request.work}",
+        # The upper layer must stand alone, to be a lower layer of other overlays.
+        "redirect_dir=nofollow,index=off,metacopy=off",
+        "volatile",  # The supervisor syncs it. A sync on unmounting would hold up a kill.
+        *["userxattr"] * (os.geteuid() != 0),
+    ]
+    with step(Step.MOUNT_OVERLAY, request.directory):
+        syscalls.mount("overlay", ".", syscalls.MS_NOSUID | syscalls.MS_NODEV, ",".join(options))
+        os.chdir(f"../{os.path.basename(request.directory)}")

@@ -1,50 +1,81 @@
-"""Unpacks standard input into the working directory. The argument is the size limit in bytes."""
+"""Does one job on standard input, in the working directory. The arguments say which.
+
+split MAX_SIZE   copies the layers out of an image's archive, and describes the image
+apply DIFF_ID    unpacks a layer
+check DIFF_ID    only checks a layer's digest
+"""
 
 import errno
-import json
 import os
 import sys
-import tarfile
-import time
-import zlib
 
-from nodeagent.linux import privileges, syscalls
-from nodeagent.unpacker.archive import Archive, BadArchiveError
+from nodeagent.linux import privileges
+from nodeagent.model.errors import quoted
+from nodeagent.unpacker import streams
 from nodeagent.unpacker.layers import Tree
+from nodeagent.unpacker.reporting import BadArchiveError, Meter, report
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def report(**line: object) -> None:
-    print(json.dumps(line), flush=True)
-
-
-def unpack(max_size: int) -> None:
-    archive, tree, reported_at = Archive(sys.stdin.buffer), Tree(max_size), 0.0
+def confine(umask: int) -> None:
+    """Nothing can be imported after this."""
     os.chroot(".")
     privileges.drop_capabilities()
-    os.umask(0)
-    os.chmod("/", 0o755)
-    total = sum(layer.size for layer in archive.layers)
-    for number, layer in enumerate(archive.layers):
-        with archive.opened(layer) as (entries, position):
-            for entry in entries:
-                tree.add(entries, entry)
-                entries.members.clear()  # type: ignore[attr-defined]
-                if time.monotonic() - reported_at > 0.1:
-                    reported_at = time.monotonic()
-                    done = sum(each.size for each in archive.layers[:number]) + position()
-                    report(progress=[done, total])
-        tree.end_layer()
-    os.makedirs(archive.cwd or "/", 0o755, exist_ok=True)
-    syscalls.syncfs(os.open("/", os.O_RDONLY))
-    report(image=archive.description | {"size_bytes": tree.size})
+    os.umask(umask)
+
+
+def split(max_size: str) -> dict[str, object]:
+    # Only this job needs them, and the others run once for each layer.
+    from nodeagent.unpacker.archive import Archive
+    from nodeagent.unpacker.manifests import Chooser
+
+    confine(0o077)
+    archive = Archive(sys.stdin.buffer, Meter(), int(max_size))
+    image = Chooser(archive).choose()
+    description = image.description(archive.copy_out(image.layers))
+    return {"image": description, "lengths": archive.lengths}
+
+
+def apply(diff_id: str) -> dict[str, object]:
+    confine(0)
+    blob, meter = sys.stdin.buffer, Meter()
+    total = os.fstat(blob.fileno()).st_size
+    content = streams.Content(blob, lambda _: meter.progress(blob.tell(), total))
+    tree = Tree(content, meter)
+    for entry in streams.entries_of(streams.open_tar(content)):
+        try:
+            tree.add(entry)
+        except OSError as error:
+            if not error.errno or error.errno in _FULL:
+                raise
+            problem = f"{quoted(entry.name)} cannot be unpacked: {error.strerror}"
+            raise BadArchiveError(problem) from None
+    _require_digest(content, diff_id)
+    root_home = tree.root_home()
+    tree.finish()
+    return {"size": meter.size, "root_home": root_home}
+
+
+def check(diff_id: str) -> dict[str, object]:
+    confine(0o077)
+    _require_digest(streams.Content(sys.stdin.buffer, lambda _: None), diff_id)
+    return {}
+
+
+def _require_digest(content: streams.Content, diff_id: str) -> None:
+    if content.digest() != diff_id:
+        raise BadArchiveError(f"the layer {diff_id} does not match its digest")
 
 
 try:
-    unpack(int(sys.argv[1]))
+    report(result={"split": split, "apply": apply, "check": check}[sys.argv[1]](sys.argv[2]))
 except BadArchiveError as error:
     report(error=str(error))
-except (tarfile.TarError, EOFError, zlib.error, MemoryError, RecursionError, ValueError) as error:
-    report(error=f"it is cut short or damaged ({str(error) or 'it takes too much memory'})")
+except (*streams.DAMAGE, MemoryError, RecursionError, OverflowError, ValueError) as error:
+    report(error=f"it is cut short or damaged ({str(error)[:200] or 'it takes too much memory'})")
 except OSError as error:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    report(error=f"it cannot be unpacked: {error}", is_full=is_full)
+    if error.errno:
+        report(error=f"it cannot be unpacked: {error.strerror}", is_full=error.errno in _FULL)
+    else:
+        report(error=f"it is cut short or damaged ({error})")

@@ -1,35 +1,288 @@
 """Unpacks layers on the node's own disk, where sandboxes mount them."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from nodeagent.ipc.launcher import Layers
+from nodeagent.linux import aio
+from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
+from nodeagent.model.errors import ConflictError, InvalidInputError, VolumeError
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
+from nodeagent.model.units import Size
+from nodeagent.supervisor.images import entries
+from nodeagent.supervisor.images.entries import Entries, Entry, Note, Part
+from nodeagent.supervisor.images.eviction import Evictor
+from nodeagent.supervisor.images.unpacker_link import Grant, Progress, Unpackers
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import images
+from nodeagent.supervisor.volume import images, layers
+
+_POLL_SECONDS = 0.05
+"""This is how often it looks whether another supervisor has finished an entry."""
+_COPY = ("cp", "--recursive", "--no-dereference", "--preserve=mode,timestamps,links", "--")
+
+_Fill = Callable[[Path, Grant], Awaitable[Note]]
+"""Puts an entry's files in that directory."""
+
+
+@dataclass
+class _Use:
+    """This is one entry as all who use it in this supervisor share it, with one descriptor."""
+
+    key: str
+    users: int = 0
+    entry: Entry | None = None
+    making: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source is an image's directory on the volume, which holds the blobs of those layers."""
+
+    directory: Path
+    layers: tuple[str, ...]
+    max_size: int | None = None
+    progress: Progress | None = None
+    """This is told how far the whole image has come, in thousandths of a layer."""
 
 
 class LayerCache:
     """The cache gives each sandbox the directories of its image's layers."""
 
     def __init__(self, settings: LiveSettings, storage: Storage, directory: CacheDir) -> None:
-        self._storage = storage
+        self.unpackers = Unpackers()
+        self._volume = storage
+        self._directory = directory
+        self._entries = Entries(directory.path)
+        self._evictor = Evictor(settings, storage, directory, self._entries)
+        self._uses: dict[str, _Use] = {}
+        self._tidying: asyncio.Task[None] | None = None
+        directory.reclaim = self._reclaim
 
     @contextlib.asynccontextmanager
     async def holding(self, plan: Plan, sandbox_id: str) -> AsyncIterator[Layers]:
-        """Keeps the plan's image and its unpacked layers in place while the block runs."""
-        storage = self._storage
-        mark = await storage.run(storage.images.mark, plan.image, sandbox_id)
-        try:
-            yield Layers(str(storage.layout.image(plan.image)), (images.ROOT,))
-        finally:
+        """Keeps the plan's image and its unpacked layers in place while the block runs.
+
+        Entering it takes long if the cache is cold. Cancelling that ends the unpacking at once.
+        """
+        volume = self._volume
+
+        async def mark() -> ImageInfo:
+            image, path = await volume.run(volume.images.use, plan.image, plan.team, sandbox_id)
             # A halt waits for this, so it must not queue behind the account's other calls.
-            await storage.run_for("takedown", storage.images.unmark, mark)
+            held.push_async_callback(volume.run_for, "takedown", volume.images.unmark, path)
+            return image
+
+        async with contextlib.AsyncExitStack() as held:
+            image = await aio.seen_through(mark())
+            if f"{image.name}@{image.digest}" != plan.isolation.image:
+                problem = f"{image.name} was replaced during the launch; launch again"
+                raise ConflictError(problem, field="image")
+            directory = volume.layout.image(image.name, image.team)
+            if not image.layers and volume.is_local:
+                yield Layers(str(directory), (images.ROOT,))
+                return
+            if image.layers:
+                keys = [each.key for each in self._parts_of(image.layers)]
+                try:
+                    await held.enter_async_context(self.unpacked(Source(directory, image.layers)))
+                except InvalidInputError as error:
+                    raise VolumeError(
+                        f"cannot unpack the image {image.name}: {error.message}; "
+                        "remove it and import it anew"
+                    ) from None
+            else:
+                keys = [entries.key_of_copy(image)]
+                (use,) = await held.enter_async_context(self._using(keys))
+                await self._obtain(use, functools.partial(self._copy, directory, image))
+            yield Layers(
+                str(self._entries.directory), (*(f"{key}/{entries.ROOT}" for key in keys),)
+            )
+
+    @contextlib.asynccontextmanager
+    async def unpacked(self, source: Source) -> AsyncIterator[list[Note]]:
+        """Unpacks what the cache lacks of an image, and keeps it all while the block runs."""
+        parts = self._parts_of(source.layers)
+        async with self._using([each.key for each in parts]) as uses:
+            notes: list[Note] = []
+            for number, use in enumerate(uses):
+                below = sum(each.size for each in notes)
+                fill = functools.partial(self._unpack, source, parts[: number + 1], below)
+                notes.append(await self._obtain(use, fill))
+            _require_within(source.max_size, sum(each.size for each in notes))
+            yield notes
 
     async def tidy(self) -> None:
-        """Removes the imports of supervisors that have died."""
-        storage = self._storage
-        for trashed in await storage.run(storage.images.tidy):
-            storage.in_background(storage.erase(trashed))
+        """Removes dead supervisors' imports, and the layers and entries that no image needs."""
+        volume, is_first = self._volume, self._tidying is None
+
+        async def clear() -> None:
+            for each in trashed:
+                await volume.erase(each)
+            await self.collect()
+            if await self._exists():
+                await self._evictor.trim()
+
+        async def empty_trash() -> None:
+            if await volume.run((self._directory.path / "trash").is_dir):
+                await self._directory.storage.empty_trash()
+
+        trashed = await volume.run(volume.images.tidy)
+        if is_first:
+            volume.in_background(empty_trash())
+        if trashed or not self._tidying or self._tidying.done():
+            self._tidying = volume.in_background(clear())
+
+    async def collect(self) -> None:
+        """Removes the layers that no image names, from the volume and from the cache."""
+        volume = self._volume
+        await volume.run(layers.collect, volume.layout)
+        # The cache is listed first, so that an import which ends meanwhile keeps its entries.
+        if await self._exists() and (listed := await volume.run(self._entries.listed)):
+            needed = await volume.run(self._needed_keys)
+            for each in listed:
+                is_ours = each.note and each.note.volume == str(volume.layout.root)
+                if not each.note or (is_ours and each.key not in needed):
+                    await self._evictor.remove(each)
+        await self._evictor.until_erased()
+
+    async def give_way_to_volume(self, size: int) -> None:
+        """Evicts until `size` bytes lie above the floor, if the cache is on the volume's disk."""
+
+        def shares_disk() -> bool:
+            return os.stat(self._directory.path).st_dev == os.stat(self._volume.layout.root).st_dev
+
+        if await self._exists() and await self._volume.run(shares_disk):
+            await self._evictor.trim(size)
+
+    async def _reclaim(self, size: int) -> None:
+        space = self._directory.space.latest
+        await self._evictor.trim(max(space.free - space.floor + size, 0))
+
+    async def _exists(self) -> bool:
+        return await self._volume.run(os.path.isdir, self._entries.directory)
+
+    def _parts_of(self, diff_ids: Sequence[str]) -> list[Part]:
+        return entries.parts_of(diff_ids, can_stack=self._directory.can_hold_overlays)
+
+    def _needed_keys(self) -> set[str]:
+        needed = set()
+        for image in self._volume.images.readable():
+            if image.layers:
+                needed |= {each.key for each in self._parts_of(image.layers)}
+            else:
+                needed.add(entries.key_of_copy(image))
+        return needed
+
+    @contextlib.asynccontextmanager
+    async def _using(self, keys: list[str]) -> AsyncIterator[list[_Use]]:
+        """Locks those that are whole at once, so that making room for the others spares them."""
+        storage = self._directory.storage
+        uses = [self._uses.setdefault(key, _Use(key)) for key in keys]
+        for use in uses:
+            use.users += 1
+        try:
+            for use in uses:
+                if not use.entry and (
+                    entry := await storage.run_quick(self._entries.take, use.key)
+                ):
+                    use.entry = use.entry or entry
+            yield uses
+        finally:
+            for use in uses:
+                use.users -= 1
+            unused = [self._uses.pop(use.key).entry for use in uses if not use.users]
+            if locked := [*filter(None, unused)]:
+                release = storage.run_for("takedown", lambda: [*map(Entry.release, locked)])
+                await aio.seen_through(release)
+
+    async def _obtain(self, use: _Use, fill: _Fill) -> Note:
+        """Returns once the entry is whole and locked. It is made here unless another is first."""
+        storage = self._directory.storage
+        async with use.making:
+            while not use.entry:
+                if claimed := await aio.seen_through(storage.run(self._entries.claim, use.key)):
+                    await self._make(use, claimed, fill)
+                elif entry := await storage.run_quick(self._entries.take, use.key):
+                    use.entry = entry
+                else:
+                    await asyncio.sleep(_POLL_SECONDS)
+        assert use.entry.note
+        return use.entry.note
+
+    async def _make(self, use: _Use, entry: Entry, fill: _Fill) -> None:
+        """Sets `use.entry`, or else discards the entry."""
+        storage = self._directory.storage
+
+        async def discard() -> None:
+            self._evictor.erase(await storage.run(self._entries.discard, entry))
+
+        try:
+            if await aio.seen_through(storage.run(entry.begin)):
+                with self._evictor.granting(use.key) as grant:
+                    note = await fill(entry.path / entries.ROOT, grant)
+                    await storage.run(entry.sync)
+                    await aio.seen_through(storage.run(entry.finish, note))
+        finally:
+            if entry.note:
+                use.entry = entry
+            else:
+                await aio.seen_through(discard())
+
+    async def _unpack(
+        self, source: Source, parts: list[Part], size_below: int, root: Path, grant: Grant
+    ) -> Note:
+        """Unpacks the last of the parts, over the others."""
+
+        async def grant_to_layer(needs: int) -> int:
+            _require_within(source.max_size, size_below + size + needs)
+            granted = await grant(size + needs) - size
+            return min(granted, source.max_size - size_below - size) if source.max_size else granted
+
+        def progress(done: int, total: int) -> None:
+            if source.progress and total:
+                source.progress(1000 * number + 1000 * done // total, 1000 * len(source.layers))
+
+        *lower, part = parts
+        size, root_home, number = 0, "", sum(len(each.layers) for each in lower)
+        for diff_id in part.layers:
+            with await self._volume.run(layers.open_blob, source.directory, diff_id) as blob:
+                result = await self.unpackers.run(
+                    self._directory.storage,
+                    ("apply", diff_id),
+                    blob,
+                    root,
+                    grant=grant_to_layer,
+                    progress=progress,
+                    lower=(*(f"../../{each.key}/{entries.ROOT}" for each in lower),),
+                    work=f"../{entries.WORK}",
+                )
+            size, root_home, number = size + result.size, result.root_home, number + 1
+        return Note(size, root_home, str(self._volume.layout.root))
+
+    async def _copy(self, directory: Path, image: ImageInfo, root: Path, grant: Grant) -> Note:
+        """Copies an image of the first release from a volume that may have no idmapped mounts."""
+        await grant(image.size_bytes)
+        argv, kept = (*_COPY, f"{directory / images.ROOT}/.", "."), (CAP_DAC_READ_SEARCH,)
+        with open(os.devnull, "r+b") as null:
+            streams = [null.fileno()] * 2
+            async with self._directory.storage.running_tool(argv, root, None, kept, streams) as cp:
+                await cp.wait()
+        if not (exited := cp.exited.result()) or exited.status:
+            raise VolumeError(f"cannot copy {directory / images.ROOT} into {self._directory.path}")
+        return Note(image.size_bytes, "", str(self._volume.layout.root))
+
+
+def _require_within(max_size: int | None, size: int) -> None:
+    if max_size and size > max_size:
+        raise InvalidInputError(
+            f"unpacked, it is over the size limit of {Size(max_size)}; see images.max_size",
+            field="archive",
+        )

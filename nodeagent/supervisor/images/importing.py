@@ -1,41 +1,48 @@
-"""Takes in an image's archive, and has the unpacker make it a root filesystem."""
+"""Takes in an image's archive, stores its layers on the volume, and warms the cache with them."""
 
 import asyncio
+import collections
 import contextlib
-import json
 import os
-import socket
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import msgspec
 
 from nodeagent.linux import aio
-from nodeagent.linux.syscalls import CAP_SYS_CHROOT
 from nodeagent.model.errors import InvalidInputError, LimitError, NodeagentError, VolumeFullError
 from nodeagent.model.images import ImageInfo, ImportProgress
-from nodeagent.model.units import Size
+from nodeagent.model.units import Size, rounded_size
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.images.cache import LayerCache
-from nodeagent.supervisor.processes.interpreter import python_command
+from nodeagent.supervisor.images.cache import LayerCache, Source
+from nodeagent.supervisor.images.unpacker_link import Result
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import images, writes
+from nodeagent.supervisor.volume import layers, team_sizes, writes
 
 MAX_IMPORTS = 32
+_PROGRESS_SECONDS = 0.1
+
+Keeping = Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]]
 
 
-class _Line(msgspec.Struct):
-    """This is one line of the unpacker's output: its progress, or at the last its result."""
+@dataclass(eq=False)
+class _Import:
+    """This is one import that is under way."""
 
-    progress: tuple[int, int] | None = None
-    image: dict[str, Any] | None = None
-    error: str = "the unpacker ended on it"
-    is_full: bool = False
+    name: str
+    team: str
+    size: int
+    partial: Path
+    promised: int = 0
+    """It has been given room on the volume for so many bytes, which it may not have written."""
+    done: float = 0
+    """This is the share of the unpacking that is done. Checking the layers is the first half."""
 
 
 class ImageImporter:
@@ -47,81 +54,61 @@ class ImageImporter:
         self._storage = storage
         self._space = space
         self._settings = settings
-        self._unreceived: dict[Path, int] = {}
-        """For each import under way, how many bytes of its archive are still to come."""
-        self._unpacking = asyncio.Lock()
-        """One archive is unpacked at a time, since each may take all the room that there is."""
+        self._cache = layers
+        self._imports: set[_Import] = set()
+        self._keeping = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """A team with a quota keeps one image at a time, since each may take all that is left."""
 
     async def import_image(
-        self,
-        name: str,
-        team: str,
-        size: int,
-        data: AsyncIterator[bytes],
-        keeping: Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]],
+        self, name: str, team: str, size: int, data: AsyncIterator[bytes], keeping: Keeping
     ) -> AsyncGenerator[ImportProgress | ImageInfo]:
         """The image is put in place within `keeping`. A failure before that leaves nothing."""
-
-        async def keep(info: ImageInfo) -> None:
-            async with keeping(info):
-                await storage.run(storage.images.finish_import, partial, info)
-
-        async def abandon() -> None:
-            with contextlib.suppress(NodeagentError):
-                await storage.erase(await storage.run(storage.images.abandon_import, partial))
-
         storage, most = self._storage, self._settings.config.images.max_size
         if size > most:
             raise InvalidInputError(
                 f"is over the size limit of {most}; see images.max_size", field="archive"
             )
-        if len(self._unreceived) >= MAX_IMPORTS:
+        if len(self._imports) >= MAX_IMPORTS:
             raise LimitError(f"the node is at its limit of {MAX_IMPORTS} imports at once")
-        self._unreceived[partial := storage.images.temporary_path()] = 0
+        self._imports.add(job := _Import(name, team, size, storage.images.temporary_path()))
         try:
             # A thread goes on when its caller is cancelled, and would race with the clean-up.
-            await aio.seen_through(storage.run(storage.images.begin_import, partial, name))
+            await aio.seen_through(
+                storage.run(storage.images.begin_import, job.partial, name, team)
+            )
             with await aio.seen_through(
-                storage.run(tempfile.TemporaryFile, dir=partial)
+                storage.run(lambda: tempfile.TemporaryFile(dir=job.partial))
             ) as archive:
-                await self._space.make_room(size + sum(self._unreceived.values()))
-                if self._room() <= size:
-                    raise VolumeFullError("the volume has no room for the archive above its floor")
-                self._unreceived[partial] = size
+                await self._promise(job, size, "the archive")
                 yield ImportProgress("receiving", 0, size)
                 async for chunk in data:
-                    if len(chunk) > self._unreceived[partial]:
+                    if len(chunk) > job.promised:
                         raise InvalidInputError(
                             f"is over its stated size of {Size(size)}", field="archive"
                         )
                     await fair_share.turn()
                     await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
-                    self._unreceived[partial] -= len(chunk)
-                    yield ImportProgress("receiving", size - self._unreceived[partial], size)
-                if self._unreceived[partial]:
+                    job.promised -= len(chunk)
+                    yield ImportProgress("receiving", size - job.promised, size)
+                if job.promised:
                     raise InvalidInputError("was cut short on its way", field="archive")
-                os.lseek(archive.fileno(), 0, os.SEEK_SET)
-                async with self._unpacking:
-                    await self._space.make_room(size)
-                    room = max(min(most, self._room()), 1)
-                    async with contextlib.aclosing(
-                        self._unpack(archive.fileno(), partial, room)
-                    ) as lines:
-                        async for line in lines:
-                            if line.progress:
-                                yield ImportProgress("unpacking", *line.progress)
-            if line.image is None:
-                kind = VolumeFullError if line.is_full else InvalidInputError
-                raise kind(line.error, field="archive")
-            info = msgspec.convert(
-                line.image | {"name": name, "imported": datetime.now(UTC)}, ImageInfo
-            )
-            await aio.seen_through(keep(info))
+                # It has a task of its own, so that a caller who stops reading holds up no one.
+                storing = aio.spawn(self._store(job, archive, keeping))
+                try:
+                    told = None
+                    while not storing.done():
+                        if told != (told := job.done):
+                            yield ImportProgress("unpacking", int(told * size), size)
+                        await asyncio.wait([storing], timeout=_PROGRESS_SECONDS)
+                finally:
+                    await aio.seen_through(aio.cancel(storing))
+                info = storing.result()
         except BaseException:
-            await aio.seen_through(abandon())
+            await aio.seen_through(self._abandon(job))
             raise
         finally:
-            del self._unreceived[partial]
+            self._imports.remove(job)
+        yield ImportProgress("unpacking", size, size)
         yield info
 
     async def delete(
@@ -129,26 +116,122 @@ class ImageImporter:
     ) -> None:
         """The image is taken out of use within `removing`, and then its files are erased."""
         async with removing:
-            trashed = await self._storage.run(self._storage.images.move_to_trash, name)
+            trashed = await self._storage.run(self._storage.images.move_to_trash, name, team)
         await self._storage.erase(trashed)
+        await self._cache.collect()
 
-    def _room(self) -> int:
-        """Returns the bytes above the floor that no archive on its way has been promised."""
-        return self._space.latest.free - self._space.latest.floor - sum(self._unreceived.values())
+    async def _abandon(self, job: _Import) -> None:
+        storage = self._storage
+        with contextlib.suppress(NodeagentError):
+            await storage.erase(await storage.run(storage.images.abandon_import, job.partial))
+            await self._cache.collect()
 
-    async def _unpack(self, archive: int, partial: Path, most: int) -> AsyncGenerator[_Line]:
-        argv, root = python_command("nodeagent.unpacker", f"{most:d}"), partial / images.ROOT
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            streams = [archive, theirs.fileno()]
-            async with self._storage.running_tool(argv, root, None, (CAP_SYS_CHROOT,), streams):
-                theirs.close()
-                yield _Line()
-                unread = b""
-                while True:
-                    await aio.readable(ours.fileno())
-                    if not (more := ours.recv(1 << 16)):
-                        return
-                    *lines, unread = (unread + more).split(b"\n")
-                    for line in lines:
-                        yield msgspec.convert(json.loads(line), _Line)
+    async def _store(self, job: _Import, archive: IO[bytes], keeping: Keeping) -> ImageInfo:
+        def progress(done: int, total: int) -> None:
+            job.done = max(job.done, (1 + done / total) / 2)
+
+        async def keep(info: ImageInfo) -> None:
+            async with keeping(info):
+                await self._storage.run(self._storage.images.finish_import, job.partial, info)
+
+        found = await self._split(job, archive)
+        # The archive's room is free for the cache, and NFS lets its directory go only once closed.
+        await aio.seen_through(self._storage.run(archive.close))
+        for diff_id, length in found.lengths.items():
+            await self._share(job, diff_id, length)
+        await self._require_within_quota(job)
+        most = self._settings.config.images.max_size
+        source = Source(job.partial, (*found.image["layers"],), most, progress)
+        async with self._cache.unpacked(source) as notes:
+            ours = {"name": job.name, "team": job.team, "imported": datetime.now(UTC)}
+            ours |= {"size_bytes": sum(each.size for each in notes)}
+            ours |= {"root_home": notes[-1].root_home}
+            info = await fair_share.run(msgspec.convert, found.image | ours, ImageInfo)
+            has_quota = self._settings.config.quota_of(job.team).disk
+            async with self._keeping[job.team] if has_quota else contextlib.nullcontext():
+                await self._require_within_quota(job)
+                await aio.seen_through(keep(info))
+        return info
+
+    async def _split(self, job: _Import, archive: IO[bytes]) -> Result:
+        """Has the layers copied out and checked, even those that the volume already has.
+
+        Otherwise a team could get at another's layer by naming its digest.
+        """
+        granted = 0
+
+        async def grant(needs: int) -> int:
+            nonlocal granted
+            await self._promise(job, needs - granted, "the image's layers")
+            return (granted := needs)
+
+        def progress(done: int, total: int) -> None:
+            job.done = max(job.done, done / max(total, 1) / 2)
+
+        os.lseek(archive.fileno(), 0, os.SEEK_SET)
+        command = ("split", f"{self._settings.config.images.max_size:d}")
+        directory = job.partial / layers.DIRECTORY
+        found = await self._cache.unpackers.run(
+            self._storage, command, archive, directory, grant=grant, progress=progress
+        )
+        job.promised = 0
+        return found
+
+    async def _share(self, job: _Import, diff_id: str, length: int) -> None:
+        """Leaves the volume with one blob for the layer, unless the one that it had is unfit."""
+        storage, own = self._storage, layers.blob(job.partial, diff_id)
+
+        async def is_fit(stored: Path) -> bool:
+            if await storage.run(layers.are_identical, own, stored):
+                return True
+            # Whoever stored it may have padded it, and it may have been damaged since.
+            if (await storage.run(stored.stat)).st_size > length + length // 64 + 1024:
+                return False
+            with (
+                contextlib.suppress(InvalidInputError),
+                await storage.run(open, stored, "rb") as blob,
+            ):
+                await self._cache.unpackers.run(storage, ("check", diff_id), blob, own.parent)
+                return True
+            return False
+
+        if stored := await aio.seen_through(storage.run(layers.offer, storage.layout, own)):
+            if await is_fit(stored):
+                await aio.seen_through(storage.run(layers.adopt, own, stored))
+            else:
+                await aio.seen_through(storage.run(layers.supplant, storage.layout, own, stored))
+
+    async def _require_within_quota(self, job: _Import) -> None:
+        config, layout = self._settings.config, self._storage.layout
+
+        def measure() -> tuple[int, int]:
+            sizes, _ = team_sizes.read_all(layout, job.team, config.team_of, {}, {})
+            with_it = layers.size_of([*team_sizes.images_of(layout, job.team), job.partial])
+            return sum(sizes.values()), with_it - sizes.get(str(layout.images_of(job.team)), 0)
+
+        if quota := config.quota_of(job.team).disk:
+            kept, more = await self._storage.run(measure)
+            if kept + more > quota:
+                left = rounded_size(max(quota - kept, 0), down=True)
+                raise LimitError(
+                    f"the team {job.team} has {left} left of its disk quota of {quota}, "
+                    f"and this image needs {rounded_size(more)}"
+                )
+
+    async def _promise(self, job: _Import, size: int, what: str) -> None:
+        """Gives the import room for so many more bytes, above the volume's floor."""
+
+        def lacking() -> int:
+            return self._space.latest.floor + size + promised() - self._space.latest.free
+
+        def promised() -> int:
+            return sum(each.promised for each in self._imports)
+
+        job.promised = 0
+        await self._space.make_room(size + promised())
+        if lacking() >= 0:
+            await self._cache.give_way_to_volume(size + promised() + 1)
+            await self._space.refresh()
+        if lacking() >= 0:
+            raise VolumeFullError(f"the volume has no room for {what} above its floor")
+        job.promised = size

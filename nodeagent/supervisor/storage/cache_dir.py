@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from nodeagent.linux.mountinfo import mount_of, read_mounts
@@ -38,6 +38,8 @@ class CacheDir:
         self.path = Path(os.path.realpath(config.cache_dir or default))
         self._min_free = config.volume.min_free
         self._storage_at = storage_at
+        self.reclaim: Callable[[int], Awaitable[None]] | None = None
+        """This becomes the `reclaim` of `space`."""
 
     @functools.cached_property
     def can_hold_overlays(self) -> bool:
@@ -56,4 +58,6 @@ class CacheDir:
 
     @functools.cached_property
     def space(self) -> SpaceWatch:
-        return SpaceWatch(self.storage, self._min_free)
+        watch = SpaceWatch(self.storage, self._min_free)
+        watch.reclaim = self.reclaim
+        return watch

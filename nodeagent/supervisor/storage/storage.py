@@ -221,14 +221,22 @@ class Storage:
         uid: int | None,
         capabilities: tuple[int, ...],
         streams: list[int],
+        *,
+        lower: tuple[str, ...] = (),
+        work: str = "",
     ) -> AsyncIterator[Process]:
-        """Runs a program there, for no longer than the block, on that input and output."""
+        """Runs a program there, for no longer than the block, on that input and output.
+
+        `RunVolumeTool` explains `lower` and `work`.
+        """
         request = functools.partial(
             RunVolumeTool,
             argv=argv,
             directory=str(directory),
             uid=uid if os.geteuid() == 0 else None,
             capabilities=capabilities,
+            lower=lower,
+            work=work,
         )
         try:
             process = await self._launcher.start(request, streams)

@@ -6,7 +6,8 @@
     liveness.py      tells which supervisors are still alive
     leases.py        gives a session one holder at a time
     agents.py        keeps an agent's uid and directories; policies.py keeps its policy
-    images.py        keeps unpacked images, and notes who uses each
+    images.py        keeps images, and notes who uses each; layers.py stores each layer once
+    team_sizes.py    reads how much a team keeps
     halt.py          stores the emergency halt
     results.py       keeps the records of sandboxes; spool.py keeps the output of one
     requests.py      notes which request ids have been used

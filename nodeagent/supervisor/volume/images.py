@@ -1,16 +1,21 @@
-"""Unpacked images, and which supervisors are using each."""
+"""Images, and which supervisors are using each.
+
+An image's directory holds its layers' blobs. One that the first release imported has none, and
+holds its files, unpacked, in `ROOT`.
+"""
 
 import contextlib
 import errno
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from nodeagent.model.errors import ConflictError, InUseError, NotFoundError, VolumeError
 from nodeagent.model.images import ImageInfo
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import layers, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.liveness import LivenessLock
 
@@ -34,15 +39,31 @@ class Images:
         raise _absent(name)
 
     def all(self) -> list[ImageInfo]:
+        """Returns the node's images and every team's, by name."""
         found = []
-        for name in writes.names_in(self._layout.images):
+        for path in self._paths():
             with contextlib.suppress(FileNotFoundError):  # It has just been removed.
-                found.append(self._read(self._layout.images / name))
-        return found
+                found.append(self._read(path))
+        return sorted(found, key=lambda each: (each.name, each.team))
 
-    def mark(self, name: str, sandbox: str) -> Path:
-        """Says that a sandbox uses it, until `unmark`."""
-        mark = self._layout.image(name) / "users" / f"{self._liveness.name}.{sandbox}"
+    def readable(self) -> Iterator[ImageInfo]:
+        """Is `all` for upkeep, which one damaged image must not stop."""
+        for path in self._paths():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, VolumeError):
+                yield self._read(path)
+
+    def use(self, name: str, team: str, sandbox: str) -> tuple[ImageInfo, Path]:
+        """Finds an image, and returns it with a mark that keeps it in place until `unmark`."""
+        owner = self.find(name, team).team
+        mark = self._mark(name, owner, sandbox)
+        try:  # Again, since it could be replaced until it had the mark.
+            return self._read(self._layout.image(name, owner)), mark
+        except BaseException as error:
+            self.unmark(mark)
+            raise _absent(name) if isinstance(error, FileNotFoundError) else error from None
+
+    def _mark(self, name: str, team: str, sandbox: str) -> Path:
+        mark = self._layout.image(name, team) / "users" / f"{self._liveness.name}.{sandbox}"
         try:
             mark.parent.mkdir(exist_ok=True)
             mark.touch()
@@ -72,30 +93,34 @@ class Images:
         """Returns a new path for an image on its way in or out."""
         return self._layout.images / f"{_IMPORTING}{self._liveness.name}.{secrets.token_hex(4)}"
 
-    def begin_import(self, partial: Path, name: str) -> None:
+    def begin_import(self, partial: Path, name: str, team: str) -> None:
         self._layout.check_format()
-        if self._layout.image(name).exists():
+        if any(self._layout.image(name, owner).exists() for owner in {"", team}):
             raise _taken(name)
-        writes.make_directories(partial / ROOT)
+        writes.make_directories(partial / layers.DIRECTORY)
         self._marks.add(partial)
 
     def finish_import(self, partial: Path, info: ImageInfo) -> None:
+        if info.team and self._layout.image(info.name).exists():
+            raise _taken(info.name)
+        writes.sync_directory(partial / layers.DIRECTORY)
         writes.create(partial / INFO, msgspec.json.format(msgspec.json.encode(info)) + b"\n")
+        writes.make_directories(directory := self._layout.images_of(info.team))
         try:
-            partial.rename(self._layout.image(info.name))
+            partial.rename(self._layout.image(info.name, info.team))
         except OSError as error:
             raise (
                 _taken(info.name) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error
             ) from None
         self._marks.discard(partial)
-        writes.sync_directory(self._layout.images)
+        writes.sync_directory(directory)
 
     def abandon_import(self, partial: Path) -> Path:
         self._marks.discard(partial)
         return self._layout.move_to_trash(partial)
 
-    def move_to_trash(self, name: str) -> Path:
-        path = self._layout.image(name)
+    def move_to_trash(self, name: str, team: str) -> Path:
+        path = self._layout.image(name, team)
         if not path.exists():
             raise _absent(name)
         self._require_unused(name, path)
@@ -113,6 +138,10 @@ class Images:
             with contextlib.suppress(FileNotFoundError):
                 if not self._liveness.is_gone(holder, path / "users" / mark):
                     raise InUseError(f"sandbox {sandbox} uses the image {name}; stop it first")
+
+    def _paths(self) -> Iterator[Path]:
+        for directory in map(self._layout.images_of, ["", *self._layout.teams()]):
+            yield from (directory / name for name in writes.names_in(directory))
 
     def _read(self, path: Path) -> ImageInfo:
         try:

@@ -1,6 +1,7 @@
 """Where things lie on the volume, and which format it has."""
 
 import contextlib
+import hashlib
 import re
 import secrets
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from nodeagent.model.names import ImageName, Name
 from nodeagent.supervisor.volume import writes
 
 FORMAT = 1
+_PLAIN_IMAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ class Layout:
         return self.root / "teams" / Name.parse(team) / "images" if team else self.images
 
     def image(self, name: str, team: str = "") -> Path:
-        return self.images_of(team) / ImageName.parse(name).replace("/", "+")
+        return self.images_of(team) / _image_directory(ImageName.parse(name))
+
+    @property
+    def layers(self) -> Path:
+        return self.root / "layers"
 
     @property
     def trash(self) -> Path:
@@ -92,6 +98,10 @@ class Layout:
     def agents(self) -> list[str]:
         return [*filter(Name.is_valid, writes.names_in(self.root / "agents"))]
 
+    def teams(self) -> list[str]:
+        """Returns the teams that have, or once had, images of their own."""
+        return [*filter(Name.is_valid, writes.names_in(self.root / "teams"))]
+
     def sessions(self, agent: str) -> list[str]:
         return [*filter(Name.is_valid, writes.names_in(self.agent(agent) / "sessions"))]
 
@@ -122,3 +132,11 @@ class Layout:
 
 def _file_name(node: str) -> str:
     return re.sub(r"^\.", "%2E", quote(node, safe=""))
+
+
+def _image_directory(name: str) -> str:
+    """A name that the first release allowed keeps its path. Any other is told apart by its hash."""
+    if _PLAIN_IMAGE_NAME.fullmatch(name):
+        return name.replace("/", "+")
+    readable = re.sub(r"^\.|[^A-Za-z0-9._:@-]", "+", name)[:128]
+    return f"{readable}={hashlib.sha256(name.encode()).hexdigest()}"
