@@ -46,7 +46,7 @@ class Tree:
         path = streams.clamped(entry.name)
         is_leftover = path.startswith(_AUFS) and not path.startswith(f"{_AUFS_LINKS}/")
         directory, name = os.path.split(path)
-        if not name or (is_leftover and name != _OPAQUE):
+        if not name or (is_leftover and path != f"/{_OPAQUE}"):
             return
         if name.startswith(_WHITEOUT):
             self._apply_whiteout(directory, name, entry)
@@ -109,6 +109,9 @@ class Tree:
     def _link(self, entry: tarfile.TarInfo, path: str) -> None:
         directory, name = os.path.split(streams.clamped(entry.linkname))
         source = os.path.join(self._resolve(directory), name)
+        if source in self._of_this_layer and not os.path.lexists(source):
+            self._remove(path)  # It is another name of a device, which was left out.
+            return
         if not os.path.lexists(source) or _is_directory(source):
             raise BadArchiveError(
                 f"the hard link {quoted(entry.name)} leads to no file in the image"
@@ -156,6 +159,7 @@ class Tree:
             else:
                 resolved = step
                 if step not in self._entered and _is_directory(step):
+                    self._meter.take(0)  # An overlay may copy it up.
                     self._enter(step)
         return resolved
 

@@ -108,9 +108,10 @@ def open_tar(file: Any) -> tarfile.TarFile:
 
 def entries_of(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """Yields each entry, and does not keep them as `tarfile` would."""
-    while entry := tar.next():
+    kept: list[tarfile.TarInfo] = tar.members  # type: ignore[attr-defined]
+    while kept and (entry := tar.next()):  # Opening it has read the first, if there is any.
         yield entry
-        tar.members.clear()  # type: ignore[attr-defined]
+        del kept[1:]
 
 
 def clamped(name: str) -> str:

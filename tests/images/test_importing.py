@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import time
-from tarfile import LNKTYPE, SYMTYPE
+from tarfile import SYMTYPE
 
 import grpc
 import pytest
@@ -12,7 +12,7 @@ import pytest
 from nodeagent.model import errors
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceStub
-from tests.rigs.images import build_with_buildah, oci_files, tar_of
+from tests.rigs.images import build_with_buildah, cached, oci_files, take_in, tar_of
 from tests.rigs.nodes import Node, eventually
 
 IMAGE = {"image": "made"}
@@ -25,15 +25,9 @@ def archives(root):
 
 @pytest.fixture
 def stocked(either, archives):
-    if not either.client.images():
+    if "made" not in {each.name for each in either.client.images()}:
         either.client.import_image(archives[0], "made")
     return either
-
-
-@pytest.fixture(scope="module")
-def small_node(root):
-    with Node(root, {"images": {"max_size": "2Mi"}}) as node:
-        yield node
 
 
 def ask(node, *words, spec=IMAGE, **options):
@@ -42,18 +36,13 @@ def ask(node, *words, spec=IMAGE, **options):
     return result.stdout.decode().split()
 
 
-def take_in(node, archive, name):
-    path = node.workspace() / "image.tar"
-    path.write_bytes(archive)
-    return node.client.import_image(path, name)
-
-
 def test_it_runs_with_its_own_settings_and_its_setuid_program_gains_nothing(stocked):
     assert ask(stocked) == ["1000", "hello", "/app"]
     assert ask(stocked, "who", spec=IMAGE | {"env": {"GREETING": "own"}})[1] == "own"
     assert ask(stocked, "find", "/app/source", "/bin/sh", "/usr/bin") == ["/app/source"]
     isolation = stocked.client.run([], IMAGE).isolation
-    assert isolation.image == f"made@{stocked.client.images()[0].digest}"
+    (made,) = (each for each in stocked.client.images() if each.name == "made")
+    assert isolation.image == f"made@{made.digest}"
     assert isolation.backend == stocked.backend
 
 
@@ -95,11 +84,13 @@ def test_both_kinds_of_archive_from_the_command_line(any_node, archives):
         assert (imported.returncode, "100%" in imported.stderr) == (0, True), imported
         assert any_node.cli("run", "--image", name).stdout == "1000 hello /app\n"
     listed = json.loads(any_node.cli("image", "ls", "--json").stdout)
-    assert [each["digest"] for each in listed] == [imported.stdout.strip()] * 2
+    digests = [each["digest"] for each in listed if each["name"] in ("oci", "docker")]
+    assert digests == [imported.stdout.strip()] * 2
     assert "already is an image" in any_node.cli("image", "import", copy, "oci").stderr
     assert [any_node.cli("image", "rm", name).returncode for name in ("oci", "docker")] == [0, 0]
     assert "has no image oci" in any_node.cli("run", "--image", "oci").stderr
-    assert len(any_node.rows("image.import", "image.delete")) == 4
+    rows = any_node.rows("image.import", "image.delete")
+    assert len([row for row in rows if row["image"] in ("oci", "docker")]) == 4
 
 
 def test_an_image_in_use_on_any_node_cannot_be_removed(root, archives):
@@ -126,38 +117,9 @@ def test_links_in_an_image_do_not_move_the_sandboxs_own_places(stocked, archives
     stocked.client.delete_image("sly")
 
 
-def with_layer(change):
-    files = oci_files({"a": os.urandom(9999)})
-    name = next(iter(files))
-    return tar_of(files | {name: change(files[name])})
-
-
-BAD = {
-    "cut short": ("cut short", tar_of(oci_files({"a": os.urandom(99999)}))[:50000]),
-    "empty": ("cut short", b""),
-    "no tar": ("no tar archive", b"text" * 999),
-    "no image": ("no image", tar_of({"a": b""})),
-    "foreign": ("another architecture", tar_of(oci_files({}, architecture="s390x"))),
-    "changed": ("does not match its digest", with_layer(lambda each: each[::-1])),
-    "longer": ("over its stated size", with_layer(lambda each: each + b"x")),
-    "large": ("images.max_size", tar_of(oci_files({"a": os.urandom(3 << 20)}))),
-    "bomb": ("over the size limit", tar_of(oci_files({"a": bytes(3 << 20)}))),
-    "deep": ("over the size limit", tar_of(oci_files({"a/" * 300 + "b": b"", "c/" * 300: b""}))),
-    "hard link": ("leads to no file", tar_of(oci_files({"a": (LNKTYPE, "../b")}))),
-    "whiteout": ("leads outside", tar_of(oci_files({".wh...": b""}))),
-}
-
-
-@pytest.mark.parametrize("kind", BAD)
-def test_a_bad_archive_is_refused_by_name_and_leaves_nothing(small_node, kind):
-    words, archive = BAD[kind]
-    with pytest.raises(errors.InvalidInputError, match=words):
-        take_in(small_node, archive, "bad")
-    assert [*small_node.volume.glob("images/*"), *small_node.volume.glob("trash/*")] == []
-
-
 def test_a_cancelled_import_leaves_nothing_or_else_an_audited_image(root):
     def requests(name):
+        archive = tar_of(oci_files({"a": os.urandom(99999)}))
         yield pb.ImportImageRequest(start={"name": name, "size_bytes": len(archive)})
         for offset in range(0, len(archive), 1024):
             yield pb.ImportImageRequest(data=archive[offset : offset + 1024])
@@ -165,9 +127,10 @@ def test_a_cancelled_import_leaves_nothing_or_else_an_audited_image(root):
     def is_settled():
         kept = {each.name for each in node.volume.glob("images/*")}
         audited = {row["image"] for row in node.rows("image.import")}
-        return kept == audited and not any(node.volume.glob("trash/*"))
+        counts = {len(kept), len([*node.volume.glob("layers/*")]), len(cached(node))}
+        trash = [*node.volume.glob("trash/*"), *node.volume.glob("cache/trash/*")]
+        return kept == audited and len(counts) == 1 and not trash
 
-    archive = tar_of(oci_files({"a": os.urandom(99999)}))
     with Node(root, {}) as node, grpc.insecure_channel(node.address) as channel:
         api = ImageServiceStub(channel)
         assert [*api.ImportImage(requests("whole"))][-1].image.name == "whole"

@@ -1,5 +1,6 @@
 """Archives of images: one that buildah builds, and ones put together entry by entry."""
 
+import functools
 import gzip
 import hashlib
 import io
@@ -60,36 +61,78 @@ def build_with_buildah(directory):
     return directory / "oci.tar", directory / "docker.tar"
 
 
-def tar_of(entries):
-    """By name: bytes for a file, or a kind of entry with its target."""
+def entry(content=b"", **fields):
+    """For `tar_of`: a file's bytes with fields of its `TarInfo`, such as `mode` or `type`."""
+    return {"content": content, **fields}
+
+
+def tar_of(entries, format=tarfile.PAX_FORMAT):
+    """By name: bytes for a file, a kind of entry with its target, or an `entry`."""
     packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
-        for name, content in entries.items():
-            entry = tarfile.TarInfo(name)
-            entry.mode = 0o755
-            if isinstance(content, bytes):
-                entry.size = len(content)
-                tar.addfile(entry, io.BytesIO(content))
+    with tarfile.open(fileobj=packed, mode="w", format=format) as tar:
+        for name, given in entries.items():
+            if isinstance(given, tuple):
+                fields = entry(type=given[0], linkname=given[1])
             else:
-                entry.type, entry.linkname = content
-                tar.addfile(entry)
+                fields = entry(given) if isinstance(given, bytes) else dict(given)
+            info, content = tarfile.TarInfo(name), fields.pop("content")
+            for field, value in ({"mode": 0o755, "size": len(content)} | fields).items():
+                setattr(info, field, value)
+            tar.addfile(info, io.BytesIO(content))
     return packed.getvalue()
 
 
-def oci_files(*layers, architecture=ARCHITECTURE):
-    files = {}
+def encoded(content):
+    return content if isinstance(content, bytes) else json.dumps(content).encode()
 
-    def blob(content):
-        content = content if isinstance(content, bytes) else json.dumps(content).encode()
-        files[f"blobs/{digest_of(content).replace(':', '/')}"] = content
-        return {"digest": digest_of(content), "size": len(content)}
 
-    tars = [each if isinstance(each, bytes) else tar_of(each) for each in layers]
-    listed = [blob(gzip.compress(each)) for each in tars]
-    rootfs = {"diff_ids": [*map(digest_of, tars)]}
-    config = blob({"os": "linux", "architecture": architecture, "rootfs": rootfs})
-    manifest = blob({"config": config, "layers": listed})
-    return files | {"index.json": json.dumps({"manifests": [manifest]}).encode()}
+def config_of(tars, **fields):
+    rootfs = {"type": "layers", "diff_ids": [*map(digest_of, tars)]}
+    return {"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs} | fields
+
+
+class Blobs(dict):
+    """The files of an OCI layout. Each method that adds some returns their descriptor."""
+
+    def blob(self, content, **fields):
+        content = encoded(content)
+        self[f"blobs/{digest_of(content).replace(':', '/')}"] = content
+        return {"digest": digest_of(content), "size": len(content), **fields}
+
+    def image(self, *layers, compress=functools.partial(gzip.compress, mtime=0), **config):
+        tars = [each if isinstance(each, bytes) else tar_of(each) for each in layers]
+        listed = [self.blob(compress(each)) for each in tars]
+        return self.blob({"config": self.blob(config_of(tars, **config)), "layers": listed})
+
+    def indexed(self, *manifests):
+        return self | {"index.json": encoded({"manifests": manifests})}
+
+
+def oci_files(*layers, **options):
+    """The options are `compress`, and fields of the config."""
+    blobs = Blobs()
+    return blobs.indexed(blobs.image(*layers, **options))
+
+
+def take_in(node, archive, name):
+    """Imports an archive's bytes, or the files that it is to hold."""
+    path = node.workspace() / "image.tar"
+    path.write_bytes(archive if isinstance(archive, bytes) else tar_of(archive))
+    try:
+        return node.client.import_image(path, name)
+    finally:
+        path.unlink()
+
+
+def cached(node, cache=None):
+    """The directories of the cache's entries, whole or not."""
+    return sorted((cache or node.volume / "cache").glob("layers/*"))
+
+
+def traces(node):
+    """All that the volume and its cache hold of images."""
+    places = ("images", "teams/*/images", "layers", "trash", "cache/layers", "cache/trash")
+    return sorted(path for each in places for path in node.volume.glob(f"{each}/*"))
 
 
 def digest_of(content):

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nodeagent.ipc.launcher import Layers
 from nodeagent.linux import aio
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
-from nodeagent.model.errors import ConflictError, InvalidInputError, VolumeError
+from nodeagent.model.errors import ConflictError, InvalidInputError, NodeagentError, VolumeError
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.units import Size
@@ -28,6 +29,8 @@ _POLL_SECONDS = 0.05
 """This is how often it looks whether another supervisor has finished an entry."""
 _COPY = ("cp", "--recursive", "--no-dereference", "--preserve=mode,timestamps,links", "--")
 
+Stopped = Callable[[], Coroutine[Any, Any, NodeagentError]]
+"""Waits until a launch is to be given up, and returns the error to raise."""
 _Fill = Callable[[Path, Grant], Awaitable[Note]]
 """Puts an entry's files in that directory."""
 
@@ -67,10 +70,12 @@ class LayerCache:
         directory.reclaim = self._reclaim
 
     @contextlib.asynccontextmanager
-    async def holding(self, plan: Plan, sandbox_id: str) -> AsyncIterator[Layers]:
+    async def holding(
+        self, plan: Plan, sandbox_id: str, stopped: Stopped | None = None
+    ) -> AsyncIterator[Layers]:
         """Keeps the plan's image and its unpacked layers in place while the block runs.
 
-        Entering it takes long if the cache is cold. Cancelling that ends the unpacking at once.
+        Entering it takes long if the cache is cold. `stopped`, or cancelling, cuts that short.
         """
         volume = self._volume
 
@@ -91,8 +96,9 @@ class LayerCache:
                 return
             if image.layers:
                 keys = [each.key for each in self._parts_of(image.layers)]
+                source = Source(directory, image.layers)
                 try:
-                    await held.enter_async_context(self.unpacked(Source(directory, image.layers)))
+                    await held.enter_async_context(self.unpacked(source, stopped))
                 except InvalidInputError as error:
                     raise VolumeError(
                         f"cannot unpack the image {image.name}: {error.message}; "
@@ -101,13 +107,15 @@ class LayerCache:
             else:
                 keys = [entries.key_of_copy(image)]
                 (use,) = await held.enter_async_context(self._using(keys))
-                await self._obtain(use, functools.partial(self._copy, directory, image))
+                await self._obtain(use, functools.partial(self._copy, directory, image), stopped)
             yield Layers(
                 str(self._entries.directory), (*(f"{key}/{entries.ROOT}" for key in keys),)
             )
 
     @contextlib.asynccontextmanager
-    async def unpacked(self, source: Source) -> AsyncIterator[list[Note]]:
+    async def unpacked(
+        self, source: Source, stopped: Stopped | None = None
+    ) -> AsyncIterator[list[Note]]:
         """Unpacks what the cache lacks of an image, and keeps it all while the block runs."""
         parts = self._parts_of(source.layers)
         async with self._using([each.key for each in parts]) as uses:
@@ -115,7 +123,7 @@ class LayerCache:
             for number, use in enumerate(uses):
                 below = sum(each.size for each in notes)
                 fill = functools.partial(self._unpack, source, parts[: number + 1], below)
-                notes.append(await self._obtain(use, fill))
+                notes.append(await self._obtain(use, fill, stopped))
             _require_within(source.max_size, sum(each.size for each in notes))
             yield notes
 
@@ -203,8 +211,15 @@ class LayerCache:
                 release = storage.run_for("takedown", lambda: [*map(Entry.release, locked)])
                 await aio.seen_through(release)
 
-    async def _obtain(self, use: _Use, fill: _Fill) -> Note:
+    async def _obtain(self, use: _Use, fill: _Fill, stopped: Stopped | None) -> Note:
         """Returns once the entry is whole and locked. It is made here unless another is first."""
+        if not use.entry:
+            await _unless(stopped, self._make_or_wait(use, fill))
+        assert use.entry
+        assert use.entry.note
+        return use.entry.note
+
+    async def _make_or_wait(self, use: _Use, fill: _Fill) -> None:
         storage = self._directory.storage
         async with use.making:
             while not use.entry:
@@ -214,8 +229,6 @@ class LayerCache:
                     use.entry = entry
                 else:
                     await asyncio.sleep(_POLL_SECONDS)
-        assert use.entry.note
-        return use.entry.note
 
     async def _make(self, use: _Use, entry: Entry, fill: _Fill) -> None:
         """Sets `use.entry`, or else discards the entry."""
@@ -278,6 +291,19 @@ class LayerCache:
         if not (exited := cp.exited.result()) or exited.status:
             raise VolumeError(f"cannot copy {directory / images.ROOT} into {self._directory.path}")
         return Note(image.size_bytes, "", str(self._volume.layout.root))
+
+
+async def _unless(stopped: Stopped | None, work: Coroutine[Any, Any, None]) -> None:
+    if not stopped:
+        return await work
+    working, stopping = aio.spawn(work), aio.spawn(stopped())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await aio.seen_through(aio.cancel(working, stopping))
+    if working.cancelled():
+        raise stopping.result()
+    return working.result()
 
 
 def _require_within(max_size: int | None, size: int) -> None:

@@ -139,6 +139,7 @@ class Entries:
     def claim(self, key: str) -> Entry | None:
         """Locks an entry in order to make it, unless it is whole or another has a lock on it."""
         writes.make_directories(self.directory)
+        writes.make_directories(self._layout.trash)  # A full disk must not keep it from going.
         (self.directory / key).mkdir(mode=0o700, exist_ok=True)
         if (entry := self._lock(key, fcntl.LOCK_EX)) and entry.note:
             entry.close()
