@@ -17,11 +17,12 @@ from benchmarks.proxy import neighbours, proxy
 from benchmarks.rules import plans, rule_neighbours
 from benchmarks.sessions import sessions
 from benchmarks.teams import teams
+from benchmarks.work import rollouts, work
 
 BENCHMARKS = {
     each.__name__: each
     for group in (
-        (launch, burst, cli, gvisor, crowd, idle, rules, plans),
+        (launch, burst, cli, gvisor, work, rollouts, crowd, idle, rules, plans),
         (proxy, neighbours, rule_neighbours, teams, sessions, halt),
     )
     for each in group

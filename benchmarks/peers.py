@@ -1,4 +1,4 @@
-"""Other ways to run `true` in a sandbox."""
+"""Other ways to run `true`, or real work, in a sandbox."""
 
 import itertools
 import json
@@ -30,7 +30,15 @@ def runsc(directory, network):
     return _runtime(directory, "runsc", "--ignore-cgroups", f"--network={network}")
 
 
-def _runtime(directory, program, *flags):
+def runsc_of(directory, command, env, cwd="/", binds=None, root=None):
+    """Gives the command's output. Like nodeagent's, this runsc keeps no overlay of its own."""
+    process = {"args": command, "env": [f"{name}={value}" for name, value in env.items()]}
+    flags = ("--ignore-cgroups", "--network=host", "--overlay2=none")
+    process |= {"cwd": str(cwd), "rlimits": []}
+    return _runtime(directory, "runsc", *flags, process=process, binds=binds or {}, root=root)
+
+
+def _runtime(directory, program, *flags, process=None, binds=None, root=None):
     """Its own default container, on the same /usr, with the same kinds of cap."""
     bundle = directory / "bundle"
     (bundle / "rootfs/usr").mkdir(parents=True)
@@ -38,10 +46,15 @@ def _runtime(directory, program, *flags):
         (bundle / "rootfs" / name).symlink_to(f"usr/{name}")
     subprocess.run([program, "spec"], cwd=bundle, check=True)
     config = json.loads((bundle / "config.json").read_text())
-    config["process"] |= {"terminal": False, "args": ["/usr/bin/true"]}
-    config["mounts"].append(
-        {"destination": "/usr", "type": "bind", "source": "/usr", "options": ["rbind", "ro"]}
-    )
+    config["process"] |= {"terminal": False, "args": ["/usr/bin/true"]} | (process or {})
+    if root:
+        config["root"] = {"path": str(root), "readonly": False}
+    for path, mode in ({"/usr": "ro"} if binds is None else binds).items():
+        at = {"destination": str(path), "source": str(path)}
+        config["mounts"].append(at | {"type": "bind", "options": ["rbind", mode]})
+    if "--network=host" in flags and process:  # Or else it would be given an empty one.
+        kinds = config["linux"]["namespaces"]
+        config["linux"]["namespaces"] = [each for each in kinds if each["type"] != "network"]
     config["linux"]["resources"] = config["linux"].get("resources", {}) | {
         "memory": {"limit": 2 << 30},
         "pids": {"limit": 1024},
@@ -51,4 +64,5 @@ def _runtime(directory, program, *flags):
     command = [program, *flags, "--root", directory / "state", "run", "--bundle", bundle]
     # With no cgroupsPath, a container's cgroup has its name and lies beneath our own.
     names = map(f"bench-{os.getpid()}-{{}}".format, itertools.count())
-    return lambda: subprocess.run([*command, next(names)], stdin=subprocess.DEVNULL, check=True)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": process and subprocess.PIPE}
+    return lambda: subprocess.run([*command, next(names)], check=True, **streams).stdout
