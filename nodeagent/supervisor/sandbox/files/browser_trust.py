@@ -10,12 +10,12 @@ import stat
 from collections.abc import Iterable, Mapping
 
 from nodeagent.linux.mountinfo import is_within
-from nodeagent.model.plan import MountKind, PlannedMount
+from nodeagent.model.plan import RUN, MountKind, PlannedMount
 from nodeagent.supervisor.egress import nss
 from nodeagent.supervisor.sandbox.files.calls import FileCalls
 from nodeagent.supervisor.sandbox.files.writing import Writer
 
-DATABASE_DIR = "/var/tmp/nssdb"
+DATABASE_DIR = f"{RUN}/nssdb"
 
 _ENTRY = nss.module_entry(DATABASE_DIR)
 _MAX_MODULE_LIST = 32 * 1024
