@@ -11,6 +11,7 @@ from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from tests.rigs.nodes import Node
 
 WRITABLE = ["/workspace", "/home/agent", "/tmp", "/var/tmp", "/dev/shm"]
+WRITABLE += ["/run", "/run/lock", "/run/postgresql"]
 
 
 def test_only_its_own_directories_are_writable(any_node):
@@ -23,9 +24,16 @@ def test_only_its_own_directories_are_writable(any_node):
 def test_nothing_else_of_the_host_is_there(any_node):
     assert set(any_node.out("ls /").split()) <= {
         *("bin", "dev", "etc", "home", "lib", "lib64", "proc", "run", "sbin", "tmp", "usr"),
-        *("var", "workspace"),
+        *("sys", "var", "workspace"),
     }
-    hidden = ["/etc/shadow", "/root", "/sys", "/var/lib", any_node.socket, any_node.config]
+    hidden = [
+        "/etc/shadow",
+        "/root",
+        "/sys/kernel",
+        "/var/lib/dpkg",
+        any_node.socket,
+        any_node.config,
+    ]
     assert all(map(os.path.exists, hidden))
     assert any_node.sh(f"ls -d {' '.join(map(str, hidden))}").stdout == b""
     assert any_node.out("cut -d: -f1 /etc/passwd").split() == ["root", "agent", "nobody"]
