@@ -33,6 +33,7 @@ system:
   - /etc/services
   - /etc/mime.types
   - /etc/manpath.config
+  - /etc/groff
   - /etc/ssl/openssl.cnf
   - /etc/fonts
   - /var/cache/fontconfig   # or else each sandbox reads every font

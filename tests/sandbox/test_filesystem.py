@@ -26,14 +26,8 @@ def test_nothing_else_of_the_host_is_there(any_node):
         *("bin", "dev", "etc", "home", "lib", "lib64", "proc", "run", "sbin", "tmp", "usr"),
         *("sys", "var", "workspace"),
     }
-    hidden = [
-        "/etc/shadow",
-        "/root",
-        "/sys/kernel",
-        "/var/lib/dpkg",
-        any_node.socket,
-        any_node.config,
-    ]
+    hidden = ["/etc/shadow", "/root", "/sys/class", "/var/lib/dpkg"]
+    hidden += [any_node.socket, any_node.config]
     assert all(map(os.path.exists, hidden))
     assert any_node.sh(f"ls -d {' '.join(map(str, hidden))}").stdout == b""
     assert any_node.out("cut -d: -f1 /etc/passwd").split() == ["root", "agent", "nobody"]

@@ -13,6 +13,7 @@ from tests.rigs.needs import need_program
 from tests.rigs.nodes import Node
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
+from tests.rigs.roots import stock_debian
 
 CHROMIUM = (
     "chromium --headless --no-sandbox --disable-gpu --disable-background-networking "
@@ -139,6 +140,13 @@ def test_nothing_is_left_in_a_host_workspace_that_is_the_home(either, root):
     spec = GOVERNED | {"env": {"HOME": "/workspace"}}
     assert either.out("ls -A", spec) == ".pki"
     assert either.out("ls -A", spec | {"workspace": root.directory()}) == ""
+
+
+@pytest.mark.parametrize("user", [{}, {"user": "root"}], ids=["agent", "root"])
+def test_an_image_is_given_the_database_too(either, user):
+    script = f"cat {OLD_PLACE}/pkcs11.txt; head -c 6 {DATABASE_DIR}/cert9.db"
+    said = either.out(script, stock_debian(either) | GOVERNED | user)
+    assert said.encode() == nss.module_entry(DATABASE_DIR) + b"SQLite"
 
 
 def test_nss_reads_roots_of_every_shape(tmp_path):
