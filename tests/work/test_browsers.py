@@ -30,12 +30,6 @@ def programs():
     need_program("certutil")
 
 
-def page_outside(url, home):
-    only_ours = f"--host-resolver-rules=MAP api.test {ADDRESS}, MAP * ~NOTFOUND"
-    command, env = [*CHROMIUM.split(), only_ours, url], {"HOME": home, "PATH": "/usr/bin"}
-    return subprocess.check_output(command, env=env, stderr=subprocess.STDOUT, text=True)
-
-
 def self_signed(directory, name, *options):
     command = ["openssl", "req", "-x509", "-nodes", "-config", "/dev/null", "-newkey", "ec"]
     command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", directory / f"{name}.key"]
@@ -51,13 +45,20 @@ def trusted(listed):
     return [line.split()[0] for line in listed.splitlines() if line.rstrip().endswith(",,")]
 
 
-def test_outside_chromium_trusts_a_root_once_it_is_in_the_home(https, pki, tmp_path):
-    assert DISTRUSTED in page_outside("https://api.test/hello", tmp_path)
-    (place := tmp_path / ".pki/nssdb").mkdir(parents=True, exist_ok=True)
-    subprocess.run(
-        ["certutil", "-A", "-d", place, "-n", "ca", "-t", "C,,", "-i", pki.ca], check=True
-    )
-    assert '"path": "/hello"' in page_outside("https://api.test/hello", tmp_path)
+def test_outside_chromium_trusts_a_root_once_it_is_in_the_home(https, pki, user_without_cgroup):
+    def run(*command, **options):
+        account = user_without_cgroup
+        env = {"HOME": str(home), "PATH": "/usr/bin"}
+        options |= {"user": account.uid, "group": account.uid, "cwd": home, "env": env}
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, **options)
+
+    home = user_without_cgroup.directory()
+    only_ours = f"--host-resolver-rules=MAP api.test {ADDRESS}, MAP * ~NOTFOUND"
+    load = [*CHROMIUM.split(), only_ours, "https://api.test/hello"]
+    assert DISTRUSTED in run(*load)
+    add = f"mkdir -p {OLD_PLACE} && certutil -A -a -d {OLD_PLACE} -n ca -t C,,"
+    run("sh", "-c", add, input=pki.ca.read_text())
+    assert '"path": "/hello"' in run(*load)
 
 
 def test_chromium_loads_a_governed_host_and_one_under_the_operators_roots(either, https, tmp_path):
