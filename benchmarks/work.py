@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import os
 import subprocess
 import sys
+import tempfile
 
 from benchmarks import peers, projects
 from benchmarks.measuring import Row, checked, interleaved, milliseconds
@@ -44,7 +46,7 @@ def work(directory, rounds):
                 "untrusted": _ours(node, command, spec | {"tier": "untrusted"}),
                 "runsc": _plain_runsc(own, command, [shown, sys.prefix]),
             }
-            times = interleaved(contenders, rounds // 40, _seconds, pause=0.1, warm_up=1)
+            times = interleaved(contenders, rounds // 50, _seconds, pause=0.1, warm_up=1)
             ours, theirs = times["standard"], times["outside"]
             yield Row(f"{name} on bubblewrap", ours, "outside", theirs, 1.1, "s")
             ours, theirs = times["untrusted"], times["runsc"]
@@ -52,18 +54,18 @@ def work(directory, rounds):
 
 
 def rollouts(directory, rounds):
-    """Each has a fresh overlay on the image, which for plain runsc is made as containerd does."""
+    """Each has a fresh overlay on the image, with its upper layer on disk."""
     image, archive, command = directory / "image", directory / "image.tar", ["sh", "-ec", _ROLLOUT]
     projects.image(image, archive)
-    root, scratch = directory / "root", directory / "scratch"
+    root = directory / "root"
     run = peers.runsc_of(directory, command, _environment("/tmp"), root=root)
 
     def plain():
-        layers = f"lowerdir={image},upperdir={scratch}/upper,workdir={scratch}/work"
-        with _mounted("tmpfs", scratch):
-            for name in ("upper", "work"):
-                (scratch / name).mkdir()
-            with _mounted("overlay", root, layers):
+        with tempfile.TemporaryDirectory(dir=directory) as layer:
+            os.mkdir(upper := f"{layer}/upper")
+            os.mkdir(work := f"{layer}/work")
+            options = f"lowerdir={image},upperdir={upper},workdir={work},volatile"
+            with _mounted("overlay", root, options):
                 _require_rolled_out(run())
 
     with served(directory, **NO_POOL) as node:
