@@ -28,7 +28,6 @@ system:
   - /etc/ld.so.cache
   - /etc/os-release
   - /etc/debian_version
-  - /etc/localtime
   - /etc/protocols
   - /etc/services
   - /etc/mime.types

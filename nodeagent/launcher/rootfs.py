@@ -57,8 +57,9 @@ class RootFilesystem:
             os.mkdir(path)
             syscalls.move_mount(tree, path)
         top = _ON_DISK if self._root.writable_layer else STAGED_SCRATCH
-        os.mkdir(work := f"{top}/work")
-        os.mkdir(upper := f"{top}/upper")
+        # A backend may try twice with one layer, and a volatile overlay's `work` is of one use.
+        os.mkdir(work := f"{top}/work-{os.getpid()}")
+        os.makedirs(upper := f"{top}/upper", exist_ok=True)
         os.chmod(upper, 0o755)
         if self._uid is not None:
             os.chown(upper, self._uid, self._uid)

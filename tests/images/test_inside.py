@@ -34,7 +34,10 @@ def words(node, script, spec, **options):
 
 
 def test_root_sees_the_image_as_docker_shows_it_and_the_usual_user_as_before(either):
-    script = "id -un; echo $HOME $USER; pwd; id -u app || :; find /tmp /workspace ~/.profile -type f || :"
+    script = """
+        id -un; echo $HOME $USER; pwd; id -u app || :
+        find /tmp /workspace ~/.profile -type f || :
+    """
     files = ["/tmp/seed", "/workspace/seed", "/var/root/.profile"]
     expected = ["root", "/var/root", "root", "/app", "500", *files]
     assert words(either, script, plain(either) | ROOT) == expected
@@ -104,12 +107,19 @@ def check_layer_on_disk(node):
     roomy = plain(node) | {"limits": {"memory": "96Mi", "disk": "200Mi"}}
     result = node.client.run(["sh", "-c", "dd if=/dev/zero bs=1M count=150 >/large"], roomy)
     assert (result.reason, result.exit_code) == ("exited", 0), result
-    tight = plain(node) | {"limits": {"disk": "8Mi"}}
+    tight = stock(node, "bare", lambda: layer_of(busybox())) | {"limits": {"disk": "8Mi"}}
     fill = "dd if=/dev/zero bs=1M count=20"
-    for script in (f"{fill} >/large", f"exec >/large; rm /large; {fill}; sleep 999"):
-        result = node.client.run(["sh", "-c", script], tight)
+    deleted = f"exec >/large; rm /large; {fill}; sleep 999"
+    for script, more in ((f"{fill} >/large", {}), (deleted, {}), (f"{fill} >/tmp/large", ROOT)):
+        result = node.client.run(["sh", "-c", script], tight | more)
         assert (result.reason, "changes to the image" in result.message) == ("disk_full", True)
     eventually(lambda: not any((node.volume / "cache/uppers").iterdir()))
+
+
+def test_an_image_can_be_a_nodes_first_launch_on_gvisor(root):
+    """That launch may be tried twice, to learn which network stack the host allows."""
+    with Node(root, {}) as node:
+        assert words(node, "id -u", plain(node) | {"tier": "untrusted"}) == ["1000"]
 
 
 def test_a_dead_supervisors_layer_is_erased_and_a_live_ones_is_not(root):

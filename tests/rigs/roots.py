@@ -31,9 +31,25 @@ def layer_of(entries):
 def busybox():
     """Returns the entries of /usr/bin, with a static BusyBox and the links that tests use."""
     need_program("busybox")
-    applets = (
-        "sh cat ls id pwd readlink head sleep stat touch rm chmod cp find env mkdir dd".split()
-    )
+    applets = [
+        "sh",
+        "cat",
+        "ls",
+        "id",
+        "pwd",
+        "readlink",
+        "head",
+        "sleep",
+        "stat",
+        "touch",
+        "rm",
+        "chmod",
+        "cp",
+        "find",
+        "env",
+        "mkdir",
+        "dd",
+    ]
     program = Path(shutil.which("busybox")).read_bytes()
     return {"usr/bin/busybox": program} | {f"usr/bin/{each}": "busybox" for each in applets}
 

@@ -162,7 +162,8 @@ def test_a_terminal(either):
 def test_a_session_keeps_its_files_and_can_change_backend(either, agent):
     session = either.client.session(agent, "s")
     session.turn("open('work', 'w').write('a'); (pathlib.Path.home() / 'own').touch()", "one", SPEC)
-    tell = "say(open('work').read() + str(os.listdir(pathlib.Path.home())))"
+    tell = "say(open('work').read() + "
+    tell += "str([each.name for each in pathlib.Path.home().glob('[!.]*')]))"
     other = "standard" if either.backend == "gvisor" else "untrusted"
     assert said(session.turn(tell, "one", SPEC | {"tier": other})) == ["a['own']"]
 

@@ -167,3 +167,11 @@ def test_nss_reads_roots_of_every_shape(tmp_path):
     assert subprocess.check_output(listing(str(home)).split(), text=True).count(" C,,") == len(
         roots
     )
+
+
+def test_a_rule_that_first_governs_a_host_after_the_launch_tells_it_too(node):
+    with node.client.launch() as sandbox:
+        assert sandbox.exec(["ls", DATABASE_DIR]).exit_code == 2
+        sandbox.set_egress(INSPECTED)
+        listed = sandbox.exec(["sh", "-c", listing(DATABASE_DIR)]).stdout.decode()
+        assert len(trusted(listed)) == 1

@@ -71,6 +71,12 @@ def test_a_program_that_passes_the_memory_cap_ends_as_out_of_memory(either, comm
     assert sandbox.exec(command).reason == "out_of_memory"
 
 
+@pytest.mark.parametrize("directory", ["/tmp", "/var/tmp", "/run", "/dev/shm", "/workspace"])
+def test_each_temporary_directory_is_under_the_disk_limit(either, directory):
+    script = f"cd {directory}; for n in 1 9; do head -c ${{n}}M /dev/zero >f && echo $n; done; rm f"
+    assert either.out(script, {"limits": {"disk": "4Mi"}}) == "1"
+
+
 def test_the_hosts_edits_to_a_workspace_are_seen_at_once(either):
     workspace = either.workspace()
     with either.client.launch(spec={"workspace": workspace}) as sandbox:

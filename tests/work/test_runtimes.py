@@ -24,12 +24,12 @@ SAME_AS_OUTSIDE = {
     "lscpu": "lscpu | grep '^CPU(s):' | tr -s ' '",
     "processors": "getconf _NPROCESSORS_CONF; python3 -c 'import os; print(os.cpu_count())'",
     "usual places": "readlink -f /var/run /var/lock; df / >/dev/null",
-    "fakeroot": "fakeroot sh -c 'touch f; chown 5:6 f; tar -c f | tar -tv --numeric-owner' | cut -c12-14",
+    "fakeroot": "fakeroot sh -c 'touch f; chown 5:6 f; stat -c %u:%g f'",
     "spawned pool": (
         "python3 -c 'import multiprocessing as m; "
         'print(m.get_context("spawn").Pool(2).map(abs, [-1, -2]))\''
     ),
-    "listing a link": "ln -s nowhere link; ls -l link /bin 2>&1 >/dev/null; cp -a link copy 2>&1; ls",
+    "listing a link": "ln -s none link; ls -l link /bin 2>&1 >/dev/null; cp -a link copy 2>&1; ls",
 }
 
 

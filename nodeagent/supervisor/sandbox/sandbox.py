@@ -204,8 +204,14 @@ class Sandbox:
                 yield connection
 
     async def set_egress(self, rules: tuple[Rule, ...], actor: str) -> None:
-        await self._runtime_for(Request.CONTROL)
+        runtime = await self._runtime_for(Request.CONTROL)
         await self.egress.set_rules(rules, actor)
+        await self._tell_browsers_if_governed(runtime, rules)
+
+    async def _tell_browsers_if_governed(self, runtime: Runtime, rules: tuple[Rule, ...]) -> None:
+        is_running = not self._lifecycle.state.refusal(Request.ENTER)
+        if is_running and any(rule.governs for rule in rules):
+            await runtime.tell_browsers_of_roots()
 
     async def _runtime_for(self, request: Request) -> Runtime:
         """Waits for the launch to be over, and raises if the request cannot be served then."""

@@ -17,12 +17,15 @@ _TO_CHANGE_UID = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP")
 """Init starts as gVisor's root with these, and gives them up before any command runs."""
 
 _CGROUPS, _SHARED_MEMORY = "/sys/fs/cgroup", "/dev/shm"
+_KEEP_TMP = {"destination": "/tmp", "type": "unchanged", "source": "none"}
+"""runsc covers an empty /tmp with a tmpfs of no size, unless one is listed. It skips this type."""
 
 
 def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, Any]:
     # gVisor counts by uid, and a command's first process is counted under init's.
     limits = {"NPROC": max(request.plan.limits.pids - 1, 1), "NOFILE": 65536, "CORE": 0}
     namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
+    mounts = (_mount(each, request) for each in request.plan.mounts)
     if has_own_stack:
         namespaces.append({"type": "network", "path": "/proc/self/ns/net"})
     return {
@@ -41,7 +44,7 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
         },
         # The launcher has made it read-only if it is to be. runsc may not remount it.
         "root": {"path": messages.STAGED_ROOT},
-        "mounts": [*filter(None, (_mount(each, request) for each in request.plan.mounts))],
+        "mounts": [_KEEP_TMP, *filter(None, mounts)],
         "linux": {"namespaces": namespaces},
     }
 
