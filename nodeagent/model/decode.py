@@ -4,6 +4,7 @@ Files, flags, a client's dictionaries and API requests all come through here. A 
 itself with a `parse` class method, and a struct checks itself in `__post_init__`.
 """
 
+import contextlib
 import enum
 import functools
 import os
@@ -11,13 +12,14 @@ import posixpath
 import types
 import typing
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any, Self, TypeVar
 
 import msgspec
 
 from nodeagent.model.errors import InvalidInputError, NodeagentError, child_field, quoted
 from nodeagent.model.pausing import checkpoint
-from nodeagent.model.units import Cores, Count, Factor
+from nodeagent.model.units import Cores, Count, Factor, read_number
 
 T = TypeVar("T")
 
@@ -151,7 +153,7 @@ def _text(value: object, field: str) -> str:
         return str(value).lower()
     if value is None:
         raise InvalidInputError('has no value; write "" for an empty one', field=field)
-    if not isinstance(value, str | int | float | os.PathLike):
+    if not isinstance(value, str | int | float | Decimal | os.PathLike):
         raise _wrong_type("a single value", value, field)
     text = str(value)
     if "\0" in text:
@@ -176,8 +178,18 @@ def _scalar(kind: Any, text: str, base: str | None) -> object:
             raise ValueError(f"{quoted(text)} is unknown; {suggestion(text, choices)}")
         return kind(text.lower())
     if kind is int:
-        return int(text, 0)
+        return _integer(text)
     return kind.resolve(text, base) if issubclass(kind, HostPath) else kind.parse(text)
+
+
+def _integer(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        return int(text, 0)
+    number = read_number(text)
+    # Digits alone are left only if they start with a zero, which in C would mean octal.
+    if number is None or number != int(number) or text.isdigit():
+        raise ValueError(f"{quoted(text)} is not a whole number; write one like 16 or 0x10")
+    return int(number)
 
 
 def _wrong_type(expected: str, value: object, field: str) -> InvalidInputError:

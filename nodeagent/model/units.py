@@ -9,7 +9,10 @@ from typing import Self
 
 from nodeagent.model.errors import quoted
 
-_NUMBER = r"([0-9]{1,19}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_DIGITS = r"[0-9](?:_?[0-9]){0,63}"
+_NUMBER = rf"\+?((?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]{{1,3}})?)"
+_IN_ANOTHER_BASE = r"\+?0(?:x(?:_?[0-9a-f]){1,16}|o(?:_?[0-7]){1,22}|b(?:_?[01]){1,64})"
+_TOO_LARGE = 10**19
 _BINARY = {"Ti": 1024**4, "Gi": 1024**3, "Mi": 1024**2, "Ki": 1024}
 _DECIMAL = {"T": 1000**4, "G": 1000**3, "M": 1000**2, "k": 1000}
 _SIZE_UNITS = {"": 1} | {unit.lower(): size for unit, size in (_BINARY | _DECIMAL).items()}
@@ -25,16 +28,27 @@ _DURATION_PART = _NUMBER + r" ?(ms|d|h|m|s) ?"
 MI, GI = 1024**2, 1024**3
 
 
+def read_number(text: str) -> Decimal | None:
+    """Reads a number with no minus sign, in any form that JSON, YAML or Python writes."""
+    spelled = text.strip().lower()
+    if re.fullmatch(_IN_ANOTHER_BASE, spelled):
+        return Decimal(int(spelled, 0))
+    match = re.fullmatch(_NUMBER, spelled)
+    return Decimal(match[1]) if match else None
+
+
 class Size(int):
     """A size is a number of bytes. As in Kubernetes, Mi is 1024² and M is 1000²."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(_NUMBER + r" ?([kmgt]i?)?b?", text.strip().lower())
-        if not match:
+        if match := re.fullmatch(_NUMBER + r" ?([kmgt]i?)?b?", text.strip().lower()):
+            size: Decimal | None = Decimal(match[1]) * _SIZE_UNITS[match[2] or ""]
+        else:
+            size = read_number(text)
+        if size is None:
             raise ValueError(f"{quoted(text)} is not a size; write one like 512Mi or 1.5GB")
-        size = int(Decimal(match[1]) * _SIZE_UNITS[match[2] or ""])
-        if not 0 < size < 2**60:
+        if not 1 <= size < 2**60:
             raise ValueError(f"{quoted(text)} is out of range; write a size like 512Mi")
         return cls(size)
 
@@ -65,11 +79,12 @@ class Duration(float):
     @classmethod
     def parse(cls, text: str) -> Self:
         spelled = text.strip().lower()
-        if re.fullmatch(_NUMBER, spelled):
-            spelled += "s"
-        if len(spelled) > 64 or not re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
+        if (number := read_number(spelled)) is not None:
+            parts = [(number, "s")]
+        elif len(spelled) <= 64 and re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
+            parts = re.findall(_DURATION_PART, spelled)
+        else:
             raise ValueError(f"{quoted(text)} is not a duration; write one like 90s or 1h30m")
-        parts = re.findall(_DURATION_PART, spelled)
         seconds = round(float(sum(Decimal(n) * _SECONDS[unit] for n, unit in parts)), 3)
         if not 0 < seconds <= 3650 * 86400:
             raise ValueError(f"{quoted(text)} is not between 1ms and 3650d; for none, leave it out")
@@ -87,10 +102,11 @@ class Cores(float):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(_NUMBER + "(m?)", text.strip())
-        if not match:
+        spelled = text.strip()
+        number = read_number(spelled.removesuffix("m"))
+        if number is None or number >= _TOO_LARGE:
             raise ValueError(f"{quoted(text)} is not a number of cores; write one like 2 or 0.5")
-        return cls(float(match[1]) / (1000 if match[2] else 1))
+        return cls(float(number) / (1000 if spelled.endswith("m") else 1))
 
     def __str__(self) -> str:
         return f"{self:g}"
@@ -103,12 +119,12 @@ class Count(int):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        digits = text.strip().removesuffix(".0")
-        if not re.fullmatch("[0-9]{1,10}", digits) or not cls.least <= int(digits) < 2**32:
+        number = read_number(text)
+        if number is None or not cls.least <= number < 2**32 or number != int(number):
             raise ValueError(
                 f"{quoted(text)} is not a whole number from {cls.least} to {2**32 - 1}"
             )
-        return cls(digits)
+        return cls(number)
 
 
 class Whole(Count):
@@ -122,6 +138,7 @@ class Factor(float):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not re.fullmatch(_NUMBER, text.strip()) or not float(text):
+        number = read_number(text)
+        if number is None or not 0 < float(number) < _TOO_LARGE:
             raise ValueError(f"{quoted(text)} is not a number above zero; write one like 4 or 1.5")
-        return cls(text)
+        return cls(number)
