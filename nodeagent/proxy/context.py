@@ -10,6 +10,7 @@ from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.policy.steps import Steps
 from nodeagent.proxy.credentials.injection import SandboxCredentials
+from nodeagent.proxy.credentials.masks import MaskBook
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.tls.certificates import CertificateIssuer
@@ -36,6 +37,7 @@ class SandboxContext:
     names: AddressBook
     scheduler: FairScheduler
     deadlines: Deadlines
+    masks: MaskBook = field(default_factory=MaskBook)
     connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
     _http2_clients: set[Connection] = field(default_factory=set)
 

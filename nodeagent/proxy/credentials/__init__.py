@@ -5,4 +5,5 @@ The sandbox holds a random placeholder, which the proxy replaces on the way out:
     cache.py       fetches secrets from the supervisor
     injection.py   replaces placeholders in headers and query parameters
     masking.py     hides secrets in what an origin sends back
+    masks.py       turns a mask that the sandbox sends back into its placeholder
 """

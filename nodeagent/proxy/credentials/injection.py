@@ -60,7 +60,7 @@ def into_fields(
     fields: Fields, credential: PlannedCredential, placeholder: bytes, secret: bytes
 ) -> Fields:
     def filled(value: bytes) -> bytes:
-        if (login := _basic_login(value)) and placeholder in login:
+        if (login := basic_login(value)) and placeholder in login:
             return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
         return value.replace(placeholder, secret)
 
@@ -70,24 +70,28 @@ def into_fields(
     ]
 
 
-def encoded_login(fields: Fields, placeholder: bytes, secret: bytes) -> set[bytes]:
-    """Returns the encoded Basic login that holds the secret, so that all of it can be masked.
+def login_with(fields: Fields, placeholder: bytes) -> bytes | None:
+    """Returns the Basic login that holds the placeholder, so that all of it can be masked.
 
     `spellings` misses the base64 characters that the secret shares with the bytes beside it.
     """
     for _, value in fields:
-        login = _basic_login(value) or b""
+        login = basic_login(value) or b""
         if login.count(placeholder) == 1 and len(login) <= _MAX_LOGIN:
-            return {base64.b64encode(login.replace(placeholder, secret))}
-    return set()
+            return login
+    return None
 
 
-def _basic_login(value: bytes) -> bytes | None:
+def basic_login(value: bytes) -> bytes | None:
     scheme, _, token = value.partition(b" ")
     try:
         return base64.b64decode(token) if scheme.lower() == b"basic" else None
     except binascii.Error:
         return None
+
+
+def is_parameter_of(credential: PlannedCredential, name: bytes) -> bool:
+    return unquote_plus(name.decode("latin-1")) in credential.query
 
 
 def into_query(
@@ -96,7 +100,7 @@ def into_query(
     def filled(parameter: bytes) -> bytes:
         name, _, value = parameter.partition(b"=")
         # Only a whole value is replaced, or `key=x;note=PLACEHOLDER` would leak it into `note`.
-        if value == placeholder and unquote_plus(name.decode("latin-1")) in credential.query:
+        if value == placeholder and is_parameter_of(credential, name):
             return name + b"=" + quote_from_bytes(secret, "").encode()
         return parameter
 

@@ -1,9 +1,10 @@
 """This module hides secrets in what an origin sends back. It does no I/O."""
 
 import base64
+import functools
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote_from_bytes, quote_plus
 
 from nodeagent.linux.syscalls import memmem
@@ -25,18 +26,31 @@ def spellings(secret: bytes) -> set[bytes]:
         encoded = base64.b64encode(bytes(before) + secret)
         own_part = encoded[(8 * before + 5) // 6 : 8 * (before + len(secret)) // 6]
         if len(own_part) >= _SHORTEST_BASE64:
-            found.add(own_part)
+            found |= base64_spellings(own_part)
     return found
 
 
+def base64_spellings(encoded: bytes) -> set[bytes]:
+    """Returns base64 as it is, and as the JSON of some servers has it."""
+    return {encoded, encoded.replace(b"/", b"\\/")}
+
+
+def asterisks(secret: bytes) -> bytes:
+    return b"*" * len(secret)
+
+
 class Masker:
-    """A masker replaces secrets with as many asterisks, so that a reply's framing stays valid.
+    """A masker replaces secrets with masks of equal length, so that a reply's framing stays valid.
 
     Every secret is looked for in the bytes as they came, so hiding one cannot uncover another.
     """
 
-    def __init__(self, secrets: Iterable[bytes]) -> None:
-        self._secrets = list(secrets)
+    def __init__(
+        self, secrets: Iterable[bytes], mask_of: Callable[[bytes], bytes] = asterisks
+    ) -> None:
+        self._secrets = sorted(secrets, key=len)
+        """The longest comes last, so that its mask covers that of any secret within it."""
+        self._mask_of = mask_of
         self._tail = b""
         """This is the end of the stream so far, if a secret could begin with it."""
         self._held = b""
@@ -47,7 +61,7 @@ class Masker:
         return bool(self._held)
 
     def whole(self, data: bytes) -> bytes:
-        return _starred(data, self._spans(data))
+        return self._masked(data, self._spans(data))
 
     def fields(self, fields: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
         if not self._spans(b"".join(itertools.chain(*fields))):
@@ -58,7 +72,7 @@ class Masker:
         """Masks the next part of a stream. It holds back only an end that could begin a secret."""
         raw, given_out = self._tail + data, len(self._tail) - len(self._held)
         so_far = raw[:given_out] + self._held + data if self._tail else data
-        masked, start = _starred(so_far, self._spans(raw)), len(raw)
+        masked, start = self._masked(so_far, self._spans(raw)), len(raw)
         for secret in self._secrets:
             start = min(start, _start_of_unfinished(raw, secret))
         cut = max(start, given_out)
@@ -70,22 +84,32 @@ class Masker:
         held, self._held = self._held, b""
         return held
 
-    def _spans(self, data: bytes) -> list[tuple[int, int]]:
+    def _spans(self, data: bytes) -> list[tuple[int, bytes]]:
         spans = []
         for secret in self._secrets:
             if len(data) > _LONG and not memmem(data, secret):
                 continue
             position = -1
             while (position := data.find(secret, position + 1)) >= 0:
-                spans.append((position, len(secret)))
+                spans.append((position, secret))
         return spans
+
+    def _masked(self, data: bytes, spans: list[tuple[int, bytes]]) -> bytes:
+        if not spans:
+            return data
+        masked, mask_of = bytearray(data), functools.cache(self._mask_of)
+        for start, secret in spans:
+            masked[start : start + len(secret)] = mask_of(secret)
+        return bytes(masked)
 
 
 class MessageMasker(Masker):
     """This masker holds nothing back at a gRPC message's end, where the peer may await a reply."""
 
-    def __init__(self, secrets: Iterable[bytes]) -> None:
-        super().__init__(secrets)
+    def __init__(
+        self, secrets: Iterable[bytes], mask_of: Callable[[bytes], bytes] = asterisks
+    ) -> None:
+        super().__init__(secrets, mask_of)
         self._prefix = b""
         self._left = 0
 
@@ -99,15 +123,6 @@ class MessageMasker(Masker):
                 position, self._prefix = position + int.from_bytes(self._prefix[1:]), b""
         self._left = position - len(data)
         return super().feed(data) + (b"" if self._left or self._prefix else self.flush())
-
-
-def _starred(data: bytes, spans: list[tuple[int, int]]) -> bytes:
-    if not spans:
-        return data
-    starred = bytearray(data)
-    for start, length in spans:
-        starred[start : start + length] = b"*" * length
-    return bytes(starred)
 
 
 def _start_of_unfinished(data: bytes, secret: bytes) -> int:

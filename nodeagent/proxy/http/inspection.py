@@ -1,5 +1,7 @@
 """This module judges requests, and injects and masks secrets, for HTTP/1 and HTTP/2 alike."""
 
+import base64
+import functools
 import re
 from collections.abc import Iterable
 from typing import Self
@@ -11,7 +13,14 @@ from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import Request
 from nodeagent.policy.paths import MAX_PATH
 from nodeagent.proxy.credentials import injection
-from nodeagent.proxy.credentials.masking import Masker, MessageMasker, spellings
+from nodeagent.proxy.credentials.masking import (
+    Masker,
+    MessageMasker,
+    asterisks,
+    base64_spellings,
+    spellings,
+)
+from nodeagent.proxy.credentials.masks import MaskBook, Meaning
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import MAX_HEAD, Fields, Head
 from nodeagent.proxy.refusals import GatewayError
@@ -44,7 +53,8 @@ class Inspection:
         self._origin = origin
         self._head = head
         self._injected: list[PlannedCredential] = []
-        self._hidden: set[bytes] = set()
+        self._hidden: dict[bytes, Meaning | None] = {}
+        self._mask_of = functools.partial(_mask_of, origin.context.masks, self._hidden)
         self.masker = Masker(())
         self._request = request
         self._verdict = verdict
@@ -59,8 +69,11 @@ class Inspection:
             connection = origin.connection if connected else None
             connection = connection or await origin.connect(may_forward=may_forward)
             bound = origin.context.credentials.bound_to(origin.host, origin.port)
+            if origin.context.masks:
+                await self._restore_placeholders(bound)
+            as_sent = self._head.fields
             for count, (placeholder, credential) in enumerate(bound.items(), 1):
-                await self._inject(placeholder, credential)
+                await self._inject(placeholder, credential, as_sent)
                 if count % _CREDENTIALS_PER_TURN == 0:
                     await origin.context.scheduler.enter()
         except GatewayError:
@@ -69,8 +82,8 @@ class Inspection:
         names = tuple(sorted({credential.secret for credential in self._injected}))
         origin.record(replace(self._verdict, credentials=names))
         if origin.is_upstream and (login := origin.context.dialer.login):
-            self._hidden |= spellings(login)
-        self.masker = Masker(self._hidden)
+            self._hidden |= dict.fromkeys(spellings(login))
+        self.masker = Masker(self._hidden, self._mask_of)
         if self._must_read_reply:
             self._ask_for_no_compression()
         return connection
@@ -85,18 +98,29 @@ class Inspection:
             )
         kinds = (value for name, value in fields if name.lower() == b"content-type")
         if self._hidden and any(kind.startswith(_IN_MESSAGES) for kind in kinds):
-            self.masker = MessageMasker(self._hidden)
+            self.masker = MessageMasker(self._hidden, self._mask_of)
         return self.masker.fields(fields)
 
     @property
     def _must_read_reply(self) -> bool:
         return any(credential.mask for credential in self._injected)
 
-    async def _inject(self, placeholder: bytes, credential: PlannedCredential) -> None:
+    async def _restore_placeholders(self, bound: dict[bytes, PlannedCredential]) -> None:
+        head, context = self._head, self._origin.context
+        for count, (placeholder, credential) in enumerate(bound.items(), 1):
+            head.fields = context.masks.restore_fields(head.fields, credential, placeholder)
+            head.target = context.masks.restore_query(head.target, credential, placeholder)
+            if count % _CREDENTIALS_PER_TURN == 0:
+                await context.scheduler.enter()
+
+    async def _inject(
+        self, placeholder: bytes, credential: PlannedCredential, as_sent: Fields
+    ) -> None:
         head, credentials = self._head, self._origin.context.credentials
         secret = await credentials.value(credential.secret)
+        hidden = dict.fromkeys(credentials.spellings(credential.secret), Meaning(credential.secret))
         if credential.mask:  # The origin may have kept the secret from an earlier request.
-            self._hidden |= credentials.spellings(credential.secret)
+            self._hidden |= {key: each for key, each in hidden.items() if key not in self._hidden}
         fields = injection.into_fields(head.fields, credential, placeholder, secret or b"")
         target = injection.into_query(head.target, credential, placeholder, secret or b"")
         if (fields, target) == (head.fields, head.target):
@@ -111,7 +135,13 @@ class Inspection:
             limit = f"the limit of {MAX_HEAD_WITH_SECRETS} bytes"
             self._origin.deny(f"with its secrets put in, the head is over {limit}")
         if credential.mask:
-            self._hidden |= injection.encoded_login(head.fields, placeholder, secret)
+            self._hidden |= hidden  # Of two secrets with one value, a mask means the one sent.
+            if login := injection.login_with(head.fields, placeholder):
+                forms = base64_spellings(base64.b64encode(login.replace(placeholder, secret)))
+                # By now `login` may hold another secret, which must not follow this one's mask.
+                sent = injection.login_with(as_sent, placeholder)
+                meaning = Meaning(credential.secret, sent) if sent else None
+                self._hidden |= dict.fromkeys(forms, meaning)
         head.fields, head.target = fields, target
         self._injected.append(credential)
 
@@ -123,6 +153,11 @@ class Inspection:
         kept = [pair for pair in self._head.fields if pair[0].lower() not in dropped]
         spell = bytes if self._head.version == "2" else bytes.title
         self._head.fields = kept + [(spell(name), b"identity") for name in asked]
+
+
+def _mask_of(masks: MaskBook, hidden: dict[bytes, Meaning | None], secret: bytes) -> bytes:
+    meaning = hidden[secret]
+    return masks.mask_for(meaning, len(secret)) if meaning else asterisks(secret)
 
 
 def _read_request(origin: Origin, head: Head) -> Request:
