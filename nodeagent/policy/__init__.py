@@ -11,6 +11,7 @@ The proxy and the supervisor both use it, so a plan and its enforcement agree:
     paths.py       finds the ways in which a server may read a path
     steps.py       lets long work pause, and bounds it
     addresses.py   classifies an IP address as public, private, local or forbidden
+    own_address.py knows the spellings of a sandbox's own address
     bounds.py      applies an agent's policy to a request for a sandbox
     weakening.py   tells whether a change of a policy or the config loosens anything
     widening.py    tells whether a change of egress rules lets more through

@@ -15,6 +15,7 @@ from nodeagent.model.status import Cause, Decision, Verdict
 from nodeagent.policy import paths
 from nodeagent.policy.addresses import Kind, classify, unwrap
 from nodeagent.policy.layers import NODE, REQUEST, CompiledRules, compiled
+from nodeagent.policy.own_address import own_addresses_of
 from nodeagent.policy.rules import NONE, InPlay, RuleSet, is_listed
 from nodeagent.policy.steps import Budget, OverBudgetError, Steps, finish
 
@@ -67,7 +68,11 @@ class EgressPolicy:
         remembered = functools.lru_cache(_REMEMBERED)
         self.judge_lookup = remembered(functools.partial(_judge_lookup, layers))
         self.known_addresses = remembered(functools.partial(_known_addresses, network))
-        self._destination = remembered(functools.partial(_destination, layers))
+        self._destination = remembered(functools.partial(_destination, layers, network))
+
+    def addresses_inside(self, host: str) -> tuple[IPAddress, ...]:
+        """Returns the sandbox's own addresses that a host means, or none if it means another."""
+        return _addresses_inside(self._network, host)
 
     def judge_name(self, host: str, port: int) -> Verdict:
         """Judges whether anything at all may go there."""
@@ -184,7 +189,20 @@ def _known_addresses(network: NetworkFacts, host: str) -> list[IPAddress]:
     return [ip_address(text) for text in network.pinned.get(host, ())]
 
 
-def _destination(layers: Layers, host: str, port: int) -> _Destination:
+def _addresses_inside(network: NetworkFacts, host: str) -> tuple[IPAddress, ...]:
+    is_the_operators = host.endswith(".localhost") and host in network.pinned
+    return () if is_the_operators else own_addresses_of(host)
+
+
+def _destination(layers: Layers, network: NetworkFacts, host: str, port: int) -> _Destination:
+    if _addresses_inside(network, host):
+        reason = (
+            f"{host} is the sandbox itself, which needs no rule: connect without the proxy, "
+            "or for a server on the node, pin another name in network.hosts"
+        )
+        return _Destination(
+            Verdict.denial(host, port, reason, Cause.ADDRESS), False, False, {}, False
+        )
     in_play = _in_play(layers, host, port)
     return _Destination(
         _judge_name(in_play, host, port, join_port(host, port)),

@@ -15,6 +15,7 @@ MAX_QUERY = 1232
 _HEADER_SIZE = 12
 _TTL = 5
 _RECORDS = {dnslib.QTYPE.A: (4, dnslib.A), dnslib.QTYPE.AAAA: (6, dnslib.AAAA)}
+_NO_NAME = Verdict.denial("", 0, "a lookup of something that is not a host name")
 
 
 def answer(
@@ -36,20 +37,24 @@ def answer(
         reply.questions.clear()
         reply.header.rcode = dnslib.RCODE.FORMERR
         return bytes(reply.pack())
-    verdict = _judge(question.qname.label, policy)
-    if not verdict.allowed:
+    name = _host_name(question.qname.label)
+    inside = policy.addresses_inside(name)
+    if not inside and not (verdict := policy.judge_lookup(name) if name else _NO_NAME).allowed:
         traffic.record(verdict)
         reply.header.rcode = dnslib.RCODE.NXDOMAIN
     elif question.qtype in _RECORDS and question.qclass == dnslib.CLASS.IN:
         version, record = _RECORDS[question.qtype]
-        address = record(tuple(names.address_of(verdict.host, version).packed))
-        reply.add_answer(dnslib.RR(question.qname, question.qtype, ttl=_TTL, rdata=address))
+        for address in inside or [names.address_of(name, version)]:
+            if address.version == version:
+                data = record(tuple(address.packed))
+                reply.add_answer(dnslib.RR(question.qname, question.qtype, ttl=_TTL, rdata=data))
     return bytes(reply.pack())
 
 
-def _judge(labels: tuple[bytes, ...], policy: EgressPolicy) -> Verdict:
+def _host_name(labels: tuple[bytes, ...]) -> str:
+    """Returns the name normalised, or nothing if it is no host's."""
     with contextlib.suppress(ValueError):
         name = normal_host(b".".join(labels).decode())
         if name.count(".") == len(labels) - 1 and not as_address(name):
-            return policy.judge_lookup(name)
-    return Verdict.denial("", 0, "a lookup of something that is not a host name")
+            return name
+    return ""

@@ -3,8 +3,9 @@
 import socket
 from ipaddress import ip_address
 
-from nodeagent.model.hosts import IPAddress, normal_host, split_port
+from nodeagent.model.hosts import IPAddress, as_address, normal_host, split_port
 from nodeagent.model.status import Verdict
+from nodeagent.policy.own_address import alias_of, destination_host
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.http.exchange import Http1Connection
 from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
@@ -12,7 +13,7 @@ from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.dispatch import dispatch, refuse_client
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
-from nodeagent.proxy.refusals import RefusalError
+from nodeagent.proxy.refusals import RedirectError, RefusalError
 from nodeagent.proxy.tls.connection import HTTP1
 from nodeagent.proxy.transport.connection import Connection
 
@@ -53,7 +54,11 @@ async def _connect(client: Connection, context: SandboxContext, request: Head) -
 async def _forward(client: Http1Connection, context: SandboxContext, request: Head) -> Head | None:
     """Relays requests for as long as they are for one origin. Returns the first that is not."""
     host, port, secure = destination = _destination(request)
+    if not secure:
+        _redirect_if_inside(context, request, host, port)
     with Origin(context, host, port) as origin:
+        if context.policy.addresses_inside(host):  # `Host` may have a form that is read only here.
+            origin.require_allowed()
         if secure:
             origin.use_tls(HTTP1)
         try:
@@ -68,6 +73,20 @@ async def _forward(client: Http1Connection, context: SandboxContext, request: He
     return None
 
 
+def _redirect_if_inside(context: SandboxContext, request: Head, host: str, port: int) -> None:
+    """Sends a client to a spelling of the sandbox's own address that it will find in NO_PROXY.
+
+    A client that has come here with a name, or with that very spelling, does not read NO_PROXY.
+    """
+    inside = as_address(host) and context.policy.addresses_inside(host)
+    if inside and (url := URL.fullmatch(request.target)):
+        alias, written = alias_of(inside[0]), split_port(url[2].decode())[0]
+        if alias != written:
+            place = f"http://{alias}:{port}"
+            reason = f"{host} is the sandbox itself: connect without the proxy, or use {place}"
+            raise RedirectError(place.encode() + (url[3] or b"/"), reason)
+
+
 def _destination(request: Head) -> tuple[str, int, bool]:
     if not (url := URL.fullmatch(request.target)):
         raise ProtocolError("send a full http:// URL, or CONNECT for anything else")
@@ -80,7 +99,7 @@ def _authority(written: bytes, default_port: int | None) -> tuple[str, int]:
         host, port = split_port(written.decode())
         if not (port := port or default_port):
             raise ValueError("CONNECT needs HOST:PORT")
-        return normal_host(host), port
+        return destination_host(host), port
     except ValueError as error:
         raise ProtocolError(str(error)) from None
 

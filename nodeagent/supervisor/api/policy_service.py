@@ -6,11 +6,12 @@ from ipaddress import ip_address
 from nodeagent.linux.interfaces import own_addresses
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, quoted
-from nodeagent.model.hosts import Address, IPAddress, as_address, normal_host, split_port
+from nodeagent.model.hosts import Address, IPAddress, as_address, split_port
 from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Method
 from nodeagent.model.wire import to_message
 from nodeagent.policy.egress import EgressPolicy, Request
+from nodeagent.policy.own_address import destination_host
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api import subjects
@@ -69,6 +70,6 @@ def _parse_url(url: str, method: str) -> tuple[str, int, Request | None]:
         host, port = split_port(parts[2])
         if not (port := port or _PORT_OF.get(scheme or "https")):
             raise ValueError(f"{quoted(url)} needs a port")
-        return normal_host(host), port, request if is_request else None
+        return destination_host(host), port, request if is_request else None
     except ValueError as error:
         raise InvalidInputError(str(error), field="url") from None

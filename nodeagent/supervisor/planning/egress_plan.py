@@ -11,6 +11,7 @@ from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.spec import Credential, Rule, Spec
 from nodeagent.policy import rules as rule_lists
 from nodeagent.policy.layers import LayerCache
+from nodeagent.policy.own_address import NO_PROXY
 
 MAX_CONDITIONS = 400_000
 """One list of rules has at most this many methods and paths, since the proxy indexes each."""
@@ -104,7 +105,7 @@ def network_variables(spec: Spec, proxy_address: str, *, has_own_roots: bool) ->
         # Only then, since every JVM announces it. Debian's find the store without it.
         env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={inside.JAVA_TRUST_STORE}"
     if not spec.socket_only:
-        proxy, local = f"http://{proxy_address}", f"localhost,127.0.0.1,::1,{inside.HOSTNAME}"
+        proxy, local = f"http://{proxy_address}", NO_PROXY
         # Tools differ in which case they read.
         for name, value in (("http_proxy", proxy), ("https_proxy", proxy), ("no_proxy", local)):
             env[name] = env[name.upper()] = value
