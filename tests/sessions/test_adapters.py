@@ -71,6 +71,21 @@ def test_a_turn_needs_both_its_last_event_and_status_0(kind):
         assert (response["status"], len(response["output"])) == ("failed", 4)
 
 
+def test_a_turn_of_codex_whose_rollout_was_not_read_has_failed():
+    lines = recorded("codex", "tool-call").splitlines()
+    own_output = [line for line in lines if b'"payload"' not in line]
+    for stream in (own_output, lines[:9] + own_output, own_output[-1:]):
+        response, _ = replay("codex", b"\n".join(stream))
+        assert "could not be read" in response["error"]["message"]
+    assert replay("codex", b"\n".join(lines))[0]["status"] == "completed"
+
+
+def test_a_turn_whose_only_item_was_too_long_to_read_has_failed():
+    line = json.dumps({"type": "message", "content": [[]] * 300_000}).encode()
+    assert "too long to read" in replay("command", line)[0]["error"]["message"]
+    assert replay("command", line + b"\nmore")[0]["status"] == "completed"
+
+
 def test_claude_says_when_its_state_is_gone():
     response, state = replay("claude", recorded("claude", "state-gone"), exit_code=1)
     assert ("No conversation found" in response["error"]["message"], state) == (True, None)

@@ -5,12 +5,15 @@ With RECORD=1 this also rewrites streams/, which test_adapters.py replays.
 
 import json
 import os
+import shutil
+import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.rigs import models
-from tests.rigs.needs import cannot_run
+from tests.rigs import images, models
+from tests.rigs.needs import cannot_run, need_program
 from tests.rigs.nodes import Node, eventually
 from tests.rigs.pki import Pki
 from tests.sessions.conftest import kinds, said, valid, valid_turn
@@ -127,6 +130,28 @@ def test_an_api_error_a_cancel_and_lost_state_are_reported(site, harness):
     assert ("--fresh" in response["error"]["message"], len(site.server.asked)) == (True, asked)
     response, sent = turn(site, harness, "say anew", fresh=True)
     assert (said(response), "assistant: fig" in sent) == (["anew"], True)
+
+
+def import_busybox(site):
+    """The image has BusyBox and nothing else: no Node.js, no bash and no C library."""
+    need_program("busybox")
+    program = shutil.which("busybox")
+    applets = subprocess.run([program, "--list"], capture_output=True, text=True, check=True)
+    files = {f"bin/{name}": (tarfile.SYMTYPE, "busybox") for name in applets.stdout.split()}
+    files["bin/busybox"] = Path(program).read_bytes()
+    (archive := site.directory / "busybox.tar").write_bytes(images.tar_of(images.oci_files(files)))
+    site.client.import_image(archive, "busybox")
+
+
+@pytest.mark.parametrize("tier", ["standard", "untrusted"])
+def test_codex_works_and_resumes_in_a_busybox_image(site, tier):
+    import_busybox(site)
+    site.spec |= {"image": "busybox", "tier": tier}
+    response, _ = turn(site, "codex", "run readlink /bin/tail")
+    assert (response["status"], said(response)) == ("completed", ["It printed: busybox"])
+    response, sent = turn(site, "codex", "say pear")
+    assert (said(response), kinds(response)) == (["pear"], ["message"])
+    assert ("It printed: busybox" in sent, "earlier_turns" in sent) == (True, False)
 
 
 def test_a_hook_left_in_the_workspace_does_not_run_in_another_session(site):

@@ -79,6 +79,9 @@ class Transcript:
         if outcome.reason is not Reason.EXITED:
             return responses.failed(outcome.reason, outcome.message)
         if not (report.error or outcome.exit_code) and report.finished:
+            if self._overlong_lines and not self._ids:
+                words = "the harness's lines were too long to read; see its raw output"
+                return responses.failed("harness_error", words)
             return responses.completed()
         how = (
             f"with status {outcome.exit_code}" if outcome.exit_code else "in the middle of its turn"

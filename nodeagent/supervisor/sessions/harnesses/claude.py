@@ -51,6 +51,7 @@ class Claude(Adapter):
 
     def env(self) -> dict[str, str]:
         own = {"CLAUDE_CONFIG_DIR": f"{HOME}/.claude", "ANTHROPIC_BASE_URL": self._base_url}
+        own["IS_SANDBOX"] = "1"  # Without it, root may not skip the permission prompts.
         return own | dict.fromkeys(_TURNED_OFF, "1")
 
     def read(self, event: Any, line: str) -> Iterator[Json]:

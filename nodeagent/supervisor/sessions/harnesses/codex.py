@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from nodeagent.model.plan import HOME
@@ -31,47 +32,78 @@ wire_api = "responses"
 """
 
 # Codex's own output has no call ids, so this prints what the turn adds to its rollout file, which
-# has the model's real items, and then that output.
+# has the model's real items, and then that output. It asks only for POSIX, as BusyBox has it.
 _SCRIPT = r"""
 set -e
 thread=$1; shift
-rollout() {
-    find "$CODEX_HOME/sessions" -type f -name "rollout-*-$thread.jsonl" 2>/dev/null | head -n 1
+find_rollout() {
+    for file in "$CODEX_HOME"/sessions/*/*/*/rollout-*-"$thread".jsonl; do
+        [ ! -f "$file" ] || return 0
+    done
+    file=
+}
+find_thread() {
+    while read -r line; do
+        case $line in '{"type":"thread.started","thread_id":"'*)
+            thread=${line#*'"thread_id":"'}
+            thread=${thread%%'"'*}
+            return
+        esac
+    done <"$events"
 }
 mkdir -p "$CODEX_HOME"
 rm -rf "$CODEX_HOME/config.toml"
 printf %s "$NODEAGENT_CODEX_CONFIG" >"$CODEX_HOME/config.toml"
 unset NODEAGENT_CODEX_CONFIG
-file=$(rollout) known=0 events=$(mktemp)
-[ -z "$file" ] || known=$(wc -c <"$file")
+events=${TMPDIR:-/tmp}/codex-events.$$
+: >"$events"
+find_rollout
+[ -z "$file" ] || { exec 4<"$file"; cat <&4 >/dev/null; }
 exec 3<&0
-"$@" <&3 3<&- >"$events" &
+"$@" <&3 3<&- 4<&- >"$events" &
 codex=$!
 (
     trap '' TERM
-    while [ -z "$file" ]; do
+    last_look=
+    while :; do
         kill -0 $codex 2>/dev/null || last_look=1
-        thread=$(sed -n 's/^{"type":"thread.started","thread_id":"\([0-9a-f-]*\)".*/\1/p' "$events")
-        file=$(rollout)
-        [ -n "$file" ] || { [ -z "$last_look" ] && sleep 0.05; } || exit 0
+        if [ -z "$file" ]; then
+            find_thread
+            find_rollout
+            [ -z "$file" ] || exec 4<"$file"
+        fi
+        [ -z "$file" ] || cat <&4
+        [ -z "$last_look" ] || exit 0
+        sleep 0.1 2>/dev/null || sleep 1
     done
-    exec tail --pid=$codex --sleep-interval=0.05 --follow --bytes=+$((known + 1)) "$file"
 ) &
+follower=$!
 trap : TERM
 status=0
 wait $codex || status=$?
+wait $follower || [ $status != 0 ] || status=1
 wait
 echo
 cat "$events"
 exit $status
 """
+_UNREAD = "Codex ended its turn, but its rollout file in ~/.codex/sessions could not be read"
 _FLAGS = ("exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox")
 
 
+@dataclass
 class Codex(Adapter):
     """This adapter runs Codex, and reads its stream of JSON events."""
 
     login = Login("OPENAI_API_KEY", "sk-nodeagent-", "authorization")
+    # The `codex` that npm links only starts one of these, and needs Node.js to do it.
+    places = tuple(
+        f"node_modules/@openai/codex-linux-{cpu}/vendor/{machine}-unknown-linux-musl/bin"
+        for cpu, machine in (("x64", "x86_64"), ("arm64", "aarch64"))
+    )
+
+    _has_read_rollout: bool = False
+    _has_read_message: bool = False
 
     @property
     def _base_url(self) -> str:
@@ -93,7 +125,9 @@ class Codex(Adapter):
     def read(self, event: Any, line: str) -> Iterator[Json]:
         match event:
             case {"type": "response_item", "payload": dict(payload)}:
+                self._has_read_rollout = True
                 if item := _item_from(payload):
+                    self._has_read_message |= item["type"] == "message"
                     yield item
             case {"type": "session_meta", "payload": {"id": str(thread)}}:
                 self.report.resume_id = thread
@@ -102,8 +136,12 @@ class Codex(Adapter):
                 kinds = ("input", "output", "cached_input", "reasoning_output")
                 used = Tokens(*(count(usage, f"{kind}_tokens") for kind in kinds))
                 self.report.tokens = used.plus(self.report.tokens)
+            case {"type": "item.completed", "item": {"type": "agent_message"}}:
+                self._has_read_rollout &= self._has_read_message  # Or it was read only in part.
             case {"type": "turn.completed"}:
                 self.report.finished = True
+                if not self._has_read_rollout:
+                    self.report.error = self.report.error or _UNREAD
             case {"type": "turn.failed", "error": {"message": message}}:
                 self.report.error = items.text_of(message) or "Codex gave no reason"
 
