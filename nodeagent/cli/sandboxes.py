@@ -174,8 +174,9 @@ def unpause(options: Options, sandbox_id: str) -> None:
 def cp(options: Options, source: str, destination: str) -> None:
     """Copy a file or a directory into or out of a live sandbox.
 
-    One side is ID:PATH, where PATH starts at /workspace unless it is absolute. If DST is a
-    directory the copy goes into it, and SRC/. copies a directory's content.
+    One side is ID:PATH, where PATH starts at the working directory unless it is absolute or starts
+    at ~. If DST is a directory the copy goes into it, and SRC/. copies a directory's content. As
+    with `cp -a`, modes, times and links are kept, but owners and setuid bits are not.
 
     \b
     Examples:
@@ -183,7 +184,7 @@ def cp(options: Options, source: str, destination: str) -> None:
       nodeagent cp 3f2a9c1b7d40:results ./results
     """
     outward, inward = (
-        None if os.path.splitdrive(side)[0] else re.fullmatch(r"([^/.:]+):(.*)", side)
+        None if os.path.splitdrive(side)[0] else re.fullmatch(r"(?s)([^/.:]+):(.*)", side)
         for side in (source, destination)  # On Windows, C: is a drive and not an id.
     )
     if "-" in (source, destination):

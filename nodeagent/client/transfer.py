@@ -1,12 +1,10 @@
-"""The local side of a copy: it packs what is uploaded, and safely unpacks what is downloaded."""
+"""The local side of a copy: it packs what is uploaded, and gathers what is downloaded."""
 
 import contextlib
 import io
 import os
-import secrets
 import shutil
 import stat
-import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -14,19 +12,11 @@ from typing import IO
 
 from nodeagent.client.calls import CHUNK, as_bytes, local_errors
 from nodeagent.client.discovery import Path
+from nodeagent.client.unpacking import unpack, write_file
+from nodeagent.model import archives
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import RefusedError, UnsupportedError, quoted
 from nodeagent.model.wire import to_message
 from nodeagent.v1 import sandbox_pb2 as pb
-
-if sys.platform == "linux":
-    _LOOK_UP_ONLY = os.O_PATH  # It needs no permission to read the directory.
-else:
-    _LOOK_UP_ONLY = os.O_RDONLY
-if sys.platform == "win32":
-    _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_BINARY
-else:
-    _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def name_within(path: Path) -> str:
@@ -35,12 +25,25 @@ def name_within(path: Path) -> str:
     return "" if name in (".", "..") else name
 
 
+def name_fields(field: str, name: object) -> dict[str, object]:
+    """Returns a request's field for a path, which is the raw one if the path is not UTF-8."""
+    if isinstance(name, os.PathLike):
+        name = os.fspath(name)
+    if isinstance(name, str):
+        with contextlib.suppress(UnicodeEncodeError):  # `decode` refuses such text by name.
+            name = archives.as_bytes(name)
+    if not isinstance(name, bytes):
+        return {field: decode(str, name, field=field)}
+    text = decode(str, name.decode(errors="replace"), field=field)
+    return {field: text} if text.encode() == name else {f"raw_{field}": name}
+
+
 class Upload:
     """An upload is opened before its call, so that a local fault is reported as one."""
 
     def __init__(self, content: IO[bytes], **target: object) -> None:
         self._content = content
-        target["path"] = decode(str, target["path"], field="path")
+        target |= name_fields("path", target.pop("path"))
         self._target = to_message(pb.UploadTarget, **target)
 
     @classmethod
@@ -49,13 +52,13 @@ class Upload:
 
     @classmethod
     def of_path(cls, sandbox_id: str, source: Path, path: str) -> "Upload":
-        name = decode(str, name_within(source), field="source")
+        name = name_fields("name", os.fsencode(name_within(source)))
         with local_errors(source):
             mode = os.stat(source).st_mode
             if not stat.S_ISDIR(mode):
                 file = open(source, "rb")  # noqa: SIM115
-                return cls(file, id=sandbox_id, path=path, name=name, mode=mode & 0o777)
-            return cls(_pack(source), id=sandbox_id, path=path, name=name, directory=True)
+                return cls(file, id=sandbox_id, path=path, mode=mode & 0o777, **name)
+            return cls(_pack(source), id=sandbox_id, path=path, directory=True, **name)
 
     def requests(self) -> Iterator[pb.UploadRequest]:
         yield pb.UploadRequest(target=self._target)
@@ -68,13 +71,24 @@ class Upload:
 
 
 def _pack(directory: Path) -> IO[bytes]:
-    def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        entry.mode &= 0o777  # A sandbox can make no setuid or setgid file.
-        return None if entry.isdev() else entry
+    def as_copied(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        if entry.ischr() or entry.isblk():
+            return None
+        status = os.lstat(os.path.join(top, entry.name))
+        entry.name = archives.as_text(os.fsencode(entry.name))
+        entry.linkname = archives.as_text(os.fsencode(entry.linkname))
+        entry.mode &= archives.KEPT_MODE
+        archives.set_time(entry, status.st_mtime_ns)
+        if status.st_nlink > 1 and (entry.issym() or entry.isfifo()):  # tarfile links only files.
+            first = first_names.setdefault((status.st_dev, status.st_ino), entry.name)
+            if first != entry.name:
+                entry.type, entry.linkname = tarfile.LNKTYPE, first
+        return entry
 
-    spool = tempfile.TemporaryFile()  # noqa: SIM115
-    with tarfile.open(fileobj=spool, mode="w") as archive:
-        archive.add(os.path.realpath(directory), arcname=".", filter=plain)
+    first_names: dict[tuple[int, int], str] = {}
+    top, spool = os.path.realpath(directory), tempfile.TemporaryFile()  # noqa: SIM115
+    with tarfile.open(fileobj=spool, mode="w", encoding=archives.ENCODING) as archive:
+        archive.add(top, arcname=".", filter=as_copied)
     spool.seek(0)
     return spool
 
@@ -84,8 +98,10 @@ class Download:
 
     def __init__(self, source: str, destination: Path) -> None:
         self._destination = os.fspath(destination)
-        if name_within(source) and os.path.isdir(destination):
-            self._destination = os.path.join(destination, name_within(source))
+        source = os.fsdecode(source)
+        name = "" if source.rstrip("/") == "~" else name_within(source)
+        if name and os.path.isdir(destination):
+            self._destination = os.path.join(destination, name)
         elif os.path.isdir(destination):  # It may be a link of the caller's own.
             self._destination = os.path.join(destination, ".")
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
@@ -105,7 +121,8 @@ class Download:
                 with open(self._destination, "wb") as file:
                     shutil.copyfileobj(self._spool, file)
             else:
-                _replace(self._destination, None, self._spool, self._last.mode)
+                modified = self._last.modified if self._last.HasField("modified") else None
+                write_file(self._destination, self._spool, self._last.mode & 0o777, modified)
 
     def close(self) -> None:
         self._spool.close()
@@ -114,77 +131,3 @@ class Download:
 def _is_stream(path: str) -> bool:
     """Says whether it is a device such as /dev/stdout, which a rename would destroy."""
     return path.startswith("/dev/") and not path.startswith("/dev/shm/")
-
-
-def unpack(content: IO[bytes], destination: str, mode: int = 0o777) -> None:
-    """Unpacks what a sandbox made. Links are kept as links, and none is ever followed.
-
-    tarfile's own extraction filters are missing from Debian 12's Python.
-    """
-    if sys.platform == "win32":  # It cannot open a path relative to a directory's descriptor.
-        raise UnsupportedError("Windows cannot unpack a directory safely; copy single files")
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(destination, _directory_mode(mode))
-    try:
-        with tarfile.open(fileobj=content, mode="r:") as archive:
-            for entry in archive:
-                _unpack_entry(archive, entry, destination)
-    except (tarfile.TarError, ValueError, OverflowError) as error:
-        raise RefusedError(f"the sandbox sent a broken archive: {quoted(error)}") from None
-
-
-def _unpack_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, destination: str) -> None:
-    parts = [part for part in entry.name.split("/") if part not in ("", ".")]
-    if ".." in parts or entry.name.startswith("/") or entry.islnk() or entry.issparse():
-        raise RefusedError(f"the sandbox sent an unsafe archive entry: {quoted(entry.name)}")
-    with _directory(destination, parts[:-1]) as parent:
-        if entry.isdir() and parts:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(parts[-1], _directory_mode(entry.mode), dir_fd=parent)
-        elif entry.isfile() and parts and (content := archive.extractfile(entry)):
-            _replace(parts[-1], parent, content, entry.mode, entry.mtime)
-        elif entry.issym() and parts:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(parts[-1], dir_fd=parent)
-            os.symlink(entry.linkname, parts[-1], dir_fd=parent)
-
-
-def _directory_mode(mode: int) -> int:
-    return mode & 0o777 | 0o700  # Its owner must be able to fill it.
-
-
-@contextlib.contextmanager
-def _directory(root: str, parts: list[str]) -> Iterator[int]:
-    """Opens a directory beneath `root`, and creates it if need be.
-
-    It follows no link, not even at `root`, since an earlier download may have made that link.
-    """
-    assert sys.platform != "win32"
-    flags = _LOOK_UP_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    current = os.open(root, flags)
-    try:
-        for part in parts:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(part, dir_fd=current)
-            parent, current = current, os.open(part, flags, dir_fd=current)
-            os.close(parent)
-        yield current
-    finally:
-        os.close(current)
-
-
-def _replace(
-    path: str, parent: int | None, content: IO[bytes], mode: int, mtime: float | None = None
-) -> None:
-    """Writes a file by a rename, which replaces a link and does not write through it."""
-    partial = os.path.join(os.path.dirname(path), f".download.{secrets.token_hex(6)}")
-    fd = os.open(partial, _NEW_FILE, mode & 0o777, dir_fd=parent)
-    try:
-        with open(fd, "wb") as file:
-            shutil.copyfileobj(content, file)
-        if mtime is not None:
-            os.utime(partial, (mtime, mtime), dir_fd=parent)
-        os.replace(partial, path, src_dir_fd=parent, dst_dir_fd=parent)
-    except BaseException:
-        os.unlink(partial, dir_fd=parent)
-        raise

@@ -47,19 +47,38 @@ static ssize_t list(int fd) {
     return length;
 }
 
+static int64_t nanoseconds(struct timespec time) {
+    int64_t sum;
+    if (__builtin_mul_overflow(time.tv_sec, 1000000000, &sum) ||
+        __builtin_add_overflow(sum, time.tv_nsec, &sum))
+        return time.tv_sec < 0 ? INT64_MIN : INT64_MAX;
+    return sum;
+}
+
+// Returns whether the file has other names.
 static ssize_t status_of(int fd, const char *path, int flags) {
     struct stat found;
     if (fstatat(fd, path, &found, flags))
         return -1;
-    struct file_status status = {found.st_mode, found.st_size, found.st_mtime};
+    struct file_status status = {found.st_mode, found.st_size, nanoseconds(found.st_mtim)};
     memcpy(answer.data, &status, sizeof status);
-    return with_data(sizeof status);
+    with_data(sizeof status);
+    return found.st_nlink > 1;
+}
+
+static ssize_t identity_of(int fd, const char *path, int flags) {
+    struct stat found;
+    if (fstatat(fd, path, &found, flags))
+        return -1;
+    struct file_identity identity = {found.st_dev, found.st_ino};
+    memcpy(answer.data, &identity, sizeof identity);
+    return with_data(sizeof identity);
 }
 
 // Returns what the system call does, and leaves its errno.
 static ssize_t make_call(const struct file_call *call) {
     const char *path = data, *other = data + strlen(data) + 1;
-    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {.tv_sec = call->number}};
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {call->number, call->flags}};
     switch (call->operation) {
     case OPEN: return open(path, call->flags | O_NONBLOCK | O_NOCTTY, (mode_t)call->number);
     case CLOSE: return close(call->fd);
@@ -67,8 +86,11 @@ static ssize_t make_call(const struct file_call *call) {
     case WRITE: return write_all(call->fd, data, call->length) ? 0 : -1;
     case LIST: return list(call->fd);
     case STAT: return status_of(call->fd, path, call->flags);
+    case IDENTIFY: return identity_of(call->fd, path, call->flags);
     case SET_MODE: return fchmod(call->fd, call->number);
-    case SET_TIME: return futimens(call->fd, times);
+    case SET_TIME:
+        return *path ? utimensat(call->fd, path, times, AT_SYMLINK_NOFOLLOW)
+                     : futimens(call->fd, times);
     case MAKE_DIRECTORY: return mkdir(path, call->number);
     case MAKE_FIFO: return mkfifo(path, call->number);
     case READ_LINK: return with_data(readlink(path, answer.data, PATH_MAX));

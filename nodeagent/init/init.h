@@ -42,7 +42,7 @@ struct failure {
 enum { MAX_FILE_DATA = 64 * 1024 };
 enum file_operation {
     OPEN = 1, CLOSE, READ, WRITE, LIST, STAT, SET_MODE, SET_TIME, MAKE_DIRECTORY, MAKE_FIFO,
-    READ_LINK, SYMLINK, LINK, RENAME, UNLINK, UNLINK_AT_EXIT
+    READ_LINK, SYMLINK, LINK, RENAME, UNLINK, UNLINK_AT_EXIT, IDENTIFY
 };
 struct file_call {
     uint16_t operation, needs_previous;
@@ -56,6 +56,9 @@ struct file_answer {
 };
 struct file_status {
     int64_t mode, size, modified;
+};
+struct file_identity {
+    uint64_t device, inode;
 };
 
 // main.c

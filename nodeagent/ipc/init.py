@@ -66,8 +66,10 @@ class FileOperation(enum.IntEnum):
     WRITE = 4
     LIST = 5
     STAT = 6
+    """Its result is 1 if the file has other names, and otherwise 0."""
     SET_MODE = 7
     SET_TIME = 8
+    """`number` has the seconds and `flags` the nanoseconds. A path, if given, is not followed."""
     MAKE_DIRECTORY = 9
     MAKE_FIFO = 10
     READ_LINK = 11
@@ -77,6 +79,8 @@ class FileOperation(enum.IntEnum):
     UNLINK = 15
     UNLINK_AT_EXIT = 16
     """Names the one path that the child removes when the pipe of calls is closed."""
+    IDENTIFY = 17
+    """As STAT, but it answers with the numbers of the device and the inode."""
 
 
 class Event(NamedTuple):
@@ -95,11 +99,12 @@ class Failure(NamedTuple):
 
 
 class FileStatus(NamedTuple):
-    """These are the parts of stat(2) that a copy needs. `modified` is a Unix time."""
+    """These are the parts of stat(2) that a copy needs. `modified` is in Unix nanoseconds."""
 
     mode: int
     size: int
     modified: int
+    has_other_names: bool
 
 
 REQUEST = struct.Struct("=IIiHHi")
@@ -113,6 +118,7 @@ follows; a descriptor; flags; and a number."""
 FILE_ANSWER = struct.Struct("=iI")
 """The result or the negated errno, and the length of the data that follows."""
 FILE_STATUS = struct.Struct("=qqq")
+FILE_IDENTITY = struct.Struct("=QQ")
 
 MAX_FILE_DATA = 64 * 1024
 MAX_PATH = 4096
@@ -161,12 +167,18 @@ def decode_file_answer(head: bytes) -> tuple[int, int]:
     return (-_checked_errno(-result) if result < 0 else result), length
 
 
-def decode_file_status(data: bytes) -> FileStatus:
+def decode_file_status(result: int, data: bytes) -> FileStatus:
     if len(data) == FILE_STATUS.size:
-        status = FileStatus(*FILE_STATUS.unpack(data))
-        if 0 <= status.mode <= 0xFFFF and status.size >= 0:
-            return status
+        mode, size, modified = FILE_STATUS.unpack(data)
+        if 0 <= mode <= 0xFFFF and size >= 0:
+            return FileStatus(mode, size, modified, has_other_names=result > 0)
     raise ProtocolError("sent an impossible file status")
+
+
+def decode_file_identity(data: bytes) -> tuple[int, ...]:
+    if len(data) != FILE_IDENTITY.size:
+        raise ProtocolError("sent an impossible file status")
+    return FILE_IDENTITY.unpack(data)
 
 
 def decode_names(data: bytes) -> list[bytes]:

@@ -960,15 +960,23 @@ class UploadTarget(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    RAW_PATH_FIELD_NUMBER: _builtins.int
+    RAW_NAME_FIELD_NUMBER: _builtins.int
+    MODIFIED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     path: _builtins.str
-    """Relative to /workspace unless absolute."""
+    """Relative to the working directory, unless it is absolute or starts at `~`, the home."""
     name: _builtins.str
     """If set and `path` is a directory or ends in "/", the upload goes to this name within it."""
     directory: _builtins.bool
     """The data is a tar archive of a directory's content, not a file's bytes."""
     mode: _builtins.int
     """A file's permission bits, at most 0777; 0644 unless given."""
+    raw_path: _builtins.bytes
+    """In place of `path` and of `name`, for bytes that are not UTF-8."""
+    raw_name: _builtins.bytes
+    modified: _builtins.int
+    """A file's time of modification, in nanoseconds since 1970; the present unless given."""
     def __init__(
         self,
         *,
@@ -977,14 +985,22 @@ class UploadTarget(_message.Message):
         name: _builtins.str = ...,
         directory: _builtins.bool = ...,
         mode: _builtins.int | None = ...,
+        raw_path: _builtins.bytes = ...,
+        raw_name: _builtins.bytes = ...,
+        modified: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_modified", b"_modified", "mode", b"mode", "modified", b"modified"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "directory", b"directory", "id", b"id", "mode", b"mode", "name", b"name", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "_modified", b"_modified", "directory", b"directory", "id", b"id", "mode", b"mode", "modified", b"modified", "name", b"name", "path", b"path", "raw_name", b"raw_name", "raw_path", b"raw_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    _WhichOneofReturnType__modified: _TypeAlias = _typing.Literal["modified"]  # noqa: Y015
+    _WhichOneofArgType__modified: _TypeAlias = _typing.Literal["_modified", b"_modified"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__modified) -> _WhichOneofReturnType__modified | None: ...
 
 Global___UploadTarget: _TypeAlias = UploadTarget  # noqa: Y015
 
@@ -1038,18 +1054,22 @@ class DownloadRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    RAW_PATH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     path: _builtins.str
-    """Relative to /workspace unless absolute. A link is followed, within the sandbox."""
+    """As in UploadTarget. A link is followed, within the sandbox."""
+    raw_path: _builtins.bytes
+    """In place of `path`, for bytes that are not UTF-8."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         path: _builtins.str = ...,
+        raw_path: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path", "raw_path", b"raw_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1062,23 +1082,31 @@ class DownloadResponse(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    MODIFIED_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     directory: _builtins.bool
-    """The data is a tar archive of a directory's content. The same in every response."""
+    """The data is a pax archive of a directory's content. The same in every response. Each name of a
+    file with hard links has all of its content, and the same `comment`, which starts with "inode ".
+    """
     mode: _builtins.int
     """The path's permission bits. The same in every response."""
+    modified: _builtins.int
+    """Its time of modification, in nanoseconds since 1970. The same in every response."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         directory: _builtins.bool = ...,
         mode: _builtins.int = ...,
+        modified: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_modified", b"_modified", "modified", b"modified"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "directory", b"directory", "mode", b"mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_modified", b"_modified", "data", b"data", "directory", b"directory", "mode", b"mode", "modified", b"modified"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__modified: _TypeAlias = _typing.Literal["modified"]  # noqa: Y015
+    _WhichOneofArgType__modified: _TypeAlias = _typing.Literal["_modified", b"_modified"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__modified) -> _WhichOneofReturnType__modified | None: ...
 
 Global___DownloadResponse: _TypeAlias = DownloadResponse  # noqa: Y015
 

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from nodeagent import NodeagentError
-from nodeagent.client.transfer import unpack
+from nodeagent.client.unpacking import unpack
 from nodeagent.model.errors import NotFoundError, SandboxStateError
 from nodeagent.v1 import sandbox_pb2, sandbox_pb2_grpc
 from tests.rigs.nodes import eventually

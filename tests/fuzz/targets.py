@@ -168,7 +168,10 @@ def init_events(data):
 
 def _answers(*answers):
     """Each is a result with no data, or data."""
-    pairs = ((each, b"") if isinstance(each, int) else (1, each) for each in answers)
+    pairs = (
+        (each, b"") if isinstance(each, int) else (len(each) != init.FILE_STATUS.size, each)
+        for each in answers
+    )
     return b"".join(init.FILE_ANSWER.pack(result, len(data)) + data for result, data in pairs)
 
 

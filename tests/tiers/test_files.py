@@ -128,7 +128,7 @@ def test_an_archive_is_unpacked_as_tar_would(any_init):
         sandbox.exec(["touch", "-d", "@1000", "tree/locked"])
         assert sandbox.exec(["sh", "-c", look]).stdout.decode().splitlines() == [
             "555 1000 directory",
-            *["755 2000 regular file"] * 2,
+            *["777 2000 regular file"] * 2,
             "700 9 directory",
             "750 3000 directory",
         ]

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from nodeagent.model import archives
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.names import Name
@@ -190,19 +191,30 @@ async def whole_input(data: bytes) -> Input:
     yield data
 
 
-def sandbox_path(path: str) -> str:
-    if not path:
+def sandbox_path(request: pb.UploadTarget | pb.DownloadRequest) -> str:
+    if not (path := _file_name(request.path, request.raw_path, "path")):
         raise InvalidInputError("is empty; name a path in the sandbox", field="path")
-    return decode(str, path, field="path")
+    return path
+
+
+def _file_name(text: str, raw: bytes, field: str) -> str:
+    if text and raw:
+        raise InvalidInputError(f"is given beside raw_{field}; keep one", field=field)
+    decode(str, text or raw.decode(errors="replace"), field=field)
+    return text or archives.as_text(raw)
 
 
 def upload_target(target: pb.UploadTarget) -> Target:
-    if "/" in decode(str, target.name, field="name") or target.name in (".", ".."):
+    name = _file_name(target.name, target.raw_name, "name")
+    if "/" in name or name in (".", ".."):
         raise InvalidInputError("must be one file name", field="name")
     if target.mode > 0o777 or (target.directory and target.HasField("mode")):
         raise InvalidInputError("is for a file, and at most 0777", field="mode")
     mode = target.mode if target.HasField("mode") else Target.mode
-    return Target(sandbox_path(target.path), target.name, target.directory, mode)
+    modified = target.modified if target.HasField("modified") else None
+    if target.directory and modified is not None:
+        raise InvalidInputError("is for a file", field="modified")
+    return Target(sandbox_path(target), name, target.directory, mode, modified)
 
 
 async def upload_data(

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from nodeagent.ipc.init import MAX_PATH
 from nodeagent.linux import aio
+from nodeagent.model import archives
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.spec import Workload
 from nodeagent.model.status import ExecStarted, Output, Stream
@@ -242,20 +243,25 @@ class SandboxService(SandboxServiceServicer, Service):
         request = await read.first(request_iterator, "target")
         target = read.upload_target(request.target)
         sandbox = self._sandboxes.find_live(request.target.id)
-        async with sandbox.file_session(actor(), upload=target.path[:MAX_PATH]) as session:
+        async with sandbox.file_session(actor(), upload=_for_trail(target.path)) as session:
             await upload(session, target, read.upload_data(request, request_iterator))
         return pb.UploadResponse()
 
     @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
-        path, sandbox = read.sandbox_path(request.path), self._sandboxes.find_live(request.id)
+        path, sandbox = read.sandbox_path(request), self._sandboxes.find_live(request.id)
         async with (
-            sandbox.file_session(actor(), download=path[:MAX_PATH]) as session,
+            sandbox.file_session(actor(), download=_for_trail(path)) as session,
             contextlib.aclosing(download(session, path)) as pieces,
         ):
             async for piece in pieces:
                 await context.write(
-                    pb.DownloadResponse(data=piece.data, directory=piece.directory, mode=piece.mode)
+                    pb.DownloadResponse(
+                        data=piece.data,
+                        directory=piece.directory,
+                        mode=piece.mode,
+                        modified=piece.modified,
+                    )
                 )
 
     @rpc(pb.SetEgressRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_START)
@@ -331,3 +337,8 @@ class _Relay:
                 await self.send(verdict=event)
         if self._error:
             raise self._error
+
+
+def _for_trail(path: str) -> str:
+    """The trail is JSON, so a byte that is not UTF-8 is written there as an escape."""
+    return archives.as_bytes(path[:MAX_PATH]).decode(errors="backslashreplace")[:MAX_PATH]

@@ -68,17 +68,30 @@ class FileCalls:
 
     def stat(self, path: bytes, *, follow: bool) -> FileStatus:
         flags = 0 if follow else _AT_SYMLINK_NOFOLLOW
-        return messages.decode_file_status(self._call_on(FileOperation.STAT, path, flags=flags)[1])
+        return messages.decode_file_status(*self._call_on(FileOperation.STAT, path, flags=flags))
 
     def fstat(self, fd: int) -> FileStatus:
         answer = self._call(FileOperation.STAT, fd=fd, flags=_AT_EMPTY_PATH)
-        return messages.decode_file_status(answer[1])
+        return messages.decode_file_status(*answer)
+
+    def identify(self, file: int | bytes) -> tuple[int, ...]:
+        """Returns the device and inode of a descriptor, or of a path that is not followed."""
+        if isinstance(file, int):
+            answer = self._call(FileOperation.IDENTIFY, fd=file, flags=_AT_EMPTY_PATH)
+        else:
+            answer = self._call_on(FileOperation.IDENTIFY, file, flags=_AT_SYMLINK_NOFOLLOW)
+        return messages.decode_file_identity(answer[1])
 
     def set_mode(self, fd: int, mode: int) -> None:
         self._call(FileOperation.SET_MODE, fd=fd, number=mode)
 
-    def set_time(self, fd: int, modified: int) -> None:
-        self._call(FileOperation.SET_TIME, fd=fd, number=modified)
+    def set_time(self, file: int | bytes, modified: int) -> None:
+        """Takes a descriptor, or a path that is not followed, and a time in nanoseconds."""
+        seconds, nanoseconds = divmod(modified, 10**9)
+        if isinstance(file, int):
+            self._call(FileOperation.SET_TIME, fd=file, flags=nanoseconds, number=seconds)
+        else:
+            self._call_on(FileOperation.SET_TIME, file, flags=nanoseconds, number=seconds)
 
     def make_directory(self, path: bytes, mode: int) -> None:
         self._call_on(FileOperation.MAKE_DIRECTORY, path, number=mode)

@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 
 from nodeagent.ipc.init import MAX_FILE_DATA, FileStatus
+from nodeagent.model import archives
 from nodeagent.model.errors import NotFoundError, quoted
 from nodeagent.model.plan import UID, USER
 from nodeagent.supervisor.sandbox.files.calls import FileCalls
@@ -34,6 +35,7 @@ class Piece:
     data: bytes
     directory: bool
     mode: int
+    modified: int
 
 
 async def download(session: FileSession, path: str) -> AsyncGenerator[Piece]:
@@ -59,13 +61,13 @@ def read_pieces(calls: FileCalls, path: bytes, asked: str) -> Iterator[Piece]:
     fd = calls.open(path, os.O_RDONLY)
     # A file is read to its end, since those in /proc say that they are empty.
     parts = _archive(calls, path, fd, status) if is_directory else _content(calls, fd)
-    gathered = bytearray()
+    gathered, modified = bytearray(), status.modified
     for part in parts:
         gathered += part
         if len(gathered) >= MAX_FILE_DATA:
-            yield Piece(bytes(gathered), is_directory, mode)
+            yield Piece(bytes(gathered), is_directory, mode, modified)
             gathered.clear()
-    yield Piece(bytes(gathered), is_directory, mode)
+    yield Piece(bytes(gathered), is_directory, mode, modified)
 
 
 def _content(calls: FileCalls, fd: int) -> Iterator[bytes]:
@@ -86,10 +88,11 @@ def _archive(calls: FileCalls, top: bytes, top_fd: int, status: FileStatus) -> I
         with explained("read", path):
             try:
                 status, fd, link = _look_at(calls, path)
+                identity = _identity(calls, path if fd is None else fd, status)
             except FileNotFoundError:  # It has gone since it was listed.
                 continue
             if stat.S_IFMT(status.mode) in _MEMBER_TYPES:
-                yield _header(name, status, link)
+                yield _header(name, status, link, identity)
             if fd is not None and stat.S_ISDIR(status.mode):
                 open_directories.append((name, fd, calls.names_in(fd)))
             elif fd is not None:
@@ -109,6 +112,13 @@ def _look_at(calls: FileCalls, path: bytes) -> tuple[FileStatus, int | None, byt
     return calls.fstat(fd), fd, b""  # Another file may have taken its name meanwhile.
 
 
+def _identity(calls: FileCalls, file: int | bytes, status: FileStatus) -> str:
+    """The size and the time are in it, since a new file may be given a deleted one's inode."""
+    if stat.S_ISDIR(status.mode) or not status.has_other_names:
+        return ""
+    return ":".join(map(str, (*calls.identify(file), status.size, status.modified)))
+
+
 def _member_content(calls: FileCalls, fd: int, status: FileStatus) -> Iterator[bytes]:
     size = left = status.size if stat.S_ISREG(status.mode) else 0
     while left:
@@ -119,11 +129,13 @@ def _member_content(calls: FileCalls, fd: int, status: FileStatus) -> Iterator[b
     yield bytes(-size % tarfile.BLOCKSIZE)
 
 
-def _header(name: bytes, status: FileStatus, link: bytes = b"") -> bytes:
-    member = tarfile.TarInfo(os.fsdecode(name))
-    member.type, member.linkname = _MEMBER_TYPES[stat.S_IFMT(status.mode)], os.fsdecode(link)
-    member.mode, member.mtime = stat.S_IMODE(status.mode), status.modified
+def _header(name: bytes, status: FileStatus, link: bytes = b"", identity: str = "") -> bytes:
+    member = tarfile.TarInfo(archives.as_text(name))
+    member.type, member.linkname = _MEMBER_TYPES[stat.S_IFMT(status.mode)], archives.as_text(link)
+    member.mode = stat.S_IMODE(status.mode)
+    archives.set_time(member, status.modified)
+    archives.set_identity(member, identity)
     member.size = status.size if member.isreg() else 0
     member.uid = member.gid = UID
     member.uname = member.gname = USER
-    return member.tobuf(tarfile.GNU_FORMAT)
+    return member.tobuf(tarfile.PAX_FORMAT, archives.ENCODING)

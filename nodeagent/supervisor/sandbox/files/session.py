@@ -35,7 +35,7 @@ class BaseDirectories(NamedTuple):
         """Only the sandbox's kernel may resolve any ".." in it."""
         if path.partition("/")[0] == "~":
             path = self.home + path[1:]
-        return os.path.join(self.cwd, path).encode()
+        return os.path.join(self.cwd, path).encode(errors="surrogateescape")
 
 
 class FileSession:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from nodeagent.ipc.init import MAX_FILE_DATA
+from nodeagent.model import archives
 from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.supervisor.sandbox.files.session import explained
-from nodeagent.supervisor.sandbox.files.writing import PERMISSIONS, Source, Writer
+from nodeagent.supervisor.sandbox.files.writing import Source, Writer
 
 _MAX_HEADERS = 256 * 1024
 """tarfile keeps a member's headers in memory, however long they say that they are."""
-_MAX_TIME = 2**62
 _VOLUME_LABEL = b"V"
 
 
@@ -43,7 +43,8 @@ class _Unfinished(NamedTuple):
 class Unpacker:
     """This unpacks a tar archive into a directory. Directories that exist keep their modes."""
 
-    def __init__(self, writer: Writer, top: bytes) -> None:
+    def __init__(self, writer: Writer, top: bytes, *, is_new: bool = False) -> None:
+        self._is_new = is_new
         self._writer = writer
         self._calls = writer.calls
         self._top = top.rstrip(b"/")
@@ -63,7 +64,7 @@ class Unpacker:
         self._finish_directories(but_those_above=b"")
 
     def _path_of(self, name: str) -> bytes:
-        parts = [part for part in os.fsencode(name).split(b"/") if part not in (b"", b".")]
+        parts = [part for part in archives.as_bytes(name).split(b"/") if part not in (b"", b".")]
         if b".." in parts:
             raise SandboxStateError(f"the archive's member {quoted(name)} has '..' in its name")
         return b"/".join([self._top, *parts])
@@ -73,11 +74,17 @@ class Unpacker:
     ) -> None:
         if member.type == _VOLUME_LABEL:
             return
+        calls, mode, modified = (
+            self._calls,
+            member.mode & archives.KEPT_MODE,
+            archives.time_of(member),
+        )
         if path == self._top and member.isdir():
-            self._open_up(path + b"/.")
+            if self._is_new:
+                self._filling.append(_Unfinished(path + b"/.", mode, modified))
+            else:
+                self._open_up(path + b"/.")
             return
-        calls, mode = self._calls, member.mode & PERMISSIONS
-        modified = max(-_MAX_TIME, min(int(member.mtime), _MAX_TIME))
         if (parent := os.path.dirname(path)) != self._known_parent:
             self._writer.make_directories(parent)
             self._known_parent = parent
@@ -87,13 +94,15 @@ class Unpacker:
             else:
                 self._open_up(path)
         elif member.issym():
-            target = os.fsencode(member.linkname)
+            target = archives.as_bytes(member.linkname)
             self._writer.replace_with(path, lambda new: calls.symlink(target, new))
+            calls.set_time(path, modified)
         elif member.islnk():
             existing = self._path_of(member.linkname)
             self._writer.replace_with(path, lambda new: calls.link(existing, new))
         elif member.isfifo():
             self._writer.replace_with(path, lambda new: calls.make_fifo(new, mode))
+            calls.set_time(path, modified)
         elif content := archive.extractfile(member):
             self._writer.write_file(path, content, mode, modified)
         else:
@@ -118,14 +127,13 @@ class Unpacker:
                 self._change(path, mode | stat.S_IRWXU, None)
                 self._filling.append(_Unfinished(path, mode, None))
 
-    def _change(self, directory: bytes, mode: int | None, modified: int | None) -> None:
+    def _change(self, directory: bytes, mode: int, modified: int | None) -> None:
         fd = self._calls.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             with self._calls.chained():
                 if modified is not None:
                     self._calls.set_time(fd, modified)
-                if mode is not None:
-                    self._calls.set_mode(fd, mode)
+                self._calls.set_mode(fd, mode)
         finally:
             self._calls.close(fd)
 
@@ -135,13 +143,15 @@ class Unpacker:
             if but_those_above.startswith(path.removesuffix(b"/.") + b"/"):
                 return
             self._filling.pop()
-            self._change(path, mode if ~mode & stat.S_IRWXU else None, modified)
+            self._change(path, mode, modified)
 
 
 def _members(source: Source) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
     """Reads the archive once, from start to end, in flat memory."""
     source.allowance = _MAX_HEADERS
-    with tarfile.open(fileobj=source, mode="r|", tarinfo=_StrictHeader) as archive:
+    with tarfile.open(
+        fileobj=source, mode="r|", tarinfo=_StrictHeader, encoding=archives.ENCODING
+    ) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             archive.pax_headers = {}

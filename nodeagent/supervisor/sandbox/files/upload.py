@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from nodeagent.model import archives
 from nodeagent.supervisor.sandbox.files.session import FileSession, explained
 from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
 from nodeagent.supervisor.sandbox.files.writing import Source, Writer
@@ -18,6 +19,7 @@ class Target:
     name: str = ""
     directory: bool = False
     mode: int = 0o644
+    modified: int | None = None
 
 
 async def upload(session: FileSession, target: Target, data: AsyncIterator[bytes]) -> None:
@@ -31,9 +33,11 @@ async def upload(session: FileSession, target: Target, data: AsyncIterator[bytes
         source = Source(lambda: session.wait_for(next_chunk()))
         path = _place_for(target, session.bases.absolute(target.path), writer)
         if target.directory:
-            Unpacker(writer, path).unpack(source)
+            is_new = not writer.is_directory(path)
+            writer.make_directories(path)
+            Unpacker(writer, path, is_new=is_new).unpack(source)
         else:
-            writer.write_file(path, source, target.mode)
+            writer.write_file(path, source, target.mode, target.modified)
 
     with explained("write", target.path):
         await session.run(write)
@@ -44,8 +48,8 @@ def _place_for(target: Target, path: bytes, writer: Writer) -> bytes:
     if path.endswith(b"/"):
         writer.make_directories(path)
     if target.name and writer.is_directory(path):
-        path = os.path.join(path, target.name.encode())
+        path = os.path.join(path, archives.as_bytes(target.name))
     if not target.directory and writer.is_directory(path):
         raise OSError(errno.EISDIR, "it is a directory")
-    writer.make_directories(path if target.directory else os.path.dirname(path))
+    writer.make_directories(os.path.dirname(path))
     return path

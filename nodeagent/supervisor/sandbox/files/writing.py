@@ -13,8 +13,8 @@ from typing import IO, Any
 from nodeagent.ipc.init import MAX_FILE_DATA
 from nodeagent.supervisor.sandbox.files.calls import FileCalls
 
-PERMISSIONS = 0o755
-"""The most that an archive or a new directory gets, as under the umask of a sandbox's commands."""
+_PARENT_MODE = 0o755
+"""A missing parent gets this, as under the umask of a sandbox's commands."""
 _NO_TMPFILE = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL)
 
 
@@ -61,7 +61,7 @@ class Writer:
             path = os.path.dirname(path)
         for directory in reversed(missing):
             try:
-                self.calls.make_directory(directory, PERMISSIONS)
+                self.calls.make_directory(directory, _PARENT_MODE)
             except FileExistsError:
                 if not self.is_directory(directory):
                     raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
