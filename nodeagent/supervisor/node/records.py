@@ -15,6 +15,7 @@ from nodeagent.supervisor.node.ended import EndedSandbox
 from nodeagent.supervisor.sandbox import output_log
 from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import lookups
 from nodeagent.supervisor.volume.results import Record, Results
 from nodeagent.supervisor.volume.spool import Spool, UnnamedSpool
 
@@ -101,12 +102,14 @@ class Records:
         """Reads any node's record. It gives only a state for a sandbox that may still be live."""
 
         def read() -> Record | None:
+            lookups.refresh(layout.root, layout.results_of(node))
             record = results.read(sandbox_id)
             if record and not record.info.ended and liveness.is_surely_dead(record.supervisor):
                 return _end_as_lost(results, record)
             return record
 
-        results, liveness = Results(self._storage.layout, node), self._storage.liveness
+        layout, liveness = self._storage.layout, self._storage.liveness
+        results = Results(layout, node)
         if not (record := await self._storage.run(read)):
             return None
         return self._sandbox(results, record) if record.info.ended else record.info.state

@@ -19,7 +19,7 @@ from nodeagent.model.errors import NotFoundError, VolumeError, quoted
 from nodeagent.model.sessions import Json, SessionInfo, TurnInfo, TurnRecord
 from nodeagent.model.status import Stream
 from nodeagent.supervisor.sessions import items, responses
-from nodeagent.supervisor.volume import journal, writes
+from nodeagent.supervisor.volume import journal, lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Leases
 
@@ -69,6 +69,7 @@ class SessionRecord:
         self.session = session
         self.directory = layout.session(agent, session)
         self.home = layout.home(agent, session)
+        self._volume = layout.root
         self._turns = layout.turns(agent, session)
         self._lease = layout.lease(agent, session)
         self._leases = leases
@@ -76,7 +77,12 @@ class SessionRecord:
     def __str__(self) -> str:
         return f"session {self.session} of {self.agent}"
 
+    def refresh(self) -> None:
+        """Comes before a read that must see all that other nodes have done to the session."""
+        lookups.refresh(self._volume, self._turns)
+
     def require_existence(self) -> None:
+        self.refresh()
         if not self.directory.is_dir():
             raise NotFoundError(f"the volume has no {self}")
 
@@ -92,15 +98,13 @@ class SessionRecord:
 
     def count(self) -> int:
         """Counts the turns by bisection, since listing the directory would cost more with each."""
-        if not self._turns.is_dir():
-            return 0
-        with writes.opened(self._turns, os.O_RDONLY):  # NFS then forgets what it thought absent.
-            there, absent = 0, 1
-            while self._has_from(absent):
-                there, absent = absent, absent * 2
-            while absent - there > 1:
-                middle = (there + absent) // 2
-                there, absent = (middle, absent) if self._has_from(middle) else (there, middle)
+        lookups.refresh(self.directory, self._turns)
+        there, absent = 0, 1
+        while self._has_from(absent):
+            there, absent = absent, absent * 2
+        while absent - there > 1:
+            middle = (there + absent) // 2
+            there, absent = (middle, absent) if self._has_from(middle) else (there, middle)
         return there
 
     def _has_from(self, number: int) -> bool:

@@ -13,7 +13,7 @@ from nodeagent.model.sessions import TurnInfo
 from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import lookups, writes
 
 MAX_UNINDEXED_TURNS = 200
 """The first release keeps no index. This many of its latest turns are searched and then added."""
@@ -49,9 +49,11 @@ def catch_up(record: SessionRecord) -> None:
 
 def _candidates(record: SessionRecord, request_id: str) -> Iterator[tuple[int, TurnHeader]]:
     # In this order, since a node that catches up meanwhile moves turns into the index.
+    record.refresh()
     yield from _unindexed(record)
+    lookups.refresh(record.directory, (path := _path(record, request_id)).parent)
     try:
-        hint = _path(record, request_id).read_bytes().strip()
+        hint = path.read_bytes().strip()
     except FileNotFoundError:
         return
     if hint.isdigit() and (header := record.header_of(int(hint))):

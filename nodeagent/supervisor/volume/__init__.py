@@ -2,6 +2,7 @@
 
     layout.py        says where each thing lies, and checks the volume's format
     writes.py        writes files so that a crash cannot leave them half done
+    lookups.py       has an NFS client look a path up anew
     journal.py       appends JSON lines while others read them
     liveness.py      tells which supervisors are still alive
     leases.py        gives a session one holder at a time

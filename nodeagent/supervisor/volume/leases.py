@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.model.errors import SessionBusyError
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import lookups, writes
 from nodeagent.supervisor.volume.liveness import LivenessLock
 
 _ATTEMPTS = 20
@@ -81,11 +81,13 @@ class Leases:
                 contextlib.suppress(FileExistsError, FileNotFoundError),
                 contextlib.ExitStack() as unless_kept,
             ):
+                lookups.refresh(self._liveness.volume, path.parent)
                 writes.make_directories(path)
                 with writes.opened(path, os.O_RDONLY) as directory:
                     lease = self._take(directory)
                     unless_kept.callback(lease.release)
                     # Meanwhile the session may have been removed, or this number used and dropped.
+                    lookups.refresh(self._liveness.volume, path.parent)
                     if os.path.samestat(path.stat(), os.fstat(directory)) and lease.renew():
                         _drop_those_before(directory, lease.claim.number)
                         unless_kept.pop_all()

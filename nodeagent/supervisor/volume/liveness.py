@@ -20,6 +20,7 @@ class LivenessLock:
     """
 
     def __init__(self, path: Path) -> None:
+        self.volume = path.parent
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         self._kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
         self._byte = secrets.randbits(48)

@@ -19,7 +19,7 @@ from nodeagent.model.errors import ConflictError, NodeagentError, VolumeError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Spec
 from nodeagent.model.units import MI
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 
 MAX_VERSIONS = 1000
@@ -75,9 +75,10 @@ class Policies:
 
     def version(self, agent: str) -> int:
         """Lists the versions only after a change, so their number does not slow a launch."""
+        lookups.refresh(self._layout.root, (path := self._layout.policy(agent)).parent)
         try:
             # Opened, since that makes NFS forget what it thought absent.
-            directory = os.open(self._layout.policy(agent), os.O_RDONLY | os.O_DIRECTORY)
+            directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         except FileNotFoundError:
             return 0
         try:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nodeagent.model.errors import VolumeError
 from nodeagent.model.names import Name
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.results import Results
 
@@ -34,9 +34,9 @@ class RequestClaims:
 
     def find(self, team: str, request_id: str) -> Claim | None:
         path = self._path(team, request_id)
+        lookups.refresh(self._layout.root, path.parent)
         try:
-            with writes.opened(path.parent, os.O_RDONLY):  # NFS forgets what it thought absent.
-                return _claim_at(path)
+            return _claim_at(path)
         except FileNotFoundError:
             return None
 
