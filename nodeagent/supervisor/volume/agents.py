@@ -1,18 +1,21 @@
 """What belongs to an agent: its host uid, and the directories that its sandboxes write to."""
 
 import contextlib
+import ctypes
 import os
 import random
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nodeagent.model.config import UidRange
 from nodeagent.model.errors import VolumeError
-from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume import lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 
 _LEAST_UID = 1000
+_ATTEMPTS = 20
+_libc = ctypes.CDLL(None)
 
 
 def uid_of(layout: Layout, agent: str, uids: UidRange) -> int:
@@ -46,18 +49,73 @@ def _draw(layout: Layout, uids: UidRange) -> int:
 
 def prepare(path: Path, uid: int | None) -> None:
     """Makes a workspace or a home usable. It looks at nothing inside, so its size is no matter."""
-    writes.make_directories(path)
+    lookups.refresh(path.parent, path)
+    if not path.is_dir():
+        writes.make_directories(path.parent)
+        if uid is not None and path.parent.stat().st_uid:  # What root makes here is not its own.
+            _make_as(uid, path)
+        writes.make_directories(path)
     found = path.lstat()
-    # Its last sandbox may have locked itself out.
-    if found.st_mode & stat.S_IRWXU != stat.S_IRWXU:
-        with contextlib.suppress(PermissionError):
-            path.chmod(0o700)
+    _unlock(path, found)
     if uid is None or found.st_uid == uid or not _is_empty(path):
         return
     try:
         os.chown(path, uid, uid)
-    except OSError:  # As on NFS with root_squash. Its parent still keeps everyone else out.
+    except OSError:  # Its parent still keeps everyone else out.
         path.chmod(0o777)
+
+
+def _make_as(uid: int, path: Path) -> None:
+    """Lets the uid into the parent for a moment. Only the node can reach that directory."""
+    with writes.opened(path.parent, os.O_RDONLY | os.O_DIRECTORY) as parent:
+        for _ in range(_ATTEMPTS):
+            try:
+                os.fchmod(parent, 0o703)
+                with _acting_as(uid), contextlib.suppress(FileExistsError):
+                    os.mkdir(path.name, 0o755, dir_fd=parent)  # The node can see if it is empty.
+                return
+            except PermissionError:  # Another launch has closed the parent again.
+                continue
+            finally:
+                with contextlib.suppress(PermissionError):
+                    os.fchmod(parent, 0o700)
+
+
+def prepare_to_erase(home: Path) -> int:
+    """Returns the uid as which it can be emptied."""
+    lookups.refresh(home.parent, home)
+    _unlock(home, found := home.lstat())
+    if found.st_mode & stat.S_IWOTH:  # It may have been made where `chown` is refused.
+        with contextlib.suppress(OSError), os.scandir(home) as entries:
+            found = next((each.stat(follow_symlinks=False) for each in entries), found)
+    return found.st_uid
+
+
+def _unlock(path: Path, found: os.stat_result) -> None:
+    """Its last sandbox may have locked itself out."""
+    if found.st_mode & stat.S_IRWXU == stat.S_IRWXU:
+        return
+    try:
+        path.chmod(0o700)
+    except PermissionError:
+        # By a descriptor, since the owner may not search the directories above it.
+        with (
+            writes.opened(path, os.O_PATH | os.O_DIRECTORY) as fd,
+            contextlib.suppress(PermissionError),
+            _acting_as(found.st_uid),
+        ):
+            os.chmod(f"/proc/self/fd/{fd}", 0o755)
+
+
+@contextlib.contextmanager
+def _acting_as(uid: int) -> Iterator[None]:
+    """Has this thread alone use files as that uid. An NFS server may give root no power at all."""
+    own_gid, own_uid = _libc.setfsgid(uid), _libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        _libc.setfsuid(own_uid)
+        _libc.setfsgid(own_gid)
 
 
 def _is_empty(path: Path) -> bool:
@@ -68,7 +126,7 @@ def _is_empty(path: Path) -> bool:
 def is_surely_empty(path: Path) -> bool:
     try:
         return _is_empty(path)
-    except OSError:  # Its sandbox may have locked a rootless node out.
+    except OSError:  # Its sandbox may have locked the node out.
         return False
 
 
@@ -76,7 +134,7 @@ def last_size(path: Path) -> int | None:
     """Returns the size of a workspace or a home when it was last measured, if that is known."""
     if (size := _read_number(path.with_suffix(".size"))) is not None:
         return size
-    return 0 if _is_empty(path) else None
+    return 0 if is_surely_empty(path) else None
 
 
 def note_size(path: Path, size: int) -> None:
