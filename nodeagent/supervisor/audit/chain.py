@@ -110,7 +110,10 @@ class Chain:
 
     def write(self, rows: deque[Row], rotate_at: int) -> Iterator[bytes]:
         """Takes each row off as it is written, and gives its line."""
-        if self._file and (self._file.size >= rotate_at or not self._file.is_in_place()):
+        is_gone = self._file and not self._file.is_in_place()
+        if self._file and (is_gone or self._file.size >= rotate_at):
+            if not is_gone:
+                self._file.sync()  # Its last rows may have yet to be stored.
             self._file.close()
             self._file = None
         while rows:

@@ -1,6 +1,7 @@
 """Files of JSON lines that one process appends to while others read."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +20,18 @@ def encode(rows: Sequence[object]) -> bytes:
 
 
 class Appender:
-    """An appender adds whole lines to a file that already exists."""
+    """An appender adds whole lines to a file that already exists.
+
+    NFS takes a write into its cache, and may report only at the sync that it has dropped it. So the
+    appender keeps its lines until they are synced, and puts them back before it adds any more.
+    """
 
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         self._path = path
         self.size = os.fstat(self._fd).st_size
+        self._unsynced = bytearray()
+        self._is_in_doubt = False
 
     def is_in_place(self) -> bool:
         try:
@@ -37,20 +44,42 @@ class Appender:
         self.sync()
 
     def sync(self) -> None:
+        if self._is_in_doubt:
+            self._write_again()
+        self._is_in_doubt = True
         os.fdatasync(self._fd)
+        self._is_in_doubt = False
+        self._unsynced.clear()
 
     def write(self, lines: bytes) -> None:
         """If it fails, a line that it tore is taken off again."""
+        if self._is_in_doubt:
+            self.sync()
         try:
             writes.write_all(self._fd, lines)
         except OSError:
+            self._is_in_doubt = True
             with contextlib.suppress(OSError):
                 # No further, since a reader may already have the whole lines.
-                written = lines[: max(os.fstat(self._fd).st_size - self.size, 0)]
-                self.size += written.rfind(b"\n") + 1
+                written = lines[:-1][: max(os.fstat(self._fd).st_size - self.size, 0)]
+                self._note(written[: written.rfind(b"\n") + 1])
                 os.ftruncate(self._fd, self.size)
             raise
+        self._note(lines)
+
+    def _note(self, lines: bytes) -> None:
+        self._unsynced += lines
         self.size += len(lines)
+
+    def _write_again(self) -> None:
+        """Writes the same bytes in the same place, so a reader that has had them is not misled."""
+        fcntl.fcntl(self._fd, fcntl.F_SETFL, 0)
+        try:
+            os.lseek(self._fd, self.size - len(self._unsynced), os.SEEK_SET)
+            writes.write_all(self._fd, bytes(self._unsynced))
+            os.ftruncate(self._fd, self.size)
+        finally:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
