@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from nodeagent.supervisor.volume.space import Space, space_of
 
 _POLL_SECONDS = 0.1
 _RECLAIM_SECONDS = 1
+_PATIENCE_SECONDS = 2
 _RINGS_A_SECOND = 2000
 """Each alarm rests after it has rung, for so long that all together ring no more often."""
 
@@ -49,7 +51,9 @@ class SpaceWatch:
     def __init__(self, storage: Storage, min_free: int | None) -> None:
         self._storage = storage
         self._min_free = min_free
-        self.latest = self.measure()
+        self._asker = ThreadPoolExecutor(1, "space")
+        self._answer: Future[Space] | None = None
+        self.latest = self._ask()
         self.losses = Losses()
         self.reclaim: Callable[[int], Awaitable[None]] | None = None
         """If set, this frees about that many bytes of what the node keeps only as a courtesy."""
@@ -61,7 +65,14 @@ class SpaceWatch:
         self._reclaimer: asyncio.Task[None] | None = None
 
     def measure(self) -> Space:
-        """Asks the filesystem, which may block. Any thread may call this."""
+        """Asks the filesystem, from any thread. Raises TimeoutError if its server is silent."""
+        if self._storage.is_local:
+            return self._ask()
+        if not self._answer or self._answer.done():
+            self._answer = self._asker.submit(self._ask)
+        return self._answer.result(_PATIENCE_SECONDS)
+
+    def _ask(self) -> Space:
         return space_of(self._storage.layout.root, self._min_free)
 
     async def refresh(self) -> None:
