@@ -5,6 +5,7 @@ With RECORD=1 this also rewrites streams/, which test_adapters.py replays.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -33,6 +34,7 @@ def site(root):
     with models.ModelServer("127.0.0.1", 0, pki.server_context(), KEY) as server:
         host = f"llm.test:{server.port}"
         config = {
+            "allow_root": True,
             "mounts": [{"path": str(INSTALLED)}],
             "network": {"hosts": {"llm.test": "127.0.0.1"}, "ca_files": [str(pki.ca)]},
             "secrets": {"llm": {"env": "KEY", "hosts": [host], "agents": ["a"]}},
@@ -132,13 +134,14 @@ def test_an_api_error_a_cancel_and_lost_state_are_reported(site, harness):
     assert (said(response), "assistant: fig" in sent) == (["anew"], True)
 
 
-def import_busybox(site):
-    """The image has BusyBox and nothing else: no Node.js, no bash and no C library."""
+def import_busybox(site, *paths):
+    """The image has BusyBox, and of the node's files only those: no Node.js and no C library."""
     need_program("busybox")
     program = shutil.which("busybox")
     applets = subprocess.run([program, "--list"], capture_output=True, text=True, check=True)
     files = {f"bin/{name}": (tarfile.SYMTYPE, "busybox") for name in applets.stdout.split()}
     files["bin/busybox"] = Path(program).read_bytes()
+    files |= {path[1:]: Path(path).read_bytes() for path in paths}
     (archive := site.directory / "busybox.tar").write_bytes(images.tar_of(images.oci_files(files)))
     site.client.import_image(archive, "busybox")
 
@@ -152,6 +155,17 @@ def test_codex_works_and_resumes_in_a_busybox_image(site, tier):
     response, sent = turn(site, "codex", "say pear")
     assert (said(response), kinds(response)) == (["pear"], ["message"])
     assert ("It printed: busybox" in sent, "earlier_turns" in sent) == (True, False)
+
+
+@pytest.mark.parametrize("harness", MODELS)
+def test_a_harness_works_and_resumes_as_root(site, harness):
+    programs = ["/bin/bash", *INSTALLED.glob("node_modules/@anthropic-ai/*-linux-*/claude")]
+    linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
+    import_busybox(site, "/bin/bash", *re.findall(r"(/\S+) \(0x", linked))
+    site.spec |= {"image": "busybox", "user": "root"}
+    assert said(turn(site, harness, "run id -u")[0]) == ["It printed: 0"]
+    response, sent = turn(site, harness, "say pear")
+    assert (said(response), "earlier_turns" in sent) == (["pear"], False)
 
 
 def test_a_hook_left_in_the_workspace_does_not_run_in_another_session(site):
