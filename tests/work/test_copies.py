@@ -36,8 +36,8 @@ def tree(tmp_path):
     return top
 
 
-def described(directory):
-    found = subprocess.run(DESCRIBE, shell=True, cwd=directory, capture_output=True, check=True)
+def described(directory, script=DESCRIBE):
+    found = subprocess.run(script, shell=True, cwd=directory, capture_output=True, check=True)
     return sorted(found.stdout.split(b"\0"))
 
 
@@ -47,12 +47,22 @@ def test_a_tree_goes_in_and_comes_out_as_with_cp(either, tree, tmp_path, agent):
     with either.client.launch(agent=agent) as sandbox:
         for place in ("/workspace", "/tmp"):
             sandbox.upload(tree, place)
-            inside = sandbox.exec(["sh", "-c", DESCRIBE], cwd=f"{place}/tree").stdout
-            assert sorted(inside.split(b"\0")) == control
+            # gVisor keeps a count of links for each name, and does not always bring it up to date.
+            script = DESCRIBE.replace("%n", "")
+            inside = sandbox.exec(["sh", "-c", script], cwd=f"{place}/tree").stdout
+            assert sorted(inside.split(b"\0")) == described(tree, script)
             sandbox.download(f"{place}/tree", back := tmp_path / place[1:])
             assert described(back) == control
             assert (back / "hard").samefile(back / ODD / ODD)
             assert (back / "hard").read_bytes() == os.fsencode(ODD)
+
+
+def test_hard_links_that_a_command_made_come_out_as_links(either, tmp_path, agent):
+    with either.client.launch(agent=agent) as sandbox:
+        sandbox.exec(["sh", "-c", "echo text >a; ln a b; ln b c; ln a d; cp -p a other"])
+        sandbox.download(".", tmp_path)
+    counts = {path.name: path.stat().st_nlink for path in tmp_path.iterdir()}
+    assert counts == dict.fromkeys("abcd", 4) | {"other": 1}
 
 
 def test_setuid_and_setgid_are_dropped_on_the_way_in(either, tmp_path):
