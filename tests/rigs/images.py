@@ -1,6 +1,5 @@
 """Archives of images: one that buildah builds, and ones put together entry by entry."""
 
-import functools
 import gzip
 import hashlib
 import io
@@ -91,6 +90,10 @@ def config_of(tars, **fields):
     return {"os": "linux", "architecture": ARCHITECTURE, "rootfs": rootfs} | fields
 
 
+def _gzip(content):
+    return gzip.compress(content, mtime=0)
+
+
 class Blobs(dict):
     """The files of an OCI layout. Each method that adds some returns their descriptor."""
 
@@ -99,7 +102,7 @@ class Blobs(dict):
         self[f"blobs/{digest_of(content).replace(':', '/')}"] = content
         return {"digest": digest_of(content), "size": len(content), **fields}
 
-    def image(self, *layers, compress=functools.partial(gzip.compress, mtime=0), **config):
+    def image(self, *layers, compress=_gzip, **config):
         tars = [each if isinstance(each, bytes) else tar_of(each) for each in layers]
         listed = [self.blob(compress(each)) for each in tars]
         return self.blob({"config": self.blob(config_of(tars, **config)), "layers": listed})
