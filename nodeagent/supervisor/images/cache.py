@@ -161,14 +161,18 @@ class LayerCache:
                     await self._evictor.remove(each)
         await self._evictor.until_erased()
 
-    async def give_way_to_volume(self, size: int) -> None:
-        """Evicts until `size` bytes lie above the floor, if the cache is on the volume's disk."""
+    async def give_way_to_volume(self, size: int) -> int:
+        """Frees about so many bytes if the cache is on the volume's disk. Returns how many."""
 
         def shares_disk() -> bool:
             return os.stat(self._directory.path).st_dev == os.stat(self._volume.layout.root).st_dev
 
-        if await self._exists() and await self._volume.run(shares_disk):
-            await self._evictor.trim(size)
+        if not (await self._exists() and await self._volume.run(shares_disk)):
+            return 0
+        await (space := self._directory.space).refresh()
+        before = space.latest.free
+        await self._reclaim(size)
+        return max(space.latest.free - before, 0)
 
     async def _reclaim(self, size: int) -> None:
         space = self._directory.space.latest

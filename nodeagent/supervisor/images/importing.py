@@ -118,7 +118,8 @@ class ImageImporter:
         async with removing:
             trashed = await self._storage.run(self._storage.images.move_to_trash, name, team)
         await self._storage.erase(trashed)
-        await self._cache.collect()
+        with contextlib.suppress(NodeagentError):  # The image is gone, and `tidy` tries again.
+            await self._cache.collect()
 
     async def _abandon(self, job: _Import) -> None:
         storage = self._storage
@@ -230,7 +231,7 @@ class ImageImporter:
         job.promised = 0
         await self._space.make_room(size + promised())
         if lacking() >= 0:
-            await self._cache.give_way_to_volume(size + promised() + 1)
+            await self._cache.give_way_to_volume(lacking() + 1)
             await self._space.refresh()
         if lacking() >= 0:
             raise VolumeFullError(f"the volume has no room for {what} above its floor")

@@ -64,7 +64,7 @@ def supplant(layout: Layout, own: Path, stored: Path) -> None:
 def collect(layout: Layout) -> None:
     """Removes the blobs that no image names."""
     for name in writes.names_in(layout.layers):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):  # Another node was first. NFS then says ESTALE.
             if (layout.layers / name).stat().st_nlink == 1:
                 (layout.layers / name).unlink()
 
