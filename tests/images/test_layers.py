@@ -3,13 +3,18 @@
 import gzip
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
+import grpc
 import pytest
 
 from nodeagent.model import errors
+from nodeagent.supervisor.images.importing import MAX_IMPORTS_OF_A_TEAM
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.unpacker.streams import zstd
+from nodeagent.v1 import image_pb2 as pb
+from nodeagent.v1.image_pb2_grpc import ImageServiceStub
 from tests.images.layering import WatchedNode, base, layer, said, stock
 from tests.rigs.images import cached, digest_of, oci_files, take_in, tar_of, traces
 from tests.rigs.needs import cannot_run
@@ -126,6 +131,25 @@ def test_a_team_has_images_of_its_own_within_its_quota(root):
         for name in ("one", "two"):
             node.client.delete_image(name, team="red")
         take("red", "three", large)
+
+
+def test_one_team_cannot_take_all_of_the_nodes_imports(root):
+    def unfinished(number):
+        yield pb.ImportImageRequest(start={"name": f"{number}", "team": "red", "size_bytes": 1})
+        over.wait()
+
+    over, path = threading.Event(), root.directory() / "image.tar"
+    path.write_bytes(tar_of(oci_files({})))
+    with TeamsNode(root) as node, grpc.insecure_channel(node.address) as channel:
+        api = ImageServiceStub(channel)
+        calls = [api.ImportImage(unfinished(number)) for number in range(MAX_IMPORTS_OF_A_TEAM)]
+        try:
+            assert {next(each).progress.step for each in calls} == {"receiving"}
+            with pytest.raises(errors.LimitError, match="the team red is at its limit"):
+                node.client.import_image(path, "more", team="red")
+            assert node.client.import_image(path, "more", team="blue").team == "blue"
+        finally:
+            over.set()
 
 
 def test_every_name_has_a_directory_of_its_own_and_a_released_name_keeps_its(tmp_path):

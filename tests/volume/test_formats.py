@@ -98,3 +98,18 @@ def test_an_image_of_format_1_runs(request, who, tier):
         assert result.stdout == b"1000 hello /app\n", result
         assert result.isolation.image == f"team/data@{image.digest}"
         assert node.client.run(["find", "greeting", "/bin/sh"], spec).stdout == b"greeting\n"
+
+
+def test_a_volume_with_layers_opens_whole(anyone):
+    """Its images hold only data, and its hard links are lost, as they may be in a backup."""
+    teams = {"teams": {"red": {"agents": ["red-*"]}}}
+    with Node(anyone, restored(anyone, "layers") | teams) as node:
+        tools = node.workspace()
+        compiler = ["gcc", "-static", "-x", "c", "-o", tools / "program", "-"]
+        subprocess.run(compiler, input=PROGRAM.encode(), check=True)
+        listed = [(each.name, each.team, len(each.layers)) for each in node.client.images()]
+        assert listed == [("own", "red", 2), ("team/data", "", 2)]
+        mounts, look = [{"path": tools, "at": "/tools"}], ["find", "base", "gone", "data", "own"]
+        for name, expected in (("team/data", b"base\ndata\n"), ("own", b"base\ngone\nown\n")):
+            result = node.client.run(look, {"image": name, "mounts": mounts}, agent="red-1")
+            assert result.stdout == expected, result

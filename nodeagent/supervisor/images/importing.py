@@ -26,6 +26,7 @@ from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import layers, team_sizes, writes
 
 MAX_IMPORTS = 32
+MAX_IMPORTS_OF_A_TEAM = 8
 _PROGRESS_SECONDS = 0.1
 
 Keeping = Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]]
@@ -70,6 +71,10 @@ class ImageImporter:
             )
         if len(self._imports) >= MAX_IMPORTS:
             raise LimitError(f"the node is at its limit of {MAX_IMPORTS} imports at once")
+        if team and sum(each.team == team for each in self._imports) >= MAX_IMPORTS_OF_A_TEAM:
+            raise LimitError(
+                f"the team {team} is at its limit of {MAX_IMPORTS_OF_A_TEAM} imports at once"
+            )
         self._imports.add(job := _Import(name, team, size, storage.images.temporary_path()))
         try:
             # A thread goes on when its caller is cancelled, and would race with the clean-up.
