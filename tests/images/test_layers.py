@@ -111,17 +111,17 @@ def test_a_team_has_images_of_its_own_within_its_quota(root):
         return node.client.import_image(path, name, team=team)
 
     shared = layer("shared", 600_000)
-    with TeamsNode(root, red={"disk": "1Mi"}) as node:
+    with TeamsNode(root, red={"disk": "2Mi"}) as node:
         assert take("red", "one", shared, layer("one")).team == "red"
         take("red", "two", shared, layer("two"))
-        take("blue", "one", large := layer("large", 600_000))
+        take("blue", "one", large := layer("large", 1_600_000))
         before = traces(node)
-        with pytest.raises(errors.LimitError, match="disk quota of 1Mi"):
+        with pytest.raises(errors.LimitError, match="disk quota of 2Mi"):
             take("red", "three", shared, large)
         assert traces(node) == before
-        with pytest.raises(errors.NodeFullError, match="disk quota of 1Mi"):
-            node.sh("true", {"limits": {"disk": "512Ki"}}, agent="red-1")
-        assert node.sh("true", {"limits": {"disk": "256Ki"}}, agent="red-1").exit_code == 0
+        with pytest.raises(errors.NodeFullError, match="disk quota of 2Mi"):
+            node.sh("true", {"limits": {"disk": "1536Ki"}}, agent="red-1")
+        assert node.sh("true", {"limits": {"disk": "1Mi"}}, agent="red-1").exit_code == 0
 
         take("", "common", shared)
         with pytest.raises(errors.ConflictError):
