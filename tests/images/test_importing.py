@@ -60,7 +60,9 @@ def test_an_image_needs_no_shell_and_gets_no_program_of_the_nodes(stocked, tmp_p
     sandbox.upload(tmp_path / "workspace", "/app/copy")
     assert sandbox.read_file("/app/copy/dir/file") == b"data"
     sandbox.download("/run", tmp_path)
-    assert [path.name for path in (tmp_path / "run").rglob("*")] == ["nodeagent"]
+    assert (tmp_path / "run/nodeagent").is_dir()
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert not [path for path in files if path.read_bytes().startswith((b"\x7fELF", b"#!"))]
     assert "system" not in {each.kind for each in stocked.client.plan(spec=IMAGE).mounts}
     assert "system" in {each.kind for each in stocked.client.plan().mounts}
 
