@@ -21,10 +21,17 @@ from nodeagent.model.errors import NodeagentError, UnavailableError
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.units import rounded_size
 
+_team_flag = click.option(
+    "--team",
+    default="",
+    metavar="TEAM",
+    help="The image is this team's. A caller who governs only one team need not name it.",
+)
+
 
 @click.group()
 def image() -> None:
-    """Import, list and remove images.
+    """Import, pull, list and remove images.
 
     \b
     Example:
@@ -33,11 +40,12 @@ def image() -> None:
 
 
 @image.command("import")
+@_team_flag
 @json_flag
 @click.argument("file", type=click.Path())
 @click.argument("name")
 @pass_options
-def import_(options: Options, file: str, name: str, as_json: bool) -> int:
+def import_(options: Options, file: str, name: str, team: str, as_json: bool) -> int:
     """Check and unpack an OCI or `docker save` archive, onto each volume.
 
     \b
@@ -45,18 +53,28 @@ def import_(options: Options, file: str, name: str, as_json: bool) -> int:
       nodeagent image import python.tar python-3.13
     """
     with options.connect(may_start=True) as node, _showing_progress() as show:
-        outcomes = node.import_image_on_each(file, name, show)
-    if len(outcomes) == 1:
-        imported = require_imported(outcomes)
-        print_json(imported) if as_json else click.echo(imported.digest)
-        return 0
-    made = next((each for each in outcomes.values() if isinstance(each, ImageInfo)), None)
-    if as_json:
-        print_json((plain(made) or {}) | {"nodes": _by_node(outcomes, "imported")})
-    else:
-        _say_each(outcomes, "imported")
-        click.echo(made.digest if made else "", nl=bool(made))
-    return _status(lambda: require_imported(outcomes), as_json)
+        outcomes = node.import_image_on_each(file, name, show, team=team)
+    return _report_stored(outcomes, "imported", as_json)
+
+
+@image.command()
+@_team_flag
+@json_flag
+@click.argument("ref")
+@click.argument("name", default="")
+@pass_options
+def pull(options: Options, ref: str, name: str, team: str, as_json: bool) -> int:
+    """Pull an image from a registry that the node's config lists, onto each volume.
+
+    REF has a tag or a digest. The image is stored as NAME, or else as REF.
+
+    \b
+    Example:
+      nodeagent image pull registry.example.com/python:3.13 python-3.13
+    """
+    with options.connect(may_start=True) as node, _showing_progress() as show:
+        outcomes = node.pull_image_on_each(ref, name, show, team=team)
+    return _report_stored(outcomes, "pulled", as_json)
 
 
 @image.command()
@@ -71,20 +89,24 @@ def ls(options: Options, as_json: bool) -> None:
     """
 
     def show(found: list[ImageInfo]) -> None:
-        rows = (
-            (i.name, i.digest[:19], rounded_size(i.size_bytes), age_of(i.imported)) for i in found
-        )
-        print_table(("NAME", "DIGEST", "SIZE", "IMPORTED"), rows)
+        rows = [
+            (i.name, i.digest[:19], rounded_size(i.size_bytes), age_of(i.imported), i.team or "-")
+            for i in found
+        ]
+        heads = ("NAME", "DIGEST", "SIZE", "IMPORTED", "TEAM")
+        end = None if any(each.team for each in found) else -1
+        print_table(heads[:end], (row[:end] for row in rows))
 
     with options.connect(may_start=True) as node:
         show_listing(node.images, print_json if as_json else show)
 
 
 @image.command()
+@_team_flag
 @json_flag
 @click.argument("name")
 @pass_options
-def rm(options: Options, name: str, as_json: bool) -> int:
+def rm(options: Options, name: str, team: str, as_json: bool) -> int:
     """Remove an image that no sandbox uses, from each volume.
 
     \b
@@ -92,12 +114,28 @@ def rm(options: Options, name: str, as_json: bool) -> int:
       nodeagent image rm python-3.13
     """
     with options.connect(may_start=True) as node:
-        outcomes = node.delete_image_on_each(name)
+        outcomes = node.delete_image_on_each(name, team=team)
     if as_json:
         print_json({"name": name, "nodes": _by_node(outcomes, "removed")})
     elif len(outcomes) > 1:
         _say_each(outcomes, "removed")
     return _status(lambda: require_removed(outcomes), as_json or len(outcomes) == 1)
+
+
+def _report_stored(
+    outcomes: Mapping[str, ImageInfo | NodeagentError], done: str, as_json: bool
+) -> int:
+    if len(outcomes) == 1:
+        stored = require_imported(outcomes)
+        print_json(stored) if as_json else click.echo(stored.digest)
+        return 0
+    made = next((each for each in outcomes.values() if isinstance(each, ImageInfo)), None)
+    if as_json:
+        print_json((plain(made) or {}) | {"nodes": _by_node(outcomes, done)})
+    else:
+        _say_each(outcomes, done)
+        click.echo(made.digest if made else "", nl=bool(made))
+    return _status(lambda: require_imported(outcomes, done), as_json)
 
 
 def _by_node(outcomes: Mapping[str, object], done: str) -> dict[str, dict[str, object]]:
@@ -128,13 +166,20 @@ def _status(require_success: Callable[[], object], is_untold: bool) -> int:
 
 @contextlib.contextmanager
 def _showing_progress() -> Iterator[Callable[[ImportProgress], None]]:
-    """Shows progress in one line on a terminal, and elsewhere in a line for each quarter."""
+    """Shows progress in one line on a terminal, and elsewhere in a line for each quarter.
+
+    Where the total is not known, that is a line each time that the amount has doubled.
+    """
     is_terminal, shown = sys.stderr.isatty(), [""]
 
     def show(progress: ImportProgress) -> None:
         percent = 100 * progress.done_bytes // max(progress.total_bytes, 1)
         percent -= 0 if is_terminal else percent % 25
         line = f"{progress.step} {rounded_size(progress.total_bytes)}: {percent}%"
+        if not progress.total_bytes:
+            done = progress.done_bytes
+            done = done if is_terminal else 1 << done.bit_length() >> 1
+            line = progress.step + (f": {rounded_size(done)}" if done else "")
         if line != shown[0]:
             say(line.ljust(30 * is_terminal), end="\r" if is_terminal else "\n")
             shown[0] = line

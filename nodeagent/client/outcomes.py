@@ -6,11 +6,13 @@ from nodeagent.model.errors import IncompleteError, NodeagentError, NotFoundErro
 from nodeagent.model.images import ImageInfo
 
 
-def require_imported(outcomes: Mapping[str, ImageInfo | NodeagentError]) -> ImageInfo:
+def require_imported(
+    outcomes: Mapping[str, ImageInfo | NodeagentError], done: str = "imported"
+) -> ImageInfo:
     image = next((each for each in outcomes.values() if isinstance(each, ImageInfo)), None)
     errors = [each for each in outcomes.values() if isinstance(each, NodeagentError)]
     if errors or not image:
-        raise _summary(outcomes, errors, "imported", image)
+        raise _summary(outcomes, errors, done, image)
     return image
 
 

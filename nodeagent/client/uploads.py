@@ -43,14 +43,14 @@ def send_files(
         call.result()
 
 
-def start_of_import(archive: Path, name: str) -> image_pb2.ImportImageRequest:
+def start_of_import(archive: Path, name: str, team: str) -> image_pb2.ImportImageRequest:
     """Checks that the archive can be read, so that a local fault is reported as one."""
     with calls.local_errors(archive):
         size = os.stat(archive).st_size
         if not os.path.isfile(archive):
             raise InvalidInputError("is not a file", source=os.fspath(archive))
         open(archive, "rb").close()
-    start = calls.request(image_pb2.ImportStart, name=name, size_bytes=size)
+    start = calls.request(image_pb2.ImportStart, name=name, size_bytes=size, team=team)
     return image_pb2.ImportImageRequest(start=start)
 
 

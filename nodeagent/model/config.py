@@ -14,6 +14,7 @@ from nodeagent.model.decode import HostPath, load, suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
 from nodeagent.model.names import AgentGlob, Name, is_among
+from nodeagent.model.references import RegistryHost
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
 from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size, Whole
 from nodeagent.model.upstream import UpstreamUrl
@@ -191,11 +192,30 @@ class Pool(Section, frozen=True):
             raise InvalidInputError(f"must be from 0 to {_MAX_POOL}", field="size")
 
 
+class Registry(Section, frozen=True):
+    """This is a registry from which the node may pull."""
+
+    host: RegistryHost
+    login_file: HostPath | None = None
+
+
 class Images(Section, frozen=True):
-    """These settings bound the images that may be imported, and the node's cache of them."""
+    """These settings bound the images that may be imported or pulled, and the cache of them."""
 
     max_size: Size = Size(20 * GI)
     cache_size: Size = Size(50 * GI)
+    registries: tuple[Registry, ...] = ()
+    stall_timeout: Duration = Duration(30)
+    pull_timeout: Duration = Duration(3600)
+
+    def __post_init__(self) -> None:
+        for index, each in enumerate(self.registries):
+            if any(each.host.is_same(earlier.host) for earlier in self.registries[:index]):
+                problem = f"{each.host} is listed twice; remove one"
+                raise InvalidInputError(problem, field=f"registries[{index}].host")
+
+    def registry(self, host: str) -> Registry | None:
+        return next((each for each in self.registries if each.host.is_same(host)), None)
 
 
 class MountRoot(Section, frozen=True):

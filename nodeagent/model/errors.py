@@ -134,6 +134,13 @@ class VolumeFullError(NodeagentError):
     reason = "VOLUME_FULL"
 
 
+class RegistryError(NodeagentError):
+    """A registry cannot be reached, is too slow, refuses the login, or sends something wrong."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "REGISTRY_FAILED"
+
+
 class FellBehindError(NodeagentError):
     """A watcher read too slowly and missed events."""
 

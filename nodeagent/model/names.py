@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from nodeagent.model.errors import quoted
+from nodeagent.model.references import Reference
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "._-"
@@ -65,10 +66,14 @@ def is_among(agent: str, globs: Iterable[str]) -> bool:
 
 
 class ImageName(str):
-    """This is the name of an image. It may look like team/tool:1.2, but nothing is ever pulled."""
+    """This is the name of an image. It may look like team/tool:1.2, or be any reference."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not Name.is_valid(re.sub("[/:]", "-", text)) or ".." in text:
-            raise ValueError(f"{quoted(text)} cannot name an image; write one like python-3.13")
+        is_plain = Name.is_valid(re.sub("[/:]", "-", text)) and ".." not in text
+        if not (is_plain or Reference.in_name(text)):
+            raise ValueError(
+                f"{quoted(text)} cannot name an image; write one like python-3.13, or a reference "
+                "like registry.example.com/python:3.13"
+            )
         return cls(text)

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import asdict, astuple, replace
 
-from nodeagent.model.config import Config, Grant, Network, NetworkStack, Secret, Team
+from nodeagent.model.config import Config, Grant, Images, Network, NetworkStack, Secret, Team
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
@@ -117,6 +117,12 @@ def _fewer_secrets(was: dict[str, Secret], now: dict[str, Secret]) -> bool:
     return all(name in was and is_narrower(was[name], secret) for name, secret in now.items())
 
 
+def _fewer_images(was: Images, now: Images) -> bool:
+    """A login may open more of a registry, so only one that is taken away is safe."""
+    allowed = {*was.registries, *(replace(each, login_file=None) for each in was.registries)}
+    return now.max_size <= was.max_size and {*now.registries} <= allowed
+
+
 def _less_network(was: Network, now: Network) -> bool:
     same_otherwise = replace(now, private=was.private, ca_files=was.ca_files) == was
     return (
@@ -132,7 +138,7 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "drain": lambda *_: True,
     "egress": lambda was, _: was is None,
     "gvisor": lambda _, now: now.network is NetworkStack.OWN,
-    "images": lambda was, now: now.max_size <= was.max_size,
+    "images": _fewer_images,
     "min_tier": lambda was, now: was.weaker_than(now),
     "mounts": lambda was, now: all(
         each in was or replace(each, writable=True) in was for each in now

@@ -42,9 +42,11 @@ class Settings:
         self.for_proxy = Configure(self.network, upstream, self.roots.der)
         mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
         self.mount_roots = None if options.private else dict(mountable)
+        logins = [each.login_file for each in config.images.registries]
         self.protected: dict[str, str] = {
             **{each.path: "the API socket" for each in options.addresses if each.is_unix},
             **{each.file: "a secret" for each in config.secrets.values() if each.file},
+            **dict.fromkeys(filter(None, logins), "a registry's login"),
             **({config.tls.key: "the node's TLS key"} if config.tls else {}),
         }
         if upstream and upstream.port is None:

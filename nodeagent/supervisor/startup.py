@@ -30,6 +30,9 @@ from nodeagent.supervisor.governance.halting import HaltController
 from nodeagent.supervisor.governance.polling import polling
 from nodeagent.supervisor.governance.reloading import ConfigReloader
 from nodeagent.supervisor.images.cache import LayerCache
+from nodeagent.supervisor.images.downloads import Downloader
+from nodeagent.supervisor.images.importing import ImageImporter
+from nodeagent.supervisor.images.pulling import ImagePuller
 from nodeagent.supervisor.node.admission import Admission
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -166,7 +169,6 @@ async def running_node(
         from nodeagent.supervisor.api.server import Api
         from nodeagent.supervisor.api.session_service import SessionService
         from nodeagent.supervisor.api.tls import Certificates
-        from nodeagent.supervisor.images.importing import ImageImporter
         from nodeagent.supervisor.sessions.sessions import Sessions
         from nodeagent.supervisor.sessions.starting import TurnStarter
 
@@ -185,7 +187,20 @@ async def running_node(
         admission = Admission(settings, availability, TeamStorage(settings, storage))
         request_ids = RequestIds(settings, storage, sandboxes, records)
         await running.enter_async_context(sandboxes.restored())
-        planner = LaunchPlanner(settings, storage)
+
+        def require_running() -> None:
+            if availability.halt or availability.is_draining:  # A cordoned node may pull.
+                availability.require_open()
+
+        def on_availability_change() -> None:
+            admission.reconsider()
+            puller.reconsider()
+
+        importer = ImageImporter(settings, storage, space, layers)
+        downloader = Downloader(settings, launcher, uids, cache_dir)
+        puller = ImagePuller(settings, downloader, importer, storage, trail, require_running)
+        availability.on_change = on_availability_change
+        planner = LaunchPlanner(settings, storage, puller)
         pool = WarmPool(settings, builder, identities, admission, availability)
         halts = HaltController(availability, sandboxes, pool, proxies, storage, trail)
         launches = Launches(
@@ -219,6 +234,7 @@ async def running_node(
             planner.invalidate()
             pool.trim()
             admission.reconsider()
+            puller.reconsider()
             authorizer.end_revoked_calls()
 
         cordon = CordonController(options.node_name, availability, storage, trail)
@@ -231,6 +247,7 @@ async def running_node(
         async def tidy_images() -> None:
             await layers.tidy()
             await builder.tidy()
+            storage.in_background(downloader.sweep())
 
         await running.enter_async_context(
             polling(halts, enforcer, reloader, settings, storage, trail, tidy_images)
@@ -241,11 +258,10 @@ async def running_node(
 
         # The API.
         certificates = Certificates(lambda: settings.config.tls)
-        importer = ImageImporter(settings, storage, space, layers)
         services = [
             AgentService(policies),
             AuditService(storage, trail),
-            ImageService(importer, storage, trail),
+            ImageService(settings, importer, puller, storage, trail),
             NodeService(status, halts, cordon, launches, storage),
             PolicyService(planner, settings),
             SandboxService(launches, sandboxes, planner),

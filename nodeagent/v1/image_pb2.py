@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/image.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x02\n\tImageInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12,\n\x08imported\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0b\x65ntry_point\x18\x05 \x03(\t\x12\x0f\n\x07\x63ommand\x18\x06 \x03(\t\x12-\n\x03\x65nv\x18\x07 \x03(\x0b\x32 .nodeagent.v1.ImageInfo.EnvEntry\x12\x0b\n\x03\x63wd\x18\x08 \x01(\t\x12\x0c\n\x04team\x18\t \x01(\t\x12\x0e\n\x06layers\x18\n \x03(\t\x12\x11\n\troot_home\x18\x0b \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0eImportProgress\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"/\n\x0bImportStart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"[\n\x12ImportImageRequest\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x19.nodeagent.v1.ImportStartH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"z\n\x13ImportImageResponse\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.nodeagent.v1.ImportProgressH\x00\x12(\n\x05image\x18\x02 \x01(\x0b\x32\x17.nodeagent.v1.ImageInfoH\x00\x42\x07\n\x05\x65vent\"\x13\n\x11ListImagesRequest\"=\n\x12ListImagesResponse\x12\'\n\x06images\x18\x01 \x03(\x0b\x32\x17.nodeagent.v1.ImageInfo\"\"\n\x12\x44\x65leteImageRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteImageResponse2\x8b\x02\n\x0cImageService\x12V\n\x0bImportImage\x12 .nodeagent.v1.ImportImageRequest\x1a!.nodeagent.v1.ImportImageResponse(\x01\x30\x01\x12O\n\nListImages\x12\x1f.nodeagent.v1.ListImagesRequest\x1a .nodeagent.v1.ListImagesResponse\x12R\n\x0b\x44\x65leteImage\x12 .nodeagent.v1.DeleteImageRequest\x1a!.nodeagent.v1.DeleteImageResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/image.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x02\n\tImageInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12,\n\x08imported\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0b\x65ntry_point\x18\x05 \x03(\t\x12\x0f\n\x07\x63ommand\x18\x06 \x03(\t\x12-\n\x03\x65nv\x18\x07 \x03(\x0b\x32 .nodeagent.v1.ImageInfo.EnvEntry\x12\x0b\n\x03\x63wd\x18\x08 \x01(\t\x12\x0c\n\x04team\x18\t \x01(\t\x12\x0e\n\x06layers\x18\n \x03(\t\x12\x11\n\troot_home\x18\x0b \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0eImportProgress\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"=\n\x0bImportStart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04team\x18\x03 \x01(\t\"[\n\x12ImportImageRequest\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x19.nodeagent.v1.ImportStartH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"z\n\x13ImportImageResponse\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.nodeagent.v1.ImportProgressH\x00\x12(\n\x05image\x18\x02 \x01(\x0b\x32\x17.nodeagent.v1.ImageInfoH\x00\x42\x07\n\x05\x65vent\"A\n\x10PullImageRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\"x\n\x11PullImageResponse\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.nodeagent.v1.ImportProgressH\x00\x12(\n\x05image\x18\x02 \x01(\x0b\x32\x17.nodeagent.v1.ImageInfoH\x00\x42\x07\n\x05\x65vent\"\x13\n\x11ListImagesRequest\"=\n\x12ListImagesResponse\x12\'\n\x06images\x18\x01 \x03(\x0b\x32\x17.nodeagent.v1.ImageInfo\"0\n\x12\x44\x65leteImageRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteImageResponse2\xdb\x02\n\x0cImageService\x12V\n\x0bImportImage\x12 .nodeagent.v1.ImportImageRequest\x1a!.nodeagent.v1.ImportImageResponse(\x01\x30\x01\x12N\n\tPullImage\x12\x1e.nodeagent.v1.PullImageRequest\x1a\x1f.nodeagent.v1.PullImageResponse0\x01\x12O\n\nListImages\x12\x1f.nodeagent.v1.ListImagesRequest\x1a .nodeagent.v1.ListImagesResponse\x12R\n\x0b\x44\x65leteImage\x12 .nodeagent.v1.DeleteImageRequest\x1a!.nodeagent.v1.DeleteImageResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMPORTPROGRESS']._serialized_start=376
   _globals['_IMPORTPROGRESS']._serialized_end=447
   _globals['_IMPORTSTART']._serialized_start=449
-  _globals['_IMPORTSTART']._serialized_end=496
-  _globals['_IMPORTIMAGEREQUEST']._serialized_start=498
-  _globals['_IMPORTIMAGEREQUEST']._serialized_end=589
-  _globals['_IMPORTIMAGERESPONSE']._serialized_start=591
-  _globals['_IMPORTIMAGERESPONSE']._serialized_end=713
-  _globals['_LISTIMAGESREQUEST']._serialized_start=715
-  _globals['_LISTIMAGESREQUEST']._serialized_end=734
-  _globals['_LISTIMAGESRESPONSE']._serialized_start=736
-  _globals['_LISTIMAGESRESPONSE']._serialized_end=797
-  _globals['_DELETEIMAGEREQUEST']._serialized_start=799
-  _globals['_DELETEIMAGEREQUEST']._serialized_end=833
-  _globals['_DELETEIMAGERESPONSE']._serialized_start=835
-  _globals['_DELETEIMAGERESPONSE']._serialized_end=856
-  _globals['_IMAGESERVICE']._serialized_start=859
-  _globals['_IMAGESERVICE']._serialized_end=1126
+  _globals['_IMPORTSTART']._serialized_end=510
+  _globals['_IMPORTIMAGEREQUEST']._serialized_start=512
+  _globals['_IMPORTIMAGEREQUEST']._serialized_end=603
+  _globals['_IMPORTIMAGERESPONSE']._serialized_start=605
+  _globals['_IMPORTIMAGERESPONSE']._serialized_end=727
+  _globals['_PULLIMAGEREQUEST']._serialized_start=729
+  _globals['_PULLIMAGEREQUEST']._serialized_end=794
+  _globals['_PULLIMAGERESPONSE']._serialized_start=796
+  _globals['_PULLIMAGERESPONSE']._serialized_end=916
+  _globals['_LISTIMAGESREQUEST']._serialized_start=918
+  _globals['_LISTIMAGESREQUEST']._serialized_end=937
+  _globals['_LISTIMAGESRESPONSE']._serialized_start=939
+  _globals['_LISTIMAGESRESPONSE']._serialized_end=1000
+  _globals['_DELETEIMAGEREQUEST']._serialized_start=1002
+  _globals['_DELETEIMAGEREQUEST']._serialized_end=1050
+  _globals['_DELETEIMAGERESPONSE']._serialized_start=1052
+  _globals['_DELETEIMAGERESPONSE']._serialized_end=1073
+  _globals['_IMAGESERVICE']._serialized_start=1076
+  _globals['_IMAGESERVICE']._serialized_end=1423
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,10 @@ from nodeagent.v1 import image_pb2 as nodeagent_dot_v1_dot_image__pb2
 
 
 class ImageServiceStub:
-    """Root filesystems, which lie unpacked on the volume.
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
     """
 
     def __init__(self, channel):
@@ -20,6 +23,11 @@ class ImageServiceStub:
                 '/nodeagent.v1.ImageService/ImportImage',
                 request_serializer=nodeagent_dot_v1_dot_image__pb2.ImportImageRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_image__pb2.ImportImageResponse.FromString,
+                _registered_method=True)
+        self.PullImage = channel.unary_stream(
+                '/nodeagent.v1.ImageService/PullImage',
+                request_serializer=nodeagent_dot_v1_dot_image__pb2.PullImageRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_image__pb2.PullImageResponse.FromString,
                 _registered_method=True)
         self.ListImages = channel.unary_unary(
                 '/nodeagent.v1.ImageService/ListImages',
@@ -34,7 +42,10 @@ class ImageServiceStub:
 
 
 class ImageServiceServicer:
-    """Root filesystems, which lie unpacked on the volume.
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
     """
 
     def ImportImage(self, request_iterator, context):
@@ -49,8 +60,22 @@ class ImageServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullImage(self, request, context):
+        """Downloads an image from a registry that the node's config lists. The last response is `image`.
+        Calls for the same image share one download, which ends if all of them are cancelled. A call
+        that fails leaves nothing. If the name already stands for that very image, it succeeds.
+
+        PERMISSION_DENIED: the registry is not listed. NOT_FOUND: it lacks the image, or lacks it for
+        this platform. FAILED_PRECONDITION, with the reason REGISTRY_FAILED: it cannot be reached, is
+        too slow, is not trusted, refuses the login, or sends what does not match its digest.
+        ALREADY_EXISTS: another image has the name. Otherwise it fails as ImportImage does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListImages(self, request, context):
-        """Lists images by name.
+        """Lists the node's images, and those of each team that the caller may see, by name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -71,6 +96,11 @@ def add_ImageServiceServicer_to_server(servicer, server):
                     request_deserializer=nodeagent_dot_v1_dot_image__pb2.ImportImageRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_image__pb2.ImportImageResponse.SerializeToString,
             ),
+            'PullImage': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullImage,
+                    request_deserializer=nodeagent_dot_v1_dot_image__pb2.PullImageRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_image__pb2.PullImageResponse.SerializeToString,
+            ),
             'ListImages': grpc.unary_unary_rpc_method_handler(
                     servicer.ListImages,
                     request_deserializer=nodeagent_dot_v1_dot_image__pb2.ListImagesRequest.FromString,
@@ -90,7 +120,10 @@ def add_ImageServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ImageService:
-    """Root filesystems, which lie unpacked on the volume.
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
     """
 
     @staticmethod
@@ -110,6 +143,33 @@ class ImageService:
             '/nodeagent.v1.ImageService/ImportImage',
             nodeagent_dot_v1_dot_image__pb2.ImportImageRequest.SerializeToString,
             nodeagent_dot_v1_dot_image__pb2.ImportImageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.ImageService/PullImage',
+            nodeagent_dot_v1_dot_image__pb2.PullImageRequest.SerializeToString,
+            nodeagent_dot_v1_dot_image__pb2.PullImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

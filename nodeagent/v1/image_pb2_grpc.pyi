@@ -25,7 +25,11 @@ class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ig
 
 
 class ImageServiceStub:
-    """Root filesystems, which lie unpacked on the volume."""
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,14 +43,28 @@ class ImageServiceStub:
     another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
     RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
     """
+    PullImage: _grpc.UnaryStreamMultiCallable[_image_pb2.PullImageRequest, _image_pb2.PullImageResponse]
+    """Downloads an image from a registry that the node's config lists. The last response is `image`.
+    Calls for the same image share one download, which ends if all of them are cancelled. A call
+    that fails leaves nothing. If the name already stands for that very image, it succeeds.
+
+    PERMISSION_DENIED: the registry is not listed. NOT_FOUND: it lacks the image, or lacks it for
+    this platform. FAILED_PRECONDITION, with the reason REGISTRY_FAILED: it cannot be reached, is
+    too slow, is not trusted, refuses the login, or sends what does not match its digest.
+    ALREADY_EXISTS: another image has the name. Otherwise it fails as ImportImage does.
+    """
     ListImages: _grpc.UnaryUnaryMultiCallable[_image_pb2.ListImagesRequest, _image_pb2.ListImagesResponse]
-    """Lists images by name."""
+    """Lists the node's images, and those of each team that the caller may see, by name."""
     DeleteImage: _grpc.UnaryUnaryMultiCallable[_image_pb2.DeleteImageRequest, _image_pb2.DeleteImageResponse]
     """NOT_FOUND: there is none of that name. FAILED_PRECONDITION: a sandbox uses it, on any node."""
 
 @_typing.type_check_only
 class ImageServiceAsyncStub(ImageServiceStub):
-    """Root filesystems, which lie unpacked on the volume."""
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ImportImage: _aio.StreamStreamMultiCallable[_image_pb2.ImportImageRequest, _image_pb2.ImportImageResponse]  # type: ignore[assignment]
@@ -57,13 +75,27 @@ class ImageServiceAsyncStub(ImageServiceStub):
     another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
     RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
     """
+    PullImage: _aio.UnaryStreamMultiCallable[_image_pb2.PullImageRequest, _image_pb2.PullImageResponse]  # type: ignore[assignment]
+    """Downloads an image from a registry that the node's config lists. The last response is `image`.
+    Calls for the same image share one download, which ends if all of them are cancelled. A call
+    that fails leaves nothing. If the name already stands for that very image, it succeeds.
+
+    PERMISSION_DENIED: the registry is not listed. NOT_FOUND: it lacks the image, or lacks it for
+    this platform. FAILED_PRECONDITION, with the reason REGISTRY_FAILED: it cannot be reached, is
+    too slow, is not trusted, refuses the login, or sends what does not match its digest.
+    ALREADY_EXISTS: another image has the name. Otherwise it fails as ImportImage does.
+    """
     ListImages: _aio.UnaryUnaryMultiCallable[_image_pb2.ListImagesRequest, _image_pb2.ListImagesResponse]  # type: ignore[assignment]
-    """Lists images by name."""
+    """Lists the node's images, and those of each team that the caller may see, by name."""
     DeleteImage: _aio.UnaryUnaryMultiCallable[_image_pb2.DeleteImageRequest, _image_pb2.DeleteImageResponse]  # type: ignore[assignment]
     """NOT_FOUND: there is none of that name. FAILED_PRECONDITION: a sandbox uses it, on any node."""
 
 class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Root filesystems, which lie unpacked on the volume."""
+    """Root filesystems, which lie on the volume.
+
+    An image is the whole node's, or one team's. A request's `team` says whose. If it is empty, the
+    image is the node's, unless the caller may govern only one team: then it is that team's.
+    """
 
     @_abc_1.abstractmethod
     def ImportImage(
@@ -80,12 +112,28 @@ class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def PullImage(
+        self,
+        request: _image_pb2.PullImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_image_pb2.PullImageResponse], _abc.AsyncIterator[_image_pb2.PullImageResponse]]:
+        """Downloads an image from a registry that the node's config lists. The last response is `image`.
+        Calls for the same image share one download, which ends if all of them are cancelled. A call
+        that fails leaves nothing. If the name already stands for that very image, it succeeds.
+
+        PERMISSION_DENIED: the registry is not listed. NOT_FOUND: it lacks the image, or lacks it for
+        this platform. FAILED_PRECONDITION, with the reason REGISTRY_FAILED: it cannot be reached, is
+        too slow, is not trusted, refuses the login, or sends what does not match its digest.
+        ALREADY_EXISTS: another image has the name. Otherwise it fails as ImportImage does.
+        """
+
+    @_abc_1.abstractmethod
     def ListImages(
         self,
         request: _image_pb2.ListImagesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_image_pb2.ListImagesResponse, _abc.Awaitable[_image_pb2.ListImagesResponse]]:
-        """Lists images by name."""
+        """Lists the node's images, and those of each team that the caller may see, by name."""
 
     @_abc_1.abstractmethod
     def DeleteImage(

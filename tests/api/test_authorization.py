@@ -51,6 +51,7 @@ EXPECTED = {
     **each("ReadAudit", "read", ANY),
     **each("VerifyAudit", "read", NONE),
     **each("ImportImage DeleteImage", "govern", NONE),
+    **each("PullImage", "govern", NONE, "", True),
     **each("ListImages", " ".join(ALL), ANY),
     **each("Describe", " ".join(ALL), OWN, "agent"),
     **each("Halt Lift", "halt", NONE),

@@ -23,7 +23,7 @@ from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, Verification
-from nodeagent.model.images import ImageInfo
+from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import NodeInfo, SandboxInfo
 from nodeagent.model.wire import from_message
@@ -199,9 +199,9 @@ async def verify_audit(nodes: AsyncNodes) -> Verification:
 
 
 async def import_image(
-    nodes: AsyncNodes, archive: Path, name: str, on_progress: uploads.OnProgress
+    nodes: AsyncNodes, archive: Path, name: str, team: str, on_progress: uploads.OnProgress
 ) -> dict[str, ImageInfo | NodeagentError]:
-    start = await transport.run_blocking(uploads.start_of_import, archive, name)
+    start = await transport.run_blocking(uploads.start_of_import, archive, name, team)
 
     async def imported(node: NodeEndpoint) -> ImageInfo:
         channels = nodes.upload_channels
@@ -213,6 +213,23 @@ async def import_image(
     return await _change_each_volume(nodes, imported)
 
 
+async def pull_image(
+    nodes: AsyncNodes, request: image_pb2.PullImageRequest, on_progress: uploads.OnProgress
+) -> dict[str, ImageInfo | NodeagentError]:
+    async def pulled(node: NodeEndpoint) -> ImageInfo:
+        responses = nodes.channels.stream([node], lambda api: api.image.PullImage, request)
+        async with contextlib.aclosing(responses):
+            async for response in responses:
+                if response.HasField("image"):
+                    return from_message(ImageInfo, response.image)
+                if on_progress:
+                    progress = from_message(ImportProgress, response.progress)
+                    await transport.run_blocking(on_progress, progress)
+        raise UnavailableError("the node closed the stream before the pull had ended")
+
+    return await _change_each_volume(nodes, pulled)
+
+
 async def images(nodes: AsyncNodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
@@ -222,12 +239,13 @@ async def images(nodes: AsyncNodes) -> list[ImageInfo]:
         return [from_message(ImageInfo, each) for each in response.images]
 
     answers = await _read_each_volume(nodes, listed)
-    found = {(each.name, each.digest): each for part in answers.by_node.values() for each in part}
+    everywhere = (each for part in answers.by_node.values() for each in part)
+    found = {(each.name, each.team, each.digest): each for each in everywhere}
     return answers.if_complete([found[key] for key in sorted(found)])
 
 
-async def delete_image(nodes: AsyncNodes, name: str) -> dict[str, NodeagentError | None]:
-    request = calls.request(image_pb2.DeleteImageRequest, name=name)
+async def delete_image(nodes: AsyncNodes, name: str, team: str) -> dict[str, NodeagentError | None]:
+    request = calls.request(image_pb2.DeleteImageRequest, name=name, team=team)
 
     async def delete(node: NodeEndpoint) -> None:
         await nodes.channels.call(node, lambda api: api.image.DeleteImage, request)

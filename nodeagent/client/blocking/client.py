@@ -25,7 +25,7 @@ from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import agent_pb2, audit_pb2, node_pb2, policy_pb2
+from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, policy_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 
@@ -341,38 +341,66 @@ class Client:
         """Checks every hash of the audit trail, and reports on all volumes together."""
         return fan_out.verify_audit(self._connection.nodes())
 
-    def import_image(self, archive: Path, name: str, on_progress: OnProgress = None) -> ImageInfo:
+    def import_image(
+        self, archive: Path, name: str, on_progress: OnProgress = None, *, team: str = ""
+    ) -> ImageInfo:
         """Imports an OCI or `docker save` archive from this machine, onto each volume.
 
         `on_progress` is given each `ImportProgress`. `AsyncClient` calls it in another thread.
         If a volume refuses, the others still get the image, and the error tells of each. A call
         that is cancelled or interrupted makes no image on the volumes that it has not finished.
+
+        With `team`, only that team's agents can use the image. A caller who governs only one team
+        need not name it.
         """
-        imported = self.import_image_on_each(archive, name, on_progress)
+        imported = self.import_image_on_each(archive, name, on_progress, team=team)
         return outcomes.require_imported(imported)
 
     def import_image_on_each(
-        self, archive: Path, name: str, on_progress: OnProgress = None
+        self, archive: Path, name: str, on_progress: OnProgress = None, *, team: str = ""
     ) -> dict[str, ImageInfo | NodeagentError]:
         """Is `import_image`, but returns each volume's image or error, by its node's address."""
         nodes = self._connection.nodes()
-        return fan_out.import_image(nodes, archive, name, on_progress)
+        return fan_out.import_image(nodes, archive, name, team, on_progress)
+
+    def pull_image(
+        self, reference: str, name: str = "", on_progress: OnProgress = None, *, team: str = ""
+    ) -> ImageInfo:
+        """Has each volume's node pull an image, from a registry that its config lists.
+
+        The image is stored as `name`, or else under the reference. If the registry cannot be
+        reached, is too slow, refuses the login or sends something wrong, this raises
+        `RegistryError`. The other arguments are as in `import_image`.
+        """
+        pulled = self.pull_image_on_each(reference, name, on_progress, team=team)
+        return outcomes.require_imported(pulled, "pulled")
+
+    def pull_image_on_each(
+        self, reference: str, name: str = "", on_progress: OnProgress = None, *, team: str = ""
+    ) -> dict[str, ImageInfo | NodeagentError]:
+        """Is `pull_image`, but returns each volume's image or error, by its node's address."""
+        request = calls.request(
+            image_pb2.PullImageRequest, reference=reference, name=name, team=team
+        )
+        return fan_out.pull_image(self._connection.nodes(), request, on_progress)
 
     def images(self) -> list[ImageInfo]:
-        """Lists the images, by name."""
+        """Lists the node's images, and those of each team that the caller may see, by name."""
         return fan_out.images(self._connection.nodes())
 
-    def delete_image(self, name: str) -> None:
+    def delete_image(self, name: str, *, team: str = "") -> None:
         """Removes an image from each volume, or raises `InUseError` if a sandbox uses it.
 
         If a volume refuses, the others still lose the image, and the error tells of each. It raises
-        `NotFoundError` only if no volume had the image.
+        `NotFoundError` only if no volume had the image. `team` is as in `import_image`.
         """
-        outcomes.require_removed(self.delete_image_on_each(name))
+        outcomes.require_removed(self.delete_image_on_each(name, team=team))
 
-    def delete_image_on_each(self, name: str) -> dict[str, NodeagentError | None]:
+    def delete_image_on_each(
+        self, name: str, *, team: str = ""
+    ) -> dict[str, NodeagentError | None]:
         """Is `delete_image`, but returns each volume's error or None, by its node's address."""
-        return fan_out.delete_image(self._connection.nodes(), name)
+        return fan_out.delete_image(self._connection.nodes(), name, team)
 
     def halt(self, reason: str) -> int:
         """Cuts all egress, kills every sandbox and refuses launches, on every node.

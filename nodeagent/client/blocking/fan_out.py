@@ -24,7 +24,7 @@ from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.governance import AgentPolicy, Verification
-from nodeagent.model.images import ImageInfo
+from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.sessions import SessionInfo
 from nodeagent.model.status import NodeInfo, SandboxInfo
 from nodeagent.model.wire import from_message
@@ -197,9 +197,9 @@ def verify_audit(nodes: Nodes) -> Verification:
 
 
 def import_image(
-    nodes: Nodes, archive: Path, name: str, on_progress: uploads.OnProgress
+    nodes: Nodes, archive: Path, name: str, team: str, on_progress: uploads.OnProgress
 ) -> dict[str, ImageInfo | NodeagentError]:
-    start = transport.run_blocking(uploads.start_of_import, archive, name)
+    start = transport.run_blocking(uploads.start_of_import, archive, name, team)
 
     def imported(node: NodeEndpoint) -> ImageInfo:
         channels = nodes.upload_channels
@@ -211,6 +211,23 @@ def import_image(
     return _change_each_volume(nodes, imported)
 
 
+def pull_image(
+    nodes: Nodes, request: image_pb2.PullImageRequest, on_progress: uploads.OnProgress
+) -> dict[str, ImageInfo | NodeagentError]:
+    def pulled(node: NodeEndpoint) -> ImageInfo:
+        responses = nodes.channels.stream([node], lambda api: api.image.PullImage, request)
+        with contextlib.closing(responses):
+            for response in responses:
+                if response.HasField("image"):
+                    return from_message(ImageInfo, response.image)
+                if on_progress:
+                    progress = from_message(ImportProgress, response.progress)
+                    transport.run_blocking(on_progress, progress)
+        raise UnavailableError("the node closed the stream before the pull had ended")
+
+    return _change_each_volume(nodes, pulled)
+
+
 def images(nodes: Nodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
@@ -220,12 +237,13 @@ def images(nodes: Nodes) -> list[ImageInfo]:
         return [from_message(ImageInfo, each) for each in response.images]
 
     answers = _read_each_volume(nodes, listed)
-    found = {(each.name, each.digest): each for part in answers.by_node.values() for each in part}
+    everywhere = (each for part in answers.by_node.values() for each in part)
+    found = {(each.name, each.team, each.digest): each for each in everywhere}
     return answers.if_complete([found[key] for key in sorted(found)])
 
 
-def delete_image(nodes: Nodes, name: str) -> dict[str, NodeagentError | None]:
-    request = calls.request(image_pb2.DeleteImageRequest, name=name)
+def delete_image(nodes: Nodes, name: str, team: str) -> dict[str, NodeagentError | None]:
+    request = calls.request(image_pb2.DeleteImageRequest, name=name, team=team)
 
     def delete(node: NodeEndpoint) -> None:
         nodes.channels.call(node, lambda api: api.image.DeleteImage, request)

@@ -43,6 +43,12 @@ class _Admission(NamedTuple):
     caller: Caller
     needs: AnyOf
     agent: str | None
+    team: str = ""
+
+    def still_holds(self) -> bool:
+        if self.team:
+            return self.caller.may_for_team(self.needs, self.team)
+        return self.caller.may(self.needs, agent=self.agent)
 
 
 class Authorizer:
@@ -74,12 +80,12 @@ class Authorizer:
         task = asyncio.current_task()
         assert task
         try:
-            agent = self._require_permission(call, caller)
+            admission = self._admit(call, caller)
         except NodeagentError as error:
             await self._audit_refusal(call, caller, error)
             raise
         callers.current.set(caller)
-        self._admitted[task] = _Admission(caller, call.needs, agent)
+        self._admitted[task], agent = admission, admission.agent
         # A halt has an account of its own, so that it never waits for its caller's other work.
         account = f"calls of {call.name}" if call.is_urgent else caller.account(agent or "")
         try:
@@ -108,8 +114,8 @@ class Authorizer:
 
     def end_revoked_calls(self) -> None:
         """Ends each call under way that the config no longer permits."""
-        for task, (caller, needs, agent) in list(self._admitted.items()):
-            if not caller.may(needs, agent=agent):
+        for task, admission in list(self._admitted.items()):
+            if not admission.still_holds():
                 del self._admitted[task]
                 task.cancel()
 
@@ -118,8 +124,7 @@ class Authorizer:
         for limiter in self._refusals.values():
             limiter.flush()
 
-    def _require_permission(self, call: Call, caller: Caller) -> str | None:
-        """Returns the agent for which the permission is held, as `Caller.may` takes it."""
+    def _admit(self, call: Call, caller: Caller) -> _Admission:
         caller.require(call.needs, agent=None)  # Before it learns whether a sandbox exists.
         subject = call.subject
         match subject.scope:
@@ -130,13 +135,16 @@ class Authorizer:
                 if self._config().teams and not caller.may(ANY_PERMISSION, agent=info.agent):
                     raise unknown_sandbox(info.id)
                 caller.require(call.needs, agent=info.agent, what=f"the sandbox {info.id}")
-                return info.agent
+                return _Admission(caller, call.needs, info.agent)
+            case Scope.TEAM:
+                team = caller.acting_team(call.needs, subject.team)
+                return _Admission(caller, call.needs, "", team)
             case Scope.VISIBLE:
                 agent = subject.agent or None
             case Scope.NODE | Scope.SANDBOX:
                 agent = ""
         caller.require(call.needs, agent=agent)
-        return agent
+        return _Admission(caller, call.needs, agent)
 
     async def _audit_refusal(self, call: Call, caller: Caller, error: NodeagentError) -> None:
         """The row goes under the agent in question, whose own people can then see it.

@@ -11,7 +11,7 @@ import grpc
 from cryptography import x509
 
 from nodeagent.model.config import Config, Grant
-from nodeagent.model.errors import UnauthorizedError
+from nodeagent.model.errors import InvalidInputError, UnauthorizedError, quoted
 from nodeagent.model.names import is_among
 from nodeagent.supervisor.api.permissions import ANY_PERMISSION, AnyOf
 
@@ -47,6 +47,24 @@ class Caller:
             for grant in self._grants()
         )
 
+    def may_for_team(self, permissions: AnyOf, team: str) -> bool:
+        """Says whether it holds any of the permissions for every agent that the team may have."""
+        return self.may(permissions, agent="") or team in self._teams_with(permissions)
+
+    def acting_team(self, permissions: AnyOf, named: str) -> str:
+        """Returns the team for which a call acts, or "" for the node. Raises if it may not."""
+        if self.may(permissions, agent=""):
+            return named
+        own = self._teams_with(permissions)
+        if not own:
+            self.require(permissions, agent="")
+        if named and named not in own:
+            lack = f"{self.name} lacks the {permissions[0]} permission"
+            raise UnauthorizedError(f"{lack} for the team {quoted(named)}")
+        if not named and len(own) > 1:
+            raise InvalidInputError(f"is missing; name one of {', '.join(own)}", field="team")
+        return named or own[0]
+
     def account(self, agent: str) -> str:
         """Names whose share a call about that agent is charged to. See `fair_share`."""
         config = self.config()
@@ -81,6 +99,11 @@ class Caller:
                 f"; those of the team {team} are {', '.join(self.config().teams[team].agents)}"
             )
         raise UnauthorizedError(problem)
+
+    def _teams_with(self, permissions: AnyOf) -> list[str]:
+        held = (each for each in self._grants() if {*permissions} & {*each.permissions})
+        whole = {str(grant.team) for grant in held if grant.team and grant.agents is None}
+        return sorted(whole) if self.may(permissions, agent=None) else []
 
     def _covers(self, grant: Grant, agent: str) -> bool:
         is_in_team = not grant.team or is_among(agent, self.config().teams[grant.team].agents)

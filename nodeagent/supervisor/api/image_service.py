@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from nodeagent.linux import aio
-from nodeagent.model.decode import decode
-from nodeagent.model.images import ImageInfo
-from nodeagent.model.names import ImageName
+from nodeagent.model.decode import decode, suggestion
+from nodeagent.model.errors import ConflictError, InvalidInputError, quoted
+from nodeagent.model.images import ImageInfo, ImportProgress
+from nodeagent.model.names import ImageName, Name
+from nodeagent.model.references import Reference
 from nodeagent.model.wire import to_message
+from nodeagent.supervisor.api import callers, subjects
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api import subjects
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import (
     ANY_PERMISSION,
@@ -20,64 +23,118 @@ from nodeagent.supervisor.api.permissions import (
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.importing import ImageImporter
+from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, audited_import
 from nodeagent.supervisor.sessions import threads
+from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import images
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
 
 
 class ImageService(ImageServiceServicer, Service):
-    """This service imports, lists and deletes images."""
+    """This service imports, pulls, lists and deletes images."""
 
     descriptor = pb.DESCRIPTOR.services_by_name["ImageService"]
 
-    def __init__(self, importer: ImageImporter, storage: Storage, trail: Trail) -> None:
+    def __init__(
+        self,
+        settings: LiveSettings,
+        importer: ImageImporter,
+        puller: ImagePuller,
+        storage: Storage,
+        trail: Trail,
+    ) -> None:
+        self._settings = settings
         self._importer = importer
+        self._puller = puller
         self._storage = storage
         self._trail = trail
 
-    @rpc(pb.ImportImageRequest, needs=GOVERN, subject=subjects.node)
+    @rpc(pb.ImportImageRequest, needs=GOVERN, subject=lambda first: subjects.team(first.start))
     async def ImportImage(
         self, request_iterator: AsyncIterator[pb.ImportImageRequest], context: Context
     ) -> None:
         def keeping(image: ImageInfo) -> contextlib.AbstractAsyncContextManager[object]:
-            path, digest = self._storage.layout.image(name) / images.INFO, image.digest
-            row: dict[str, Any] = {"actor": actor(), "image": name, "digest": digest}
-            return audited(self._storage, self._trail, "image.import", path, mark=digest, **row)
+            return audited_import(self._storage, self._trail, image, team, actor=actor())
 
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
+        team = self._known(_team(start.team))
+        if team and await self._has(name, ""):
+            raise ConflictError(
+                f"the node has an image {name}, which would hide the team's; choose another name"
+            )
         await self._trail.require_writable()
-        events = self._importer.import_image(name, "", start.size_bytes, data, keeping)
-        async with contextlib.aclosing(events):
-            async for event in events:
-                if isinstance(event, ImageInfo):
-                    await context.write(to_message(pb.ImportImageResponse, image=event))
-                else:
-                    await context.write(to_message(pb.ImportImageResponse, progress=event))
+        events = self._importer.import_image(name, team, start.size_bytes, data, keeping)
+        await _send(events, pb.ImportImageResponse, context)
+
+    @rpc(pb.PullImageRequest, needs=GOVERN, subject=subjects.team, audits_any_refusal=True)
+    async def PullImage(self, request: pb.PullImageRequest, context: Context) -> None:
+        try:
+            reference = Reference.parse(request.reference)
+        except ValueError as error:
+            raise InvalidInputError(str(error), field="reference") from None
+        name, team = _name(request.name or request.reference), self._known(_team(request.team))
+        events = self._puller.pull(PullRequest(reference, name, team, actor()))
+        await _send(events, pb.PullImageResponse, context)
 
     @rpc(pb.ListImagesRequest, needs=ANY_PERMISSION, subject=subjects.visible)
     async def ListImages(
         self, request: pb.ListImagesRequest, context: Context
     ) -> pb.ListImagesResponse:
+        sees = functools.cache(callers.current.get().sees)
+
         def listed() -> pb.ListImagesResponse:
-            return to_message(pb.ListImagesResponse, images=self._storage.images.all())
+            shown = [
+                each for each in self._storage.images.all() if not each.team or sees(each.team)
+            ]
+            shown.sort(key=lambda each: (each.name, each.team))
+            return to_message(pb.ListImagesResponse, images=shown)
 
         return await threads.read(listed)
 
-    @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.node)
+    @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.team)
     async def DeleteImage(
         self, request: pb.DeleteImageRequest, context: Context
     ) -> pb.DeleteImageResponse:
-        await asyncio.shield(aio.spawn(self._delete(_name(request.name))))
+        # The team need not be in the config, or the images of a former one could never go.
+        name, team = _name(request.name), _team(request.team)
+        if team != request.team and not await self._has(name, team) and await self._has(name, ""):
+            callers.current.get().require(GOVERN, agent="")
+        await asyncio.shield(aio.spawn(self._delete(name, team)))
         return pb.DeleteImageResponse()
 
-    async def _delete(self, name: str) -> None:
-        storage, path = self._storage, self._storage.layout.image(name)
-        removing = audited(storage, self._trail, "image.delete", path, actor=actor(), image=name)
-        await self._importer.delete(name, "", removing)
+    async def _delete(self, name: str, team: str) -> None:
+        storage, path = self._storage, self._storage.layout.image(name, team)
+        row: dict[str, Any] = {"actor": actor(), "image": name} | ({"team": team} if team else {})
+        removing = audited(storage, self._trail, "image.delete", path, **row)
+        await self._importer.delete(name, team, removing)
+
+    async def _has(self, name: str, team: str) -> bool:
+        return await self._storage.run(self._storage.layout.image(name, team).exists)
+
+    def _known(self, team: str) -> str:
+        if team and team not in (teams := self._settings.config.teams):
+            fix = suggestion(team, teams) if teams else "the node's config has no `teams`"
+            raise InvalidInputError(f"{quoted(team)} is unknown; {fix}", field="team")
+        return team
+
+
+async def _send(
+    events: AsyncGenerator[ImportProgress | ImageInfo],
+    response: type[pb.ImportImageResponse | pb.PullImageResponse],
+    context: Context,
+) -> None:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            field = "image" if isinstance(event, ImageInfo) else "progress"
+            await context.write(to_message(response, **{field: event}))
+
+
+def _team(named: str) -> str:
+    team = callers.current.get().acting_team(GOVERN, named)
+    return team and str(decode(Name, team, field="team"))
 
 
 def _name(text: str) -> str:

@@ -20,6 +20,8 @@ class Scope(enum.Enum):
     """For the subject's agent, or else for any: the call returns only what the caller may see."""
     NODE = enum.auto()
     """For the whole node."""
+    TEAM = enum.auto()
+    """For all of the subject's team. If it names none, for the node or else the caller's team."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class Subject:
     session: str = ""
     sandbox: str = ""
     command: Sequence[str] = ()
+    team: str = ""
 
 
 class _NamesId(Protocol):
@@ -43,6 +46,12 @@ class _NamesAgent(Protocol):
     """This is any request that names an agent."""
 
     agent: str
+
+
+class _NamesTeam(Protocol):
+    """This is any request that may name a team."""
+
+    team: str
 
 
 class _NamesSession(_NamesAgent, Protocol):
@@ -72,6 +81,10 @@ class _Exec(_NamesId, _HasCommand, Protocol):
 
 def node(_: object) -> Subject:
     return Subject(Scope.NODE)
+
+
+def team(request: _NamesTeam) -> Subject:
+    return Subject(Scope.TEAM, team=request.team)
 
 
 def agent(request: _NamesAgent) -> Subject:

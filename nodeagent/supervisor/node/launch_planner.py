@@ -1,12 +1,23 @@
 """Looks up what the pure planner needs to know, and has it plan a workload."""
 
+import asyncio
+import contextlib
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TypeVar
 
+from nodeagent.linux import aio
+from nodeagent.model.config import Config
+from nodeagent.model.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
 from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
+from nodeagent.model.references import Reference
 from nodeagent.model.spec import Spec, Workload
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, listed_registry
 from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.tightening import LaunchContext
@@ -14,14 +25,29 @@ from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.policies import latest_policy
 from nodeagent.supervisor.storage.storage import Storage
 
+T = TypeVar("T")
+
 _FEW_ENTRIES = 100
+
+
+class _NotPulledError(NotFoundError):
+    """A workload is allowed, but its image is still in a registry."""
+
+    def __init__(self, request: PullRequest) -> None:
+        super().__init__(
+            f"{request.name} has not been pulled yet; launch it once, or run "
+            f"`nodeagent image pull {request.name}`",
+            field="image",
+        )
+        self.request = request
 
 
 class LaunchPlanner:
     """This plans a workload under the config, its agent's policy and the host as they now are."""
 
-    def __init__(self, settings: LiveSettings, storage: Storage) -> None:
+    def __init__(self, settings: LiveSettings, storage: Storage, puller: ImagePuller) -> None:
         self._settings = settings
+        self._puller = puller
         self._storage = storage
         self._changes = Counter[str | None]()
         """This counts the changes of each team's policies, and under None those of the config."""
@@ -56,10 +82,60 @@ class LaunchPlanner:
         workload = await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
         paths = named_paths(workload.spec)
         found = await self._storage.run(survey, paths, host) if paths else Survey()
-        if image := workload.spec.image:
-            found = replace(found, image=await self._storage.run(self._storage.images.find, image))
+        team, to_pull = config.team_of(workload.agent), None
+        if name := workload.spec.image:
+            try:
+                image = await self._storage.run(self._storage.images.find, name, team)
+            except NotFoundError as absent:
+                reference = _reference_to_pull(name, config, absent)
+                to_pull = PullRequest(reference, name, team, workload.actor, workload.agent, True)
+                # Planned with a stand-in, so that a launch which is refused pulls nothing.
+                image = ImageInfo(name, "", 0, datetime.now(UTC), command=("unknown",), team=team)
+            found = replace(found, image=image)
         plan = await fair_share.run_if(is_large, make_plan, workload, policy, config, host, found)
+        if to_pull:
+            raise _NotPulledError(to_pull)
         return LaunchContext(workload, plan, policy, config)
+
+    async def with_image(self, attempt: Callable[[], Awaitable[T]], left: asyncio.Event) -> T:
+        """Makes an attempt that plans. If that lacks only its image, pulls it and starts again.
+
+        The attempt holds nothing meanwhile. Once `left` is set, this stops waiting for the pull.
+        """
+        while True:
+            try:
+                return await attempt()
+            except _NotPulledError as error:
+                request = error.request
+            pulling, leaving = aio.spawn(self._pull(request)), aio.spawn(left.wait())
+            try:
+                await asyncio.wait([pulling, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await aio.cancel(pulling, leaving)
+            if not pulling.cancelled():
+                pulling.result()
+            elif left.is_set():  # Otherwise a retry has joined the launch since.
+                raise UnavailableError("the caller left while the launch waited for its image")
+
+    async def _pull(self, request: PullRequest) -> None:
+        async with contextlib.aclosing(self._puller.pull(request)) as events:
+            async for _ in events:
+                pass
+
+
+def _reference_to_pull(name: str, config: Config, absent: NodeagentError) -> Reference:
+    """Raises unless the name of an image that the node lacks is in a listed registry."""
+    if not (reference := Reference.in_name(name)):
+        raise absent
+    try:
+        listed_registry(config, reference)
+    except RefusedError as unlisted:
+        if reference.is_short:
+            raise absent from None
+        # To a node that pulls nothing, this is a name like any other.
+        kind = RefusedError if config.images.registries else NotFoundError
+        raise kind(f"this node has no image {name}, and {unlisted}", field="image") from None
+    return reference
 
 
 def _is_large(spec: Spec) -> bool:

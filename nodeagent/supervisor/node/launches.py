@@ -125,7 +125,8 @@ class Launches:
     ) -> Sandbox:
         """A launch that has room runs to its end. An `owned` one is stopped if its caller left.
 
-        One that waits for room gives up if this is cancelled, or once `left` is set.
+        One that waits for room or for its image gives up if this is cancelled, or once `left` is
+        set.
         """
         launch = self._new(workload, launch_io, None, owned, wait_for_room)
         launch.left = left or launch.left
@@ -173,7 +174,9 @@ class Launches:
         began, result, sandbox = time.monotonic(), LaunchResult.REFUSED, None
         try:
             with contextlib.ExitStack() as while_starting:
-                sandbox = await self._admit(launch, while_starting)
+                sandbox = await self._planner.with_image(
+                    lambda: self._admit(launch, while_starting), launch.left
+                )
                 result = LaunchResult.FAILED
                 await sandbox.started()
             result = LaunchResult.STARTED
@@ -191,6 +194,7 @@ class Launches:
         await self.require_open()
         launch_io, context = self._with_records(launch), await self._plan(launch)
         async with contextlib.AsyncExitStack() as if_refused:
+            if_refused.callback(while_starting.close)
             if context.plan.session and not launch_io.lease_keeper:
                 lease = await self._storage.take_lease(context.plan.agent, context.plan.session)
                 if_refused.push_async_callback(lease.release)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -58,7 +59,8 @@ class TurnStarter:
         """Returns a new turn, or tells of the one that the same request has already started."""
         if known := await _repeated(record, request):  # Even if this node would now refuse it.
             return known
-        request = await self._require_allowed(request)
+        allowing = functools.partial(self._require_allowed, request)
+        request = await self._planner.with_image(allowing, caller_left)
         storage, harness = self._storage, request.chosen()
         kind = harness.kind_as(request.harness)
         async with contextlib.AsyncExitStack() as unless_started:

@@ -1,0 +1,81 @@
+"""References to images in registries, as Docker writes them."""
+
+import re
+from typing import NamedTuple, Self
+
+from nodeagent.model.errors import quoted
+from nodeagent.model.hosts import join_port, normal_host, split_port
+
+MAX_LENGTH = 255
+HUB = "hub.example.com"
+"""A reference that names no registry means this one."""
+
+_HUB_ALIASES = (f"index.{HUB}", f"registry-1.{HUB}")
+_LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
+_HOST = re.compile(rf"{_LABEL}(?:\.{_LABEL})*(?::[0-9]+)?")
+_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_IN_REGISTRY = re.compile(
+    rf"({_COMPONENT}(?:/{_COMPONENT})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?",
+    re.ASCII,
+)
+
+
+class RegistryHost(str):
+    """This is a registry's `HOST` or `HOST:PORT`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not _HOST.fullmatch(text := text.strip()):
+            # Without the text, which may hold a password.
+            raise ValueError("write HOST or HOST:PORT alone, like registry.example.com")
+        host, port = split_port(text)
+        if not _is_host(written := join_port(normal_host(host), port)):
+            raise ValueError(f"a reference would take {written} for a path; write {written}:443")
+        return cls(HUB if written in _HUB_ALIASES else written)
+
+    def is_same(self, other: str) -> bool:
+        return self.removesuffix(":443") == other.removesuffix(":443")
+
+
+class Reference(NamedTuple):
+    """A reference names an image in a registry, by a tag or by the digest of its manifest."""
+
+    registry: RegistryHost
+    repository: str
+    tag: str
+    digest: str
+    is_short: bool
+    """Whether it was written without its registry."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        first, slash, rest = text.partition("/")
+        host, path = (first, rest) if slash and _is_host(first) else ("", text)
+        found = _IN_REGISTRY.fullmatch(path) if len(text) <= MAX_LENGTH else None
+        if not found or (host and not _HOST.fullmatch(host)):
+            shown = quoted(text) if "@" not in first or not slash else "text with a login"
+            raise ValueError(
+                f"{shown} is not a reference; write HOST/PATH:TAG or HOST/PATH@sha256:DIGEST, "
+                f"with the path in lower case, in up to {MAX_LENGTH} characters"
+            )
+        registry, (repository, tag, digest) = RegistryHost.parse(host or HUB), found.groups("")
+        if registry == HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        return cls(registry, repository, tag or "latest", digest, not host)
+
+    @classmethod
+    def in_name(cls, name: str) -> Self | None:
+        """Returns the reference that an image's name spells, if any."""
+        try:
+            return cls.parse(name)
+        except ValueError:
+            return None
+
+    def __str__(self) -> str:
+        """A digest decides alone, so a tag beside it is left out."""
+        version = f"@{self.digest}" if self.digest else f":{self.tag}"
+        return f"{self.registry}/{self.repository}{version}"
+
+
+def _is_host(first_component: str) -> bool:
+    return "." in first_component or ":" in first_component or first_component == "localhost"
