@@ -74,6 +74,7 @@ spec:
             - {name: tls, mountPath: /etc/nodeagent/tls, readOnly: true}
             - {name: secrets, mountPath: /etc/nodeagent/secrets, readOnly: true}
             - {name: state, mountPath: /var/lib/nodeagent}
+            - {name: cache, mountPath: /var/cache/nodeagent}
             # Not /run/nodeagent itself: anyone may write to an emptyDir, which the node refuses.
             - {name: run, mountPath: /run}
             - {name: tmp, mountPath: /tmp}
@@ -84,6 +85,9 @@ spec:
           secret: {secretName: nodeagent-tls, defaultMode: 256} # 0400
         - name: secrets
           secret: {secretName: nodeagent-secrets, defaultMode: 256, optional: true}
+        # Not an emptyDir, or each upgrade would have to unpack every image again.
+        - name: cache
+          hostPath: {path: /var/cache/nodeagent, type: DirectoryOrCreate}
         - name: run
           emptyDir: {}
         - name: tmp

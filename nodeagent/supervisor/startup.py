@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -334,5 +335,7 @@ async def _prove_ready(factory: SandboxFactory, config: Config, host: Host) -> N
         )
     for warning in await trial_launch(factory, config, host):
         _log.warning("%s", warning)
+    if config.images.registries and not shutil.which("skopeo"):
+        _log.warning("the config lists registries, but skopeo is not on PATH, so every pull fails")
     if config.tls and not config.callers:
         _log.warning("the config has no `callers`, so no certificate has any permission")

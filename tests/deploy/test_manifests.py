@@ -80,6 +80,8 @@ def test_the_config_agrees_with_the_pod(overlay):
     assert pod["terminationGracePeriodSeconds"] == config.drain + 20
     [state] = (volume for volume in pod["volumes"] if volume["name"] == "state")
     assert config.volume.shared == ("persistentVolumeClaim" in state)
+    [cache] = (each for each in container["volumeMounts"] if each["mountPath"] == config.cache_dir)
+    assert [each for each in pod["volumes"] if each["name"] == cache["name"] and "hostPath" in each]
 
 
 def test_the_policies_admit_only_the_api_and_metrics_ports(overlay):

@@ -106,7 +106,7 @@ def test_launches_and_turns_share_one_pull_that_holds_up_no_other(puller, site, 
         assert reached.wait(PATIENCE)
         runs = [threads.submit(puller.client.run, FIND_MARK, spec) for _ in range(4)]
         session = puller.client.session(agent, "s")
-        turn = threads.submit(session.turn, "finder", "Look.", spec | harnesses)
+        turn = threads.submit(session.turn, "Look.", "finder", spec | harnesses)
         assert puller.out("echo free") == "free"
         assert puller.client.pull_image(f"{site.front.host}/{site.push()}")
         leaver.kill()

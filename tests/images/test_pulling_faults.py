@@ -179,11 +179,13 @@ def test_a_download_is_bounded_by_max_size_and_by_free_space(puller, site, root)
     site.front.blobs[repository := site.push()] = endless
     reference = f"{site.front.host}/{repository}"
     fails(puller, reference, "over the size limit of 8Mi", errors.InvalidInputError)
-    with mounted(root, "tmpfs", "size=4m") as small:
-        with Node(root, site.config(root) | {"cache_dir": str(small)}) as node:
-            fails(node, reference, "cache_dir has no room", errors.VolumeFullError)
-            assert not [*small.glob("pulls/*")]
-            assert node.client.pull_image(f"{site.front.host}/{site.push()}")
+    with (
+        mounted(root, "tmpfs", "size=4m") as small,
+        Node(root, site.config(root) | {"cache_dir": str(small)}) as node,
+    ):
+        fails(node, reference, "cache_dir has no room", errors.VolumeFullError)
+        assert not [*small.glob("pulls/*")]
+        assert node.client.pull_image(f"{site.front.host}/{site.push()}")
 
 
 def test_a_node_without_skopeo_says_so(root, site):

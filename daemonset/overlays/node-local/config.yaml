@@ -13,6 +13,7 @@ drain: 60s
 logs: json
 audit: {stdout: true}
 state_dir: /var/lib/nodeagent
+cache_dir: /var/cache/nodeagent
 # On the node's root disk, set this above kubelet's eviction threshold, 15% of the disk:
 # volume: {min_free: 20Gi}
 # A policy holds only on its agent's node. This keeps callers from going to another:
@@ -22,3 +23,5 @@ mounts: [{path: /opt/harnesses}]
 # Each key of the Secret `nodeagent-secrets` is a file:
 # secrets:
 #   llm: {file: /etc/nodeagent/secrets/llm, hosts: [llm.example.com], agents: ["*"]}
+# images:
+#   registries: [{host: registry.example.com, login_file: /etc/nodeagent/secrets/registry}]

@@ -13,9 +13,12 @@ drain: 60s
 logs: json
 audit: {stdout: true}
 state_dir: /var/lib/nodeagent
+cache_dir: /var/cache/nodeagent
 volume: {shared: true}
 defaults: {limits: {memory: 1Gi}}
 mounts: [{path: /opt/harnesses}]
 # Each key of the Secret `nodeagent-secrets` is a file:
 # secrets:
 #   llm: {file: /etc/nodeagent/secrets/llm, hosts: [llm.example.com], agents: ["*"]}
+# images:
+#   registries: [{host: registry.example.com, login_file: /etc/nodeagent/secrets/registry}]

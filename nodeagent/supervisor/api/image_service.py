@@ -8,7 +8,7 @@ from typing import Any
 
 from nodeagent.linux import aio
 from nodeagent.model.decode import decode, suggestion
-from nodeagent.model.errors import ConflictError, InvalidInputError, quoted
+from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.names import ImageName, Name
 from nodeagent.model.references import Reference
@@ -61,10 +61,6 @@ class ImageService(ImageServiceServicer, Service):
         start = (await read.first(request_iterator, "start")).start
         name, data = _name(start.name), (request.data async for request in request_iterator)
         team = self._known(_team(start.team))
-        if team and await self._has(name, ""):
-            raise ConflictError(
-                f"the node has an image {name}, which would hide the team's; choose another name"
-            )
         await self._trail.require_writable()
         events = self._importer.import_image(name, team, start.size_bytes, data, keeping)
         await _send(events, pb.ImportImageResponse, context)

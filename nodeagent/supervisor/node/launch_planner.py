@@ -83,7 +83,7 @@ class LaunchPlanner:
         paths = named_paths(workload.spec)
         found = await self._storage.run(survey, paths, host) if paths else Survey()
         team, to_pull = config.team_of(workload.agent), None
-        if name := workload.spec.image:
+        if name := str(workload.spec.image or ""):
             try:
                 image = await self._storage.run(self._storage.images.find, name, team)
             except NotFoundError as absent:
