@@ -53,7 +53,7 @@ class Reference(NamedTuple):
         host, path = (first, rest) if slash and _is_host(first) else ("", text)
         found = _IN_REGISTRY.fullmatch(path) if len(text) <= MAX_LENGTH else None
         if not found or (host and not _HOST.fullmatch(host)):
-            shown = quoted(text) if "@" not in first or not slash else "text with a login"
+            shown = "text with a login" if "/" in text.partition("@")[2] else quoted(text)
             raise ValueError(
                 f"{shown} is not a reference; write HOST/PATH:TAG or HOST/PATH@sha256:DIGEST, "
                 f"with the path in lower case, in up to {MAX_LENGTH} characters"

@@ -65,6 +65,9 @@ def test_a_reference_may_have_255_characters(puller, site):
     site.registry.push(name.partition("/")[2], site.image(runs=True))
     assert puller.client.run(FIND_MARK, {"image": name}).stdout == b"/mark\n"
     puller.client.delete_image(name)
+    untagged = f"{site.registry.host}/".ljust(252, "a")
+    with pytest.raises(errors.NotFoundError, match="no such image"):
+        puller.client.pull_image(untagged)
     with pytest.raises(errors.InvalidInputError, match="255"):
         puller.client.pull_image(name + "T")
 

@@ -133,6 +133,16 @@ def test_a_registry_that_stalls_or_trickles(puller, site):
     assert puller.client.pull_image(f"{site.front.host}/{stalled}")
 
 
+def test_an_ordinary_users_node_ends_a_stalled_pull_from_loopback(user, site):
+    over = threading.Event()
+    with (
+        Node(user, site.config(user, stall_timeout="1s")) as node,
+        RawOrigin(lambda _: over.wait(PATIENCE), port=site.spare_port),
+    ):
+        fails(node, f"localhost:{site.spare_port}/silent", "too slow.*stall_timeout")
+        over.set()
+
+
 def test_a_reply_that_is_cut_short_or_quotes_the_login(puller, site):
     def cut(request, body):
         begin_reply(request, len(body))
@@ -237,7 +247,8 @@ def test_a_halt_a_reload_a_crash_and_a_drain_each_end_a_pull(root, site):
             node.client.halt("a drill")
             assert isinstance(run.exception(PATIENCE / 2), errors.HaltedError)
             until_no_pull_is_left(node)
-        fails(node, f"{site.front.host}/{site.push()}", "a drill", errors.HaltedError)
+        with pytest.raises(errors.HaltedError):
+            node.client.pull_image(f"{site.front.host}/{site.push()}")
         node.client.lift("it is over")
 
         with held_launch(node, site) as run, configured(node, "images", registries=[]) as row:

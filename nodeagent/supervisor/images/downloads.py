@@ -68,7 +68,7 @@ class Downloader:
             held.push_async_callback(lambda: aio.seen_through(self._erase(directory)))
             await aio.seen_through(storage.run(self._create, directory, uid, locks))
             request = messages.Pull(
-                str(reference),
+                reference,
                 login,
                 str(directory),
                 uid,

@@ -33,7 +33,7 @@ def read_login(path: str, reference: Reference) -> dict[str, str]:
     """Returns the login as an entry of Docker's config.json. This may block."""
     where = f"the login_file of {reference.registry}, {path}"
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=lambda _, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
             data = file.read(_MAX_BYTES) or b""
         text = data.decode(json.detect_encoding(data)).strip()
         entry = _from_config(text, reference) if text.startswith("{") else _from_line(text)

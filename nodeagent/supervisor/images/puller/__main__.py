@@ -50,7 +50,7 @@ def main() -> None:
             channel.send(supervisor, Failed(error.reason, error.message))
         except (OSError, subprocess.SubprocessError) as error:
             channel.send(supervisor, Failed(HostError.reason, f"the puller failed: {error}"))
-    os._exit(0)
+    os.killpg(0, signal.SIGKILL)  # With skopeo, if that still runs.
 
 
 def _pull(request: Pull, supervisor: socket.socket, output: socket.socket, lifeline: int) -> None:

@@ -79,7 +79,7 @@ def explain(said: str, request: Pull, relay_refusal: str) -> NodeagentError:
     if not (fatal := re.findall(r'level=fatal msg="?(.*?)"?$', said, re.MULTILINE)):
         return HostError(f"skopeo failed: {_shown(said.strip()) or 'it was killed'}")
     words = fatal[-1].replace('\\"', '"')
-    unnamed = _without_names(words, Reference.parse(request.reference))
+    unnamed = _without_names(words, request.reference)
     for pattern, kind, cause in _CAUSES:
         if found := re.search(pattern, unnamed, re.IGNORECASE):
             return kind(cause.format(*map(_shown, found.groups())))

@@ -2,6 +2,7 @@
 
 from nodeagent.ipc.launcher import Message
 from nodeagent.ipc.proxy import Configure
+from nodeagent.model.references import Reference
 
 
 class Pull(Message, frozen=True):
@@ -10,7 +11,7 @@ class Pull(Message, frozen=True):
     Descriptors: a socket for the archive, and a pipe that skopeo holds for as long as it lives.
     """
 
-    reference: str
+    reference: Reference
     login: dict[str, str]
     """The registry's entry in Docker's config.json. It is empty for an anonymous pull."""
     directory: str

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.linux import channel, privileges, syscalls
-from nodeagent.model.references import Reference
 from nodeagent.supervisor.images.puller.messages import Pull
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")
@@ -42,8 +41,9 @@ def start(request: Pull, proxy_url: str, lifeline: int, errors: int) -> subproce
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         give_up_privileges(request.uid)
+        privileges.die_with_parent()
 
-    reference = Reference.parse(request.reference)
+    reference = request.reference
     logins = {reference.registry: request.login} if request.login else {}
     contents = {
         _LOGIN: json.dumps({"auths": logins}),
@@ -55,7 +55,7 @@ def start(request: Pull, proxy_url: str, lifeline: int, errors: int) -> subproce
     files = {path: channel.memfd_with(text.encode()) for path, text in contents.items()}
     argv = [*_WITH_OWN_PROC] if request.uid is None else []
     argv += [request.bubblewrap, "--unshare-all", "--unshare-user", "--share-net"]
-    argv += ["--disable-userns", "--die-with-parent", "--dev", "/dev"]
+    argv += ["--disable-userns", "--die-with-parent", "--dev", "/dev", "--proc", "/proc"]
     for path in (*_SYSTEM, request.skopeo):
         argv += ["--ro-bind-try", path, path]
     for path in filter(os.path.isdir, _DEFAULTS_IN_USR):
