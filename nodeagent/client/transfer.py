@@ -43,6 +43,7 @@ class Upload:
 
     def __init__(self, content: IO[bytes], **target: object) -> None:
         self._content = content
+        self.has_time = target.get("modified") is not None
         target |= name_fields("path", target.pop("path"))
         self._target = to_message(pb.UploadTarget, **target)
 
@@ -51,13 +52,18 @@ class Upload:
         return cls(io.BytesIO(as_bytes(data, "data")), id=sandbox_id, path=path, mode=mode)
 
     @classmethod
-    def of_path(cls, sandbox_id: str, source: Path, path: str) -> "Upload":
+    def of_path(
+        cls, sandbox_id: str, source: Path, path: str, *, with_time: bool = True
+    ) -> "Upload":
         name = name_fields("name", os.fsencode(name_within(source)))
         with local_errors(source):
-            mode = os.stat(source).st_mode
+            mode = (status := os.stat(source)).st_mode
             if not stat.S_ISDIR(mode):
                 file = open(source, "rb")  # noqa: SIM115
-                return cls(file, id=sandbox_id, path=path, mode=mode & 0o777, **name)
+                fields = {"mode": mode & 0o777, **name}
+                if with_time and stat.S_ISREG(mode):
+                    fields["modified"] = archives.clamped(status.st_mtime_ns)
+                return cls(file, id=sandbox_id, path=path, **fields)
             return cls(_pack(source), id=sandbox_id, path=path, directory=True, **name)
 
     def requests(self) -> Iterator[pb.UploadRequest]:

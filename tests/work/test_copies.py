@@ -1,10 +1,14 @@
 """A copy into a sandbox, or out of one, gives what `cp -a` gives, less setuid and owners."""
 
+import itertools
 import os
 import stat
 import subprocess
 
 import pytest
+
+from nodeagent.client import uploads
+from nodeagent.model.errors import UnsupportedError
 
 ODD = os.fsdecode(b"caf\xe9 \xff")
 NAMES = ["new\nline", ODD, "-rf", " back\\slash\t*", "ü" * 120, "e\u0301"]
@@ -106,6 +110,35 @@ def test_a_single_file_comes_out_with_its_mode_and_time(either, tmp_path):
         assert either.cli("cp", f"{sandbox.id}:new\nline", str(tmp_path)).stderr == ""
     status = (tmp_path / "new\nline").stat()
     assert (stat.S_IMODE(status.st_mode), status.st_mtime_ns) == (0o666, 1000 * 10**9 + 1)
+
+
+def test_each_odd_name_goes_in_and_comes_out_by_itself(either, tree, tmp_path):
+    for name in ("control", "back"):
+        (tmp_path / name).mkdir()
+    with either.client.launch() as sandbox:
+        for name in NAMES:
+            subprocess.run(["cp", "-a", tree / name / name, tmp_path / "control"], check=True)
+            sandbox.upload(tree / name / name, ".")
+            sandbox.download(name, tmp_path / "back")
+        assert either.cli("cp", f"{sandbox.id}:{ODD}", str(tmp_path)).stderr == ""
+        assert sandbox.read_file(ODD) == (tmp_path / ODD).read_bytes() == os.fsencode(ODD)
+    for name in ("control", "back"):
+        os.utime(tmp_path / name, (0, 0))
+    assert described(tmp_path / "back") == described(tmp_path / "control")
+
+
+def test_a_file_is_uploaded_to_a_node_that_takes_no_time(node, tmp_path, monkeypatch):
+    def as_released(channels, endpoint, requests, cancellation):
+        if (first := next(requests)).target.HasField("modified"):
+            raise UnsupportedError.of("target.field number 8")
+        send(channels, endpoint, itertools.chain([first], requests), cancellation)
+
+    send = uploads.send_files
+    monkeypatch.setattr(uploads, "send_files", as_released)
+    (tmp_path / "file").write_text("text")
+    with node.client.launch() as sandbox:
+        sandbox.upload(tmp_path / "file", ".")
+        assert sandbox.read_file("file") == b"text"
 
 
 def test_a_tilde_is_the_home_in_every_call(either, tmp_path):

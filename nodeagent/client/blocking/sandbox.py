@@ -2,6 +2,7 @@
 """The handle for one sandbox, with the calls about its state, its commands and its files."""
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -14,7 +15,12 @@ from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import Path
 from nodeagent.client.placement import ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
-from nodeagent.model.errors import InvalidInputError, NotFoundError, UnavailableError
+from nodeagent.model.errors import (
+    InvalidInputError,
+    NotFoundError,
+    UnavailableError,
+    UnsupportedError,
+)
 from nodeagent.model.status import SandboxInfo, TerminalSize
 from nodeagent.model.wire import from_message
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -158,19 +164,26 @@ class Sandbox:
                     yield response.data
 
     def upload(self, source: Path, destination: str) -> None:
-        """Copies a local file or directory into the sandbox, by the rules of `cp`."""
+        """Copies a local file or directory into the sandbox, by the rules of `cp -a`."""
         from nodeagent.client.transfer import Upload  # It loads tarfile, which `run` never needs.
 
-        upload = transport.run_blocking(Upload.of_path, self.id, source, destination)
-        with contextlib.closing(upload):
-            self._send(upload.requests())
+        for with_time in (True, False):  # Version 0.1.0 of the node takes no time for a file.
+            prepare = functools.partial(Upload.of_path, with_time=with_time)
+            upload = transport.run_blocking(prepare, self.id, source, destination)
+            try:
+                with contextlib.closing(upload):
+                    self._send(upload.requests())
+                break
+            except UnsupportedError:
+                if not upload.has_time:
+                    raise
 
     def download(self, source: str, destination: Path) -> None:
-        """Copies a file or directory out of the sandbox, by the rules of `cp`.
+        """Copies a file or directory out of the sandbox, by the rules of `cp -a`.
 
-        It treats what arrives as hostile. It makes only files, directories and links, follows no
-        link, sets no setuid bit, and writes nothing to the destination until the whole has arrived.
-        On Windows it copies only files.
+        It treats what arrives as hostile. It makes no device, follows no link, sets no setuid bit,
+        and writes nothing to the destination until the whole has arrived. On Windows it copies
+        only files.
         """
         from nodeagent.client.transfer import Download
 
@@ -228,5 +241,7 @@ class Sandbox:
             )
 
     def _receive(self, path: str) -> Generator[pb.DownloadResponse]:
-        request = calls.request(pb.DownloadRequest, id=self.id, path=path)
+        from nodeagent.client.transfer import name_fields
+
+        request = calls.request(pb.DownloadRequest, id=self.id, **name_fields("path", path))
         return self._connection.stream(self._route, lambda api: api.sandbox.Download, request)

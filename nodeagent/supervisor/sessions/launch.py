@@ -50,7 +50,7 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
         credentials += (Credential(EnvName(login.env), secret, Prefix(login.prefix)),)
     elif login.header and login.env not in (*spec.env, *(each.env for each in credentials)):
         own[login.env] = "none"  # It will not start without one.
-    for name in own.keys() & spec.env.keys():
+    for name in (name for name, value in spec.env.items() if own.get(name, value) != value):
         raise InvalidInputError(
             "is set for the harness by nodeagent; remove it", field=f"env.{name}"
         )
