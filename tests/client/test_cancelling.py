@@ -8,12 +8,12 @@ import threading
 
 import grpc
 import pytest
-from nodeagent.supervisor.storage.image_import import MAX_IMPORTS
 
 from nodeagent import AsyncClient
 from nodeagent.client import uploads
 from nodeagent.client.transfer import Upload
 from nodeagent.model import errors
+from nodeagent.supervisor.images.importing import MAX_IMPORTS
 from nodeagent.supervisor.volume.space import space_of
 from nodeagent.v1 import image_pb2
 from nodeagent.v1.image_pb2_grpc import ImageServiceStub

@@ -41,7 +41,7 @@ def test_root_sees_the_image_as_docker_shows_it_and_the_usual_user_as_before(eit
     files = ["/tmp/seed", "/workspace/seed", "/var/root/.profile"]
     expected = ["root", "/var/root", "root", "/app", "500", *files]
     assert words(either, script, plain(either) | ROOT) == expected
-    assert words(either, script, plain(either)) == ["agent", "/home/agent", "agent", "/app"]
+    assert words(either, script, plain(either)) == ["agent", "/home/agent", "agent", "/workspace"]
 
 
 def test_a_kept_workspace_and_home_are_there_for_root_too(either, agent):

@@ -2,7 +2,7 @@
 # `./dev test work` sources this, to install the programs that the tests run.
 # Maven's compiler plugin needs a list of versions that comes with junit5.
 need_packages chromium libnss3-tools maven libmaven-compiler-plugin-java junit5 \
-  fakeroot make libpq5 libxslt1.1
+  fakeroot git-lfs wget make libpq5 libxslt1.1
 
 # PostgreSQL's package would start a server. Its programs find their files from wherever they are.
 if ! compgen -G "$unpacked/postgresql-client-*.stamp" >/dev/null; then

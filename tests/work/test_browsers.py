@@ -173,5 +173,6 @@ def test_a_rule_that_first_governs_a_host_after_the_launch_tells_it_too(node):
     with node.client.launch() as sandbox:
         assert sandbox.exec(["ls", DATABASE_DIR]).exit_code == 2
         sandbox.set_egress(INSPECTED)
-        listed = sandbox.exec(["sh", "-c", listing(DATABASE_DIR)]).stdout.decode()
+        script = f"certutil -N --empty-password -d {OLD_PLACE} && {listing(OLD_PLACE)}"
+        listed = sandbox.exec(["sh", "-c", script]).stdout.decode()
         assert len(trusted(listed)) == 1
