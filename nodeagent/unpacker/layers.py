@@ -38,6 +38,8 @@ class Tree:
         self._meter = meter
         self._of_this_layer = {"/"}
         """This layer made these paths. A whiteout hides only what lower layers made."""
+        self._copied_up: set[str] = set()
+        """An overlay has copied these files of lower layers, so that they could be linked to."""
         self._entered = {"/": _Attributes(0o755, None)}
         """These directories have no link in their paths, and are open to the owner for now."""
 
@@ -116,8 +118,9 @@ class Tree:
             raise BadArchiveError(
                 f"the hard link {quoted(entry.name)} leads to no file in the image"
             )
-        if source not in self._of_this_layer:
-            self._meter.take(os.lstat(source).st_blocks * 512)  # An overlay copies it up.
+        if source not in self._of_this_layer and source not in self._copied_up:
+            self._meter.take(os.lstat(source).st_size)
+            self._copied_up.add(source)
         if source != path:
             self._remove(path)
             os.link(source, path, follow_symlinks=False)

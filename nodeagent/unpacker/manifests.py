@@ -218,7 +218,11 @@ class Chooser:
         config = _decode(name, text, _Config)
         if not (rank := self._rank(config)):
             return []
-        if len(listed := [*layers]) != len(diff_ids := config.rootfs.diff_ids):
+        listed, diff_ids = [*layers], config.rootfs.diff_ids
+        # Plain layers name their own places, so a manifest that has them out of order still loads.
+        if (by_digest := {each.digest: each for each in listed}).keys() == {*diff_ids}:
+            listed = [by_digest[each] for each in diff_ids]
+        if len(listed) != len(diff_ids):
             raise BadArchiveError("its config and its manifest list different numbers of layers")
         _require_few(len(listed))
         for each in diff_ids:

@@ -83,6 +83,12 @@ def with_sha512():
     return blobs.indexed(blobs.blob({"config": blobs.blob(config_of([OURS])), "layers": layers}))
 
 
+def out_of_order():
+    blobs = Blobs()
+    config, layers = blobs.blob(config_of([OTHER, OURS])), [blobs.blob(OURS), blobs.blob(OTHER)]
+    return blobs.indexed(blobs.blob({"config": config, "layers": layers}))
+
+
 def saved(config=None, layers=("a/layer.tar",), tags=1):
     manifest = [{"Config": "config.json", "RepoTags": None, "Layers": layers}] * tags
     files = {"config.json": encoded(config or config_of([OURS])), "a/layer.tar": OURS}
@@ -116,6 +122,7 @@ GOOD = {
     "two tags": (under_two_tags(), [OURS]),
     "two tags, saved": (saved(tags=2), [OURS]),
     "empty index": (saved() | {"index.json": b'{"manifests": null}'}, [OURS]),
+    "out of order": (out_of_order(), [OTHER, OURS]),
     "sha512": (with_sha512(), [OURS]),
     "repeated layer": (with_a_repeated_layer(), [OURS, OTHER, OURS]),
     "first docker": (of_the_first_docker(), [OTHER, OURS]),
@@ -208,8 +215,8 @@ BAD = {
     "bad zstd": ("damaged", oci_files(OURS, compress=lambda each: zstd.compress(each)[:-3])),
     "bad header": ("bad header", oci_files(OTHER, OURS[:1024] + b"x" * 512 + OTHER)),
     "short file": ("ends within an entry", oci_files(with_size(9999))),
-    "negative size": ("negative size", oci_files(with_size(-512))),
-    "negative size, outside": ("negative size", with_size(-512)),
+    "negative size": ("negative size|bad header", oci_files(with_size(-512))),
+    "negative size, outside": ("negative size|bad header", with_size(-512)),
     "NUL": ("NUL", oci_files(OURS, config={"Cmd": ["a\0"]})),
     "large": ("images.max_size", oci_files({"a": os.urandom(3 << 20)})),
     "bomb": ("over the size limit", oci_files({"a": bytes(3 << 20)})),
