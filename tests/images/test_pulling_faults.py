@@ -203,7 +203,7 @@ def test_a_node_without_skopeo_says_so(root, site):
     reference = f"{site.registry.host}/{site.push()}"
     with Node(root, site.config(root), env={"PATH": str(programs)}) as node:
         fails(node, reference, "apt-get install skopeo", errors.HostError)
-        (programs / "skopeo").symlink_to(shutil.which("skopeo"))
+        shutil.copy(shutil.which("skopeo"), programs)
         assert node.client.pull_image(reference)
 
 

@@ -56,15 +56,17 @@ def start(request: Pull, proxy_url: str, lifeline: int, errors: int) -> subproce
     argv = [*_WITH_OWN_PROC] if request.uid is None else []
     argv += [request.bubblewrap, "--unshare-all", "--unshare-user", "--share-net"]
     argv += ["--disable-userns", "--die-with-parent", "--dev", "/dev", "--proc", "/proc"]
-    for path in (*_SYSTEM, request.skopeo):
+    for path in _SYSTEM:
         argv += ["--ro-bind-try", path, path]
     for path in filter(os.path.isdir, _DEFAULTS_IN_USR):
         argv += ["--tmpfs", path, "--remount-ro", path]
+    if not (program := request.skopeo).startswith("/usr/"):  # Its uid may be unable to reach it.
+        files[program := "/skopeo"] = os.open(request.skopeo, os.O_RDONLY)
     for path, fd in files.items():
-        argv += ["--file", str(fd), path]
+        argv += ["--perms", "0500" if path == program else "0400", "--file", str(fd), path]
     argv += ["--bind", request.directory if request.uid is None else _STAGE, _OUTPUT]
     argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", "--"]
-    argv += [request.skopeo, "--insecure-policy", "copy", "--quiet", "--remove-signatures"]
+    argv += [program, "--insecure-policy", "copy", "--quiet", "--remove-signatures"]
     # This format keeps the manifest and the config as the registry has them.
     argv += ["--src-tls-verify=true", "--authfile", _LOGIN, f"docker://{reference}"]
     argv += [f"dir:{_OUTPUT}"]
