@@ -130,6 +130,23 @@ class SecretValue(Message, frozen=True):
     """These are the descriptors' stamps from before the read. With None, nothing is cached."""
 
 
+class ConnectRequest(Message, frozen=True):
+    """The proxy sends this for a connection to one of a sandbox's own addresses."""
+
+    sandbox: str
+    serial: int
+    host: str
+    port: int
+
+
+class ConnectResult(Message, frozen=True):
+    """This answers a `ConnectRequest`. Unless it tells of a failure, the socket comes with it."""
+
+    sandbox: str
+    serial: int
+    failure: str = ""
+
+
 class TrafficRequest(Message, frozen=True):
     """This asks for a sandbox's `Traffic` at once. The answer has the same serial number."""
 
@@ -172,8 +189,7 @@ class ReceivedReplaceRules(ReplaceRules, frozen=True, tag="ReplaceRules"):
     layers: tuple[EncodedLayer, ...]  # type: ignore[assignment]
 
 
-ToProxy = Configure | AddSandbox | ReplaceRules | CloseAll | TrafficRequest | SecretValue
-ReceivedByProxy = (
-    Configure | ReceivedAddSandbox | ReceivedReplaceRules | CloseAll | TrafficRequest | SecretValue
-)
-FromProxy = Traffic | SecretRequest
+_Unchanged = Configure | CloseAll | TrafficRequest | SecretValue | ConnectResult
+ToProxy = _Unchanged | AddSandbox | ReplaceRules
+ReceivedByProxy = _Unchanged | ReceivedAddSandbox | ReceivedReplaceRules
+FromProxy = Traffic | SecretRequest | ConnectRequest

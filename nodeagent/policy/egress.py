@@ -197,8 +197,8 @@ def _addresses_inside(network: NetworkFacts, host: str) -> tuple[IPAddress, ...]
 def _destination(layers: Layers, network: NetworkFacts, host: str, port: int) -> _Destination:
     if _addresses_inside(network, host):
         reason = (
-            f"{host} is the sandbox itself, which needs no rule: connect without the proxy, "
-            "or for a server on the node, pin another name in network.hosts"
+            f"{host} is the sandbox itself, which needs no rule; "
+            "for a server on the node, pin another name in network.hosts"
         )
         return _Destination(
             Verdict.denial(host, port, reason, Cause.ADDRESS), False, False, {}, False

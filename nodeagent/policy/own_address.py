@@ -1,10 +1,10 @@
 """This module knows the ways in which a sandbox's own address is spelled.
 
-Such an address means the sandbox, and never the node. Programs reach it without the proxy.
+Such an address means the sandbox, and never the node. Most programs reach it without the proxy,
+which connects the others back to it.
 """
 
 import contextlib
-import re
 import socket
 from ipaddress import IPv4Address, ip_address
 
@@ -14,7 +14,6 @@ from nodeagent.model.plan import HOSTNAME
 
 _LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 _NAMES = ("localhost", "localhost.localdomain", "ip6-localhost", "ip6-loopback", HOSTNAME)
-_ALIAS = re.compile(r"ip-([0-9a-f-]+)\.localhost")
 
 NO_PROXY = ",".join(
     [
@@ -48,14 +47,4 @@ def own_addresses_of(host: str) -> tuple[IPAddress, ...]:
         if address.is_unspecified:  # Linux connects it to loopback.
             return (_LOOPBACK[address.version == 6],)
         return (address,) if address.is_loopback or host in (OWN_IPV4, OWN_IPV6) else ()
-    if alias := _ALIAS.fullmatch(host):
-        address = as_address(alias[1].replace("-", ".")) or as_address(alias[1].replace("-", ":"))
-        return (address and own_addresses_of(str(address))) or _LOOPBACK
     return _LOOPBACK if host in _NAMES or host.endswith(".localhost") else ()
-
-
-def alias_of(address: IPAddress) -> str:
-    """Returns a host for one of the sandbox's addresses that every client finds in NO_PROXY."""
-    if address == _LOOPBACK[0]:
-        return str(address)
-    return f"ip-{re.sub('[.:]', '-', address.exploded)}.localhost"

@@ -7,9 +7,11 @@ on which a connection arrives tells whose it is. Each part imports only those be
     inbound/       accepts a connection, and learns its destination and its protocol
     http/          relays HTTP/1 and HTTP/2, and judges each request
     tunnel.py      relays bytes that the proxy does not parse
+    own_origin.py  stands in for an origin that is in the client's own sandbox
     origin.py      judges a destination, and holds the connection to it
     context.py     holds what one sandbox's connections share
     dialer.py      looks names up and opens connections
+    own_dialer.py  gets connections into a sandbox from the supervisor
     credentials/   puts secrets into requests, and masks them in replies
     dns/           answers a sandbox's DNS queries
     tls/           speaks TLS, and issues certificates

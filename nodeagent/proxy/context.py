@@ -13,6 +13,7 @@ from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.credentials.masks import MaskBook
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
+from nodeagent.proxy.own_dialer import OwnDialer
 from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.connection import Connection
@@ -32,6 +33,7 @@ class SandboxContext:
     policy: EgressPolicy
     traffic: TrafficCounter
     dialer: Dialer
+    own_dialer: OwnDialer
     issuer: CertificateIssuer
     credentials: SandboxCredentials
     names: AddressBook

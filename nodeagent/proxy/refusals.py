@@ -39,17 +39,6 @@ class RefusalError(Exception):
         return http1.reply_head(self.status, phrase, fields) + self.body()
 
 
-class RedirectError(RefusalError):
-    """The client is to make the same request of another URL."""
-
-    def __init__(self, location: bytes, reason: str) -> None:
-        super().__init__(HTTPStatus.TEMPORARY_REDIRECT, reason)
-        self._location = location
-
-    def fields(self) -> http1.Fields:
-        return [(b"Location", self._location), *super().fields()]
-
-
 class GatewayError(RefusalError):
     """The rules allowed the request, but the proxy could not carry it out."""
 

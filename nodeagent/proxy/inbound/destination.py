@@ -3,22 +3,25 @@
 import socket
 from ipaddress import ip_address
 
-from nodeagent.model.hosts import IPAddress, as_address, normal_host, split_port
+from nodeagent.model.hosts import IPAddress, normal_host, split_port
 from nodeagent.model.status import Verdict
-from nodeagent.policy.own_address import alias_of, destination_host
+from nodeagent.policy.own_address import destination_host
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.http.exchange import Http1Connection
 from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
 from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.dispatch import dispatch, refuse_client
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.own_origin import OwnOrigin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
-from nodeagent.proxy.refusals import RedirectError, RefusalError
+from nodeagent.proxy.refusals import RefusalError
 from nodeagent.proxy.tls.connection import HTTP1
 from nodeagent.proxy.transport.connection import Connection
+from nodeagent.proxy.tunnel import tunnel
 
 _SO_ORIGINAL_DST = 80
 _DNS_PORT = 53
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 async def serve_proxy_client(connection: Connection, context: SandboxContext) -> None:
@@ -41,24 +44,28 @@ async def serve_proxy_client(connection: Connection, context: SandboxContext) ->
 
 
 async def _connect(client: Connection, context: SandboxContext, request: Head) -> None:
-    with Origin(context, *_authority(request.target, None)) as origin:
+    host, _, port = (target := request.target).rpartition(b":")
+    if b":" in host and context.policy.addresses_inside(host.decode("latin-1")):
+        target = b"[%s]:%s" % (host, port)  # Older urllib leaves the brackets out.
+    with _origin(context, *_authority(target, None)) as origin:
+        if isinstance(origin, OwnOrigin):
+            server = await origin.connect()
+            await client.send(_ESTABLISHED)
+            await tunnel(client, server, origin.context.traffic)
+            return
         origin.require_allowed()
         # Connect first, so that the reply to CONNECT can report a failure. Plain HTTP need not,
         # since the reply to its first request can.
         if origin.port != 80 or context.takes_any_protocol(origin.host, origin.port):
             await origin.connect()
-        await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await client.send(_ESTABLISHED)
         await dispatch(client, origin)
 
 
 async def _forward(client: Http1Connection, context: SandboxContext, request: Head) -> Head | None:
     """Relays requests for as long as they are for one origin. Returns the first that is not."""
     host, port, secure = destination = _destination(request)
-    if not secure:
-        _redirect_if_inside(context, request, host, port)
-    with Origin(context, host, port) as origin:
-        if context.policy.addresses_inside(host):  # `Host` may have a form that is read only here.
-            origin.require_allowed()
+    with _origin(context, host, port) as origin:
         if secure:
             origin.use_tls(HTTP1)
         try:
@@ -73,18 +80,9 @@ async def _forward(client: Http1Connection, context: SandboxContext, request: He
     return None
 
 
-def _redirect_if_inside(context: SandboxContext, request: Head, host: str, port: int) -> None:
-    """Sends a client to a spelling of the sandbox's own address that it will find in NO_PROXY.
-
-    A client that has come here with a name, or with that very spelling, does not read NO_PROXY.
-    """
-    inside = as_address(host) and context.policy.addresses_inside(host)
-    if inside and (url := URL.fullmatch(request.target)):
-        alias, written = alias_of(inside[0]), split_port(url[2].decode())[0]
-        if alias != written:
-            place = f"http://{alias}:{port}"
-            reason = f"{host} is the sandbox itself: connect without the proxy, or use {place}"
-            raise RedirectError(place.encode() + (url[3] or b"/"), reason)
+def _origin(context: SandboxContext, host: str, port: int) -> Origin:
+    kind = OwnOrigin if context.policy.addresses_inside(host) else Origin
+    return kind(context, host, port)
 
 
 def _destination(request: Head) -> tuple[str, int, bool]:

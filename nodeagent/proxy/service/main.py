@@ -24,6 +24,7 @@ from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.dialer import RESOLVER_THREADS, Dialer
 from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.inbound.listeners import SandboxListeners
+from nodeagent.proxy.own_dialer import OwnDialer
 from nodeagent.proxy.service.layers import LayerStore
 from nodeagent.proxy.service.sandbox import ServedSandbox
 from nodeagent.proxy.tls.certificates import CertificateIssuer
@@ -87,6 +88,10 @@ class Service:
                     aio.spawn(self._answer(message))
                 case messages.SecretValue():
                     self._secrets.take(message, fds, self._config.deadlines.cached_secret)
+                case messages.ConnectResult() if message.sandbox in self._sandboxes:
+                    self._sandboxes[message.sandbox].context.own_dialer.take(message, fds)
+                case _:
+                    channel.close_all(fds)
 
     def _add_sandbox(self, request: messages.ReceivedAddSandbox, fds: list[int]) -> None:
         name = request.sandbox  # The request holds the encoded rules, which must not be kept.
@@ -100,6 +105,7 @@ class Service:
             EgressPolicy({}, self._config.network),
             TrafficCounter(on_change),
             Dialer(self._config, scheduler),
+            OwnDialer(name, self._supervisor.send, scheduler),
             CertificateIssuer(request.authority),
             SandboxCredentials({}, functools.partial(self._secrets.fetch, name)),
             AddressBook(),

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nodeagent.ipc import launcher as messages
@@ -23,14 +23,17 @@ BOOT_SECONDS = 120
 """How long a backend has to start init. Under emulation, gVisor takes a good part of it."""
 
 MAX_CONNECTING = 8
-"""Forwarded connections that are being made at once. Each takes a process of the launcher."""
+"""Connections into a sandbox that are being made at once. Each takes a process of the launcher."""
+_CONNECT_SECONDS = 0.005
+"""An account is charged this much for that process."""
+_LOOPBACK = ("127.0.0.1", "::1")
 
 _GREETING = b"\0"
 _CREDENTIALS = struct.Struct("iII")
 _MAX_COMPLAINT = 4096
 
-Connect = Callable[[LauncherLink, int, int], Awaitable[socket.socket | None]]
-"""Given the pidfd of a jail's PID 1 and a port, connects to it. Gives None if no one listens."""
+Connect = Callable[[LauncherLink, int, int, Sequence[str]], Awaitable[socket.socket | None]]
+"""Given the pidfd of a jail's PID 1, a port and addresses, connects. None means no one listens."""
 
 
 @dataclass(frozen=True)
@@ -127,13 +130,14 @@ class Jail:
         if self._pidfd is not None:
             self._launcher.extend(self._monitor, deadline, self._pidfd)
 
-    async def connect(self, port: int) -> socket.socket:
-        """Connects to a server on the sandbox's loopback."""
+    async def connect(self, port: int, addresses: Sequence[str] = _LOOPBACK) -> socket.socket:
+        """Connects to a server in the sandbox, at the first of its own addresses that has one."""
         async with self._connecting:
             await fair_share.turn()
+            fair_share.charge(_CONNECT_SECONDS)
             with self._pidfd_copy() as pidfd, contextlib.suppress(StartError):
-                if connection := await self._blueprint.connect(self._launcher, pidfd, port):
-                    return connection
+                if made := await self._blueprint.connect(self._launcher, pidfd, port, addresses):
+                    return made
         raise SandboxStateError(f"nothing in the sandbox listens on port {port}")
 
     def seal(self) -> None:
@@ -222,10 +226,11 @@ async def started(
 
 
 async def connect_on_loopback(
-    launcher: LauncherLink, pidfd: int, port: int
+    launcher: LauncherLink, pidfd: int, port: int, addresses: Sequence[str]
 ) -> socket.socket | None:
     """A `Connect` for a sandbox whose sockets are the host kernel's."""
-    for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+    for address in addresses:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
         request = functools.partial(messages.MakeSocket, family=int(family))
         with contextlib.ExitStack() as unless_connected, contextlib.suppress(StartError, OSError):
             for fd in (await launcher.start(request, [pidfd])).handed_over:

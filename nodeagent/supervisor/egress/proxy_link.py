@@ -17,6 +17,7 @@ from nodeagent.ipc.proxy import (
     AddSandbox,
     CloseAll,
     Configure,
+    ConnectRequest,
     FromProxy,
     ReplaceRules,
     SecretRequest,
@@ -29,6 +30,7 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.policy.layers import encoded, is_large
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.egress.own_connector import OwnConnector
 from nodeagent.supervisor.egress.record import in_pieces
 from nodeagent.supervisor.egress.secret_store import SecretStore
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -51,6 +53,7 @@ class _Registration:
     listeners: Sequence[int]
     """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
     on_traffic: Callable[[Traffic], None]
+    connector: OwnConnector
     is_cut: bool
     first_use: select.epoll | None
     """Watches the listeners until the first is used. Most short commands never use one."""
@@ -141,13 +144,17 @@ class ProxyLink:
             raise HostError("the proxy ended as it started; its own words are on standard error")
 
     def admit(
-        self, admit: AddSandbox, listeners: Sequence[int], on_traffic: Callable[[Traffic], None]
+        self,
+        admit: AddSandbox,
+        listeners: Sequence[int],
+        on_traffic: Callable[[Traffic], None],
+        connector: OwnConnector,
     ) -> None:
         """Registers a sandbox. The proxy is told of it only once it makes a connection."""
         first_use = select.epoll()
         for listener in listeners:
             first_use.register(listener, select.EPOLLIN)
-        entry = _Registration(admit, listeners, on_traffic, self._is_cut, first_use)
+        entry = _Registration(admit, listeners, on_traffic, connector, self._is_cut, first_use)
         self._registrations[admit.sandbox] = entry
         if not self._restarter:
             self.start_in_background()
@@ -242,6 +249,7 @@ class ProxyLink:
         await self.refresh(sandbox, dismiss=True)
         async with self._changing:
             del self._registrations[sandbox]
+        await entry.connector.close()
 
     async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
         if self._running:
@@ -333,6 +341,10 @@ class ProxyLink:
                 channel.close_all(fds)
                 if isinstance(message, SecretRequest):
                     aio.spawn(self._send_secret(message, link))
+                    continue
+                if isinstance(message, ConnectRequest):
+                    if entry := self._registrations.get(message.sandbox):
+                        entry.connector.serve(message, link, self._configure.deadlines.connect)
                     continue
                 await self._pass_on(message)
                 if answered := self._awaited.get(message.serial):

@@ -15,6 +15,7 @@ from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.changes import change_fields, first_ways, is_large
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail
 from nodeagent.supervisor.egress.identity import SandboxIdentity
+from nodeagent.supervisor.egress.own_connector import ConnectInside, OwnConnector
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.record import EgressRecord
 from nodeagent.supervisor.planning.egress_plan import plan_layers, refuse_shadowed
@@ -66,13 +67,13 @@ class SandboxEgress:
     def unsubscribe(self, on_verdict: Callable[[Verdict], None]) -> None:
         self._subscribers.discard(on_verdict)
 
-    async def open(self, listeners: Sequence[int]) -> None:
-        """Has the proxy serve the sandbox's listeners."""
+    async def open(self, listeners: Sequence[int], connect: ConnectInside) -> None:
+        """Has the proxy serve the sandbox's listeners, and reach its own addresses by `connect`."""
         for credential in self._issued.values():  # Fail now, not at the first request.
             await self._proxy.require_secret(credential.secret)
         terms = self._terms
         admit = AddSandbox(terms.sandbox, terms.layers, self._identity.authority, terms.credentials)
-        self._proxy.admit(admit, listeners, self._on_traffic)
+        self._proxy.admit(admit, listeners, self._on_traffic, OwnConnector(connect))
 
     async def refresh(self) -> None:
         """Returns once the traffic so far has been reported."""

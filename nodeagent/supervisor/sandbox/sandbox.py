@@ -282,7 +282,7 @@ class Sandbox:
         return not_executed or outcome
 
     async def _prepare(self, runtime: Runtime, launch_io: LaunchIO, audited: Receipt) -> None:
-        await self.egress.open(runtime.jail.listeners)
+        await self.egress.open(runtime.jail.listeners, runtime.jail.connect)
         await audited.synced()
         if halt := self._lifecycle.state.halt_before_start:
             raise HaltedError(halt.message)

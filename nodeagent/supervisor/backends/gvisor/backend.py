@@ -7,8 +7,9 @@ import functools
 import logging
 import os
 import re
+import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -197,20 +198,27 @@ def _explain_runsc(said: str) -> HostError:
 
 
 async def _connect_through_runsc(
-    launcher: LauncherLink, pidfd: int, port: int
+    launcher: LauncherLink, pidfd: int, port: int, addresses: Sequence[str]
 ) -> socket.socket | None:
+    """runsc takes no address, and always connects to 127.0.0.1."""
     listener_path = f"/proc/self/fd/{messages.RUNSC_LISTENER_FD}"
     argv = (_STATE_FLAG, "port-forward", "--stream", listener_path, _CONTAINER, f"{port}")
     process = await launcher.start(functools.partial(messages.ForwardPort, argv=argv), [pidfd])
     with socket.socket(fileno=process.handed_over[0]) as listener:
         listener.setblocking(False)
-        if (exited := await process.wait()) and not exited.status:
+        try:
+            exited = await process.wait()
+        finally:  # It would wait for as long as the sandbox is paused.
+            launcher.signal(process, signal.SIGKILL)
+        if exited and not exited.status:
             (connection := listener.accept()[0]).setblocking(False)
             return connection
     return None
 
 
-async def _refuse_to_connect(launcher: LauncherLink, pidfd: int, port: int) -> None:
+async def _refuse_to_connect(
+    launcher: LauncherLink, pidfd: int, port: int, addresses: Sequence[str]
+) -> None:
     raise SandboxStateError("gVisor cannot forward a port into a socket_only sandbox")
 
 
