@@ -147,7 +147,14 @@ async def running_node(
         records = Records(storage, None if options.private else options.node_name)
         sandboxes = SandboxRegistry(Retained(lambda: settings.config.retention), records)
         output_space = OutputSpace(sandboxes, space)
-        space.reclaim = output_space.reclaim
+
+        async def reclaim(size: int) -> None:
+            """Unpacked layers go before kept output, since they can be made again."""
+            freed = await layers.give_way_to_volume(size)
+            if not freed or freed < size:
+                await output_space.reclaim(size - freed)
+
+        space.reclaim = reclaim
 
         def new_output_log(sandbox_id: str) -> OutputLog:
             spool, size = records.spool(sandbox_id), settings.config.retention.output

@@ -87,14 +87,20 @@ def test_the_cache_keeps_its_disk_above_the_floor(root):
         assert [each.name for each in node.client.images()] == ["a", "b", "c"]
 
 
-def test_a_cache_on_the_volume_gives_way_to_an_import(root):
+def test_a_cache_on_the_volume_gives_way_to_an_import_and_a_workspace(root):
+    no_upkeep = with_overrides({"nodeagent.supervisor.governance.polling._UPKEEP_SECONDS": 10**9})
     with (
         mounted(root, "tmpfs", "size=12m") as disk,
-        Node(root, {"state_dir": str(disk), "volume": {"min_free": "1Mi"}}) as node,
+        Node(root, {"state_dir": str(disk), "volume": {"min_free": "1Mi"}}, no_upkeep) as node,
     ):
         take_in(node, oci_files({"data/zeros": bytes(9 * MI)}), "zeros")
         take_in(node, oci_files(layer("next", 3 * MI), compress=bytes), "next")
         assert names_cached(node) == {"next"}
+        (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - MI // 2))
+        with node.client.launch(agent="writer") as sandbox:
+            eventually(lambda: shutil.disk_usage(disk).free > 3 * MI)
+            assert sandbox.exec(["sh", "-c", "head -c 1M /dev/zero >file"]).exit_code == 0
+        assert cached(node) == []
 
 
 def test_a_long_chain_is_flattened_at_the_bottom(root):
@@ -135,6 +141,27 @@ def test_a_kill_while_a_layer_is_unpacked_leaks_nothing(anyone, during):
             assert said(node, "one") == "one"
             node.client.delete_image("one")
         eventually(lambda: not traces(node))
+
+
+def test_neither_a_stop_nor_a_halt_waits_for_an_image_to_be_unpacked(root):
+    own = layer("one")
+    with WatchedNode(root, {}) as node, ThreadPoolExecutor() as threads:
+        stock(node, "one", own)
+        shutil.rmtree(node.volume / "cache/layers")
+        node.hold(own)
+        first = threads.submit(said, node, "one")
+        node.wait_until_held(own)
+        (starting,) = node.client.sandboxes()
+        second = threads.submit(said, node, "one")
+        node.client.sandbox(starting.id).stop()
+        assert "stopped while its image was being unpacked" in str(first.exception())
+        node.wait_until_held(own, times=2)
+        node.client.halt("drill")
+        assert isinstance(second.exception(), errors.HaltedError)
+        assert (len(cached(node)), node.sandbox_processes()) == (1, [])
+        node.client.lift("over")
+        node.hold(None)
+        assert said(node, "one") == "one"
 
 
 def test_an_unpacker_that_is_killed_fails_its_import_by_name(root):

@@ -21,7 +21,7 @@ from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import SandboxIdentity
-from nodeagent.supervisor.images.cache import LayerCache
+from nodeagent.supervisor.images.cache import LayerCache, Stopped
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.settings import LiveSettings
@@ -143,12 +143,16 @@ class SandboxBuilder:
 
     @contextlib.asynccontextmanager
     async def build(
-        self, identity: SandboxIdentity, plan: Plan, lease_keeper: LeaseKeeper | None
+        self,
+        identity: SandboxIdentity,
+        plan: Plan,
+        lease_keeper: LeaseKeeper | None,
+        stopped: Stopped | None = None,
     ) -> AsyncIterator[BuiltSandbox]:
         """When the block ends, nothing of the sandbox is left on the host."""
         async with contextlib.AsyncExitStack() as held:
             with contextlib.closing(identity):
-                built = await self._build(identity, plan, lease_keeper, held)
+                built = await self._build(identity, plan, lease_keeper, stopped, held)
             yield built
 
     async def prebuild(self, identity: SandboxIdentity, plan: Plan) -> PrebuiltSandbox:
@@ -183,6 +187,7 @@ class SandboxBuilder:
         identity: SandboxIdentity,
         plan: Plan,
         lease_keeper: LeaseKeeper | None,
+        stopped: Stopped | None,
         held: contextlib.AsyncExitStack,
     ) -> BuiltSandbox:
         host = self._settings.host
@@ -203,7 +208,7 @@ class SandboxBuilder:
         ]
         image = layer = None
         if plan.image:
-            image = await held.enter_async_context(self._layers.holding(plan, identity.id))
+            image = await held.enter_async_context(self._layers.holding(plan, identity.id, stopped))
             layer = await held.enter_async_context(self._writable.new(identity.id, plan, uid))
         warnings = await held.enter_async_context(sharing.announced(self._storage, plan))
         profile = host.profiles[plan.isolation.profile]

@@ -46,10 +46,15 @@ class SandboxFactory:
             identity, building = prebuilt.identity, prebuilt.claimed(plan)
         else:
             identity = self._identities.take()
-            building = self._builder.build(identity, plan, launch_io.lease_keeper)
+            building = self._builder.build(
+                identity,
+                plan,
+                launch_io.lease_keeper,
+                lambda: sandbox.until_stopped(),  # noqa: PLW0108 (it is made below)
+            )
         own_trail = SandboxTrail(trail, identity.id, plan.agent, context.workload.actor)
         record = EgressRecord(lambda verdict: publish(Event(identity.id, verdict=verdict)))
-        return Sandbox(
+        sandbox: Sandbox = Sandbox(
             identity.id,
             context,
             launch_io,
@@ -60,6 +65,7 @@ class SandboxFactory:
             trail=own_trail,
             publish=publish,
         )
+        return sandbox
 
     def prepare_next(self) -> None:
         """Does ahead of time what the next launch would have to wait for."""

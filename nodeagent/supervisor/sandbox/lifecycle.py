@@ -30,7 +30,8 @@ There are two kinds of transition. An event moves the phase or the freezer, by `
 `_FREEZER_AFTER`; an event that they do not list is a bug, and raises. A stop order is never
 refused, but it moves the phase only once the work under way can be given up, by `_STOPPED_INTO`.
 For example, a sandbox that is stopped while it is being built is built to the end, and then goes
-from PREPARING straight to KILLING without having run anything.
+from PREPARING straight to KILLING without having run anything. Only the unpacking of its image,
+which can take minutes, is given up, and that fails the launch.
 
 Two more facts hold a sandbox back:
 

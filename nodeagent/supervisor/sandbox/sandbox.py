@@ -112,6 +112,16 @@ class Sandbox:
         """Returns once no process of its workload is left. Its namespaces and cgroup may be."""
         await self._lifecycle.until(lambda state: state.phase is Phase.ENDED)
 
+    async def until_stopped(self) -> NodeagentError:
+        """Waits for an order to stop, and returns the error for a launch that it cuts short."""
+        while not (reason := self._lifecycle.state.reason):
+            await self._lifecycle.until(lambda state: bool(state.reason))
+        if reason.reason is Reason.HALTED:
+            return HaltedError(reason.message)
+        return SandboxStateError(
+            f"sandbox {self.id} was stopped while its image was being unpacked"
+        )
+
     async def wait(self) -> None:
         """Returns once nothing of it is left on the host."""
         await asyncio.shield(self._life)
