@@ -36,17 +36,18 @@ static void take_own_uid(uid_t own, uid_t workload) {
         err(EXIT_FAILURE, "cannot give up its privileges");
 }
 
-// gVisor's own root is runsc on the host. So the workload keeps its usual uid, and a user namespace
-// within gVisor shows that as 0.
-static void appear_as_root(uid_t workload) {
+// gVisor's own root is runsc on the host. So the workload keeps the uid that it has in gVisor, and
+// a user namespace within gVisor shows that as another. Shown as root, it keeps one capability.
+static void appear_as(uid_t shown, uid_t workload) {
     char map[32];
-    snprintf(map, sizeof map, "0 %u 1", workload);
+    snprintf(map, sizeof map, "%u %u 1", shown, workload);
+    unsigned kept = shown ? 0 : 1 << CAP_DAC_OVERRIDE;
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct sets[2] = {{1 << CAP_DAC_OVERRIDE, 1 << CAP_DAC_OVERRIDE, 0}};
+    struct __user_cap_data_struct sets[2] = {{kept, kept, 0}};
     if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) || unshare(CLONE_NEWUSER) ||
         !write_text("/proc/self/uid_map", map) || !write_text("/proc/self/gid_map", map) ||
-        !drop_bounding_set(CAP_DAC_OVERRIDE) || syscall(SYS_capset, &header, sets))
-        err(EXIT_FAILURE, "cannot become root of a user namespace");
+        !drop_bounding_set(shown ? -1 : CAP_DAC_OVERRIDE) || syscall(SYS_capset, &header, sets))
+        err(EXIT_FAILURE, "cannot enter a user namespace");
 }
 
 static void read_root_filter(const char *hex) {
@@ -57,19 +58,23 @@ static void read_root_filter(const char *hex) {
     root_filter = (struct sock_fprog){size / sizeof *root_filter.filter, (void *)bytes};
 }
 
-// The arguments are OWN_UID WORKLOAD_UID ROOT_FILTER [PATH TEXT]...
-// The filter is in hexadecimal, and is empty unless the workload is to be root.
+// The arguments are OWN_UID WORKLOAD_UID SHOWN_UID ROOT_FILTER [PATH TEXT]...
+// The filter is in hexadecimal, and may be empty.
 void set_up_gvisor(char **arguments) {
-    uid_t workload = atoi(arguments[1]);
-    for (char **file = arguments + 3; *file; file += 2)
+    uid_t own = atoi(arguments[0]), workload = atoi(arguments[1]), shown = atoi(arguments[2]);
+    for (char **file = arguments + 4; *file; file += 2)
         write_text(file[0], file[1]);  // It only informs, so a release that lacks it still runs.
     if (chmod("/sys/fs/cgroup", 0555) && errno != EROFS)  // It is a tmpfs with no size.
         err(EXIT_FAILURE, "cannot close /sys/fs/cgroup");
-    take_own_uid(atoi(arguments[0]), workload);
-    if (*arguments[2]) {
-        read_root_filter(arguments[2]);
-        appear_as_root(workload);
-    }
+    // What it has inherited is gVisor's root's, whom /proc/1/fd would let in.
+    for (int fd = 0; !workload && fd <= STARTUP; fd++)
+        if (fchown(fd, own, own))
+            err(EXIT_FAILURE, "cannot hide descriptor %d", fd);
+    take_own_uid(own, workload);
+    if (*arguments[3])
+        read_root_filter(arguments[3]);
+    if (!shown || shown != workload)
+        appear_as(shown, workload);
 }
 
 // It fakes changes of uid, so each child loads it once it has made its own.

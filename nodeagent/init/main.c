@@ -118,7 +118,7 @@ int main(int argc, char **argv) {
 
     prctl(PR_SET_DUMPABLE, 1, 0, 0, 0);  // Or its own files in /proc would be root's.
     open_oom_score();
-    if (argc > 3)
+    if (argc > 4)
         set_up_gvisor(argv + 1);
     for (int i = 1; i < argc; i++)  // Or `ps` would show them.
         memset(argv[i], 0, strlen(argv[i]));
@@ -132,6 +132,7 @@ int main(int argc, char **argv) {
     sigaddset(&blocked, SIGCHLD);
     int child_exits = signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC);
     sigaddset(&blocked, SIGPIPE);
+    sigaddset(&blocked, SIGIO);
     int nothing = open("/dev/null", O_WRONLY), discards = open_discards();
     if (child_exits < 0 || nothing < 0 || discards < 0 || sigprocmask(SIG_SETMASK, &blocked, NULL))
         err(EXIT_FAILURE, "cannot start");

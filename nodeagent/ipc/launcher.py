@@ -89,8 +89,6 @@ class Source(Struct, frozen=True):
     path: str
     writable: bool
     on_volume: bool = False
-    needs_owner: bool = False
-    """Whether the sandbox must own its files even to read them, as with an image's."""
 
 
 class Layers(Struct, frozen=True):
@@ -216,8 +214,8 @@ class MakeSocket(Message, frozen=True):
     family: int
 
 
-class StartProxy(Message, frozen=True):
-    """This runs the proxy. Descriptors: report, the proxy's channel."""
+class StartService(Message, frozen=True):
+    """This runs a proxy or a puller. Descriptors: report, its channel to the supervisor."""
 
     token: int
     argv: tuple[str, ...]
@@ -254,6 +252,6 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | ForwardPort | MakeSocket | StartProxy | RunVolumeTool
+Start = Build | ForwardPort | MakeSocket | StartService | RunVolumeTool
 Request = Start | Signal | Extend
 Report = Ready | Failed

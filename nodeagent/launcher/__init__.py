@@ -8,7 +8,7 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
     build.py         the child that becomes a backend's program
     rootfs.py        mounts its image; root_entries.py makes the mount points and files in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
-    proxy.py         the child that becomes the proxy
+    service.py       the child that becomes a proxy or a puller
     volume_tool.py   the child that measures, erases or unpacks files on the volume
 
 The other files hold one kernel mechanism each.

@@ -15,7 +15,7 @@ from typing import NoReturn
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.deadlines import Deadlines
 from nodeagent.ipc.launcher import Exited, Failed, Ready
-from nodeagent.launcher import build, namespaces, network, process, proxy, runsc, volume_tool
+from nodeagent.launcher import build, namespaces, network, process, runsc, service, volume_tool
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
@@ -205,8 +205,8 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
             build.build(child, request, fds)
         case messages.MakeSocket():
             network.make_socket(child, request.family, fds[0])
-        case messages.StartProxy():
-            proxy.start_proxy(child, request, fds[0])
+        case messages.StartService():
+            service.start_service(child, request, fds[0])
         case messages.RunVolumeTool():
             volume_tool.run(child, request, fds)
         case messages.ForwardPort():

@@ -51,9 +51,7 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
         is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
         swapping = idmap.swapping_namespace(owner, uid, last=max(helpers, default=uid))
         with step(Step.MAP_OWNER, source.path), swapping as namespace:
-            _map_owner(
-                tree, namespace, required=source.needs_owner or (source.writable and not is_open)
-            )
+            _map_owner(tree, namespace, required=source.writable and not is_open)
     return tree
 
 

@@ -24,8 +24,7 @@ class RootFilesystem:
         self.layer_files: list[int] = []
         """If what is written over the image lies on disk, this has a descriptor of one file."""
         if root.image:
-            source = Source(root.image.directory, writable=False, needs_owner=True)
-            self._trees[_IMAGE] = mounts.detach(source, uid)
+            self._trees[_IMAGE] = mounts.detach(Source(root.image.directory, writable=False), uid)
         if root.writable_layer:
             self._trees[_ON_DISK] = mounts.detach(Source(root.writable_layer, writable=True), None)
 

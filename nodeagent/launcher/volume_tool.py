@@ -15,7 +15,7 @@ _MAX_MEMORY = 1 << 30
 def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
     os.setsid()
     with step(Step.OPEN, request.directory):
-        os.fchdir(syscalls.openat2(request.directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))
+        _enter(request.directory, request.uid)
     if request.lower:
         _enter_overlay(request)
     child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY)])
@@ -27,6 +27,18 @@ def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
         privileges.become_keeping(request.uid, request.capabilities)
     with step(Step.EXECUTE, request.argv[0]):
         os.execvpe(request.argv[0], request.argv, {"PATH": SYSTEM_PATH, "LC_ALL": "C"})
+
+
+def _enter(directory: str, uid: int | None) -> None:
+    found = syscalls.openat2(directory, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS)
+    try:
+        os.fchdir(found)
+    except PermissionError:  # An NFS server may let in the owner, and not root.
+        if uid is None:
+            raise
+        os.seteuid(uid)
+        os.fchdir(found)
+        os.seteuid(0)
 
 
 def _enter_overlay(request: RunVolumeTool) -> None:

@@ -1,4 +1,4 @@
-"""References to images in registries, as Docker writes them."""
+"""References to images in registries, as Docker writes them, and always with their host."""
 
 import re
 from typing import NamedTuple, Self
@@ -7,10 +7,7 @@ from nodeagent.model.errors import quoted
 from nodeagent.model.hosts import join_port, normal_host, split_port
 
 MAX_LENGTH = 255
-HUB = "hub.example.com"
-"""A reference that names no registry means this one."""
 
-_HUB_ALIASES = (f"index.{HUB}", f"registry-1.{HUB}")
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _HOST = re.compile(rf"{_LABEL}(?:\.{_LABEL})*(?::[0-9]+)?")
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
@@ -31,7 +28,7 @@ class RegistryHost(str):
         host, port = split_port(text)
         if not _is_host(written := join_port(normal_host(host), port)):
             raise ValueError(f"a reference would take {written} for a path; write {written}:443")
-        return cls(HUB if written in _HUB_ALIASES else written)
+        return cls(written)
 
     def is_same(self, other: str) -> bool:
         return self.removesuffix(":443") == other.removesuffix(":443")
@@ -44,24 +41,19 @@ class Reference(NamedTuple):
     repository: str
     tag: str
     digest: str
-    is_short: bool
-    """Whether it was written without its registry."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        first, slash, rest = text.partition("/")
-        host, path = (first, rest) if slash and _is_host(first) else ("", text)
+        host, _, path = text.partition("/")
         found = _IN_REGISTRY.fullmatch(path) if len(text) <= MAX_LENGTH else None
-        if not found or (host and not _HOST.fullmatch(host)):
+        if not (found and _is_host(host) and _HOST.fullmatch(host)):
             shown = "text with a login" if "/" in text.partition("@")[2] else quoted(text)
             raise ValueError(
                 f"{shown} is not a reference; write HOST/PATH:TAG or HOST/PATH@sha256:DIGEST, "
                 f"with the path in lower case, in up to {MAX_LENGTH} characters"
             )
-        registry, (repository, tag, digest) = RegistryHost.parse(host or HUB), found.groups("")
-        if registry == HUB and "/" not in repository:
-            repository = f"library/{repository}"
-        return cls(registry, repository, tag or "latest", digest, not host)
+        repository, tag, digest = found.groups("")
+        return cls(RegistryHost.parse(host), repository, tag or "latest", digest)
 
     @classmethod
     def in_name(cls, name: str) -> Self | None:

@@ -2,7 +2,7 @@
 
 Each call runs under an *account*, which is its team or else its caller, and so does every task that
 the call starts, such as a sandbox's. An account is charged the CPU time of those tasks, and has one
-thread for work that grows with its input.
+thread for work that grows with its input. A second does such work on the volume, which may stall.
 
 An account that has used much of late waits at each `turn` while a lighter one is active. So a busy
 team has the whole supervisor when no other wants it, and gives way as soon as one does. It is never
@@ -37,6 +37,14 @@ _TIMER_SECONDS, _LOOK_SECONDS = 0.001, 0.005
 _USUAL_SWITCH_SECONDS, _SHORT_SWITCH_SECONDS = sys.getswitchinterval(), 0.0001
 
 
+class _Thread:
+    """This is one thread of an account, for which its jobs queue on the event loop."""
+
+    def __init__(self) -> None:
+        self.executor = ThreadPoolExecutor(1, "account")
+        self.is_taken = asyncio.Lock()
+
+
 class Account:
     """An account is what one team, or one caller with no team, has used of the supervisor."""
 
@@ -49,8 +57,7 @@ class Account:
         self._launches = 0
         self._queue = asyncio.Lock()
         self._waiting = 0
-        self._thread = ThreadPoolExecutor(1, "account")
-        self._thread_is_taken = asyncio.Lock()
+        self._thread, self._volume_thread = _Thread(), _Thread()
 
     def use(self, now: float) -> float:
         """Returns the part of a core that it has used of late."""
@@ -91,13 +98,14 @@ class Account:
         while seconds := self._time_to_give_way():
             await asyncio.sleep(seconds)
 
-    async def run(self, work: Callable[[], T]) -> T:
-        async with self._thread_is_taken:
+    async def run(self, work: Callable[[], T], *, on_volume: bool = False) -> T:
+        thread = self._volume_thread if on_volume else self._thread
+        async with thread.is_taken:
             await self.turn()
             context, loop = contextvars.copy_context(), asyncio.get_running_loop()
             job = functools.partial(self._run_metered, work) if self.is_metered else work
             return await loop.run_in_executor(
-                self._thread, _switching_often, self, context.run, job
+                thread.executor, _switching_often, thread, context.run, job
             )
 
     def _run_metered(self, work: Callable[[], T]) -> T:
@@ -142,24 +150,24 @@ class Account:
         return _LOOK_SECONDS if self._launches else self._active_until - now
 
 
-def _switching_often(account: Account, work: Callable[..., T], *args: object) -> T:
+def _switching_often(thread: _Thread, work: Callable[..., T], *args: object) -> T:
     """The loop waits one switch interval for the interpreter each time that a busy thread has it.
 
     A short one slows every launch a little, so it holds only while such a thread runs.
     """
     with _working_lock:
-        _working.add(account)
+        _working.add(thread)
         sys.setswitchinterval(_SHORT_SWITCH_SECONDS)
     try:
         return work(*args)
     finally:
         with _working_lock:
-            _working.remove(account)
+            _working.remove(thread)
             if not _working:
                 sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
 
 
-_working: set[Account] = set()
+_working: set[_Thread] = set()
 _working_lock = threading.Lock()
 _accounts: dict[str, Account] = {}
 _current = contextvars.ContextVar("account", default="")
@@ -224,6 +232,11 @@ def launching(seconds: float) -> contextlib.AbstractContextManager[None]:
 async def run(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Does work that grows with a caller's input in the current account's own thread."""
     return await _account(_current.get()).run(lambda: work(*args, **kwargs))
+
+
+async def run_on_volume(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Is `run` for work that reads the volume, so that a stall there holds up no other."""
+    return await _account(_current.get()).run(lambda: work(*args, **kwargs), on_volume=True)
 
 
 async def run_if(is_large: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -148,7 +148,7 @@ def test_the_plan_is_what_a_launch_sets_up(node):
     planned = {each.at: each.writable for each in plan.mounts if each.kind not in ("link", "proc")}
     assert ("/etc/passwd" in plan.files, planned["/data"]) == (True, False)
     assert planned.items() <= writable.items()
-    assert all(at == "/" or at.startswith(("/proc", *planned)) for at in writable)
+    assert all(at == "/" or at.startswith(("/proc", "/sys", *planned)) for at in writable)
 
 
 def test_a_field_that_the_node_does_not_know_is_refused(api):

@@ -208,7 +208,8 @@ def test_partial_files_are_found_wherever_a_node_writes_and_nowhere_else(
     for directory, _, _ in os.walk(root_node.volume):
         (copy := tmp_path / os.path.relpath(directory, root_node.volume)).mkdir(exist_ok=True)
         (copy / ".partial-0").touch()
-    others = {"workspace", "home", "images", "trash", "lease"}  # A lease is made with a link.
+    others = {"workspace", "home", "images", "layers", "cache", "teams", "trash"}
+    others.add("lease")  # A lease is made with a link.
     planted = (path.relative_to(tmp_path) for path in tmp_path.rglob(".partial-0"))
     found = filter(None, partials.find(Layout(tmp_path)))
     assert {*found} == {tmp_path / path for path in planted if not others & {*path.parts}}

@@ -87,6 +87,16 @@ def test_the_cache_keeps_its_disk_above_the_floor(root):
         assert [each.name for each in node.client.images()] == ["a", "b", "c"]
 
 
+def test_a_cache_with_no_idmapped_mounts_still_serves_what_all_may_read(root):
+    top = root.directory()
+    for name in ("lower", "upper", "work"):
+        (top / name).mkdir()
+    layers = f"lowerdir={top}/lower,upperdir={top}/upper,workdir={top}/work"
+    with mounted(root, "overlay", layers) as cache, Node(root, {"cache_dir": str(cache)}) as node:
+        stock(node, "one", layer("one"))
+        assert said(node, "one") == "one"
+
+
 def test_a_cache_on_the_volume_gives_way_to_an_import_and_a_workspace(root):
     no_upkeep = with_overrides({"nodeagent.supervisor.governance.polling._UPKEEP_SECONDS": 10**9})
     with (

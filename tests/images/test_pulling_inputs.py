@@ -9,7 +9,7 @@ from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import HostError, InvalidInputError
 from nodeagent.model.names import ImageName
-from nodeagent.model.references import HUB, Reference
+from nodeagent.model.references import Reference
 from nodeagent.policy import weakening
 from nodeagent.supervisor.images.logins import read_login
 
@@ -28,9 +28,6 @@ def listing(*registries):
         ("Registry.Example.com:5000/a__b:_V1.2", f"{HOST}:5000/a__b:_V1.2"),
         (f"{HOST}/a:1@{DIGEST}", f"{HOST}/a@{DIGEST}"),
         ("localhost/a", "localhost/a:latest"),
-        ("python:3.13", f"{HUB}/library/python:3.13"),
-        (f"index.{HUB}/python", f"{HUB}/library/python:latest"),
-        ("team/tool", f"{HUB}/team/tool:latest"),
     ],
 )
 def test_a_reference_means_what_it_does_to_docker(written, meant):
@@ -45,6 +42,13 @@ def test_what_is_no_reference_is_refused(text):
     with pytest.raises(ValueError, match=r"not a (reference|port)") as raised:
         Reference.parse(text)
     assert "sesame" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["python:3.13", "team/tool"])
+def test_a_name_with_no_host_means_no_registry(name):
+    assert ImageName.parse(name) == name
+    with pytest.raises(ValueError, match="write HOST/PATH:TAG"):
+        Reference.parse(name)
 
 
 @pytest.mark.parametrize("host", [f"https://{HOST}", f"{HOST}/a", "*.example.com", "one", HOST])

@@ -20,7 +20,7 @@ _STEP_SECONDS = 0.002
 async def step(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Is `fair_share.run` for work on the volume, whose errors it explains."""
     try:
-        return await fair_share.run(work, *args, **kwargs)
+        return await fair_share.run_on_volume(work, *args, **kwargs)
     except OSError as error:
         raise writes.volume_error(error) from None
 

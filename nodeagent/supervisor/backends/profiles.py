@@ -9,7 +9,7 @@ from nodeagent.model.decode import load
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.model.profile import Guard, Profile
 from nodeagent.supervisor.backends import root_user
-from nodeagent.supervisor.backends.seccomp import allow_filter, faking_filter, guard_filter
+from nodeagent.supervisor.backends.seccomp import allow_filter, guard_filter
 
 SETUID_FILES = "setuid files"
 """The name of a group of guards."""
@@ -40,7 +40,7 @@ class ReadyProfile:
         return (
             allowed,
             guard_filter(*self.guards_for(plan).values()),
-            faking_filter(root_user.FAKED_CALLS),
+            guard_filter(faked=root_user.FAKED_CALLS),
         )
 
     def guards_for(self, plan: Plan) -> dict[str, tuple[Guard, ...]]:

@@ -40,6 +40,8 @@ class BuildRequest:
     image: messages.Layers | None = None
     writable_layer: str | None = None
     """The directory for what it writes over its image, unless that is held in memory."""
+    has_remote_files: bool = False
+    """Whether it has a workspace or a home on NFS, whose server goes by host uids alone."""
 
     @property
     def fds(self) -> list[int]:

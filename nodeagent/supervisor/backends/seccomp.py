@@ -5,6 +5,7 @@ The kernel runs both and obeys the stricter; between two errors, the one that wa
 """
 
 import errno
+import fcntl
 import functools
 import itertools
 import os
@@ -27,6 +28,7 @@ _CONSTANTS = {
     "S_ISGID": stat.S_ISGID,
     "O_CREAT": os.O_CREAT,
     "O_TMPFILE": os.O_TMPFILE & ~os.O_DIRECTORY,
+    "F_SETSIG": fcntl.F_SETSIG,
     "TIOCSTI": termios.TIOCSTI,
     "TIOCLINUX": termios.TIOCLINUX,
 }
@@ -43,23 +45,17 @@ def allow_filter(calls: tuple[str, ...]) -> bytes:
 
 
 @functools.cache
-def guard_filter(*groups: tuple[Guard, ...]) -> bytes:
+def guard_filter(*groups: tuple[Guard, ...], faked: tuple[str, ...] = ()) -> bytes:
+    """The `faked` calls return 0 and do nothing."""
     guarded = _new_filter(seccomp.ALLOW)
+    for call in filter(_is_known, faked):
+        guarded.add_rule(seccomp.ERRNO(0), call)
     for guard in itertools.chain(*groups):
         refusal = seccomp.ERRNO(getattr(errno, guard.error))
         for call in filter(_is_known, guard.calls):
             for comparisons in itertools.product(*map(_alternatives, guard.when)):
                 guarded.add_rule(refusal, call, *comparisons)
     return _export(guarded)
-
-
-@functools.cache
-def faking_filter(calls: tuple[str, ...]) -> bytes:
-    """Makes those calls return 0 and do nothing."""
-    faked = _new_filter(seccomp.ALLOW)
-    for call in filter(_is_known, calls):
-        faked.add_rule(seccomp.ERRNO(0), call)
-    return _export(faked)
 
 
 def _new_filter(default: int) -> seccomp.SyscallFilter:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from nodeagent.ipc.launcher import StartProxy
+from nodeagent.ipc.launcher import StartService
 from nodeagent.ipc.proxy import (
     AddSandbox,
     CloseAll,
@@ -95,7 +95,7 @@ class ProxyLink:
         self._held = contextlib.ExitStack()
         own_uid = self._held.enter_context(uid)
         argv = python_command("nodeagent.proxy", *([] if own_uid is None else [str(own_uid)]))
-        self._request = functools.partial(StartProxy, argv=argv, hidden=hidden)
+        self._request = functools.partial(StartService, argv=argv, hidden=hidden)
         self._registrations: dict[str, _Registration] = {}
         self._changing = asyncio.Lock()
         self._serials = itertools.count(1)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from nodeagent.ipc.launcher import StartProxy
+from nodeagent.ipc.launcher import StartService
 from nodeagent.linux import aio, channel
 from nodeagent.model.config import Registry
 from nodeagent.model.errors import HostError, NodeagentError, error_class, printable
@@ -107,7 +107,7 @@ class Downloader:
             ours.enter_context(archive), theirs.enter_context(their_archive)
             lifeline, their_lifeline = channel.pipe(ours, theirs)
             try:
-                start = functools.partial(StartProxy, argv=argv, hidden=())
+                start = functools.partial(StartService, argv=argv, hidden=())
                 process = await self._launcher.start(start, [their_line.fileno()])
             except StartError as error:
                 raise explain_failure(error.failed) from None

@@ -96,7 +96,6 @@ class Admission:
         self._sandboxes = self._memory = self._waiting = 0
         self._teams: dict[str, _Use] = defaultdict(_Use)
         self._served = itertools.count(1)
-        availability.on_change = self.reconsider
 
     @property
     def _max_sandboxes(self) -> int:

@@ -130,8 +130,6 @@ def _reference_to_pull(name: str, config: Config, absent: NodeagentError) -> Ref
     try:
         listed_registry(config, reference)
     except RefusedError as unlisted:
-        if reference.is_short:
-            raise absent from None
         # To a node that pulls nothing, this is a name like any other.
         kind = RefusedError if config.images.registries else NotFoundError
         raise kind(f"this node has no image {name}, and {unlisted}", field="image") from None

@@ -106,7 +106,7 @@ class RequestIds:
 
     async def _prune(self, team: str) -> None:
         with contextlib.suppress(OSError):  # It is tried again later.
-            await fair_share.run(self._claims.prune, team, KEPT_IDS)
+            await fair_share.run_on_volume(self._claims.prune, team, KEPT_IDS)
 
 
 def _is_elsewhere(claim: Claim) -> UnavailableError:

@@ -232,6 +232,7 @@ class SandboxBuilder:
             own_roots=identity.own_roots,
             image=image,
             writable_layer=str(layer.path) if layer else None,
+            has_remote_files=bool(quota) and not self._storage.is_local,
         )
         launcher = self._launcher
         if lease_keeper:

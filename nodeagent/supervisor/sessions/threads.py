@@ -12,6 +12,6 @@ T = TypeVar("T")
 
 async def read(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     try:
-        return await fair_share.run(work, *args, **kwargs)
+        return await fair_share.run_on_volume(work, *args, **kwargs)
     except OSError as error:
         raise writes.volume_error(error) from None

@@ -40,6 +40,7 @@ T = TypeVar("T")
 
 _MEASURE = ("du", "--summarize", "--one-file-system")
 _ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
+_UNLOCK = ("chmod", "--recursive", "u+rwX", ".")
 _ERASURES_FOR_EACH = 8
 """So many trees are erased at a time for one account."""
 _LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
@@ -171,10 +172,14 @@ class Storage:
     async def measure(self, directory: Path, uid: int | None, *, counts_files: bool = False) -> int:
         """Walks the directory at once. Only `Walks` calls this, as it decides whose turn it is."""
         argv = (*_MEASURE, "--inodes" if counts_files else "--block-size=1")
-        said = (await self._run_tool(argv, directory, uid, may_write=False)).split()
-        if not (said and said[0].isdigit()):
+        is_whole, said = await self._run_tool(argv, directory, uid, may_write=False)
+        # An NFS server ignores capabilities, but may obey root.
+        if not (is_whole or self.is_local):
+            with contextlib.suppress(NodeagentError):
+                said += (await self._run_tool(argv, directory, None, may_write=False))[1]
+        if not (amounts := [int(word) for word in said.split() if word.isdigit()]):
             raise VolumeError(f"cannot measure {directory}")
-        return int(said[0])
+        return max(amounts)
 
     async def erase(self, trashed: Path) -> None:
         """Erases a directory in the trash. What sandboxes wrote is erased as their user."""
@@ -183,8 +188,11 @@ class Storage:
 
     async def _erase(self, trashed: Path) -> None:
         if await self.run((home := trashed / "home").is_dir):
-            owner = (await self.run(home.lstat)).st_uid
-            await self._run_tool(_ERASE, home, owner or None, may_write=True)
+            owner = await self.run(agents.prepare_to_erase, home) or None
+            is_erased, _ = await self._run_tool(_ERASE, home, owner, may_write=True)
+            if not (is_erased or self.is_local):  # An NFS server ignores capabilities.
+                for argv in (_UNLOCK, _ERASE):
+                    await self._run_tool(argv, home, owner, may_write=True)
             with contextlib.suppress(VolumeError):
                 await self.run(home.rmdir)
         await self._run_tool(_ERASE, trashed, None, may_write=True)
@@ -250,15 +258,18 @@ class Storage:
 
     async def _run_tool(
         self, argv: tuple[str, ...], directory: Path, uid: int | None, *, may_write: bool
-    ) -> bytes:
-        """Runs it as the sandboxes' uid, but able to get past the permissions that they set."""
+    ) -> tuple[bool, bytes]:
+        """Runs it as the sandboxes' uid, but able to get past the permissions that they set.
+
+        It returns whether the program succeeded, and the start of its output.
+        """
         kept = (CAP_DAC_OVERRIDE, CAP_FOWNER) if may_write else (CAP_DAC_READ_SEARCH,)
         with _as_volume_errors(), open(os.memfd_create("output"), "rb", buffering=0) as output:
             async with self.running_tool(
                 argv, directory, uid, kept, [output.fileno()] * 2
             ) as process:
-                await process.wait()
-            return os.pread(output.fileno(), 64, 0)
+                exited = await process.wait()
+            return bool(exited and not exited.status), os.pread(output.fileno(), 64, 0)
 
 
 def _faults_of_mounts(config: Config) -> Iterator[str]:

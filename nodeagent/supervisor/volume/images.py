@@ -15,7 +15,7 @@ import msgspec
 
 from nodeagent.model.errors import ConflictError, InUseError, NotFoundError, VolumeError
 from nodeagent.model.images import ImageInfo
-from nodeagent.supervisor.volume import layers, writes
+from nodeagent.supervisor.volume import layers, lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.liveness import LivenessLock
 
@@ -34,6 +34,7 @@ class Images:
     def find(self, name: str, team: str = "") -> ImageInfo:
         """The node's image comes first, so that no team can replace one that a policy names."""
         for owner in dict.fromkeys(["", team]):
+            lookups.refresh(self._layout.root, self._layout.image(name, owner))
             with contextlib.suppress(FileNotFoundError):
                 return self._read(self._layout.image(name, owner))
         raise _absent(name)
@@ -95,6 +96,8 @@ class Images:
 
     def begin_import(self, partial: Path, name: str, team: str) -> None:
         self._layout.check_format()
+        for owner in {"", team}:
+            lookups.refresh(self._layout.root, self._layout.images_of(owner))
         if any(self._layout.image(name, owner).exists() for owner in {"", team}):
             raise _taken(name)
         writes.make_directories(partial / layers.DIRECTORY)
@@ -121,6 +124,7 @@ class Images:
 
     def move_to_trash(self, name: str, team: str) -> Path:
         path = self._layout.image(name, team)
+        lookups.refresh(self._layout.root, path)
         if not path.exists():
             raise _absent(name)
         self._require_unused(name, path)

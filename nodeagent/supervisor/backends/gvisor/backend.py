@@ -18,7 +18,6 @@ import psutil
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.linux import aio
-from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.model.listeners import GATEWAY_PROXY
@@ -141,8 +140,9 @@ class Gvisor:
         assert request.uid
         has_own_stack = network is not _Network.HOST
         configuration = oci.configuration(request, has_own_stack=has_own_stack)
+        uids = {0: request.spare_uids[0], oci.NOBODY: request.spare_uids[1]}
         runsc = messages.RunscConfig(
-            {0: request.spare_uids[0], inside.UID: request.uid, oci.NOBODY: request.spare_uids[1]},
+            uids | {oci.workload_uid(request): request.uid},
             msgspec.json.Encoder(enc_hook=str).encode(configuration),
             guard_filter(request.profile.guards_for(request.plan)[SETUID_FILES], _NO_ATTRIBUTES),
             has_own_stack,

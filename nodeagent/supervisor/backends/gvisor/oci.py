@@ -5,16 +5,20 @@ from typing import Any
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.model.profile import Condition, Guard
 from nodeagent.supervisor.backends import root_user
 from nodeagent.supervisor.backends.request import BuildRequest
-from nodeagent.supervisor.backends.seccomp import faking_filter
+from nodeagent.supervisor.backends.seccomp import guard_filter
 from nodeagent.supervisor.cgroups.base import CPU_PERIOD
 
 NOBODY = 65534
 """Init's own uid. It needs one, since gVisor lets a process of the same uid kill PID 1."""
 
-_TO_CHANGE_UID = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP")
+_TO_CHANGE_UID = ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP", "CAP_CHOWN")
 """Init starts as gVisor's root with these, and gives them up before any command runs."""
+
+_NO_CHOSEN_SIGNAL = (Guard(calls=("fcntl",), when=(Condition(1, is_any=("F_SETSIG",)),)),)
+"""gVisor's root may have a pipe signal any process, init included. Init blocks the default."""
 
 _CGROUPS, _SHARED_MEMORY = "/sys/fs/cgroup", "/dev/shm"
 _KEEP_TMP = {"destination": "/tmp", "type": "unchanged", "source": "none"}
@@ -33,7 +37,7 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
         "hostname": inside.HOSTNAME,
         "process": {
             "user": {"uid": 0, "gid": 0},
-            "args": _init_arguments(request.plan),
+            "args": _init_arguments(request.plan, workload_uid(request)),
             "cwd": "/",
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _TO_CHANGE_UID),
             "noNewPrivileges": True,
@@ -49,15 +53,26 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
     }
 
 
-def _init_arguments(plan: Plan) -> list[str]:
+def workload_uid(request: BuildRequest) -> int:
+    """runsc uses files as its own root, with capabilities that an NFS server ignores.
+
+    So there the workload shares that uid, and a user namespace within gVisor shows it another.
+    """
+    return 0 if request.has_remote_files else inside.UID
+
+
+def _init_arguments(plan: Plan, uid: int) -> list[str]:
     """gVisor's cgroups enforce nothing. Init writes the caps there for runtimes to read."""
     caps = {
         "memory/memory.limit_in_bytes": plan.limits.memory_bytes,
         "cpu/cpu.cfs_quota_us": round(plan.limits.cpus * CPU_PERIOD),
     }
-    for_root = faking_filter(root_user.FAKED_CALLS).hex() if plan.isolation.root_inside else ""
+    faked = root_user.FAKED_CALLS if plan.isolation.root_inside else ()
+    guards = () if uid else _NO_CHOSEN_SIGNAL
+    for_root = guard_filter(guards, faked=faked).hex() if faked or guards else ""
     writes = (word for name, cap in caps.items() for word in (f"{_CGROUPS}/{name}", str(cap)))
-    return ["init", str(NOBODY), str(inside.UID), for_root, *writes]
+    shown = 0 if plan.isolation.root_inside else inside.UID
+    return ["init", str(NOBODY), str(uid), str(shown), for_root, *writes]
 
 
 def is_part_of_root(mount: PlannedMount) -> bool:

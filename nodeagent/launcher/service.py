@@ -1,15 +1,15 @@
-"""From a child of the launcher to the proxy, which drops its privileges once it has loaded."""
+"""From a child of the launcher to a proxy or a puller, which drops its privileges itself."""
 
 import os
 import sys
 
-from nodeagent.ipc.launcher import StartProxy, Step
+from nodeagent.ipc.launcher import StartService, Step
 from nodeagent.launcher import mounts, namespaces, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 
 
-def start_proxy(child: Child, request: StartProxy, channel: int) -> None:
+def start_service(child: Child, request: StartService, channel: int) -> None:
     process.join_cgroups(request.cgroup_files)
     namespaces.unshare_mounts()
     for directory in request.hidden:
