@@ -52,8 +52,8 @@ class ImageServiceServicer:
         """Takes an OCI or `docker save` archive. The first request is `start`, and the rest are its data.
         The last response is `image`. A call that fails or is cancelled leaves nothing.
 
-        INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, is for
-        another architecture, or leads outside. ALREADY_EXISTS: the name is taken.
+        INVALID_ARGUMENT: the archive is cut short, does not match its digests, is too large, or is
+        for another architecture. ALREADY_EXISTS: the name is taken.
         RESOURCE_EXHAUSTED: the volume has no room, or the node has too many imports under way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
