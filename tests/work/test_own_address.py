@@ -88,7 +88,7 @@ def test_each_client_reaches_each_spelling_as_it_does_outside(either, outside):
 
 
 ECHO = r"""
-import http.server, socket, ssl, sys, threading
+import http.server, socket, socketserver, ssl, sys, threading
 
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -100,7 +100,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_POST = do_GET
 
 def serve(address, port, tls=None):
-    class Server(http.server.ThreadingHTTPServer):
+    class Server(socketserver.ThreadingTCPServer):  # HTTPServer would look its address up.
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         request_queue_size = 512
     server = Server((address, port), Handler)
