@@ -104,7 +104,7 @@ class _ExecCommand(click.Command):
 @_interactive
 @_terminal
 @click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable. Repeats.")
-@click.option("-w", "--workdir", metavar="DIR", help="Run it here, not in /workspace.")
+@click.option("-w", "--workdir", metavar="DIR", help="Run it here, not in the sandbox's cwd.")
 @click.option("--timeout", metavar="TIME", help="Kill it after this long, like 30s.")
 @json_flag
 @id_argument

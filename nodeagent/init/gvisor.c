@@ -2,6 +2,7 @@
 #include "init.h"
 
 #include <err.h>
+#include <ftw.h>
 #include <grp.h>
 #include <linux/capability.h>
 #include <linux/filter.h>
@@ -50,6 +51,23 @@ static void appear_as(uid_t shown, uid_t workload) {
         err(EXIT_FAILURE, "cannot enter a user namespace");
 }
 
+static uid_t new_owner;
+
+static int give_away(const char *path, const struct stat *found, int kind, struct FTW *place) {
+    (void)found, (void)kind, (void)place;
+    return lchown(path, new_owner, new_owner) && errno != EROFS;
+}
+
+// A workload that has gVisor's uid 0 would own these, and through /proc/1/fd what init inherited.
+static void take_roots_files(uid_t own) {
+    new_owner = own;
+    for (int fd = 0; fd <= STARTUP; fd++)
+        if (fchown(fd, own, own))
+            err(EXIT_FAILURE, "cannot hide descriptor %d", fd);
+    if (nftw("/dev", give_away, 8, FTW_PHYS) || nftw("/sys/fs/cgroup", give_away, 8, FTW_PHYS))
+        err(EXIT_FAILURE, "cannot take gVisor's own files from its root");
+}
+
 static void read_root_filter(const char *hex) {
     size_t size = strlen(hex) / 2;
     unsigned char *bytes = checked(malloc(size));
@@ -66,10 +84,8 @@ void set_up_gvisor(char **arguments) {
         write_text(file[0], file[1]);  // It only informs, so a release that lacks it still runs.
     if (chmod("/sys/fs/cgroup", 0555) && errno != EROFS)  // It is a tmpfs with no size.
         err(EXIT_FAILURE, "cannot close /sys/fs/cgroup");
-    // What it has inherited is gVisor's root's, whom /proc/1/fd would let in.
-    for (int fd = 0; !workload && fd <= STARTUP; fd++)
-        if (fchown(fd, own, own))
-            err(EXIT_FAILURE, "cannot hide descriptor %d", fd);
+    if (!workload)
+        take_roots_files(own);
     take_own_uid(own, workload);
     if (*arguments[3])
         read_root_filter(arguments[3]);

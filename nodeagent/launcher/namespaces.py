@@ -22,14 +22,18 @@ def unshare_for_launcher() -> None:
     An ordinary user first takes a user namespace, and from then on the launcher works as it does
     for root, but for having one uid.
     """
-    uid, gid = os.geteuid(), os.getegid()
     with step(Step.CREATE_NAMESPACES):
-        if uid != 0:
-            syscalls.unshare(syscalls.CLONE_NEWUSER)
-            write_file("/proc/self/setgroups", "deny")
-            write_file("/proc/self/uid_map", f"{uid} {uid} 1")
-            write_file("/proc/self/gid_map", f"{gid} {gid} 1")
+        unshare_user_unless_root()
         syscalls.unshare(syscalls.CLONE_NEWPID)
+
+
+def unshare_user_unless_root() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    if uid != 0:
+        syscalls.unshare(syscalls.CLONE_NEWUSER)
+        write_file("/proc/self/setgroups", "deny")
+        write_file("/proc/self/uid_map", f"{uid} {uid} 1")
+        write_file("/proc/self/gid_map", f"{gid} {gid} 1")
 
 
 def unshare_mounts() -> None:

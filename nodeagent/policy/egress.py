@@ -190,8 +190,7 @@ def _known_addresses(network: NetworkFacts, host: str) -> list[IPAddress]:
 
 
 def _addresses_inside(network: NetworkFacts, host: str) -> tuple[IPAddress, ...]:
-    is_the_operators = host.endswith(".localhost") and host in network.pinned
-    return () if is_the_operators else own_addresses_of(host)
+    return () if host in network.pinned else own_addresses_of(host)
 
 
 def _destination(layers: Layers, network: NetworkFacts, host: str, port: int) -> _Destination:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from nodeagent.model.config import Config, Grant, Images, Network, NetworkStack, Secret, Team
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.spec import Spec, Tier
+from nodeagent.model.spec import Spec, Tier, User
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
 from nodeagent.policy.widening import widenings
 
@@ -32,6 +32,8 @@ def of_agent(
     if before is None:
         if after and config.only_listed_agents:
             yield "the agent is listed, so it may launch"
+        if after and after.spec.user is User.ROOT:
+            yield "user: a request that names none gets root"
     elif after is None:
         yield "its policy is removed"
     else:

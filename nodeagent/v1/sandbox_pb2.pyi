@@ -378,7 +378,7 @@ class ExecStart(_message.Message):
     NO_INPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cwd: _builtins.str
-    """The working directory; /workspace unless given."""
+    """The working directory; the sandbox's own unless given."""
     timeout: _builtins.str
     """After this long, such as "30s", the command's process group is killed. The call ends then even
     if the sandbox is paused.

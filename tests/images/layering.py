@@ -39,13 +39,13 @@ nodeagent.__main__.main()
 
 
 class WatchedNode(Node):
-    def __init__(self, account, config):
+    def __init__(self, account, config, *more, **options):
         self._gate = account.file(account.directory() / "gate", "")
         self._jobs = account.file(self._gate.with_suffix(".log"), "")
         serve = _SERVE.format(python=sys.executable, gate=str(self._gate))
         self._program = account.file(self._gate.with_name("serve"), serve)
         self._program.chmod(0o700)
-        super().__init__(account, config)
+        super().__init__(account, config, *more, **options)
 
     def start(self):
         self._launch["program"] = self._program

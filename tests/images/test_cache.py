@@ -33,6 +33,12 @@ def test_a_node_that_uses_no_image_makes_no_cache(root):
         assert (node.volume / "cache").stat().st_mode & 0o777 == 0o700
 
 
+def test_the_volume_itself_cannot_be_the_cache(root):
+    same = str(root.directory())
+    config = root.file(root.directory() / "config.json", {"state_dir": same, "cache_dir": same})
+    assert "cache_dir: is the volume" in root.cli("--config", config, "run", "true").stderr
+
+
 def test_a_cold_cache_is_filled_once_for_all_launches_and_supervisors(anyone):
     own, cache = layer("one"), anyone.directory() / "cache"
     with Node(anyone, {}) as node, ThreadPoolExecutor(8) as threads:

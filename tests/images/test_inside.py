@@ -53,7 +53,11 @@ def test_a_kept_workspace_and_home_are_there_for_root_too(either, agent):
 
 @pytest.mark.parametrize(
     ("more", "expected"),
-    [({}, "/workspace"), (ROOT, "/app"), ({"cwd": "/new/place"}, "/new/place")],
+    [
+        ({}, "/workspace"),
+        (ROOT, "/app"),
+        *(({"cwd": each}, each) for each in ("/new/place", "/workspace/new/place", "/tmp/new")),
+    ],
 )
 def test_commands_and_relative_paths_start_in_the_working_directory(either, more, expected):
     with either.client.launch(spec=plain(either) | more) as sandbox:
@@ -62,7 +66,11 @@ def test_commands_and_relative_paths_start_in_the_working_directory(either, more
         assert sandbox.exec(["cat", "file"], cwd="sub").stdout == b"data"
 
 
-def test_cwd_from_the_command_line_and_without_an_image(node):
+def test_cwd_from_the_command_line_and_without_an_image(node, agent):
+    assert node.cli("run", "--agent", agent, "-w", "/workspace/a", "pwd").stdout == "/workspace/a\n"
+    hosts = node.workspace()
+    assert node.cli("run", "--workspace", hosts, "-w", "/workspace/a", "pwd").returncode == 126
+    assert not [*hosts.iterdir()]
     assert node.cli("run", "-w", "/tmp", "pwd").stdout == "/tmp\n"
     assert node.cli("run", "-w", "/usr", "--image", plain(node)["image"], "pwd").stdout == "/usr\n"
     assert "cannot change to '/absent'" in node.cli("run", "-w", "/absent", "pwd").stderr
@@ -145,6 +153,8 @@ def test_root_must_be_allowed_by_the_config_and_granted_by_a_policy(root, agent)
         assert node.reconfigure(allow_root=True)["weakening"]
         with pytest.raises(errors.InvalidInputError, match="root needs an image"):
             node.client.run(["id"], ROOT)
+        with pytest.raises(errors.InvalidInputError, match="gets root"):
+            node.client.set_agent(agent, ROOT)
         node.client.set_agent(agent, {})
         with pytest.raises(errors.RefusedError, match="does not grant"):
             node.client.run(["id"], spec, agent=agent)

@@ -3,23 +3,18 @@
 import gzip
 import shutil
 import subprocess
-import threading
 from pathlib import Path
 
-import grpc
 import pytest
 
 from nodeagent.model import errors
-from nodeagent.supervisor.images.importing import MAX_IMPORTS_OF_A_TEAM
+from nodeagent.supervisor.images.entries import parts_of
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.unpacker.streams import zstd
-from nodeagent.v1 import image_pb2 as pb
-from nodeagent.v1.image_pb2_grpc import ImageServiceStub
 from tests.images.layering import WatchedNode, base, layer, said, stock
-from tests.rigs.images import cached, digest_of, oci_files, take_in, tar_of, traces
+from tests.rigs.images import cached, digest_of, oci_files, take_in, traces
 from tests.rigs.needs import cannot_run
 from tests.rigs.nodes import Node, eventually
-from tests.rigs.teams import TeamsNode
 
 RELEASED = "3a2c98f"
 
@@ -87,6 +82,15 @@ def test_an_import_must_supply_a_layer_that_the_node_already_has(empty):
     assert take_in(empty, oci_files(secret), "honest").layers == (digest_of(secret),)
 
 
+def test_no_layer_can_take_the_name_of_anothers_entry_in_the_cache(empty):
+    stock(empty, "first", secret := layer("secret"))
+    lowest, _ = parts_of([digest_of(base()), digest_of(secret)], can_stack=True)
+    for below in (digest_of(base()), lowest.key, f"sha256:{lowest.key}"):
+        with pytest.raises(errors.InvalidInputError):
+            take_in(empty, oci_files(f"{below} {digest_of(secret)}".encode(), base()), "thief")
+    assert said(empty, "first") == "secret"
+
+
 def test_a_damaged_or_padded_blob_is_never_passed_on_to_a_new_image(empty):
     damaged, padded = layer("damaged"), layer("padded")
     stock(empty, "damaged", damaged)
@@ -103,53 +107,6 @@ def test_a_damaged_or_padded_blob_is_never_passed_on_to_a_new_image(empty):
     stock(empty, "sound", padded, damaged)
     assert [blob_of(empty, each).read_bytes() for each in (padded, damaged)] == [padded, damaged]
     assert said(empty, "sound") == "damaged"
-
-
-def test_a_team_has_images_of_its_own_within_its_quota(root):
-    def take(team, name, *layers):
-        (path := root.directory() / "image.tar").write_bytes(tar_of(oci_files(*layers)))
-        return node.client.import_image(path, name, team=team)
-
-    shared = layer("shared", 600_000)
-    with TeamsNode(root, red={"disk": "2Mi"}) as node:
-        assert take("red", "one", shared, layer("one")).team == "red"
-        take("red", "two", shared, layer("two"))
-        take("blue", "one", large := layer("large", 1_600_000))
-        before = traces(node)
-        with pytest.raises(errors.LimitError, match="disk quota of 2Mi"):
-            take("red", "three", shared, large)
-        assert traces(node) == before
-        with pytest.raises(errors.NodeFullError, match="disk quota of 2Mi"):
-            node.sh("true", {"limits": {"disk": "1536Ki"}}, agent="red-1")
-        assert node.sh("true", {"limits": {"disk": "1Mi"}}, agent="red-1").exit_code == 0
-
-        take("", "common", shared)
-        with pytest.raises(errors.ConflictError):
-            take("red", "common", shared)
-        listed = [(each.name, each.team) for each in node.client.images()]
-        assert listed == [("common", ""), ("one", "blue"), ("one", "red"), ("two", "red")]
-        for name in ("one", "two"):
-            node.client.delete_image(name, team="red")
-        take("red", "three", large)
-
-
-def test_one_team_cannot_take_all_of_the_nodes_imports(root):
-    def unfinished(number):
-        yield pb.ImportImageRequest(start={"name": f"{number}", "team": "red", "size_bytes": 1})
-        over.wait()
-
-    over, path = threading.Event(), root.directory() / "image.tar"
-    path.write_bytes(tar_of(oci_files({})))
-    with TeamsNode(root) as node, grpc.insecure_channel(node.address) as channel:
-        api = ImageServiceStub(channel)
-        calls = [api.ImportImage(unfinished(number)) for number in range(MAX_IMPORTS_OF_A_TEAM)]
-        try:
-            assert {next(each).progress.step for each in calls} == {"receiving"}
-            with pytest.raises(errors.LimitError, match="the team red is at its limit"):
-                node.client.import_image(path, "more", team="red")
-            assert node.client.import_image(path, "more", team="blue").team == "blue"
-        finally:
-            over.set()
 
 
 def test_every_name_has_a_directory_of_its_own_and_a_released_name_keeps_its(tmp_path):

@@ -32,7 +32,7 @@ from tests.rigs.images import ARCHITECTURE
 from tests.rigs.nodes import PATIENCE, Node, eventually
 from tests.rigs.origins import RawOrigin, WebOrigin
 from tests.rigs.pki import Pki
-from tests.rigs.registries import BASIC, LOGIN, Front, begin_reply
+from tests.rigs.registries import BASIC, LOGIN, OCI, Front, begin_reply
 
 
 def fails(node, reference, cause, kind=errors.RegistryError):
@@ -196,6 +196,36 @@ def test_a_download_is_bounded_by_max_size_and_by_free_space(puller, site, root)
         fails(node, reference, "cache_dir has no room", errors.VolumeFullError)
         assert not [*small.glob("pulls/*")]
         assert node.client.pull_image(f"{site.front.host}/{site.push()}")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "blobs.test"])
+def test_a_manifest_cannot_send_skopeo_to_the_nodes_loopback(puller, site, host):
+    def manifest(request):
+        request.reply(json.dumps(foreign).encode(), {"Content-Type": OCI["manifest"]})
+
+    def pull_by_way_of(url):
+        foreign["layers"][0]["urls"] = [url]
+        with contextlib.suppress(errors.RegistryError):
+            puller.client.pull_image(f"{site.front.host}/{repository}:foreign")
+
+    repository = site.push()
+    asked = site.registry.ask("GET", f"/v2/{repository}/manifests/latest", Accept=OCI["manifest"])
+    foreign = json.loads(asked[2])
+    site.front.routes = {f"/v2/{repository}/manifests/foreign": manifest} | site.front.routes
+    with WebOrigin() as plain, WebOrigin(tls=site.pki.server_context()) as secure:
+        pull_by_way_of(f"http://{host}:{plain.port}/")
+        pull_by_way_of(f"https://blobs.test:{secure.port}/")
+        assert (plain.connections, secure.connections > 0) == (0, True)
+
+
+def test_a_name_with_a_digest_is_only_for_that_digest(puller, site, root):
+    digest = site.registry.push("apps/pinned:latest", site.image())["digest"]
+    pinned, other = f"{site.registry.host}/apps/pinned@{digest}", site.push()
+    with pytest.raises(errors.InvalidInputError, match="only a pull of that digest"):
+        puller.client.import_image(site.archive(root.directory()), pinned)
+    with pytest.raises(errors.InvalidInputError, match="only a pull of that digest"):
+        puller.client.pull_image(f"{site.registry.host}/{other}", pinned)
+    assert puller.client.pull_image(f"{site.front.host}/apps/pinned@{digest}", pinned)
 
 
 def test_a_node_without_skopeo_says_so(root, site):

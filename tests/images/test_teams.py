@@ -33,7 +33,8 @@ def test_a_team_imports_uses_and_removes_its_own_and_another_sees_none(teams, si
     for client, agent in ((teams.blue, "blue-1"), (teams.client, "")):
         with pytest.raises(errors.NotFoundError, match="no image own"):
             client.run(FIND_MARK, spec, agent=agent)
-        with pytest.raises(errors.NotFoundError, match="no image own"):
+    for client, words in ((teams.blue, "no image own"), (teams.client, "is the team red's")):
+        with pytest.raises(errors.NotFoundError, match=words):
             client.delete_image("own")
     assert teams.blue.import_image(archive, "own").team == "blue"
     teams.red.delete_image("own")

@@ -141,7 +141,7 @@ def test_every_request_on_a_connection_is_judged(node, origin):
         "GET {url} HTTP/1.1\r\nHost: api.test\r\nHost: other.test\r\n\r\n",
         "GET http://api.test:{port}@other.test/ HTTP/1.1\r\nHost: api.test\r\n\r\n",
         "CONNECT api.test HTTP/1.1\r\n\r\n",
-        "CONNECT 0x7f.1:{port} HTTP/1.1\r\n\r\n",
+        "CONNECT 0xc0.0.2.1:{port} HTTP/1.1\r\n\r\n",
         "PUT {url} HTTP/1.1\r\nHost: api.test\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n",
         "PUT {url} HTTP/1.1\r\nHost: api.test\r\nContent-Length: 1\r\n"
         "Transfer-Encoding: chunked\r\n\r\n0\r\n\r\n",

@@ -10,7 +10,7 @@ from nodeagent.supervisor.egress import nss
 from nodeagent.supervisor.sandbox.files.browser_trust import DATABASE_DIR
 from tests.proxy.conftest import ADDRESS, INSPECTED, SPARE_PORT
 from tests.rigs.needs import need_program
-from tests.rigs.nodes import Node
+from tests.rigs.nodes import Node, eventually
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
 from tests.rigs.roots import stock_debian
@@ -167,6 +167,15 @@ def test_nss_reads_roots_of_every_shape(tmp_path):
     assert subprocess.check_output(listing(str(home)).split(), text=True).count(" C,,") == len(
         roots
     )
+
+
+def test_a_policy_that_first_governs_a_host_tells_it_too(node, agent):
+    node.client.set_agent(agent, {"egress": [{"allow": INSPECTED[0]["allow"]}]})
+    with node.client.launch(agent=agent) as sandbox:
+        assert sandbox.exec(["ls", DATABASE_DIR]).exit_code == 2
+        node.client.set_agent(agent, {"egress": INSPECTED})
+        entries = ["sh", "-c", f"grep -c {DATABASE_DIR} {OLD_PLACE}/pkcs11.txt"]
+        eventually(lambda: sandbox.exec(entries).stdout == b"1\n")
 
 
 def test_a_rule_that_first_governs_a_host_after_the_launch_tells_it_too(node):

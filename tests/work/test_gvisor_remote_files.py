@@ -10,6 +10,7 @@ import pytest
 from tests.rigs.needs import need_program
 from tests.rigs.nodes import Node
 from tests.rigs.overrides import with_overrides
+from tests.rigs.roots import busybox, layer_of, stock
 from tests.tiers import test_contract, test_init
 
 
@@ -33,6 +34,7 @@ class AgentClient:
 def remote_node(root):
     need_program("runsc")
     config = {"defaults": {"tier": "untrusted"}, "cache_dir": str(root.directory())}
+    config |= {"allow_root": True}
     not_local = with_overrides({"nodeagent.supervisor.storage.storage._LOCAL": ()})
     with Node(root, config, not_local) as node:
         node.backend = "gvisor"
@@ -71,11 +73,21 @@ def test_it_is_the_usual_user_inside_and_the_agent_on_the_host(either, remote_no
     assert remote_node.out("cat /proc/self/uid_map").split()[:2] != ["1000", "0"]
 
 
-def test_what_belongs_to_gvisors_root_stays_closed_to_it(either):
-    script = """
-        for file in /workspace/new /new /usr/new /etc/new /etc/passwd /etc/hosts /sys/new \\
-            /sys/fs/cgroup/new /proc/sys/kernel/hostname /run/nodeagent/new; do
-            (echo x >>$file) 2>/dev/null && echo $file
-        done; true
-    """
-    assert either.out(script) == "/workspace/new"
+CHANGE = """
+for path in / /etc /run/nodeagent $(find /dev /sys /proc/sys ! -type l); do
+    chmod $(stat -c %a $path) $path && echo chmod $path
+    test -f $path && text=$(cat $path) && (echo "$text" >>$path) && echo write $path
+    test -d $path && mkdir $path/new && echo mkdir $path
+done 2>/dev/null
+"""
+
+
+@pytest.mark.parametrize("user", ["agent", "root"])
+def test_it_can_change_no_more_than_with_local_files_but_gvisors_sysctls(either, remote_node, user):
+    spec = stock(remote_node, "busybox", lambda: layer_of(busybox())) | {"user": user}
+    with_remote, with_local = (
+        {*node.client.run(["sh", "-c", CHANGE], spec).stdout.decode().splitlines()}
+        for node in (either, remote_node)
+    )
+    assert "mkdir /dev/shm" in with_remote
+    assert {each for each in with_remote - with_local if "write /proc/sys/" not in each} == set()

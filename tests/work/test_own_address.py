@@ -17,7 +17,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.own_connector import MAX_WAITING, OwnConnector
 from tests.proxy.conftest import PYTHON, TOOLS
 from tests.rigs.needs import need_program
-from tests.rigs.nodes import first_output, free_port
+from tests.rigs.nodes import Node, first_output, free_port
 from tests.rigs.origins import WebOrigin
 
 ADDRESSES = [
@@ -244,3 +244,12 @@ def test_policy_check_says_that_it_is_the_sandbox_itself(either):
     assert shown.startswith("deny localhost:80: localhost is the sandbox itself")
     for host in ("notlocalhost", "localhost.example.com", "sandbox.example.com"):
         assert either.client.check(f"http://{host}/", {"egress": [{"allow": host}]})[0].allowed
+
+
+def test_a_name_that_the_operator_pins_keeps_its_meaning(root):
+    names = ("localhost", "app.localhost", "sandbox")
+    config = {"network": {"hosts": dict.fromkeys(names, "127.0.0.1")}}
+    with Node(root, config) as node, WebOrigin() as origin:
+        places = [f"{name}:{origin.port}" for name in names]
+        node.out(f"{VIA_PROXY} -f {' '.join(places)}", {"egress": [{"allow": p} for p in places]})
+        assert len(origin.requests) == len(names)

@@ -184,6 +184,17 @@ print(os.stat(path).st_mode & 0o6000)
     assert attempt("/file", agent=agent) == (0, 1)
 
 
+def test_nor_by_openat2_under_the_nested_profile(node, agent):
+    program = """
+import ctypes, os, struct
+how = struct.pack("QQQ", os.O_CREAT | os.O_WRONLY, 0o4755, 0)
+print(ctypes.CDLL(None).syscall(437, -100, b"file", how, ctypes.c_size_t(len(how))) >= 0)
+"""
+    command, spec = ["python3", "-c", program], {"profile": "nested"}
+    assert node.client.run(command, spec).stdout == b"True\n"
+    assert node.client.run(command, spec, agent=agent).stdout == b"False\n"
+
+
 def test_a_fork_loop_stops_at_the_cap_on_gvisor_too(either):
     loop = "$n++ while ($p = fork) > 0; defined $p ? sleep 999 : print $n"
     assert 10 < int(either.client.run(["perl", "-e", loop], {"limits": {"pids": 20}}).stdout) < 20

@@ -35,13 +35,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PageRequest = TypeVar(
     "PageRequest",
-    bound=sandbox_pb2.ListRequest | session_pb2.ListSessionsRequest | agent_pb2.ListAgentsRequest,
+    bound=sandbox_pb2.ListRequest
+    | session_pb2.ListSessionsRequest
+    | agent_pb2.ListAgentsRequest
+    | image_pb2.ListImagesRequest,
 )
 Page = TypeVar(
     "Page",
     bound=sandbox_pb2.ListResponse
     | session_pb2.ListSessionsResponse
-    | agent_pb2.ListAgentsResponse,
+    | agent_pb2.ListAgentsResponse
+    | image_pb2.ListImagesResponse,
 )
 
 
@@ -234,9 +238,8 @@ async def images(nodes: AsyncNodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
     async def listed(volume: Route) -> list[ImageInfo]:
-        reading = AsyncReading(nodes, volume)
-        response = await reading.call(lambda api: api.image.ListImages, request, nodes.timeout)
-        return [from_message(ImageInfo, each) for each in response.images]
+        pages = await _pages(nodes, volume, lambda api: api.image.ListImages, request)
+        return [from_message(ImageInfo, each) for page in pages for each in page.images]
 
     answers = await _read_each_volume(nodes, listed)
     everywhere = (each for part in answers.by_node.values() for each in part)

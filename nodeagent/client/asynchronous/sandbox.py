@@ -29,7 +29,8 @@ class AsyncSandbox:
     """A sandbox handle makes calls about one sandbox, whose id is its attribute `id`.
 
     A client's `launch` and `sandbox` return one. As a context manager, it stops the sandbox when
-    the block ends. A path in the sandbox starts at `/workspace` unless it is absolute.
+    the block ends. A path in the sandbox starts at its `cwd`, usually `/workspace`, unless it is
+    absolute.
     """
 
     def __init__(self, connection: AsyncConnection, sandbox_id: str) -> None:

@@ -36,13 +36,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PageRequest = TypeVar(
     "PageRequest",
-    bound=sandbox_pb2.ListRequest | session_pb2.ListSessionsRequest | agent_pb2.ListAgentsRequest,
+    bound=sandbox_pb2.ListRequest
+    | session_pb2.ListSessionsRequest
+    | agent_pb2.ListAgentsRequest
+    | image_pb2.ListImagesRequest,
 )
 Page = TypeVar(
     "Page",
     bound=sandbox_pb2.ListResponse
     | session_pb2.ListSessionsResponse
-    | agent_pb2.ListAgentsResponse,
+    | agent_pb2.ListAgentsResponse
+    | image_pb2.ListImagesResponse,
 )
 
 
@@ -232,9 +236,8 @@ def images(nodes: Nodes) -> list[ImageInfo]:
     request = image_pb2.ListImagesRequest()
 
     def listed(volume: Route) -> list[ImageInfo]:
-        reading = Reading(nodes, volume)
-        response = reading.call(lambda api: api.image.ListImages, request, nodes.timeout)
-        return [from_message(ImageInfo, each) for each in response.images]
+        pages = _pages(nodes, volume, lambda api: api.image.ListImages, request)
+        return [from_message(ImageInfo, each) for page in pages for each in page.images]
 
     answers = _read_each_volume(nodes, listed)
     everywhere = (each for part in answers.by_node.values() for each in part)

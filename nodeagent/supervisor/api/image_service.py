@@ -6,9 +6,11 @@ import functools
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+import msgspec
+
 from nodeagent.linux import aio
 from nodeagent.model.decode import decode, suggestion
-from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.errors import InvalidInputError, NotFoundError, quoted
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.names import ImageName, Name
 from nodeagent.model.references import Reference
@@ -30,6 +32,9 @@ from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.v1 import image_pb2 as pb
 from nodeagent.v1.image_pb2_grpc import ImageServiceServicer
+
+_PAGE_BYTES = 32 * 1024 * 1024
+"""It is large, since a client of the first release reads only one page."""
 
 
 class ImageService(ImageServiceServicer, Service):
@@ -59,7 +64,7 @@ class ImageService(ImageServiceServicer, Service):
             return audited_import(self._storage, self._trail, image, team, actor=actor())
 
         start = (await read.first(request_iterator, "start")).start
-        name, data = _name(start.name), (request.data async for request in request_iterator)
+        name, data = _new_name(start.name), (request.data async for request in request_iterator)
         team = self._known(_team(start.team))
         await self._trail.require_writable()
         events = self._importer.import_image(name, team, start.size_bytes, data, keeping)
@@ -71,7 +76,8 @@ class ImageService(ImageServiceServicer, Service):
             reference = Reference.parse(request.reference)
         except ValueError as error:
             raise InvalidInputError(str(error), field="reference") from None
-        name, team = _name(request.name or request.reference), self._known(_team(request.team))
+        name = _new_name(request.name or request.reference, reference.digest)
+        team = self._known(_team(request.team))
         events = self._puller.pull(PullRequest(reference, name, team, actor()))
         await _send(events, pb.PullImageResponse, context)
 
@@ -82,11 +88,15 @@ class ImageService(ImageServiceServicer, Service):
         sees = functools.cache(callers.current.get().sees)
 
         def listed() -> pb.ListImagesResponse:
-            shown = [
-                each for each in self._storage.images.all() if not each.team or sees(each.team)
-            ]
-            shown.sort(key=lambda each: (each.name, each.team))
-            return to_message(pb.ListImagesResponse, images=shown)
+            page, size = list[ImageInfo](), 0
+            for each in self._storage.images.all():
+                if _page_token(each) > request.page_token and (not each.team or sees(each.team)):
+                    if size > _PAGE_BYTES:
+                        token = _page_token(page[-1])
+                        return to_message(pb.ListImagesResponse, images=page, next_page_token=token)
+                    page.append(each)
+                    size += len(msgspec.msgpack.encode(each))
+            return to_message(pb.ListImagesResponse, images=page)
 
         return await threads.read(listed)
 
@@ -98,6 +108,11 @@ class ImageService(ImageServiceServicer, Service):
         name, team = _name(request.name), _team(request.team)
         if team != request.team and not await self._has(name, team) and await self._has(name, ""):
             callers.current.get().require(GOVERN, agent="")
+        if not team and not await self._has(name, ""):
+            for owner in filter(callers.current.get().sees, self._settings.config.teams):
+                if await self._has(name, owner):
+                    problem = f"the image {name} is the team {owner}'s; name that team to remove it"
+                    raise NotFoundError(problem, field="team")
         await asyncio.shield(aio.spawn(self._delete(name, team)))
         return pb.DeleteImageResponse()
 
@@ -135,3 +150,18 @@ def _team(named: str) -> str:
 
 def _name(text: str) -> str:
     return str(decode(ImageName, text, field="name"))
+
+
+def _new_name(text: str, pulled_digest: str = "") -> str:
+    """A launch trusts a name that pins a digest, so only a pull of that digest may have it."""
+    spelled = Reference.in_name(name := _name(text))
+    if spelled and spelled.digest and spelled.digest != pulled_digest:
+        raise InvalidInputError(
+            "has a digest, so only a pull of that digest can take it; choose another name",
+            field="name",
+        )
+    return name
+
+
+def _page_token(image: ImageInfo) -> str:
+    return f"{image.name} {image.team}"

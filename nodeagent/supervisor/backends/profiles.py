@@ -34,11 +34,10 @@ class ReadyProfile:
     def filters_for(self, plan: Plan) -> tuple[bytes, ...]:
         """Returns those of a sandbox that has the node's kernel."""
         writes_to_host = any(each.kind is MountKind.HOST and each.writable for each in plan.mounts)
-        allowed = self._strict if writes_to_host else self._whole
         if not plan.isolation.root_inside:
-            return allowed, self._guard_filter
+            return self._strict if writes_to_host else self._whole, self._guard_filter
         return (
-            allowed,
+            self._whole if root_user.may_make_setuid_files(plan) else self._strict,
             guard_filter(*self.guards_for(plan).values()),
             guard_filter(faked=root_user.FAKED_CALLS),
         )

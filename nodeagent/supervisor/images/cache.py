@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import os
+import sys
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +14,14 @@ from typing import Any
 from nodeagent.ipc.launcher import Layers
 from nodeagent.linux import aio
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
-from nodeagent.model.errors import ConflictError, InvalidInputError, NodeagentError, VolumeError
+from nodeagent.model.errors import (
+    ConflictError,
+    InvalidInputError,
+    LimitError,
+    NodeagentError,
+    NodeFullError,
+    VolumeError,
+)
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.units import Size
@@ -40,7 +49,8 @@ class _Use:
     """This is one entry as all who use it in this supervisor share it, with one descriptor."""
 
     key: str
-    users: int = 0
+    users: Counter[str] = field(default_factory=Counter)
+    """They are counted by the team whose image they use, or under "" for the node's."""
     entry: Entry | None = None
     making: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -51,6 +61,7 @@ class Source:
 
     directory: Path
     layers: tuple[str, ...]
+    team: str
     max_size: int | None = None
     progress: Progress | None = None
     """This is told how far the whole image has come, in thousandths of a layer."""
@@ -61,6 +72,7 @@ class LayerCache:
 
     def __init__(self, settings: LiveSettings, storage: Storage, directory: CacheDir) -> None:
         self.unpackers = Unpackers()
+        self._settings = settings
         self._volume = storage
         self._directory = directory
         self._entries = Entries(directory.path)
@@ -96,7 +108,7 @@ class LayerCache:
                 return
             if image.layers:
                 keys = [each.key for each in self._parts_of(image.layers)]
-                source = Source(directory, image.layers)
+                source = Source(directory, image.layers, image.team)
                 try:
                     await held.enter_async_context(self.unpacked(source, stopped))
                 except InvalidInputError as error:
@@ -106,7 +118,7 @@ class LayerCache:
                     ) from None
             else:
                 keys = [entries.key_of_copy(image)]
-                (use,) = await held.enter_async_context(self._using(keys))
+                (use,) = await held.enter_async_context(self._using(keys, image.team))
                 await self._obtain(use, functools.partial(self._copy, directory, image), stopped)
             yield Layers(
                 str(self._entries.directory), (*(f"{key}/{entries.ROOT}" for key in keys),)
@@ -118,13 +130,13 @@ class LayerCache:
     ) -> AsyncIterator[list[Note]]:
         """Unpacks what the cache lacks of an image, and keeps it all while the block runs."""
         parts = self._parts_of(source.layers)
-        async with self._using([each.key for each in parts]) as uses:
+        async with self._using([each.key for each in parts], source.team) as uses:
             notes: list[Note] = []
             for number, use in enumerate(uses):
                 below = sum(each.size for each in notes)
                 fill = functools.partial(self._unpack, source, parts[: number + 1], below)
                 notes.append(await self._obtain(use, fill, stopped))
-            _require_within(source.max_size, sum(each.size for each in notes))
+            self._require_within(source, sum(each.size for each in notes))
             yield notes
 
     async def tidy(self) -> None:
@@ -194,12 +206,12 @@ class LayerCache:
         return needed
 
     @contextlib.asynccontextmanager
-    async def _using(self, keys: list[str]) -> AsyncIterator[list[_Use]]:
+    async def _using(self, keys: list[str], team: str) -> AsyncIterator[list[_Use]]:
         """Locks those that are whole at once, so that making room for the others spares them."""
         storage = self._directory.storage
         uses = [self._uses.setdefault(key, _Use(key)) for key in keys]
         for use in uses:
-            use.users += 1
+            use.users[team] += 1
         try:
             for use in uses:
                 if not use.entry and (
@@ -209,8 +221,8 @@ class LayerCache:
             yield uses
         finally:
             for use in uses:
-                use.users -= 1
-            unused = [self._uses.pop(use.key).entry for use in uses if not use.users]
+                use.users[team] -= 1
+            unused = [self._uses.pop(use.key).entry for use in uses if not use.users.total()]
             if locked := [*filter(None, unused)]:
                 release = storage.run_for("takedown", lambda: [*map(Entry.release, locked)])
                 await aio.seen_through(release)
@@ -224,15 +236,23 @@ class LayerCache:
         return use.entry.note
 
     async def _make_or_wait(self, use: _Use, fill: _Fill) -> None:
+        while True:
+            async with use.making:  # Whoever only waits for another's work holds no slot.
+                if use.entry:
+                    return
+            async with self.unpackers.slot():
+                if not (use.entry or use.making.locked()):
+                    async with use.making:
+                        await self._make_or_take(use, fill)
+            if not use.entry:
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _make_or_take(self, use: _Use, fill: _Fill) -> None:
         storage = self._directory.storage
-        async with use.making:
-            while not use.entry:
-                if claimed := await aio.seen_through(storage.run(self._entries.claim, use.key)):
-                    await self._make(use, claimed, fill)
-                elif entry := await storage.run_quick(self._entries.take, use.key):
-                    use.entry = entry
-                else:
-                    await asyncio.sleep(_POLL_SECONDS)
+        if claimed := await aio.seen_through(storage.run(self._entries.claim, use.key)):
+            await self._make(use, claimed, fill)
+        elif entry := await storage.run_quick(self._entries.take, use.key):
+            use.entry = use.entry or entry
 
     async def _make(self, use: _Use, entry: Entry, fill: _Fill) -> None:
         """Sets `use.entry`, or else discards the entry."""
@@ -259,9 +279,8 @@ class LayerCache:
         """Unpacks the last of the parts, over the others."""
 
         async def grant_to_layer(needs: int) -> int:
-            _require_within(source.max_size, size_below + size + needs)
-            granted = await grant(size + needs) - size
-            return min(granted, source.max_size - size_below - size) if source.max_size else granted
+            most = self._require_within(source, size_below + size + needs)
+            return min(await grant(size + needs), most - size_below) - size
 
         def progress(done: int, total: int) -> None:
             if source.progress and total:
@@ -283,6 +302,26 @@ class LayerCache:
                 )
             size, root_home, number = size + result.size, result.root_home, number + 1
         return Note(size, root_home, str(self._volume.layout.root))
+
+    def _require_within(self, source: Source, size: int) -> int:
+        """Raises if the image may not take so much once it is unpacked. Returns what it may."""
+        if size > (most := source.max_size or sys.maxsize):
+            raise InvalidInputError(
+                f"unpacked, it is over the size limit of {Size(most)}; see images.max_size",
+                field="archive",
+            )
+        if not (quota := self._settings.config.quota_of(source.team).disk):
+            return most
+        # What is in use cannot be evicted, so without this one team could hold the whole cache.
+        own = {each.key for each in self._parts_of(source.layers)}
+        held = (use for use in self._uses.values() if use.users[source.team] and use.key not in own)
+        others = sum(use.entry.note.size for use in held if use.entry and use.entry.note)
+        problem = f"over the team {source.team}'s disk quota of {quota}"
+        if size > quota:
+            raise LimitError(f"unpacked, the image is {problem}")
+        if size + others > quota:
+            raise NodeFullError(f"unpacked, the image and its team's others in use are {problem}")
+        return min(most, quota - others)
 
     async def _copy(self, directory: Path, image: ImageInfo, root: Path, grant: Grant) -> Note:
         """Copies an image of the first release from a volume that may have no idmapped mounts."""
@@ -308,11 +347,3 @@ async def _unless(stopped: Stopped | None, work: Coroutine[Any, Any, None]) -> N
     if working.cancelled():
         raise stopping.result()
     return working.result()
-
-
-def _require_within(max_size: int | None, size: int) -> None:
-    if max_size and size > max_size:
-        raise InvalidInputError(
-            f"unpacked, it is over the size limit of {Size(max_size)}; see images.max_size",
-            field="archive",
-        )

@@ -39,9 +39,12 @@ class Part(NamedTuple):
 
 
 def parts_of(layers: Sequence[str], *, can_stack: bool) -> list[Part]:
-    """Returns the entries that an image needs, lowest first. Each is named by its OCI chain id."""
-    chain_ids = itertools.accumulate(layers, lambda below, id_: f"sha256:{_hash(f'{below} {id_}')}")
-    keys = [each.removeprefix("sha256:") for each in chain_ids]
+    """Returns the entries that an image needs, lowest first. Each is named by all that is in it.
+
+    An OCI chain id will not do: a lowest "layer" that is the text of two digests would have the id
+    of their chain, and so be given another team's entry.
+    """
+    _, *keys = itertools.accumulate(layers, lambda below, id_: _hash(f"{below} {id_}"), initial="")
     flat = len(layers)
     if can_stack:
         surplus = max(len(layers) - _MAX_STACK, 0)

@@ -27,6 +27,9 @@ from nodeagent.supervisor.volume import layers, team_sizes, writes
 
 MAX_IMPORTS = 32
 MAX_IMPORTS_OF_A_TEAM = 8
+_MAX_SETTINGS_OF_A_TEAM = 256 * 1024
+_RECEIVING_STEP = 4 * 1024 * 1024
+"""An archive gets its room in such steps, so that a size which is only stated takes none."""
 _PROGRESS_SECONDS = 0.1
 
 Keeping = Callable[[ImageInfo], contextlib.AbstractAsyncContextManager[object]]
@@ -64,17 +67,8 @@ class ImageImporter:
         self, name: str, team: str, size: int, data: AsyncIterator[bytes], keeping: Keeping
     ) -> AsyncGenerator[ImportProgress | ImageInfo]:
         """The image is put in place within `keeping`. A failure before that leaves nothing."""
-        storage, most = self._storage, self._settings.config.images.max_size
-        if size > most:
-            raise InvalidInputError(
-                f"is over the size limit of {most}; see images.max_size", field="archive"
-            )
-        if len(self._imports) >= MAX_IMPORTS:
-            raise LimitError(f"the node is at its limit of {MAX_IMPORTS} imports at once")
-        if team and sum(each.team == team for each in self._imports) >= MAX_IMPORTS_OF_A_TEAM:
-            raise LimitError(
-                f"the team {team} is at its limit of {MAX_IMPORTS_OF_A_TEAM} imports at once"
-            )
+        storage = self._storage
+        self._admit(team, size)
         self._imports.add(job := _Import(name, team, size, storage.images.temporary_path()))
         try:
             # A thread goes on when its caller is cancelled, and would race with the clean-up.
@@ -84,18 +78,22 @@ class ImageImporter:
             with await aio.seen_through(
                 storage.run(lambda: tempfile.TemporaryFile(dir=job.partial))
             ) as archive:
-                await self._promise(job, size, "the archive")
                 yield ImportProgress("receiving", 0, size)
+                left = size
                 async for chunk in data:
-                    if len(chunk) > job.promised:
+                    if len(chunk) > left:
                         raise InvalidInputError(
                             f"is over its stated size of {Size(size)}", field="archive"
                         )
+                    if len(chunk) > job.promised:
+                        step = min(max(_RECEIVING_STEP, len(chunk)), left)
+                        await self._promise(job, step, "the archive")
                     await fair_share.turn()
                     await aio.seen_through(storage.run(writes.write_all, archive.fileno(), chunk))
                     job.promised -= len(chunk)
-                    yield ImportProgress("receiving", size - job.promised, size)
-                if job.promised:
+                    left -= len(chunk)
+                    yield ImportProgress("receiving", size - left, size)
+                if left:
                     raise InvalidInputError("was cut short on its way", field="archive")
                 # It has a task of its own, so that a caller who stops reading holds up no one.
                 storing = aio.spawn(self._store(job, archive, keeping))
@@ -126,6 +124,27 @@ class ImageImporter:
         with contextlib.suppress(NodeagentError):  # The image is gone, and `tidy` tries again.
             await self._cache.collect()
 
+    def _admit(self, team: str, size: int) -> None:
+        config, space = self._settings.config, self._space.latest
+        if size > (most := config.images.max_size):
+            raise InvalidInputError(
+                f"is over the size limit of {most}; see images.max_size", field="archive"
+            )
+        if space.total and size > space.total - space.floor:
+            raise VolumeFullError("the volume has no room for the archive above its floor")
+        if len(self._imports) >= MAX_IMPORTS:
+            raise LimitError(f"the node is at its limit of {MAX_IMPORTS} imports at once")
+        under_way = [each.size for each in self._imports if each.team == team]
+        if team and len(under_way) >= MAX_IMPORTS_OF_A_TEAM:
+            raise LimitError(
+                f"the team {team} is at its limit of {MAX_IMPORTS_OF_A_TEAM} imports at once"
+            )
+        if (quota := config.quota_of(team).disk) and size + sum(under_way) > quota:
+            beside = ", with those that are under way," if size <= quota else ""
+            raise LimitError(
+                f"the archive{beside} is larger than the team {team}'s disk quota of {quota}"
+            )
+
     async def _abandon(self, job: _Import) -> None:
         storage = self._storage
         with contextlib.suppress(NodeagentError):
@@ -141,13 +160,18 @@ class ImageImporter:
                 await self._storage.run(self._storage.images.finish_import, job.partial, info)
 
         found = await self._split(job, archive)
+        if job.team and len(msgspec.json.encode(found.image)) > _MAX_SETTINGS_OF_A_TEAM:
+            raise InvalidInputError(
+                f"its config's variables and command are over {Size(_MAX_SETTINGS_OF_A_TEAM)}",
+                field="archive",
+            )
         # The archive's room is free for the cache, and NFS lets its directory go only once closed.
         await aio.seen_through(self._storage.run(archive.close))
         for diff_id, length in found.lengths.items():
             await self._share(job, diff_id, length)
         await self._require_within_quota(job)
         most = self._settings.config.images.max_size
-        source = Source(job.partial, (*found.image["layers"],), most, progress)
+        source = Source(job.partial, (*found.image["layers"],), job.team, most, progress)
         async with self._cache.unpacked(source) as notes:
             ours = {"name": job.name, "team": job.team, "imported": datetime.now(UTC)}
             ours |= {"size_bytes": sum(each.size for each in notes)}
@@ -177,9 +201,10 @@ class ImageImporter:
         os.lseek(archive.fileno(), 0, os.SEEK_SET)
         command = ("split", f"{self._settings.config.images.max_size:d}")
         directory = job.partial / layers.DIRECTORY
-        found = await self._cache.unpackers.run(
-            self._storage, command, archive, directory, grant=grant, progress=progress
-        )
+        async with self._cache.unpackers.slot():
+            found = await self._cache.unpackers.run(
+                self._storage, command, archive, directory, grant=grant, progress=progress
+            )
         job.promised = 0
         return found
 
@@ -197,7 +222,8 @@ class ImageImporter:
                 contextlib.suppress(InvalidInputError),
                 await storage.run(open, stored, "rb") as blob,
             ):
-                await self._cache.unpackers.run(storage, ("check", diff_id), blob, own.parent)
+                async with self._cache.unpackers.slot():
+                    await self._cache.unpackers.run(storage, ("check", diff_id), blob, own.parent)
                 return True
             return False
 

@@ -67,7 +67,9 @@ def _from_config(text: str, reference: Reference) -> _Entry | None:
         host, _, path = place.partition("/")
         prefix = "" if is_url or not path.strip("/") else f"{path.strip('/')}/"
         with contextlib.suppress(ValueError):  # It is no host that a reference could name.
-            is_for_host = RegistryHost.parse(host).is_same(reference.registry)
+            # `docker login` files Docker Hub's under that registry's index.
+            hosts = (reference.registry, f"index.{reference.registry}")
+            is_for_host = any(map(RegistryHost.parse(host).is_same, hosts))
             if is_for_host and f"{reference.repository}/".startswith(prefix):
                 fitting[prefix] = entry
     return fitting[max(fitting, key=len)] if fitting else None

@@ -18,7 +18,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.interpreter import python_command
 from nodeagent.supervisor.storage.storage import Storage
 
-_JOBS_FOR_EACH = 4
+JOBS_FOR_EACH = 4
 """So many unpackers run at a time for one account."""
 
 Grant = Callable[[int], Awaitable[int]]
@@ -51,8 +51,12 @@ class Unpackers:
 
     def __init__(self) -> None:
         self._free = collections.defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_JOBS_FOR_EACH)
+            lambda: asyncio.Semaphore(JOBS_FOR_EACH)
         )
+
+    def slot(self) -> asyncio.Semaphore:
+        """Hold this around `run`. Take it before anything that another account may wait for."""
+        return self._free[fair_share.current_account()]
 
     async def run(
         self,
@@ -68,15 +72,14 @@ class Unpackers:
     ) -> Result:
         """Raises InvalidInputError if the source is at fault. Cancelling it kills the process."""
         argv, kept = python_command("nodeagent.unpacker", *job), (CAP_SYS_CHROOT,)
-        async with self._free[fair_share.current_account()]:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                streams = [source.fileno(), theirs.fileno()]
-                async with storage.running_tool(
-                    argv, directory, None, kept, streams, lower=lower, work=work
-                ):
-                    theirs.close()
-                    return await _converse(ours, grant, progress)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            streams = [source.fileno(), theirs.fileno()]
+            async with storage.running_tool(
+                argv, directory, None, kept, streams, lower=lower, work=work
+            ):
+                theirs.close()
+                return await _converse(ours, grant, progress)
 
 
 async def _converse(line: socket.socket, grant: Grant | None, progress: Progress | None) -> Result:

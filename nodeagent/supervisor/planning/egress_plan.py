@@ -87,14 +87,14 @@ def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:
 
 
 @LayerCache
-def _governed_hosts(rules: tuple[Rule, ...]) -> tuple[str, ...]:
+def governed_hosts(rules: tuple[Rule, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(rule.pattern for rule in rules if rule.governs))
 
 
 def inspected_hosts(
     layers: tuple[EgressLayer, ...], credentials: tuple[PlannedCredential, ...]
 ) -> tuple[str, ...]:
-    by_rule = itertools.chain.from_iterable(map(_governed_hosts, layers))
+    by_rule = itertools.chain.from_iterable(map(governed_hosts, layers))
     return tuple(dict.fromkeys([*by_rule, *(host for each in credentials for host in each.hosts)]))
 
 

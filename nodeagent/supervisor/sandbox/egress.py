@@ -9,6 +9,7 @@ from nodeagent.ipc.proxy import AddSandbox, ReplaceRules, Traffic
 from nodeagent.model.plan import EgressLayer
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import Verdict
+from nodeagent.policy.layers import REQUEST
 from nodeagent.policy.widening import widenings
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
@@ -18,7 +19,7 @@ from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.egress.own_connector import ConnectInside, OwnConnector
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.record import EgressRecord
-from nodeagent.supervisor.planning.egress_plan import plan_layers, refuse_shadowed
+from nodeagent.supervisor.planning.egress_plan import governed_hosts, plan_layers, refuse_shadowed
 from nodeagent.supervisor.planning.tightening import LaunchContext, remaining_credential
 
 
@@ -57,6 +58,11 @@ class SandboxEgress:
     @property
     def verdict_count(self) -> int:
         return len(self._record)
+
+    @property
+    def inherits_a_governed_host(self) -> bool:
+        """Whether the node's rules or the agent's govern one."""
+        return any(governed_hosts(each) for each in self._terms.layers if each.name != REQUEST)
 
     def verdicts(self) -> list[Verdict]:
         return self._record.verdicts()

@@ -2,22 +2,26 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from nodeagent.ipc.init import ProtocolError
 from nodeagent.linux import aio
+from nodeagent.linux.mountinfo import is_within
 from nodeagent.model.errors import HostError, NodeagentError, SandboxStateError
-from nodeagent.model.plan import MountKind, Plan
+from nodeagent.model.plan import WORKSPACE, MountKind, Plan
 from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
 from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
 from nodeagent.supervisor.sandbox.commands import OWN, Commands
 from nodeagent.supervisor.sandbox.files import browser_trust
 from nodeagent.supervisor.sandbox.files.session import FileSession
+from nodeagent.supervisor.sandbox.files.writing import Writer
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Request, Stop
 from nodeagent.supervisor.sandbox.meter import Meter
@@ -29,10 +33,11 @@ FREEZE_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 _MOUNTS_OF_THE_NODE = (MountKind.HOST, MountKind.VOLUME)
+_OWN_MOUNTS = (MountKind.TEMPORARY, MountKind.VOLUME)
 _CLEAN_UP_SECONDS = 0.25
 """How long a kill waits for an upload under way to remove its unfinished file."""
-_TRUST_SECONDS = 10
-"""How long a launch waits to tell Chromium of its roots, as a kept home may be slow."""
+_SET_UP_SECONDS = 10
+"""How long a launch waits for files that it writes in the sandbox, as a kept one may be slow."""
 
 
 class Runtime:
@@ -64,6 +69,9 @@ class Runtime:
         if plan.inspected or len(self._untold_roots) > 1:  # The others are the operator's.
             with self._killing_when_overdue():
                 await self.tell_browsers_of_roots()
+        if missing := _directories_to_make(plan):
+            with self._killing_when_overdue():
+                await self._make_directories(missing)
         exits: list[asyncio.Future[Any]] = [self.jail.collapsed]
         if plan.command:
             invocation = Invocation(plan.command, cwd=plan.cwd, terminal=launch_io.terminal)
@@ -85,14 +93,27 @@ class Runtime:
         if not (roots := self._untold_roots):
             return
         env, mounts = self._plan.env, self._plan.mounts
-        patience = min(self._start_seconds or _TRUST_SECONDS, _TRUST_SECONDS)
         try:
-            async with asyncio.timeout(patience), self.file_session() as session:
+            async with self._brief_file_session() as session:
                 await session.run(lambda: browser_trust.install(session.calls, roots, env, mounts))
         except (OSError, NodeagentError, ProtocolError) as error:
             _log.info("Chromium will not trust a sandbox's own roots: %r", error)
         else:
             self._untold_roots = ()
+
+    async def _make_directories(self, paths: list[str]) -> None:
+        """If one cannot be made, each command that needs it says so."""
+        with contextlib.suppress(OSError, NodeagentError, ProtocolError):
+            async with self._brief_file_session() as session:
+                writer = Writer(session.calls, allows_unnamed=False)
+                for path in paths:
+                    await session.run(functools.partial(writer.make_directories, os.fsencode(path)))
+
+    @contextlib.asynccontextmanager
+    async def _brief_file_session(self) -> AsyncIterator[FileSession]:
+        patience = min(self._start_seconds or _SET_UP_SECONDS, _SET_UP_SECONDS)
+        async with asyncio.timeout(patience), self.file_session() as session:
+            yield session
 
     async def _start_own(self, invocation: Invocation) -> Command | Outcome:
         with self._killing_when_overdue():
@@ -200,3 +221,14 @@ class Runtime:
         except Exception:
             await aio.in_reserved_thread(self.cgroup.thaw)
             raise
+
+
+def _directories_to_make(plan: Plan) -> list[str]:
+    """Returns the working directories that lie in a mount of the sandbox's own."""
+    found = []
+    for path in sorted({plan.cwd, plan.exec_cwd} - {WORKSPACE}):
+        around = (mount for mount in plan.mounts if is_within(path, mount.at))
+        nearest = max(around, key=lambda mount: len(mount.at), default=None)
+        if nearest and nearest.at != path and nearest.kind in _OWN_MOUNTS:
+            found.append(path)
+    return found

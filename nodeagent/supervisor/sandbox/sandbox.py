@@ -168,6 +168,8 @@ class Sandbox:
         # In an earlier phase, `_prepare` applies it before the command starts.
         if self._runtime and self._lifecycle.state.is_alive:
             await self._apply_context(self._runtime)
+            if self.egress.inherits_a_governed_host:  # A sandbox could keep the caller waiting.
+                aio.spawn(self._tell_browsers(self._runtime))
 
     async def signal(self, number: int, exec_id: str, actor: str) -> None:
         (await self._runtime_for(Request.SIGNAL)).commands.signal(number, exec_id)
@@ -216,11 +218,11 @@ class Sandbox:
     async def set_egress(self, rules: tuple[Rule, ...], actor: str) -> None:
         runtime = await self._runtime_for(Request.CONTROL)
         await self.egress.set_rules(rules, actor)
-        await self._tell_browsers_if_governed(runtime, rules)
+        if any(rule.governs for rule in rules):
+            await self._tell_browsers(runtime)
 
-    async def _tell_browsers_if_governed(self, runtime: Runtime, rules: tuple[Rule, ...]) -> None:
-        is_running = not self._lifecycle.state.refusal(Request.ENTER)
-        if is_running and any(rule.governs for rule in rules):
+    async def _tell_browsers(self, runtime: Runtime) -> None:
+        if not self._lifecycle.state.refusal(Request.ENTER):
             await runtime.tell_browsers_of_roots()
 
     async def _runtime_for(self, request: Request) -> Runtime:

@@ -8,7 +8,7 @@ from pathlib import Path
 from nodeagent.linux.mountinfo import mount_of, read_mounts
 from nodeagent.model import locations
 from nodeagent.model.config import Config
-from nodeagent.model.errors import HostError
+from nodeagent.model.errors import HostError, InvalidInputError
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume.layout import Layout
@@ -36,6 +36,8 @@ class CacheDir:
         else:
             default = locations.default_cache_dir(private=private)
         self.path = Path(os.path.realpath(config.cache_dir or default))
+        if self.path == Path(os.path.realpath(volume.layout.root)):
+            raise InvalidInputError("is the volume; name another directory", field="cache_dir")
         self._min_free = config.volume.min_free
         self._storage_at = storage_at
         self.reclaim: Callable[[int], Awaitable[None]] | None = None

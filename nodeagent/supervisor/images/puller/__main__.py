@@ -57,8 +57,10 @@ def _pull(request: Pull, supervisor: socket.socket, output: socket.socket, lifel
     Path("/proc/self/oom_score_adj").write_text("1000")
     os.nice(10)
     os.chdir(request.directory)
-    relay, errors = Relay(request.network), os.memfd_create("errors")
-    process = skopeo.start(request, relay.url, lifeline, errors)
+    (ours, theirs), errors = channel.socket_pair(), os.memfd_create("errors")
+    process = skopeo.start(request, theirs, lifeline, errors)
+    _, listeners, _, _ = socket.recv_fds(ours, 16, 2)
+    relay = Relay(request.network, request.reference.registry, listeners)
     loop = uvloop.new_event_loop()
     skopeo.give_up_privileges(request.uid)
     privileges.hide_memory()
@@ -66,7 +68,7 @@ def _pull(request: Pull, supervisor: socket.socket, output: socket.socket, lifel
     if process.returncode:
         last = max(os.fstat(errors).st_size - _MAX_SAID, 0)
         said = os.pread(errors, _MAX_SAID, last).decode(errors="replace")
-        was_refused = REFUSAL in said or "502" in said
+        was_refused = REFUSAL in said or "502" in said or relay.is_registry_down
         raise failures.explain(said, request, relay.refusal if was_refused else "")
     archive = Archive()
     channel.send(supervisor, Downloaded(archive.size, archive.digest))

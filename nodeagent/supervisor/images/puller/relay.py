@@ -5,10 +5,9 @@ to plain HTTP.
 """
 
 import asyncio
-import base64
 import contextlib
-import secrets
 import socket
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from nodeagent.ipc.proxy import Configure
@@ -22,54 +21,63 @@ from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 from nodeagent.proxy.tunnel import tunnel
+from nodeagent.supervisor.images.puller import network
 
 REFUSAL = "relay refused"
 """skopeo quotes this, and the reason after it, if it was refused a connection."""
 _MAX_CLIENTS = 256
 
+_Carry = Callable[[Connection, Dialer], Awaitable[None]]
+
 
 class Relay:
-    """The relay is an HTTP proxy on loopback, whose password keeps other local users out."""
+    """The relay is an HTTP proxy in skopeo's network. It also stands in for a registry there."""
 
-    def __init__(self, config: Configure) -> None:
+    def __init__(self, config: Configure, registry: str, listeners: list[int]) -> None:
         self._config = config
         self._policy = EgressPolicy({}, config.network)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.setblocking(False)
-        login = f"skopeo:{secrets.token_hex(16)}"
-        self._authorization = b"Basic " + base64.b64encode(login.encode())
-        self.url = f"http://{login}@127.0.0.1:{self._listener.getsockname()[1]}"
+        self._loopback = network.on_loopback(registry)
+        self._listeners = [socket.socket(fileno=each) for each in listeners]
         self.refusal = ""
         """This says why it last failed to connect."""
+        self.is_registry_down = False
 
     async def serve(self) -> None:
         scheduler, room = FairScheduler(Neighbourhood()), asyncio.Semaphore(_MAX_CLIENTS)
         dialer = Dialer(self._config, scheduler)
-        while await room.acquire():
-            accepted, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            carrying = aio.spawn(self._carry(Connection(accepted, scheduler), dialer))
-            carrying.add_done_callback(lambda _: room.release())
 
-    async def _carry(self, client: Connection, dialer: Dialer) -> None:
-        with (
-            contextlib.closing(client),
-            contextlib.suppress(OSError, EOFError, http1.ProtocolError),
-        ):
-            async with asyncio.timeout(self._config.deadlines.stall):
-                head = await _read_head(client)
-            given = b"".join(head.values(b"proxy-authorization"))
-            if not secrets.compare_digest(given, self._authorization):
-                return
-            try:
-                origin = await self._connect(head, dialer)
-            except RefusalError as error:
-                self.refusal = error.reason
-                fields = [(b"Content-Length", b"0")]
-                await client.send(http1.reply_head(error.status, REFUSAL.encode(), fields))
-                return
-            with contextlib.closing(origin):
-                await client.send(http1.reply_head(HTTPStatus.OK, b"OK", []))
-                await tunnel(client, origin, TrafficCounter(lambda: None))
+        async def accept(listener: socket.socket, carry: _Carry) -> None:
+            listener.setblocking(False)
+            while await room.acquire():
+                accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
+                carrying = aio.spawn(_carried(carry, Connection(accepted, scheduler), dialer))
+                carrying.add_done_callback(lambda _: room.release())
+
+        await asyncio.gather(*map(accept, self._listeners, (self._as_proxy, self._as_registry)))
+
+    async def _as_proxy(self, client: Connection, dialer: Dialer) -> None:
+        async with asyncio.timeout(self._config.deadlines.stall):
+            head = await _read_head(client)
+        try:
+            origin = await self._connect(head, dialer)
+        except RefusalError as error:
+            self.refusal = error.reason
+            fields = [(b"Content-Length", b"0")]
+            await client.send(http1.reply_head(error.status, REFUSAL.encode(), fields))
+            return
+        with contextlib.closing(origin):
+            await client.send(http1.reply_head(HTTPStatus.OK, b"OK", []))
+            await tunnel(client, origin, TrafficCounter(lambda: None))
+
+    async def _as_registry(self, client: Connection, dialer: Dialer) -> None:
+        assert self._loopback
+        try:
+            origin, _ = await dialer.connect(*self._loopback, via_upstream=False)
+        except RefusalError as error:
+            self.refusal, self.is_registry_down = error.reason, True
+            return
+        with contextlib.closing(origin):
+            await tunnel(client, origin, TrafficCounter(lambda: None))
 
     async def _connect(self, head: http1.Head, dialer: Dialer) -> Connection:
         if head.method != b"CONNECT":
@@ -84,6 +92,11 @@ class Relay:
             places = [*map(str, policy.known_addresses(host) or await dialer.look_up(host))]
         via_upstream = policy.uses_upstream(host, port)
         return (await dialer.connect(places, port, via_upstream=via_upstream))[0]
+
+
+async def _carried(carry: _Carry, client: Connection, dialer: Dialer) -> None:
+    with contextlib.closing(client), contextlib.suppress(OSError, EOFError, http1.ProtocolError):
+        await carry(client, dialer)
 
 
 async def _read_head(client: Connection) -> http1.Head:

@@ -3,12 +3,14 @@
 import json
 import os
 import resource
+import socket
 import ssl
 import subprocess
 from collections.abc import Iterator
 
 from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.linux import channel, privileges, syscalls
+from nodeagent.supervisor.images.puller import network
 from nodeagent.supervisor.images.puller.messages import Pull
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")
@@ -29,10 +31,16 @@ def give_up_privileges(uid: int | None) -> None:
     privileges.drop_capabilities()
 
 
-def start(request: Pull, proxy_url: str, lifeline: int, errors: int) -> subprocess.Popen[bytes]:
-    """Has skopeo download into the current directory. No thread may be running yet."""
+def start(
+    request: Pull, relay: socket.socket, lifeline: int, errors: int
+) -> subprocess.Popen[bytes]:
+    """Has skopeo download into the current directory. No thread may be running yet.
+
+    The listeners of its network are sent over `relay`.
+    """
 
     def confine() -> None:
+        network.enter(request.reference.registry, relay)
         if request.uid is not None:
             syscalls.unshare(syscalls.CLONE_NEWNS)
             syscalls.mount("proc", "/proc", _SAFE)
@@ -74,8 +82,8 @@ def start(request: Pull, proxy_url: str, lifeline: int, errors: int) -> subproce
         "PATH": SYSTEM_PATH,
         "HOME": "/nonexistent",
         "SSL_CERT_FILE": _ROOTS,
-        "HTTPS_PROXY": proxy_url,
-        "HTTP_PROXY": proxy_url,
+        "HTTPS_PROXY": network.PROXY_URL,
+        "HTTP_PROXY": network.PROXY_URL,
         "GOMAXPROCS": "2",
     }
     try:
