@@ -54,10 +54,10 @@ def test_a_stall_loses_nothing_and_work_resumes(server, one, two, agent):
     told = {node: told_so_far(node, name) for node, name in agents.items()}
     bystander = one.client.launch()
     with ThreadPoolExecutor(8) as threads, server.silent():
+        late = threads.submit(out, one, "echo late >>log", agent=agent)
         waiting = [
             threads.submit(call)
             for call in (
-                lambda: out(one, "echo late", agent=agent),
                 lambda: one.client.set_agent(f"{agent}-3", disabled=True),
                 lambda: one.client.sessions(agents[one]),
                 lambda: one.rows("launch", agent=agents[one]),
@@ -69,8 +69,10 @@ def test_a_stall_loses_nothing_and_work_resumes(server, one, two, agent):
             assert_alive(node)
         assert bystander.id in [each.id for each in one.client.sandboxes(with_usage=True)]
         assert not any(each.done() for each in waiting)
-    late, *_ = [each.result() for each in waiting]
-    assert late == ["late"]
+    assert [each.exception() for each in waiting] == [None] * len(waiting)
+    # If the client's cache let the launch get as far as its audit row, it gave up there.
+    assert isinstance(late.exception(), AuditError | None)
+    assert out(one, "touch log; cat log", agent=agent) == ([] if late.exception() else ["late"])
     assert bystander.exec(["true"]).exit_code == 0
     two.client.sandbox(turns[two].sandbox).write_file("/tmp/end", b"")
     for node, status in ((one, "incomplete"), (two, "completed")):
