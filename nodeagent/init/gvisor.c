@@ -55,7 +55,9 @@ static uid_t new_owner;
 
 static int give_away(const char *path, const struct stat *found, int kind, struct FTW *place) {
     (void)found, (void)kind, (void)place;
-    return lchown(path, new_owner, new_owner) && errno != EROFS;
+    if (lchown(path, new_owner, new_owner) && errno != EROFS)
+        return FTW_STOP;
+    return strcmp(path, "/dev/shm") ? FTW_CONTINUE : FTW_SKIP_SUBTREE;  // It may hold mounts.
 }
 
 // A workload that has gVisor's uid 0 would own these, and through /proc/1/fd what init inherited.
@@ -64,7 +66,8 @@ static void take_roots_files(uid_t own) {
     for (int fd = 0; fd <= STARTUP; fd++)
         if (fchown(fd, own, own))
             err(EXIT_FAILURE, "cannot hide descriptor %d", fd);
-    if (nftw("/dev", give_away, 8, FTW_PHYS) || nftw("/sys/fs/cgroup", give_away, 8, FTW_PHYS))
+    int how = FTW_PHYS | FTW_ACTIONRETVAL;
+    if (nftw("/dev", give_away, 8, how) || nftw("/sys/fs/cgroup", give_away, 8, how))
         err(EXIT_FAILURE, "cannot take gVisor's own files from its root");
 }
 

@@ -23,11 +23,11 @@ def note(*words):
 
 async def run(self, storage, job, *args, grant=None, real=Unpackers.run, **options):
     async def grant_when_open(needs):
+        granted = await grant(needs)
         if needs > 4096 and gate.read_text() == job[1]:
             note("held", job[1])
             while gate.read_text() == job[1]:
                 await asyncio.sleep(0.01)
-        granted = await grant(needs)
         return needs if gate.read_text() == job[1] else granted
 
     note(*job)

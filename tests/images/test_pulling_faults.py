@@ -198,13 +198,12 @@ def test_a_download_is_bounded_by_max_size_and_by_free_space(puller, site, root)
         assert node.client.pull_image(f"{site.front.host}/{site.push()}")
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "blobs.test"])
-def test_a_manifest_cannot_send_skopeo_to_the_nodes_loopback(puller, site, host):
+def test_a_manifest_cannot_send_skopeo_to_the_nodes_loopback(puller, site):
     def manifest(request):
         request.reply(json.dumps(foreign).encode(), {"Content-Type": OCI["manifest"]})
 
-    def pull_by_way_of(url):
-        foreign["layers"][0]["urls"] = [url]
+    def pull_by_way_of(*urls):
+        foreign["layers"][0]["urls"] = urls
         with contextlib.suppress(errors.RegistryError):
             puller.client.pull_image(f"{site.front.host}/{repository}:foreign")
 
@@ -213,8 +212,10 @@ def test_a_manifest_cannot_send_skopeo_to_the_nodes_loopback(puller, site, host)
     foreign = json.loads(asked[2])
     site.front.routes = {f"/v2/{repository}/manifests/foreign": manifest} | site.front.routes
     with WebOrigin() as plain, WebOrigin(tls=site.pki.server_context()) as secure:
-        pull_by_way_of(f"http://{host}:{plain.port}/")
-        pull_by_way_of(f"https://blobs.test:{secure.port}/")
+        for host in ("127.0.0.1", "localhost", "LOCALHOST", "0.0.0.0"):
+            pull_by_way_of(f"http://{host}:{plain.port}/", f"https://{host}:{secure.port}/")
+        assert (plain.connections, secure.connections) == (0, 0)
+        pull_by_way_of(f"http://blobs.test:{plain.port}/", f"https://blobs.test:{secure.port}/")
         assert (plain.connections, secure.connections > 0) == (0, True)
 
 

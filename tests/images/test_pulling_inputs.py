@@ -71,7 +71,8 @@ def test_a_new_registry_or_login_loosens():
     [
         "me:pä:ss word\r\n",
         {HOST: {"auth": AUTH}, "other.example.com": {}},
-        {f"https://index.{HOST}/v1/": {"auth": AUTH}},
+        {f"https://index.{HOST}/v1/": {"auth": AUTH}, f"index.{HOST}": {"auth": "YTpi"}},
+        {HOST: {"auth": AUTH}, f"https://index.{HOST}/v1/": {"auth": "YTpi"}},
         {f"https://{HOST}:443/v1/": {"username": "me", "password": "pä:ss word"}},
         {HOST: {"auth": "YTpi"}, f"{HOST}/a": {"auth": AUTH}, f"{HOST}/a/bc": {"auth": "YTpi"}},
     ],

@@ -126,6 +126,19 @@ def test_a_teams_images_in_use_stay_within_its_quota_once_unpacked(root):
         assert launch("b").info().state == "running"
 
 
+def test_so_do_those_that_are_still_being_unpacked(root):
+    slow = tar_of({"zeros": bytes(9 * MI)})
+    with WatchedTeamsNode(root, red={"disk": "16Mi"}) as node, ThreadPoolExecutor() as threads:
+        node.hold(slow)
+        first = threads.submit(take, node, "red", "first", slow)
+        node.wait_until_held(slow)
+        with pytest.raises(errors.NodeFullError, match="its team's others in use"):
+            take(node, "red", "second", {"more": bytes(9 * MI)})
+        node.hold(None)
+        assert first.result()
+        assert take(node, "red", "second", {"more": bytes(9 * MI)})
+
+
 def test_a_team_whose_unpackers_are_busy_holds_up_no_other(root):
     def run(team):
         command, spec = ["/busybox", "true"], {"image": "common"}

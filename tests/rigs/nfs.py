@@ -152,7 +152,7 @@ class NfsNode(Node):
         self.cache_dir = root.directory()
         own = {"state_dir": str(machine.mount()), "cache_dir": str(self.cache_dir)}
         boot = f'mount --bind {machine.boot_id} /proc/sys/kernel/random/boot_id && exec "$@"'
-        before = ["unshare", "--mount", "sh", "-c", boot, "-"]
+        before = ["setpriv", "--groups=0", "unshare", "--mount", "sh", "-c", boot, "-"]
         super().__init__(root, config | own, before, {"NODEAGENT_NODE_NAME": name})
 
     def remount(self):

@@ -53,6 +53,12 @@ class _Use:
     """They are counted by the team whose image they use, or under "" for the node's."""
     entry: Entry | None = None
     making: asyncio.Lock = field(default_factory=asyncio.Lock)
+    unpacked: int = 0
+    """This is its size so far, while it is being made."""
+
+    @property
+    def size(self) -> int:
+        return self.entry.note.size if self.entry and self.entry.note else self.unpacked
 
 
 @dataclass(frozen=True)
@@ -268,6 +274,7 @@ class LayerCache:
                     await storage.run(entry.sync)
                     await aio.seen_through(storage.run(entry.finish, note))
         finally:
+            use.unpacked = 0
             if entry.note:
                 use.entry = entry
             else:
@@ -280,6 +287,7 @@ class LayerCache:
 
         async def grant_to_layer(needs: int) -> int:
             most = self._require_within(source, size_below + size + needs)
+            self._uses[parts[-1].key].unpacked = size + needs
             return min(await grant(size + needs), most - size_below) - size
 
         def progress(done: int, total: int) -> None:
@@ -315,7 +323,7 @@ class LayerCache:
         # What is in use cannot be evicted, so without this one team could hold the whole cache.
         own = {each.key for each in self._parts_of(source.layers)}
         held = (use for use in self._uses.values() if use.users[source.team] and use.key not in own)
-        others = sum(use.entry.note.size for use in held if use.entry and use.entry.note)
+        others = sum(use.size for use in held)
         problem = f"over the team {source.team}'s disk quota of {quota}"
         if size > quota:
             raise LimitError(f"unpacked, the image is {problem}")

@@ -61,15 +61,15 @@ def _from_line(text: str) -> _Entry:
 
 def _from_config(text: str, reference: Reference) -> _Entry | None:
     """A key is a host, a URL, or a host with the start of a path. The longest that fits wins."""
-    fitting = {}
-    for key, entry in msgspec.json.decode(text, type=_DockerConfig).auths.items():
+    fitting, entries = {}, msgspec.json.decode(text, type=_DockerConfig).auths
+    for key, entry in entries.items():
         _, is_url, place = key.rpartition("://")
         host, _, path = place.partition("/")
         prefix = "" if is_url or not path.strip("/") else f"{path.strip('/')}/"
         with contextlib.suppress(ValueError):  # It is no host that a reference could name.
-            # `docker login` files Docker Hub's under that registry's index.
-            hosts = (reference.registry, f"index.{reference.registry}")
-            is_for_host = any(map(RegistryHost.parse(host).is_same, hosts))
+            is_for_host = RegistryHost.parse(host).is_same(reference.registry)
             if is_for_host and f"{reference.repository}/".startswith(prefix):
                 fitting[prefix] = entry
-    return fitting[max(fitting, key=len)] if fitting else None
+    # `docker login` files Docker Hub's login under exactly this key.
+    of_index = entries.get(f"https://index.{reference.registry}/v1/")
+    return fitting[max(fitting, key=len)] if fitting else of_index

@@ -70,7 +70,7 @@ def _make_as(uid: int, path: Path) -> None:
     with writes.opened(path.parent, os.O_RDONLY | os.O_DIRECTORY) as parent:
         for _ in range(_ATTEMPTS):
             try:
-                os.fchmod(parent, 0o703)
+                os.fchmod(parent, 0o733)  # A supervisor's group 0 is squashed to the parent's.
                 with _acting_as(uid), contextlib.suppress(FileExistsError):
                     os.mkdir(path.name, 0o755, dir_fd=parent)  # The node can see if it is empty.
                 return

@@ -14,6 +14,7 @@ from nodeagent.ipc.proxy import Configure
 from nodeagent.linux import aio
 from nodeagent.model.hosts import normal_host, split_port
 from nodeagent.policy.egress import EgressPolicy
+from nodeagent.policy.own_address import own_addresses_of
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError, RefusalError
@@ -36,6 +37,7 @@ class Relay:
     def __init__(self, config: Configure, registry: str, listeners: list[int]) -> None:
         self._config = config
         self._policy = EgressPolicy({}, config.network)
+        self._registry_host, _ = split_port(registry)
         self._loopback = network.on_loopback(registry)
         self._listeners = [socket.socket(fileno=each) for each in listeners]
         self.refusal = ""
@@ -90,6 +92,9 @@ class Relay:
         places = [host]
         if not policy.is_resolved_upstream(host, port):
             places = [*map(str, policy.known_addresses(host) or await dialer.look_up(host))]
+        is_chosen = host == self._registry_host or host in self._config.network.pinned
+        if not is_chosen and any(map(own_addresses_of, places)):
+            raise GatewayError(f"it led on to {host}, which is the node itself")
         via_upstream = policy.uses_upstream(host, port)
         return (await dialer.connect(places, port, via_upstream=via_upstream))[0]
 
