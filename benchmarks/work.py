@@ -46,7 +46,7 @@ def work(directory, rounds):
                 "untrusted": _ours(node, command, spec | {"tier": "untrusted"}),
                 "runsc": _plain_runsc(own, command, [shown, sys.prefix]),
             }
-            times = interleaved(contenders, rounds // 50, _seconds, pause=0.1, warm_up=1)
+            times = interleaved(contenders, rounds // 10, _seconds, pause=0.1, warm_up=1)
             ours, theirs = times["standard"], times["outside"]
             yield Row(f"{name} on bubblewrap", ours, "outside", theirs, 1.1, "s")
             ours, theirs = times["untrusted"], times["runsc"]
