@@ -22,11 +22,13 @@ from tests.rigs.needs import cannot_run, need_program
 from tests.rigs.network import fresh_network
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
+from tests.rigs.registries import LOGIN, Registry
 
-HOSTS = ["example.com", "api.example.com", "www.example.com"]
+HOSTS = ["example.com", "api.example.com", "www.example.com", "registry.example.com"]
 TUTORIAL = Path("docs/tutorial.md")
 ON_GVISOR = Path("docs/tiers.md")
 WITH_AN_IMAGE = Path("docs/images.md")
+WITH_A_REGISTRY = Path("docs/registries.md")
 
 
 def has_examples(page):
@@ -37,12 +39,19 @@ def say_who_logged_in(request):
     request.reply(f"you sent: {request.headers['Authorization']}\n".encode())
 
 
-def save_image(directory):
-    """Stands in for `docker save`, with the smallest MCP server."""
+def server_image(directory):
+    """The files of an image that holds the smallest MCP server."""
     compiler = ["gcc", "-static", "-x", "c", "-o", directory / "server", "-"]
     subprocess.run(compiler, input=images.PROGRAM.encode(), check=True)
-    layer = {"app/server": (directory / "server").read_bytes()}
-    (directory / "my-server.tar").write_bytes(images.tar_of(images.oci_files(layer)))
+    return images.oci_files({"app/server": (directory / "server").read_bytes()})
+
+
+@contextlib.contextmanager
+def registry_for(user, checkout, pki):
+    user.file(checkout / "registry-login", LOGIN)
+    with Registry(user.directory("registry"), pki, port=443) as registry:
+        registry.push("my-server:1.0", server_image(checkout))
+        yield registry
 
 
 def web_server(tls):
@@ -59,7 +68,7 @@ def reader_of(page, hosts=HOSTS, start_server=web_server):
         checkout = user.directory("nodeagent")
         for name in ("examples", "daemonset"):
             shutil.copytree(name, checkout / name)
-        pki = Pki(user.directory("origin"), hosts)
+        pki = Pki(user.directory("origin"), [*hosts, "localhost"])
         pki.ca.chmod(0o644)
         site = {"network": {"hosts": dict.fromkeys(hosts, "127.0.0.1"), "ca_files": [str(pki.ca)]}}
         if page == ON_GVISOR:
@@ -67,8 +76,12 @@ def reader_of(page, hosts=HOSTS, start_server=web_server):
             # Root's default socket is shared with the other tests.
             site["listen"] = [f"unix:{user.home}/api.sock"]
         if page == WITH_AN_IMAGE:
-            save_image(checkout)
-        with start_server(pki.server_context()) as server, Reader(user, checkout, site) as reader:
+            (checkout / "my-server.tar").write_bytes(images.tar_of(server_image(checkout)))
+        if page == WITH_A_REGISTRY:
+            serving = registry_for(user, checkout, pki)
+        else:
+            serving = start_server(pki.server_context())
+        with serving as server, Reader(user, checkout, site) as reader:
             yield reader, server
 
 

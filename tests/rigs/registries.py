@@ -36,10 +36,10 @@ DOCKER = {
 
 
 class Registry:
-    def __init__(self, directory, pki):
+    def __init__(self, directory, pki, port=None):
         need_program("docker-registry")
         need_program("skopeo")
-        self.port = free_port()
+        self.port = port or free_port()
         self.host = f"registry.test:{self.port}"
         self._tls = ssl.create_default_context(cafile=pki.ca)
         self._store = directory / "store"

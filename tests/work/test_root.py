@@ -2,11 +2,14 @@
 
 import functools
 import http.server
+import shlex
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import blocks_in
 from tests.proxy.conftest import allowing
 from tests.rigs.roots import DEBIAN, stock_debian
 
@@ -64,6 +67,16 @@ def test_apt_installs_packages_through_the_proxy_and_they_work(each_node, mirror
     assert result.stdout.decode().splitlines() == expected
     assert {(each.verdict, each.host) for each in result.egress} == {("allow", "wild.test")}
     assert setuid_files_in(each_node.volume / "cache") == b""
+
+
+def test_the_guides_command_installs_a_package(user_node, mirror):
+    [block] = (each for each in blocks_in(Path("docs/images.md")) if "test_root.py" in each.mark)
+    stock_debian(user_node)
+    source = f'echo "deb [trusted=yes] http://{mirror}/ ./" >/etc/apt/sources.list'
+    command = block.text.replace("mirror.example.com", mirror).replace("-c '", f"-c '{source}; ")
+    result = user_node.cli(*shlex.split(command.replace("\\\n", ""))[1:])
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1].startswith("jq-1.")
 
 
 def test_the_usual_user_cannot_and_root_needs_a_rule(nodes_by_backend, mirror):
