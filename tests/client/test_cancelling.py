@@ -14,7 +14,6 @@ from nodeagent.client import uploads
 from nodeagent.client.transfer import Upload
 from nodeagent.model import errors
 from nodeagent.supervisor.images.importing import MAX_IMPORTS
-from nodeagent.supervisor.volume.space import space_of
 from nodeagent.v1 import image_pb2
 from nodeagent.v1.image_pb2_grpc import ImageServiceStub
 from tests.rigs.images import oci_files, tar_of
@@ -134,32 +133,24 @@ def test_a_cancelled_upload_writes_no_file(node, monkeypatch, how):
 
 
 @pytest.mark.soak
-def test_imports_are_bounded_in_number_and_each_is_promised_its_room(root, archive):
+def test_imports_are_bounded_in_number(root, archive):
     is_over = threading.Event()
 
-    def begin(name, size):
+    def begin(name):
         def requests():
-            yield image_pb2.ImportImageRequest(start={"name": name, "size_bytes": size})
+            yield image_pb2.ImportImageRequest(start={"name": name, "size_bytes": 1})
             is_over.wait(PATIENCE)
 
         stack.callback((call := ImageServiceStub(channel).ImportImage(requests())).cancel)
         return next(call)
 
-    with (
-        Node(root, {"images": {"max_size": "1000Ti"}}) as node,
-        grpc.insecure_channel(node.address) as channel,
-    ):
+    with Node(root, {}) as node, grpc.insecure_channel(node.address) as channel:
         with contextlib.ExitStack() as stack:
             stack.callback(is_over.set)
-            space = space_of(node.volume, None)
-            most_of_it = (space.free - space.floor) * 2 // 3  # Of which nothing is ever sent.
-            begin("first", most_of_it)
-            with pytest.raises(grpc.RpcError, match="no room"):
-                begin("second", most_of_it)
-            eventually(lambda: not any(node.volume.glob("trash/*")))
-            node.client.import_image(archive, "fits")
             for n in range(MAX_IMPORTS - 1):
-                begin(f"small-{n}", 1)
+                begin(f"small-{n}")
+            node.client.import_image(archive, "fits")
+            begin("last")
             with pytest.raises(errors.LimitError, match=f"limit of {MAX_IMPORTS} imports"):
                 node.client.import_image(archive, "more")
         assert settled_images(node) == ["fits"]

@@ -101,6 +101,18 @@ def test_a_size_that_is_only_stated_takes_no_room(root):
             assert len(cached(node)) == 2
 
 
+def test_an_archive_is_refused_once_it_would_take_the_volume_under_its_floor(root):
+    with mounted(root, "tmpfs", "size=40m") as disk:
+        config = TEAMS | {"state_dir": str(disk), "volume": {"min_free": "1Mi"}}
+        with Node(root, config) as node:
+            (filler := disk / "filler").write_bytes(bytes(34 * MI))
+            with pytest.raises(errors.VolumeFullError, match="no room for the archive"):
+                take(node, "blue", "large", layer("large", 6 * MI))
+            eventually(lambda: not traces(node))
+            filler.unlink()
+            assert take(node, "blue", "large", layer("large", 6 * MI))
+
+
 def test_a_teams_archives_under_way_stay_within_its_quota(root):
     with TeamsNode(root, red={"disk": "2Mi"}) as node, only_stated(node, MI):
         with pytest.raises(errors.LimitError, match="with those that are under way"):
