@@ -17,7 +17,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.own_connector import MAX_WAITING, OwnConnector
 from tests.proxy.conftest import PYTHON, TOOLS
 from tests.rigs.needs import need_program
-from tests.rigs.nodes import Node, first_output, free_port
+from tests.rigs.nodes import SLOWNESS, Node, first_output, free_port
 from tests.rigs.origins import WebOrigin
 
 ADDRESSES = [
@@ -194,7 +194,8 @@ def test_with_only_the_socket_gvisor_says_that_it_cannot(either):
 def test_a_flood_outlasts_a_pause_and_ends_with_its_sandbox(either):
     sandbox = serving(either)
     flood = "curl -sf --noproxy '' -Z --fail-early --parallel-immediate -N -H Connection:close"
-    flood += " 'http://localhost:8000/[1-100]'"
+    # Under emulation, the last of 50 connections would wait past the proxy's deadline.
+    flood += f" --parallel-max {50 // SLOWNESS} 'http://localhost:8000/[1-{100 // SLOWNESS}]'"
     events = sandbox.stream(["sh", "-c", flood])
     next(events), next(events)
     sandbox.pause()
