@@ -28,7 +28,7 @@ def write(checkout: Path, output: Path) -> None:
         path.write_text(_HEADER.format(path.name) + path.read_text().replace("grpc.aio.", "grpc."))
     # The shorter code sorts, wraps and delegates differently.
     for command in (
-        ["check", "--fix-only", "--unsafe-fixes", "--select=C416,I,F811,UP028"],
+        ["check", "--fix-only", "--unsafe-fixes", "--select=C416,I,F811,SIM117,UP028"],
         ["format"],
     ):
         settings = ["--quiet", "--no-cache", "--config", checkout / "pyproject.toml"]

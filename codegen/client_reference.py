@@ -10,8 +10,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_CLIENTS = {"client": "Client", "sandbox": "Sandbox", "session": "Session"}
-_MODEL_MODULES = ("status", "plan", "sessions", "governance", "images")
+_CLIENTS = {
+    "Client": "client",
+    "Sandbox": "sandbox",
+    "Files": "files",
+    "Workspace": "files",
+    "Process": "process",
+    "Session": "session",
+}
+_MODEL_MODULES = ("status", "plan", "sessions", "files", "snapshots", "governance", "images")
 _NOT_RETURNED = ("AuditFilter",)
 _WIDTH = 100
 
@@ -22,7 +29,7 @@ def write(checkout: Path, output: Path) -> None:
     package, generated = checkout / "nodeagent", output / "nodeagent"
     clients = [
         _client_class(generated / f"client/blocking/{module}.py", name)
-        for module, name in _CLIENTS.items()
+        for name, module in _CLIENTS.items()
     ]
     comments = _proto_comments(generated / "v1")
     results = [_data_type("nodeagent", _classes(package / "client/results.py")["Result"], comments)]

@@ -12,33 +12,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nodeagent.client.asynchronous import AsyncClient, AsyncSandbox, AsyncSession
-    from nodeagent.client.blocking import Client, Sandbox, Session
+    from nodeagent.client.asynchronous import (
+        AsyncClient,
+        AsyncFiles,
+        AsyncProcess,
+        AsyncSandbox,
+        AsyncSession,
+        AsyncWorkspace,
+    )
+    from nodeagent.client.blocking import Client, Files, Process, Sandbox, Session, Workspace
     from nodeagent.client.results import Result
     from nodeagent.client.tls import Tls
     from nodeagent.model.errors import NodeagentError
 
 __all__ = [
     "AsyncClient",
+    "AsyncFiles",
+    "AsyncProcess",
     "AsyncSandbox",
     "AsyncSession",
+    "AsyncWorkspace",
     "Client",
+    "Files",
     "NodeagentError",
+    "Process",
     "Result",
     "Sandbox",
     "Session",
     "Tls",
+    "Workspace",
 ]
 __version__ = "0.1.0"
 
+_HANDLES = ("Client", "Files", "Process", "Sandbox", "Session", "Workspace")
 # Loaded on first use, because the launcher and the proxy must never import gRPC.
 _HOMES = {
-    "AsyncClient": "nodeagent.client.asynchronous",
-    "AsyncSandbox": "nodeagent.client.asynchronous",
-    "AsyncSession": "nodeagent.client.asynchronous",
-    "Client": "nodeagent.client.blocking",
-    "Sandbox": "nodeagent.client.blocking",
-    "Session": "nodeagent.client.blocking",
+    **{f"Async{name}": "nodeagent.client.asynchronous" for name in _HANDLES},
+    **dict.fromkeys(_HANDLES, "nodeagent.client.blocking"),
     "Result": "nodeagent.client.results",
     "Tls": "nodeagent.client.tls",
     "NodeagentError": "nodeagent.model.errors",

@@ -24,11 +24,14 @@ _MODULES = {
     "plan": ["plan"],
     "policy": ["policy"],
     "port_forward": ["port-forward"],
+    "processes": ["attach", "kill", "ps"],
     "running": ["exec", "run"],
-    "sandboxes": ["cp", "inspect", "logs", "ls", "pause", "stop", "unpause"],
+    "sandboxes": ["cp", "inspect", "logs", "ls", "pause", "set-timeout", "stop", "unpause"],
     "sessions": ["history", "session"],
+    "snapshots": ["hibernate", "snapshot"],
     "top": ["top"],
     "turn": ["turn"],
+    "workspaces": ["workspace"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -132,4 +135,4 @@ def main() -> int:
         say(f"{type(error).__name__}: {error} (NODEAGENT_DEBUG=1 shows where)")
         status = 1
     # Any other status could be mistaken for the command's own.
-    return EXIT_FAILED if options.command in ("run", "exec") else status
+    return EXIT_FAILED if options.command in ("run", "exec", "attach") else status

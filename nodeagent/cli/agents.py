@@ -1,8 +1,10 @@
-"""The `agent` commands, for the policies that fill in and bound agents' requests."""
+"""The `agent` commands, for agents' policies and for all else that they keep."""
 
 import contextlib
+import gzip
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 import click
 import yaml
@@ -19,7 +21,8 @@ from nodeagent.cli.context import (
 from nodeagent.cli.tables import age_of, print_table
 from nodeagent.model.decode import written
 from nodeagent.model.errors import NodeagentError, printable
-from nodeagent.model.governance import AgentPolicy, PolicyChange
+from nodeagent.model.governance import AgentData, AgentPolicy, PolicyChange
+from nodeagent.model.units import rounded_size
 
 _reason = click.option(
     "--reason", metavar="TEXT", default="", help="Why. Needed to loosen anything."
@@ -31,7 +34,7 @@ _if_version = click.option(
 
 @click.group()
 def agent() -> None:
-    """Set, show and remove agents' policies.
+    """Set agents' policies, and list, export and purge their data.
 
     \b
     Example:
@@ -85,14 +88,16 @@ def get(options: Options, name: str, as_json: bool) -> None:
 
 
 @agent.command()
+@click.option("-a", "--all", "with_data", is_flag=True, help="All on the volume, with their sizes.")
 @json_flag
 @pass_options
-def ls(options: Options, as_json: bool) -> None:
-    """List the agents that have a policy.
+def ls(options: Options, with_data: bool, as_json: bool) -> None:
+    """List the agents that have a policy, or all that keep anything.
 
     \b
-    Example:
+    Examples:
       nodeagent agent ls
+      nodeagent agent ls --all
     """
 
     def row(each: AgentPolicy) -> tuple[str, ...]:
@@ -106,7 +111,71 @@ def ls(options: Options, as_json: bool) -> None:
             print_table(("AGENT", "STATE", "VERSION", "UPDATED", "BY"), map(row, found))
 
     with options.connect(may_start=True) as node:
-        show_listing(node.agents, show)
+        if with_data:
+            show_listing(node.agent_data, print_json if as_json else _show_data)
+        else:
+            show_listing(node.agents, show)
+
+
+def _show_data(found: list[AgentData]) -> None:
+    def counted(count: int, size: int) -> str:
+        return f"{count} ({rounded_size(size)})" if count else "-"
+
+    def row(each: AgentData) -> tuple[str, ...]:
+        return (
+            each.agent,
+            each.team or "-",
+            "disabled" if each.disabled else "enabled" if each.has_policy else "-",
+            rounded_size(each.workspace_bytes),
+            counted(each.sessions, each.session_bytes),
+            counted(each.snapshots + each.hibernated, each.saved_bytes),
+            age_of(each.last_used) if each.last_used else "-",
+        )
+
+    headings = ("AGENT", "TEAM", "POLICY", "WORKSPACE", "SESSIONS", "SAVED", "USED")
+    print_table(headings, map(row, found), unless_empty="TEAM")
+
+
+@agent.command()
+@click.argument("name")
+@click.argument("file", type=click.Path(readable=False, allow_dash=True))
+@pass_options
+def export(options: Options, name: str, file: str) -> None:
+    """Save all that an agent keeps as a tar archive, even if it is disabled.
+
+    FILE may be - for standard output. If it ends in .gz or .tgz, it is compressed.
+
+    \b
+    Example:
+      nodeagent agent export helper helper.tar.gz
+    """
+    from nodeagent.client.saving import whole_file
+
+    if file == "-" and sys.stdout.isatty():
+        raise click.UsageError("an archive is not for a terminal", click.get_current_context())
+    with options.connect(may_start=True) as node, contextlib.ExitStack() as held:
+        archive = held.enter_context(whole_file(sys.stdout.buffer if file == "-" else file, 0o600))
+        if file.endswith((".gz", ".tgz")):
+            archive = cast(IO[bytes], held.enter_context(gzip.GzipFile("", "wb", 6, archive)))
+        node.export_agent(name, archive)
+
+
+@agent.command()
+@click.option("--reason", metavar="TEXT", default="", help="Why, for the audit trail. Needed.")
+@json_flag
+@click.argument("name")
+@pass_options
+def purge(options: Options, name: str, reason: str, as_json: bool) -> None:
+    """Erase all of an agent but its audit rows: its policy, files, sessions and snapshots.
+
+    \b
+    Example:
+      nodeagent agent purge helper --reason 'the customer has left'
+    """
+    with options.connect(may_start=True, governs=True) as node, _naming_source(None):
+        erased = node.purge_agent(name, reason)
+    if as_json:
+        print_json(erased)
 
 
 @agent.command()
@@ -116,7 +185,7 @@ def ls(options: Options, as_json: bool) -> None:
 @click.argument("name")
 @pass_options
 def rm(options: Options, /, name: str, as_json: bool, **change: Any) -> None:
-    """Remove an agent's policy, which counts as loosening. Its workspace and sessions stay.
+    """Remove an agent's policy, which counts as loosening. Its files stay; see `purge`.
 
     \b
     Example:

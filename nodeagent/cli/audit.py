@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say
+from nodeagent.cli.context import Options, json_flag, label_filter, pass_options, print_json, say
 from nodeagent.model.errors import InvalidInputError, printable, quoted
 from nodeagent.model.governance import EVENT_PREFIX
 from nodeagent.model.hosts import join_port
@@ -19,6 +19,7 @@ from nodeagent.model.units import Duration
 @click.option("--sandbox", metavar="ID", default="", help="Only this sandbox's rows.")
 @click.option("--agent", metavar="NAME", default="", help="Only this agent's.")
 @click.option("--event", "events", metavar="NAME", multiple=True, help="Like launch. Repeats.")
+@label_filter
 @click.option("--since", metavar="TIME", help="Like 2026-01-31T12:00Z, or 2h for two hours ago.")
 @click.option("--until", metavar="TIME", help="The same.")
 @click.option("-f", "--follow", is_flag=True, help="Go on as rows are written.")
@@ -90,6 +91,8 @@ def _line(row: dict[str, Any]) -> str:
         row.get("secret") or (row.get("session") if event == "session.delete" else None),
         shlex.join(row.get("command", ()))[:200],
         *(f"{key} {row[key]}" for key in ("upload", "download", "port_forward") if key in row),
+        " ".join(row[key] for key in ("file", "path", "to") if "file" in row and key in row),
+        row.get("snapshot"),
         row.get("reason"),
         f"({row['exit_code']})" if "exit_code" in row else None,
         f"x{row['count']:,}" if row.get("count", 1) > 1 else None,

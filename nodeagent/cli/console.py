@@ -103,11 +103,12 @@ class Console:
                 return
             yield data
 
-    def attach(self, send_signal: Callable[[int], None]) -> None:
-        """Begins to forward signals and resizes. Call it once the command has started."""
+    def attach(self, send_signal: Callable[[int], None] | None) -> None:
+        """Begins to forward any signals, and resizes. Call it once the command has started."""
 
         def send_or_report(number: int) -> None:
             try:
+                assert send_signal
                 send_signal(_FORWARDED[number])
             except LimitError as error:
                 say(f"cannot pass the signal on: {error}")
@@ -120,7 +121,7 @@ class Console:
                 raise KeyboardInterrupt
             threading.Thread(target=send_or_report, args=[number], daemon=True).start()
 
-        for number in _FORWARDED:
+        for number in _FORWARDED if send_signal else ():
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 self._handle(number, forward)
         if sys.platform != "win32" and self.size:

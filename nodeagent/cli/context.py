@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +20,7 @@ from nodeagent.model.errors import (
     NodeagentError,
     UnavailableError,
     printable,
+    quoted,
 )
 from nodeagent.model.status import SandboxInfo
 from nodeagent.model.units import Duration
@@ -83,6 +84,31 @@ wait_for_room_flag = click.option(
     metavar="TIME",
     callback=lambda _context, _flag, text: read_time(text, "--wait-for-room"),
     help="If there is no room, queue for this long, like 5m.",
+)
+
+
+def split_setting(setting: str, flag: str = "-e") -> tuple[str, str]:
+    name, equals, value = setting.partition("=")
+    if not equals:
+        raise InvalidInputError(f"{quoted(setting)} has no value; write K=V", source=flag)
+    return name, value
+
+
+def read_labels(given: Iterable[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, value in (split_setting(each, "--label") for each in given):
+        if labels.setdefault(key, value) != value:
+            raise InvalidInputError(f"{quoted(key)} is given twice; keep one", source="--label")
+    return labels
+
+
+label_filter = click.option(
+    "--label",
+    "labels",
+    metavar="K=V",
+    multiple=True,
+    callback=lambda _context, _flag, given: read_labels(given),
+    help="Only sandboxes with this label. Repeats.",
 )
 request_id_flag = click.option(
     "--request-id", metavar="TEXT", default="", help="A retry with the same id starts nothing."

@@ -62,6 +62,9 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "isolation", [f"{isolation.backend}, tier {isolation.tier}, profile {isolation.profile}"]
     yield "network stack", [isolation.network_stack] * isolation.own_kernel
     yield "image", [isolation.image] * bool(isolation.image)
+    yield "snapshot", [planned.snapshot] * bool(planned.snapshot)
+    yield "labels", [f"{key}={value}" for key, value in planned.labels.items()]
+    yield "hibernate", ["when it idles, or its node drains"] * planned.hibernate
     yield "user", [f"{'root' if isolation.root_inside else 'agent'}, as {uid}"]
     yield "cwd", [planned.cwd]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]

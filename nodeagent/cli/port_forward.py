@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,38 +14,42 @@ import click
 
 from nodeagent.cli.context import Options, id_argument, pass_options, say
 from nodeagent.model.errors import NodeagentError, SandboxStateError
+from nodeagent.model.status import State
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Sandbox
 
 _CHUNK = 64 * 1024
+_POLL_SECONDS = 2
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 @click.command("port-forward")
 @id_argument
-@click.argument("ports", metavar="LOCAL:REMOTE")
+@click.argument("ports", metavar="LOCAL:REMOTE...", nargs=-1, required=True)
 @pass_options
-def port_forward(options: Options, sandbox_id: str, ports: str) -> None:
-    """Reach a server inside a sandbox from 127.0.0.1, until Ctrl-C or the sandbox's end.
+def port_forward(options: Options, sandbox_id: str, ports: tuple[str, ...]) -> None:
+    """Reach servers inside a sandbox from 127.0.0.1, until Ctrl-C or the sandbox's end.
 
-    Any user of this machine can connect to the local port. With LOCAL left empty, a free one is
+    Any user of this machine can connect to a local port. With LOCAL left empty, a free one is
     chosen.
 
     \b
     Examples:
       nodeagent port-forward 3f2a9c1b7d40 8080:3000
-      nodeagent port-forward 3f2a9c1b7d40 :3000
+      nodeagent port-forward 3f2a9c1b7d40 :3000 5432
     """
-    local, remote = _parse(ports)
-    with options.connect(may_start=False) as node:
+    pairs = [*map(_parse, ports)]
+    with options.connect(may_start=False) as node, contextlib.ExitStack() as held:
         sandbox = node.sandbox(sandbox_id)
-        if sandbox.info().outcome:
+        if sandbox.info().state is State.ENDED:
             raise SandboxStateError(f"sandbox {sandbox_id} has ended")
-        with socket.create_server(("127.0.0.1", local)) as listener:
+        listeners = [held.enter_context(socket.create_server(("127.0.0.1", at))) for at, _ in pairs]
+        for listener, (_, remote) in zip(listeners, pairs, strict=True):
             click.echo(f"Forwarding from 127.0.0.1:{listener.getsockname()[1]} -> {remote}")
             threading.Thread(target=_accept, args=[listener, sandbox, remote], daemon=True).start()
-            sandbox.wait()
+        while sandbox.wait().state is State.HIBERNATED:  # The next connection wakes it.
+            time.sleep(_POLL_SECONDS)
     say("the sandbox has ended")
 
 

@@ -18,10 +18,11 @@ from nodeagent.cli.context import (
     request_id_flag,
     sandbox_json,
     say,
+    split_setting,
     wait_for_room_flag,
 )
-from nodeagent.cli.spec_flags import SpecFlags, spec_flags, split_setting
-from nodeagent.model.status import ExecStarted, Output, Reason, SandboxInfo, Verdict
+from nodeagent.cli.spec_flags import SpecFlags, spec_flags
+from nodeagent.model.status import ExecStarted, Output, ProcessInfo, Reason, SandboxInfo, Verdict
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client
@@ -72,7 +73,9 @@ def run(
         raise click.UsageError("-d leaves no one to give input; use `exec -i` afterwards")
     if request_id and not detach:
         raise click.UsageError("--request-id needs -d, since a run ends when its caller leaves")
-    if not (command or detach or flags.spec.image or flags.identity["agent"]):
+    if not (
+        command or detach or flags.spec.image or flags.spec.snapshot or flags.identity["agent"]
+    ):
         raise click.UsageError("name a command after --", click.get_current_context())
     console = Console(interactive=interactive, terminal=tty)
     spec = replace(flags.spec, env=console.env | flags.spec.env)
@@ -103,6 +106,8 @@ class _ExecCommand(click.Command):
 @click.command("exec", cls=_ExecCommand, context_settings=FLAGS_COME_FIRST)
 @_interactive
 @_terminal
+@click.option("-d", "--detach", is_flag=True, help="Run it in the background, and print its id.")
+@click.option("--shell", is_flag=True, help="CMD is one command line, for bash or else sh.")
 @click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable. Repeats.")
 @click.option("-w", "--workdir", metavar="DIR", help="Run it here, not in the sandbox's cwd.")
 @click.option("--timeout", metavar="TIME", help="Kill it after this long, like 30s.")
@@ -116,6 +121,8 @@ def exec_(
     command: tuple[str, ...],
     interactive: bool,
     tty: bool,
+    detach: bool,
+    shell: bool,
     env: tuple[str, ...],
     workdir: str | None,
     timeout: str | None,
@@ -127,18 +134,28 @@ def exec_(
     Examples:
       nodeagent exec 3f2a9c1b7d40 -- git status
       nodeagent exec -it 3f2a9c1b7d40 -- bash
+      nodeagent exec --shell 3f2a9c1b7d40 'make test | tail'
+      nodeagent exec -d 3f2a9c1b7d40 -- npm run dev      # see `ps`, `attach` and `kill`
     """
+    from nodeagent.client.calls import shell_command
+
+    if shell and len(command) != 1:
+        raise click.UsageError("--shell takes one command line; quote it")
+    words = shell_command(command[0]) if shell else command
     console = Console(interactive=interactive, terminal=tty)
     variables = console.env | dict(map(split_setting, env))
     with options.connect(may_start=False) as node:
-        events = node.sandbox(sandbox_id).stream(
-            command,
-            stdin=console.input(),
-            env=variables,
-            cwd=workdir,
-            timeout=timeout,
-            terminal=console.size,
-        )
+        sandbox = node.sandbox(sandbox_id)
+        how: dict[str, Any] = {
+            "env": variables,
+            "cwd": workdir,
+            "timeout": timeout,
+            "terminal": console.size,
+        }
+        if detach:
+            process = sandbox.spawn(words, no_input=not (interactive or tty), **how)
+            return _report_spawned(process.info(), as_json)
+        events = sandbox.stream(words, stdin=console.input(), **how)
         return _follow(node, events, console, as_json, sandbox_id)
 
 
@@ -147,6 +164,16 @@ def _report_detached(info: SandboxInfo, as_json: bool) -> int:
         say(f"warning: {warning}")
     if as_json:
         print_json(sandbox_json(info))
+    return _report_start(info, as_json)
+
+
+def _report_spawned(info: ProcessInfo, as_json: bool) -> int:
+    if as_json:
+        print_json(info)
+    return _report_start(info, as_json)
+
+
+def _report_start(info: SandboxInfo | ProcessInfo, as_json: bool) -> int:
     if info.outcome and info.outcome.reason is Reason.FAILED_TO_START:
         say(info.outcome.message)
         return info.outcome.exit_code

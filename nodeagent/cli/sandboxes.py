@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import click
@@ -13,6 +14,7 @@ from nodeagent.cli.context import (
     complete_id,
     id_argument,
     json_flag,
+    label_filter,
     pass_options,
     print_json,
     sandbox_json,
@@ -21,52 +23,59 @@ from nodeagent.cli.context import (
 )
 from nodeagent.cli.tables import age_of, print_table
 from nodeagent.model.errors import NodeagentError, printable
-from nodeagent.model.status import Output, SandboxInfo
+from nodeagent.model.status import Output, SandboxInfo, State
 from nodeagent.model.units import Size
 
-_COMMAND_WIDTH = 50
+_COLUMN_WIDTH = 50
 
 
 @click.command()
 @click.option("-a", "--all", "with_ended", is_flag=True, help="Include those that have ended.")
+@label_filter
 @json_flag
 @pass_options
-def ls(options: Options, with_ended: bool, as_json: bool) -> None:
+def ls(options: Options, with_ended: bool, labels: dict[str, str], as_json: bool) -> None:
     """List sandboxes.
 
     \b
     Examples:
       nodeagent ls
-      nodeagent ls --all --json
+      nodeagent ls --all --label run=7 --json
     """
 
     def show(found: list[SandboxInfo]) -> None:
         if as_json:
             print_json([sandbox_json(info) for info in found])
         else:
-            headings = ("ID", "TEAM", "AGENT", "STATE", "AGE", "MEMORY", "COMMAND")
-            print_table(headings, map(_row, found), unless_empty="TEAM")
+            headings = ("ID", "TEAM", "AGENT", "STATE", "AGE", "MEMORY", "LABELS", "COMMAND")
+            print_table(headings, map(_row, found), unless_empty="TEAM LABELS")
 
     with options.connect(may_start=False) as node:
-        show_listing(lambda: node.sandboxes(all=with_ended), show)
+        show_listing(lambda: node.sandboxes(all=with_ended, labels=labels), show)
 
 
 def _row(info: SandboxInfo) -> tuple[str, ...]:
-    state = f"{info.outcome.reason} ({info.outcome.exit_code})" if info.outcome else info.state
+    end = info.outcome if info.state is State.ENDED else None
     capped = "memory" not in info.isolation.not_enforced
-    memory = str(Size(info.limits.memory_bytes)) if capped else "not enforced"
-    command = printable(shlex.join(info.command))
-    if len(command) > _COMMAND_WIDTH:
-        command = command[: _COMMAND_WIDTH - 3] + "..."
     return (
         info.id,
         info.team or "-",
         info.agent or "-",
-        state,
+        f"{end.reason} ({end.exit_code})" if end else info.state,
         age_of(info.created),
-        memory,
-        command or "-",
+        str(Size(info.limits.memory_bytes)) if capped else "not enforced",
+        _shortened(",".join(map("=".join, info.labels.items()))),
+        command_words(info.command),
     )
+
+
+def command_words(command: Sequence[str]) -> str:
+    return _shortened(shlex.join(command))
+
+
+def _shortened(text: str) -> str:
+    text = printable(text) or "-"
+    return text if len(text) <= _COLUMN_WIDTH else text[: _COLUMN_WIDTH - 3] + "..."
 
 
 @click.command()
@@ -85,26 +94,36 @@ def inspect(options: Options, sandbox_id: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("-f", "--follow", is_flag=True, help="Go on until the sandbox ends.")
+@click.option("-f", "--follow", is_flag=True, help="Go on until it ends.")
 @id_argument
+@click.argument("process", default="")
 @pass_options
-def logs(options: Options, sandbox_id: str, follow: bool) -> None:
-    """Print the output of a sandbox's command. Leaving does not stop it.
+def logs(options: Options, sandbox_id: str, process: str, follow: bool) -> None:
+    """Print the output of a sandbox's command, or of a background process. Leaving stops neither.
 
     \b
-    Example:
+    Examples:
       nodeagent logs -f 3f2a9c1b7d40
+      nodeagent logs 3f2a9c1b7d40 5e1f09ab
     """
-    expected = 0
     with options.connect(may_start=False) as node:
-        for event in node.sandbox(sandbox_id).attach(follow=follow):
-            if isinstance(event, Output):
-                if event.offset > expected:
-                    say(f"{event.offset - expected:,} bytes of output are no longer kept")
-                write_output(event)
-                expected = event.offset + len(event.data)
-            elif follow and isinstance(event, SandboxInfo) and (end := event.outcome):
-                say(f"{end.message or end.reason} (exit status {end.exit_code})")
+        sandbox = node.sandbox(sandbox_id)
+        read = sandbox.process(process).output if process else sandbox.attach
+        last = print_output(read(follow=follow))
+    if follow and isinstance(last, SandboxInfo) and (end := last.outcome):
+        say(f"{end.message or end.reason} (exit status {end.exit_code})")
+
+
+def print_output(events: Iterable[object], expected: int = 0) -> object:
+    """Prints the output among the events, tells of any gap in it, and returns the last event."""
+    event = None
+    for event in events:
+        if isinstance(event, Output):
+            if event.offset > expected:
+                say(f"{event.offset - expected:,} bytes of output are no longer kept")
+            write_output(event)
+            expected = event.offset + len(event.data)
+    return event
 
 
 @click.command()
@@ -115,18 +134,29 @@ def logs(options: Options, sandbox_id: str, follow: bool) -> None:
     help="How long between SIGTERM and SIGKILL; 5 unless given.",
 )
 @json_flag
-@click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=complete_id)
+@label_filter
+@click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=complete_id)
 @pass_options
-def stop(options: Options, ids: tuple[str, ...], grace: float | None, as_json: bool) -> int:
-    """Stop sandboxes, and wait until nothing of them is left.
+def stop(
+    options: Options,
+    ids: tuple[str, ...],
+    labels: dict[str, str],
+    grace: float | None,
+    as_json: bool,
+) -> int:
+    """Stop sandboxes, and wait until nothing of them is left. A hibernated one is discarded.
 
     \b
     Examples:
       nodeagent stop 3f2a9c1b7d40
       nodeagent stop --grace 0 3f2a9c1b7d40 88c01e5aa2f3
+      nodeagent stop --label run=7
     """
+    if bool(ids) == bool(labels):
+        raise click.UsageError("give either ids or --label", click.get_current_context())
     stopped = []
     with options.connect(may_start=False) as node, ThreadPoolExecutor(64) as pool:
+        ids = ids or (*(each.id for each in node.sandboxes(labels=labels)),)
         for stopping in [pool.submit(node.sandbox(each).stop, grace) for each in ids]:
             try:
                 stopped.append(stopping.result())
@@ -165,6 +195,24 @@ def unpause(options: Options, sandbox_id: str) -> None:
     """
     with options.connect(may_start=False) as node:
         node.sandbox(sandbox_id).unpause()
+
+
+@click.command("set-timeout")
+@json_flag
+@id_argument
+@click.argument("time")
+@pass_options
+def set_timeout(options: Options, sandbox_id: str, time: str, as_json: bool) -> None:
+    """Move a sandbox's deadline, so that it ends TIME from now. Its agent's policy bounds that.
+
+    \b
+    Example:
+      nodeagent set-timeout 3f2a9c1b7d40 1h
+    """
+    with options.connect(may_start=False) as node:
+        info = node.sandbox(sandbox_id).set_timeout(time)
+    if as_json:
+        print_json(sandbox_json(info))
 
 
 @click.command()

@@ -9,8 +9,9 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from nodeagent.cli.context import read_labels, split_setting
 from nodeagent.model.decode import decode, load
-from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
+from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.spec import Spec
 
 _LIMITS = ("memory", "pids", "cpus", "disk")
@@ -24,9 +25,12 @@ _SETTINGS = (
     "socket_only",
     "user",
     "cwd",
+    "ephemeral",
+    "snapshot",
+    "hibernate",
 )
 _IDENTITY = ("agent", "session")
-_COLLECTED = ("file", "allow", "env", "ro")
+_COLLECTED = ("file", "allow", "env", "ro", "label")
 
 _OPTIONS = {
     "file": ("-f", "SPEC", "A spec file, in YAML or JSON."),
@@ -46,6 +50,10 @@ _OPTIONS = {
     "image": ("", "NAME", "Use this image as the root filesystem; see `image ls`."),
     "user": ("", "NAME", "agent, or root to install packages in an image."),
     "cwd": ("-w", "PLACE", "Start commands in this directory of the sandbox."),
+    "snapshot": ("", "NAME", "Start from this snapshot's files; see `snapshot ls`."),
+    "hibernate": ("", "", "Keep its files when it idles or its node stops, and wake on demand."),
+    "label": ("", "K=V", "Tag it, for `ls`, `stop` and `audit`. Repeats."),
+    "ephemeral": ("", "", "Have the agent's policy, but a temporary workspace."),
     "agent": ("", "NAME", "Run as this agent, whose workspace is kept."),
     "session": ("", "NAME", "Run in this session of the agent, whose home is kept."),
 }
@@ -53,13 +61,6 @@ _OPTIONS = {
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def split_setting(setting: str) -> tuple[str, str]:
-    name, equals, value = setting.partition("=")
-    if not equals:
-        raise InvalidInputError(f"{quoted(setting)} has no value; write K=V", source="-e")
-    return name, value
 
 
 class SpecFlags:
@@ -92,7 +93,8 @@ class SpecFlags:
                 added = self._read(name, f"{field}[{len(before)}]", {field: [{key: value}]})
                 spec = replace(spec, **{field: before + getattr(added, field)})
         added = self._read("env", "env", {"env": dict(map(split_setting, given["env"]))})
-        self.spec = replace(spec, env=spec.env | added.env)
+        labels = self._read("label", "labels", {"labels": read_labels(given["label"])}).labels
+        self.spec = replace(spec, env=spec.env | added.env, labels=spec.labels | labels)
 
     def _read(self, name: str, field: str, fragment: dict[str, object]) -> Spec:
         self._flag_of[field] = _flag(name)

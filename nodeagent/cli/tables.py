@@ -1,13 +1,21 @@
 """Prints tables and ages for people to read."""
 
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 _NEVER_WRAP = 10_000
 
 
 def age_of(moment: datetime) -> str:
-    seconds = max(int((datetime.now(UTC) - moment).total_seconds()), 0)
+    return _in_one_unit(datetime.now(UTC) - moment)
+
+
+def time_until(moment: datetime) -> str:
+    return _in_one_unit(moment - datetime.now(UTC))
+
+
+def _in_one_unit(span: timedelta) -> str:
+    seconds = max(int(span.total_seconds()), 0)
     units = (("d", 86400), ("h", 3600), ("m", 60))
     return next(
         (f"{seconds // size}{unit}" for unit, size in units if seconds >= size), f"{seconds}s"
@@ -17,14 +25,15 @@ def age_of(moment: datetime) -> str:
 def print_table(
     headings: Sequence[str] | None, rows: Iterable[Sequence[str]], unless_empty: str = ""
 ) -> None:
-    """`unless_empty` is the heading of a column to leave out if each of its cells is a dash."""
+    """`unless_empty` has the headings of the columns to leave out if they hold only dashes."""
     # Loaded here, because `run` should not pay for it.
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    if headings and unless_empty:
-        rows, at = [*rows], headings.index(unless_empty)
+    for heading in unless_empty.split():
+        assert headings
+        rows, at = [*rows], headings.index(heading)
         if all(row[at] == "-" for row in rows):
             headings, *rows = ([*row[:at], *row[at + 1 :]] for row in (headings, *rows))
     table = Table(*headings or (), box=None, pad_edge=False, show_header=bool(headings))

@@ -12,7 +12,7 @@ import click
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
 from nodeagent.cli.tables import print_table
 from nodeagent.model.errors import IncompleteError, printable
-from nodeagent.model.status import SandboxInfo, Usage
+from nodeagent.model.status import SandboxInfo, State, Usage
 from nodeagent.model.units import rounded_size
 
 _HEADINGS = ("ID", "TEAM", "AGENT", "STATE", "CPU", "MEMORY", "TASKS", "DENIED", "COMMAND")
@@ -39,6 +39,7 @@ def top(options: Options, once: bool, as_json: bool) -> None:
                 found, problem = node.sandboxes(with_usage=True), None
             except IncompleteError as error:
                 found, problem = error.partial, error
+            found = [each for each in found if each.state is not State.HIBERNATED]
             figures = [_figures(each, earlier.get(each.id, Usage())) for each in found]
             figures.sort(key=lambda each: (-each["cpus"], -each["memory_bytes"]))
             earlier = {each.id: each.usage or Usage() for each in found}

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from nodeagent.client.results import Result as Result  # Version 0.1.0 had it in this module.
 from nodeagent.model.decode import decode, load
 from nodeagent.model.errors import InvalidInputError
+from nodeagent.model.labels import Labels
 from nodeagent.model.spec import EnvName, Rule, Spec
 from nodeagent.model.status import TerminalSize
 from nodeagent.model.units import Duration
@@ -24,10 +25,13 @@ SpecLike = Spec | Mapping[str, Any] | str | os.PathLike[str] | None
 """A mapping in the shape of a spec file, or the path of such a file."""
 Rules = Sequence[Rule | Mapping[str, Any]]
 InputItem = bytes | str | TerminalSize
+FilePath = str | bytes | os.PathLike[str]
+Content = bytes | str | IO[bytes] | Iterable[bytes | str]
 
 CHUNK = 256 * 1024
 METADATA = (ACCEPTS_UNKNOWN_ENUMS,)
 """Every call carries this."""
+_WITH_BASH_IF_THERE = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
 
 
 def request(kind: type[M], **fields: object) -> M:
@@ -84,21 +88,59 @@ def exec_start(
     timeout: float | str | None = None,
     terminal: TerminalSize | None = None,
 ) -> pb.ExecRequest:
-    start = request(
-        pb.ExecStart,
-        id=sandbox_id,
-        command=checked_command(command),
-        env=decode(dict[EnvName, str], env, field="env") if env else None,
-        cwd=cwd and decode(str, cwd, field="cwd"),
-        timeout=None if timeout is None else decode(Duration, timeout, field="timeout"),
-        terminal=terminal,
-    )
-    return pb.ExecRequest(start=start)
+    fields = command_fields(command, env, cwd, timeout)
+    return pb.ExecRequest(start=request(pb.ExecStart, id=sandbox_id, terminal=terminal, **fields))
+
+
+def command_fields(
+    command: Sequence[str],
+    env: Mapping[str, object] | None,
+    cwd: str | None,
+    timeout: float | str | None,
+) -> dict[str, object]:
+    """Returns what the requests of `exec` and `spawn` have in common."""
+    return {
+        "command": checked_command(command),
+        "env": decode(dict[EnvName, str], env, field="env") if env else None,
+        "cwd": cwd and decode(str, cwd, field="cwd"),
+        "timeout": duration(timeout, "timeout"),
+    }
 
 
 def set_egress(sandbox_id: str, rules: Rules) -> pb.SetEgressRequest:
     egress = decode(Spec, {"egress": rules}).egress
     return request(pb.SetEgressRequest, id=sandbox_id, egress=egress)
+
+
+def name_fields(field: str, name: object) -> dict[str, object]:
+    """Returns a request's field for a path, which is the raw one if the path is not UTF-8."""
+    if isinstance(name, os.PathLike):
+        name = os.fspath(name)
+    if isinstance(name, str):
+        with contextlib.suppress(UnicodeEncodeError):  # `decode` refuses such text by name.
+            name = name.encode(errors="surrogateescape")
+    if not isinstance(name, bytes):
+        return {field: decode(str, name, field=field)}
+    text = decode(str, name.decode(errors="replace"), field=field)
+    return {field: text} if text.encode() == name else {f"raw_{field}": name}
+
+
+def in_one_piece(data: Content) -> bytes | None:
+    """Returns a file's content if it is known to fit in one request."""
+    is_at_hand = isinstance(data, str | bytes | bytearray | memoryview)
+    return whole if is_at_hand and len(whole := as_bytes(data, "data")) <= CHUNK else None
+
+
+def checked_labels(labels: Mapping[str, object] | None) -> Labels | None:
+    return decode(Labels, labels, field="labels") if labels else None
+
+
+def duration(given: float | str | None, field: str) -> Duration | None:
+    return None if given is None else decode(Duration, given, field=field)
+
+
+def shell_command(line: str) -> list[str]:
+    return ["/bin/sh", "-c", _WITH_BASH_IF_THERE, decode(str, line, field="command")]
 
 
 def is_empty(given: object) -> bool:
@@ -117,12 +159,12 @@ def command_input(kind: type[CommandRequest], item: object) -> Iterator[CommandR
     if isinstance(item, TerminalSize):
         yield request(kind, resize=item)
     else:
-        yield from (kind(stdin=chunk) for chunk in _chunks(as_bytes(item, "stdin")))
+        yield from (kind(stdin=chunk) for chunk in chunks(as_bytes(item, "stdin")))
 
 
 def forwarded_data(item: object) -> Iterator[pb.PortForwardRequest]:
     """Yields the requests that carry one item of what is sent to a port."""
-    return (pb.PortForwardRequest(data=chunk) for chunk in _chunks(as_bytes(item, "data")))
+    return (pb.PortForwardRequest(data=chunk) for chunk in chunks(as_bytes(item, "data")))
 
 
 def as_bytes(data: object, field: str) -> bytes:
@@ -142,5 +184,5 @@ def local_errors(path: str | os.PathLike[str]) -> Iterator[None]:
         raise InvalidInputError(error.strerror or str(error), source=os.fspath(path)) from None
 
 
-def _chunks(data: bytes) -> Iterator[bytes]:
+def chunks(data: bytes) -> Iterator[bytes]:
     return (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))

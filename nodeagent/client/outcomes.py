@@ -1,4 +1,4 @@
-"""Sums up how a change to an image went on each of several volumes."""
+"""Sums up how a change to an image or a snapshot went on each of several volumes."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ def require_imported(
 
 
 def require_removed(outcomes: Mapping[str, NodeagentError | None]) -> None:
-    """A volume that never had the image is no failure, unless none had it."""
+    """A volume that never had it is no failure, unless none had it."""
     errors = [each for each in outcomes.values() if each]
     failures = [each for each in errors if not isinstance(each, NotFoundError)]
     if failures or len(errors) == len(outcomes):

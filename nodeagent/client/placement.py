@@ -81,7 +81,11 @@ Survey = Answers[node_pb2.DescribeResponse]
 def may_try_next(route: Route, error: NodeagentError) -> bool:
     """Says whether another node may be tried, which is only if this one has surely done nothing."""
     if isinstance(route, ToSandbox):
-        return isinstance(error, UnreachableError)
+        # A hibernated sandbox may be awake elsewhere, and any node of its volume can wake it.
+        is_elsewhere = isinstance(error, NotFoundError) and "node" in error.metadata
+        return is_elsewhere or isinstance(error, UnreachableError | NodeFullError | DrainingError)
+    if isinstance(error, NotFoundError):  # A snapshot may be on another node's own volume.
+        return error.field == "snapshot"
     if isinstance(error, SessionBusyError):
         return isinstance(route, ToAgent) and route.seeks_session
     return isinstance(error, NodeFullError | DrainingError | UnreachableError) or (

@@ -68,6 +68,8 @@ class Collector:
     def __init__(self, max_output: int, sandbox_id: str = "") -> None:
         self._id = sandbox_id
         self._room = max_output
+        self._expected = 0
+        self._has_gap = False
         self._output: dict[Stream, list[bytes]] = {Stream.STDOUT: [], Stream.STDERR: []}
         self._verdicts: list[Verdict] = []
         self._last: StreamEvent | None = None
@@ -76,10 +78,13 @@ class Collector:
         self._last = event
         if isinstance(event, Verdict):
             self._verdicts.append(event)
-        elif isinstance(event, Output) and event.stream is not Stream.UNKNOWN:
-            if self._room > 0:
-                self._output[event.stream].append(event.data[: self._room])
-            self._room -= len(event.data)
+        elif isinstance(event, Output):
+            self._has_gap |= event.offset > self._expected
+            self._expected = event.offset + len(event.data)
+            if event.stream is not Stream.UNKNOWN:
+                if self._room > 0:
+                    self._output[event.stream].append(event.data[: self._room])
+                self._room -= len(event.data)
 
     def result(self) -> Result:
         info = self._last if isinstance(self._last, SandboxInfo) else None
@@ -92,7 +97,7 @@ class Collector:
             outcome.message,
             b"".join(self._output[Stream.STDOUT]),
             b"".join(self._output[Stream.STDERR]),
-            truncated=self._room < 0,
+            truncated=self._room < 0 or self._has_gap,
             egress=info.egress if info else self._verdicts,
             usage=info.usage if info else None,
             isolation=info.isolation if info else None,
@@ -104,8 +109,7 @@ def event_from(response: CommandResponse) -> StreamEvent | None:
     """Returns None for a kind of event that a newer node added."""
     match response.WhichOneof("event"), response:
         case "output", _:
-            output = response.output
-            return Output(stream_from(output.stream), output.data, output.offset)
+            return output_from(response.output)
         case "started", pb.RunStreamResponse() as run:
             return from_message(SandboxInfo, run.started)
         case "started", pb.ExecResponse() as exec_:
@@ -117,6 +121,10 @@ def event_from(response: CommandResponse) -> StreamEvent | None:
         case "ended", _:
             return from_message(SandboxInfo, response.ended)
     return None
+
+
+def output_from(output: pb.Output) -> Output:
+    return Output(stream_from(output.stream), output.data, output.offset)
 
 
 def stream_from(number: pb.Stream.ValueType) -> Stream:

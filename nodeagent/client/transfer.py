@@ -1,6 +1,5 @@
 """The local side of a copy: it packs what is uploaded, and gathers what is downloaded."""
 
-import contextlib
 import io
 import os
 import shutil
@@ -10,11 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from nodeagent.client.calls import CHUNK, as_bytes, local_errors
+from nodeagent.client.calls import CHUNK, as_bytes, local_errors, name_fields
 from nodeagent.client.discovery import Path
 from nodeagent.client.unpacking import unpack, write_file
 from nodeagent.model import archives
-from nodeagent.model.decode import decode
 from nodeagent.model.wire import to_message
 from nodeagent.v1 import sandbox_pb2 as pb
 
@@ -23,19 +21,6 @@ def name_within(path: Path) -> str:
     """Returns the name that a copy takes inside a directory. As in cp, `dir/.` has none."""
     name = os.path.basename(os.fspath(path).rstrip("/"))
     return "" if name in (".", "..") else name
-
-
-def name_fields(field: str, name: object) -> dict[str, object]:
-    """Returns a request's field for a path, which is the raw one if the path is not UTF-8."""
-    if isinstance(name, os.PathLike):
-        name = os.fspath(name)
-    if isinstance(name, str):
-        with contextlib.suppress(UnicodeEncodeError):  # `decode` refuses such text by name.
-            name = archives.as_bytes(name)
-    if not isinstance(name, bytes):
-        return {field: decode(str, name, field=field)}
-    text = decode(str, name.decode(errors="replace"), field=field)
-    return {field: text} if text.encode() == name else {f"raw_{field}": name}
 
 
 class Upload:

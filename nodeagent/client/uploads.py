@@ -6,8 +6,10 @@ A thread cannot be cancelled, so each call takes a `Cancellation` for its caller
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import Message
 
 from nodeagent.client import calls
 from nodeagent.client.cancellation import Cancellation
@@ -16,31 +18,52 @@ from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import image_pb2, sandbox_pb2
+from nodeagent.v1 import file_pb2, image_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking.channels import Channels
+    from nodeagent.client.blocking.stubs import Stubs
 
 OnProgress = Callable[[ImportProgress], None] | None
+UploadMethod = Callable[["Stubs"], Any]
+"""This picks a method that takes a stream of requests, and gives one response."""
 
 
 def send_files(
     channels: "Channels",
     node: NodeEndpoint,
-    requests: Iterator[sandbox_pb2.UploadRequest],
+    method: UploadMethod,
+    requests: Iterator[Message],
     cancellation: Cancellation,
 ) -> None:
-    def until_cancelled() -> Iterator[sandbox_pb2.UploadRequest]:
+    """gRPC swallows an error of the caller's data, so that is kept here and raised again."""
+    failures: list[Exception] = []
+
+    def until_cancelled() -> Iterator[Message]:
         try:
             yield from itertools.takewhile(lambda _: not cancellation.is_closed, requests)
-        except ValueError:  # A caller that has left has closed the file.
-            if not cancellation.is_closed:
-                raise
+        except Exception as error:  # The node takes a stream that just stops for one cut off.
+            failures.append(error)
 
-    upload = channels.stubs(node).sandbox.Upload
-    call = upload.future(until_cancelled(), metadata=calls.METADATA)
-    with cancellation.covering(call.cancel), channels.translating_errors(node):
-        call.result()
+    call = method(channels.stubs(node)).future(until_cancelled(), metadata=calls.METADATA)
+    try:
+        with cancellation.covering(call.cancel), channels.translating_errors(node):
+            call.result()
+    except NodeagentError:
+        if failures and not cancellation.is_closed:  # A caller that has left has closed the file.
+            raise failures[0] from None
+        raise
+
+
+def write_requests(target: file_pb2.WriteTarget, data: calls.Content) -> Iterator[Message]:
+    yield file_pb2.WriteFileRequest(target=target)
+    pieces: Iterable[object] = calls.input_items(data)
+    if read := getattr(data, "read", None):
+        pieces = iter(lambda: read(calls.CHUNK) or None, None)
+    for piece in pieces:
+        for chunk in calls.chunks(calls.as_bytes(piece, "data")):
+            yield file_pb2.WriteFileRequest(data=chunk)
+    yield file_pb2.WriteFileRequest(last=True)
 
 
 def start_of_import(archive: Path, name: str, team: str) -> image_pb2.ImportImageRequest:

@@ -1,4 +1,4 @@
-// Makes file calls for one upload or download, in a child of init, as the sandbox's user.
+// Makes file calls for one caller, as the user of a sandbox or of an agent's files.
 // So no privileged process ever follows a path that the workload could have written.
 #include "init.h"
 
@@ -80,7 +80,8 @@ static ssize_t make_call(const struct file_call *call) {
     const char *path = data, *other = data + strlen(data) + 1;
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {call->number, call->flags}};
     switch (call->operation) {
-    case OPEN: return open(path, call->flags | O_NONBLOCK | O_NOCTTY, (mode_t)call->number);
+    case OPEN:
+        return openat(call->fd, path, call->flags | O_NONBLOCK | O_NOCTTY, (mode_t)call->number);
     case CLOSE: return close(call->fd);
     case READ: return with_data(read(call->fd, answer.data, sizeof answer.data));
     case WRITE: return write_all(call->fd, data, call->length) ? 0 : -1;
@@ -97,7 +98,7 @@ static ssize_t make_call(const struct file_call *call) {
     case SYMLINK: return symlink(path, other);
     case LINK: return linkat(AT_FDCWD, path, AT_FDCWD, other, call->flags);
     case RENAME: return rename(path, other);
-    case UNLINK: return unlink(path);
+    case UNLINK: return unlinkat(call->fd, path, call->flags);
     case UNLINK_AT_EXIT:
         errno = ENAMETOOLONG;
         if (strlen(path) >= sizeof unlink_at_exit)

@@ -106,8 +106,11 @@ static _Noreturn void serve(int child_exits, int discards) {
     }
 }
 
-// It has arguments only on gVisor.
+// As PID 1 it has arguments only on gVisor.
 int main(int argc, char **argv) {
+    // The launcher starts it in this way for an agent's files, with no sandbox.
+    if (argc == 2 && !strcmp(argv[1], "files"))
+        serve_files();
     // A command can have this program executed again, as /proc/self/exe.
     if (getpid() != 1)
         errx(EXIT_FAILURE, "only nodeagent starts this program");

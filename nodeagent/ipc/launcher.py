@@ -24,6 +24,12 @@ RUNSC_HELPERS = "gvisor-bin"
 STAGED_BUNDLE = f"{STAGE}/bundle"
 """runsc's own directory, with its config.json and its state."""
 
+UPPER_ROOT = "upper"
+"""What is written over an image has this name, in its writable layer or the scratch filesystem."""
+OWN_ENTRIES = "own-entries"
+"""This file of the scratch filesystem lists, in JSON, the mount points and the generated files that
+the launcher has put in an image's root, and then the directories that it has made there."""
+
 MAX_TERMINALS = 256
 """For each sandbox that has the node's kernel."""
 
@@ -37,6 +43,11 @@ INNER_NETWORK_FD = 200
 
 def staged_source(index: int) -> str:
     return f"{STAGE}/source{index}"
+
+
+def upper_layer(name: str) -> str:
+    """Names where the scratch filesystem has what is written over one of `Build.overlays`."""
+    return f"{name}.upper"
 
 
 def mount_point(index: int) -> str:
@@ -92,7 +103,7 @@ class Source(Struct, frozen=True):
 
 
 class Layers(Struct, frozen=True):
-    """These are the unpacked layers of an image, which all lie beneath one directory."""
+    """These are the unpacked layers of an image or a snapshot, all beneath one directory."""
 
     directory: str
     paths: tuple[str, ...]
@@ -143,8 +154,8 @@ class Build(Message, frozen=True):
     """This prepares a sandbox's mounts and network, and then executes a backend's program.
 
     Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
-    It reports `Ready` with the scratch filesystem, a file of any writable layer on disk, and the
-    proxy's listeners.
+    It reports `Ready` with the scratch filesystem, a file of any writable layer on disk, the
+    overlay of any image, each of `overlays`, and the proxy's listeners.
     """
 
     token: int
@@ -166,6 +177,8 @@ class Build(Message, frozen=True):
     runsc: RunscConfig | None = None
     sys: dict[str, str] = {}
     """The node's paths that make up the sandbox's /sys, by their place beneath it."""
+    overlays: dict[str, Layers] = {}
+    """The layers that some of `scratch_dirs` start from."""
 
 
 class Extend(Message, frozen=True):
@@ -192,6 +205,20 @@ class RunVolumeTool(Message, frozen=True):
     The lowest comes first. They and `work`, the overlay's work directory, are relative to it.
     """
     work: str = ""
+    views: tuple[Layers, ...] = ()
+    """The program gets a directory that shows each of these, after its three streams."""
+
+
+class ServeFiles(Message, frozen=True):
+    """This has init's program make file calls in one directory of the volume, as its owner.
+
+    Descriptors: report, the pipe of calls, the pipe of answers, init's executable.
+    """
+
+    token: int
+    source: Source
+    at: str
+    uid: int | None
 
 
 class ForwardPort(Message, frozen=True):
@@ -252,6 +279,6 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | ForwardPort | MakeSocket | StartService | RunVolumeTool
+Start = Build | ForwardPort | MakeSocket | StartService | RunVolumeTool | ServeFiles
 Request = Start | Signal | Extend
 Report = Ready | Failed

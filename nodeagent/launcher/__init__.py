@@ -6,10 +6,12 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
 
     loop.py          reads requests, forks a child for each, and reaps; spares.py forks ahead
     build.py         the child that becomes a backend's program
-    rootfs.py        mounts its image; root_entries.py makes the mount points and files in that
+    overlays.py      mounts the layers of its image and its snapshot
+    rootfs.py        lays out its root; root_entries.py makes the mount points and files in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
     service.py       the child that becomes a proxy or a puller
-    volume_tool.py   the child that measures, erases or unpacks files on the volume
+    volume_tool.py   the child that measures, erases, packs or unpacks files
+    file_server.py   the child that makes file calls in an agent's files, with no sandbox
 
 The other files hold one kernel mechanism each.
 """

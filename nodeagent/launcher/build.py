@@ -5,6 +5,7 @@ import os
 from nodeagent.ipc.launcher import Build, Step, mount_point
 from nodeagent.launcher import mounts, namespaces, network, process, rootfs, runsc
 from nodeagent.launcher.child import Child
+from nodeagent.launcher.overlays import Overlays
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges
 from nodeagent.linux.channel import memfd_with
@@ -23,13 +24,16 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     # Before the stage covers /tmp, where a source may lie.
     helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
-    filesystem = rootfs.RootFilesystem(root, uid) if root else None
+    image = [root.image] if root and root.image else []
+    overlays = Overlays([*image, *request.overlays.values()], uid)
+    filesystem = rootfs.RootFilesystem(root, uid, overlays) if root else None
     programs = runsc.detach_programs(request.argv[0], runsc_config) if runsc_config else {}
 
     # From here on the kernel's memory is charged to the sandbox.
     process.join_cgroups(request.cgroup_files)
     mounts.stage(trees)
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
+    views = [overlays.mount_in_scratch(*each) for each in request.overlays.items()]
     if not runsc_config:  # gVisor's terminals and /sys are its own.
         mounts.mount_terminals()
         mounts.lay_out_sys(request.sys)
@@ -44,8 +48,8 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     network.raise_loopback()
     inner = runsc.Namespaces(runsc_config) if runsc_config else None
     listeners = network.open_listeners(request, inner.network if inner else None)
-    layer_files = filesystem.layer_files if filesystem else []
-    child.hand_over([scratch, *layer_files, *(listener.detach() for listener in listeners)])
+    of_root = filesystem.handed_over if filesystem else []
+    child.hand_over([scratch, *of_root, *views, *(listener.detach() for listener in listeners)])
 
     argv = tuple(points.get(word, word) for word in request.argv)
     if inner:

@@ -15,7 +15,16 @@ from typing import NoReturn
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.deadlines import Deadlines
 from nodeagent.ipc.launcher import Exited, Failed, Ready
-from nodeagent.launcher import build, namespaces, network, process, runsc, service, volume_tool
+from nodeagent.launcher import (
+    build,
+    file_server,
+    namespaces,
+    network,
+    process,
+    runsc,
+    service,
+    volume_tool,
+)
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.spares import Spares
 from nodeagent.launcher.steps import StepError
@@ -209,5 +218,7 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
             service.start_service(child, request, fds[0])
         case messages.RunVolumeTool():
             volume_tool.run(child, request, fds)
+        case messages.ServeFiles():
+            file_server.serve(child, request, *fds)
         case messages.ForwardPort():
             runsc.forward_port(child, request, fds[0])

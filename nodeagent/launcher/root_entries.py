@@ -20,6 +20,9 @@ class RootEntries:
         self._root = root
         self._owner = owner
         self._mounted = {point.path for point in root.mount_points}
+        self.files: list[str] = []
+        self.directories: list[str] = []
+        """Like `files`, this lists those that it has made."""
 
     def make(self, contents: list[int]) -> list[str]:
         """Returns where each mount point lies."""
@@ -81,6 +84,7 @@ class RootEntries:
 
     def _new_directory(self, path: str, mode: int) -> None:
         os.mkdir(path)
+        self.directories.append(path)
         os.chmod(path, mode)
         if self._owner is not None:
             os.chown(path, self._owner, self._owner)
@@ -93,6 +97,7 @@ class RootEntries:
         except FileNotFoundError:
             pass
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self.files.append(os.path.realpath(path))
         os.fchmod(fd, 0o644)
         if self._owner is not None:
             os.fchown(fd, self._owner, self._owner)

@@ -1,32 +1,43 @@
 """A root filesystem: an image under an overlay, or a bare skeleton."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 
-from nodeagent.ipc.launcher import STAGE, STAGED_ROOT, STAGED_SCRATCH, Layers, Root, Source, Step
+from nodeagent.ipc.launcher import (
+    OWN_ENTRIES,
+    STAGE,
+    STAGED_ROOT,
+    STAGED_SCRATCH,
+    UPPER_ROOT,
+    Layers,
+    Root,
+    Source,
+    Step,
+)
 from nodeagent.launcher import mounts
+from nodeagent.launcher.overlays import Overlays
 from nodeagent.launcher.root_entries import RootEntries
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
 _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
-_IMAGE, _ON_DISK = f"{STAGE}/image", f"{STAGE}/layer"
+_ON_DISK = f"{STAGE}/layer"
 
 
 class RootFilesystem:
-    """This takes hold of an image's directories, and later lays the root out on the stage."""
+    """This takes hold of any writable layer, and later lays the root out on the stage."""
 
-    def __init__(self, root: Root, uid: int | None) -> None:
+    def __init__(self, root: Root, uid: int | None, overlays: Overlays) -> None:
         self._root = root
         self._uid = uid
-        self._trees: dict[str, int] = {}
-        self.layer_files: list[int] = []
-        """If what is written over the image lies on disk, this has a descriptor of one file."""
-        if root.image:
-            self._trees[_IMAGE] = mounts.detach(Source(root.image.directory, writable=False), uid)
+        self._overlays = overlays
+        self._writable_layer = None
+        self.handed_over: list[int] = []
+        """The descriptors that `Build` reports of an image."""
         if root.writable_layer:
-            self._trees[_ON_DISK] = mounts.detach(Source(root.writable_layer, writable=True), None)
+            self._writable_layer = mounts.detach(Source(root.writable_layer, writable=True), None)
 
     def lay_out(self, contents: list[int]) -> list[str]:
         """Returns the path of each mount point, with no link in it."""
@@ -41,8 +52,11 @@ class RootFilesystem:
                 entries = RootEntries(root, self._uid if root.image else None)
                 points = entries.make(contents)
                 if root.writable_layer:
-                    self.layer_files.append(os.open(root.files[0], os.O_PATH))
-            if not root.image:
+                    self.handed_over.insert(0, os.open(root.files[0], os.O_PATH))
+            if root.image:
+                with open(f"{STAGED_SCRATCH}/{OWN_ENTRIES}", "w") as file:
+                    json.dump([points + entries.files, entries.directories], file)
+            else:
                 read_only = _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY
                 syscalls.mount("tmpfs", STAGED_ROOT, read_only)
             for point, path in zip(root.mount_points, points, strict=True):
@@ -52,23 +66,12 @@ class RootFilesystem:
         return points
 
     def _mount_overlay(self, layers: Layers) -> None:
-        for path, tree in self._trees.items():
-            os.mkdir(path)
-            syscalls.move_mount(tree, path)
-        top = _ON_DISK if self._root.writable_layer else STAGED_SCRATCH
-        # A backend may try twice with one layer, and a volatile overlay's `work` is of one use.
-        os.mkdir(work := f"{top}/work-{os.getpid()}")
-        os.makedirs(upper := f"{top}/upper", exist_ok=True)
-        os.chmod(upper, 0o755)
-        if self._uid is not None:
-            os.chown(upper, self._uid, self._uid)
-        lower = ":".join(f"{_IMAGE}/{path}" for path in reversed(layers.paths))
-        # It ends with the sandbox, so nothing is synced. Otherwise unmounting syncs the whole disk.
-        options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile"
-        with step(Step.MOUNT_OVERLAY, layers.directory):
-            syscalls.mount(
-                "overlay", STAGED_ROOT, _SAFE, options + ",userxattr" * (self._uid is None)
-            )
+        top = STAGED_SCRATCH
+        if self._writable_layer is not None:
+            mounts.attach(self._writable_layer, top := _ON_DISK)
+        self._overlays.mount(layers, f"{top}/{UPPER_ROOT}", STAGED_ROOT)
+        # A copy, which stays free of all that is later mounted in the root.
+        self.handed_over.append(syscalls.open_tree(os.open(STAGED_ROOT, os.O_PATH)))
 
 
 @contextlib.contextmanager

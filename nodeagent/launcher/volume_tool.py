@@ -4,7 +4,7 @@ import os
 import resource
 
 from nodeagent.ipc.launcher import SYSTEM_PATH, RunVolumeTool, Step
-from nodeagent.launcher import namespaces, process
+from nodeagent.launcher import namespaces, overlays, process
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges, syscalls
@@ -14,11 +14,15 @@ _MAX_MEMORY = 1 << 30
 
 def run(child: Child, request: RunVolumeTool, streams: list[int]) -> None:
     os.setsid()
+    views = []
+    if request.views:
+        namespaces.unshare_mounts()
+        views = overlays.open_views(request.views)
     with step(Step.OPEN, request.directory):
         _enter(request.directory, request.uid)
     if request.lower:
         _enter_overlay(request)
-    child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY)])
+    child.keep_only([*streams, os.open(os.devnull, os.O_WRONLY), *views])
     # It is under no sandbox's caps, and someone else chose how large its work is.
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
     process.raise_oom_score(1000)

@@ -37,6 +37,12 @@ def become_keeping(uid: int | None, kept: Collection[int]) -> None:
     prctl.set_no_new_privs(1)
 
 
+def keep_only(capability: int) -> None:
+    """Gives up every other capability."""
+    for own in (prctl.cap_effective, prctl.cap_permitted, prctl.cap_inheritable):
+        own.limit(capability)
+
+
 def drop_capabilities() -> None:
     """Empties the process's own sets, and lets no program that it executes refill them."""
     syscalls.capset_none()

@@ -312,11 +312,14 @@ class Volume(Section, frozen=True):
 
 
 class Retention(Section, frozen=True):
-    """These settings bound the output and the ended sandboxes that a node remembers."""
+    """These settings bound the results that a node remembers, and the age of what it stores."""
 
     output: Size = Size(64 * MI)
     ended: Count = Count(1000)
     ended_output: Size = Size(GI)
+    sessions: Duration | None = None
+    snapshots: Duration | None = None
+    hibernated: Duration | None = None
 
 
 _TIERS = {

@@ -114,7 +114,7 @@ class SessionBusyError(NodeagentError):
 
 
 class InUseError(NodeagentError):
-    """A sandbox uses the image."""
+    """A sandbox uses the image, the snapshot, the workspace or the agent."""
 
     status = "FAILED_PRECONDITION"
     reason = "IN_USE"
@@ -149,14 +149,35 @@ class FellBehindError(NodeagentError):
 
 
 class NotFoundError(NodeagentError):
-    """There is no such sandbox, file, session, turn, policy or image."""
+    """There is no such sandbox, file, process, session, turn, policy, image or snapshot."""
 
     status = "NOT_FOUND"
     reason = "NOT_FOUND"
 
 
+class FileAccessError(NodeagentError):
+    """A file's mode, or a read-only mount, forbids a file call."""
+
+    status = "PERMISSION_DENIED"
+    reason = "FILE_ACCESS"
+
+
+class IsDirectoryError(NodeagentError):
+    """A file call needs a file, and the path is a directory."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "IS_DIRECTORY"
+
+
+class FileError(NodeagentError):
+    """A file call failed in some other way, which `metadata["errno"]` names."""
+
+    status = "FAILED_PRECONDITION"
+    reason = "FILE_FAILED"
+
+
 class ConflictError(NodeagentError):
-    """A request id was already used for another request, or another change came first."""
+    """A name is taken, a request id was used for another request, or another change came first."""
 
     status = "ALREADY_EXISTS"
     reason = "CONFLICT"

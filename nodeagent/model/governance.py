@@ -11,7 +11,8 @@ EVENTS = (
     *("launch", "refuse", "fail", "teardown", "exec", "signal", "pause", "unpause"),
     *("egress.allow", "egress.deny", "credential.inject"),
     *("config.update", "session.delete", "image.import", "image.delete", "halt", "audit.gap"),
-    "cordon",
+    *("cordon", "deadline", "file", "hibernate", "hibernate.discard"),
+    *("snapshot.create", "snapshot.delete", "workspace.restore", "agent.export", "agent.purge"),
 )
 
 
@@ -34,6 +35,22 @@ class PolicyChange(Struct, frozen=True):
     weakening: tuple[str, ...]
 
 
+class AgentData(Struct, frozen=True):
+    """An `AgentData` tells what the volume has of one agent."""
+
+    agent: str
+    team: str = ""
+    has_policy: bool = False
+    disabled: bool = False
+    workspace_bytes: int = 0
+    sessions: int = 0
+    session_bytes: int = 0
+    snapshots: int = 0
+    hibernated: int = 0
+    saved_bytes: int = 0
+    last_used: datetime | None = None
+
+
 class AuditFilter(Struct, frozen=True):
     """An `AuditFilter` selects the rows of the audit trail that match all of its fields."""
 
@@ -42,6 +59,7 @@ class AuditFilter(Struct, frozen=True):
     events: tuple[str, ...] = ()
     since: datetime | None = None
     until: datetime | None = None
+    labels: dict[str, str] = {}
 
 
 class Verification(Struct, frozen=True):

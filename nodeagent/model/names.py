@@ -17,7 +17,7 @@ _MAX_LENGTH = 128
 
 
 class Name(str):
-    """This is the name of an agent, a session or a harness."""
+    """This is the name of an agent, a session, a harness or a snapshot."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -31,6 +31,16 @@ class Name(str):
     @staticmethod
     def is_valid(text: str) -> bool:
         return bool(_NAME.fullmatch(text))
+
+
+class SnapshotName(str):
+    """This is the name of a snapshot or, in a policy, a pattern for names with `*` and `?`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not Name.is_valid(re.sub(r"[*?]", "x", text)):
+            Name.parse(text)
+        return cls(text)
 
 
 class AgentGlob(str):

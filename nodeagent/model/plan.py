@@ -87,3 +87,6 @@ class Plan(Struct, frozen=True):
     team: str = ""
     exec_cwd: str = WORKSPACE
     optional_files: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    snapshot: str = ""
+    hibernate: bool = False

@@ -10,7 +10,8 @@ from nodeagent.model.decode import HostPath
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import HostPattern, normal_host, split_port
-from nodeagent.model.names import ImageName, Name
+from nodeagent.model.labels import Labels, require_few
+from nodeagent.model.names import ImageName, Name, SnapshotName
 from nodeagent.model.units import MI, Cores, Count, Duration, Size
 
 _MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64, "harnesses": 64}
@@ -262,8 +263,16 @@ class Spec(Section, frozen=True):
     harnesses: dict[Name, Harness] = msgspec.field(default_factory=dict)
     user: User | None = None
     cwd: SandboxPath | None = None
+    labels: Labels = msgspec.field(default_factory=dict)
+    ephemeral: bool | None = None
+    snapshot: SnapshotName | None = None
+    hibernate: bool | None = None
 
     def __post_init__(self) -> None:
+        require_few(self.labels)
+        if self.ephemeral and self.workspace:
+            problem = "asks for a temporary workspace, and `workspace` for another; keep one"
+            raise InvalidInputError(problem, field="ephemeral")
         for name, most in _MOST_ENTRIES.items():
             if len(getattr(self, name) or ()) > most:
                 raise InvalidInputError(f"has more than the limit of {most:,} entries", field=name)
@@ -282,3 +291,5 @@ class Workload(msgspec.Struct, frozen=True):
     """Whether an image's own entry point and default command apply."""
     first_in_path: tuple[str, ...] = ()
     """Directories that are searched for programs before those of the image or the node."""
+    may_hibernate: bool = False
+    """Whether the sandbox is on its own, and not part of a call or a turn that waits for it."""

@@ -22,6 +22,7 @@ class State(OpenEnum):
     STOPPING = "stopping"
     ENDED = "ended"
     PAUSED = "paused"
+    HIBERNATED = "hibernated"
     UNKNOWN = UNKNOWN_VALUE
 
 
@@ -38,6 +39,7 @@ class Reason(OpenEnum):
     HALTED = "halted"
     FAILED_TO_START = "failed_to_start"
     NODE_LOST = "node_lost"
+    HIBERNATED = "hibernated"
     UNKNOWN = UNKNOWN_VALUE
 
 
@@ -183,6 +185,22 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     egress: list[Verdict] = field(default_factory=list)
     warnings: tuple[str, ...] = ()
     team: str = ""
+    labels: dict[str, str] = {}
+    deadline: datetime | None = None
+    snapshot: str = ""
+    hibernate: bool = False
+
+
+class ProcessInfo(Struct, frozen=True, kw_only=True):
+    """A `ProcessInfo` describes a background process of a sandbox at one moment."""
+
+    id: str
+    command: tuple[str, ...]
+    started: datetime
+    ended: datetime | None = None
+    outcome: Outcome | None = None
+    terminal: bool = False
+    output_bytes: int = 0
 
 
 class ExecStarted(Struct, frozen=True):

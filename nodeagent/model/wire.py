@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.unknown_fields import UnknownFieldSet
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import InvalidInputError, UnsupportedError
@@ -19,6 +19,7 @@ from nodeagent.model.pausing import checkpoint
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
+S = TypeVar("S", bound=Struct)
 
 Convert = Callable[[Any], Any]
 
@@ -28,7 +29,7 @@ ACCEPTS_UNKNOWN_ENUMS = ("nodeagent-unknown-enums", "accept")
 _TIMESTAMP = "google.protobuf.Timestamp"
 
 
-def to_message(kind: type[M], **fields: object) -> M:
+def to_message(kind: type[M], /, **fields: object) -> M:
     """Builds a message from the model's values. None leaves a field out."""
     return kind(**_outgoing(kind.DESCRIPTOR, fields))
 
@@ -36,6 +37,23 @@ def to_message(kind: type[M], **fields: object) -> M:
 def from_message(kind: type[T], message: Message) -> T:
     """Reads a response. It skips a newer node's fields, and reads its enum values as `UNKNOWN`."""
     return msgspec.convert(_incoming(message, True), kind, dec_hook=lambda text, raw: text(raw))
+
+
+def with_raw_names(kind: type[M], value: Struct, *fields: str) -> M:
+    """Is `to_message` for a value whose fields may hold file names that are not UTF-8."""
+    given = asdict(value)
+    for field in fields:
+        name = given.pop(field).encode(errors="surrogateescape")
+        text = name.decode(errors="replace")
+        given |= {field: text} if text.encode() == name else {f"raw_{field}": name}
+    return to_message(kind, **given)
+
+
+def from_raw_names(kind: type[S], message: Message, *fields: str) -> S:
+    """Is `from_message` for what `with_raw_names` has made."""
+    raw = {field: getattr(message, f"raw_{field}") for field in fields}
+    names = {key: name.decode(errors="surrogateescape") for key, name in raw.items() if name}
+    return replace(from_message(kind, message), **names)
 
 
 def given_fields(message: Message) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -22,6 +23,8 @@ _FILLED_IN = (
     "credentials",
     "user",
     "cwd",
+    "ephemeral",
+    "hibernate",
 )
 
 
@@ -44,6 +47,8 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
     filled = {name: given[name] for name in _FILLED_IN if asked[name] is None}
     if not (request.image or policy.image):  # Only an image has a root.
         filled.pop("user", None)
+    if request.ephemeral:
+        filled.pop("workspace", None)
     profile = request.profile or policy.profile
     if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
         profile = None
@@ -58,6 +63,7 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
         tier=request.tier or policy.tier,
         profile=profile,
         env=policy.env | request.env,
+        labels=policy.labels | request.labels,
         harnesses=harnesses,
     )
 
@@ -83,10 +89,39 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
         yield "user", "the agent's policy does not grant `user: root`"
     if policy.socket_only and request.socket_only is False:
         yield "socket_only", "the agent's policy sets it"
+    yield from _excesses_of_files(request, policy)
+    for key, label in policy.labels.items():
+        if request.labels.get(key, label) != label:
+            yield f"labels.{key}", f"the agent's policy sets it to {quoted(label)}"
     listed = {(kind, value) for _, kind, value in _resources(policy)}
     for field, kind, value in _resources(request):
         if (kind, value) not in listed:
             yield field, f"the agent's policy does not list the {kind} {quoted(value)}"
+
+
+def _excesses_of_files(request: Spec, policy: Spec) -> Iterator[tuple[str, str]]:
+    """Yields the excesses in what files a sandbox starts from, and which of them it keeps."""
+    if policy.ephemeral and request.ephemeral is False:
+        yield "ephemeral", "the agent's policy sets it"
+    if policy.hibernate is False and request.hibernate:
+        yield "hibernate", "the agent's policy forbids it"
+    if request.snapshot and not policy.snapshot:
+        yield "snapshot", 'the agent\'s policy grants none; give it `snapshot: "*"`, or a name'
+    elif request.snapshot and not _is_within(request.snapshot, policy.snapshot or ""):
+        yield "snapshot", f"the agent's policy grants only {policy.snapshot}"
+
+
+def _is_within(name: str, glob: str) -> bool:
+    """`name` is itself a glob when two policies are compared. A `?` does not cover its `*`."""
+    return fnmatchcase(name, glob.replace("?", "[!*]"))
+
+
+def within_amounts(request: Spec, bounds: Spec) -> Spec:
+    """Returns the request with each limit and timeout lowered to what `bounds` allows."""
+    most = amounts_of(bounds)
+    lowered = {name: min(each, most.get(name, each)) for name, each in amounts_of(request).items()}
+    limits = {name: lowered.pop(f"limits.{name}") for name in _given(request.limits)}
+    return replace(request, limits=Limits(**limits), **lowered)
 
 
 def amounts_of(spec: Spec) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from nodeagent.model.spec import Spec, Tier, User
 from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
 from nodeagent.policy.widening import widenings
 
+_BOUNDS_WHILE_SET = ("image", "socket_only", "ephemeral")
+
 
 def of_agent(
     before: AgentPolicy | None, after: AgentPolicy | None, tiers: Tiers, config: Config
@@ -46,7 +48,10 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
     """Judges a change to the spec in an agent's policy."""
     yield from (f"{field}: {problem}" for field, problem in excesses(after, before, tiers))
     lifted = [*amounts_of(before).keys() - amounts_of(after).keys()]
-    lifted += [name for name in ("image", "socket_only") if _is_lifted(before, after, name)]
+    lifted += [name for name in _BOUNDS_WHILE_SET if _is_lifted(before, after, name)]
+    lifted += [f"labels.{key}" for key in before.labels.keys() - after.labels.keys()]
+    if before.hibernate is False and after.hibernate is None:
+        lifted.append("hibernate")
     was, now = tier_of(before, tiers), tier_of(after, tiers)
     if was and (not now or (not after.tier and now.weaker_than(was))):
         lifted.append("tier")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -51,6 +52,7 @@ from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.background import BackgroundProcesses, HasRoom
 from nodeagent.supervisor.sandbox.builder import SandboxBuilder
 from nodeagent.supervisor.sandbox.factory import SandboxFactory
 from nodeagent.supervisor.sandbox.output_log import OutputLog
@@ -59,8 +61,10 @@ from nodeagent.supervisor.settings import LiveSettings, ServeOptions, Settings
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.liveness import LivenessLock
+from nodeagent.supervisor.volume.spool import UnnamedSpool
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
@@ -118,6 +122,7 @@ async def running_node(
                 volume_bytes=space.latest.total,
                 lacks=lacks,
                 private=options.private,
+                kernel=(*map(int, re.findall(r"\d+", os.uname().release)[:2]),),
             )
 
         settings = LiveSettings(options, first, host_under)
@@ -128,6 +133,7 @@ async def running_node(
         layers = LayerCache(settings, storage, cache_dir)
         proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, cgroups, hidden)
         helpers_ready = await _start_helpers(launcher, proxies.first, storage)
+        walks = Walks(storage, space, lambda agent: settings.config.team_of(agent))  # noqa: PLW0108
         builder = SandboxBuilder(
             settings,
             backends=backends,
@@ -136,6 +142,7 @@ async def running_node(
             uids=uids,
             storage=storage,
             space=space,
+            walks=walks,
             layers=layers,
             cache_dir=cache_dir,
             helpers_ready=helpers_ready,
@@ -160,14 +167,23 @@ async def running_node(
             spool, size = records.spool(sandbox_id), settings.config.retention.output
             return OutputLog(spool, size, storage.run, output_space.has_room)
 
-        factory = SandboxFactory(builder, identities, proxies, new_output_log)
+        def new_processes() -> BackgroundProcesses:
+            def new_log(has_room: HasRoom) -> OutputLog:
+                async def may_grow(log: OutputLog) -> bool:
+                    return await has_room(log) and await output_space.has_room(log)
+
+                return OutputLog(UnnamedSpool(layout.root), size, storage.run, may_grow)
+
+            return BackgroundProcesses(new_log, size := settings.config.retention.output)
+
+        factory = SandboxFactory(builder, identities, proxies, new_output_log, new_processes)
         chain = Chain(layout.audit, liveness.name)
         audit_quotas = AuditQuotas(lambda: settings.config)
         trail = Trail(chain, options.node_name, lambda: settings.config.audit, audit_quotas)
         running.push_async_callback(trail.close)
 
         # gRPC and the rest of the API load only now, while the proxy loads on another core.
-        from nodeagent.supervisor.api.agent_service import AgentService
+        from nodeagent.supervisor.api import callers
         from nodeagent.supervisor.api.audit_service import AuditService
         from nodeagent.supervisor.api.authorizer import Authorizer
         from nodeagent.supervisor.api.image_service import ImageService
@@ -179,6 +195,8 @@ async def running_node(
         from nodeagent.supervisor.api.tls import Certificates
         from nodeagent.supervisor.sessions.sessions import Sessions
         from nodeagent.supervisor.sessions.starting import TurnStarter
+        from nodeagent.supervisor.snapshots.budget import SpaceBudget
+        from nodeagent.supervisor.startup_data import make_data_parts
 
         metrics = None
         if config.metrics and not options.private:
@@ -192,7 +210,8 @@ async def running_node(
 
         # All sandboxes.
         availability = Availability()
-        admission = Admission(settings, availability, TeamStorage(settings, storage))
+        team_storage = TeamStorage(settings, storage)
+        admission = Admission(settings, availability, team_storage)
         request_ids = RequestIds(settings, storage, sandboxes, records)
         await running.enter_async_context(sandboxes.restored())
 
@@ -208,7 +227,7 @@ async def running_node(
         downloader = Downloader(settings, launcher, uids, cache_dir)
         puller = ImagePuller(settings, downloader, importer, storage, trail, require_running)
         availability.on_change = on_availability_change
-        planner = LaunchPlanner(settings, storage, puller)
+        planner = LaunchPlanner(settings, storage, puller, callers.may_read)
         pool = WarmPool(settings, builder, identities, admission, availability)
         halts = HaltController(availability, sandboxes, pool, proxies, storage, trail)
         launches = Launches(
@@ -235,7 +254,23 @@ async def running_node(
         )
 
         # Governance.
-        authorizer = Authorizer(lambda: settings.config, sandboxes, storage, trail, audit_quotas)
+        enforcer = Enforcer(settings, sandboxes, storage)
+        data = await make_data_parts(
+            settings,
+            launcher=launcher,
+            storage=storage,
+            walks=walks,
+            budget=SpaceBudget(settings, space, admission, team_storage),
+            layers=layers,
+            trail=trail,
+            planner=planner,
+            launches=launches,
+            sandboxes=sandboxes,
+            sessions=sessions,
+            policies=AgentPolicies(settings, planner, enforcer, storage, trail),
+        )
+        find_owner = data.hibernation.owner_of
+        authorizer = Authorizer(lambda: settings.config, find_owner, storage, trail, audit_quotas)
 
         def on_reload() -> None:
             proxies.reconfigure(settings.current.for_proxy)
@@ -249,8 +284,6 @@ async def running_node(
         if not options.private:
             await cordon.restore()
         reloader = ConfigReloader(settings, storage, trail, on_reload)
-        enforcer = Enforcer(settings, sandboxes, storage)
-        policies = AgentPolicies(settings, planner, enforcer, storage, trail)
 
         async def tidy_images() -> None:
             await layers.tidy()
@@ -258,7 +291,7 @@ async def running_node(
             storage.in_background(downloader.sweep())
 
         await running.enter_async_context(
-            polling(halts, enforcer, reloader, settings, storage, trail, tidy_images)
+            polling(halts, enforcer, reloader, settings, storage, trail, tidy_images, data.polls)
         )
         if not options.private:
             pool.start()
@@ -267,12 +300,12 @@ async def running_node(
         # The API.
         certificates = Certificates(lambda: settings.config.tls)
         services = [
-            AgentService(policies),
+            *data.services,
             AuditService(storage, trail),
             ImageService(settings, importer, puller, storage, trail),
             NodeService(status, halts, cordon, launches, storage),
             PolicyService(planner, settings),
-            SandboxService(launches, sandboxes, planner),
+            SandboxService(launches, sandboxes, data.hibernation, planner),
             SessionService(sessions),
         ]
         api = Api(services, authorizer, certificates)
@@ -296,7 +329,11 @@ async def running_node(
                 await asyncio.wait(waits, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
                 await aio.cancel(*waits)
             pool.trim()
-            await sandboxes.stop_all(outcomes.stopped("the node shut down"), GRACE_SECONDS)
+            reason = outcomes.stopped("the node shut down")
+            for other in (each for each in sandboxes.live() if not each.summary.hibernate):
+                other.stop(reason, GRACE_SECONDS)
+            await data.hibernation.save_all()
+            await sandboxes.stop_all(reason, GRACE_SECONDS)
             await sessions.wait_for_turns(GRACE_SECONDS)
 
         yield drain

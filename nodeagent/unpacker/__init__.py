@@ -9,5 +9,6 @@ lines on standard output. It is built on `tarfile`, since no library reads both 
     streams.py     decompresses, hashes and reads tar streams
     archive.py     finds an archive's members, and copies out its layers
     manifests.py   chooses the image for this machine, and reads its config
-    layers.py      applies a layer's entries to the root directory
+    layers.py      applies the entries of an image's layer to the root directory
+    changes.py     does the same for a layer that the packer has made of a sandbox's files
 """

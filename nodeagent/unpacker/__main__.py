@@ -1,7 +1,7 @@
 """Does one job on standard input, in the working directory. The arguments say which.
 
 split MAX_SIZE   copies the layers out of an image's archive, and describes the image
-apply DIFF_ID    unpacks a layer
+apply DIFF_ID    unpacks a layer of an image or of a snapshot
 check DIFF_ID    only checks a layer's digest
 """
 
@@ -11,7 +11,7 @@ import sys
 
 from nodeagent.linux import privileges
 from nodeagent.model.errors import quoted
-from nodeagent.unpacker import streams
+from nodeagent.unpacker import changes, streams
 from nodeagent.unpacker.layers import Tree
 from nodeagent.unpacker.reporting import BadArchiveError, Meter, report
 
@@ -42,7 +42,8 @@ def apply(diff_id: str) -> dict[str, object]:
     blob, meter = sys.stdin.buffer, Meter()
     total = os.fstat(blob.fileno()).st_size
     content = streams.Content(blob, lambda _: meter.progress(blob.tell(), total))
-    tree = Tree(content, meter)
+    is_of_image = not diff_id.startswith(changes.PREFIX)
+    tree = Tree(content, meter) if is_of_image else changes.ChangedTree(content, meter)
     for entry in streams.entries_of(streams.open_tar(content)):
         try:
             tree.add(entry)
@@ -52,7 +53,7 @@ def apply(diff_id: str) -> dict[str, object]:
             problem = f"{quoted(entry.name)} cannot be unpacked: {error.strerror}"
             raise BadArchiveError(problem) from None
     _require_digest(content, diff_id)
-    root_home = tree.root_home()
+    root_home = tree.root_home() if isinstance(tree, Tree) else ""
     tree.finish()
     return {"size": meter.size, "root_home": root_home}
 
@@ -64,7 +65,7 @@ def check(diff_id: str) -> dict[str, object]:
 
 
 def _require_digest(content: streams.Content, diff_id: str) -> None:
-    if content.digest() != diff_id:
+    if content.digest() != diff_id.removeprefix(changes.PREFIX):
         raise BadArchiveError(f"the layer {diff_id} does not match its digest")
 
 

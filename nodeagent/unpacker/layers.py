@@ -44,7 +44,7 @@ class Tree:
         """These directories have no link in their paths, and are open to the owner for now."""
 
     def add(self, entry: tarfile.TarInfo) -> None:
-        self._meter.take(len(entry.linkname) if not entry.isreg() else _stored_size(entry))
+        self._meter.take(len(entry.linkname) if not entry.isreg() else streams.stored_size(entry))
         path = streams.clamped(entry.name)
         is_leftover = path.startswith(_AUFS) and not path.startswith(f"{_AUFS_LINKS}/")
         directory, name = os.path.split(path)
@@ -132,15 +132,7 @@ class Tree:
             os.mkfifo(path, entry.mode & _KEPT_BITS)
         elif entry.isreg():
             with open(path, "xb") as file:
-                for offset, size in _extents(entry):
-                    file.seek(offset)
-                    left = size
-                    while left:
-                        if not (chunk := self._content.read_present(min(left, streams.CHUNK))):
-                            raise EOFError("a layer ends within an entry")
-                        left -= file.write(chunk)
-                if entry.issparse():
-                    file.truncate(entry.size)
+                streams.copy_content(entry, self._content, file)
                 os.fchmod(file.fileno(), entry.mode & _KEPT_BITS)
         else:
             return
@@ -206,18 +198,6 @@ class Tree:
         for path in reversed(directories):
             os.rmdir(path)
             del self._entered[path]
-
-
-def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
-    """Returns the offset and the size of each part of a file that is not a hole."""
-    extents: list[tuple[int, int]] | None = entry.sparse  # type: ignore[assignment]
-    return [(0, entry.size)] if extents is None else [each for each in extents if each[1]]
-
-
-def _stored_size(entry: tarfile.TarInfo) -> int:
-    if not entry.issparse():
-        return entry.size
-    return sum(abs(size) + 2 * 4096 for _, size in _extents(entry))  # Each may start mid-block.
 
 
 def _mtime_ns(entry: tarfile.TarInfo) -> int:

@@ -15,9 +15,9 @@ from typing import IO, Any, Self
 from nodeagent.unpacker.reporting import BadArchiveError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 CHUNK = 1 << 20
 DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
@@ -112,6 +112,31 @@ def entries_of(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     while kept and (entry := tar.next()):  # Opening it has read the first, if there is any.
         yield entry
         del kept[1:]
+
+
+def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """Returns the offset and the size of each part of a file that is not a hole."""
+    extents: list[tuple[int, int]] | None = entry.sparse  # type: ignore[assignment]
+    return [(0, entry.size)] if extents is None else [each for each in extents if each[1]]
+
+
+def stored_size(entry: tarfile.TarInfo) -> int:
+    if not entry.issparse():
+        return entry.size
+    return sum(abs(size) + 2 * 4096 for _, size in _extents(entry))  # Each may start mid-block.
+
+
+def copy_content(entry: tarfile.TarInfo, content: Content, file: IO[bytes]) -> None:
+    """Writes the entry that has just been read to an empty file, and keeps its holes."""
+    for offset, size in _extents(entry):
+        file.seek(offset)
+        left = size
+        while left:
+            if not (chunk := content.read_present(min(left, CHUNK))):
+                raise EOFError("a layer ends within an entry")
+            left -= file.write(chunk)
+    if entry.issparse():
+        file.truncate(entry.size)
 
 
 def clamped(name: str) -> str:

@@ -7,8 +7,9 @@ from nodeagent.v1 import agent_pb2 as nodeagent_dot_v1_dot_agent__pb2
 
 
 class AgentServiceStub:
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     def __init__(self, channel):
@@ -37,11 +38,27 @@ class AgentServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_agent__pb2.DeleteAgentRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_agent__pb2.DeleteAgentResponse.FromString,
                 _registered_method=True)
+        self.ListAgentData = channel.unary_unary(
+                '/nodeagent.v1.AgentService/ListAgentData',
+                request_serializer=nodeagent_dot_v1_dot_agent__pb2.ListAgentDataRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_agent__pb2.ListAgentDataResponse.FromString,
+                _registered_method=True)
+        self.ExportAgent = channel.unary_stream(
+                '/nodeagent.v1.AgentService/ExportAgent',
+                request_serializer=nodeagent_dot_v1_dot_agent__pb2.ExportAgentRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_agent__pb2.ExportAgentResponse.FromString,
+                _registered_method=True)
+        self.PurgeAgent = channel.unary_unary(
+                '/nodeagent.v1.AgentService/PurgeAgent',
+                request_serializer=nodeagent_dot_v1_dot_agent__pb2.PurgeAgentRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_agent__pb2.PurgeAgentResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     def SetAgent(self, request, context):
@@ -82,6 +99,32 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAgentData(self, request, context):
+        """Lists every agent of which the volume has anything, with or without a policy, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportAgent(self, request, context):
+        """Streams a tar archive of all that an agent keeps, even if it is disabled. Beside govern it needs
+        read or launch. Sandboxes chose its names and links: unpack with care. The data is whole only if
+        the call ends OK.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PurgeAgent(self, request, context):
+        """Erases all that the volume has of an agent, but for its rows in the audit trail. It needs a
+        reason, and the weaken permission if the agent has a policy. Cancelling does not undo it.
+
+        FAILED_PRECONDITION: a sandbox on any node uses the agent, or one of its snapshots.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -105,6 +148,21 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     request_deserializer=nodeagent_dot_v1_dot_agent__pb2.DeleteAgentRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_agent__pb2.DeleteAgentResponse.SerializeToString,
             ),
+            'ListAgentData': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAgentData,
+                    request_deserializer=nodeagent_dot_v1_dot_agent__pb2.ListAgentDataRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_agent__pb2.ListAgentDataResponse.SerializeToString,
+            ),
+            'ExportAgent': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportAgent,
+                    request_deserializer=nodeagent_dot_v1_dot_agent__pb2.ExportAgentRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_agent__pb2.ExportAgentResponse.SerializeToString,
+            ),
+            'PurgeAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.PurgeAgent,
+                    request_deserializer=nodeagent_dot_v1_dot_agent__pb2.PurgeAgentRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_agent__pb2.PurgeAgentResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'nodeagent.v1.AgentService', rpc_method_handlers)
@@ -114,8 +172,9 @@ def add_AgentServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AgentService:
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     @staticmethod
@@ -216,6 +275,87 @@ class AgentService:
             '/nodeagent.v1.AgentService/DeleteAgent',
             nodeagent_dot_v1_dot_agent__pb2.DeleteAgentRequest.SerializeToString,
             nodeagent_dot_v1_dot_agent__pb2.DeleteAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAgentData(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.AgentService/ListAgentData',
+            nodeagent_dot_v1_dot_agent__pb2.ListAgentDataRequest.SerializeToString,
+            nodeagent_dot_v1_dot_agent__pb2.ListAgentDataResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nodeagent.v1.AgentService/ExportAgent',
+            nodeagent_dot_v1_dot_agent__pb2.ExportAgentRequest.SerializeToString,
+            nodeagent_dot_v1_dot_agent__pb2.ExportAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PurgeAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.AgentService/PurgeAgent',
+            nodeagent_dot_v1_dot_agent__pb2.PurgeAgentRequest.SerializeToString,
+            nodeagent_dot_v1_dot_agent__pb2.PurgeAgentResponse.FromString,
             options,
             channel_credentials,
             insecure,

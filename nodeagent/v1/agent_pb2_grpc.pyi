@@ -25,8 +25,9 @@ class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ig
 
 
 class AgentServiceStub:
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     @_typing.overload
@@ -53,11 +54,25 @@ class AgentServiceStub:
     """Removes a policy, which always counts as loosening. The agent's workspace and sessions stay.
     Errors are those of SetAgent.
     """
+    ListAgentData: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListAgentDataRequest, _agent_pb2.ListAgentDataResponse]
+    """Lists every agent of which the volume has anything, with or without a policy, by name."""
+    ExportAgent: _grpc.UnaryStreamMultiCallable[_agent_pb2.ExportAgentRequest, _agent_pb2.ExportAgentResponse]
+    """Streams a tar archive of all that an agent keeps, even if it is disabled. Beside govern it needs
+    read or launch. Sandboxes chose its names and links: unpack with care. The data is whole only if
+    the call ends OK.
+    """
+    PurgeAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.PurgeAgentRequest, _agent_pb2.PurgeAgentResponse]
+    """Erases all that the volume has of an agent, but for its rows in the audit trail. It needs a
+    reason, and the weaken permission if the agent has a policy. Cancelling does not undo it.
+
+    FAILED_PRECONDITION: a sandbox on any node uses the agent, or one of its snapshots.
+    """
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -81,10 +96,24 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Removes a policy, which always counts as loosening. The agent's workspace and sessions stay.
     Errors are those of SetAgent.
     """
+    ListAgentData: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListAgentDataRequest, _agent_pb2.ListAgentDataResponse]  # type: ignore[assignment]
+    """Lists every agent of which the volume has anything, with or without a policy, by name."""
+    ExportAgent: _aio.UnaryStreamMultiCallable[_agent_pb2.ExportAgentRequest, _agent_pb2.ExportAgentResponse]  # type: ignore[assignment]
+    """Streams a tar archive of all that an agent keeps, even if it is disabled. Beside govern it needs
+    read or launch. Sandboxes chose its names and links: unpack with care. The data is whole only if
+    the call ends OK.
+    """
+    PurgeAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.PurgeAgentRequest, _agent_pb2.PurgeAgentResponse]  # type: ignore[assignment]
+    """Erases all that the volume has of an agent, but for its rows in the audit trail. It needs a
+    reason, and the weaken permission if the agent has a policy. Cancelling does not undo it.
+
+    FAILED_PRECONDITION: a sandbox on any node uses the agent, or one of its snapshots.
+    """
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Agents' policies, which fill in and bound their requests. They lie on the volume, so every node
-    that has it agrees. NOT_FOUND means that the agent has no policy.
+    """Agents' policies, which fill in and bound their requests, and all else that agents keep. They lie
+    on the volume, so every node that has it agrees. NOT_FOUND means that the agent has no policy, or
+    for ExportAgent and PurgeAgent that the volume has nothing of it.
     """
 
     @_abc_1.abstractmethod
@@ -129,6 +158,37 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_agent_pb2.DeleteAgentResponse, _abc.Awaitable[_agent_pb2.DeleteAgentResponse]]:
         """Removes a policy, which always counts as loosening. The agent's workspace and sessions stay.
         Errors are those of SetAgent.
+        """
+
+    @_abc_1.abstractmethod
+    def ListAgentData(
+        self,
+        request: _agent_pb2.ListAgentDataRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.ListAgentDataResponse, _abc.Awaitable[_agent_pb2.ListAgentDataResponse]]:
+        """Lists every agent of which the volume has anything, with or without a policy, by name."""
+
+    @_abc_1.abstractmethod
+    def ExportAgent(
+        self,
+        request: _agent_pb2.ExportAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_agent_pb2.ExportAgentResponse], _abc.AsyncIterator[_agent_pb2.ExportAgentResponse]]:
+        """Streams a tar archive of all that an agent keeps, even if it is disabled. Beside govern it needs
+        read or launch. Sandboxes chose its names and links: unpack with care. The data is whole only if
+        the call ends OK.
+        """
+
+    @_abc_1.abstractmethod
+    def PurgeAgent(
+        self,
+        request: _agent_pb2.PurgeAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.PurgeAgentResponse, _abc.Awaitable[_agent_pb2.PurgeAgentResponse]]:
+        """Erases all that the volume has of an agent, but for its rows in the audit trail. It needs a
+        reason, and the weaken permission if the agent has a policy. Cancelling does not undo it.
+
+        FAILED_PRECONDITION: a sandbox on any node uses the agent, or one of its snapshots.
         """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -16,25 +16,29 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/audit.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\x01\n\x0b\x41uditFilter\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0e\n\x06\x65vents\x18\x03 \x03(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"M\n\x10ReadAuditRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.nodeagent.v1.AuditFilter\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"!\n\x11ReadAuditResponse\x12\x0c\n\x04rows\x18\x01 \x03(\t\"\x14\n\x12VerifyAuditRequest\"G\n\x13VerifyAuditResponse\x12\x30\n\x0cverification\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.Verification\"N\n\x0cVerification\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hains\x18\x02 \x01(\x04\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t2\xb2\x01\n\x0c\x41uditService\x12N\n\tReadAudit\x12\x1e.nodeagent.v1.ReadAuditRequest\x1a\x1f.nodeagent.v1.ReadAuditResponse0\x01\x12R\n\x0bVerifyAudit\x12 .nodeagent.v1.VerifyAuditRequest\x1a!.nodeagent.v1.VerifyAuditResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nodeagent/v1/audit.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf9\x01\n\x0b\x41uditFilter\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0e\n\x06\x65vents\x18\x03 \x03(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x35\n\x06labels\x18\x06 \x03(\x0b\x32%.nodeagent.v1.AuditFilter.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x10ReadAuditRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.nodeagent.v1.AuditFilter\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"!\n\x11ReadAuditResponse\x12\x0c\n\x04rows\x18\x01 \x03(\t\"\x14\n\x12VerifyAuditRequest\"G\n\x13VerifyAuditResponse\x12\x30\n\x0cverification\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.Verification\"N\n\x0cVerification\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hains\x18\x02 \x01(\x04\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t2\xb2\x01\n\x0c\x41uditService\x12N\n\tReadAudit\x12\x1e.nodeagent.v1.ReadAuditRequest\x1a\x1f.nodeagent.v1.ReadAuditResponse0\x01\x12R\n\x0bVerifyAudit\x12 .nodeagent.v1.VerifyAuditRequest\x1a!.nodeagent.v1.VerifyAuditResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nodeagent.v1.audit_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_AUDITFILTER_LABELSENTRY']._loaded_options = None
+  _globals['_AUDITFILTER_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_AUDITFILTER']._serialized_start=76
-  _globals['_AUDITFILTER']._serialized_end=223
-  _globals['_READAUDITREQUEST']._serialized_start=225
-  _globals['_READAUDITREQUEST']._serialized_end=302
-  _globals['_READAUDITRESPONSE']._serialized_start=304
-  _globals['_READAUDITRESPONSE']._serialized_end=337
-  _globals['_VERIFYAUDITREQUEST']._serialized_start=339
-  _globals['_VERIFYAUDITREQUEST']._serialized_end=359
-  _globals['_VERIFYAUDITRESPONSE']._serialized_start=361
-  _globals['_VERIFYAUDITRESPONSE']._serialized_end=432
-  _globals['_VERIFICATION']._serialized_start=434
-  _globals['_VERIFICATION']._serialized_end=512
-  _globals['_AUDITSERVICE']._serialized_start=515
-  _globals['_AUDITSERVICE']._serialized_end=693
+  _globals['_AUDITFILTER']._serialized_end=325
+  _globals['_AUDITFILTER_LABELSENTRY']._serialized_start=280
+  _globals['_AUDITFILTER_LABELSENTRY']._serialized_end=325
+  _globals['_READAUDITREQUEST']._serialized_start=327
+  _globals['_READAUDITREQUEST']._serialized_end=404
+  _globals['_READAUDITRESPONSE']._serialized_start=406
+  _globals['_READAUDITRESPONSE']._serialized_end=439
+  _globals['_VERIFYAUDITREQUEST']._serialized_start=441
+  _globals['_VERIFYAUDITREQUEST']._serialized_end=461
+  _globals['_VERIFYAUDITRESPONSE']._serialized_start=463
+  _globals['_VERIFYAUDITRESPONSE']._serialized_end=534
+  _globals['_VERIFICATION']._serialized_start=536
+  _globals['_VERIFICATION']._serialized_end=614
+  _globals['_AUDITSERVICE']._serialized_start=617
+  _globals['_AUDITSERVICE']._serialized_end=795
 # @@protoc_insertion_point(module_scope)

@@ -15,6 +15,10 @@ class SandboxServiceStub:
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
 
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
+
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
     service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
@@ -77,6 +81,16 @@ class SandboxServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.FromString,
                 _registered_method=True)
+        self.SetTimeout = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/SetTimeout',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutResponse.FromString,
+                _registered_method=True)
+        self.Hibernate = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/Hibernate',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.HibernateRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.HibernateResponse.FromString,
+                _registered_method=True)
         self.Get = channel.unary_unary(
                 '/nodeagent.v1.SandboxService/Get',
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.GetRequest.SerializeToString,
@@ -127,6 +141,10 @@ class SandboxServiceServicer:
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
+
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -205,7 +223,8 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Wait(self, request, context):
-        """Returns once the sandbox has ended and nothing of it is left. Cancelling changes nothing.
+        """Returns once the sandbox has ended or hibernated, and nothing of it is left on the host.
+        Cancelling changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -222,7 +241,8 @@ class SandboxServiceServicer:
     def Stop(self, request, context):
         """Sends SIGTERM to every process, then SIGKILL to all that are left after the grace period, and
         returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
-        shorter grace period hastens a stop under way. Cancelling does not undo it.
+        shorter grace period hastens a stop under way. Cancelling does not undo it. What hibernation
+        has saved of the sandbox is discarded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -244,6 +264,25 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetTimeout(self, request, context):
+        """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
+
+        PERMISSION_DENIED: the sandbox would then live for longer than the `timeout` of its agent's
+        policy. FAILED_PRECONDITION: the sandbox is not running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Hibernate(self, request, context):
+        """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
+        releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
+        Errors are those of CreateSnapshot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Get(self, request, context):
         """Returns a sandbox as it now is.
         """
@@ -252,8 +291,8 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def List(self, request, context):
-        """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
-        ended, and never `egress`: Get has both.
+        """Lists this node's sandboxes and the volume's hibernated ones, oldest first. A sandbox has
+        `usage` only if that is asked for or it has ended, and never `egress`: Get has both.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -262,7 +301,7 @@ class SandboxServiceServicer:
     def Watch(self, request, context):
         """Streams the state of each live sandbox, then every change of state and each verdict when it
         is first given. A sandbox has `usage` only once it has ended, and never `egress`. With an id,
-        the stream starts with that sandbox and closes when it has ended.
+        the stream starts with that sandbox and closes when it has ended or hibernated.
 
         RESOURCE_EXHAUSTED: the caller fell 10,000 events behind and must watch anew.
         """
@@ -378,6 +417,16 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.SerializeToString,
             ),
+            'SetTimeout': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetTimeout,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutResponse.SerializeToString,
+            ),
+            'Hibernate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hibernate,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.HibernateRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.HibernateResponse.SerializeToString,
+            ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
                     request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.GetRequest.FromString,
@@ -434,6 +483,10 @@ class SandboxService:
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
+
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -701,6 +754,60 @@ class SandboxService:
             '/nodeagent.v1.SandboxService/Unpause',
             nodeagent_dot_v1_dot_sandbox__pb2.UnpauseRequest.SerializeToString,
             nodeagent_dot_v1_dot_sandbox__pb2.UnpauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetTimeout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/SetTimeout',
+            nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.SetTimeoutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hibernate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/Hibernate',
+            nodeagent_dot_v1_dot_sandbox__pb2.HibernateRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.HibernateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,10 @@ class SandboxServiceStub:
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
 
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
+
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
     service. Every other caller gets only the values of version 0.1.0: the closest of them stands in
@@ -94,7 +98,9 @@ class SandboxServiceStub:
     INVALID_ARGUMENT: the offset lies beyond the output so far.
     """
     Wait: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.WaitRequest, _sandbox_pb2.WaitResponse]
-    """Returns once the sandbox has ended and nothing of it is left. Cancelling changes nothing."""
+    """Returns once the sandbox has ended or hibernated, and nothing of it is left on the host.
+    Cancelling changes nothing.
+    """
     Signal: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SignalRequest, _sandbox_pb2.SignalResponse]
     """Sends a signal to the process group of the sandbox's own command, or of an Exec's.
     FAILED_PRECONDITION: no such command is running.
@@ -102,7 +108,8 @@ class SandboxServiceStub:
     Stop: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.StopRequest, _sandbox_pb2.StopResponse]
     """Sends SIGTERM to every process, then SIGKILL to all that are left after the grace period, and
     returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
-    shorter grace period hastens a stop under way. Cancelling does not undo it.
+    shorter grace period hastens a stop under way. Cancelling does not undo it. What hibernation
+    has saved of the sandbox is discarded.
     """
     Pause: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseRequest, _sandbox_pb2.PauseResponse]
     """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
@@ -111,16 +118,27 @@ class SandboxServiceStub:
     """
     Unpause: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]
     """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+    SetTimeout: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SetTimeoutRequest, _sandbox_pb2.SetTimeoutResponse]
+    """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
+
+    PERMISSION_DENIED: the sandbox would then live for longer than the `timeout` of its agent's
+    policy. FAILED_PRECONDITION: the sandbox is not running.
+    """
+    Hibernate: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.HibernateRequest, _sandbox_pb2.HibernateResponse]
+    """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
+    releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
+    Errors are those of CreateSnapshot.
+    """
     Get: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]
     """Returns a sandbox as it now is."""
     List: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListRequest, _sandbox_pb2.ListResponse]
-    """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
-    ended, and never `egress`: Get has both.
+    """Lists this node's sandboxes and the volume's hibernated ones, oldest first. A sandbox has
+    `usage` only if that is asked for or it has ended, and never `egress`: Get has both.
     """
     Watch: _grpc.UnaryStreamMultiCallable[_sandbox_pb2.WatchRequest, _sandbox_pb2.WatchResponse]
     """Streams the state of each live sandbox, then every change of state and each verdict when it
     is first given. A sandbox has `usage` only once it has ended, and never `egress`. With an id,
-    the stream starts with that sandbox and closes when it has ended.
+    the stream starts with that sandbox and closes when it has ended or hibernated.
 
     RESOURCE_EXHAUSTED: the caller fell 10,000 events behind and must watch anew.
     """
@@ -169,6 +187,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
+
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -228,7 +250,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     INVALID_ARGUMENT: the offset lies beyond the output so far.
     """
     Wait: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.WaitRequest, _sandbox_pb2.WaitResponse]  # type: ignore[assignment]
-    """Returns once the sandbox has ended and nothing of it is left. Cancelling changes nothing."""
+    """Returns once the sandbox has ended or hibernated, and nothing of it is left on the host.
+    Cancelling changes nothing.
+    """
     Signal: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SignalRequest, _sandbox_pb2.SignalResponse]  # type: ignore[assignment]
     """Sends a signal to the process group of the sandbox's own command, or of an Exec's.
     FAILED_PRECONDITION: no such command is running.
@@ -236,7 +260,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     Stop: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.StopRequest, _sandbox_pb2.StopResponse]  # type: ignore[assignment]
     """Sends SIGTERM to every process, then SIGKILL to all that are left after the grace period, and
     returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
-    shorter grace period hastens a stop under way. Cancelling does not undo it.
+    shorter grace period hastens a stop under way. Cancelling does not undo it. What hibernation
+    has saved of the sandbox is discarded.
     """
     Pause: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseRequest, _sandbox_pb2.PauseResponse]  # type: ignore[assignment]
     """Freezes every process of a sandbox, and returns once none runs. It keeps its memory, and its
@@ -245,16 +270,27 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """
     Unpause: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]  # type: ignore[assignment]
     """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+    SetTimeout: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SetTimeoutRequest, _sandbox_pb2.SetTimeoutResponse]  # type: ignore[assignment]
+    """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
+
+    PERMISSION_DENIED: the sandbox would then live for longer than the `timeout` of its agent's
+    policy. FAILED_PRECONDITION: the sandbox is not running.
+    """
+    Hibernate: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.HibernateRequest, _sandbox_pb2.HibernateResponse]  # type: ignore[assignment]
+    """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
+    releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
+    Errors are those of CreateSnapshot.
+    """
     Get: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]  # type: ignore[assignment]
     """Returns a sandbox as it now is."""
     List: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListRequest, _sandbox_pb2.ListResponse]  # type: ignore[assignment]
-    """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
-    ended, and never `egress`: Get has both.
+    """Lists this node's sandboxes and the volume's hibernated ones, oldest first. A sandbox has
+    `usage` only if that is asked for or it has ended, and never `egress`: Get has both.
     """
     Watch: _aio.UnaryStreamMultiCallable[_sandbox_pb2.WatchRequest, _sandbox_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams the state of each live sandbox, then every change of state and each verdict when it
     is first given. A sandbox has `usage` only once it has ended, and never `egress`. With an id,
-    the stream starts with that sandbox and closes when it has ended.
+    the stream starts with that sandbox and closes when it has ended or hibernated.
 
     RESOURCE_EXHAUSTED: the caller fell 10,000 events behind and must watch anew.
     """
@@ -302,6 +338,10 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     that the node never had that sandbox or has forgotten it: an ended sandbox is remembered for as
     long as the node's `retention` says, across restarts too. docs/limits.md lists what a caller may
     have at once; past a limit, any call gets RESOURCE_EXHAUSTED with the reason LIMIT_REACHED.
+
+    Any node of the volume answers for a hibernated sandbox, and a call that needs the launch
+    permission wakes it there first, but for Stop and Hibernate. Waking may fail as Launch does. If
+    the sandbox is awake on another node, the NOT_FOUND has that `node` in its metadata.
 
     Later versions may add values to the enums of this package. A caller that can read a value which
     it does not know says so with the metadata `nodeagent-unknown-enums: accept`, on any call of any
@@ -395,7 +435,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.WaitRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.WaitResponse, _abc.Awaitable[_sandbox_pb2.WaitResponse]]:
-        """Returns once the sandbox has ended and nothing of it is left. Cancelling changes nothing."""
+        """Returns once the sandbox has ended or hibernated, and nothing of it is left on the host.
+        Cancelling changes nothing.
+        """
 
     @_abc_1.abstractmethod
     def Signal(
@@ -415,7 +457,8 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_sandbox_pb2.StopResponse, _abc.Awaitable[_sandbox_pb2.StopResponse]]:
         """Sends SIGTERM to every process, then SIGKILL to all that are left after the grace period, and
         returns as Wait does. It may be repeated: an ended sandbox is returned as it ended, and a
-        shorter grace period hastens a stop under way. Cancelling does not undo it.
+        shorter grace period hastens a stop under way. Cancelling does not undo it. What hibernation
+        has saved of the sandbox is discarded.
         """
 
     @_abc_1.abstractmethod
@@ -438,6 +481,29 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
 
     @_abc_1.abstractmethod
+    def SetTimeout(
+        self,
+        request: _sandbox_pb2.SetTimeoutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.SetTimeoutResponse, _abc.Awaitable[_sandbox_pb2.SetTimeoutResponse]]:
+        """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
+
+        PERMISSION_DENIED: the sandbox would then live for longer than the `timeout` of its agent's
+        policy. FAILED_PRECONDITION: the sandbox is not running.
+        """
+
+    @_abc_1.abstractmethod
+    def Hibernate(
+        self,
+        request: _sandbox_pb2.HibernateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.HibernateResponse, _abc.Awaitable[_sandbox_pb2.HibernateResponse]]:
+        """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
+        releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
+        Errors are those of CreateSnapshot.
+        """
+
+    @_abc_1.abstractmethod
     def Get(
         self,
         request: _sandbox_pb2.GetRequest,
@@ -451,8 +517,8 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.ListRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ListResponse, _abc.Awaitable[_sandbox_pb2.ListResponse]]:
-        """Lists sandboxes, oldest first. A sandbox has `usage` only if that is asked for or it has
-        ended, and never `egress`: Get has both.
+        """Lists this node's sandboxes and the volume's hibernated ones, oldest first. A sandbox has
+        `usage` only if that is asked for or it has ended, and never `egress`: Get has both.
         """
 
     @_abc_1.abstractmethod
@@ -463,7 +529,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_sandbox_pb2.WatchResponse], _abc.AsyncIterator[_sandbox_pb2.WatchResponse]]:
         """Streams the state of each live sandbox, then every change of state and each verdict when it
         is first given. A sandbox has `usage` only once it has ended, and never `egress`. With an id,
-        the stream starts with that sandbox and closes when it has ended.
+        the stream starts with that sandbox and closes when it has ended or hibernated.
 
         RESOURCE_EXHAUSTED: the caller fell 10,000 events behind and must watch anew.
         """

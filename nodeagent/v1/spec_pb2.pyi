@@ -70,6 +70,26 @@ class Spec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROFILE_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
@@ -85,6 +105,10 @@ class Spec(_message.Message):
     HARNESSES_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    EPHEMERAL_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    HIBERNATE_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -105,6 +129,16 @@ class Spec(_message.Message):
     """"agent", or "root" for uid 0 inside an image. On the host it has no more privilege."""
     cwd: _builtins.str
     """The absolute path of the directory in which commands start."""
+    ephemeral: _builtins.bool
+    """Have the agent's identity and policy, but a temporary workspace in place of the agent's."""
+    snapshot: _builtins.str
+    """Start from this snapshot's files, with its image and its user. In a policy it is a glob for the
+    names that the agent may start from.
+    """
+    hibernate: _builtins.bool
+    """Save the sandbox's files and release it when it idles or its node drains, and wake it at the
+    next call. Only Launch takes it.
+    """
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -118,6 +152,10 @@ class Spec(_message.Message):
     @_builtins.property
     def harnesses(self) -> _containers.MessageMap[_builtins.str, Global___Harness]:
         """What a turn may run, by name. Other launches start none of them."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Tags by which List, Watch and the audit trail find the sandbox."""
 
     def __init__(
         self,
@@ -137,19 +175,29 @@ class Spec(_message.Message):
         harnesses: _abc.Mapping[_builtins.str, Global___Harness] | None = ...,
         user: _builtins.str | None = ...,
         cwd: _builtins.str | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ephemeral: _builtins.bool | None = ...,
+        snapshot: _builtins.str | None = ...,
+        hibernate: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "harnesses", b"harnesses", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cwd: _TypeAlias = _typing.Literal["cwd"]  # noqa: Y015
     _WhichOneofArgType__cwd: _TypeAlias = _typing.Literal["_cwd", b"_cwd"]  # noqa: Y015
+    _WhichOneofReturnType__ephemeral: _TypeAlias = _typing.Literal["ephemeral"]  # noqa: Y015
+    _WhichOneofArgType__ephemeral: _TypeAlias = _typing.Literal["_ephemeral", b"_ephemeral"]  # noqa: Y015
+    _WhichOneofReturnType__hibernate: _TypeAlias = _typing.Literal["hibernate"]  # noqa: Y015
+    _WhichOneofArgType__hibernate: _TypeAlias = _typing.Literal["_hibernate", b"_hibernate"]  # noqa: Y015
     _WhichOneofReturnType__idle_timeout: _TypeAlias = _typing.Literal["idle_timeout"]  # noqa: Y015
     _WhichOneofArgType__idle_timeout: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout"]  # noqa: Y015
     _WhichOneofReturnType__image: _TypeAlias = _typing.Literal["image"]  # noqa: Y015
     _WhichOneofArgType__image: _TypeAlias = _typing.Literal["_image", b"_image"]  # noqa: Y015
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
+    _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
+    _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
     _WhichOneofReturnType__socket_only: _TypeAlias = _typing.Literal["socket_only"]  # noqa: Y015
     _WhichOneofArgType__socket_only: _TypeAlias = _typing.Literal["_socket_only", b"_socket_only"]  # noqa: Y015
     _WhichOneofReturnType__tier: _TypeAlias = _typing.Literal["tier"]  # noqa: Y015
@@ -163,11 +211,17 @@ class Spec(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cwd) -> _WhichOneofReturnType__cwd | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ephemeral) -> _WhichOneofReturnType__ephemeral | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hibernate) -> _WhichOneofReturnType__hibernate | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_timeout) -> _WhichOneofReturnType__idle_timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__image) -> _WhichOneofReturnType__image | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__socket_only) -> _WhichOneofReturnType__socket_only | None: ...
     @_typing.overload

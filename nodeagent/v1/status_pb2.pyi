@@ -32,6 +32,8 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     STATE_STOPPING: _State.ValueType  # 3
     STATE_ENDED: _State.ValueType  # 4
     STATE_PAUSED: _State.ValueType  # 5
+    STATE_HIBERNATED: _State.ValueType  # 6
+    """Its files are on the volume, and it has no process. A call that needs `launch` wakes it."""
 
 class State(_State, metaclass=_StateEnumTypeWrapper): ...
 
@@ -41,6 +43,8 @@ STATE_RUNNING: State.ValueType  # 2
 STATE_STOPPING: State.ValueType  # 3
 STATE_ENDED: State.ValueType  # 4
 STATE_PAUSED: State.ValueType  # 5
+STATE_HIBERNATED: State.ValueType  # 6
+"""Its files are on the volume, and it has no process. A call that needs `launch` wakes it."""
 Global___State: _TypeAlias = State  # noqa: Y015
 
 class _Reason:
@@ -62,6 +66,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     REASON_HALTED: _Reason.ValueType  # 8
     REASON_FAILED_TO_START: _Reason.ValueType  # 9
     REASON_NODE_LOST: _Reason.ValueType  # 10
+    REASON_HIBERNATED: _Reason.ValueType  # 11
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -78,6 +83,7 @@ REASON_STOPPED: Reason.ValueType  # 7
 REASON_HALTED: Reason.ValueType  # 8
 REASON_FAILED_TO_START: Reason.ValueType  # 9
 REASON_NODE_LOST: Reason.ValueType  # 10
+REASON_HIBERNATED: Reason.ValueType  # 11
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 class _Cause:
@@ -144,6 +150,26 @@ class SandboxInfo(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
@@ -158,12 +184,20 @@ class SandboxInfo(_message.Message):
     EGRESS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     TEAM_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    HIBERNATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     session: _builtins.str
     state: Global___State.ValueType
     team: _builtins.str
     """The team that its agent was in at the launch, if any."""
+    snapshot: _builtins.str
+    """The snapshot that it started from, if any."""
+    hibernate: _builtins.bool
+    """Whether it was launched with `hibernate`."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a sandbox that only waits for Exec calls, and for a caller who may only observe."""
@@ -174,7 +208,7 @@ class SandboxInfo(_message.Message):
     def ended(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def outcome(self) -> Global___Outcome:
-        """Set once the state is ENDED."""
+        """Set once the state is ENDED or HIBERNATED, as is `ended`."""
 
     @_builtins.property
     def isolation(self) -> Global___Isolation: ...
@@ -191,6 +225,12 @@ class SandboxInfo(_message.Message):
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the caller should know, such as a default cap that is not enforced."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def deadline(self) -> _timestamp_pb2.Timestamp:
+        """When its timeout ends it, if it has one."""
 
     def __init__(
         self,
@@ -209,10 +249,14 @@ class SandboxInfo(_message.Message):
         egress: _abc.Iterable[Global___Verdict] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         team: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        deadline: _timestamp_pb2.Timestamp | None = ...,
+        snapshot: _builtins.str = ...,
+        hibernate: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "created", b"created", "egress", b"egress", "ended", b"ended", "id", b"id", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "session", b"session", "state", b"state", "team", b"team", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,13 @@ def busybox():
     return {"usr/bin/busybox": program} | {f"usr/bin/{each}": "busybox" for each in applets}
 
 
+def small_image():
+    """Returns a layer with BusyBox, and a few files in /data for tests to change."""
+    more = {f"usr/bin/{each}": "busybox" for each in ("mv", "ln", "rmdir", "true", "tail")}
+    data = {"data/kept": b"kept\n", "data/old/file": b"old\n", "data/text": b"one\ntwo\n"}
+    return layer_of(busybox() | more | data | {"bin": "usr/bin"})
+
+
 def archive_of(layer, **config):
     """As `docker save` writes it, with no time spent on compression."""
     described = {"os": "linux", "architecture": ARCHITECTURE, "config": config}

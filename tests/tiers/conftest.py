@@ -7,6 +7,7 @@ from tests.proxy.conftest import https, pki, secret_file, site_config  # noqa: F
 from tests.rigs.inits import sanitized_init, with_init
 from tests.rigs.needs import need_program
 from tests.rigs.nodes import POOL, SLOWNESS, Node
+from tests.rigs.roots import small_image, stock
 
 OWN_STACK = "gvisor, own stack"
 SANITIZED = "bubblewrap, sanitized"
@@ -59,3 +60,17 @@ def any_init(request, nodes_by_backend):
 def any_stack(request, nodes_by_backend):
     """Newer kernels refuse gVisor its own network stack, so the guest's is used for that."""
     yield from _left_empty(nodes_by_backend(request.param))
+
+
+@pytest.fixture(params=["bubblewrap", "gvisor", "ordinary user"])
+def everywhere(request, nodes_by_backend):
+    """Both backends as root, and then an ordinary user's node. Each has the image `small`."""
+    if request.param in BACKENDS:
+        node = nodes_by_backend(request.param)
+    else:
+        node = request.getfixturevalue("user_node")
+        node.backend = "bubblewrap"
+    stock(node, "small", small_image)
+    yield from _left_empty(node)
+    for each in node.client.snapshots():
+        node.client.delete_snapshot(each.name, agent=each.agent)

@@ -5,9 +5,20 @@ After editing a module here, run `./dev generate`. It copies the module to `bloc
 """
 
 from nodeagent.client.asynchronous.client import AsyncClient
+from nodeagent.client.asynchronous.files import AsyncFiles, AsyncWorkspace
+from nodeagent.client.asynchronous.process import AsyncProcess
 from nodeagent.client.asynchronous.sandbox import AsyncSandbox
 from nodeagent.client.asynchronous.session import AsyncSession
 from nodeagent.client.asynchronous.transport import Launching
 from nodeagent.client.results import Result
 
-__all__ = ["AsyncClient", "AsyncSandbox", "AsyncSession", "Launching", "Result"]
+__all__ = [
+    "AsyncClient",
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncSession",
+    "AsyncWorkspace",
+    "Launching",
+    "Result",
+]

@@ -9,7 +9,7 @@ from nodeagent.client.asynchronous import transport
 from nodeagent.client.asynchronous.nodes import AsyncNodes
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Refusals, Route, Survey, ToAgent, ToNode, ToSandbox
-from nodeagent.model.errors import IncompleteError, NodeFullError
+from nodeagent.model.errors import IncompleteError, NodeFullError, NotFoundError, UnreachableError
 
 PAUSE_SECONDS = 0.2
 """This lies between two tries to reach a node that is away."""
@@ -43,8 +43,9 @@ class AsyncAttempts:
             yield await self._nodes.find_again(route), 0
             return
         if isinstance(route, ToSandbox):
-            for _ in range(2):  # The node that was remembered may since have moved.
-                yield await self._nodes.node_with(route.id), 0
+            async with contextlib.aclosing(self._with_sandbox(route.id)) as holders:
+                async for node in holders:
+                    yield node, 0
             return
         deadline = time.monotonic() + route.wait_for_room
         while True:
@@ -59,6 +60,20 @@ class AsyncAttempts:
                 self.refusals = {full: refusal}
                 return
             self.refusals = {}  # That node is going away, and the others may have room by now.
+
+    async def _with_sandbox(self, sandbox_id: str) -> AsyncGenerator[NodeEndpoint]:
+        """A node that was remembered may since have moved, or the sandbox have woken elsewhere."""
+        unreached = 0
+        while unreached < 2:
+            refused = {n for n, e in self.refusals.items() if not isinstance(e, UnreachableError)}
+            try:
+                node = await self._nodes.node_with(sandbox_id, refused)
+            except (NotFoundError, IncompleteError):
+                if refused:
+                    return
+                raise
+            yield node
+            unreached += isinstance(self.refusals.get(node), UnreachableError)
 
     async def _without_waiting(self, route: ToAgent) -> AsyncGenerator[NodeEndpoint]:
         if not route.request_id and (recent := self._nodes.recent_survey(route.agent)):

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from nodeagent.client import calls, placement
+from google.protobuf.message import Message
+
+from nodeagent.client import calls, placement, uploads
 from nodeagent.client.asynchronous import transport
 from nodeagent.client.asynchronous.attempts import AsyncAttempts
 from nodeagent.client.asynchronous.channels import AsyncChannels
 from nodeagent.client.asynchronous.nodes import AsyncNodes
 from nodeagent.client.asynchronous.reading import AsyncReading
 from nodeagent.client.asynchronous.stubs import Request, Response
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import FoundNode
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Route, ToAgent, ToSandbox
+from nodeagent.client.uploads import UploadMethod
 from nodeagent.model.errors import NodeagentError, UnavailableError
+from nodeagent.v1 import sandbox_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Streaming, TwoWay, Unary
@@ -111,6 +116,17 @@ class AsyncConnection:
         return self._first_to_respond(
             route, first, lambda channels, node, sent: channels.exchange(node, method, sent, rest)
         )
+
+    async def upload(self, route: Route, method: UploadMethod, requests: Iterator[Message]) -> None:
+        """Makes a call whose requests can be sent only once, and so is tried at only one node."""
+        nodes = await self._nodes.get()
+        if isinstance(route, ToSandbox) and not nodes.only:  # It may have woken elsewhere since.
+            await self.read(route, lambda api: api.sandbox.Get, sandbox_pb2.GetRequest(id=route.id))
+        node = await AsyncAttempts(nodes).first(route)
+        with contextlib.closing(Cancellation()) as cancellation:
+            await transport.run_blocking(
+                uploads.send_files, nodes.upload_channels, node, method, requests, cancellation
+            )
 
     async def _first_to_respond(
         self,

@@ -9,9 +9,10 @@ import contextlib
 import copy
 import json
 from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nodeagent.client import calls, placement, results, uploads
+from nodeagent.client import calls, outcomes, placement, results, uploads
 from nodeagent.client.asynchronous import transport
 from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.nodes import AsyncNodes
@@ -22,12 +23,21 @@ from nodeagent.client.discovery import Path
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
-from nodeagent.model.governance import AgentPolicy, Verification
+from nodeagent.model.governance import AgentData, AgentPolicy, Verification
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.sessions import SessionInfo
+from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.status import NodeInfo, SandboxInfo
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, sandbox_pb2, session_pb2
+from nodeagent.v1 import (
+    agent_pb2,
+    audit_pb2,
+    image_pb2,
+    node_pb2,
+    sandbox_pb2,
+    session_pb2,
+    snapshot_pb2,
+)
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Unary
@@ -38,6 +48,8 @@ PageRequest = TypeVar(
     bound=sandbox_pb2.ListRequest
     | session_pb2.ListSessionsRequest
     | agent_pb2.ListAgentsRequest
+    | agent_pb2.ListAgentDataRequest
+    | snapshot_pb2.ListSnapshotsRequest
     | image_pb2.ListImagesRequest,
 )
 Page = TypeVar(
@@ -45,20 +57,24 @@ Page = TypeVar(
     bound=sandbox_pb2.ListResponse
     | session_pb2.ListSessionsResponse
     | agent_pb2.ListAgentsResponse
+    | agent_pb2.ListAgentDataResponse
+    | snapshot_pb2.ListSnapshotsResponse
     | image_pb2.ListImagesResponse,
 )
 
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
-async def sandboxes(nodes: AsyncNodes, *, all: bool, with_usage: bool) -> list[SandboxInfo]:
-    request = calls.request(sandbox_pb2.ListRequest, all=all, with_usage=with_usage)
 
+async def sandboxes(nodes: AsyncNodes, request: sandbox_pb2.ListRequest) -> list[SandboxInfo]:
     async def listed(node: NodeEndpoint) -> list[SandboxInfo]:
         pages = await _pages(nodes, ToNode(node), lambda api: api.sandbox.List, request)
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
     answers = await nodes.on_each(listed)
     found = (each for answer in answers.by_node.values() for each in answer)
-    return answers.if_complete(sorted(found, key=lambda each: each.created))
+    # Every node of a volume tells of its hibernated sandboxes, and one may have an earlier result.
+    latest = {each.id: each for each in sorted(found, key=lambda each: each.ended or _NEVER)}
+    return answers.if_complete(sorted(latest.values(), key=lambda each: each.created))
 
 
 async def sessions(nodes: AsyncNodes, agent: str) -> list[SessionInfo]:
@@ -83,6 +99,37 @@ async def agents(nodes: AsyncNodes) -> list[AgentPolicy]:
     answers = await _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
+
+
+async def agent_data(nodes: AsyncNodes) -> list[AgentData]:
+    request = agent_pb2.ListAgentDataRequest()
+
+    async def listed(volume: Route) -> list[AgentData]:
+        pages = await _pages(nodes, volume, lambda api: api.agent.ListAgentData, request)
+        return [from_message(AgentData, each) for page in pages for each in page.agents]
+
+    answers = await _read_each_volume(nodes, listed)
+    found = (each for answer in answers.by_node.values() for each in answer)
+    return answers.if_complete(sorted(found, key=lambda each: each.agent))
+
+
+async def snapshots(nodes: AsyncNodes, agent: str) -> list[SnapshotInfo]:
+    request = calls.request(snapshot_pb2.ListSnapshotsRequest, agent=agent)
+
+    async def listed(volume: Route) -> list[SnapshotInfo]:
+        pages = await _pages(nodes, volume, lambda api: api.snapshot.ListSnapshots, request)
+        return [from_message(SnapshotInfo, each) for page in pages for each in page.snapshots]
+
+    answers = await _read_each_volume(nodes, listed)
+    found = (each for answer in answers.by_node.values() for each in answer)
+    return answers.if_complete(sorted(found, key=lambda each: (each.team, each.agent, each.name)))
+
+
+async def delete_snapshot(nodes: AsyncNodes, request: snapshot_pb2.DeleteSnapshotRequest) -> None:
+    async def delete(node: NodeEndpoint) -> None:
+        await nodes.channels.call(node, lambda api: api.snapshot.DeleteSnapshot, request)
+
+    outcomes.require_removed(await _change_each_volume(nodes, delete))
 
 
 async def describe(nodes: AsyncNodes) -> dict[str, NodeInfo]:
@@ -128,11 +175,12 @@ async def change_nodes(
     return {str(node.address): await change(node)}
 
 
-async def watch(nodes: AsyncNodes) -> AsyncGenerator[sandbox_pb2.WatchResponse]:
+async def watch(
+    nodes: AsyncNodes, request: sandbox_pb2.WatchRequest
+) -> AsyncGenerator[sandbox_pb2.WatchResponse]:
     # The stream has no end at which to name the silent nodes, so it does not begin without them.
     answers = Answers({nodes.only: None}) if nodes.only else await nodes.describe_each()
     answers.if_complete(None)
-    request = sandbox_pb2.WatchRequest()
     return nodes.channels.stream([*answers.by_node], lambda api: api.sandbox.Watch, request)
 
 
@@ -274,13 +322,13 @@ async def _change_each_volume(
 ) -> dict[str, T | NodeagentError]:
     """Goes on past a failure, and returns each outcome by the address of its node."""
     volumes = await nodes.volumes()
-    outcomes: dict[str, T | NodeagentError] = {}
+    by_node: dict[str, T | NodeagentError] = {}
     for node in volumes.by_node:
         try:
-            outcomes[str(node.address)] = await change(node)
+            by_node[str(node.address)] = await change(node)
         except NodeagentError as error:
-            outcomes[str(node.address)] = error
-    return outcomes | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
+            by_node[str(node.address)] = error
+    return by_node | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
 
 
 async def _pages(

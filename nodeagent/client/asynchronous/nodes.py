@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TYPE_CHECKING, TypeVar
 
 from nodeagent.client import endpoints, placement
@@ -139,15 +139,17 @@ class AsyncNodes:
         survey = await self.survey()
         return node not in survey.by_node and _is_one_volume(survey)
 
-    async def node_with(self, sandbox_id: str) -> NodeEndpoint:
-        if known := self.only or self._sandbox_nodes.get(sandbox_id):
+    async def node_with(
+        self, sandbox_id: str, but: Set[NodeEndpoint] = frozenset()
+    ) -> NodeEndpoint:
+        if (known := self.only or self._sandbox_nodes.get(sandbox_id)) and known not in but:
             return known
         answers = await self._ask_each(
             lambda api: api.sandbox.Get,
             sandbox_pb2.GetRequest(id=sandbox_id),
-            lambda so_far: 0 if so_far.by_node else _PATIENT_SECONDS,
+            lambda so_far: 0 if so_far.by_node.keys() - but else _PATIENT_SECONDS,
         )
-        for node in answers.by_node:
+        for node in (each for each in answers.by_node if each not in but):
             self.note_sandbox(sandbox_id, node)
             return node
         for refusal in answers.refusals.values():

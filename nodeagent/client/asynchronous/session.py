@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 
 from nodeagent.client import calls, results
 from nodeagent.client.asynchronous.connection import AsyncConnection
+from nodeagent.client.asynchronous.files import AsyncFiles
 from nodeagent.client.calls import SpecLike
 from nodeagent.client.placement import ToAgent
 from nodeagent.model.sessions import LAST_EVENTS, HistoryPage, Json, TurnInfo
@@ -20,13 +21,15 @@ class AsyncSession:
     """A session handle runs the turns of one session, and reads its record.
 
     A client's `session` returns one. Each `Response`, item and event is OpenResponses JSON, as a
-    dictionary. Where a method takes a `turn_id`, leaving it out means the latest turn.
+    dictionary. Where a method takes a `turn_id`, leaving it out means the latest turn. Its
+    attribute `home` is a files handle for the session's home, which needs no live sandbox.
     """
 
     def __init__(self, connection: AsyncConnection, agent: str, session: str) -> None:
         self._connection = connection
         self._route = ToAgent(agent)
         self._names = {"agent": agent, "session": session}
+        self.home = AsyncFiles(connection, self._route, **self._names)
 
     async def turn(
         self,

@@ -4,8 +4,10 @@ Every module here but this one and `transport` is generated from the package `as
 """
 
 from nodeagent.client.blocking.client import Client
+from nodeagent.client.blocking.files import Files, Workspace
+from nodeagent.client.blocking.process import Process
 from nodeagent.client.blocking.sandbox import Sandbox
 from nodeagent.client.blocking.session import Session
 from nodeagent.client.results import Result
 
-__all__ = ["Client", "Result", "Sandbox", "Session"]
+__all__ = ["Client", "Files", "Process", "Result", "Sandbox", "Session", "Workspace"]

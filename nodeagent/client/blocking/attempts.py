@@ -10,7 +10,7 @@ from nodeagent.client.blocking import transport
 from nodeagent.client.blocking.nodes import Nodes
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Refusals, Route, Survey, ToAgent, ToNode, ToSandbox
-from nodeagent.model.errors import IncompleteError, NodeFullError
+from nodeagent.model.errors import IncompleteError, NodeFullError, NotFoundError, UnreachableError
 
 PAUSE_SECONDS = 0.2
 """This lies between two tries to reach a node that is away."""
@@ -44,8 +44,9 @@ class Attempts:
             yield self._nodes.find_again(route), 0
             return
         if isinstance(route, ToSandbox):
-            for _ in range(2):  # The node that was remembered may since have moved.
-                yield self._nodes.node_with(route.id), 0
+            with contextlib.closing(self._with_sandbox(route.id)) as holders:
+                for node in holders:
+                    yield node, 0
             return
         deadline = time.monotonic() + route.wait_for_room
         while True:
@@ -60,6 +61,20 @@ class Attempts:
                 self.refusals = {full: refusal}
                 return
             self.refusals = {}  # That node is going away, and the others may have room by now.
+
+    def _with_sandbox(self, sandbox_id: str) -> Generator[NodeEndpoint]:
+        """A node that was remembered may since have moved, or the sandbox have woken elsewhere."""
+        unreached = 0
+        while unreached < 2:
+            refused = {n for n, e in self.refusals.items() if not isinstance(e, UnreachableError)}
+            try:
+                node = self._nodes.node_with(sandbox_id, refused)
+            except (NotFoundError, IncompleteError):
+                if refused:
+                    return
+                raise
+            yield node
+            unreached += isinstance(self.refusals.get(node), UnreachableError)
 
     def _without_waiting(self, route: ToAgent) -> Generator[NodeEndpoint]:
         if not route.request_id and (recent := self._nodes.recent_survey(route.agent)):

@@ -2,13 +2,14 @@
 """The client's entry point, with the calls that are about no single sandbox or session."""
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from nodeagent.client import calls, outcomes, results
 from nodeagent.client.blocking import fan_out, streams, transport
 from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.blocking.files import Workspace
 from nodeagent.client.blocking.sandbox import Sandbox
 from nodeagent.client.blocking.session import Session
 from nodeagent.client.blocking.transport import Input
@@ -16,17 +17,27 @@ from nodeagent.client.calls import SpecLike
 from nodeagent.client.discovery import FoundNode, Path, find_node
 from nodeagent.client.placement import ToAgent, ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
+from nodeagent.client.saving import whole_file
 from nodeagent.client.tls import Tls
 from nodeagent.client.uploads import OnProgress
-from nodeagent.model.errors import NodeagentError
-from nodeagent.model.governance import AgentPolicy, AuditFilter, PolicyChange, Verification
+from nodeagent.model.errors import InvalidInputError, NodeagentError, NotFoundError
+from nodeagent.model.governance import (
+    AgentData,
+    AgentPolicy,
+    AuditFilter,
+    PolicyChange,
+    Verification,
+)
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import Plan
 from nodeagent.model.sessions import SessionInfo
+from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.status import Event, NodeInfo, SandboxInfo, TerminalSize, Verdict
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, policy_pb2
+from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, policy_pb2, snapshot_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
+
+_STOPS_AT_ONCE = 64
 
 
 class Client:
@@ -160,25 +171,56 @@ class Client:
         """Returns a handle for a sandbox that already exists. It makes no call."""
         return Sandbox(self._connection, sandbox_id)
 
-    def sandboxes(self, *, all: bool = False, with_usage: bool = False) -> list[SandboxInfo]:
-        """Lists the live sandboxes, oldest first.
+    def sandboxes(
+        self,
+        *,
+        all: bool = False,
+        with_usage: bool = False,
+        labels: Mapping[str, object] | None = None,
+    ) -> list[SandboxInfo]:
+        """Lists the live and the hibernated sandboxes, oldest first.
 
         `all` adds the ended ones that the node remembers, and `with_usage` fills in each `usage`.
+        With `labels`, it lists only those that have all of them.
         """
-        nodes = self._connection.nodes()
-        return fan_out.sandboxes(nodes, all=all, with_usage=with_usage)
+        wanted = calls.checked_labels(labels)
+        request = calls.request(pb.ListRequest, all=all, with_usage=with_usage, labels=wanted)
+        return fan_out.sandboxes(self._connection.nodes(), request)
 
-    def watch(self, sandbox_id: str = "") -> Generator[Event]:
+    def stop(
+        self, *, labels: Mapping[str, object], grace: float | None = None
+    ) -> list[SandboxInfo]:
+        """Stops every sandbox that has all of these labels, and returns them as they ended.
+
+        `grace` is as in a sandbox's `stop`. If one cannot be stopped, the others still are.
+        """
+        if not labels:
+            raise InvalidInputError("is empty, and so would match every sandbox", field="labels")
+
+        def stop(info: SandboxInfo) -> list[SandboxInfo]:
+            with contextlib.suppress(NotFoundError):  # It has ended, and been forgotten.
+                return [self.sandbox(info.id).stop(grace)]
+            return []
+
+        found, stopped = self.sandboxes(labels=labels), []
+        for start in range(0, len(found), _STOPS_AT_ONCE):
+            stopped += transport.map_concurrently(stop, found[start : start + _STOPS_AT_ONCE])
+        return [info for each in stopped for info in each]
+
+    def watch(
+        self, sandbox_id: str = "", *, labels: Mapping[str, object] | None = None
+    ) -> Generator[Event]:
         """Yields the state of each live sandbox, then every change of state and each new verdict.
 
-        With an id it watches only that sandbox, and ends when the sandbox does.
+        With an id it watches only that sandbox, and ends when the sandbox ends or hibernates. With
+        `labels`, it watches only those that have all of them.
         """
+        request = calls.request(pb.WatchRequest, id=sandbox_id, labels=calls.checked_labels(labels))
         if sandbox_id:
-            request = calls.request(pb.WatchRequest, id=sandbox_id)
             route = ToSandbox(request.id)
             responses = self._connection.stream(route, lambda api: api.sandbox.Watch, request)
         else:
-            responses = fan_out.watch(self._connection.nodes())
+            responses = fan_out.watch(self._connection.nodes(), request)
         with contextlib.closing(responses):
             for response in responses:
                 yield from_message(Event, response)
@@ -260,6 +302,24 @@ class Client:
         """Lists the sessions of one agent or, with no agent, all that are on the volume."""
         return fan_out.sessions(self._connection.nodes(), agent)
 
+    def workspace(self, agent: str) -> Workspace:
+        """Returns a handle for the files in an agent's workspace. It makes no call."""
+        return Workspace(self._connection, agent)
+
+    def snapshots(self, agent: str = "") -> list[SnapshotInfo]:
+        """Lists the snapshots that the caller may see, or only those taken from one agent."""
+        return fan_out.snapshots(self._connection.nodes(), agent)
+
+    def delete_snapshot(self, name: str, *, agent: str = "", team: str = "") -> None:
+        """Removes a snapshot, or raises `InUseError` if a live sandbox started from it.
+
+        `agent` or `team` says which is meant, if several owners have that name.
+        """
+        request = calls.request(
+            snapshot_pb2.DeleteSnapshotRequest, name=name, agent=agent, team=team
+        )
+        fan_out.delete_snapshot(self._connection.nodes(), request)
+
     def set_agent(
         self,
         agent: str,
@@ -310,6 +370,35 @@ class Client:
         response = self._connection.call(route, lambda api: api.agent.DeleteAgent, request)
         return from_message(PolicyChange, response.change)
 
+    def agent_data(self) -> list[AgentData]:
+        """Lists every agent of which a volume has anything, with its sizes and its last use."""
+        return fan_out.agent_data(self._connection.nodes())
+
+    def export_agent(self, agent: str, destination: Path | IO[bytes]) -> None:
+        """Writes all that an agent keeps, as a tar archive, to a local path or an open file.
+
+        A path gets the archive only once it is whole. Sandboxes chose its names and links, so
+        unpack it with care.
+        """
+        request = calls.request(agent_pb2.ExportAgentRequest, agent=agent)
+        responses = self._connection.stream(
+            ToAgent(request.agent), lambda api: api.agent.ExportAgent, request
+        )
+        with whole_file(destination, 0o600) as file, contextlib.closing(responses):
+            for response in responses:
+                file.write(response.data)
+
+    def purge_agent(self, agent: str, reason: str) -> AgentData:
+        """Erases all of an agent but its audit rows, and returns what there was.
+
+        It raises `InUseError` while the agent has a live sandbox. Disabling it stops those.
+        """
+        request = calls.request(agent_pb2.PurgeAgentRequest, agent=agent, reason=reason)
+        response = self._connection.call(
+            ToAgent(request.agent), lambda api: api.agent.PurgeAgent, request
+        )
+        return from_message(AgentData, response.data)
+
     def audit(
         self,
         *,
@@ -319,6 +408,7 @@ class Client:
         since: datetime | None = None,
         until: datetime | None = None,
         follow: bool = False,
+        labels: Mapping[str, object] | None = None,
     ) -> Generator[dict[str, Any]]:
         """Yields each row of the audit trail that matches all the filters given, as a dictionary.
 
@@ -331,6 +421,7 @@ class Client:
             events=(events,) if isinstance(events, str) else tuple(events),
             since=since.astimezone(UTC) if since else None,
             until=until.astimezone(UTC) if until else None,
+            labels={str(key): value for key, value in (calls.checked_labels(labels) or {}).items()},
         )
         request = calls.request(audit_pb2.ReadAuditRequest, follow=follow, filter=wanted)
         rows = fan_out.audit(self._connection, request)

@@ -7,17 +7,22 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from nodeagent.client import calls, placement
+from google.protobuf.message import Message
+
+from nodeagent.client import calls, placement, uploads
 from nodeagent.client.blocking import transport
 from nodeagent.client.blocking.attempts import Attempts
 from nodeagent.client.blocking.channels import Channels
 from nodeagent.client.blocking.nodes import Nodes
 from nodeagent.client.blocking.reading import Reading
 from nodeagent.client.blocking.stubs import Request, Response
+from nodeagent.client.cancellation import Cancellation
 from nodeagent.client.discovery import FoundNode
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Route, ToAgent, ToSandbox
+from nodeagent.client.uploads import UploadMethod
 from nodeagent.model.errors import NodeagentError, UnavailableError
+from nodeagent.v1 import sandbox_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking.stubs import Streaming, TwoWay, Unary
@@ -109,6 +114,17 @@ class Connection:
         return self._first_to_respond(
             route, first, lambda channels, node, sent: channels.exchange(node, method, sent, rest)
         )
+
+    def upload(self, route: Route, method: UploadMethod, requests: Iterator[Message]) -> None:
+        """Makes a call whose requests can be sent only once, and so is tried at only one node."""
+        nodes = self._nodes.get()
+        if isinstance(route, ToSandbox) and not nodes.only:  # It may have woken elsewhere since.
+            self.read(route, lambda api: api.sandbox.Get, sandbox_pb2.GetRequest(id=route.id))
+        node = Attempts(nodes).first(route)
+        with contextlib.closing(Cancellation()) as cancellation:
+            transport.run_blocking(
+                uploads.send_files, nodes.upload_channels, node, method, requests, cancellation
+            )
 
     def _first_to_respond(
         self,

@@ -10,9 +10,10 @@ import contextlib
 import copy
 import json
 from collections.abc import Generator
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nodeagent.client import calls, placement, results, uploads
+from nodeagent.client import calls, outcomes, placement, results, uploads
 from nodeagent.client.blocking import transport
 from nodeagent.client.blocking.connection import Connection
 from nodeagent.client.blocking.nodes import Nodes
@@ -23,12 +24,21 @@ from nodeagent.client.discovery import Path
 from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Answers, Route, ToAgent, ToNode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
-from nodeagent.model.governance import AgentPolicy, Verification
+from nodeagent.model.governance import AgentData, AgentPolicy, Verification
 from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.sessions import SessionInfo
+from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.status import NodeInfo, SandboxInfo
 from nodeagent.model.wire import from_message
-from nodeagent.v1 import agent_pb2, audit_pb2, image_pb2, node_pb2, sandbox_pb2, session_pb2
+from nodeagent.v1 import (
+    agent_pb2,
+    audit_pb2,
+    image_pb2,
+    node_pb2,
+    sandbox_pb2,
+    session_pb2,
+    snapshot_pb2,
+)
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking.stubs import Unary
@@ -39,6 +49,8 @@ PageRequest = TypeVar(
     bound=sandbox_pb2.ListRequest
     | session_pb2.ListSessionsRequest
     | agent_pb2.ListAgentsRequest
+    | agent_pb2.ListAgentDataRequest
+    | snapshot_pb2.ListSnapshotsRequest
     | image_pb2.ListImagesRequest,
 )
 Page = TypeVar(
@@ -46,20 +58,24 @@ Page = TypeVar(
     bound=sandbox_pb2.ListResponse
     | session_pb2.ListSessionsResponse
     | agent_pb2.ListAgentsResponse
+    | agent_pb2.ListAgentDataResponse
+    | snapshot_pb2.ListSnapshotsResponse
     | image_pb2.ListImagesResponse,
 )
 
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
-def sandboxes(nodes: Nodes, *, all: bool, with_usage: bool) -> list[SandboxInfo]:
-    request = calls.request(sandbox_pb2.ListRequest, all=all, with_usage=with_usage)
 
+def sandboxes(nodes: Nodes, request: sandbox_pb2.ListRequest) -> list[SandboxInfo]:
     def listed(node: NodeEndpoint) -> list[SandboxInfo]:
         pages = _pages(nodes, ToNode(node), lambda api: api.sandbox.List, request)
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
     answers = nodes.on_each(listed)
     found = (each for answer in answers.by_node.values() for each in answer)
-    return answers.if_complete(sorted(found, key=lambda each: each.created))
+    # Every node of a volume tells of its hibernated sandboxes, and one may have an earlier result.
+    latest = {each.id: each for each in sorted(found, key=lambda each: each.ended or _NEVER)}
+    return answers.if_complete(sorted(latest.values(), key=lambda each: each.created))
 
 
 def sessions(nodes: Nodes, agent: str) -> list[SessionInfo]:
@@ -84,6 +100,37 @@ def agents(nodes: Nodes) -> list[AgentPolicy]:
     answers = _read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
+
+
+def agent_data(nodes: Nodes) -> list[AgentData]:
+    request = agent_pb2.ListAgentDataRequest()
+
+    def listed(volume: Route) -> list[AgentData]:
+        pages = _pages(nodes, volume, lambda api: api.agent.ListAgentData, request)
+        return [from_message(AgentData, each) for page in pages for each in page.agents]
+
+    answers = _read_each_volume(nodes, listed)
+    found = (each for answer in answers.by_node.values() for each in answer)
+    return answers.if_complete(sorted(found, key=lambda each: each.agent))
+
+
+def snapshots(nodes: Nodes, agent: str) -> list[SnapshotInfo]:
+    request = calls.request(snapshot_pb2.ListSnapshotsRequest, agent=agent)
+
+    def listed(volume: Route) -> list[SnapshotInfo]:
+        pages = _pages(nodes, volume, lambda api: api.snapshot.ListSnapshots, request)
+        return [from_message(SnapshotInfo, each) for page in pages for each in page.snapshots]
+
+    answers = _read_each_volume(nodes, listed)
+    found = (each for answer in answers.by_node.values() for each in answer)
+    return answers.if_complete(sorted(found, key=lambda each: (each.team, each.agent, each.name)))
+
+
+def delete_snapshot(nodes: Nodes, request: snapshot_pb2.DeleteSnapshotRequest) -> None:
+    def delete(node: NodeEndpoint) -> None:
+        nodes.channels.call(node, lambda api: api.snapshot.DeleteSnapshot, request)
+
+    outcomes.require_removed(_change_each_volume(nodes, delete))
 
 
 def describe(nodes: Nodes) -> dict[str, NodeInfo]:
@@ -129,11 +176,10 @@ def change_nodes(
     return {str(node.address): change(node)}
 
 
-def watch(nodes: Nodes) -> Generator[sandbox_pb2.WatchResponse]:
+def watch(nodes: Nodes, request: sandbox_pb2.WatchRequest) -> Generator[sandbox_pb2.WatchResponse]:
     # The stream has no end at which to name the silent nodes, so it does not begin without them.
     answers = Answers({nodes.only: None}) if nodes.only else nodes.describe_each()
     answers.if_complete(None)
-    request = sandbox_pb2.WatchRequest()
     return nodes.channels.stream([*answers.by_node], lambda api: api.sandbox.Watch, request)
 
 
@@ -272,13 +318,13 @@ def _change_each_volume(
 ) -> dict[str, T | NodeagentError]:
     """Goes on past a failure, and returns each outcome by the address of its node."""
     volumes = nodes.volumes()
-    outcomes: dict[str, T | NodeagentError] = {}
+    by_node: dict[str, T | NodeagentError] = {}
     for node in volumes.by_node:
         try:
-            outcomes[str(node.address)] = change(node)
+            by_node[str(node.address)] = change(node)
         except NodeagentError as error:
-            outcomes[str(node.address)] = error
-    return outcomes | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
+            by_node[str(node.address)] = error
+    return by_node | {str(node): UnavailableError(why) for node, why in volumes.silent.items()}
 
 
 def _pages(

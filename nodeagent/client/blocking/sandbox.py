@@ -6,12 +6,13 @@ import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Self
 
-from nodeagent.client import calls, uploads
-from nodeagent.client.blocking import streams, transport
+from nodeagent.client import calls
+from nodeagent.client.blocking import process, streams, transport
 from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.blocking.files import Files
+from nodeagent.client.blocking.process import Process
 from nodeagent.client.blocking.transport import Input
-from nodeagent.client.calls import Rules
-from nodeagent.client.cancellation import Cancellation
+from nodeagent.client.calls import FilePath, Rules, name_fields
 from nodeagent.client.discovery import Path
 from nodeagent.client.placement import ToSandbox
 from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
@@ -21,8 +22,11 @@ from nodeagent.model.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from nodeagent.model.status import SandboxInfo, TerminalSize
-from nodeagent.model.wire import from_message
+from nodeagent.model.files import Change
+from nodeagent.model.snapshots import SnapshotInfo
+from nodeagent.model.status import ProcessInfo, SandboxInfo, TerminalSize
+from nodeagent.model.wire import from_message, from_raw_names
+from nodeagent.v1 import process_pb2, snapshot_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
 
@@ -31,13 +35,14 @@ class Sandbox:
 
     A client's `launch` and `sandbox` return one. As a context manager, it stops the sandbox when
     the block ends. A path in the sandbox starts at its `cwd`, usually `/workspace`, unless it is
-    absolute.
+    absolute. Its attribute `files` is a files handle for the sandbox.
     """
 
     def __init__(self, connection: Connection, sandbox_id: str) -> None:
         self._connection = connection
         self._route = ToSandbox(sandbox_id)
         self.id = sandbox_id
+        self.files = Files(connection, self._route, id=sandbox_id)
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +58,7 @@ class Sandbox:
         return from_message(SandboxInfo, response.sandbox)
 
     def wait(self) -> SandboxInfo:
-        """Returns once the sandbox has ended and nothing of it is left.
+        """Returns once the sandbox has ended or hibernated, and nothing of it is left on its node.
 
         Like `info` and `attach`, it carries on through a restart of the sandbox's node.
         """
@@ -66,7 +71,8 @@ class Sandbox:
     def stop(self, grace: float | None = None) -> SandboxInfo:
         """Sends every process SIGTERM and then SIGKILL, and returns as `wait` does.
 
-        `grace` is the number of seconds between the two signals, which is 5 unless given.
+        `grace` is the number of seconds between the two signals, which is 5 unless given. What
+        hibernation has saved of the sandbox is discarded.
         """
         request = calls.request(pb.StopRequest, id=self.id, grace_seconds=grace)
         response = self._connection.call(self._route, lambda api: api.sandbox.Stop, request)
@@ -83,6 +89,62 @@ class Sandbox:
         request = pb.UnpauseRequest(id=self.id)
         response = self._connection.call(self._route, lambda api: api.sandbox.Unpause, request)
         return from_message(SandboxInfo, response.sandbox)
+
+    def set_timeout(self, timeout: float | str) -> SandboxInfo:
+        """Moves the deadline, so that the sandbox ends that long from now.
+
+        It raises `RefusedError` if the sandbox would then outlive the `timeout` of its agent's
+        policy.
+        """
+        seconds = calls.duration(timeout, "timeout")
+        request = calls.request(pb.SetTimeoutRequest, id=self.id, timeout=seconds)
+        response = self._connection.call(self._route, lambda api: api.sandbox.SetTimeout, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def hibernate(self) -> SandboxInfo:
+        """Saves the files of a sandbox that was launched with `hibernate`, and releases it.
+
+        The next call that uses it wakes it. Its processes do not survive, and its own command runs
+        again.
+        """
+        request = pb.HibernateRequest(id=self.id)
+        response = self._connection.call(self._route, lambda api: api.sandbox.Hibernate, request)
+        return from_message(SandboxInfo, response.sandbox)
+
+    def snapshot(self, name: str, *, keep: float | str | None = None) -> SnapshotInfo:
+        """Saves the sandbox's own files as they are now, for a spec's `snapshot` to start from.
+
+        Those are its temporary workspace and home, and what it has changed in its image. With
+        `keep`, a number of seconds or text such as `"7d"`, the snapshot is removed after that long.
+        """
+        kept = calls.duration(keep, "keep")
+        request = calls.request(
+            snapshot_pb2.CreateSnapshotRequest, id=self.id, name=name, keep=kept
+        )
+        response = self._connection.call(
+            self._route, lambda api: api.snapshot.CreateSnapshot, request
+        )
+        return from_message(SnapshotInfo, response.snapshot)
+
+    def diff(self, path: FilePath = "") -> list[Change]:
+        """Lists what the sandbox has changed in its own files since its launch, or at `path`."""
+        with contextlib.closing(self._diff(path, patch=False)) as responses:
+            return [
+                from_raw_names(Change, each, "path") for page in responses for each in page.changes
+            ]
+
+    def patch(self, path: FilePath = "", max_size: int = MAX_OUTPUT) -> bytes:
+        """Returns those changes as a patch in git's format, with names relative to `path` or to /.
+
+        It raises `InvalidInputError` for one of more than `max_size` bytes, 256Mi unless given.
+        """
+        patch = bytearray()
+        with contextlib.closing(self._diff(path, patch=True)) as responses:
+            for response in responses:
+                patch += response.patch
+                if len(patch) > max_size:
+                    raise InvalidInputError(f"has a patch of over {max_size} bytes", field="path")
+        return bytes(patch)
 
     def signal(self, number: int, exec_id: str = "") -> None:
         """Sends a signal, by its Linux number, to the process group of the sandbox's own command.
@@ -110,6 +172,56 @@ class Sandbox:
         """
         responses = self._exec(calls.exec_start(self.id, command, env, cwd, timeout), stdin)
         return streams.collect(responses, Collector(max_output, self.id))
+
+    def shell(
+        self,
+        line: str,
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Is `exec` for a command line. bash runs it if the sandbox has that, and otherwise sh."""
+        return self.exec(
+            calls.shell_command(line),
+            stdin=stdin,
+            env=env,
+            cwd=cwd,
+            timeout=timeout,
+            max_output=max_output,
+        )
+
+    def spawn(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, object] | None = None,
+        cwd: str | None = None,
+        timeout: float | str | None = None,
+        terminal: TerminalSize | None = None,
+        no_input: bool = False,
+    ) -> Process:
+        """Starts a command in the background, where it outlives this call and this client.
+
+        Its input stays open for `write`, unless `no_input` is set. A command that cannot be
+        executed raises nothing: `wait` gives its outcome. The other arguments are as in `stream`.
+        """
+        fields = calls.command_fields(command, env, cwd, timeout)
+        request = calls.request(
+            process_pb2.SpawnRequest, id=self.id, terminal=terminal, no_input=no_input, **fields
+        )
+        response = self._connection.call(self._route, lambda api: api.process.Spawn, request)
+        return self.process(response.process.id)
+
+    def process(self, process_id: str) -> Process:
+        """Returns a handle for a background process that already exists. It makes no call."""
+        return Process(self._connection, self.id, process_id)
+
+    def processes(self) -> list[ProcessInfo]:
+        """Lists the background processes, oldest first, with those that have lately ended."""
+        return process.listed(self._connection, self._route)
 
     def stream(
         self,
@@ -234,15 +346,13 @@ class Sandbox:
         )
 
     def _send(self, requests: Iterator[pb.UploadRequest]) -> None:
-        nodes = self._connection.nodes()
-        node = nodes.node_with(self.id)
-        with contextlib.closing(Cancellation()) as cancellation:
-            transport.run_blocking(
-                uploads.send_files, nodes.upload_channels, node, requests, cancellation
-            )
+        self._connection.upload(self._route, lambda api: api.sandbox.Upload, requests)
+
+    def _diff(self, path: FilePath, *, patch: bool) -> Generator[snapshot_pb2.DiffResponse]:
+        fields = name_fields("path", path)
+        request = calls.request(snapshot_pb2.DiffRequest, id=self.id, patch=patch, **fields)
+        return self._connection.stream(self._route, lambda api: api.snapshot.Diff, request)
 
     def _receive(self, path: str) -> Generator[pb.DownloadResponse]:
-        from nodeagent.client.transfer import name_fields
-
         request = calls.request(pb.DownloadRequest, id=self.id, **name_fields("path", path))
         return self._connection.stream(self._route, lambda api: api.sandbox.Download, request)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -23,11 +23,15 @@ if TYPE_CHECKING:
     from nodeagent.v1 import (
         agent_pb2_grpc,
         audit_pb2_grpc,
+        file_pb2,
+        file_pb2_grpc,
         image_pb2_grpc,
         node_pb2_grpc,
         policy_pb2_grpc,
+        process_pb2_grpc,
         sandbox_pb2_grpc,
         session_pb2_grpc,
+        snapshot_pb2_grpc,
     )
 
     Unary = Callable[["Stubs"], grpc.UnaryUnaryMultiCallable[Request, Response]]
@@ -56,6 +60,13 @@ class Stubs:
             "grpc.UnaryStreamMultiCallable[Request, Response]", method(self._one_request_stubs)
         )
 
+    @property
+    def write_small_file(
+        self,
+    ) -> grpc.UnaryUnaryMultiCallable[file_pb2.WriteFileRequest, file_pb2.WriteFileResponse]:
+        """This is `WriteFile` in such a form."""
+        return cast("Any", self._one_request_stubs.file.WriteFile)  # type: ignore[no-any-return]
+
     @cached_property
     def _one_request_stubs(self) -> Stubs:
         return Stubs(cast("grpc.Channel", _OneRequestChannel(self.channel)), self._while_open)
@@ -73,6 +84,13 @@ class Stubs:
 
         with self._while_open():
             return AuditServiceStub(self.channel)
+
+    @cached_property
+    def file(self) -> file_pb2_grpc.FileServiceStub:
+        from nodeagent.v1.file_pb2_grpc import FileServiceStub
+
+        with self._while_open():
+            return FileServiceStub(self.channel)
 
     @cached_property
     def image(self) -> image_pb2_grpc.ImageServiceStub:
@@ -96,6 +114,13 @@ class Stubs:
             return PolicyServiceStub(self.channel)
 
     @cached_property
+    def process(self) -> process_pb2_grpc.ProcessServiceStub:
+        from nodeagent.v1.process_pb2_grpc import ProcessServiceStub
+
+        with self._while_open():
+            return ProcessServiceStub(self.channel)
+
+    @cached_property
     def sandbox(self) -> sandbox_pb2_grpc.SandboxServiceStub:
         from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
 
@@ -109,10 +134,17 @@ class Stubs:
         with self._while_open():
             return SessionServiceStub(self.channel)
 
+    @cached_property
+    def snapshot(self) -> snapshot_pb2_grpc.SnapshotServiceStub:
+        from nodeagent.v1.snapshot_pb2_grpc import SnapshotServiceStub
+
+        with self._while_open():
+            return SnapshotServiceStub(self.channel)
+
 
 class _OneRequestChannel:
-    """This stands in for a channel, and makes a stub's two-way methods server-streaming ones."""
+    """This stands in for a channel, and makes each of a stub's methods take a lone request."""
 
     def __init__(self, channel: grpc.Channel) -> None:
-        self.unary_unary, self.stream_unary = channel.unary_unary, channel.stream_unary
+        self.unary_unary = self.stream_unary = channel.unary_unary
         self.unary_stream = self.stream_stream = channel.unary_stream

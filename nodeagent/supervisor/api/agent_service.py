@@ -1,39 +1,51 @@
 """Implements AgentService. proto/nodeagent/v1/agent.proto has each call's contract."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import InvalidInputError
-from nodeagent.model.governance import AgentPolicy, PolicyChange
+from nodeagent.model.governance import AgentData, AgentPolicy, PolicyChange
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.agent_data.export import Exporter
+from nodeagent.supervisor.agent_data.listing import AgentListing
+from nodeagent.supervisor.agent_data.purge import Purger
 from nodeagent.supervisor.api import callers, subjects
 from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import (
     GOVERN,
     READ_OR_GOVERN,
+    READ_OR_LAUNCH,
     WEAKEN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.changes import is_large
-from nodeagent.supervisor.audit.steps import to_the_end
+from nodeagent.supervisor.audit.steps import results_of, to_the_end
 from nodeagent.supervisor.audit.team_quotas import TO_START
 from nodeagent.supervisor.governance.agents import AgentPolicies, Proposal
 from nodeagent.v1 import agent_pb2 as pb
 from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
 
+_PAGE_SIZE = 500
+
 
 class AgentService(AgentServiceServicer, Service):
-    """This service sets, reads and deletes agents' policies."""
+    """This service keeps agents' policies, and lists, exports and purges their data."""
 
     descriptor = pb.DESCRIPTOR.services_by_name["AgentService"]
 
-    def __init__(self, agents: AgentPolicies) -> None:
+    def __init__(
+        self, agents: AgentPolicies, data: AgentListing, exporter: Exporter, purger: Purger
+    ) -> None:
+        self._data = data
+        self._exporter = exporter
+        self._purger = purger
         self._agents = agents
         self._listing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         """An account makes one page at a time, since each holds memory and all share a thread."""
@@ -83,6 +95,44 @@ class AgentService(AgentServiceServicer, Service):
     ) -> pb.DeleteAgentResponse:
         change = await self._change(replace(_proposal(request), removes=True))
         return to_message(pb.DeleteAgentResponse, change=change)
+
+    @rpc(pb.ListAgentDataRequest, needs=READ_OR_GOVERN, subject=subjects.visible)
+    async def ListAgentData(
+        self, request: pb.ListAgentDataRequest, context: Context
+    ) -> pb.ListAgentDataResponse:
+        caller, page, token = callers.current.get(), list[AgentData](), ""
+
+        def is_wanted(agent: str) -> bool:
+            return agent > request.page_token and caller.may(READ_OR_GOVERN, agent=agent)
+
+        async with contextlib.aclosing(results_of(self._data.described(is_wanted))) as found:
+            async for data in found:
+                if len(page) == _PAGE_SIZE:
+                    token = page[-1].agent
+                    break
+                page.append(data)
+        kind = pb.ListAgentDataResponse
+        return await fair_share.run(to_message, kind, agents=page, next_page_token=token)
+
+    @rpc(pb.ExportAgentRequest, needs=GOVERN, subject=subjects.agent, audit_quotas=TO_START)
+    async def ExportAgent(self, request: pb.ExportAgentRequest, context: Context) -> None:
+        agent = read.name(request.agent, "agent")
+        callers.current.get().require(READ_OR_LAUNCH, agent=agent)  # Govern shows no files.
+        async with contextlib.aclosing(self._exporter.export(agent, actor())) as pieces:
+            async for piece in pieces:
+                await context.write(pb.ExportAgentResponse(data=piece))
+
+    @rpc(pb.PurgeAgentRequest, needs=GOVERN, subject=subjects.agent, audits_any_refusal=True)
+    async def PurgeAgent(
+        self, request: pb.PurgeAgentRequest, context: Context
+    ) -> pb.PurgeAgentResponse:
+        agent, reason = (
+            read.name(request.agent, "agent"),
+            read.reason(request.reason, required=True),
+        )
+        may_weaken = callers.current.get().may(WEAKEN, agent=agent)
+        purging = self._purger.purge(agent, actor(), reason, may_weaken=may_weaken)
+        return to_message(pb.PurgeAgentResponse, data=await aio.seen_through(purging))
 
     async def _change(self, proposal: Proposal) -> PolicyChange:
         """Makes the change in its own task, so that a caller who leaves cannot cut it short."""

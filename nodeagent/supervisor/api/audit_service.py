@@ -14,6 +14,7 @@ from nodeagent.model.units import MI, Size
 from nodeagent.model.wire import from_message, to_message
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers, subjects
+from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context
 from nodeagent.supervisor.api.permissions import READ
 from nodeagent.supervisor.api.rpc import Service, rpc
@@ -117,11 +118,11 @@ class AuditService(AuditServiceServicer, Service):
 
 
 async def _send_batch(reader: Reader, readers: _Readers, context: Context) -> None:
-    def read() -> tuple[pb.ReadAuditResponse, int]:
+    def batch() -> tuple[pb.ReadAuditResponse, int]:
         lines = reader.read(readers.batch_bytes)
         return pb.ReadAuditResponse(rows=map(bytes.decode, lines)), sum(map(len, lines))
 
-    response, size = await step(read)
+    response, size = await step(batch)
     if size:
         await readers.send(context, response, size)
 
@@ -129,7 +130,7 @@ async def _send_batch(reader: Reader, readers: _Readers, context: Context) -> No
 def _filter(message: pb.AuditFilter) -> AuditFilter:
     if len(message.events) > _MAX_EVENTS:
         raise InvalidInputError(f"has more than the limit of {_MAX_EVENTS:,} names", field="event")
-    wanted = from_message(AuditFilter, message)
+    labels, wanted = read.labels(message.labels), from_message(AuditFilter, message)
     for field, name in (("sandbox", wanted.sandbox), ("agent", wanted.agent)):
         if len(name) > _MAX_NAME:
             raise InvalidInputError(f"is over {_MAX_NAME:,} characters", field=field)
@@ -138,4 +139,4 @@ def _filter(message: pb.AuditFilter) -> AuditFilter:
         if event not in _EVENT_NAMES:
             problem = f"{quoted(event)} is unknown; {suggestion(event, _EVENT_NAMES)}"
             raise InvalidInputError(problem, field="event")
-    return replace(wanted, events=events)
+    return replace(wanted, events=events, labels=labels)

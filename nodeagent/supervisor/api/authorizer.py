@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from nodeagent.model.config import Config
 from nodeagent.model.errors import NodeagentError, UnauthorizedError
 from nodeagent.model.names import Name
+from nodeagent.model.status import SandboxInfo
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api import callers
 from nodeagent.supervisor.api.callers import Caller, Context
@@ -19,7 +20,7 @@ from nodeagent.supervisor.audit.folding import RowLimiter
 from nodeagent.supervisor.audit.sandboxes import command_fields
 from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.node.registry import SandboxRegistry, unknown_sandbox
+from nodeagent.supervisor.node.registry import unknown_sandbox
 from nodeagent.supervisor.storage.storage import Storage
 
 _REFUSALS_IN_A_BURST = 1000
@@ -57,13 +58,13 @@ class Authorizer:
     def __init__(
         self,
         config: Callable[[], Config],
-        sandboxes: SandboxRegistry,
+        find_sandbox: Callable[[str], Awaitable[SandboxInfo | None]],
         storage: Storage,
         trail: Trail,
         audit_quotas: AuditQuotas,
     ) -> None:
         self._config = config
-        self._sandboxes = sandboxes
+        self._find_sandbox = find_sandbox
         self._storage = storage
         self._trail = trail
         self._audit_quotas = audit_quotas
@@ -79,10 +80,13 @@ class Authorizer:
         caller, config = callers.identify(context, self._config), self._config()
         task = asyncio.current_task()
         assert task
+        sandbox = None
         try:
-            admission = self._admit(call, caller)
+            if call.subject.scope is Scope.SANDBOX:
+                sandbox = await self._find_sandbox(call.subject.sandbox)
+            admission = self._admit(call, caller, sandbox)
         except NodeagentError as error:
-            await self._audit_refusal(call, caller, error)
+            await self._audit_refusal(call, caller, sandbox, error)
             raise
         callers.current.set(caller)
         self._admitted[task], agent = admission, admission.agent
@@ -124,14 +128,15 @@ class Authorizer:
         for limiter in self._refusals.values():
             limiter.flush()
 
-    def _admit(self, call: Call, caller: Caller) -> _Admission:
+    def _admit(self, call: Call, caller: Caller, info: SandboxInfo | None) -> _Admission:
         caller.require(call.needs, agent=None)  # Before it learns whether a sandbox exists.
         subject = call.subject
         match subject.scope:
             case Scope.AGENT:
                 agent: str | None = subject.agent
             case Scope.SANDBOX if subject.sandbox:
-                info = self._sandboxes.find(subject.sandbox).summary
+                if not info:
+                    raise unknown_sandbox(subject.sandbox)
                 if self._config().teams and not caller.may(ANY_PERMISSION, agent=info.agent):
                     raise unknown_sandbox(info.id)
                 caller.require(call.needs, agent=info.agent, what=f"the sandbox {info.id}")
@@ -146,18 +151,19 @@ class Authorizer:
         caller.require(call.needs, agent=agent)
         return _Admission(caller, call.needs, agent)
 
-    async def _audit_refusal(self, call: Call, caller: Caller, error: NodeagentError) -> None:
+    async def _audit_refusal(
+        self, call: Call, caller: Caller, sandbox: SandboxInfo | None, error: NodeagentError
+    ) -> None:
         """The row goes under the agent in question, whose own people can then see it.
 
         They must not be shown what an outsider wrote, which could mislead them or fill their trail.
         """
         subject = call.subject
-        sandbox = self._sandboxes.get(subject.sandbox) if subject.scope is Scope.SANDBOX else None
         if not isinstance(error, UnauthorizedError):
             if not sandbox:
                 return None
             error = UnauthorizedError(f"{caller.name} has no permission in this team")
-        agent = sandbox.summary.agent if sandbox else subject.agent
+        agent = sandbox.agent if sandbox else subject.agent
         team = self._config().team_of(agent)
         if team and not (
             sandbox or await self._exists(agent)

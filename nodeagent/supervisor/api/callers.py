@@ -13,7 +13,7 @@ from cryptography import x509
 from nodeagent.model.config import Config, Grant
 from nodeagent.model.errors import InvalidInputError, UnauthorizedError, quoted
 from nodeagent.model.names import is_among
-from nodeagent.supervisor.api.permissions import ANY_PERMISSION, AnyOf
+from nodeagent.supervisor.api.permissions import ANY_PERMISSION, READ_OR_LAUNCH, AnyOf
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -121,6 +121,11 @@ current: ContextVar[Caller] = ContextVar("caller")
 def actor() -> str:
     """Returns the current caller's name, as the audit trail records it."""
     return current.get().name
+
+
+def may_read(agent: str) -> bool:
+    """Says whether the current caller may see that agent's files."""
+    return current.get().may(READ_OR_LAUNCH, agent=agent)
 
 
 def identify(context: Context, config: Callable[[], Config]) -> Caller:

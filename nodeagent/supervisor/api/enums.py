@@ -10,15 +10,17 @@ from contextvars import ContextVar
 from google.protobuf.message import Message
 
 from nodeagent.model.wire import ACCEPTS_UNKNOWN_ENUMS
+from nodeagent.v1 import status_pb2
 
 StandIns = Mapping[str, Mapping[int, int]]
 
-STAND_INS: StandIns = {}
+STAND_INS: StandIns = {
+    "nodeagent.v1.Reason": {status_pb2.REASON_HIBERNATED: status_pb2.REASON_STOPPED},
+    "nodeagent.v1.State": {status_pb2.STATE_HIBERNATED: status_pb2.STATE_PAUSED},
+}
 """For each enum's full name, this maps every value added since 0.1.0 to the closest released one.
 
-An entry looks like this, and a test fails for each new value that lacks one:
-
-    "nodeagent.v1.Reason": {status_pb2.REASON_EVICTED: status_pb2.REASON_STOPPED}
+A test fails for each new value that lacks one.
 """
 
 _caller_accepts_unknown = ContextVar("caller_accepts_unknown_enums", default=False)

@@ -3,14 +3,17 @@
 import asyncio
 import copy
 import hashlib
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+import signal
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from nodeagent.ipc.init import MAX_PATH
 from nodeagent.model import archives
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError, UnavailableError
+from nodeagent.model.labels import Labels, require_few
 from nodeagent.model.names import Name
 from nodeagent.model.spec import EnvName, Rule, Spec, Workload
 from nodeagent.model.status import TerminalSize
@@ -22,8 +25,8 @@ from nodeagent.supervisor.node.request_ids import RequestKey
 from nodeagent.supervisor.sandbox.command import Input, Invocation
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.upload import Target
+from nodeagent.v1 import file_pb2, process_pb2, spec_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
-from nodeagent.v1 import spec_pb2
 
 _MAX_REQUEST_ID = 128
 _FINGERPRINT_DIGITS = 24
@@ -35,6 +38,8 @@ LARGE_BYTES = 4096
 """A larger message is read off the event loop."""
 
 _Request = TypeVar("_Request", bound=Message)
+_Upload = TypeVar("_Upload", pb.UploadRequest, file_pb2.WriteFileRequest)
+_Start = pb.ExecStart | process_pb2.SpawnRequest
 
 
 class _NamesSession(Protocol):
@@ -52,7 +57,11 @@ class _HasSpec(_NamesSession, Protocol):
 
 
 async def workload(
-    request: _HasSpec, command: Sequence[str], *, needs_command: bool = False
+    request: _HasSpec,
+    command: Sequence[str],
+    *,
+    needs_command: bool = False,
+    may_hibernate: bool = False,
 ) -> Workload:
     if request.session and not request.agent:
         raise InvalidInputError("belongs to an agent; name that too", field="session")
@@ -60,7 +69,13 @@ async def workload(
     session = name(request.session, "session", required=False)
     words = await fair_share.run_if(len(command) > _MANY_WORDS, _command, command, required=False)
     return Workload(
-        words, await spec(request.spec), agent, session, actor(), needs_command or bool(words)
+        words,
+        await spec(request.spec),
+        agent,
+        session,
+        actor(),
+        needs_command or bool(words),
+        may_hibernate=may_hibernate,
     )
 
 
@@ -121,11 +136,29 @@ async def request_key(request: pb.LaunchRequest | pb.RunRequest) -> RequestKey |
     return RequestKey(request.request_id, await fair_share.run_if(is_large, fingerprint))
 
 
+def duration(text: str, field: str) -> float:
+    return decode(Duration, text, field=field) if text else 0
+
+
 def wait_for_room(text: str) -> float:
-    return decode(Duration, text, field="wait_for_room") if text else 0
+    return duration(text, "wait_for_room")
 
 
-def terminal(request: pb.LaunchRequest | pb.RunStart | pb.ExecStart) -> TerminalSize | None:
+def labels(given: Mapping[str, str]) -> dict[str, str]:
+    """Reads a filter. One that no sandbox could match is a mistake."""
+    require_few(given)
+    return {str(k): str(v) for k, v in decode(Labels, dict(given), field="labels").items()}
+
+
+def signal_number(number: int) -> int:
+    if not 1 <= number <= signal.SIGRTMAX:
+        raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
+    return number
+
+
+def terminal(
+    request: _Start | pb.LaunchRequest | pb.RunStart | process_pb2.ResizeProcessRequest,
+) -> TerminalSize | None:
     return _terminal_size(request.terminal) if request.HasField("terminal") else None
 
 
@@ -135,8 +168,8 @@ def _terminal_size(size: pb.TerminalSize) -> TerminalSize:
     return TerminalSize(size.rows or 24, size.columns or 80)
 
 
-def invocation(start: pb.ExecStart) -> tuple[Invocation, float | None]:
-    """Returns the command that an Exec call asks for, and its timeout in seconds."""
+def invocation(start: _Start) -> tuple[Invocation, float | None]:
+    """Returns the command that an Exec or a Spawn call asks for, and its timeout in seconds."""
     env = decode(dict[EnvName, str], dict(start.env), field="env")
     return Invocation(
         _command(start.command, required=True),
@@ -191,10 +224,21 @@ async def whole_input(data: bytes) -> Input:
     yield data
 
 
-def sandbox_path(request: pb.UploadTarget | pb.DownloadRequest) -> str:
-    if not (path := _file_name(request.path, request.raw_path, "path")):
-        raise InvalidInputError("is empty; name a path in the sandbox", field="path")
+def sandbox_path(request: Message, field: str = "path") -> str:
+    if not (path := _file_name(getattr(request, field), getattr(request, f"raw_{field}"), field)):
+        raise InvalidInputError("is empty; name a path in the sandbox", field=field)
     return path
+
+
+def for_trail(path: str) -> str:
+    """The trail is JSON, so a byte that is not UTF-8 is written there as an escape."""
+    return archives.as_bytes(path[:MAX_PATH]).decode(errors="backslashreplace")[:MAX_PATH]
+
+
+def file_mode(target: file_pb2.WriteTarget) -> int | None:
+    if target.mode > 0o777:
+        raise InvalidInputError("is at most 0777", field="mode")
+    return target.mode if target.HasField("mode") else None
 
 
 def _file_name(text: str, raw: bytes, field: str) -> str:
@@ -217,9 +261,7 @@ def upload_target(target: pb.UploadTarget) -> Target:
     return Target(sandbox_path(target), name, target.directory, mode, modified)
 
 
-async def upload_data(
-    request: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
-) -> AsyncIterator[bytes]:
+async def upload_data(request: _Upload, rest: AsyncIterator[_Upload]) -> AsyncIterator[bytes]:
     """Yields an upload's data, and raises unless it ends with a request marked `last`."""
     while True:
         yield request.data

@@ -2,24 +2,19 @@
 
 import asyncio
 import contextlib
-import signal
 from collections.abc import AsyncIterator
-from typing import cast
 
 from google.protobuf.message import Message
 
-from nodeagent.ipc.init import MAX_PATH
 from nodeagent.linux import aio
-from nodeagent.model import archives
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.spec import Workload
-from nodeagent.model.status import ExecStarted, Output, Stream
+from nodeagent.model.status import ExecStarted, Output, State, Stream
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.api import port_forward, subjects, views
+from nodeagent.supervisor.api import callers, port_forward, subjects, views
 from nodeagent.supervisor.api import requests as read
-from nodeagent.supervisor.api.call_limits import PacedStream
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import (
     LAUNCH,
@@ -33,13 +28,13 @@ from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
-from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.command import Input
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.download import download
 from nodeagent.supervisor.sandbox.files.upload import upload
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer
 
@@ -53,16 +48,21 @@ class SandboxService(SandboxServiceServicer, Service):
     descriptor = pb.DESCRIPTOR.services_by_name["SandboxService"]
 
     def __init__(
-        self, launches: Launches, sandboxes: SandboxRegistry, planner: LaunchPlanner
+        self,
+        launches: Launches,
+        sandboxes: SandboxRegistry,
+        hibernation: Hibernation,
+        planner: LaunchPlanner,
     ) -> None:
         self._launches = launches
         self._sandboxes = sandboxes
+        self._hibernation = hibernation
         self._planner = planner
 
     @rpc(pb.LaunchRequest, needs=LAUNCH, subject=subjects.new_sandbox, audits_any_refusal=True)
     async def Launch(self, request: pb.LaunchRequest, context: Context) -> pb.LaunchResponse:
-        workload = await read.workload(request, request.command)
-        launch_io = LaunchIO(read.terminal(request))
+        workload = await read.workload(request, request.command, may_hibernate=True)
+        launch_io = LaunchIO(read.terminal(request), hibernator=self._hibernation)
         if launch_io.terminal and not workload.command:
             raise InvalidInputError("needs a command to run on it", field="terminal")
         sandbox = await self._launch(request, workload, launch_io, owned=False)
@@ -138,9 +138,8 @@ class SandboxService(SandboxServiceServicer, Service):
         invocation, timeout = await fair_share.run_if(is_large, read.invocation, start)
         relay = _Relay(context, pb.ExecResponse, EventQueue())
         source = relay.input_of(start, request_iterator)
-        execution = await self._sandboxes.find_live(start.id).exec(
-            invocation, source, relay.events, timeout
-        )
+        sandbox = await self._hibernation.awake(start.id, actor())
+        execution = await sandbox.exec(invocation, source, relay.events, timeout)
         try:
             await relay.send(started=ExecStarted(execution.id))
             await relay.send_events()
@@ -150,17 +149,9 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.AttachRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
-        sandbox = self._sandboxes.find(request.id)
-        if request.offset > sandbox.output.end:
-            problem = f"lies beyond the {sandbox.output.end} bytes of output so far"
-            raise InvalidInputError(problem, field="offset")
-        to_the_end = request.follow or sandbox.has_ended
-        gate = cast(PacedStream, context).sending
-        outputs = sandbox.output.read(request.offset, follow=to_the_end, gate=gate)
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                await context.write(to_message(pb.AttachResponse, output=output))
-                del output  # Or each follower of a silent command would keep its last piece.
+        sandbox = await self._hibernation.find(request.id)
+        to_the_end, kind = request.follow or sandbox.has_ended, pb.AttachResponse
+        await views.send_output(context, kind, sandbox.output, request.offset, follow=to_the_end)
         if to_the_end:
             await sandbox.wait()
             info = await self._sandboxes.final(sandbox)
@@ -168,16 +159,15 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.WaitRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Wait(self, request: pb.WaitRequest, context: Context) -> pb.WaitResponse:
-        sandbox = self._sandboxes.find(request.id)
+        sandbox = await self._hibernation.find(request.id)
         await sandbox.wait()
         return await views.about(pb.WaitResponse, "sandbox", await self._sandboxes.final(sandbox))
 
     @rpc(pb.SignalRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Signal(self, request: pb.SignalRequest, context: Context) -> pb.SignalResponse:
-        if not 1 <= request.signal <= signal.SIGRTMAX:
-            raise InvalidInputError(f"must be from 1 to {signal.SIGRTMAX:d}", field="signal")
-        sandbox = self._sandboxes.find_live(request.id, ", so it has no running command")
-        await sandbox.signal(request.signal, request.exec_id, actor())
+        number, consequence = read.signal_number(request.signal), ", so it has no running command"
+        sandbox = await self._hibernation.awake(request.id, actor(), consequence)
+        await sandbox.signal(number, request.exec_id, actor())
         return pb.SignalResponse()
 
     @rpc(pb.StopRequest, needs=LAUNCH, subject=subjects.sandbox)
@@ -186,37 +176,61 @@ class SandboxService(SandboxServiceServicer, Service):
         if not 0 <= grace <= _MAX_GRACE_SECONDS:
             problem = f"must be from 0 to {_MAX_GRACE_SECONDS}"
             raise InvalidInputError(problem, field="grace_seconds")
-        sandbox = self._sandboxes.find(request.id)
-        sandbox.stop(outcomes.stopped("stopped on request"), grace, actor())
-        await sandbox.wait()
+        sandbox = await self._hibernation.stop(request.id, grace, actor())
         return await views.about(pb.StopResponse, "sandbox", await self._sandboxes.final(sandbox))
 
     @rpc(pb.PauseRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.PauseResponse:
-        sandbox = self._sandboxes.find_live(request.id)
+        sandbox = await self._hibernation.awake(request.id, actor())
         await asyncio.shield(sandbox.set_paused(True, actor()))
         return await views.about(pb.PauseResponse, "sandbox", sandbox.summary)
 
     @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
-        sandbox = self._sandboxes.find_live(request.id)
+        sandbox = await self._hibernation.awake(request.id, actor())
         await asyncio.shield(sandbox.set_paused(False, actor()))
         return await views.about(pb.UnpauseResponse, "sandbox", sandbox.summary)
 
+    @rpc(pb.SetTimeoutRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_START)
+    async def SetTimeout(
+        self, request: pb.SetTimeoutRequest, context: Context
+    ) -> pb.SetTimeoutResponse:
+        if not (seconds := read.duration(request.timeout, "timeout")):
+            raise InvalidInputError("is missing; write one like 90s or 1h", field="timeout")
+        sandbox = await self._hibernation.awake(request.id, actor())
+        await sandbox.set_timeout(seconds, actor())
+        return await views.about(pb.SetTimeoutResponse, "sandbox", sandbox.summary)
+
+    @rpc(pb.HibernateRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
+    async def Hibernate(
+        self, request: pb.HibernateRequest, context: Context
+    ) -> pb.HibernateResponse:
+        info = await self._hibernation.hibernate(request.id, actor())
+        return await views.about(pb.HibernateResponse, "sandbox", info)
+
     @rpc(pb.GetRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.sandbox)
     async def Get(self, request: pb.GetRequest, context: Context) -> pb.GetResponse:
-        info = await self._sandboxes.final(self._sandboxes.find(request.id))
+        info = await self._sandboxes.final(await self._hibernation.find(request.id))
         return await views.about(pb.GetResponse, "sandbox", info)
 
     @rpc(pb.ListRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible)
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
-        known: list[AnySandbox] = [*self._sandboxes.live()]
-        known += self._sandboxes.ended() if request.all else ()
-        return await fair_share.run(views.page_of, known, request)
+        read.labels(request.labels)
+        may = callers.current.get().may
+        asleep = await self._hibernation.listed(lambda a: may(OBSERVE_READ_OR_LAUNCH, agent=a))
+        # The volume knows better than an earlier result whether a sandbox has hibernated.
+        ended = self._sandboxes.ended() if request.all else []
+        known: dict[str, AnySandbox] = {e.id: e for e in ended if e.summary.state is State.ENDED}
+        known |= {each.id: each for each in asleep}
+        known |= {each.id: each for each in self._sandboxes.live()}
+        return await fair_share.run(views.page_of, [*known.values()], request)
 
     @rpc(pb.WatchRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        async with contextlib.aclosing(views.events_of(self._sandboxes, request.id)) as events:
+        if (labels := read.labels(request.labels)) and request.id:
+            raise InvalidInputError("is given beside `id`; keep one", field="labels")
+        only = (await self._hibernation.find(request.id)).summary if request.id else None
+        async with contextlib.aclosing(views.events_of(self._sandboxes, only, labels)) as events:
             async for event in events:
                 if event.sandbox:
                     response = await views.about(
@@ -228,7 +242,8 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.PlanRequest, needs=READ_LAUNCH_OR_GOVERN, subject=subjects.new_sandbox)
     async def Plan(self, request: pb.PlanRequest, context: Context) -> pb.PlanResponse:
-        plan = await self._planner.plan(await read.workload(request, request.command))
+        workload = await read.workload(request, request.command, may_hibernate=True)
+        plan = await self._planner.plan(workload)
         return await fair_share.run(to_message, pb.PlanResponse, plan=plan)
 
     @rpc(
@@ -242,16 +257,17 @@ class SandboxService(SandboxServiceServicer, Service):
     ) -> pb.UploadResponse:
         request = await read.first(request_iterator, "target")
         target = read.upload_target(request.target)
-        sandbox = self._sandboxes.find_live(request.target.id)
-        async with sandbox.file_session(actor(), upload=_for_trail(target.path)) as session:
+        sandbox = await self._hibernation.awake(request.target.id, actor())
+        async with sandbox.file_session(actor(), upload=read.for_trail(target.path)) as session:
             await upload(session, target, read.upload_data(request, request_iterator))
         return pb.UploadResponse()
 
     @rpc(pb.DownloadRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Download(self, request: pb.DownloadRequest, context: Context) -> None:
-        path, sandbox = read.sandbox_path(request), self._sandboxes.find_live(request.id)
+        path = read.sandbox_path(request)
+        sandbox = await self._hibernation.awake(request.id, actor())
         async with (
-            sandbox.file_session(actor(), download=_for_trail(path)) as session,
+            sandbox.file_session(actor(), download=read.for_trail(path)) as session,
             contextlib.aclosing(download(session, path)) as pieces,
         ):
             async for piece in pieces:
@@ -269,8 +285,9 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
         rules = await fair_share.run(read.rules, request)
+        sandbox = await self._hibernation.awake(request.id, actor())
         # The call counts against its limits for as long as its rules are held, even if it is left.
-        await aio.seen_through(self._sandboxes.find_live(request.id).set_egress(rules, actor()))
+        await aio.seen_through(sandbox.set_egress(rules, actor()))
         return pb.SetEgressResponse()
 
     @rpc(
@@ -285,7 +302,7 @@ class SandboxService(SandboxServiceServicer, Service):
         first = await read.first(request_iterator, "target")
         if not 0 < first.target.port < 65536:
             raise InvalidInputError("must be from 1 to 65535", field="port")
-        sandbox = self._sandboxes.find_live(first.target.id)
+        sandbox = await self._hibernation.awake(first.target.id, actor())
         async with sandbox.connection_to(first.target.port, actor()) as connection:
             await port_forward.relay(connection, first.data, request_iterator, context)
 
@@ -337,8 +354,3 @@ class _Relay:
                 await self.send(verdict=event)
         if self._error:
             raise self._error
-
-
-def _for_trail(path: str) -> str:
-    """The trail is JSON, so a byte that is not UTF-8 is written there as an escape."""
-    return archives.as_bytes(path[:MAX_PATH]).decode(errors="backslashreplace")[:MAX_PATH]

@@ -68,7 +68,7 @@ class _HasCommand(Protocol):
 
 
 class _NamesTurn(_NamesSession, _NamesId, Protocol):
-    """This is any request that names a turn of a session."""
+    """This is any request with an agent, a session and an id, such as a turn's."""
 
 
 class _NewSandbox(_NamesSession, _HasCommand, Protocol):
@@ -106,6 +106,11 @@ def new_sandbox(request: _NewSandbox) -> Subject:
 
 def sandbox(request: _NamesId) -> Subject:
     return Subject(Scope.SANDBOX, sandbox=request.id)
+
+
+def place(request: _NamesTurn) -> Subject:
+    """This is for a request that names either a sandbox, or an agent and perhaps its session."""
+    return sandbox(request) if request.id else session(request)
 
 
 def command_in_sandbox(request: _Exec) -> Subject:

@@ -1,14 +1,16 @@
 """Shows sandboxes to the current caller, as far as it may see them."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import AsyncGenerator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from google.protobuf.message import Message
 from msgspec.structs import replace
 
-from nodeagent.model.errors import FellBehindError
+from nodeagent.model.errors import FellBehindError, InvalidInputError
+from nodeagent.model.labels import has_all
 from nodeagent.model.status import Cause, Event, Reason, SandboxInfo, State, Verdict
 from nodeagent.model.units import MI
 from nodeagent.model.wire import to_message
@@ -17,6 +19,7 @@ from nodeagent.supervisor.api import call_limits, callers
 from nodeagent.supervisor.api.permissions import OBSERVE_READ_OR_LAUNCH, READ_OR_LAUNCH, AnyOf
 from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.v1 import sandbox_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -36,17 +39,32 @@ async def about(kind: type[M], field: str, info: SandboxInfo, **others: object) 
     )
 
 
+async def send_output(
+    context: callers.Context, kind: type[Message], log: OutputLog, offset: int, *, follow: bool
+) -> None:
+    if offset > log.end:
+        raise InvalidInputError(f"lies beyond the {log.end} bytes of output so far", field="offset")
+    gate = cast(call_limits.PacedStream, context).sending
+    async with contextlib.aclosing(log.read(offset, follow=follow, gate=gate)) as outputs:
+        async for output in outputs:
+            await context.write(to_message(kind, output=output))
+            del output  # Or each follower of a silent command would keep its last piece.
+
+
 def page_of(known: list[AnySandbox], request: pb.ListRequest) -> pb.ListResponse:
     """Answers a List call. This may block."""
     caller = callers.current.get()
     may_see = functools.cache(lambda agent: caller.may(OBSERVE_READ_OR_LAUNCH, agent=agent))
-    visible = {_page_token(each.summary): each for each in known if may_see(each.summary.agent)}
+    labels = dict(request.labels)
+    wanted = (each for each in known if has_all(each.summary.labels, labels))
+    visible = {_page_token(each.summary): each for each in wanted if may_see(each.summary.agent)}
     later = sorted(token for token in visible if token > request.page_token)
     page: list[SandboxInfo] = []
     size = 0
     for token in later[: request.page_size or _PAGE_SIZE]:
         info = _shown(visible[token].summary)
         size += sum(map(len, info.command)) + len(info.command)
+        size += sum(len(key) + 4 * len(value) for key, value in info.labels.items())
         if page and size > _PAGE_BYTES:
             break
         page.append(replace(info, usage=visible[token].usage()) if request.with_usage else info)
@@ -54,19 +72,21 @@ def page_of(known: list[AnySandbox], request: pb.ListRequest) -> pb.ListResponse
     return to_message(pb.ListResponse, sandboxes=page, next_page_token=following)
 
 
-async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerator[Event]:
+async def events_of(
+    sandboxes: SandboxRegistry, only: SandboxInfo | None, labels: dict[str, str]
+) -> AsyncGenerator[Event]:
     """Gives the state and then the events of one sandbox until it ends, or of all for ever."""
     caller, backlog, fell_behind = callers.current.get(), asyncio.Queue[Event](), asyncio.Event()
-    only = sandboxes.find(sandbox_id).summary if sandbox_id else None
+    sandbox_id = only.id if only else ""
     last: tuple[str, object, dict[AnyOf, bool]] = "", None, {}
 
     def watcher(event: Event) -> None:
         if backlog.qsize() >= most:
             fell_behind.set()
             return
-        agent = (only or event.sandbox or sandboxes.find(event.id).summary).agent
-        if only or may(OBSERVE_READ_OR_LAUNCH, agent):
-            if event.verdict and not may(READ_OR_LAUNCH, agent):
+        info = only or event.sandbox or sandboxes.find(event.id).summary
+        if only or (may(OBSERVE_READ_OR_LAUNCH, info.agent) and has_all(info.labels, labels)):
+            if event.verdict and not may(READ_OR_LAUNCH, info.agent):
                 event = replace(event, verdict=_observed(event.verdict))
             backlog.put_nowait(event)
 
@@ -81,12 +101,16 @@ async def events_of(sandboxes: SandboxRegistry, sandbox_id: str) -> AsyncGenerat
 
     with call_limits.current.get().watcher(sandbox_id), sandboxes.watched_by(watcher, sandbox_id):
         for info in [only] if only else [each.summary for each in sandboxes.live()]:
-            if may(OBSERVE_READ_OR_LAUNCH, info.agent):
+            if may(OBSERVE_READ_OR_LAUNCH, info.agent) and has_all(info.labels, labels):
                 backlog.put_nowait(Event(info.id, info))
         most = backlog.qsize() + _WATCH_BACKLOG
         while not fell_behind.is_set():
             yield (event := await backlog.get())
-            if sandbox_id and event.sandbox and event.sandbox.state is State.ENDED:
+            if (
+                sandbox_id
+                and event.sandbox
+                and event.sandbox.state in (State.ENDED, State.HIBERNATED)
+            ):
                 return
         raise FellBehindError(f"the watcher fell {_WATCH_BACKLOG} events behind; watch anew")
 

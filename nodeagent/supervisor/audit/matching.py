@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from nodeagent.model.governance import EVENT_PREFIX, AuditFilter
+from nodeagent.model.labels import has_all
 from nodeagent.supervisor.audit.chain import TIME_PREFIX, timestamp
 
 _AGENT = re.compile(rb'"agent": ?"([^"]{0,128})"')
@@ -20,6 +21,7 @@ class _Keys(msgspec.Struct):
     event: str
     sandbox: str
     agent: str
+    labels: dict[str, str] = {}
 
 
 _decode = msgspec.json.Decoder(_Keys).decode
@@ -42,7 +44,7 @@ class Matcher:
         self._since = timestamp(wanted.since) if wanted.since else ""
         self._until = timestamp(wanted.until) if wanted.until else "~"
         self._events = tuple(f"{EVENT_PREFIX}{event}." for event in wanted.events)
-        texts = filter(None, (containing, wanted.sandbox, wanted.agent))
+        texts = filter(None, (containing, wanted.sandbox, wanted.agent, *wanted.labels))
         self._all_of = [json.dumps(text).encode() for text in texts]
         self._any_of = [f'"{EVENT_PREFIX}{event}'.encode() for event in wanted.events]
 
@@ -91,6 +93,7 @@ class Matcher:
             and self._since <= row.time < self._until
             and self._wanted.sandbox in ("", row.sandbox)
             and self._wanted.agent in ("", row.agent)
+            and has_all(row.labels, self._wanted.labels)
             and (not self._events or f"{row.event}.".startswith(self._events))
             and self._may_see(row.agent)
         )

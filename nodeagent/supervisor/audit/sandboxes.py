@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -35,6 +35,11 @@ def command_fields(command: Sequence[str]) -> Row:
     return fields | {"cut": ["command"]}
 
 
+def naming_fields(sandbox: str, agent: str, labels: Mapping[str, str]) -> Row:
+    """Returns the fields by which a sandbox's rows are found."""
+    return {"sandbox": sandbox, "agent": agent} | ({"labels": labels} if labels else {})
+
+
 def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
     """Each layer has room of its own, so that a long one hides nothing of the next."""
     texts, is_cut = [], False
@@ -56,15 +61,16 @@ def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
 class SandboxTrail:
     """This writes the rows about one sandbox, and limits those that its traffic causes."""
 
-    def __init__(self, trail: Trail, sandbox: str, agent: str, actor: str) -> None:
-        self.record = functools.partial(trail.record, sandbox=sandbox, agent=agent, actor=actor)
+    def __init__(self, trail: Trail, sandbox: str, plan: Plan, actor: str) -> None:
+        names = naming_fields(sandbox, plan.agent, plan.labels)
+        self.record: Callable[..., Receipt] = functools.partial(trail.record, actor=actor, **names)
         """Its actor is whoever launched it, unless another is given."""
         self.mark_recorded = trail.mark_recorded
         self._account = fair_share.current_account()
         self._reached: set[tuple[str, int]] = set()
         self._limiters: dict[str, RowLimiter] = {}
 
-    def launch(self, plan: Plan, policy_version: int) -> Receipt:
+    def launch(self, plan: Plan, policy_version: int, *, is_waking: bool) -> Receipt:
         return self.record(
             "launch",
             session=plan.session,
@@ -82,6 +88,9 @@ class SandboxTrail:
             ],
             secrets=[each.secret for each in plan.credentials],
             policy_version=policy_version,
+            snapshot=plan.snapshot,
+            hibernate=plan.hibernate,
+            woken=is_waking,
         )
 
     def traffic(self, traffic: Traffic) -> None:

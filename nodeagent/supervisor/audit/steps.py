@@ -5,7 +5,7 @@ the threads that launches need.
 """
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from nodeagent.supervisor import fair_share
@@ -25,7 +25,7 @@ async def step(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         raise writes.volume_error(error) from None
 
 
-async def results_of(work: Iterator[T | None]) -> AsyncIterator[T]:
+async def results_of(work: Iterator[T | None]) -> AsyncGenerator[T]:
     """Gives what a blocking generator yields. It yields None wherever it may be interrupted."""
     is_over = False
     while not is_over:

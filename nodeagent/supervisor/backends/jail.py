@@ -52,6 +52,7 @@ class Blueprint:
     idle_tasks: int | None
     """What the cgroup counts when only init runs, if that is always the same."""
     has_layer_on_disk: bool
+    views: tuple[str, ...]
 
 
 class Jail:
@@ -102,6 +103,15 @@ class Jail:
     @property
     def listeners(self) -> list[int]:
         """The sockets in the sandbox's network that the proxy is to serve."""
+        return self._after_layer[len(self._blueprint.views) :]
+
+    @property
+    def views(self) -> dict[str, int]:
+        """A descriptor of each overlay, by its path in the sandbox, with nothing mounted in it."""
+        return dict(zip(self._blueprint.views, self._after_layer, strict=False))
+
+    @property
+    def _after_layer(self) -> list[int]:
         return self._monitor.handed_over[1 + self._blueprint.has_layer_on_disk :]
 
     @property

@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.model import plan as inside
@@ -42,6 +42,13 @@ class BuildRequest:
     """The directory for what it writes over its image, unless that is held in memory."""
     has_remote_files: bool = False
     """Whether it has a workspace or a home on NFS, whose server goes by host uids alone."""
+    overlays: dict[str, messages.Layers] = field(default_factory=dict)
+    """The layers that temporary directories start from, by their paths in the sandbox."""
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        """The path in the sandbox of each overlay, in the order of the launcher's report."""
+        return ("/",) * bool(self.image) + (*self.overlays,)
 
     @property
     def fds(self) -> list[int]:
@@ -51,7 +58,7 @@ class BuildRequest:
     def staged(self, mount: PlannedMount) -> str:
         """Says where the backend's program finds a mount's source."""
         if mount.kind is MountKind.TEMPORARY:
-            return f"{messages.STAGED_SCRATCH}/{_scratch_name(mount)}"
+            return f"{messages.STAGED_SCRATCH}/{scratch_name(mount.at)}"
         if mount.kind in _STAGED:
             return messages.staged_source(self._sources.index(mount))
         return messages.STAGED_PROXY if mount.kind is MountKind.PROXY else mount.source
@@ -88,6 +95,7 @@ class BuildRequest:
             root=self._root(is_part_of_root) if runsc or self.image else None,
             runsc=runsc,
             sys=sys or {},
+            overlays={scratch_name(at): layers for at, layers in self.overlays.items()},
         )
 
     @property
@@ -103,7 +111,7 @@ class BuildRequest:
     def _scratch_dirs(self) -> dict[str, int]:
         modes = {}
         for mount in (each for each in self.plan.mounts if each.kind is MountKind.TEMPORARY):
-            modes[name := _scratch_name(mount)] = 0o755 if mount.at in _USERS_OWN else 0o1777
+            modes[name := scratch_name(mount.at)] = 0o755 if mount.at in _USERS_OWN else 0o1777
             if mount.at == inside.RUN:
                 modes |= {f"{name}/{each}": 0o755 for each in _IN_RUN}
         return modes
@@ -133,5 +141,6 @@ class BuildRequest:
         )
 
 
-def _scratch_name(mount: PlannedMount) -> str:
-    return mount.at.strip("/").replace("/", "-")
+def scratch_name(at: str) -> str:
+    """Names the directory of the scratch filesystem that is mounted there."""
+    return at.strip("/").replace("/", "-")

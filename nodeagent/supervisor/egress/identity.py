@@ -47,8 +47,9 @@ class IdentityIssuer:
         with contextlib.suppress(OSError):  # Then the next launch says so.
             self._next = self.take(), self._roots()
 
-    def new(self) -> SandboxIdentity:
-        sandbox_id = secrets.token_hex(6)
+    def new(self, sandbox_id: str = "") -> SandboxIdentity:
+        """A sandbox that wakes keeps its id, but gets a new CA."""
+        sandbox_id = sandbox_id or secrets.token_hex(6)
         authority = new_authority(sandbox_id)
         roots = self._roots()
         own_roots = (*roots.operators, authority.certificate)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, shortage
@@ -36,8 +36,12 @@ async def polling(
     storage: Storage,
     trail: Trail,
     tidy_images: Poll,
+    others: Sequence[tuple[Poll, float]],
 ) -> AsyncIterator[None]:
-    """Catches up with the volume, and then polls for as long as the block runs."""
+    """Catches up with the volume, and then polls for as long as the block runs.
+
+    `others` are further polls, each with its period in seconds.
+    """
     options = settings.options
     writes.sign_as(storage.liveness.name)
     recovery = Recovery(storage, trail, sweeps_first=not options.private)
@@ -52,6 +56,7 @@ async def polling(
         (enforcer.poll, _POLICY_SECONDS),
         (recovery.run, _RECOVERY_SECONDS),
         (tidy, _UPKEEP_SECONDS),
+        *others,
     ]
     if options.config_path and not options.private:
         polls.append((reloader.poll, _CONFIG_SECONDS))

@@ -15,7 +15,6 @@ from nodeagent.ipc.launcher import Layers
 from nodeagent.linux import aio
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
 from nodeagent.model.errors import (
-    ConflictError,
     InvalidInputError,
     LimitError,
     NodeagentError,
@@ -23,7 +22,6 @@ from nodeagent.model.errors import (
     VolumeError,
 )
 from nodeagent.model.images import ImageInfo
-from nodeagent.model.plan import Plan
 from nodeagent.model.units import Size
 from nodeagent.supervisor.images import entries
 from nodeagent.supervisor.images.entries import Entries, Entry, Note, Part
@@ -32,7 +30,8 @@ from nodeagent.supervisor.images.unpacker_link import Grant, Progress, Unpackers
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import images, layers
+from nodeagent.supervisor.volume import images, layers, snapshots
+from nodeagent.supervisor.volume.saved import Base, Chains
 
 _POLL_SECONDS = 0.05
 """This is how often it looks whether another supervisor has finished an entry."""
@@ -63,7 +62,7 @@ class _Use:
 
 @dataclass(frozen=True)
 class Source:
-    """A source is an image's directory on the volume, which holds the blobs of those layers."""
+    """A source is a directory of the volume, which holds the blobs of those layers."""
 
     directory: Path
     layers: tuple[str, ...]
@@ -74,7 +73,7 @@ class Source:
 
 
 class LayerCache:
-    """The cache gives each sandbox the directories of its image's layers."""
+    """The cache gives each sandbox the directories of its image's and its snapshot's layers."""
 
     def __init__(self, settings: LiveSettings, storage: Storage, directory: CacheDir) -> None:
         self.unpackers = Unpackers()
@@ -89,43 +88,29 @@ class LayerCache:
 
     @contextlib.asynccontextmanager
     async def holding(
-        self, plan: Plan, sandbox_id: str, stopped: Stopped | None = None
+        self, base: Base, tree: str, team: str, stopped: Stopped | None = None
     ) -> AsyncIterator[Layers]:
-        """Keeps the plan's image and its unpacked layers in place while the block runs.
+        """Keeps the unpacked layers of one of the base's trees in place while the block runs.
 
         Entering it takes long if the cache is cold. `stopped`, or cancelling, cuts that short.
         """
-        volume = self._volume
-
-        async def mark() -> ImageInfo:
-            image, path = await volume.run(volume.images.use, plan.image, plan.team, sandbox_id)
-            # A halt waits for this, so it must not queue behind the account's other calls.
-            held.push_async_callback(volume.run_for, "takedown", volume.images.unmark, path)
-            return image
-
+        chain, image = base.files.layers.get(tree), base.files.image
         async with contextlib.AsyncExitStack() as held:
-            image = await aio.seen_through(mark())
-            if f"{image.name}@{image.digest}" != plan.isolation.image:
-                problem = f"{image.name} was replaced during the launch; launch again"
-                raise ConflictError(problem, field="image")
-            directory = volume.layout.image(image.name, image.team)
-            if not image.layers and volume.is_local:
-                yield Layers(str(directory), (images.ROOT,))
-                return
-            if image.layers:
-                keys = [each.key for each in self._parts_of(image.layers)]
-                source = Source(directory, image.layers, image.team)
+            if chain:
+                keys = [each.key for each in self._parts_of(chain)]
+                source = Source(base.directory, chain, team)
                 try:
                     await held.enter_async_context(self.unpacked(source, stopped))
                 except InvalidInputError as error:
-                    raise VolumeError(
-                        f"cannot unpack the image {image.name}: {error.message}; "
-                        "remove it and import it anew"
-                    ) from None
-            else:
-                keys = [entries.key_of_copy(image)]
-                (use,) = await held.enter_async_context(self._using(keys, image.team))
-                await self._obtain(use, functools.partial(self._copy, directory, image), stopped)
+                    raise _cannot_unpack(base, error) from None
+            else:  # The first release imported it.
+                assert image
+                if self._volume.is_local:
+                    yield Layers(str(base.directory), (images.ROOT,))
+                    return
+                keys, copy = [entries.key_of_copy(image)], self._copy
+                (use,) = await held.enter_async_context(self._using(keys, team))
+                await self._obtain(use, functools.partial(copy, base.directory, image), stopped)
             yield Layers(
                 str(self._entries.directory), (*(f"{key}/{entries.ROOT}" for key in keys),)
             )
@@ -146,7 +131,7 @@ class LayerCache:
             yield notes
 
     async def tidy(self) -> None:
-        """Removes dead supervisors' imports, and the layers and entries that no image needs."""
+        """Removes dead supervisors' imports, and the layers and entries that nothing needs."""
         volume, is_first = self._volume, self._tidying is None
 
         async def clear() -> None:
@@ -167,7 +152,7 @@ class LayerCache:
             self._tidying = volume.in_background(clear())
 
     async def collect(self) -> None:
-        """Removes the layers that no image names, from the volume and from the cache."""
+        """Removes the layers that nothing names, from the volume and from the cache."""
         volume = self._volume
         await volume.run(layers.collect, volume.layout)
         # The cache is listed first, so that an import which ends meanwhile keeps its entries.
@@ -209,6 +194,13 @@ class LayerCache:
                 needed |= {each.key for each in self._parts_of(image.layers)}
             else:
                 needed.add(entries.key_of_copy(image))
+        owners = snapshots.owners(self._volume.layout)
+        chains: list[Chains] = [
+            each.files.layers for owner in owners for each in snapshots.all_in(owner, None)
+        ]
+        chains += (each.record.files.layers for each in self._volume.hibernated.all())
+        for chain in {chain for trees in chains for chain in trees.values() if chain}:
+            needed |= {each.key for each in self._parts_of(chain)}
         return needed
 
     @contextlib.asynccontextmanager
@@ -342,6 +334,15 @@ class LayerCache:
         if not (exited := cp.exited.result()) or exited.status:
             raise VolumeError(f"cannot copy {directory / images.ROOT} into {self._directory.path}")
         return Note(image.size_bytes, "", str(self._volume.layout.root))
+
+
+def _cannot_unpack(base: Base, error: InvalidInputError) -> VolumeError:
+    if base.is_snapshot:
+        return VolumeError(f"cannot unpack the snapshot {base.directory.name}: {error.message}")
+    if not (image := base.files.image) or base.files.layers != {"root": image.layers}:
+        return VolumeError(f"cannot unpack the sandbox's saved files: {error.message}")
+    problem = f"cannot unpack the image {image.name}: {error.message}"
+    return VolumeError(f"{problem}; remove it and import it anew")
 
 
 async def _unless(stopped: Stopped | None, work: Coroutine[Any, Any, None]) -> None:

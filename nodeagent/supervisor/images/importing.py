@@ -237,7 +237,8 @@ class ImageImporter:
         config, layout = self._settings.config, self._storage.layout
 
         def measure() -> tuple[int, int]:
-            sizes, _ = team_sizes.read_all(layout, job.team, config.team_of, {}, {})
+            hibernated = self._storage.hibernated
+            sizes, _ = team_sizes.read_all(layout, hibernated, job.team, config.team_of, {}, {})
             with_it = layers.size_of([*team_sizes.images_of(layout, job.team), job.partial])
             return sum(sizes.values()), with_it - sizes.get(str(layout.images_of(job.team)), 0)
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 import msgspec
 
 from nodeagent.linux import aio
-from nodeagent.linux.syscalls import CAP_SYS_CHROOT
+from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH, CAP_SYS_CHROOT
 from nodeagent.model.errors import InvalidInputError, VolumeFullError
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.processes.interpreter import python_command
@@ -28,12 +28,14 @@ Progress = Callable[[int, int], None]
 
 
 class Result(msgspec.Struct):
-    """This is what a job found. `image` and `lengths` come from `split`, the rest from `apply`."""
+    """This is what a job found. `image` and `lengths` come from `split`."""
 
     image: dict[str, Any] = {}
     lengths: dict[str, int] = {}
     size: int = 0
     root_home: str = ""
+    layers: list[str] = []
+    """This comes from the packer, which reports in the same way."""
 
 
 class _Line(msgspec.Struct):
@@ -69,20 +71,25 @@ class Unpackers:
         progress: Progress | None = None,
         lower: tuple[str, ...] = (),
         work: str = "",
+        uid: int | None = None,
     ) -> Result:
         """Raises InvalidInputError if the source is at fault. Cancelling it kills the process."""
-        argv, kept = python_command("nodeagent.unpacker", *job), (CAP_SYS_CHROOT,)
+        argv = python_command("nodeagent.unpacker", *job)
+        # Another uid could not load its code. It gives both up before it reads anything.
+        kept = (CAP_SYS_CHROOT,) if uid is None else (CAP_SYS_CHROOT, CAP_DAC_READ_SEARCH)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             streams = [source.fileno(), theirs.fileno()]
             async with storage.running_tool(
-                argv, directory, None, kept, streams, lower=lower, work=work
+                argv, directory, uid, kept, streams, lower=lower, work=work
             ):
                 theirs.close()
-                return await _converse(ours, grant, progress)
+                return await converse(ours, grant, progress)
 
 
-async def _converse(line: socket.socket, grant: Grant | None, progress: Progress | None) -> Result:
+async def converse(
+    line: socket.socket, grant: Grant | None, progress: Progress | None, who: str = "unpacker"
+) -> Result:
     unread = bytearray()
     while True:
         await aio.readable(line.fileno())
@@ -91,7 +98,7 @@ async def _converse(line: socket.socket, grant: Grant | None, progress: Progress
         except ConnectionError:
             more = b""
         if not more:
-            raise InvalidInputError("the unpacker ended on it", field="archive")
+            raise InvalidInputError(f"the {who} ended on it", field="archive")
         unread += more
         if b"\n" not in more:
             continue

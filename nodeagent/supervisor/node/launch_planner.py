@@ -10,20 +10,26 @@ from typing import TypeVar
 
 from nodeagent.linux import aio
 from nodeagent.model.config import Config
+from nodeagent.model.decode import decode
 from nodeagent.model.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
+from nodeagent.model.names import Name
 from nodeagent.model.plan import Plan
 from nodeagent.model.references import Reference
 from nodeagent.model.spec import Spec, Workload
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, listed_registry
+from nodeagent.supervisor.planning import saved_files
 from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.tightening import LaunchContext
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.policies import latest_policy
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import snapshots
+from nodeagent.supervisor.volume.saved import Base
+from nodeagent.supervisor.volume.snapshots import Snapshot
 
 T = TypeVar("T")
 
@@ -45,7 +51,15 @@ class _NotPulledError(NotFoundError):
 class LaunchPlanner:
     """This plans a workload under the config, its agent's policy and the host as they now are."""
 
-    def __init__(self, settings: LiveSettings, storage: Storage, puller: ImagePuller) -> None:
+    def __init__(
+        self,
+        settings: LiveSettings,
+        storage: Storage,
+        puller: ImagePuller,
+        may_read: Callable[[str], bool],
+    ) -> None:
+        """`may_read` says whether the current caller may see an agent's files."""
+        self._may_read = may_read
         self._settings = settings
         self._puller = puller
         self._storage = storage
@@ -75,15 +89,38 @@ class LaunchPlanner:
     async def plan(self, workload: Workload) -> Plan:
         return (await self.context_for(workload)).plan
 
-    async def context_for(self, workload: Workload) -> LaunchContext:
-        policy = await self.policy_of(workload.agent)
+    async def find_snapshot(self, name: str, agent: str, *, is_granted: bool = False) -> Snapshot:
+        """One that the caller may not see does not exist, unless a policy grants it by its name."""
+        config, layout = self._settings.config, self._storage.layout
+        team, retention = config.team_of(agent), config.retention.snapshots
+        name = decode(Name, name, field="snapshot")
+        reachable = snapshots.reachable_from(layout, name, agent, team, retention)
+        for found in await self._storage.run_quick(list, reachable):
+            if is_granted or self._may_read(found.info.agent):
+                return found
+        raise snapshots.absent(name, field="snapshot")
+
+    async def context_for(self, request: Workload, base: Base | None = None) -> LaunchContext:
+        """`base` has the files of a sandbox that is waking."""
+        workload, policy = request, await self.policy_of(request.agent)
         host, config = self._settings.host, self._settings.config
         is_large = _is_large(workload.spec) or bool(policy and _is_large(policy.spec))
+        if base:
+            workload = saved_files.tightened(workload, policy, config)
+        elif snapshot := workload.spec.snapshot:
+            # First, so that an agent that may have none does not learn which there are.
+            await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
+            is_granted = bool(policy and policy.spec.snapshot == snapshot)
+            base = (await self.find_snapshot(snapshot, workload.agent, is_granted=is_granted)).base
+        if base:
+            workload = saved_files.starting_from(workload, base.files, policy)
         workload = await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
         paths = named_paths(workload.spec)
         found = await self._storage.run(survey, paths, host) if paths else Survey()
         team, to_pull = config.team_of(workload.agent), None
-        if name := str(workload.spec.image or ""):
+        if base:
+            found = replace(found, image=base.files.image, saved=base.files)
+        elif name := str(workload.spec.image or ""):
             try:
                 image = await self._storage.run(self._storage.images.find, name, team)
             except NotFoundError as absent:
@@ -95,7 +132,7 @@ class LaunchPlanner:
         plan = await fair_share.run_if(is_large, make_plan, workload, policy, config, host, found)
         if to_pull:
             raise _NotPulledError(to_pull)
-        return LaunchContext(workload, plan, policy, config)
+        return LaunchContext(workload, plan, policy, config, base, request)
 
     async def with_image(self, attempt: Callable[[], Awaitable[T]], left: asyncio.Event) -> T:
         """Makes an attempt that plans. If that lacks only its image, pulls it and starts again.

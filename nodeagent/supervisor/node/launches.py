@@ -226,7 +226,7 @@ class Launches:
                 launch_io,
                 self._trail,
                 self._sandboxes.publish,
-                self._pool.take(context.plan),
+                self._pool.take(context.plan, is_blank=not context.base),
             )
             self._sandboxes.add(sandbox, room)
             if_refused.pop_all()
@@ -235,7 +235,8 @@ class Launches:
     async def _plan(self, launch: _Launch) -> LaunchContext:
         launch.team_now = self._planner.team_of(launch.workload.agent)
         launch.planned_at = self._planner.revision(launch.team_now)
-        context = await self._planner.context_for(launch.workload)
+        base = launch.io.waking.base if launch.io.waking else None
+        context = await self._planner.context_for(launch.workload, base)
         await self._admission.prepare(context.plan.team)
         return context
 

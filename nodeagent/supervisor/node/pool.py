@@ -110,10 +110,13 @@ class WarmPool:
             self._wake.set()
             await filler
 
-    def take(self, plan: Plan) -> PrebuiltSandbox | None:
-        """Finds one for a launch that has just been admitted. The rest make room for it."""
+    def take(self, plan: Plan, *, is_blank: bool = True) -> PrebuiltSandbox | None:
+        """Finds one for a launch that has just been admitted. The rest make room for it.
+
+        None will do unless the launch `is_blank`, and so starts from no saved files.
+        """
         taken = None
-        if self._size and (kind := _kind_of(plan)):
+        if is_blank and self._size and (kind := _kind_of(plan)):
             is_usual = kind == _kind_of(self._default_plan)
             queue = self._usual if is_usual else self._others
             fitting = (each for each in queue if each.kind == kind)

@@ -94,6 +94,11 @@ class Records:
         is_dead = self._storage.liveness.is_surely_dead
         return await self._storage.run(lambda: any(map(is_dead, self.predecessors)))
 
+    async def missing(self, sandbox_ids: set[str]) -> set[str]:
+        """Returns those of which the volume has no record, and is not about to get one."""
+        written = sandbox_ids - self._writing.keys()
+        return written - await self._storage.run(self._results.ids) if self._results else set()
+
     async def tidy(self) -> None:
         if results := self._results:
             await self._storage.run(lambda: results.tidy(self._storage.liveness.now()))

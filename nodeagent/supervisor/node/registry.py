@@ -5,14 +5,14 @@ import contextlib
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from nodeagent.linux import aio
 from nodeagent.model.config import Retention
-from nodeagent.model.errors import NodeagentError, NotFoundError, SandboxStateError, quoted
+from nodeagent.model.errors import NodeagentError, NotFoundError, quoted
 from nodeagent.model.status import EXIT_FAILED, Event, Outcome, Reason, SandboxInfo, State
 from nodeagent.model.units import Count, Size
 from nodeagent.supervisor.node.admission import Reservation
@@ -74,11 +74,6 @@ class SandboxRegistry:
             raise unknown_sandbox(sandbox_id)
         return sandbox
 
-    def find_live(self, sandbox_id: str, consequence: str = "") -> Sandbox:
-        if isinstance(sandbox := self.find(sandbox_id), EndedSandbox):
-            raise SandboxStateError(f"sandbox {sandbox_id} has ended{consequence}")
-        return sandbox
-
     def find_request(self, name: RequestName) -> tuple[str, AnySandbox] | None:
         """Returns the fingerprint of the request that used the id, and its sandbox."""
         known = self._requests.get(name)
@@ -87,7 +82,7 @@ class SandboxRegistry:
     async def final(self, sandbox: AnySandbox) -> SandboxInfo:
         """Describes it. If it has ended, a crash can no longer change that answer."""
         info = await sandbox.describe()
-        if info.state is State.ENDED:
+        if info.outcome:
             await self._records.written(sandbox.id)
         return info
 
@@ -103,6 +98,28 @@ class SandboxRegistry:
         live.request = request
         self._record_start(live)
         await self._records.written(sandbox_id)
+
+    async def add_discarded(self, ended: EndedSandbox) -> None:
+        """Takes the result of a hibernated sandbox that has ended without waking."""
+        await self.forget([ended.id])
+        self._records.write(ended.summary, None, ended.output)
+        self._remember(ended)
+        self._tell_watchers(Event(ended.id, ended.summary))
+
+    async def forget(self, sandbox_ids: Iterable[str]) -> None:
+        """Drops those results, if it has them, and returns once they are off the volume."""
+        known = [*filter(None, map(self._retained.get, sandbox_ids))]
+        for sandbox in known:
+            self._retained.remove(sandbox)
+            self._drop(sandbox)
+        for sandbox in known:
+            await self._records.written(sandbox.id)
+
+    async def forget_purged(self) -> None:
+        """Drops the results whose records a purge on another node has removed."""
+        self._visiting = Retained(lambda: _FOR_VISITORS)
+        of_agents = {each.id for each in self._retained if each.summary.agent}
+        await self.forget(await self._records.missing(of_agents))
 
     def note_request(self, sandbox: AnySandbox, request: tuple[str, str]) -> None:
         if self.get(sandbox.id):
@@ -127,8 +144,11 @@ class SandboxRegistry:
                 del self._watchers[sandbox_id]
 
     def publish(self, event: Event) -> None:
-        if event.sandbox and event.sandbox.state is State.ENDED:
+        if event.sandbox and event.sandbox.state in (State.ENDED, State.HIBERNATED):
             self._retire(self._live.pop(event.id))
+        self._tell_watchers(event)
+
+    def _tell_watchers(self, event: Event) -> None:
         for watched in ("", event.id):
             for watcher in self._watchers.get(watched, ()):
                 watcher(event)
@@ -194,12 +214,15 @@ class SandboxRegistry:
 
     def _remember(self, sandbox: EndedSandbox) -> None:
         for old in self._retained.add(sandbox):
-            name = old.summary.team, old.request[0] if old.request else ""
-            if name in self._requests and self._requests[name][1] == old.id:
-                del self._requests[name]
-            self._records.remove(old)
+            self._drop(old)
         if sandbox.request:
             self.note_request(sandbox, sandbox.request)
+
+    def _drop(self, old: EndedSandbox) -> None:
+        name = old.summary.team, old.request[0] if old.request else ""
+        if name in self._requests and self._requests[name][1] == old.id:
+            del self._requests[name]
+        self._records.remove(old)
 
 
 def _has_failed_to_launch(info: SandboxInfo) -> bool:

@@ -52,6 +52,10 @@ class Retained:
                 self._set_weight(forgotten[-1], None)
         return forgotten
 
+    def remove(self, sandbox: EndedSandbox) -> None:
+        if self._by_id.pop(sandbox.id, None):
+            self._set_weight(sandbox, None)
+
     def weigh(self, sandbox: EndedSandbox) -> None:
         """Notes what it takes now, as after its output has been shed."""
         if sandbox.id in self._by_id:

@@ -1,6 +1,7 @@
 """How much each team keeps on the volume, by the sizes that were last noted."""
 
 import asyncio
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ _FRESH_SECONDS = 5
 
 @dataclass
 class _Sizes:
-    """These are the sizes of one team's workspaces, homes, records and images, by their paths."""
+    """These are the sizes of one team's workspaces, homes, records, images and saved files."""
 
     by_path: dict[str, int] = field(default_factory=dict)
     stamps: dict[str, int] = field(default_factory=dict)
@@ -24,6 +25,7 @@ class _Sizes:
     total: int = 0
     changed: set[str] = field(default_factory=set)
     expires: float = 0
+    times_outdated: int = 0
     refreshing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -46,6 +48,11 @@ class TeamStorage:
         if team in self._teams:
             self._teams[team].changed.update(directories)
 
+    def outdate(self, team: str) -> None:
+        """Has the next `refresh` read all again, as after a snapshot was made or removed."""
+        if sizes := self._teams.get(team):
+            sizes.expires, sizes.times_outdated = 0, sizes.times_outdated + 1
+
     async def refresh(self, team: str) -> bool:
         """Returns whether the team keeps less than before."""
         sizes = self._teams[team]
@@ -54,11 +61,14 @@ class TeamStorage:
             if changed:
                 sizes.by_path |= await self._storage.run(team_sizes.read_changed, changed)
             if time.monotonic() > sizes.expires:
-                layout, team_of = self._storage.layout, self._settings.config.team_of
-                sizes.by_path, sizes.stamps = await self._storage.run(
-                    team_sizes.read_all, layout, team, team_of, sizes.by_path, sizes.stamps
+                storage, team_of = self._storage, self._settings.config.team_of
+                read = functools.partial(team_sizes.read_all, storage.layout, storage.hibernated)
+                outdated = sizes.times_outdated
+                sizes.by_path, sizes.stamps = await storage.run(
+                    read, team, team_of, sizes.by_path, sizes.stamps
                 )
-                sizes.expires = time.monotonic() + _FRESH_SECONDS
+                if sizes.times_outdated == outdated:
+                    sizes.expires = time.monotonic() + _FRESH_SECONDS
             elif not changed:
                 return False
             sizes.total = sum(sizes.by_path.values())

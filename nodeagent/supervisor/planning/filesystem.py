@@ -17,6 +17,7 @@ from nodeagent.model.plan import (
 from nodeagent.model.spec import Spec, User, Workload
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.planning.host import Host, Survey, exposed_by
+from nodeagent.supervisor.volume.saved import PLACES
 
 _TEMPORARY = ("/dev/shm", "/tmp", "/var/tmp")
 _LINKS = {"/var/run": RUN, "/var/lock": f"{RUN}/lock", "/etc/mtab": "/proc/self/mounts"}
@@ -36,7 +37,8 @@ def plan_mounts(
     workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
 ) -> tuple[PlannedMount, ...]:
     spec, agent, session = workload.spec, workload.agent, workload.session
-    workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if agent else None)
+    is_kept = agent and not spec.ephemeral
+    workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if is_kept else None)
     home = _own_directory(HOME, host.volume.home(agent, session) if session else None)
     if spec.workspace:
         source = _source(spec.workspace, "workspace", host, survey, writable=True)
@@ -45,7 +47,9 @@ def plan_mounts(
     image = survey.image.name if survey.image else spec.image
     own = [*(_own_directory(at, None) for at in _TEMPORARY), home, workspace]
     if spec.user is User.ROOT:  # As in Docker, only what must be kept hides the image's files.
-        own = [own[0], *(each for each in own if each.kind is not MountKind.TEMPORARY)]
+        saved = {PLACES[tree] for tree, layers in survey.saved.layers.items() if layers}
+        kept = (each for each in own if each.kind is not MountKind.TEMPORARY or each.at in saved)
+        own = [own[0], *kept]
     asked = _read_only_mounts(spec, (*system, *own), host, survey)
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),

@@ -11,6 +11,7 @@ from nodeagent.model.plan import MountKind
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.volume.layout import Layout
+from nodeagent.supervisor.volume.saved import SavedFiles
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Host:
     """For each backend that the node cannot use: the cause and the remedy."""
     private: bool = False
     """Whether the node serves only the command that started it."""
+    kernel: tuple[int, ...] = ()
+    """The first two numbers of its version."""
 
     @property
     def tiers(self) -> dict[str, Tier]:
@@ -55,13 +58,14 @@ class FoundPath:
 
 @dataclass(frozen=True)
 class Survey:
-    """A survey describes the paths and the image that one spec names, as they now are."""
+    """A survey describes the paths, image and snapshot that one spec names, as they now are."""
 
     paths: dict[str, FoundPath] = field(default_factory=dict)
     protected: dict[str, str] = field(default_factory=dict)
     """`Host.protected`, and every other place where a bind mount shows the same files."""
     read_only: dict[str, str] = field(default_factory=dict)
     image: ImageInfo | None = None
+    saved: SavedFiles = field(default_factory=SavedFiles)
 
 
 def named_paths(spec: Spec) -> list[str]:

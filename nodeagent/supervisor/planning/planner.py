@@ -23,7 +23,7 @@ from nodeagent.model.status import Isolation
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.backends.registry import BACKENDS
-from nodeagent.supervisor.planning import egress_plan, environment
+from nodeagent.supervisor.planning import egress_plan, environment, saved_files
 from nodeagent.supervisor.planning.filesystem import plan_mounts
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.limits import plan_caps
@@ -39,7 +39,12 @@ def under_policy(
         raise RefusedError(problem, field="agent")
     if policy and policy.disabled:
         raise RefusedError(f"{policy.agent} is disabled", field="agent")
+    if workload.spec.hibernate and not workload.may_hibernate:
+        problem = "is for a sandbox that no call waits for; use `run -d`, or `launch`"
+        raise InvalidInputError(problem, field="hibernate")
     spec = bounded(workload.spec, policy.spec, host.tiers) if policy else workload.spec
+    if spec.hibernate and not workload.may_hibernate:
+        spec = replace(spec, hibernate=None)
     for name, harness in spec.harnesses.items():
         harness.check(name)
     return replace(workload, spec=spec)
@@ -97,6 +102,9 @@ def make_plan(
         team=config.team_of(workload.agent),
         exec_cwd=exec_cwd,
         optional_files=environment.optional_files(workload),
+        labels={str(key): str(value) for key, value in spec.labels.items()},
+        snapshot=str(spec.snapshot or ""),
+        hibernate=bool(spec.hibernate),
     )
 
 
@@ -167,7 +175,9 @@ def _warnings(
         cause = next(iter(host.not_enforced.values()))
         yield f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}"
     yield from egress_plan.rule_warnings(spec.egress)
-    if spec.user is User.ROOT and (spec.workspace or workload.agent):
+    yield from saved_files.warnings(workload, host, survey.saved)
+    is_kept = spec.workspace or workload.session or (workload.agent and not spec.ephemeral)
+    if spec.user is User.ROOT and is_kept:
         yield (
             "with a workspace that is kept, root cannot make a setuid or setgid file, so packages "
             "that have one, such as sudo and openssh-client, will not install"

@@ -11,13 +11,14 @@ from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
 from nodeagent.model.spec import Limits, Spec, Tier, User, Workload
 from nodeagent.model.status import Caps
-from nodeagent.model.units import Size
+from nodeagent.model.units import Duration, Size
 from nodeagent.policy.bounds import amounts_of, secrets_of
 from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.planning.egress_plan import bound_credential, usable_secret
 from nodeagent.supervisor.planning.filesystem import require_still_mountable
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
+from nodeagent.supervisor.volume.saved import Base
 
 _FIELD_OF = {
     "memory_bytes": "limits.memory",
@@ -36,6 +37,10 @@ class LaunchContext:
     plan: Plan
     policy: AgentPolicy | None
     config: Config
+    base: Base | None = None
+    """The saved files that it starts from, if any."""
+    request: Workload | None = None
+    """The workload as it was asked for, before the policy filled it in."""
 
 
 def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey: Survey) -> None:
@@ -50,6 +55,9 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         mounts=asked.mounts or (),
         socket_only=bool(asked.socket_only),
         user=asked.user or User.AGENT,
+        ephemeral=bool(asked.ephemeral),
+        snapshot=asked.snapshot,
+        hibernate=asked.hibernate,
     )
     if policy and policy.spec.image and not asked.image:
         raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")
@@ -79,6 +87,15 @@ def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:
             if field in bounds and bounds[field] < (getattr(caps, name) or math.inf):
                 caps = replace(caps, **{name: bounds[field].real})
     return caps
+
+
+def moved_deadline(caps: Caps, age: float, seconds: float, policy: AgentPolicy | None) -> Caps:
+    """Returns the caps under which a sandbox of that age has so many seconds left."""
+    if (most := policy and policy.spec.timeout) and age + seconds > most:
+        left = Duration(max(math.floor(most - age), 0))
+        problem = f"{Duration(seconds)} is over the {left} that is left of the agent's {most}"
+        raise RefusedError(problem, field="timeout")
+    return replace(caps, timeout_seconds=round(age + seconds, 3))
 
 
 def remaining_credential(

@@ -5,10 +5,13 @@ tracker.py       runs the lifecycle on the event loop
 sandbox.py       serves requests, and does the work of each phase
 factory.py       puts a `Sandbox` together; launch_io.py is what its caller passes in
 builder.py       gathers uids, directories and a cgroup, and has a backend build the jail
+bases.py         keeps its image or its snapshot in place; own_files.py finds what it has written
 runtime.py       starts, freezes, terminates and kills its processes
 commands.py      keeps the commands that run in it; command.py carries the streams of one
+background.py    keeps its background processes
+suspending.py    holds its processes still where there is no cgroup to freeze them in
 calls.py         bounds the execs, copies and forwarded connections that it has at once
-files/           copies files in and out
+files/           reads, writes and copies its files
 egress.py        keeps the proxy informed of its rules, and takes in its traffic
 event_queue.py   passes output to the caller that owns a command
 output_log.py    keeps output for callers that attach later

@@ -23,7 +23,8 @@ from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.images.cache import LayerCache, Stopped
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
-from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox import bases, outcomes
+from nodeagent.supervisor.sandbox.own_files import OwnFiles
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage import sharing
 from nodeagent.supervisor.storage.activity import Activity
@@ -35,6 +36,8 @@ from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.storage.threads import SharedThreads
 from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.storage.writable_layers import WritableLayers
+from nodeagent.supervisor.volume.agent_use import Use
+from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
@@ -67,6 +70,9 @@ class BuiltSandbox:
     """This watches what it writes over its image, if that lies on disk."""
     warnings: tuple[str, ...]
     """Those that no plan could foresee."""
+    own_files: OwnFiles
+    marks: contextlib.AsyncExitStack
+    """Closing this tells every node that it no longer uses its agent, image or snapshot."""
 
 
 Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
@@ -109,6 +115,7 @@ class SandboxBuilder:
         uids: UidPool | None,
         storage: Storage,
         space: SpaceWatch,
+        walks: Walks,
         layers: LayerCache,
         cache_dir: CacheDir,
         helpers_ready: asyncio.Task[None],
@@ -123,7 +130,7 @@ class SandboxBuilder:
         self._space = space
         self._layers = layers
         self._writable = WritableLayers(cache_dir, storage, self._team_of)
-        self._walks = Walks(storage, space, self._team_of)
+        self._walks = walks
         self._threads = SharedThreads()
         self._helpers_ready = helpers_ready
         self._takedowns: set[asyncio.Task[None]] = set()
@@ -148,11 +155,12 @@ class SandboxBuilder:
         plan: Plan,
         lease_keeper: LeaseKeeper | None,
         stopped: Stopped | None = None,
+        base: Base | None = None,
     ) -> AsyncIterator[BuiltSandbox]:
         """When the block ends, nothing of the sandbox is left on the host."""
         async with contextlib.AsyncExitStack() as held:
             with contextlib.closing(identity):
-                built = await self._build(identity, plan, lease_keeper, stopped, held)
+                built = await self._build(identity, plan, lease_keeper, stopped, base, held)
             yield built
 
     async def prebuild(self, identity: SandboxIdentity, plan: Plan) -> PrebuiltSandbox:
@@ -188,6 +196,7 @@ class SandboxBuilder:
         plan: Plan,
         lease_keeper: LeaseKeeper | None,
         stopped: Stopped | None,
+        base: Base | None,
         held: contextlib.AsyncExitStack,
     ) -> BuiltSandbox:
         host = self._settings.host
@@ -197,8 +206,9 @@ class SandboxBuilder:
         needs_proxy = plan.egress[-1].rules or not self._settings.options.private
         if needs_proxy or self._helpers_ready.done():
             await asyncio.shield(self._helpers_ready)
+        marks = await held.enter_async_context(contextlib.AsyncExitStack())
         if plan.agent:
-            uid, quota = await self._prepare_agent(plan)
+            uid, quota = await self._prepare_agent(plan, identity.id, marks)
         else:
             uid, quota = held.enter_context(self._uids.lease()) if self._uids else None, None
         spare_uids = [
@@ -206,9 +216,15 @@ class SandboxBuilder:
             for _ in range(backend.traits.spare_uids)
             if self._uids
         ]
-        image = layer = None
+        base = await marks.enter_async_context(bases.held(self._storage, plan, identity.id, base))
+        lower = {}
+        for tree in bases.trees_to_mount(plan, base):
+            holding = self._layers.holding(
+                base, tree, bases.team_for(tree, base, plan.team), stopped
+            )
+            lower[tree] = await held.enter_async_context(holding)
+        layer = None
         if plan.image:
-            image = await held.enter_async_context(self._layers.holding(plan, identity.id, stopped))
             layer = await held.enter_async_context(self._writable.new(identity.id, plan, uid))
         warnings = await held.enter_async_context(sharing.announced(self._storage, plan))
         profile = host.profiles[plan.isolation.profile]
@@ -230,9 +246,10 @@ class SandboxBuilder:
             deadline=lease_keeper.deadline if lease_keeper else None,
             spare_uids=(*spare_uids,),
             own_roots=identity.own_roots,
-            image=image,
+            image=lower.get(ROOT),
             writable_layer=str(layer.path) if layer else None,
             has_remote_files=bool(quota) and not self._storage.is_local,
+            overlays={PLACES[tree]: layers for tree, layers in lower.items() if tree != ROOT},
         )
         launcher = self._launcher
         if lease_keeper:
@@ -250,16 +267,21 @@ class SandboxBuilder:
         for each in filter(None, (quota, layer_quota)):
             each.follow(Activity(cgroup.capped))
         host_uid = os.geteuid() if uid is None else uid
+        own_files, roots = OwnFiles(base, lower, layer.path if layer else None), identity.own_roots
         return BuiltSandbox(
-            jail, cgroup.capped, host_uid, quota, identity.own_roots, layer_quota, warnings
+            jail, cgroup.capped, host_uid, quota, roots, layer_quota, warnings, own_files, marks
         )
 
     def _team_of(self, agent: str) -> str:
         return self._settings.config.team_of(agent)
 
-    async def _prepare_agent(self, plan: Plan) -> tuple[int | None, Quota | None]:
+    async def _prepare_agent(
+        self, plan: Plan, sandbox_id: str, marks: contextlib.AsyncExitStack
+    ) -> tuple[int | None, Quota | None]:
         kept = [Path(mount.source) for mount in plan.mounts if mount.kind is MountKind.VOLUME]
-        uid = await self._storage.prepare(plan.agent, kept)
+        use = Use.WORKSPACE if self._storage.layout.workspace(plan.agent) in kept else Use.AGENT
+        using = self._storage.using_agent(plan.agent, sandbox_id, use, kept)
+        uid = await marks.enter_async_context(using)
         if not kept:
             return uid, None
         quota = Quota(

@@ -19,19 +19,22 @@ class CallKind(enum.Enum):
     EXEC = enum.auto()
     COPY = enum.auto()
     PORT_FORWARD = enum.auto()
+    SNAPSHOT = enum.auto()
+    """Or anything else that reads its own files from outside."""
 
 
 class OpenCalls:
     """This counts a call from before its audit row is written until it has let go of everything."""
 
-    def __init__(self) -> None:
+    def __init__(self, whose: str = "the sandbox") -> None:
+        self._whose = whose
         self.open = Counter[CallKind]()
         self.begun = 0
 
     @contextlib.contextmanager
     def one_more(self, kind: CallKind) -> Iterator[None]:
         if kind is CallKind.COPY and self.open[kind] >= MAX_COPIES:
-            raise LimitError(f"the sandbox is at its limit of {MAX_COPIES} copies at once")
+            raise LimitError(f"{self._whose} is at its limit of {MAX_COPIES} copies at once")
         if self.open.total() >= MAX_CALLS:
             raise LimitError(
                 f"the sandbox is at its limit of {MAX_CALLS} execs, copies and forwarded "

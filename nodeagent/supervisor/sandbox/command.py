@@ -41,6 +41,8 @@ class Sink(Protocol):
 
     def write(self, stream: Stream, data: bytes) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Command:
     """This carries the streams of a command that init has started, or of its terminal."""
@@ -57,6 +59,8 @@ class Command:
         self.exited: Status = loop.create_future() if self._is_terminal else child.exited
         """On a terminal it waits for the last output, which would die with the sandbox's init."""
         self.bytes_in = 0
+        self.input_ended: asyncio.Future[None] = loop.create_future()
+        """Is done once it has been given all of its input, or has closed its end of that."""
         for fd in (stdin, *outputs.values()):
             os.set_blocking(fd, False)
 
@@ -98,6 +102,9 @@ class Command:
 
     def signal(self, number: int) -> None:
         self._init.signal(self._child, number)
+
+    def resize(self, size: TerminalSize) -> None:
+        self._init.resize(self._child, size)
 
     async def run(
         self, source: Input | None, sinks: Sequence[Sink], until: asyncio.Future[Any]
@@ -166,12 +173,13 @@ class Command:
                     if isinstance(item, bytes):
                         await self._write(item)
                     elif self._is_terminal:
-                        self._init.resize(self._child, item)
+                        self.resize(item)
                 if self._is_terminal:
                     # The first ends a line that has no newline, and the second ends the input.
                     await self._write(2 * _END_OF_FILE_KEY)
         if not self._is_terminal:
             self._close_input()
+        self.input_ended.set_result(None)
 
     async def _write(self, data: bytes) -> None:
         self.bytes_in += len(data)

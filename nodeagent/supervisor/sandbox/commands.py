@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import signal
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from nodeagent.ipc.init import Step
+from nodeagent.ipc.init import RequestKind, Step
 from nodeagent.ipc.launcher import MAX_TERMINALS
 from nodeagent.linux import aio
 from nodeagent.model.errors import SandboxStateError, quoted, shortage
@@ -20,10 +21,9 @@ from nodeagent.model.units import MI, Duration
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.processes.init_link import ChildError
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.command import Command, Input, Invocation, Sink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
-from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession
+from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession, Server
 from nodeagent.supervisor.sandbox.lifecycle import Freezer
 from nodeagent.supervisor.sandbox.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
@@ -46,7 +46,7 @@ class Execution:
     """An execution is one exec in a live sandbox. It has no `command` if that did not start."""
 
     id: str
-    events: EventQueue
+    events: Sink
     outcome: asyncio.Future[Outcome]
     command: Command | None = None
 
@@ -141,12 +141,13 @@ class Commands:
         self,
         invocation: Invocation,
         source: Input | None,
-        events: EventQueue,
+        events: Sink,
         timeout: float | None,
-        before_end: Callable[[], Awaitable[None]],
+        before_end: Callable[[], Awaitable[None]] | None = None,
+        exec_id: str = "",
     ) -> Execution:
         self._execs_begun += 1
-        exec_id, oom_kills = str(self._execs_begun), self._meter.oom_kills()
+        exec_id, oom_kills = exec_id or str(self._execs_begun), self._meter.oom_kills()
         deadline = timeout and time.monotonic() + timeout
         started = await self.start(exec_id, invocation, timeout)
 
@@ -164,7 +165,8 @@ class Commands:
                 outcome = outcomes.timed_out(timeout) if is_late else running.result()
             else:
                 outcome = await run(started)
-            await before_end()
+            if before_end:
+                await before_end()
             events.close()
             return outcome
 
@@ -177,8 +179,9 @@ class Commands:
         with self._starting_child():
             try:
                 async with asyncio.timeout(_START_SECONDS):
+                    await self._jail.init.room()
                     session = await FileSession.start(
-                        self._jail.init,
+                        self._start_file_server,
                         BaseDirectories(self._cwd, self._env["HOME"]),
                         allows_unnamed_files=allows_unnamed_files,
                     )
@@ -215,8 +218,13 @@ class Commands:
             return outcomes.init_at_fault(self._jail.fault)
         return self._judge(status, self._oom_kills_outlived, why)
 
+    async def _start_file_server(self, pipes: list[int]) -> Server:
+        init = self._jail.init
+        await init.start(child := init.new_child(), RequestKind.SERVE_FILES, pipes)
+        return Server(child.exited, functools.partial(init.signal, child))
+
     async def _kill_at(
-        self, deadline: float, command: Command, running: asyncio.Task[Outcome], events: EventQueue
+        self, deadline: float, command: Command, running: asyncio.Task[Outcome], events: Sink
     ) -> bool:
         """Returns whether the deadline ended the command. If it did not, `running` is done."""
         await asyncio.wait([running], timeout=max(deadline - time.monotonic(), 0))

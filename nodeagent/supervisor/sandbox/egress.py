@@ -56,6 +56,10 @@ class SandboxEgress:
         return self._record.totals
 
     @property
+    def own_rules(self) -> tuple[Rule, ...] | None:
+        return self._rules
+
+    @property
     def verdict_count(self) -> int:
         return len(self._record)
 

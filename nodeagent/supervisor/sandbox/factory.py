@@ -9,6 +9,7 @@ from nodeagent.supervisor.egress.identity import IdentityIssuer
 from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.egress.record import EgressRecord
 from nodeagent.supervisor.planning.tightening import LaunchContext
+from nodeagent.supervisor.sandbox.background import BackgroundProcesses
 from nodeagent.supervisor.sandbox.builder import PrebuiltSandbox, SandboxBuilder
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
@@ -25,11 +26,13 @@ class SandboxFactory:
         identities: IdentityIssuer,
         proxies: Proxies,
         new_output_log: Callable[[str], OutputLog],
+        new_processes: Callable[[], BackgroundProcesses],
     ) -> None:
         self._builder = builder
         self._identities = identities
         self._proxies = proxies
         self._new_output_log = new_output_log
+        self._new_processes = new_processes
 
     def create(
         self,
@@ -45,14 +48,16 @@ class SandboxFactory:
         if prebuilt:
             identity, building = prebuilt.identity, prebuilt.claimed(plan)
         else:
-            identity = self._identities.take()
+            waking = launch_io.waking
+            identity = self._identities.new(waking.info.id) if waking else self._identities.take()
             building = self._builder.build(
                 identity,
                 plan,
                 launch_io.lease_keeper,
                 lambda: sandbox.until_stopped(),  # noqa: PLW0108 (it is made below)
+                context.base,
             )
-        own_trail = SandboxTrail(trail, identity.id, plan.agent, context.workload.actor)
+        own_trail = SandboxTrail(trail, identity.id, plan, context.workload.actor)
         record = EgressRecord(lambda verdict: publish(Event(identity.id, verdict=verdict)))
         sandbox: Sandbox = Sandbox(
             identity.id,
@@ -62,6 +67,7 @@ class SandboxFactory:
             builder=self._builder,
             egress=SandboxEgress(identity, context, proxy, record, own_trail),
             output=self._new_output_log(identity.id),
+            processes=self._new_processes(),
             trail=own_trail,
             publish=publish,
         )

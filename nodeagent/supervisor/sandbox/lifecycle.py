@@ -33,13 +33,15 @@ For example, a sandbox that is stopped while it is being built is built to the e
 from PREPARING straight to KILLING without having run anything. Only the unpacking of its image,
 which can take minutes, is given up, and that fails the launch.
 
-Two more facts hold a sandbox back:
+Three more facts hold a sandbox back:
 
 - If its policy or the config changes, it is *outdated* until the change has been applied, and an
   outdated sandbox does not leave PREPARING to start its command.
 - If the lease of its session is lost, another node may already be using the session's files. It is
   then stopped with no grace, it is not thawed until it has been sent SIGKILL, and the lost lease
   is its outcome, however its command ended.
+- While its files are being saved it is *held*. It is frozen then, but callers do not see it as
+  paused: their requests wait until the hold is over.
 
 Callers see less than this. `shown` is the `State` of the API, and `refusal` says why a request
 cannot be served now.
@@ -106,6 +108,9 @@ class Event(enum.Enum):
     FREEZER_SETTLED = enum.auto()
     FREEZER_FAILED = enum.auto()
 
+    HOLD_BEGUN = enum.auto()
+    HOLD_ENDED = enum.auto()
+
     DEADLINE_PASSED = enum.auto()
     LEASE_LOST = enum.auto()
     POLICY_CHANGED = enum.auto()
@@ -119,7 +124,7 @@ class Request(enum.Enum):
     ENTER = enum.auto()
     """Run a command in it, copy a file, or connect to a port."""
     CONTROL = enum.auto()
-    """Pause it, unpause it, or replace its egress rules."""
+    """Pause it, unpause it, save its files, or change its egress rules or its deadline."""
     SIGNAL = enum.auto()
 
 
@@ -196,12 +201,17 @@ class Lifecycle(NamedTuple):
     is_outdated: bool = False
     has_lost_lease: bool = False
     is_halted: bool = False
+    is_held: bool = False
 
     def after(self, event: Event) -> "Lifecycle":
         """Returns the state that follows the event, or raises TransitionError."""
         match event:
             case Event.POLICY_CHANGED | Event.POLICY_TAKEN_UP:
                 return self._replace(is_outdated=event is Event.POLICY_CHANGED)
+            case Event.HOLD_BEGUN if self.phase is Phase.RUNNING and self.is_ready_for_requests:
+                return self._replace(is_held=True)
+            case Event.HOLD_ENDED if self.is_held:
+                return self._replace(is_held=False)._settled()
             case Event.LEASE_LOST if self.phase is Phase.ENDED:
                 return self
             case Event.LEASE_LOST:
@@ -256,6 +266,12 @@ class Lifecycle(NamedTuple):
         return self.shown is not State.STARTING
 
     @property
+    def is_ready_for_requests(self) -> bool:
+        """Whether a request can be served or refused now, and need not wait."""
+        is_changing = self.is_held or not self.is_freezer_settled
+        return self.is_past_start and not (is_changing and self.phase is Phase.RUNNING)
+
+    @property
     def is_alive(self) -> bool:
         """Whether its workload may be running, so that its limits and its policy must be kept."""
         return self.phase in (Phase.RUNNING, Phase.TERMINATING)
@@ -267,7 +283,7 @@ class Lifecycle(NamedTuple):
     @property
     def must_die_at_once(self) -> bool:
         """Whether its kill may not wait even a moment, as for an upload to clean up."""
-        return self.has_lost_lease or self.is_halted
+        return self.has_lost_lease or self.is_halted or self.reason is outcomes.HIBERNATED
 
     @property
     def awaited_deadline(self) -> float | None:
@@ -284,11 +300,13 @@ class Lifecycle(NamedTuple):
 
     def _settled(self) -> "Lifecycle":
         """Takes the transitions that follow from the state alone."""
-        shown = _SHOWN_AS.get(self.phase, self.shown)
+        is_hidden = self.is_held and self.phase is Phase.RUNNING
+        shown = self.shown if is_hidden else _SHOWN_AS.get(self.phase, self.shown)
         state = self if shown is self.shown else self._replace(shown=shown)
         if phase := _STOPPED_INTO.get((self.phase, self.stop)):
             return state._replace(phase=phase, was_stopped=True)._settled()
-        if self.phase is Phase.RUNNING and self.freezer in (Freezer.FROZEN, Freezer.THAWING):
+        is_frozen = self.freezer in (Freezer.FROZEN, Freezer.THAWING)
+        if self.phase is Phase.RUNNING and is_frozen and not is_hidden:
             return state._replace(shown=State.PAUSED)
         if self.phase is Phase.KILLING and not self.reason:
             return state._replace(reason=_ENDED_BY_ITSELF)

@@ -15,6 +15,7 @@ NODE_LOST = Outcome(Reason.NODE_LOST, status.EXIT_FAILED, LOST)
 LEASE_LOST = Outcome(
     Reason.NODE_LOST, status.EXIT_FAILED, "the node could not renew its lease of the session"
 )
+HIBERNATED = Outcome(Reason.HIBERNATED, 0, "the sandbox hibernated, which ends its processes")
 
 
 def exit_code(wait_status: int) -> int:

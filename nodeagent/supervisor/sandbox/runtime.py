@@ -25,6 +25,7 @@ from nodeagent.supervisor.sandbox.files.writing import Writer
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Request, Stop
 from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.suspending import Suspension
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 
@@ -51,6 +52,7 @@ class Runtime:
     ) -> None:
         self.jail = jail = built.jail
         self.cgroup = built.cgroup
+        self.own_files = built.own_files
         self.quota = built.quota
         self.layer_quota = built.layer_quota
         self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid)
@@ -151,6 +153,33 @@ class Runtime:
         self._lifecycle.report(Event.FREEZE_BEGUN if frozen else Event.THAW_BEGUN)
         await aio.seen_through(self._move_freezer(frozen))
         return True
+
+    @contextlib.asynccontextmanager
+    async def held_still(self) -> AsyncIterator[None]:
+        """Runs the block while the workload stands still. No other change may be under way."""
+        lifecycle, suspension = self._lifecycle, Suspension()
+        was_paused = lifecycle.state.freezer is Freezer.FROZEN
+
+        async def let_go() -> None:
+            try:
+                await aio.in_reserved_thread(suspension.resume)
+                if lifecycle.state.phase is Phase.RUNNING and not was_paused:
+                    await self._thaw()
+            finally:
+                lifecycle.report(Event.HOLD_ENDED)
+
+        lifecycle.report(Event.HOLD_BEGUN)
+        try:
+            if self.cgroup.freezer_file():
+                await self.set_frozen(True)
+            else:
+                stopping = asyncio.to_thread(
+                    suspension.stop_all, self.jail.init_pid, FREEZE_SECONDS
+                )
+                await aio.seen_through(stopping)
+            yield
+        finally:
+            await aio.seen_through(let_go())
 
     async def terminate(self) -> None:
         """Sends every process SIGTERM, and returns once they have exited or their time is up."""

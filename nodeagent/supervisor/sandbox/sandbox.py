@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -19,8 +19,9 @@ from nodeagent.model.status import EXIT_FAILED, Outcome, Reason, SandboxInfo, St
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.audit.trail import Receipt
-from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps
+from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps, moved_deadline
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
 from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
 from nodeagent.supervisor.sandbox.command import Input, Invocation
@@ -31,12 +32,16 @@ from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Phase, Request
 from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.own_files import OwnTree
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, DeletedBytes, Watchdog
 from nodeagent.supervisor.storage.quota import Quota
+from nodeagent.supervisor.volume.saved import Base
 
 _log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _OF_THE_COMMAND = (Reason.EXITED, Reason.SIGNALED)
 
@@ -57,6 +62,7 @@ class Sandbox:
         builder: SandboxBuilder,
         egress: SandboxEgress,
         output: OutputLog,
+        processes: BackgroundProcesses,
         trail: SandboxTrail,
         publish: Callable[[status.Event], None],
     ) -> None:
@@ -65,26 +71,30 @@ class Sandbox:
         self.context = context
         self.egress = egress
         self.output = output
+        self.processes = processes
+        self.terminal = launch_io.terminal
         self.summary = SandboxInfo(
             id=sandbox_id,
             agent=plan.agent,
             session=plan.session,
             state=State.STARTING,
             command=plan.command,
-            created=datetime.now(UTC),
+            created=launch_io.waking.info.created if launch_io.waking else datetime.now(UTC),
             isolation=plan.isolation,
             limits=plan.limits,
             warnings=plan.warnings,
             team=plan.team,
+            labels=plan.labels,
+            snapshot=plan.snapshot,
+            hibernate=plan.hibernate,
         )
         """What is known without measuring. `describe` adds its usage and its verdicts."""
         self._builder = builder
-        self._trail = trail
+        self.trail = trail
+        self._hibernator = launch_io.hibernator if plan.hibernate else None
         self._publish = publish
-        self._lifecycle = LifecycleTracker(
-            launch_io.lease_keeper, lambda state: self._update(state=state)
-        )
-        self._watchdog = Watchdog(self.stop, self._activity)
+        self._lifecycle = LifecycleTracker(launch_io.lease_keeper, self._show)
+        self._watchdog = Watchdog(self.stop, self.activity, self._on_idle)
         self._runtime: Runtime | None = None
         self._calls = OpenCalls()
         self._start_error: NodeagentError | None = None
@@ -97,10 +107,11 @@ class Sandbox:
     @property
     def is_busy(self) -> bool:
         """Whether it is starting, or a command or a copy runs in it, so that a drain waits."""
-        if self.summary.state in (State.PAUSED, State.ENDED):
+        if self.summary.state is State.PAUSED or self.has_ended:
             return False
         is_idle = self.summary.state is State.RUNNING and not self.summary.command
-        return not is_idle or any(self._calls.open[kind] for kind in (CallKind.EXEC, CallKind.COPY))
+        calls = self._calls.open.total() - self._calls.open[CallKind.PORT_FORWARD]
+        return not is_idle or bool(calls or self.processes.running)
 
     async def started(self) -> None:
         """Returns once the launch is over, and raises if the node could not carry it out."""
@@ -155,10 +166,47 @@ class Sandbox:
         self._lifecycle.stop(reason, grace, actor)
 
     async def set_paused(self, paused: bool, actor: str) -> None:
-        await self._lifecycle.until(lambda state: state.is_past_start and state.is_freezer_settled)
         runtime = await self._runtime_for(Request.CONTROL)
         if await runtime.set_frozen(paused) and self._lifecycle.state.phase is Phase.RUNNING:
-            await self._trail.record("pause" if paused else "unpause", actor=actor).attempted()
+            await self.trail.record("pause" if paused else "unpause", actor=actor).attempted()
+
+    async def set_timeout(self, seconds: float, actor: str) -> None:
+        await self._runtime_for(Request.CONTROL)
+        caps = moved_deadline(self.summary.limits, self._watchdog.age, seconds, self.context.policy)
+        self._set_caps(caps)
+        await self.trail.record("deadline", actor=actor, timeout_seconds=seconds).attempted()
+
+    @contextlib.asynccontextmanager
+    async def own_files(self, *, held_still: bool) -> AsyncIterator[tuple[Base, list[OwnTree]]]:
+        """Gives what it started from, and its trees. Use them inside `while_running`."""
+        with self._calls.one_more(CallKind.SNAPSHOT):
+            runtime = await self._runtime_for(Request.CONTROL)
+            with runtime.own_files.opened(self.context.plan, runtime.jail) as trees:
+                async with runtime.held_still() if held_still else contextlib.nullcontext():
+                    yield runtime.own_files.base, trees
+
+    async def while_running(self, work: Coroutine[Any, Any, T]) -> T:
+        """Gives the work up if the sandbox begins to end, since its files then change and go."""
+        working, ending = aio.spawn(work), aio.spawn(self._lifecycle.until_past(Phase.RUNNING))
+        try:
+            await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await aio.seen_through(aio.cancel(working, ending))
+        if refusal := self._lifecycle.state.refusal(Request.CONTROL):
+            raise SandboxStateError(f"sandbox {self.id} {refusal}")
+        return working.result()
+
+    def end_as_hibernated(self, actor: str) -> None:
+        """Kills it while it is held still, so that nothing happens after what has been saved."""
+        if self._runtime and self._lifecycle.state.phase is Phase.RUNNING:
+            self.stop(outcomes.HIBERNATED, 0, actor)
+            self._runtime.jail.seal()
+
+    def stay_awake(self, warning: str = "") -> None:
+        """Lets a sandbox that was found idle go on, until it has been so for as long again."""
+        self._watchdog.watch_idleness_anew()
+        if warning and self._lifecycle.state.is_alive:
+            self._update(warnings=(*self.context.plan.warnings, warning))
 
     async def revise(self, context: LaunchContext) -> None:
         """Brings its rules, credentials and caps under a new policy or config."""
@@ -173,7 +221,7 @@ class Sandbox:
 
     async def signal(self, number: int, exec_id: str, actor: str) -> None:
         (await self._runtime_for(Request.SIGNAL)).commands.signal(number, exec_id)
-        await self._trail.record("signal", actor=actor, signal=number).attempted()
+        await self.trail.record("signal", actor=actor, signal=number).attempted()
 
     async def exec(
         self,
@@ -197,6 +245,19 @@ class Sandbox:
         execution.outcome.add_done_callback(lambda _: until_ended.close())
         self.egress.subscribe(events.add_verdict)
         return execution
+
+    async def spawn(
+        self, invocation: Invocation, timeout: float | None, *, has_input: bool
+    ) -> BackgroundProcess:
+        async def execute(process: BackgroundProcess) -> Execution:
+            purpose = command_fields(invocation.argv) | {"process": process.id}
+            with self._calls.one_more(CallKind.EXEC):
+                async with self._entering(invocation.actor, **purpose) as runtime:
+                    return await runtime.commands.exec(
+                        invocation, process.input(), process.output, timeout, exec_id=process.id
+                    )
+
+        return await self.processes.start(invocation, execute, has_input=has_input)
 
     @contextlib.asynccontextmanager
     async def file_session(self, actor: str, **purpose: str) -> AsyncIterator[FileSession]:
@@ -226,8 +287,8 @@ class Sandbox:
             await runtime.tell_browsers_of_roots()
 
     async def _runtime_for(self, request: Request) -> Runtime:
-        """Waits for the launch to be over, and raises if the request cannot be served then."""
-        await self._lifecycle.until(lambda state: state.is_past_start)
+        """Waits for the launch and any hold to be over, and raises if the request is refused."""
+        await self._lifecycle.until(lambda state: state.is_ready_for_requests)
         self._lifecycle.check_lease()
         if refusal := self._lifecycle.state.refusal(request):
             raise SandboxStateError(f"sandbox {self.id} {refusal}")
@@ -239,7 +300,7 @@ class Sandbox:
         """Runs the block once the audit trail says that the caller has entered the sandbox."""
         await self._runtime_for(Request.ENTER)
         require_descriptors()
-        async with self._trail.record("exec", actor=actor, **purpose).before():
+        async with self.trail.record("exec", actor=actor, **purpose).before():
             yield await self._runtime_for(Request.ENTER)  # It may have been paused since.
 
     async def _live(self, first: LaunchContext, building: Building, launch_io: LaunchIO) -> None:
@@ -247,7 +308,8 @@ class Sandbox:
         if launch_io.events:
             self.egress.subscribe(launch_io.events.add_verdict)
         # The row goes to disk while the sandbox is being built.
-        audited = self._trail.launch(first.plan, first.policy.version if first.policy else 0)
+        version = first.policy.version if first.policy else 0
+        audited = self.trail.launch(first.plan, version, is_waking=bool(launch_io.waking))
         remains = None
         try:
             async with contextlib.AsyncExitStack() as held:
@@ -261,6 +323,7 @@ class Sandbox:
                 outcome = await self._run(runtime, launch_io, audited)
                 outcome = await self._judge_layer(runtime, outcome)
                 if runtime.is_left_standing:  # Most of a short run would go on taking it down.
+                    await built.marks.aclose()
                     remains = held.pop_all()
             outcome = await self._final_outcome(runtime, outcome)
         except Exception as error:
@@ -275,10 +338,13 @@ class Sandbox:
         lifecycle, not_executed = self._lifecycle, None
         try:
             await self._prepare(runtime, launch_io, audited)
+            age = _age_of(launch_io.waking.info) if launch_io.waking else 0
             if lifecycle.state.phase is Phase.SPAWNING:
+                self._note_deadline(age)
                 not_executed = await runtime.spawn(launch_io, self.output)
             if lifecycle.state.is_alive:
-                self._watchdog.start(runtime.meter, _quotas_of(runtime), self.summary.limits)
+                self._watchdog.start(runtime.meter, _quotas_of(runtime), self.summary.limits, age)
+                self._note_deadline(age)
                 await lifecycle.until_past(Phase.RUNNING)
             if lifecycle.state.phase is Phase.TERMINATING:
                 await runtime.terminate()
@@ -286,8 +352,9 @@ class Sandbox:
             lifecycle.report(Event.FAILED)
             raise
         finally:
-            # An image stays in use, and a uid taken, for as long as the jail stands.
-            may_stand = self._builder.has_spare_resources() and not self.summary.isolation.image
+            # An image stays in use, and a uid and the id taken, for as long as the jail stands.
+            is_needed = self.summary.isolation.image or self.summary.hibernate
+            may_stand = self._builder.has_spare_resources() and not is_needed
             async with self._watchdog.closing():
                 outcome = await runtime.kill(may_leave_standing=may_stand)
             await self.egress.close()
@@ -312,11 +379,22 @@ class Sandbox:
         await self.egress.revise(context := self.context)
         caps = lowered_caps(self.summary.limits, context)
         if caps != self.summary.limits and not self.has_ended:
-            self._watchdog.set_caps(caps)
             runtime.commands.set_caps(caps)
-            self._update(limits=caps)
+            self._set_caps(caps)
             host_caps = self._builder.host_caps(context.plan, caps)
             await aio.in_reserved_thread(runtime.cgroup.apply, host_caps)
+
+    def _set_caps(self, caps: status.Caps) -> None:
+        self._watchdog.set_caps(caps)
+        self.summary = replace(self.summary, limits=caps)
+        if self._lifecycle.state.is_alive:
+            self._note_deadline(self._watchdog.age)
+        self._update()
+
+    def _note_deadline(self, age: float) -> None:
+        if seconds := self.summary.limits.timeout_seconds:
+            deadline = datetime.now(UTC) + timedelta(seconds=seconds - age)
+            self.summary = replace(self.summary, deadline=deadline)
 
     async def _judge_layer(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         """A command may have passed its limit and exited before that was seen."""
@@ -341,31 +419,52 @@ class Sandbox:
         if self._lifecycle.state.is_past_start:
             return Outcome(Reason.NODE_LOST, EXIT_FAILED, str(failure))
         self._start_error = failure
-        self._trail.mark_recorded(failure)  # By the `fail` row that goes with the teardown.
+        self.trail.mark_recorded(failure)  # By the `fail` row that goes with the teardown.
         return Outcome(Reason.FAILED_TO_START, EXIT_FAILED, str(failure))
 
     async def _end(self, outcome: Outcome, launch_io: LaunchIO) -> None:
         self.output.close()
+        self.processes.close()
         if launch_io.on_gone:
             await launch_io.on_gone()
+        if self._hibernator:
+            await self._hibernator.on_end(self.id, outcome, self._lifecycle.state.stopped_by)
         final = replace(self.summary, ended=datetime.now(UTC), outcome=outcome, usage=self.usage())
-        await self._trail.teardown(final, self._lifecycle.state.stopped_by).attempted()
+        await self.trail.teardown(final, self._lifecycle.state.stopped_by).attempted()
         self.summary, self._runtime = final, None
         self._lifecycle.report(Event.CLEANED_UP)
         if launch_io.events:
             self.egress.unsubscribe(launch_io.events.add_verdict)
             launch_io.events.close()
 
-    def _activity(self) -> object | None:
+    def activity(self) -> object | None:
         """Gives a value that changes whenever something happens, or None while it is in use."""
         if not self._runtime or self.summary.state is State.PAUSED or self._calls.open.total():
             return None
-        typed = self._runtime.commands.bytes_typed
-        return self._calls.begun, typed, self.output.end, *self.egress.totals.values()
+        streams = self._runtime.commands.bytes_typed, self.output.end, self.processes.bytes_written
+        return self._calls.begun, *streams, *self.egress.totals.values()
+
+    def _on_idle(self, seconds: float) -> None:
+        if self._hibernator:
+            self._hibernator.on_idle(self.id)
+        else:
+            self.stop(outcomes.idle(seconds))
+
+    def _show(self, state: State) -> None:
+        has_hibernated = self.summary.outcome and self.summary.outcome.reason is Reason.HIBERNATED
+        self._update(state=State.HIBERNATED if has_hibernated else state)
 
     def _update(self, **fields: object) -> None:
         self.summary = replace(self.summary, **fields)
         self._publish(status.Event(self.id, sandbox=self.summary))
+
+
+def _age_of(hibernated: SandboxInfo) -> float:
+    """Returns how much of its timeout a waking sandbox has used, since that runs on meanwhile."""
+    began, timeout = hibernated.created, hibernated.limits.timeout_seconds
+    if hibernated.deadline and timeout:
+        began = hibernated.deadline - timedelta(seconds=timeout)
+    return max((datetime.now(UTC) - began).total_seconds(), 0)
 
 
 def _quotas_of(runtime: Runtime) -> dict[Quota, DeletedBytes]:

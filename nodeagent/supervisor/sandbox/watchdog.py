@@ -18,14 +18,18 @@ DeletedBytes = Callable[[int], int]
 
 
 class Watchdog:
-    """The watchdog stops a sandbox at its timeout, when idle, or over a limit on space."""
+    """The watchdog stops a sandbox at its timeout or over a limit, and tells when it is idle."""
 
     def __init__(
-        self, stop: Callable[[Outcome, float], None], activity: Callable[[], object | None]
+        self,
+        stop: Callable[[Outcome, float], None],
+        activity: Callable[[], object | None],
+        on_idle: Callable[[float], None],
     ) -> None:
         """`activity` gives a value that changes whenever something happens, or None while busy."""
         self._stop = stop
         self._activity = activity
+        self._on_idle = on_idle
         self._meter: Meter | None = None
         """Set from `start` until `closing`."""
         self._began = 0.0
@@ -35,8 +39,15 @@ class Watchdog:
         self._disks: list[asyncio.Task[None]] = []
         self._sockets = contextlib.ExitStack()
 
-    def start(self, meter: Meter, quotas: Mapping[Quota, DeletedBytes], caps: Caps) -> None:
-        self._meter, self._began = meter, time.monotonic()
+    @property
+    def age(self) -> float:
+        """The seconds that count against the timeout so far."""
+        return time.monotonic() - self._began
+
+    def start(
+        self, meter: Meter, quotas: Mapping[Quota, DeletedBytes], caps: Caps, age: float
+    ) -> None:
+        self._meter, self._began = meter, time.monotonic() - age
         self._disks = [asyncio.create_task(self._watch_disk(*each)) for each in quotas.items()]
         if "memory" in meter.cgroup.paths:
             watch = sockets.watch_on(asyncio.get_running_loop())
@@ -44,7 +55,7 @@ class Watchdog:
         self.set_caps(caps)
 
     def set_caps(self, caps: Caps) -> None:
-        """Lowers the bounds, if it is watching. Time that has passed still counts."""
+        """Changes the bounds, if it is watching. Time that has passed still counts."""
         if not self._meter:
             return
         self._caps = caps
@@ -58,7 +69,14 @@ class Watchdog:
         if (seconds := caps.idle_timeout_seconds) and self._idle:
             self._idle.seconds = seconds
         elif seconds:
-            self._idle = IdleWatch(self._meter, self._activity, seconds, self._stop_as_idle)
+            self._idle = IdleWatch(self._meter, self._activity, seconds, self._on_idle)
+
+    def watch_idleness_anew(self) -> None:
+        """Is for a sandbox that was found idle, and goes on all the same."""
+        if self._idle and self._caps:
+            self._idle.close()
+            self._idle = None
+            self.set_caps(self._caps)
 
     @contextlib.asynccontextmanager
     async def closing(self) -> AsyncIterator[None]:
@@ -76,9 +94,6 @@ class Watchdog:
         finally:
             if self._disks:
                 await asyncio.gather(*self._disks, return_exceptions=True)
-
-    def _stop_as_idle(self, seconds: float) -> None:
-        self._stop(outcomes.idle(seconds), GRACE_SECONDS)
 
     def _judge_sockets(self, size: int) -> None:
         if self._caps and size > self._caps.memory_bytes:

@@ -148,8 +148,11 @@ class Sessions:
             found += step
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
 
-    async def delete(self, agent: str, session: str, actor: str) -> None:
-        deleting = self._delete(self._record(agent, session), actor)
+    async def delete(
+        self, agent: str, session: str, actor: str, *, if_lease: int | None = None
+    ) -> None:
+        """With `if_lease`, it stays if it has been used since its lease had that number."""
+        deleting = self._delete(self._record(agent, session), actor, if_lease)
         await asyncio.shield(self._keep(aio.spawn(deleting)))
 
     async def wait_for_turns(self, patience: float) -> None:
@@ -194,10 +197,12 @@ class Sessions:
             if len(self._imposed) > _REMEMBERED_ENDS:
                 del self._imposed[next(iter(self._imposed))]
 
-    async def _delete(self, record: SessionRecord, actor: str) -> None:
+    async def _delete(self, record: SessionRecord, actor: str, if_lease: int | None) -> None:
         await self._storage.run(record.require_existence)
         lease_keeper = await take_session(self._storage, record)
         try:
+            if if_lease is not None and lease_keeper.number != if_lease + 1:
+                return
             names: dict[str, Any] = {"agent": record.agent, "session": record.session}
             storage, path = self._storage, record.directory
             async with audited(storage, self._trail, "session.delete", path, actor=actor, **names):

@@ -30,6 +30,7 @@ class LeaseKeeper:
 
     def __init__(self, lease: Lease, term: float, asked_at: float, releasing: Executor) -> None:
         self.claim = lease.claim.name
+        self.number = lease.claim.number
         self.is_released = False
         self._lease = lease
         self._term = term

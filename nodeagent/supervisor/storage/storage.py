@@ -7,12 +7,12 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from nodeagent.ipc.launcher import RunVolumeTool
+from nodeagent.ipc.launcher import Layers, RunVolumeTool
 from nodeagent.linux import aio
 from nodeagent.linux.clock import boot_seconds
 from nodeagent.linux.mountinfo import mount_of, read_mounts
@@ -25,11 +25,14 @@ from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, 
 from nodeagent.supervisor.processes.remedies import explain_failure
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper, LeaseRenewer
 from nodeagent.supervisor.storage.threads import SharedThreads
-from nodeagent.supervisor.volume import agents, writes
+from nodeagent.supervisor.volume import agent_use, agents, writes
+from nodeagent.supervisor.volume.agent_use import Use
+from nodeagent.supervisor.volume.hibernated import Hibernated
 from nodeagent.supervisor.volume.images import Images
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Lease, Leases
 from nodeagent.supervisor.volume.liveness import LivenessLock
+from nodeagent.supervisor.volume.marks import Marks
 from nodeagent.supervisor.volume.policies import Policies
 from nodeagent.supervisor.volume.space import Space, mount_faults, space_of, volume_faults
 
@@ -43,6 +46,7 @@ _ERASE = ("find", ".", "-xdev", "-mindepth", "1", "-delete")
 _UNLOCK = ("chmod", "--recursive", "u+rwX", ".")
 _ERASURES_FOR_EACH = 8
 """So many trees are erased at a time for one account."""
+_UNMARKING_SECONDS = 1
 _LOCAL = ("ext4", "xfs", "btrfs", "tmpfs", "overlay")
 
 
@@ -73,7 +77,9 @@ class Storage:
     ) -> None:
         self.layout = layout
         self.leases = Leases(liveness, float(config.volume.lease))
-        self.images = Images(layout, liveness)
+        self.marks = Marks(liveness)
+        self.images = Images(layout, liveness, self.marks)
+        self.hibernated = Hibernated(layout, self.leases, liveness)
         self.policies = Policies(layout)
         self.liveness = liveness
         self._config = config
@@ -163,11 +169,38 @@ class Storage:
 
     async def take_lease(self, agent: str, session: str) -> LeaseKeeper:
         """Takes a session. If the caller is cancelled meanwhile, the lease is left to run out."""
-        return self._renewer.keep(*await self.run(self._take_lease, agent, session))
+        return await self.take_lease_at(self.layout.lease(agent, session))
 
-    async def prepare(self, agent: str, directories: list[Path]) -> int | None:
-        """Makes an agent's directories usable, and returns its uid unless the node is rootless."""
-        return await self.run(self._prepare, agent, directories)
+    async def take_lease_at(self, path: Path) -> LeaseKeeper:
+        return self._renewer.keep(*await self.run(self._take_lease, path))
+
+    @contextlib.asynccontextmanager
+    async def marked(self, put: Callable[[], tuple[T, Path]]) -> AsyncIterator[T]:
+        """Runs `put`, which returns a value and a mark, and keeps the mark during the block."""
+
+        async def mark() -> T:
+            value, path = await self.run(put)
+            held.push_async_callback(self._unmark, path)
+            return value
+
+        async with contextlib.AsyncExitStack() as held:
+            yield await aio.seen_through(mark())
+
+    def using_agent(
+        self, agent: str, user: str, use: Use, directories: Sequence[Path] = ()
+    ) -> contextlib.AbstractAsyncContextManager[int | None]:
+        """Makes an agent's directories usable, and gives its uid unless the node is rootless."""
+
+        def begin() -> tuple[int | None, Path]:
+            self.layout.check_format()
+            mark = agent_use.begin(self.layout, self.marks, agent, user, use)
+            try:
+                return None if use is Use.AGENT_ALONE else self._prepare(agent, directories), mark
+            except BaseException:
+                self.marks.remove(mark)
+                raise
+
+        return self.marked(begin)
 
     async def measure(self, directory: Path, uid: int | None, *, counts_files: bool = False) -> int:
         """Walks the directory at once. Only `Walks` calls this, as it decides whose turn it is."""
@@ -186,15 +219,20 @@ class Storage:
         async with self._erasing[fair_share.current_account()]:
             await self._erase(trashed)
 
+    async def erase_written(self, directory: Path) -> None:
+        """Erases a workspace or a home where it lies, as its owner."""
+        owner = await self.run(agents.prepare_to_erase, directory) or None
+        is_erased, _ = await self._run_tool(_ERASE, directory, owner, may_write=True)
+        if not (is_erased or self.is_local):  # An NFS server ignores capabilities.
+            for argv in (_UNLOCK, _ERASE):
+                await self._run_tool(argv, directory, owner, may_write=True)
+        with contextlib.suppress(VolumeError):
+            await self.run(directory.rmdir)
+
     async def _erase(self, trashed: Path) -> None:
-        if await self.run((home := trashed / "home").is_dir):
-            owner = await self.run(agents.prepare_to_erase, home) or None
-            is_erased, _ = await self._run_tool(_ERASE, home, owner, may_write=True)
-            if not (is_erased or self.is_local):  # An NFS server ignores capabilities.
-                for argv in (_UNLOCK, _ERASE):
-                    await self._run_tool(argv, home, owner, may_write=True)
-            with contextlib.suppress(VolumeError):
-                await self.run(home.rmdir)
+        for directory in await self.run(agents.written_by_sandboxes, trashed):
+            await self.erase_written(directory)
+        await self.run(agents.release_uid, self.layout, trashed)
         await self._run_tool(_ERASE, trashed, None, may_write=True)
         await self.run(trashed.rmdir)
 
@@ -203,13 +241,19 @@ class Storage:
             with contextlib.suppress(NodeagentError):  # Another node may be at it too.
                 await self.erase(self.layout.trash / name)
 
-    def _take_lease(self, agent: str, session: str) -> tuple[Lease, float]:
+    async def _unmark(self, mark: Path) -> None:
+        if self.is_local:
+            self.marks.remove(mark)
+        else:  # A halt waits for this, so it must not wait for other calls, or for a silent server.
+            removing = self.in_background(self.run_for("takedown", self.marks.remove, mark))
+            await asyncio.wait([removing], timeout=_UNMARKING_SECONDS)
+
+    def _take_lease(self, path: Path) -> tuple[Lease, float]:
         self.layout.check_format()
         asked_at = boot_seconds()
-        return self.leases.take(self.layout.lease(agent, session)), asked_at
+        return self.leases.take(path), asked_at
 
-    def _prepare(self, agent: str, directories: list[Path]) -> int | None:
-        self.layout.check_format()
+    def _prepare(self, agent: str, directories: Sequence[Path]) -> int | None:
         uid = None
         if os.geteuid() == 0:
             uid = agents.uid_of(self.layout, agent, self._config.volume.agent_uids)
@@ -232,10 +276,11 @@ class Storage:
         *,
         lower: tuple[str, ...] = (),
         work: str = "",
+        views: tuple[Layers, ...] = (),
     ) -> AsyncIterator[Process]:
         """Runs a program there, for no longer than the block, on that input and output.
 
-        `RunVolumeTool` explains `lower` and `work`.
+        `RunVolumeTool` explains `lower`, `work` and `views`.
         """
         request = functools.partial(
             RunVolumeTool,
@@ -245,6 +290,7 @@ class Storage:
             capabilities=capabilities,
             lower=lower,
             work=work,
+            views=views,
         )
         try:
             process = await self._launcher.start(request, streams)

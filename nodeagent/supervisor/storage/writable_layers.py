@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,9 @@ class WritableLayers:
         if not self._cache_dir.can_hold_overlays:
             yield None
             return
-        storage, own = self._cache_dir.storage, self._directory / sandbox_id
+        # A sandbox may wake while its last layer is still being erased.
+        name = f"{sandbox_id}.{secrets.token_hex(4)}" if plan.hibernate else sandbox_id
+        storage, own = self._cache_dir.storage, self._directory / name
         lock = await storage.run(self._create, own)
         try:
             quota = Quota(

@@ -7,7 +7,9 @@
     liveness.py      tells which supervisors are still alive
     leases.py        gives a session one holder at a time
     agents.py        keeps an agent's uid and directories; policies.py keeps its policy
-    images.py        keeps images, and notes who uses each; layers.py stores each layer once
+    marks.py         notes who is using a directory; agent_use.py does so for an agent's files
+    images.py        keeps images; layers.py stores each layer once
+    saved.py         describes saved files; snapshots.py and hibernated.py keep the two kinds
     team_sizes.py    reads how much a team keeps
     halt.py          stores the emergency halt
     results.py       keeps the records of sandboxes; spool.py keeps the output of one

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import random
+import secrets
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from nodeagent.supervisor.volume.layout import Layout
 
 _LEAST_UID = 1000
 _ATTEMPTS = 20
+_NEXT = ".next"
 _libc = ctypes.CDLL(None)
 
 
@@ -36,6 +38,11 @@ def uid_of(layout: Layout, agent: str, uids: UidRange) -> int:
     return int(text)
 
 
+def known_uid(layout: Layout, agent: str) -> int | None:
+    """Is `uid_of` for a caller that only reads, and so draws none."""
+    return _read_number(layout.agent(agent) / "uid")
+
+
 def _draw(layout: Layout, uids: UidRange) -> int:
     writes.make_directories(layout.uids)
     start = random.randrange(uids.count)
@@ -51,6 +58,9 @@ def prepare(path: Path, uid: int | None) -> None:
     """Makes a workspace or a home usable. It looks at nothing inside, so its size is no matter."""
     lookups.refresh(path.parent, path)
     if not path.is_dir():
+        with contextlib.suppress(FileNotFoundError):  # A crash may have cut `replace_with` short.
+            path.with_suffix(_NEXT).rename(path)
+    if not path.is_dir():
         writes.make_directories(path.parent)
         if uid is not None and path.parent.stat().st_uid:  # What root makes here is not its own.
             _make_as(uid, path)
@@ -63,6 +73,40 @@ def prepare(path: Path, uid: int | None) -> None:
         os.chown(path, uid, uid)
     except OSError:  # Its parent still keeps everyone else out.
         path.chmod(0o777)
+
+
+def spare_path(workspace: Path) -> Path:
+    """Names a directory beside it. One that NFS squashes cannot be moved to another parent."""
+    return workspace.with_suffix(f".spare-{secrets.token_hex(4)}")
+
+
+def spares_of(workspace: Path) -> list[Path]:
+    """Returns the copies that a restore has left. Call it only while no restore is under way."""
+    superseded = [workspace.with_suffix(_NEXT)] * workspace.is_dir()
+    return [*filter(Path.is_dir, superseded), *workspace.parent.glob(f"{workspace.name}.spare-*")]
+
+
+def replace_with(workspace: Path, whole: Path) -> None:
+    """Puts a directory in the workspace's place. The old one becomes a spare."""
+    whole.rename(workspace.with_suffix(_NEXT))
+    workspace.rename(spare_path(workspace))
+    workspace.with_suffix(_NEXT).rename(workspace)
+    for note in (".size", ".baseline"):
+        workspace.with_suffix(note).unlink(missing_ok=True)
+    writes.sync_directory(workspace.parent)
+
+
+def written_by_sandboxes(trashed: Path) -> list[Path]:
+    """Returns the workspaces and homes in what was a session's directory, or an agent's."""
+    found = [trashed / "home", *trashed.glob("workspace*"), *trashed.glob("sessions/*/home")]
+    return [*filter(Path.is_dir, found)]
+
+
+def release_uid(layout: Layout, trashed: Path) -> None:
+    """Frees the uid of an agent that has been purged, once none of its files is left."""
+    if (uid := _read_number(trashed / "uid")) is not None:
+        (trashed / "uid").unlink()  # First, since another agent may soon have the uid.
+        (layout.uids / str(uid)).unlink(missing_ok=True)
 
 
 def _make_as(uid: int, path: Path) -> None:

@@ -6,18 +6,18 @@ holds its files, unpacked, in `ROOT`.
 
 import contextlib
 import errno
-import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from nodeagent.model.errors import ConflictError, InUseError, NotFoundError, VolumeError
+from nodeagent.model.errors import ConflictError, NotFoundError, VolumeError
 from nodeagent.model.images import ImageInfo
 from nodeagent.supervisor.volume import layers, lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.liveness import LivenessLock
+from nodeagent.supervisor.volume.marks import Marks
 
 ROOT, INFO = "root", "image.json"
 _IMPORTING = ".importing-"
@@ -26,10 +26,10 @@ _IMPORTING = ".importing-"
 class Images:
     """This finds, adds and removes images, and refuses to remove one that any node is using."""
 
-    def __init__(self, layout: Layout, liveness: LivenessLock) -> None:
+    def __init__(self, layout: Layout, liveness: LivenessLock, marks: Marks) -> None:
         self._layout = layout
         self._liveness = liveness
-        self._marks: set[Path] = set()
+        self._marks = marks
 
     def find(self, name: str, team: str = "") -> ImageInfo:
         """The node's image comes first, so that no team can replace one that a policy names."""
@@ -54,36 +54,22 @@ class Images:
                 yield self._read(path)
 
     def use(self, name: str, team: str, sandbox: str) -> tuple[ImageInfo, Path]:
-        """Finds an image, and returns it with a mark that keeps it in place until `unmark`."""
+        """Finds an image, and returns it with a mark that keeps it in place."""
         owner = self.find(name, team).team
-        mark = self._mark(name, owner, sandbox)
+        try:
+            mark = self._marks.put(self._layout.image(name, owner), sandbox)
+        except FileNotFoundError:
+            raise _absent(name) from None
         try:  # Again, since it could be replaced until it had the mark.
             return self._read(self._layout.image(name, owner)), mark
         except BaseException as error:
-            self.unmark(mark)
+            self._marks.remove(mark)
             raise _absent(name) if isinstance(error, FileNotFoundError) else error from None
 
-    def _mark(self, name: str, team: str, sandbox: str) -> Path:
-        mark = self._layout.image(name, team) / "users" / f"{self._liveness.name}.{sandbox}"
-        try:
-            mark.parent.mkdir(exist_ok=True)
-            mark.touch()
-        except FileNotFoundError:
-            raise _absent(name) from None
-        self._marks.add(mark)
-        return mark
-
-    def unmark(self, mark: Path) -> None:
-        self._marks.discard(mark)
-        with contextlib.suppress(OSError):  # Then it goes stale.
-            mark.unlink()
-
     def tidy(self) -> list[Path]:
-        """Renews our marks. Moves dead supervisors' imports to the trash, and returns them."""
+        """Renews our marks. Moves what dead supervisors had staged to the trash, and returns it."""
         trashed = []
-        for mark in list(self._marks):
-            with contextlib.suppress(FileNotFoundError):
-                os.utime(mark)
+        self._marks.renew()
         for partial in self._layout.images.glob(f"{_IMPORTING}*"):
             with contextlib.suppress(FileNotFoundError):
                 if self._liveness.is_gone(partial.stem.removeprefix(_IMPORTING), partial):
@@ -91,7 +77,7 @@ class Images:
         return trashed
 
     def temporary_path(self) -> Path:
-        """Returns a new path for an image on its way in or out."""
+        """Returns a new path for an image or a snapshot on its way in or out."""
         return self._layout.images / f"{_IMPORTING}{self._liveness.name}.{secrets.token_hex(4)}"
 
     def begin_import(self, partial: Path, name: str, team: str) -> None:
@@ -100,8 +86,12 @@ class Images:
             lookups.refresh(self._layout.root, self._layout.images_of(owner))
         if any(self._layout.image(name, owner).exists() for owner in {"", team}):
             raise _taken(name)
+        self.stage(partial)
+
+    def stage(self, partial: Path) -> None:
+        """Makes a temporary path a directory for blobs, which goes if this supervisor dies."""
         writes.make_directories(partial / layers.DIRECTORY)
-        self._marks.add(partial)
+        self._marks.renewed.add(partial)
 
     def finish_import(self, partial: Path, info: ImageInfo) -> None:
         if info.team and self._layout.image(info.name).exists():
@@ -115,11 +105,11 @@ class Images:
             raise (
                 _taken(info.name) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error
             ) from None
-        self._marks.discard(partial)
+        self._marks.renewed.discard(partial)
         writes.sync_directory(directory)
 
     def abandon_import(self, partial: Path) -> Path:
-        self._marks.discard(partial)
+        self._marks.renewed.discard(partial)
         return self._layout.move_to_trash(partial)
 
     def move_to_trash(self, name: str, team: str) -> Path:
@@ -127,21 +117,14 @@ class Images:
         lookups.refresh(self._layout.root, path)
         if not path.exists():
             raise _absent(name)
-        self._require_unused(name, path)
-        aside = path.rename(self.temporary_path())
-        try:  # Again, now that no launch can find it.
-            self._require_unused(name, aside)
-        except InUseError:
-            aside.rename(path)
-            raise
-        return self._layout.move_to_trash(aside)
+        return self._layout.move_to_trash(self.set_aside(path, f"the image {name}"))
 
-    def _require_unused(self, name: str, path: Path) -> None:
-        for mark in writes.names_in(path / "users"):
-            holder, _, sandbox = mark.partition(".")
-            with contextlib.suppress(FileNotFoundError):
-                if not self._liveness.is_gone(holder, path / "users" / mark):
-                    raise InUseError(f"sandbox {sandbox} uses the image {name}; stop it first")
+    def set_aside(self, path: Path, what: str) -> Path:
+        """Moves an image or saved files to a temporary path, or raises InUseError."""
+        writes.make_directories(self._layout.images)
+        self._marks.set_aside(path, aside := self.temporary_path(), what)
+        writes.sync_directory(path.parent)
+        return aside
 
     def _paths(self) -> Iterator[Path]:
         for directory in map(self._layout.images_of, ["", *self._layout.teams()]):

@@ -1,7 +1,7 @@
 """Stores each layer's blob once, under the digest of its decompressed bytes.
 
 An image holds a hard link to each of its blobs, and so does the volume's store, through which a
-later import finds it. So a blob's link count tells whether an image names it, with no lock. An
+later import finds it. So a blob's link count tells whether anything names it, with no lock. An
 image never depends on the store: a race with `collect` can only cost some sharing.
 """
 
@@ -17,11 +17,14 @@ from nodeagent.supervisor.volume import writes
 from nodeagent.supervisor.volume.layout import Layout
 
 DIRECTORY = "layers"
+OF_CHANGES = ".tar.zst"
+"""The blob of a layer that was packed from a sandbox's files has a name that ends so."""
 _BLOCK = 4096
 
 
 def blob(image: Path, diff_id: str) -> Path:
-    return image / DIRECTORY / diff_id.removeprefix("sha256:")
+    suffix = "" if diff_id.startswith("sha256:") else OF_CHANGES
+    return image / DIRECTORY / (diff_id.rpartition(":")[2] + suffix)
 
 
 def open_blob(image: Path, diff_id: str) -> IO[bytes]:
@@ -62,7 +65,7 @@ def supplant(layout: Layout, own: Path, stored: Path) -> None:
 
 
 def collect(layout: Layout) -> None:
-    """Removes the blobs that no image names."""
+    """Removes the blobs that no image or snapshot names."""
     for name in writes.names_in(layout.layers):
         with contextlib.suppress(OSError):  # Another node was first. NFS then says ESTALE.
             if (layout.layers / name).stat().st_nlink == 1:
@@ -75,5 +78,9 @@ def size_of(images: Iterable[Path]) -> int:
     for image in images:
         with contextlib.suppress(FileNotFoundError):
             for found in map(os.stat, [*image.glob("*.json"), *(image / DIRECTORY).iterdir()]):
-                sizes[found.st_ino] = found.st_size + -found.st_size % _BLOCK
+                sizes[found.st_ino] = in_blocks(found.st_size)
     return sum(sizes.values())
+
+
+def in_blocks(size: int) -> int:
+    return size + -size % _BLOCK

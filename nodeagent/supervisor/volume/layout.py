@@ -62,6 +62,20 @@ class Layout:
     def image(self, name: str, team: str = "") -> Path:
         return self.images_of(team) / _image_directory(ImageName.parse(name))
 
+    def snapshots_of(self, agent: str = "", team: str = "") -> Path:
+        """They are the team's if there is one, or else the agent's, or else the node's."""
+        if team:
+            return self.root / "teams" / Name.parse(team) / "snapshots"
+        return (self.agent(agent) if agent else self.root) / "snapshots"
+
+    @property
+    def hibernated(self) -> Path:
+        return self.root / "hibernated"
+
+    @property
+    def last_purge(self) -> Path:
+        return self.root / "last-purge"
+
     @property
     def layers(self) -> Path:
         return self.root / "layers"
@@ -99,7 +113,7 @@ class Layout:
         return [*filter(Name.is_valid, writes.names_in(self.root / "agents"))]
 
     def teams(self) -> list[str]:
-        """Returns the teams that have, or once had, images of their own."""
+        """Returns the teams that have, or once had, images or snapshots of their own."""
         return [*filter(Name.is_valid, writes.names_in(self.root / "teams"))]
 
     def sessions(self, agent: str) -> list[str]:

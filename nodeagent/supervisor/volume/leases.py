@@ -57,6 +57,7 @@ class Lease:
     def release(self) -> None:
         with contextlib.suppress(OSError):  # Then it runs out.
             os.utime(self._file, (0, 0))
+            os.utime(self._directory)  # This tells when the session was last used.
         os.close(self._file)
         os.close(self._directory)
 

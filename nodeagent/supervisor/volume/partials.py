@@ -15,6 +15,7 @@ _WRITTEN_IN: _Tree = {
     "audit": {},
     "configs": {},
     "cordons": {},
+    "hibernated": {_ANY: {}},
     "intents": {},
     "uids": {},
     "requests": {_ANY: {_ANY: {}}},

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
@@ -33,6 +34,16 @@ class Record(msgspec.Struct, frozen=True):
     output_size: int = 0
 
 
+def remove_all_of(layout: Layout, agent: str) -> Iterator[None]:
+    """Removes every node's results of that agent. It yields wherever it may be interrupted."""
+    for node in writes.names_in(layout.results):
+        results = Results(layout, unquote(node))
+        for sandbox in results.ids():
+            if (record := results.read(sandbox)) and record.info.agent == agent:
+                results.remove(sandbox)
+            yield None
+
+
 class Results:
     """These are the results of the node with one name."""
 
@@ -52,6 +63,10 @@ class Results:
         writes.make_directories(self._directory)
         with writes.opened(path, flags) as fd:
             return writes.write_all(fd, line)
+
+    def ids(self) -> set[str]:
+        names = writes.names_in(self._directory)
+        return {name.removesuffix(_RECORD) for name in names if name.endswith(_RECORD)}
 
     def has(self, sandbox: str) -> bool:
         return self._path(sandbox, _RECORD).exists()

@@ -79,6 +79,7 @@ class Bubblewrap:
             connect=jail.connect_on_loopback,
             idle_tasks=2,  # bubblewrap and init.
             has_layer_on_disk=bool(request.writable_layer),
+            views=request.views,
         )
         async with contextlib.AsyncExitStack() as held:
             try:

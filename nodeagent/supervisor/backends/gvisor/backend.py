@@ -164,6 +164,7 @@ class Gvisor:
             connect=_CONNECT[network],
             idle_tasks=None,
             has_layer_on_disk=bool(request.writable_layer),
+            views=request.views,
         )
 
 

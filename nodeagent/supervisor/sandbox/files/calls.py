@@ -10,6 +10,7 @@ from nodeagent.ipc import init as messages
 from nodeagent.ipc.init import FileOperation, FileStatus
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x400, 0x1000
+_AT_REMOVEDIR = 0x200
 
 
 class CutOffError(Exception):
@@ -48,9 +49,9 @@ class FileCalls:
         if failures := [result for result, _ in (self._answer() for _ in chain) if result < 0]:
             raise _os_error(-failures[0])
 
-    def open(self, path: bytes, flags: int, mode: int = 0) -> int:
+    def open(self, path: bytes, flags: int, mode: int = 0, *, within: int = _AT_FDCWD) -> int:
         """Never waits, as opening a named pipe would. No umask applies to the mode."""
-        return self._call_on(FileOperation.OPEN, path, flags=flags, number=mode)[0]
+        return self._call_on(FileOperation.OPEN, path, fd=within, flags=flags, number=mode)[0]
 
     def close(self, fd: int) -> None:
         self._call(FileOperation.CLOSE, fd=fd)
@@ -115,20 +116,28 @@ class FileCalls:
     def rename(self, old: bytes, new: bytes) -> None:
         self._call_on(FileOperation.RENAME, old, new)
 
-    def unlink(self, path: bytes) -> None:
-        self._call_on(FileOperation.UNLINK, path)
+    def unlink(self, path: bytes, *, within: int = _AT_FDCWD) -> None:
+        self._call_on(FileOperation.UNLINK, path, fd=within)
+
+    def remove_directory(self, path: bytes, *, within: int = _AT_FDCWD) -> None:
+        self._call_on(FileOperation.UNLINK, path, fd=within, flags=_AT_REMOVEDIR)
 
     def unlink_at_exit(self, path: bytes) -> None:
         """Has that path, and no earlier one, removed when the calls end in any way."""
         self._call_on(FileOperation.UNLINK_AT_EXIT, path)
 
     def _call_on(
-        self, operation: FileOperation, *paths: bytes, flags: int = 0, number: int = 0
+        self,
+        operation: FileOperation,
+        *paths: bytes,
+        fd: int = _AT_FDCWD,
+        flags: int = 0,
+        number: int = 0,
     ) -> tuple[int, bytes]:
         for path in paths:
             if len(path) >= messages.MAX_PATH or 0 in path:
                 raise _os_error(errno.EINVAL if 0 in path else errno.ENAMETOOLONG)
-        return self._call(operation, b"\0".join(paths), flags=flags, number=number)
+        return self._call(operation, b"\0".join(paths), fd=fd, flags=flags, number=number)
 
     def _call(
         self,

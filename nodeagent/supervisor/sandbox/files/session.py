@@ -1,4 +1,4 @@
-"""What serves one upload or download: a child of init, and a thread that talks to it."""
+"""What serves one call about files: a child that makes system calls, and a thread for it."""
 
 import asyncio
 import concurrent.futures
@@ -7,14 +7,13 @@ import contextvars
 import os
 import signal
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
-from nodeagent.ipc.init import ProtocolError, RequestKind
+from nodeagent.ipc.init import ProtocolError
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.processes.init_link import Child, InitLink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
 
 T = TypeVar("T")
@@ -38,64 +37,57 @@ class BaseDirectories(NamedTuple):
         return os.path.join(self.cwd, path).encode(errors="surrogateescape")
 
 
+class Server(NamedTuple):
+    """A server is the child that makes a session's calls: init's, or else the launcher's."""
+
+    exited: asyncio.Future[Any]
+    signal: Callable[[int], None]
+
+
 class FileSession:
-    """A session makes file calls in a live sandbox, for one upload or download.
+    """A session makes the file calls that serve one call of the API.
 
     The work runs in a thread of the session's own. It grows with the caller's input and may wait on
     the sandbox for ever, so it must hold up neither the event loop nor a shared pool.
     """
 
     def __init__(
-        self,
-        init: InitLink,
-        child: Child,
-        calls: FileCalls,
-        interrupt: int,
-        fds: list[int],
-        bases: BaseDirectories,
-        *,
-        allows_unnamed_files: bool,
+        self, server: Server, fds: list[int], bases: BaseDirectories, *, allows_unnamed_files: bool
     ) -> None:
-        self.calls = calls
+        """`fds` are the pipe of calls, the pipe of answers, and an eventfd to interrupt with."""
+        self.calls = FileCalls(*fds)
         """Only for the functions that are passed to `run`."""
         self.bases = bases
         self.allows_unnamed_files = allows_unnamed_files
-        self.exited = child.exited
-        self._init = init
-        self._child = child
-        self._interrupt = interrupt
+        self.exited = server.exited
+        self._server = server
+        self._interrupt = fds[2]
         self._fds = fds
         self._loop = asyncio.get_running_loop()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "files")
         self._is_interrupted = concurrent.futures.Future[Any]()
         self._closing: asyncio.Task[None] | None = None
         self._charged_seconds = 0.0
-        calls.before_call = self._take_turns
-        child.exited.add_done_callback(lambda _: self.close())
+        self.calls.before_call = self._take_turns
+        server.exited.add_done_callback(lambda _: self.close())
 
     @classmethod
     async def start(
-        cls, init: InitLink, bases: BaseDirectories, *, allows_unnamed_files: bool
+        cls,
+        start_server: Callable[[list[int]], Awaitable[Server]],
+        bases: BaseDirectories,
+        *,
+        allows_unnamed_files: bool,
     ) -> Self:
-        """Raises ChildError if init cannot start the child."""
-        await init.room()
+        """`start_server` is given its ends of the two pipes."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             its_calls, calls = channel.pipe(theirs, ours)
             answers, its_answers = channel.pipe(ours, theirs)
             ours.callback(os.close, interrupt := os.eventfd(0))
-            child = init.new_child()
-            await init.start(child, RequestKind.SERVE_FILES, [its_calls, its_answers])
+            server = await start_server([its_calls, its_answers])
             ours.pop_all()
         fds = [calls, answers, interrupt]
-        return cls(
-            init,
-            child,
-            FileCalls(*fds),
-            interrupt,
-            fds,
-            bases,
-            allows_unnamed_files=allows_unnamed_files,
-        )
+        return cls(server, fds, bases, allows_unnamed_files=allows_unnamed_files)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Runs a blocking function in the session's thread."""
@@ -132,9 +124,9 @@ class FileSession:
             self.wait_for(pay(used))
 
     async def _see_child_out(self) -> None:
-        self._init.signal(self._child, signal.SIGCONT)  # The workload may have stopped it.
-        await asyncio.wait([self._child.exited], timeout=_EXIT_SECONDS)
-        self._init.signal(self._child, signal.SIGKILL)
+        self._server.signal(signal.SIGCONT)  # The workload may have stopped it.
+        await asyncio.wait([self._server.exited], timeout=_EXIT_SECONDS)
+        self._server.signal(signal.SIGKILL)
 
 
 @contextlib.contextmanager

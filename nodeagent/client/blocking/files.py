@@ -1,0 +1,142 @@
+# Generated from ../asynchronous/files.py by `./dev generate`. Edit that file.
+"""The handles for files: those of a sandbox, of an agent's workspace, or of a session's home."""
+
+import builtins
+import contextlib
+from collections.abc import Generator
+
+from nodeagent.client import calls, uploads
+from nodeagent.client.blocking.connection import Connection
+from nodeagent.client.calls import Content, FilePath, name_fields
+from nodeagent.client.placement import ToAgent, ToSandbox
+from nodeagent.client.results import MAX_OUTPUT
+from nodeagent.model.errors import InvalidInputError, NotFoundError
+from nodeagent.model.files import FileInfo
+from nodeagent.model.snapshots import SnapshotInfo
+from nodeagent.model.wire import from_message, from_raw_names
+from nodeagent.v1 import file_pb2 as pb
+from nodeagent.v1 import snapshot_pb2
+
+
+class Files:
+    """A files handle reads and changes single files, as the user that owns them.
+
+    A sandbox's `files`, a session's `home` and a client's `workspace` are such handles. A relative
+    path starts at the sandbox's working directory, the home or the workspace. A missing path raises
+    `NotFoundError`, a forbidden one `FileAccessError`, a directory in the place of a file
+    `IsDirectoryError`, and any other failure of a file `FileError`.
+    """
+
+    def __init__(self, connection: Connection, route: ToSandbox | ToAgent, **place: str) -> None:
+        self._connection = connection
+        self._route = route
+        self._place = place
+
+    def read(self, path: FilePath, max_size: int = MAX_OUTPUT) -> bytes:
+        """Returns a file's content.
+
+        It raises `InvalidInputError` for a file of more than `max_size` bytes, which is 256Mi
+        unless given. Use `stream` for those.
+        """
+        content = bytearray()
+        with contextlib.closing(self.stream(path)) as pieces:
+            for piece in pieces:
+                content += piece
+                if len(content) > max_size:
+                    raise InvalidInputError(f"is over {max_size} bytes; use stream", field="path")
+        return bytes(content)
+
+    def stream(self, path: FilePath) -> Generator[bytes]:
+        """Yields a file's content in pieces."""
+        request = calls.request(pb.ReadFileRequest, **self._at(path))
+        responses = self._connection.stream(self._route, lambda api: api.file.ReadFile, request)
+        with contextlib.closing(responses):
+            for response in responses:
+                if response.data:
+                    yield response.data
+
+    def write(self, path: FilePath, data: Content, mode: int | None = None) -> None:
+        """Writes a file, whole or not at all, and makes any missing parents.
+
+        `data` is bytes, text, an open file, or an iterable of pieces. Unless `mode` is given, a
+        file that is replaced keeps its own, and a new one gets 0o644.
+        """
+        target = calls.request(pb.WriteTarget, **self._at(path), mode=mode)
+        if (small := calls.in_one_piece(data)) is not None:
+            request = pb.WriteFileRequest(target=target, data=small, last=True)
+            self._connection.call(self._route, lambda api: api.write_small_file, request)
+        else:
+            requests = uploads.write_requests(target, data)
+            self._connection.upload(self._route, lambda api: api.file.WriteFile, requests)
+
+    def stat(self, path: FilePath, *, follow: bool = False) -> FileInfo:
+        """Describes a path. With `follow`, a link is described by what it leads to."""
+        request = calls.request(pb.StatFileRequest, **self._at(path), follow=follow)
+        response = self._connection.call(self._route, lambda api: api.file.StatFile, request)
+        return from_raw_names(FileInfo, response.file, "name", "target")
+
+    def exists(self, path: FilePath) -> bool:
+        """Says whether there is such a path. A link counts, wherever it leads."""
+        try:
+            self.stat(path)
+        except NotFoundError as error:
+            if "errno" not in error.metadata:  # It is the sandbox or the agent that is missing.
+                raise
+            return False
+        return True
+
+    def list(self, path: FilePath = ".") -> builtins.list[FileInfo]:
+        """Lists a directory, by name."""
+        request, found = calls.request(pb.ListFilesRequest, **self._at(path)), []
+        while True:
+            page = self._connection.call(self._route, lambda api: api.file.ListFiles, request)
+            found += [from_raw_names(FileInfo, each, "name", "target") for each in page.files]
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    def mkdir(self, path: FilePath) -> None:
+        """Makes a directory and any missing parents. One that is already there is no error."""
+        request = calls.request(pb.MakeDirectoryRequest, **self._at(path))
+        self._connection.call(self._route, lambda api: api.file.MakeDirectory, request)
+
+    def move(self, path: FilePath, destination: FilePath) -> None:
+        """Gives a file or a directory another path. A file that is there already is replaced."""
+        fields = self._at(path) | name_fields("destination", destination)
+        request = calls.request(pb.MoveFileRequest, **fields)
+        self._connection.call(self._route, lambda api: api.file.MoveFile, request)
+
+    def remove(self, path: FilePath, *, recursive: bool = False) -> None:
+        """Removes a file, a link or an empty directory. `recursive` removes a whole tree."""
+        request = calls.request(pb.RemoveFileRequest, **self._at(path), recursive=recursive)
+        self._connection.call(self._route, lambda api: api.file.RemoveFile, request)
+
+    def _at(self, path: FilePath) -> dict[str, object]:
+        return {**self._place, **name_fields("path", path)}
+
+
+class Workspace(Files):
+    """A workspace handle has the calls of a files handle for an agent's workspace, and two more.
+
+    A client's `workspace` returns one. None of its calls needs a live sandbox.
+    """
+
+    def __init__(self, connection: Connection, agent: str) -> None:
+        super().__init__(connection, ToAgent(agent), agent=agent)
+
+    def snapshot(self, name: str, *, keep: float | str | None = None) -> SnapshotInfo:
+        """Saves a whole copy of the workspace, or raises `InUseError` if a sandbox is using it.
+
+        `keep` is as in a sandbox's `snapshot`.
+        """
+        kind, kept = snapshot_pb2.SnapshotWorkspaceRequest, calls.duration(keep, "keep")
+        request = calls.request(kind, **self._place, name=name, keep=kept)
+        response = self._connection.call(
+            self._route, lambda api: api.snapshot.SnapshotWorkspace, request
+        )
+        return from_message(SnapshotInfo, response.snapshot)
+
+    def restore(self, name: str) -> None:
+        """Replaces the workspace with a snapshot's, or raises `InUseError` if it is in use."""
+        request = calls.request(snapshot_pb2.RestoreWorkspaceRequest, **self._place, name=name)
+        self._connection.call(self._route, lambda api: api.snapshot.RestoreWorkspace, request)

@@ -1,0 +1,101 @@
+"""Removes the sessions, snapshots and hibernated sandboxes that are past their time.
+
+Every node of the volume does this, and each step is safe if another takes it too.
+"""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+from nodeagent.linux import aio
+from nodeagent.model.errors import InUseError, NodeagentError, NotFoundError, SessionBusyError
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.agent_data.listing import last_use_of
+from nodeagent.supervisor.agent_data.workspaces import Workspaces
+from nodeagent.supervisor.audit.steps import results_of
+from nodeagent.supervisor.sessions.sessions import Sessions
+from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.snapshots.hibernation import Hibernation
+from nodeagent.supervisor.snapshots.snapshots import RETENTION, Snapshots
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import agents
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 60
+_REST_FACTOR = 100
+"""On a large volume it rests this many times as long as a sweep takes, for up to an hour."""
+
+
+class Expiry:
+    """This sweeps the volume at the node's start, and then about once a minute."""
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        *,
+        sessions: Sessions,
+        snapshots: Snapshots,
+        hibernation: Hibernation,
+        workspaces: Workspaces,
+        storage: Storage,
+    ) -> None:
+        self._settings = settings
+        self._sessions = sessions
+        self._snapshots = snapshots
+        self._hibernation = hibernation
+        self._workspaces = workspaces
+        self._storage = storage
+        self._swept_at = -math.inf
+        self._rest = 0.0
+
+    async def poll(self) -> None:
+        """Sweeps if that is due, which is sooner under a short retention."""
+        kept = self._settings.config.retention
+        times = (each / 4 for each in (kept.sessions, kept.snapshots, kept.hibernated) if each)
+        pause = max(min([_LONGEST_PAUSE, *times]), self._rest)
+        if (began := time.monotonic()) < self._swept_at + pause:
+            return
+        try:
+            with fair_share.charged_to(RETENTION):
+                for sweep in (self._hibernation.sweep, self._sweep_snapshots, self._sweep_agents):
+                    try:
+                        await sweep()
+                    except NodeagentError as error:
+                        _log.warning("cannot remove what has expired: %s", error)
+        finally:
+            self._swept_at = time.monotonic()
+            self._rest = min(_REST_FACTOR * (self._swept_at - began), 3600)
+
+    async def _sweep_snapshots(self) -> None:
+        async for snapshot in results_of(self._snapshots.listed()):
+            if snapshot.has_expired:
+                with contextlib.suppress(InUseError, NotFoundError):
+                    await aio.seen_through(self._snapshots.delete(snapshot, RETENTION))
+
+    async def _sweep_agents(self) -> None:
+        async for agent, session, lease_number in results_of(self._due()):
+            with contextlib.suppress(SessionBusyError, NotFoundError):
+                if session:
+                    await self._sessions.delete(agent, session, RETENTION, if_lease=lease_number)
+                else:
+                    await self._workspaces.tidy(agent)
+
+    def _due(self) -> Iterator[tuple[str, str, int] | None]:
+        """Yields each expired session with its lease's number, and each agent with spare copies."""
+        storage, layout = self._storage, self._storage.layout
+        kept_for, spared = self._settings.config.retention.sessions, set()
+        for sandbox in storage.hibernated.all() if kept_for else ():
+            spared.add((sandbox.record.info.agent, sandbox.record.info.session))
+            yield None
+        for agent in layout.agents():
+            yield (agent, "", 0) if agents.spares_of(layout.workspace(agent)) else None
+            for session in layout.sessions(agent) if kept_for else ():
+                claim = storage.leases.latest(layout.lease(agent, session))
+                age = storage.liveness.now() - last_use_of(layout, agent, session)
+                is_due = (
+                    age > (kept_for or 0) and not claim.is_live and (agent, session) not in spared
+                )
+                yield (agent, session, claim.number) if is_due else None

@@ -1,0 +1,74 @@
+"""Finds the files that are a live sandbox's own, for a snapshot or a diff. It reads none."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.ipc.launcher import OWN_ENTRIES, UPPER_ROOT, Layers, upper_layer
+from nodeagent.model.plan import MountKind, Plan
+from nodeagent.supervisor.backends.jail import Jail
+from nodeagent.supervisor.backends.request import scratch_name
+from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base
+
+
+@dataclass(frozen=True)
+class OwnTree:
+    """This is a sandbox's root, workspace or home. Its descriptors are only paths."""
+
+    name: str
+    directory: int
+    upper: int | None
+    """If it is an overlay, this has what the sandbox has written, and `lower` has the rest."""
+    lower: Layers | None
+    generated: tuple[str, ...] = ()
+    """The mount points and files that the node makes anew for each sandbox, as relative paths."""
+    made_directories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OwnFiles:
+    """This says what a sandbox started from, and where its trees lie on the host."""
+
+    base: Base
+    lower: dict[str, Layers]
+    """The layers that are mounted for each tree that has any."""
+    writable_layer: Path | None
+
+    @contextlib.contextmanager
+    def opened(self, plan: Plan, jail: Jail) -> Iterator[list[OwnTree]]:
+        """The descriptors hold for as long as the block runs, even if the sandbox ends."""
+        with contextlib.ExitStack() as held:
+
+            def path_of(name: str | Path, directory: int = jail.scratch) -> int:
+                held.callback(os.close, fd := os.open(name, os.O_PATH, dir_fd=directory))
+                return fd
+
+            def overlay(tree: str, upper: str | Path, *made: tuple[str, ...]) -> OwnTree:
+                held.callback(os.close, view := os.dup(jail.views[PLACES[tree]]))
+                return OwnTree(tree, view, path_of(upper), self.lower[tree], *made)
+
+            trees = []
+            for tree in own_trees(plan):
+                name = scratch_name(PLACES[tree])
+                if tree == ROOT:
+                    upper = (self.writable_layer or Path()) / UPPER_ROOT
+                    trees.append(overlay(tree, upper, *_own_entries(jail.scratch)))
+                elif tree in self.lower:
+                    trees.append(overlay(tree, upper_layer(name)))
+                else:
+                    trees.append(OwnTree(tree, path_of(name), None, None))
+            yield trees
+
+
+def own_trees(plan: Plan) -> list[str]:
+    """Names those of the three trees that the sandbox has, and that end with it."""
+    own = {each.at for each in plan.mounts if each.kind in (MountKind.IMAGE, MountKind.TEMPORARY)}
+    return [tree for tree, at in PLACES.items() if at in own]
+
+
+def _own_entries(scratch: int) -> list[tuple[str, ...]]:
+    with open(os.open(OWN_ENTRIES, os.O_RDONLY, dir_fd=scratch), "rb") as file:
+        return [(*(path.lstrip("/") for path in paths),) for paths in json.load(file)]

@@ -1,0 +1,406 @@
+"""Saves a sandbox and releases it, finds it again on any node of the volume, and wakes it.
+
+Whoever runs, saves or discards a saved sandbox holds its lease, so two wakers never make two
+sandboxes. A sandbox that has never hibernated has none, since no other node knows of it.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from nodeagent.linux import aio
+from nodeagent.model.errors import (
+    NodeagentError,
+    NotFoundError,
+    SandboxStateError,
+    SessionBusyError,
+)
+from nodeagent.model.status import Outcome, SandboxInfo, State
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit.sandboxes import naming_fields
+from nodeagent.supervisor.audit.steps import to_the_end
+from nodeagent.supervisor.audit.trail import Trail
+from nodeagent.supervisor.node.ended import AnySandbox, EndedSandbox
+from nodeagent.supervisor.node.launches import Launches
+from nodeagent.supervisor.node.registry import SandboxRegistry, unknown_sandbox
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.launch_io import LaunchIO, Waking
+from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
+from nodeagent.supervisor.settings import LiveSettings
+from nodeagent.supervisor.snapshots import records
+from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
+from nodeagent.supervisor.snapshots.saving import Saver
+from nodeagent.supervisor.snapshots.snapshots import RETENTION
+from nodeagent.supervisor.storage.auditing import audited
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import hibernated, saved
+from nodeagent.supervisor.volume.hibernated import Saved
+from nodeagent.supervisor.volume.spool import UnnamedSpool
+
+_log = logging.getLogger(__name__)
+
+
+class Hibernation:
+    """This is the `Hibernator` of the node's sandboxes. It also finds one by its id."""
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        *,
+        sandboxes: SandboxRegistry,
+        launches: Launches,
+        storage: Storage,
+        saver: Saver,
+        budget: SpaceBudget,
+        trail: Trail,
+    ) -> None:
+        self._settings = settings
+        self._sandboxes = sandboxes
+        self._launches = launches
+        self._storage = storage
+        self._saver = saver
+        self._budget = budget
+        self._trail = trail
+        self._leases: dict[str, LeaseKeeper] = {}
+        """Those of live sandboxes."""
+        self._changes: dict[str, asyncio.Task[None]] = {}
+        """For each id, the one saving, waking or discarding that is under way on this node."""
+        self._storing: dict[str, tuple[Outcome, str] | None] = {}
+        """The sandboxes whose records are being written, with how each has ended meanwhile."""
+
+    async def owner_of(self, sandbox_id: str) -> SandboxInfo | None:
+        """Describes it well enough to judge a caller by, wherever it is. It changes nothing."""
+        if here := self._sandboxes.get(sandbox_id):
+            return here.summary
+        found = await self._storage.run_quick(self._storage.hibernated.find, sandbox_id)
+        return found.record.info if found else None
+
+    async def find(self, sandbox_id: str) -> AnySandbox:
+        """Returns it as it is, and wakes nothing. A live one may be about to hibernate."""
+        while True:
+            here = self._sandboxes.get(sandbox_id)
+            if isinstance(here, Sandbox) or (here and not here.summary.hibernate):
+                return here
+            if await self._wait_for_change(sandbox_id):
+                continue
+            found = await self._storage.run_quick(self._storage.hibernated.find, sandbox_id)
+            if sandbox_id in self._changes or self._sandboxes.get(sandbox_id) is not here:
+                continue
+            if not found:
+                if here and here.summary.state is State.ENDED:
+                    return here
+                raise unknown_sandbox(sandbox_id)
+            if found.claim.is_live:
+                raise _elsewhere(sandbox_id, found)
+            if end := self._end_for_age(found):
+                await self._change(sandbox_id, self._discard(sandbox_id, end, RETENTION))
+            elif here and here.summary.state is State.HIBERNATED and records.is_of(found, here):
+                return here
+            else:
+                return self._without_output(records.shown(found))
+
+    async def awake(self, sandbox_id: str, actor: str, consequence: str = "") -> Sandbox:
+        """Returns the live sandbox, and first wakes it if it has hibernated."""
+        while True:
+            found = await self.find(sandbox_id)
+            if await self._wait_for_change(sandbox_id):
+                continue
+            if isinstance(found, Sandbox):
+                return found
+            if found.summary.state is not State.HIBERNATED:
+                raise SandboxStateError(f"sandbox {sandbox_id} has ended{consequence}")
+            await self._change(sandbox_id, self._wake(sandbox_id, actor))
+
+    async def hibernate(self, sandbox_id: str, actor: str) -> SandboxInfo:
+        while True:
+            found = await self.find(sandbox_id)
+            if await self._wait_for_change(sandbox_id):
+                continue
+            if found.summary.state is State.HIBERNATED:
+                return found.summary
+            if not isinstance(found, Sandbox):
+                raise SandboxStateError(f"sandbox {sandbox_id} has ended")
+            if not found.summary.hibernate:
+                raise SandboxStateError(f"sandbox {sandbox_id} was launched without `hibernate`")
+            await self._change(sandbox_id, self._save(found, actor))
+            await self._saver.until_warm(self._storage.hibernated.directory(sandbox_id))
+            return found.summary
+
+    async def stop(self, sandbox_id: str, grace: float, actor: str) -> AnySandbox:
+        """Ends it for good, in whatever state it is. A caller that leaves does not undo that."""
+        end = outcomes.stopped("stopped on request")
+        if not (found := await self.find(sandbox_id)).summary.hibernate:
+            found.stop(end, grace, actor)
+            await found.wait()
+            return found
+        stopping = aio.spawn(self._stop_and_discard(sandbox_id, end, grace, actor))
+        stopping.add_done_callback(lambda _: stopping.cancelled() or stopping.exception())
+        return await asyncio.shield(stopping)
+
+    async def _stop_and_discard(
+        self, sandbox_id: str, end: Outcome, grace: float, actor: str
+    ) -> AnySandbox:
+        while True:
+            (found := await self.find(sandbox_id)).stop(end, grace, actor)
+            await found.wait()
+            if isinstance(found, EndedSandbox) and found.summary.state is State.ENDED:
+                return found
+            if isinstance(found, EndedSandbox) and not await self._wait_for_change(sandbox_id):
+                await self._change(sandbox_id, self._discard(sandbox_id, end, actor))
+
+    async def listed(self, is_wanted: Callable[[str], bool]) -> list[EndedSandbox]:
+        """Returns the volume's hibernated sandboxes of those agents."""
+        if not await self._storage.run_quick(self._storage.hibernated.ids):
+            return []
+        found = await to_the_end(self._storage.hibernated.all(is_wanted))
+        asleep = (each for each in found if not (each.claim.is_live or self._end_for_age(each)))
+        return [self._without_output(records.shown(each)) for each in asleep]
+
+    async def save_all(self) -> None:
+        """Is for a drain, which must lose no files for a quota's sake. The floor still holds."""
+
+        async def save(sandbox: Sandbox) -> None:
+            while await self._wait_for_change(sandbox.id):
+                pass
+            try:
+                if not sandbox.has_ended:
+                    await self._change(sandbox.id, self._save(sandbox, "", is_draining=True))
+            except NodeagentError as error:
+                problem = f"the node shut down, and could not save the sandbox: {error}"
+                sandbox.stop(outcomes.stopped(problem))
+                _log.error("%s", problem, extra={"sandbox": sandbox.id})
+
+        async with asyncio.TaskGroup() as saves:
+            for sandbox in (each for each in self._sandboxes.live() if each.summary.hibernate):
+                with fair_share.charged_to(f"saving for {sandbox.summary.team}"):
+                    saves.create_task(save(sandbox))
+
+    async def discard(self, sandbox_id: str, end: Outcome, actor: str) -> None:
+        """Is for a sandbox that is not awake. It raises NotFoundError if it is, on another node."""
+        while await self._wait_for_change(sandbox_id):
+            pass
+        await self._change(sandbox_id, self._discard(sandbox_id, end, actor))
+
+    async def sweep(self) -> None:
+        """Discards those that are past their time, and what a crash has left of a first save."""
+        store = self._storage.hibernated
+        for found in await to_the_end(store.all()):
+            if not found.claim.is_live and (end := self._end_for_age(found)):
+                with contextlib.suppress(NotFoundError):
+                    await self.discard(found.record.info.id, end, RETENTION)
+        for sandbox_id in await to_the_end(store.unfinished()):
+            with contextlib.suppress(NotFoundError):
+                async with self._leased(sandbox_id):
+                    pass
+
+    def on_idle(self, sandbox_id: str) -> None:
+        async def save(sandbox: Sandbox, seen: object) -> None:
+            try:
+                await self._save(sandbox, "", unless=lambda: sandbox.activity() != seen)
+                sandbox.stay_awake()
+            except NodeagentError as error:
+                _log.warning("cannot hibernate: %s", error, extra={"sandbox": sandbox_id})
+                sandbox.stay_awake(f"it is idle, but cannot hibernate: {error}")
+
+        sandbox = self._sandboxes.find(sandbox_id)
+        assert isinstance(sandbox, Sandbox)
+        if sandbox_id in self._changes:
+            return sandbox.stay_awake()
+        with fair_share.charged_to(f"saving for {sandbox.summary.team}"):
+            self._begin(sandbox_id, save(sandbox, sandbox.activity()))
+        return None
+
+    async def on_end(self, sandbox_id: str, outcome: Outcome, stopped_by: str) -> None:
+        if sandbox_id in self._storing:  # A halt must not wait for the volume.
+            self._storing[sandbox_id] = outcome, stopped_by
+            return
+        if not (lease := self._leases.pop(sandbox_id, None)):
+            return
+        try:
+            if records.ends_for_good(outcome, stopped_by) and lease.is_held:
+                await self._remove(sandbox_id, lease)
+        except NodeagentError as error:
+            _log.warning("cannot discard saved files: %s", error, extra={"sandbox": sandbox_id})
+        finally:
+            await lease.release()
+
+    async def _save(
+        self,
+        sandbox: Sandbox,
+        actor: str,
+        *,
+        is_draining: bool = False,
+        unless: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """If this fails, the sandbox goes on as it was."""
+        await sandbox.started()
+        plan, uid = sandbox.context.plan, sandbox.summary.isolation.host_uid
+        bounds: list[Bound] = []
+        if not is_draining:
+            bounds += await self._saver.agents_limit(sandbox.context.policy)
+            bounds += await self._budget.of_team(plan.agent, credit=plan.limits.disk_bytes)
+        async with (
+            self._saver.packers.slot(),
+            self._budget.granting(plan.agent, bounds) as grant,
+            self._saver.staging() as staged,
+        ):
+            if unless():
+                return
+            async with sandbox.own_files(held_still=True) as (base, trees):
+                await grant(1)
+                packed = await sandbox.while_running(
+                    self._saver.pack_sandbox(
+                        plan, uid, base, trees, staged, grant, keeps_launch=True
+                    )
+                )
+                record = await fair_share.run(records.record_of, sandbox, packed)
+                await sandbox.while_running(self._storage.run(saved.sync, staged))
+                await self._store(sandbox, record, staged, actor)
+        await sandbox.wait()
+        if sandbox.summary.state is State.HIBERNATED and not is_draining:
+            base = saved.Base(self._storage.hibernated.directory(sandbox.id), record.files, {})
+            self._saver.warm_cache_soon(base, plan.team)
+
+    async def _store(
+        self, sandbox: Sandbox, record: hibernated.Record, staged: Path, actor: str
+    ) -> None:
+        """Puts the record on the volume, and kills the sandbox, which is still held."""
+        is_first, store = sandbox.id not in self._leases, self._storage.hibernated.store
+        self._storing[sandbox.id] = None
+        try:
+            if is_first:
+                self._leases[sandbox.id] = await self._take_lease(sandbox.id)
+            lease = self._leases[sandbox.id]
+            await self._storage.run(store, record, staged, lambda: lease.is_held)
+            sandbox.trail.record("hibernate", actor=actor)
+            sandbox.end_as_hibernated(actor)
+        except NodeagentError:
+            if is_first and (unused := self._leases.pop(sandbox.id, None)):
+                with contextlib.suppress(NodeagentError):
+                    await self._remove(sandbox.id, unused)
+            raise
+        finally:
+            if end := self._storing.pop(sandbox.id):
+                await self.on_end(sandbox.id, *end)
+
+    async def _wake(self, sandbox_id: str, actor: str) -> None:
+        await self._launches.require_open()
+        async with self._leased(sandbox_id) as (lease, found):
+            if not found:
+                return
+            record, node = found.record, self._settings.options.node_name
+            workload = await fair_share.run(records.workload_of, record, actor)
+            await self._sandboxes.forget([sandbox_id])
+            launch_io = LaunchIO(
+                record.terminal,
+                # A second waker would need the session's lease too, so that one guards both.
+                lease_keeper=None if workload.session else lease,
+                on_built=lambda _: self._storage.run(
+                    self._storage.hibernated.note_awake, record, node
+                ),
+                hibernator=self,
+                waking=Waking(record.info, found.base),
+            )
+            self._leases[sandbox_id] = lease
+            try:
+                sandbox = await self._launches.launch(workload, launch_io)
+            except BaseException:
+                self._leases.pop(sandbox_id, None)
+                raise
+        if end := sandbox.summary.outcome:
+            raise SandboxStateError(
+                f"sandbox {sandbox_id} ended as it woke: {end.message or end.reason}"
+            )
+
+    async def _discard(self, sandbox_id: str, end: Outcome, actor: str) -> None:
+        async with self._leased(sandbox_id) as (lease, found):
+            if not found:
+                return
+            info = replace(
+                found.record.info, state=State.ENDED, ended=datetime.now(UTC), outcome=end
+            )
+            fields = naming_fields(info.id, info.agent, info.labels)
+            fields["reason"] = end.message
+            async with audited(
+                self._storage,
+                self._trail,
+                "hibernate.discard",
+                found.directory,
+                actor=actor,
+                **fields,
+            ):
+                await self._remove(sandbox_id, lease)
+        await self._sandboxes.add_discarded(self._without_output(info))
+
+    @contextlib.asynccontextmanager
+    async def _leased(self, sandbox_id: str) -> AsyncIterator[tuple[LeaseKeeper, Saved | None]]:
+        """Holds the lease during the block, and afterwards if the block has woken the sandbox."""
+        lease = await self._take_lease(sandbox_id)
+        try:
+            if not (found := await self._storage.run(self._storage.hibernated.find, sandbox_id)):
+                await self._remove(sandbox_id, lease)  # Taking the lease has made its directory.
+            yield lease, found
+        finally:
+            if self._leases.get(sandbox_id) is not lease:
+                await lease.release()
+
+    async def _take_lease(self, sandbox_id: str) -> LeaseKeeper:
+        store = self._storage.hibernated
+        try:
+            return await self._storage.take_lease_at(store.directory(sandbox_id) / hibernated.LEASE)
+        except SessionBusyError:
+            raise _elsewhere(sandbox_id, await self._storage.run(store.find, sandbox_id)) from None
+
+    async def _remove(self, sandbox_id: str, lease: LeaseKeeper) -> None:
+        storage = self._storage
+        try:
+            directory = storage.hibernated.directory(sandbox_id)
+            aside = await storage.run(storage.images.set_aside, directory, "it")
+        finally:
+            await lease.release()  # NFS cannot remove a file that is still open.
+        await storage.run(saved.remove, aside)
+        self._saver.collect_soon()
+
+    def _begin(self, sandbox_id: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def run() -> None:
+            try:
+                await work
+            finally:
+                del self._changes[sandbox_id]
+
+        assert sandbox_id not in self._changes
+        self._changes[sandbox_id] = task = aio.spawn(run())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    async def _change(self, sandbox_id: str, work: Coroutine[Any, Any, None]) -> None:
+        """Runs it to its end, even if the caller leaves."""
+        await asyncio.shield(self._begin(sandbox_id, work))
+
+    async def _wait_for_change(self, sandbox_id: str) -> bool:
+        """Says whether there was one, after which the caller must look at the sandbox again."""
+        if change := self._changes.get(sandbox_id):
+            await asyncio.wait([change])
+        return bool(change)
+
+    def _end_for_age(self, found: Saved) -> Outcome | None:
+        return records.end_for_age(found.record.info, self._settings.config.retention.hibernated)
+
+    def _without_output(self, info: SandboxInfo) -> EndedSandbox:
+        spool = UnnamedSpool(self._storage.layout.root)
+        return EndedSandbox(info, OutputLog.restored(spool, self._storage.run, 0, 0), None)
+
+
+def _elsewhere(sandbox_id: str, found: Saved | None) -> NotFoundError:
+    node = found.awake_on if found else ""
+    problem = f"sandbox {sandbox_id} is awake on {f'the node {node}' if node else 'another node'}"
+    wait = f"; if that has died, try in {found.claim.seconds_left + 1:.0f} s" if found else ""
+    return NotFoundError(f"{problem}, so ask there{wait}", metadata={"node": node})

@@ -1,0 +1,251 @@
+"""Packs the trees of a live sandbox into layers, in a directory that is staged on the volume."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from nodeagent.ipc.launcher import Layers
+from nodeagent.ipc.packer import TreeOrder
+from nodeagent.linux import aio
+from nodeagent.model import plan as inside
+from nodeagent.model.errors import NodeagentError
+from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.plan import MountKind, Plan
+from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.images.cache import LayerCache
+from nodeagent.supervisor.images.unpacker_link import Grant
+from nodeagent.supervisor.sandbox import bases
+from nodeagent.supervisor.sandbox.own_files import OwnTree
+from nodeagent.supervisor.snapshots import merging
+from nodeagent.supervisor.snapshots.budget import Bound
+from nodeagent.supervisor.snapshots.packer_link import Order, Packers, each_of
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import layers, saved, snapshots, writes
+from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base, SavedFiles
+
+_COLLECTING_SECONDS = 0.25
+
+
+class Packed(NamedTuple):
+    """This is what a staged directory now holds the blobs of."""
+
+    files: SavedFiles
+    at_launch: dict[str, tuple[str, ...]]
+
+
+@dataclass
+class _NewLayer:
+    """This is a layer that is about to be packed, and the layers that it will lie on."""
+
+    tree: str
+    below: tuple[str, ...]
+    directory: int
+    uppers: list[int] = field(default_factory=list)
+    skipped: Sequence[str] = ()
+    is_image: bool = False
+    """An image of the first release has no layers, so all of it first becomes one."""
+
+
+class Saver:
+    """The saver does what taking a snapshot and hibernating have in common."""
+
+    def __init__(self, storage: Storage, packers: Packers, cache: LayerCache) -> None:
+        self._storage = storage
+        self._cache = cache
+        self.packers = packers
+        self._warming: dict[asyncio.Task[None], Path] = {}
+        self._collecting = asyncio.Lock()
+        self._is_collection_due = False
+        storage.before_finishing(self._stop_warming)
+
+    @contextlib.asynccontextmanager
+    async def staging(self) -> AsyncIterator[Path]:
+        """Gives a new directory, which is removed afterwards unless the block has renamed it."""
+        storage, staged = self._storage, self._storage.images.temporary_path()
+
+        async def remove() -> None:
+            storage.marks.renewed.discard(staged)
+            with contextlib.suppress(NodeagentError):  # Then it goes as a dead supervisor's does.
+                await storage.run(saved.remove, staged)
+
+        try:
+            await storage.run(storage.layout.check_format)
+            await aio.seen_through(storage.run(storage.images.stage, staged))
+            yield staged
+        finally:
+            await aio.seen_through(remove())
+
+    async def agents_limit(self, policy: AgentPolicy | None) -> list[Bound]:
+        """A policy's `limits.disk` also bounds all that is saved of its agent, taken together."""
+        if not (policy and (limit := policy.spec.limits.disk)):
+            return []
+        storage, agent = self._storage, policy.agent
+
+        def measure() -> int:
+            taken = [each.directory for each in snapshots.taken_from(storage.layout, agent)]
+            asleep = [each.directory for each in storage.hibernated.all(agent.__eq__)]
+            return saved.size_of(taken + asleep)
+
+        problem = (
+            f"the snapshots and hibernated sandboxes of {agent} would be over the disk limit of "
+            f"{limit} in its policy; remove some"
+        )
+        return [Bound(("saved", agent), limit - await storage.run(measure), problem)]
+
+    async def pack_sandbox(
+        self,
+        plan: Plan,
+        uid: int | None,
+        base: Base,
+        trees: list[OwnTree],
+        staged: Path,
+        grant: Grant,
+        *,
+        keeps_launch: bool = False,
+    ) -> Packed:
+        """With `keeps_launch`, the layers that it was launched with are kept, and not merged."""
+        image = base.files.image
+        fixed = base.at_launch if keeps_launch else {ROOT: image.layers if image else ()}
+        with contextlib.ExitStack() as held:
+
+            def prepare() -> list[_NewLayer]:
+                new = [
+                    layer
+                    for tree in trees
+                    for layer in _layers_for(tree, base, len(fixed.get(tree.name, ())), held)
+                ]
+                kept = saved.ids_in({each.tree: each.below for each in new}, fixed)
+                saved.link_blobs(kept, base.directory, staged)
+                return new
+
+            new = await aio.seen_through(self._storage.run(prepare))
+            ids = await self._pack(new, uid, staged, grant)
+        chains, at_launch = dict[str, tuple[str, ...]](), dict(base.at_launch)
+        for layer, id_ in zip(new, ids, strict=True):
+            chains[layer.tree] = (*chains.get(layer.tree, layer.below), *filter(None, [id_]))
+            if layer.is_image and image:
+                image, at_launch[ROOT] = replace(image, layers=chains[ROOT]), chains[ROOT]
+        kept_kinds = (MountKind.HOST, MountKind.VOLUME)
+        is_kept = any(m.at == inside.WORKSPACE and m.kind in kept_kinds for m in plan.mounts)
+        return Packed(SavedFiles(chains, image, plan.isolation.root_inside, not is_kept), at_launch)
+
+    async def pack_workspace(
+        self, workspace: Path, uid: int | None, staged: Path, grant: Grant
+    ) -> SavedFiles:
+        with contextlib.ExitStack() as held:
+            opening = self._storage.run(held.enter_context, writes.opened(workspace, os.O_PATH))
+            layer = _NewLayer(saved.WORKSPACE, (), await aio.seen_through(opening))
+            ids = await self._pack([layer], uid, staged, grant)
+        return SavedFiles({saved.WORKSPACE: (*filter(None, ids),)}, has_workspace=True)
+
+    def warm_cache_soon(self, base: Base, team: str) -> None:
+        """Unpacks what has just been saved, so that the next launch here need not wait for that."""
+
+        async def unpack() -> None:
+            with contextlib.suppress(NodeagentError):  # That launch will say what is wrong.
+                for tree in (tree for tree, chain in base.files.layers.items() if chain):
+                    async with self._cache.holding(base, tree, bases.team_for(tree, base, team)):
+                        pass
+
+        self._warming[task := self._storage.in_background(unpack())] = base.directory
+        task.add_done_callback(self._warming.pop)
+
+    async def until_warm(self, directory: Path) -> None:
+        if tasks := [task for task, its in self._warming.items() if its == directory]:
+            await asyncio.wait(tasks)
+
+    async def collect(self) -> None:
+        """Takes the layers that nothing names any more out of the cache and the volume's store."""
+        for task, directory in [*self._warming.items()]:
+            if not await self._storage.run(directory.is_dir):
+                await aio.cancel(task)
+        await self._cache.collect()
+
+    def collect_soon(self) -> None:
+        """Removals that come close together share one pass."""
+
+        async def collect() -> None:
+            async with self._collecting:
+                await asyncio.sleep(_COLLECTING_SECONDS)
+                self._is_collection_due = False
+                await self.collect()
+
+        if not self._is_collection_due:
+            self._is_collection_due = True
+            with fair_share.charged_to(""):
+                self._storage.in_background(collect())
+
+    def _stop_warming(self) -> None:
+        for task in self._warming:
+            task.cancel()
+
+    async def _pack(
+        self, new: list[_NewLayer], uid: int | None, staged: Path, grant: Grant
+    ) -> list[str]:
+        """Returns the id of each layer, or nothing for one that would be empty."""
+        paths = [staged / layers.DIRECTORY / f"new-{number}" for number in range(len(new))]
+        with contextlib.ExitStack() as held:
+
+            def create() -> list[Order]:
+                orders: list[Order] = []
+                for layer, path in zip(new, paths, strict=True):
+                    blob = held.enter_context(writes.opened(path, os.O_WRONLY | os.O_CREAT))
+                    order = TreeOrder(PLACES[layer.tree], layer.skipped)
+                    orders.append((order, [layer.directory, blob, *layer.uppers]))
+                return orders
+
+            def name_blobs() -> None:
+                held.close()
+                for path, id_ in zip(paths, ids, strict=True):
+                    if id_ and not layers.blob(staged, id_).exists():
+                        path.rename(layers.blob(staged, id_))
+                    path.unlink(missing_ok=True)
+
+            orders = each_of(await aio.seen_through(self._storage.run(create)))
+            has_uppers = any(layer.uppers for layer in new)
+            ids = await self.packers.run(
+                "layer", uid, orders, grant=grant, reads_overlays=has_uppers
+            )
+            await aio.seen_through(self._storage.run(name_blobs))
+        return ids
+
+
+def _layers_for(
+    tree: OwnTree, base: Base, fixed: int, held: contextlib.ExitStack
+) -> list[_NewLayer]:
+    """Returns what to pack of a tree, whose lowest `fixed` layers must stay. This blocks."""
+    chain = base.files.layers.get(tree.name, ())
+    whole = _NewLayer(tree.name, (), tree.directory, skipped=tree.generated)
+    if tree.upper is None or not tree.lower:
+        return [whole]
+    merged = merging.to_merge(
+        [layers.blob(base.directory, id_).stat().st_size for id_ in chain[fixed:]]
+    )
+    if not are_apart(tree.lower, chain, merged):
+        if tree.name != ROOT:
+            return [whole]
+        merged = 0
+    uppers = [*open_top_layers(tree.lower, merged, held), tree.upper]
+    changes = _NewLayer(
+        tree.name, chain[: len(chain) - merged], tree.directory, uppers, tree.generated
+    )
+    if chain:
+        return [changes]
+    (image,) = open_top_layers(tree.lower, 1, held)
+    return [_NewLayer(ROOT, (), image, is_image=True), changes]
+
+
+def are_apart(lower: Layers, chain: Sequence[str], count: int) -> bool:
+    """Says whether the cache has so many of the top layers each by itself, and not flattened."""
+    return len(lower.paths) > count or len(lower.paths) == len(chain)
+
+
+def open_top_layers(lower: Layers, count: int, held: contextlib.ExitStack) -> list[int]:
+    top = lower.paths[len(lower.paths) - count :]
+    return [held.enter_context(writes.opened(f"{lower.directory}/{p}", os.O_PATH)) for p in top]
