@@ -34,6 +34,7 @@ CONFIG = {"network": {"hosts": dict.fromkeys(NAMES, "127.0.0.1") | {"six.test": 
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="a few rounds of each soak, as in CI")
     parser.addoption("--seed", type=int, default=1, help="for the soak's choices and moments")
+    parser.addoption("--long", action="store_true", help="many examples of each slow property")
 
 
 @pytest.fixture

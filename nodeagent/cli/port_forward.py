@@ -26,9 +26,10 @@ _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 @click.command("port-forward")
 @id_argument
-@click.argument("ports", metavar="LOCAL:REMOTE...", nargs=-1, required=True)
+@click.argument("ports", metavar="LOCAL:REMOTE")
+@click.argument("more", metavar="[LOCAL:REMOTE]...", nargs=-1)
 @pass_options
-def port_forward(options: Options, sandbox_id: str, ports: tuple[str, ...]) -> None:
+def port_forward(options: Options, sandbox_id: str, ports: str, more: tuple[str, ...]) -> None:
     """Reach servers inside a sandbox from 127.0.0.1, until Ctrl-C or the sandbox's end.
 
     Any user of this machine can connect to a local port. With LOCAL left empty, a free one is
@@ -39,7 +40,7 @@ def port_forward(options: Options, sandbox_id: str, ports: tuple[str, ...]) -> N
       nodeagent port-forward 3f2a9c1b7d40 8080:3000
       nodeagent port-forward 3f2a9c1b7d40 :3000 5432
     """
-    pairs = [*map(_parse, ports)]
+    pairs = [*map(_parse, (ports, *more))]
     with options.connect(may_start=False) as node, contextlib.ExitStack() as held:
         sandbox = node.sandbox(sandbox_id)
         if sandbox.info().state is State.ENDED:

@@ -187,7 +187,7 @@ def pause(options: Options, sandbox_id: str) -> None:
 @id_argument
 @pass_options
 def unpause(options: Options, sandbox_id: str) -> None:
-    """Let a paused sandbox go on.
+    """Let a paused sandbox go on, or wake a hibernated one.
 
     \b
     Example:

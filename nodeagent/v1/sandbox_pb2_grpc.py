@@ -258,7 +258,8 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Unpause(self, request, context):
-        """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause.
+        """Lets a paused sandbox go on, or wakes a hibernated one and does no more. It may be repeated.
+        Errors are those of Pause.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -117,7 +117,9 @@ class SandboxServiceStub:
     FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
     """
     Unpause: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]
-    """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+    """Lets a paused sandbox go on, or wakes a hibernated one and does no more. It may be repeated.
+    Errors are those of Pause.
+    """
     SetTimeout: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SetTimeoutRequest, _sandbox_pb2.SetTimeoutResponse]
     """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
 
@@ -269,7 +271,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     FAILED_PRECONDITION: the sandbox is not running, or the node has no cgroup.
     """
     Unpause: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UnpauseRequest, _sandbox_pb2.UnpauseResponse]  # type: ignore[assignment]
-    """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+    """Lets a paused sandbox go on, or wakes a hibernated one and does no more. It may be repeated.
+    Errors are those of Pause.
+    """
     SetTimeout: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SetTimeoutRequest, _sandbox_pb2.SetTimeoutResponse]  # type: ignore[assignment]
     """Moves the deadline, earlier or later, so that the sandbox ends that long from now.
 
@@ -478,7 +482,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.UnpauseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.UnpauseResponse, _abc.Awaitable[_sandbox_pb2.UnpauseResponse]]:
-        """Lets a paused sandbox go on. It may be repeated. Errors are those of Pause."""
+        """Lets a paused sandbox go on, or wakes a hibernated one and does no more. It may be repeated.
+        Errors are those of Pause.
+        """
 
     @_abc_1.abstractmethod
     def SetTimeout(

@@ -39,7 +39,7 @@ from nodeagent.model import errors
 del errors.InUseError
 Client.halt = lambda self, why: None
 Client.session = (lambda made: lambda self, session, agent: made(self, agent, session))(Client.session)
-Client.sandboxes = lambda self, *, all=True, with_usage=False: None
+Client.sandboxes = lambda self, *, all=True, with_usage=False, labels=None: None
 Client.images = lambda self, *, registry: None
 Client.lift = lambda self, reason, quietly=False, *, later=None: None
 Client.added = lambda self, anything: None

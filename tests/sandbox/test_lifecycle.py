@@ -293,10 +293,18 @@ def test_a_freeze_that_a_stop_overtakes_never_shows_and_can_be_undone(states):
 def test_a_pause_or_an_unpause_shows_only_once_it_has_worked(steps):
     changes = {(State.RUNNING, State.PAUSED), (State.PAUSED, State.RUNNING)}
     for step in steps(lambda step: (step.before.shown, step.after.shown) in changes):
-        assert step.what is Event.FREEZER_SETTLED
+        # A hold whose thaw has failed leaves the sandbox paused.
+        assert step.what is (Event.HOLD_ENDED if step.before.is_held else Event.FREEZER_SETTLED)
     for step in steps(lambda step: step.what is Event.FREEZER_FAILED):
         was_freezing = step.before.freezer is Freezer.FREEZING
         assert step.after.freezer is (Freezer.THAWED if was_freezing else Freezer.FROZEN)
+
+
+def test_a_hold_shows_nothing_and_keeps_every_request_waiting(steps, states):
+    for step in steps(lambda step: step.after.is_held and step.after.phase is Phase.RUNNING):
+        assert step.after.shown is step.before.shown
+    for state, _ in states(lambda state, _: state.is_held):
+        assert state.is_ready_for_requests == (state.phase is not Phase.RUNNING)
 
 
 def test_a_sandbox_that_has_lost_its_lease_gets_no_grace_and_serves_nothing(states):

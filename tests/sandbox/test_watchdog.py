@@ -11,16 +11,18 @@ from tests.rigs.nodes import PATIENCE
 def test_an_idle_sandbox_ends_though_its_first_reading_failed():
     readings = iter([{}])
     meter = SimpleNamespace(
-        cgroup=CgroupV2({}), sample=lambda: next(readings, {"cpu_seconds": 0.5})
+        cgroup=CgroupV2({}), sample=lambda: next(readings, {"cpu_seconds": 0.5}), kernel_seconds=int
     )
 
     async def watch():
         stopped = asyncio.get_running_loop().create_future()
-        watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
-        watchdog.start(meter, {}, SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05))
+        watchdog = Watchdog(None, lambda: 0, stopped.set_result)
+        watchdog.start(
+            meter, {}, SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.05), 0
+        )
         return await asyncio.wait_for(stopped, PATIENCE)
 
-    assert asyncio.run(watch()).reason == "idle"
+    assert asyncio.run(watch()) == 0.05
 
 
 def test_a_sandbox_is_not_idle_while_its_counter_cannot_be_read_and_needs_no_thread():
@@ -29,10 +31,10 @@ def test_a_sandbox_is_not_idle_while_its_counter_cannot_be_read_and_needs_no_thr
 
     async def watch():
         stopped = asyncio.get_running_loop().create_future()
-        watchdog = Watchdog(lambda outcome, _: stopped.set_result(outcome), lambda: 0)
+        watchdog = Watchdog(None, lambda: 0, stopped.set_result)
         caps = SimpleNamespace(timeout_seconds=None, idle_timeout_seconds=0.02)
-        watchdog.start(SimpleNamespace(cgroup=cgroup), {}, caps)
+        watchdog.start(SimpleNamespace(cgroup=cgroup, kernel_seconds=int), {}, caps, 0)
         return await asyncio.wait_for(stopped, PATIENCE)
 
-    assert asyncio.run(watch()).reason == "idle"
+    assert asyncio.run(watch()) == 0.02
     assert [*readings] == []

@@ -21,7 +21,7 @@ from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Route, ToAgent, ToSandbox
 from nodeagent.client.uploads import UploadMethod
 from nodeagent.model.errors import NodeagentError, UnavailableError
-from nodeagent.v1 import sandbox_pb2
+from nodeagent.v1 import sandbox_pb2, status_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous.stubs import Streaming, TwoWay, Unary
@@ -120,8 +120,13 @@ class AsyncConnection:
     async def upload(self, route: Route, method: UploadMethod, requests: Iterator[Message]) -> None:
         """Makes a call whose requests can be sent only once, and so is tried at only one node."""
         nodes = await self._nodes.get()
-        if isinstance(route, ToSandbox) and not nodes.only:  # It may have woken elsewhere since.
-            await self.read(route, lambda api: api.sandbox.Get, sandbox_pb2.GetRequest(id=route.id))
+        if isinstance(route, ToSandbox) and not nodes.only:
+            # These calls can be repeated until one finds the node that has it, or that can wake it.
+            asked = sandbox_pb2.GetRequest(id=route.id)
+            found = await self.read(route, lambda api: api.sandbox.Get, asked)
+            if found.sandbox.state == status_pb2.STATE_HIBERNATED:
+                waking = sandbox_pb2.UnpauseRequest(id=route.id)
+                await self.call(route, lambda api: api.sandbox.Unpause, waking)
         node = await AsyncAttempts(nodes).first(route)
         with contextlib.closing(Cancellation()) as cancellation:
             await transport.run_blocking(

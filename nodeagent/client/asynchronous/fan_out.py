@@ -71,10 +71,13 @@ async def sandboxes(nodes: AsyncNodes, request: sandbox_pb2.ListRequest) -> list
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
     answers = await nodes.on_each(listed)
-    found = (each for answer in answers.by_node.values() for each in answer)
+    found = [each for answer in answers.by_node.values() for each in answer]
     # Every node of a volume tells of its hibernated sandboxes, and one may have an earlier result.
-    latest = {each.id: each for each in sorted(found, key=lambda each: each.ended or _NEVER)}
-    return answers.if_complete(sorted(latest.values(), key=lambda each: each.created))
+    movable = sorted(
+        (each for each in found if each.hibernate), key=lambda each: each.ended or _NEVER
+    )
+    found = [*(each for each in found if not each.hibernate), *{e.id: e for e in movable}.values()]
+    return answers.if_complete(sorted(found, key=lambda each: each.created))
 
 
 async def sessions(nodes: AsyncNodes, agent: str) -> list[SessionInfo]:

@@ -84,7 +84,7 @@ class AsyncSandbox:
         return from_message(SandboxInfo, response.sandbox)
 
     async def unpause(self) -> SandboxInfo:
-        """Lets a paused sandbox go on."""
+        """Lets a paused sandbox go on, or wakes a hibernated one."""
         request = pb.UnpauseRequest(id=self.id)
         response = await self._connection.call(
             self._route, lambda api: api.sandbox.Unpause, request

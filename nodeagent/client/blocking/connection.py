@@ -22,7 +22,7 @@ from nodeagent.client.endpoints import NodeEndpoint
 from nodeagent.client.placement import Route, ToAgent, ToSandbox
 from nodeagent.client.uploads import UploadMethod
 from nodeagent.model.errors import NodeagentError, UnavailableError
-from nodeagent.v1 import sandbox_pb2
+from nodeagent.v1 import sandbox_pb2, status_pb2
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking.stubs import Streaming, TwoWay, Unary
@@ -118,8 +118,13 @@ class Connection:
     def upload(self, route: Route, method: UploadMethod, requests: Iterator[Message]) -> None:
         """Makes a call whose requests can be sent only once, and so is tried at only one node."""
         nodes = self._nodes.get()
-        if isinstance(route, ToSandbox) and not nodes.only:  # It may have woken elsewhere since.
-            self.read(route, lambda api: api.sandbox.Get, sandbox_pb2.GetRequest(id=route.id))
+        if isinstance(route, ToSandbox) and not nodes.only:
+            # These calls can be repeated until one finds the node that has it, or that can wake it.
+            asked = sandbox_pb2.GetRequest(id=route.id)
+            found = self.read(route, lambda api: api.sandbox.Get, asked)
+            if found.sandbox.state == status_pb2.STATE_HIBERNATED:
+                waking = sandbox_pb2.UnpauseRequest(id=route.id)
+                self.call(route, lambda api: api.sandbox.Unpause, waking)
         node = Attempts(nodes).first(route)
         with contextlib.closing(Cancellation()) as cancellation:
             transport.run_blocking(

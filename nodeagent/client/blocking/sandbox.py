@@ -85,7 +85,7 @@ class Sandbox:
         return from_message(SandboxInfo, response.sandbox)
 
     def unpause(self) -> SandboxInfo:
-        """Lets a paused sandbox go on."""
+        """Lets a paused sandbox go on, or wakes a hibernated one."""
         request = pb.UnpauseRequest(id=self.id)
         response = self._connection.call(self._route, lambda api: api.sandbox.Unpause, request)
         return from_message(SandboxInfo, response.sandbox)

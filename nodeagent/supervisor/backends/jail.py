@@ -76,6 +76,8 @@ class Jail:
         self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self.init = InitLink(*pipes, self._on_fault, cgroup)
         self.init_pid = 0
+        self.kernel_pid = 0
+        """The process that is the sandbox's own kernel, if it has one."""
         self.died_by_itself = False
         """Whether it collapsed before anyone had it killed."""
         self.fault = ""
@@ -134,6 +136,7 @@ class Jail:
             os.close(pidfd)
             raise
         self._pidfd, self.init_pid = pidfd, pid
+        self.kernel_pid = 0 if speaker == pid else speaker
 
     def extend(self, deadline: float) -> None:
         """Lets the launcher kill PID 1 when the lease runs out, should the supervisor hang."""

@@ -12,6 +12,8 @@ from nodeagent.supervisor.sandbox.meter import Meter
 
 _BUSY_CORES = 0.02
 """More than a runtime's timers use, and far less than any work."""
+_KERNELS_WEIGHT = 0.1
+"""gVisor's kernel uses several percent of a core while nothing runs in it."""
 _LONGEST_PAUSE = 5
 
 
@@ -56,6 +58,8 @@ class IdleWatch:
     def _judge(self, cpu: float | None) -> None:
         """A sandbox whose CPU time cannot be read, as for want of a descriptor, is not idle."""
         now, pause = time.monotonic(), min(self.seconds / 4, _LONGEST_PAUSE)
+        if cpu is not None:
+            cpu -= self._meter.kernel_seconds() * (1 - _KERNELS_WEIGHT)
         seen_before, self._seen = self._seen, self._activity()
         cpu_before, self._cpu = self._cpu, cpu
         has_worked = cpu is None or cpu_before is None or cpu - cpu_before > _BUSY_CORES * pause

@@ -222,6 +222,8 @@ class Lifecycle(NamedTuple):
                 return self
             case Event.FREEZE_BEGUN if self.phase is not Phase.RUNNING:
                 pass
+            case Event.THAW_BEGUN if self._is_held_in_a_pause:
+                pass
             case _ if freezer := _FREEZER_AFTER[self.freezer].get(event):
                 return self._replace(freezer=freezer)._settled()
             case _ if phase := _PHASE_AFTER[self.phase].get(event):
@@ -297,6 +299,10 @@ class Lifecycle(NamedTuple):
         is_cancelled = self.was_stopped and not self.is_past_start
         is_halt = self.reason and self.reason.reason is Reason.HALTED
         return self.reason if is_cancelled and is_halt else None
+
+    @property
+    def _is_held_in_a_pause(self) -> bool:
+        return self.is_held and self.phase is Phase.RUNNING and self.shown is State.PAUSED
 
     def _settled(self) -> "Lifecycle":
         """Takes the transitions that follow from the state alone."""

@@ -11,7 +11,7 @@ import time
 import psutil
 
 from nodeagent.ipc.launcher import Exited
-from nodeagent.linux import socket_tables
+from nodeagent.linux import clock, socket_tables
 from nodeagent.model.errors import shortage
 from nodeagent.model.units import MI
 from nodeagent.supervisor.cgroups.base import Cgroup, Sample
@@ -24,10 +24,11 @@ _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 class Meter:
     """A meter reads a sandbox's usage from its cgroup and temporary filesystem, never from init."""
 
-    def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int) -> None:
+    def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int, kernel_pid: int = 0) -> None:
         self.cgroup = cgroup
         self._scratch = scratch
         self.init_pid = init_pid
+        self._kernel_pid = kernel_pid
         self._uncharged_bytes = 0
         """What its sockets held at the last look, beyond what its cgroup counts."""
         self._started = time.monotonic()
@@ -67,6 +68,13 @@ class Meter:
             with contextlib.suppress(OSError):
                 self._oom_kills = max(self._oom_kills, self.cgroup.oom_kills())
         return self._oom_kills
+
+    def kernel_seconds(self) -> float:
+        """Returns how much of its CPU time a kernel of its own has used. It is as quick."""
+        with contextlib.suppress(OSError):
+            if self._kernel_pid:
+                return time.clock_gettime(clock.cpu_clock_of(self._kernel_pid))
+        return 0
 
     def disk_is_full(self) -> bool:
         if self._is_final:

@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 
 from nodeagent.ipc.launcher import OWN_ENTRIES, UPPER_ROOT, Layers, upper_layer
+from nodeagent.linux.mountinfo import is_within
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.backends.request import scratch_name
+from nodeagent.supervisor.sandbox.files.browser_trust import DATABASE_DIR
 from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base
 
 
@@ -26,9 +28,11 @@ class OwnTree:
     generated: tuple[str, ...] = ()
     """The mount points and files that the node makes anew for each sandbox, as relative paths."""
     made_directories: tuple[str, ...] = ()
+    written_by_node: tuple[str, ...] = ()
+    """Like `made_directories`, these go into a snapshot, but are no change of the sandbox's."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnFiles:
     """This says what a sandbox started from, and where its trees lie on the host."""
 
@@ -36,6 +40,8 @@ class OwnFiles:
     lower: dict[str, Layers]
     """The layers that are mounted for each tree that has any."""
     writable_layer: Path | None
+    written_by_node: list[str] = field(default_factory=list)
+    """The paths in the sandbox of files that the node has written to, and that are kept."""
 
     @contextlib.contextmanager
     def opened(self, plan: Plan, jail: Jail) -> Iterator[list[OwnTree]]:
@@ -55,12 +61,19 @@ class OwnFiles:
                 name = scratch_name(PLACES[tree])
                 if tree == ROOT:
                     upper = (self.writable_layer or Path()) / UPPER_ROOT
-                    trees.append(overlay(tree, upper, *_own_entries(jail.scratch)))
+                    generated, made = _own_entries(jail.scratch)
+                    trees.append(overlay(tree, upper, (*generated, DATABASE_DIR.lstrip("/")), made))
                 elif tree in self.lower:
                     trees.append(overlay(tree, upper_layer(name)))
                 else:
                     trees.append(OwnTree(tree, path_of(name), None, None))
-            yield trees
+            yield [*map(self._with_nodes_files, trees)]
+
+    def _with_nodes_files(self, tree: OwnTree) -> OwnTree:
+        at = PLACES[tree.name]
+        paths = [PurePosixPath(p).relative_to(at) for p in self.written_by_node if is_within(p, at)]
+        made = (*tree.made_directories, *(str(above) for path in paths for above in path.parents))
+        return replace(tree, made_directories=made, written_by_node=(*map(str, paths),))
 
 
 def own_trees(plan: Plan) -> list[str]:

@@ -55,7 +55,7 @@ class Runtime:
         self.own_files = built.own_files
         self.quota = built.quota
         self.layer_quota = built.layer_quota
-        self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid)
+        self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid, jail.kernel_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""
@@ -97,7 +97,10 @@ class Runtime:
         env, mounts = self._plan.env, self._plan.mounts
         try:
             async with self._brief_file_session() as session:
-                await session.run(lambda: browser_trust.install(session.calls, roots, env, mounts))
+                install = functools.partial(
+                    browser_trust.install, session.calls, roots, env, mounts
+                )
+                self.own_files.written_by_node += filter(None, [await session.run(install)])
         except (OSError, NodeagentError, ProtocolError) as error:
             _log.info("Chromium will not trust a sandbox's own roots: %r", error)
         else:

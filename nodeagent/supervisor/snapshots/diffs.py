@@ -75,9 +75,8 @@ class Diffs:
                         PurePosixPath(place).relative_to(at).parts if is_within(place, at) else ()
                     )
                     number = len(views) if view else None
-                    order = TreeOrder(
-                        at, tree.generated, tree.made_directories, number, only, place
-                    )
+                    skipped = tree.generated + tree.written_by_node
+                    order = TreeOrder(at, skipped, tree.made_directories, number, only, place)
                     compared.append((order, tree.directory, uppers))
                     views += filter(None, [view])
 

@@ -2,6 +2,7 @@
 
 That database may outlive the sandbox and hold a user's certificates, so it is never opened. Its
 list of modules gains one fixed entry, which names a second database that goes with the sandbox.
+All of it blocks.
 """
 
 import io
@@ -23,8 +24,8 @@ _MAX_MODULE_LIST = 32 * 1024
 
 def install(
     calls: FileCalls, roots: Iterable[bytes], env: Mapping[str, str], mounts: Iterable[PlannedMount]
-) -> None:
-    """Raises OSError if the home does not allow it. This blocks."""
+) -> str | None:
+    """Returns the list of modules that it added to. Raises OSError if the home forbids that."""
     writer = Writer(calls, allows_unnamed=False)
     writer.make_directories(DATABASE_DIR.encode())
     database = io.BytesIO(nss.database(roots))
@@ -34,7 +35,9 @@ def install(
     hosts = (mount.at for mount in mounts if mount.kind is MountKind.HOST)
     if os.path.isabs(directory) and not any(is_within(directory, at) for at in hosts):
         writer.make_directories(directory.encode())
-        _add_entry(calls, f"{directory}/pkcs11.txt".encode())
+        _add_entry(calls, (modules := f"{directory}/pkcs11.txt").encode())
+        return modules
+    return None
 
 
 def _users_directory(writer: Writer, env: Mapping[str, str]) -> str:

@@ -1,0 +1,163 @@
+"""Saved files and file calls keep to the volume's floor, a team's quota and an agent's limit."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nodeagent.model import errors
+from nodeagent.model.status import State
+from nodeagent.model.units import MI
+from nodeagent.supervisor.sandbox.background import MAX_ENDED, MAX_RUNNING
+from nodeagent.supervisor.snapshots.merging import MAX_LAYERS, to_merge
+from tests.rigs import disks
+from tests.rigs.nodes import Node, eventually
+from tests.rigs.teams import TeamsNode
+from tests.rigs.trees import sh
+
+
+def leftovers(node):
+    return [
+        *node.volume.glob("images/.*"),
+        *node.volume.glob("hibernated/*"),
+        *node.volume.glob("agents/*/workspace.spare*"),
+    ]
+
+
+def test_a_full_volume_fails_a_save_and_harms_nothing(root, agent):
+    with (
+        disks.mounted(root, "tmpfs", "size=24m") as volume,
+        Node(
+            root,
+            {
+                "state_dir": str(volume),
+                "cache_dir": str(root.directory()),
+                "volume": {"min_free": "2Mi"},
+            },
+        ) as node,
+    ):
+        workspace = node.client.workspace(agent)
+        workspace.write("file", os.urandom(6 * MI))
+        workspace.snapshot("undo")
+        workspace.write("new", b"1")
+        box = node.client.launch(spec={"hibernate": True})
+        sh(box, "head -c 6M /dev/urandom >file")
+        process = box.spawn(["cat"])
+        (volume / "filler").write_bytes(bytes(7 * MI))
+        for call in (
+            lambda: box.snapshot("base"),
+            box.hibernate,
+            lambda: workspace.snapshot("again"),
+            lambda: workspace.restore("undo"),
+            lambda: workspace.write("new", bytes(6 * MI)),
+        ):
+            with pytest.raises(errors.VolumeFullError, match="above its floor of 2Mi"):
+                call()
+        assert (leftovers(node), workspace.read("new")) == ([], b"1")
+        assert (box.info().state, process.info().outcome) == (State.RUNNING, None)
+
+        idle = node.client.launch(spec={"hibernate": True, "idle_timeout": "0.3s"})
+        sh(idle, "head -c 6M /dev/urandom >file")
+        assert (
+            "cannot hibernate: the volume has no room"
+            in eventually(lambda: idle.info().warnings)[0]
+        )
+        (volume / "filler").unlink()
+        assert idle.wait().state is State.HIBERNATED
+        idle.stop()
+        assert box.snapshot("base").size_bytes > 6 * MI
+        box.stop(0)
+
+
+def test_saved_files_count_against_their_teams_quota(root):
+    spec = {"ephemeral": True, "hibernate": True, "limits": {"disk": "8Mi"}}
+    with TeamsNode(root, red={"disk": "16Mi"}) as node:
+        boxes = [
+            node.red.launch(spec=spec, agent="red-a"),
+            node.blue.launch(spec=spec, agent="blue-a"),
+        ]
+        for box in boxes:
+            sh(box, "head -c 5M /dev/urandom >file")
+            box.snapshot("one")
+            sh(box, "head -c 5M /dev/urandom >file")
+        red, blue = boxes
+        blue.snapshot("two")
+        with pytest.raises(
+            errors.LimitError, match="team red has no room for it in its disk quota"
+        ):
+            red.snapshot("two")
+        red.hibernate()
+        with pytest.raises(errors.NodeFullError, match="left of its disk quota"):
+            node.red.launch(spec=spec, agent="red-b")
+        with pytest.raises(errors.LimitError, match="disk quota of 16Mi"):
+            node.red.workspace("red-b").write("file", bytes(7 * MI))
+        assert 10 * MI < node.use_of("red").disk_bytes < 11 * MI
+        node.red.delete_snapshot("one")
+        assert red.files.stat("file").size == 5 * MI
+        node.client.sandbox(blue.id).stop(0)
+        red.stop(0)
+
+
+def test_a_policys_disk_limit_bounds_snapshots_taken_at_once(node, agent):
+    node.client.set_agent(agent, {"ephemeral": True, "limits": {"disk": "5Mi"}})
+    boxes = [node.client.launch(agent=agent) for _ in range(3)]
+    for box in boxes:
+        sh(box, "head -c 3M /dev/urandom >file")
+
+    def take(box):
+        try:
+            return box.snapshot(box.id)
+        except errors.LimitError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(3) as threads:
+        [*threads.map(take, boxes)]
+    assert len(node.client.snapshots(agent)) <= 1
+    if not node.client.snapshots(agent):  # Each may have stood in another's way.
+        take(boxes[0])
+    (kept,) = node.client.snapshots(agent)
+    assert "over the disk limit of 5Mi in its policy" in take(
+        next(b for b in boxes if b.id != kept.name)
+    )
+    node.client.delete_snapshot(kept.name)
+
+
+def test_writes_with_no_sandbox_keep_to_the_disk_limit(node, agent):
+    node.client.set_agent(agent, {"limits": {"disk": "2Mi"}})
+    workspace, piece = node.client.workspace(agent), bytes(600_000)
+    for _ in range(6):
+        workspace.write("replaced", piece)
+    workspace.write("second", piece)
+    workspace.write("third", piece)
+    with pytest.raises(errors.LimitError, match="over its disk limit of 2Mi"):
+        workspace.write("fourth", piece)
+    workspace.remove("third")
+    workspace.write("fourth", piece)
+    assert [each.name for each in workspace.list()] == ["fourth", "replaced", "second"]
+
+
+def test_background_processes_and_their_output_are_bounded(root):
+    with Node(root, {"retention": {"output": "1Mi"}}) as node:
+        box = node.client.launch()
+        early = box.spawn(["head", "-c", "800K", "/dev/zero"])
+        assert (len(early.wait().stdout), early.wait().truncated) == (800 * 1024, False)
+        loud = box.spawn(["head", "-c", "20M", "/dev/zero"])
+        eventually(lambda: loud.info().outcome)
+        assert (loud.wait().truncated, early.wait().truncated) == (True, True)
+        assert MI // 2 < len(loud.wait().stdout) + len(early.wait().stdout) < 2 * MI
+
+        running = [box.spawn(["cat"]) for _ in range(MAX_RUNNING)]
+        with pytest.raises(errors.LimitError, match=f"{MAX_RUNNING} background processes"):
+            box.spawn(["true"])
+        for process in running:
+            process.close_stdin()
+        eventually(lambda: all(each.outcome for each in box.processes()))
+        assert {each.id for each in box.processes()} == {each.id for each in running[-MAX_ENDED:]}
+        assert box.spawn(["true"]).wait().exit_code == 0
+
+
+def test_only_a_long_list_of_layers_is_merged_and_a_large_base_stays():
+    assert to_merge([1] * (MAX_LAYERS - 1)) == 0
+    assert to_merge([1] * MAX_LAYERS) == to_merge([9] * 30) == MAX_LAYERS
+    assert to_merge([1000, 100, *[1] * (MAX_LAYERS - 2)]) == MAX_LAYERS - 2
+    assert to_merge([3**n for n in range(MAX_LAYERS, 0, -1)]) == 4
