@@ -16,6 +16,7 @@ from benchmarks.launch import burst, cli, gvisor, launch
 from benchmarks.proxy import neighbours, proxy
 from benchmarks.rules import plans, rule_neighbours
 from benchmarks.sessions import sessions
+from benchmarks.snapshots import files, snapshots
 from benchmarks.teams import teams
 from benchmarks.work import rollouts, work
 
@@ -24,6 +25,7 @@ BENCHMARKS = {
     for group in (
         (launch, burst, cli, gvisor, work, rollouts, crowd, idle, rules, plans),
         (proxy, neighbours, rule_neighbours, teams, sessions, halt),
+        (snapshots, files),
     )
     for each in group
 }
