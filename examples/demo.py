@@ -1,4 +1,4 @@
-"""A tour that needs no network: a sandbox reaches an API, uses a key, hits a cap, survives."""
+"""A tour with no network: a sandbox reaches an API, uses a key, hits a cap, forks, survives."""
 
 import contextlib
 import http.server
@@ -85,6 +85,24 @@ def hit_the_cap(node):
     return result.reason == "out_of_memory"
 
 
+def fork_a_sandbox(node):
+    print("4. Two forks start from one snapshot, and neither sees the other's change.")
+    with node.launch() as original:
+        original.files.write("picnic", "bread\n")
+        original.snapshot("basket")
+    spec, seen = {"snapshot": "basket"}, []
+    with node.launch(spec=spec) as first, node.launch(spec=spec) as second:
+        for fork, food in (first, "cheese"), (second, "plums"):
+            print(f"   {fork.id} adds {food}")
+            fork.shell(f"echo {food} >>picnic")
+        for fork in first, second:
+            print(f"   the diff of {fork.id}:")
+            print(textwrap.indent(fork.patch(".").decode(), "   | "), end="")
+            seen.append(fork.files.read("picnic"))
+    print()
+    return seen == [b"bread\ncheese\n", b"bread\nplums\n"]
+
+
 @contextlib.contextmanager
 def supervisor(config):
     command = [sys.executable, "-m", "nodeagent", "--config", config, "serve"]
@@ -101,7 +119,7 @@ def supervisor(config):
 
 
 def survive_a_crash(config):
-    print("4. A harness is in the middle of a turn when its supervisor is killed.")
+    print("5. A harness is in the middle of a turn when its supervisor is killed.")
     harness = {"command": ["python3", "-c", Path(__file__).with_name("harness.py").read_text()]}
     spec = {"harnesses": {"shell": harness}}
     with supervisor(config) as (process, session):
@@ -141,6 +159,7 @@ def main():
         )
         with Client(config=config) as node:
             as_expected = [reach_the_api(node, port), use_a_key(node, port), hit_the_cap(node)]
+            as_expected.append(fork_a_sandbox(node))
         config.write_text("listen: [unix:api.sock]\nstate_dir: state\nallow_uncapped: true\n")
         as_expected.append(survive_a_crash(config))
     if not all(as_expected):

@@ -16,6 +16,7 @@ IN_THE_BACKGROUND = "in another terminal"
 
 _DIFFERS_EACH_TIME = {
     "ID": r"\b[0-9a-f]{12}\b",
+    "PROCESS": r"(?m)^[0-9a-f]{8}(?=  )",
     "TIME": r"\b\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\dZ)?",
     "AGE": r"(?<=  )\d+[sm]\b",
 }
