@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shlex
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -83,16 +82,24 @@ def _moment(text: str | None, flag: str) -> datetime | None:
 
 
 def _line(row: dict[str, Any]) -> str:
+    from nodeagent.client.calls import as_typed
+
     event = row["event"].removeprefix(EVENT_PREFIX)
     words = [
         row.get("call") or row.get("target"),
         "lifted" * bool(row.get("lifted")) or "loosened" * bool(row.get("weakening")),
         row.get("host") and join_port(row["host"], row["port"] or None),
         row.get("secret") or (row.get("session") if event == "session.delete" else None),
-        shlex.join(row.get("command", ()))[:200],
-        *(f"{key} {row[key]}" for key in ("upload", "download", "port_forward") if key in row),
+        "woken" * bool(row.get("woken")),
+        as_typed(row.get("command", ()))[:200],
+        *(
+            f"{key} {row[key]}"
+            for key in ("upload", "download", "port_forward", "signal", "process")
+            if key in row
+        ),
         " ".join(row[key] for key in ("file", "path", "to") if "file" in row and key in row),
         row.get("snapshot"),
+        f"in {Duration(row['timeout_seconds'])}" if "timeout_seconds" in row else None,
         row.get("reason"),
         f"({row['exit_code']})" if "exit_code" in row else None,
         f"x{row['count']:,}" if row.get("count", 1) > 1 else None,

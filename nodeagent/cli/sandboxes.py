@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,7 +69,9 @@ def _row(info: SandboxInfo) -> tuple[str, ...]:
 
 
 def command_words(command: Sequence[str]) -> str:
-    return _shortened(shlex.join(command))
+    from nodeagent.client.calls import as_typed
+
+    return _shortened(as_typed(command))
 
 
 def _shortened(text: str) -> str:
@@ -157,6 +158,8 @@ def stop(
     stopped = []
     with options.connect(may_start=False) as node, ThreadPoolExecutor(64) as pool:
         ids = ids or (*(each.id for each in node.sandboxes(labels=labels)),)
+        if not ids:
+            say("no sandbox has those labels")
         for stopping in [pool.submit(node.sandbox(each).stop, grace) for each in ids]:
             try:
                 stopped.append(stopping.result())

@@ -106,7 +106,7 @@ def diff(options: Options, sandbox_id: str, path: str, patch: bool, as_json: boo
     with options.connect(may_start=False) as node:
         sandbox = node.sandbox(sandbox_id)
         if patch:
-            _print_patch(sandbox.patch(path))
+            _print_patch(sandbox.patch(path, binary=not sys.stdout.isatty()))
         elif as_json:
             print_json(sandbox.diff(path))
         else:

@@ -11,7 +11,8 @@ def age_of(moment: datetime) -> str:
 
 
 def time_until(moment: datetime) -> str:
-    return _in_one_unit(moment - datetime.now(UTC))
+    """A little is added, so that what was just set to 7d does not show as 6d."""
+    return _in_one_unit((moment - datetime.now(UTC)) * 1.01)
 
 
 def _in_one_unit(span: timedelta) -> str:

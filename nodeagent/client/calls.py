@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar, cast
 
@@ -141,6 +142,11 @@ def duration(given: float | str | None, field: str) -> Duration | None:
 
 def shell_command(line: str) -> list[str]:
     return ["/bin/sh", "-c", _WITH_BASH_IF_THERE, decode(str, line, field="command")]
+
+
+def as_typed(command: Sequence[str]) -> str:
+    """Returns a command as one line. For one that `shell_command` made, that is its own line."""
+    return command[-1] if [*command[:-1]] == shell_command("")[:-1] else shlex.join(command)
 
 
 def is_empty(given: object) -> bool:

@@ -23,3 +23,5 @@ class TreeOrder(NamedTuple):
     """The parts of the one path that is wanted."""
     relative_to: str = "/"
     """The absolute path from which a patch's names start."""
+    binary: bool = False
+    """Whether a patch has the content of binary files."""

@@ -73,6 +73,9 @@ def rounded_size(size: int, *, down: bool = False) -> str:
     return f"{size}B"
 
 
+MAX_SECONDS = 3650 * 86400
+
+
 class Duration(float):
     """A duration is a number of seconds."""
 
@@ -86,7 +89,7 @@ class Duration(float):
         else:
             raise ValueError(f"{quoted(text)} is not a duration; write one like 90s or 1h30m")
         seconds = round(float(sum(Decimal(n) * _SECONDS[unit] for n, unit in parts)), 3)
-        if not 0 < seconds <= 3650 * 86400:
+        if not 0 < seconds <= MAX_SECONDS:
             raise ValueError(f"{quoted(text)} is not between 1ms and 3650d; for none, leave it out")
         return cls(seconds)
 

@@ -1,6 +1,6 @@
 """Does one job on each tree that arrives on standard input. The first argument says which.
 
-layer    stores what has changed as a layer, and reports the ids of the layers
+layer    stores what has changed as a layer, and reports each layer's id and unpacked size
 export   writes the members of a plain archive
 list     writes a line of JSON for each path that differs from the base
 patch    writes a patch against the base
@@ -29,7 +29,7 @@ from nodeagent.unpacker.reporting import BadArchiveError, Meter, report
 _meter = Meter()
 
 
-def layer(order: TreeOrder, tree: Tree, output: IO[bytes]) -> str:
+def layer(order: TreeOrder, tree: Tree, output: IO[bytes]) -> tuple[str, int]:
     return archive.write_layer(tree, output, _meter)
 
 
@@ -55,7 +55,7 @@ def patch(order: TreeOrder, tree: Tree, output: IO[bytes]) -> None:
             posixpath.basename(path) if is_the_one else posixpath.relpath(path, order.relative_to)
         )
         with reading(path), contextlib.suppress(FileNotFoundError):
-            output.writelines(patches.patch(name, visit.before, visit.now))
+            output.writelines(patches.patch(name, visit.before, visit.now, binary=order.binary))
 
 
 def _trees(is_marked: Callable[[int], bool]) -> Iterator[tuple[TreeOrder, Tree, IO[bytes]]]:
@@ -96,7 +96,7 @@ def _work(job: str, namespace: str) -> list[object]:
 
 
 try:
-    report(result={"layers": [each or "" for each in _work(*sys.argv[1:])]})
+    report(result={"layers": [*filter(None, _work(*sys.argv[1:]))]})
 except BadArchiveError as error:
     report(error=str(error))
 except MemoryError:

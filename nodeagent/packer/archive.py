@@ -12,7 +12,7 @@ from nodeagent.model import archives
 from nodeagent.model.errors import quoted
 from nodeagent.packer.walking import File, Tree, Visit, extents, reading
 from nodeagent.unpacker import changes, streams
-from nodeagent.unpacker.reporting import BadArchiveError, Meter
+from nodeagent.unpacker.reporting import BadArchiveError, Meter, on_disk
 
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -25,8 +25,8 @@ _MAX_SIZE, _MAX_LINKS = 1 << 43, 65_000
 """A file in memory can pass these, but it could then not be unpacked onto ext4."""
 
 
-def write_layer(tree: Tree, blob: IO[bytes], meter: Meter) -> str:
-    """Returns the layer's id, or nothing if there was nothing to store."""
+def write_layer(tree: Tree, blob: IO[bytes], meter: Meter) -> tuple[str, int]:
+    """Returns the layer's id and its size once unpacked. With nothing to store, it has no id."""
     digest, compressor = hashlib.sha256(), streams.zstd.ZstdCompressor(level=1)
 
     def store(data: bytes) -> None:
@@ -43,11 +43,11 @@ def write_layer(tree: Tree, blob: IO[bytes], meter: Meter) -> str:
         if file := visit.now:
             _require_storable(visit.path, file)
         archive.add(visit, marks_removals=tree.uppers is not None)
-    if not archive.members:
-        return ""
+    if not archive.unpacked_size:
+        return "", 0
     write(bytes(2 * tarfile.BLOCKSIZE))
     store(compressor.flush())
-    return f"{changes.PREFIX}sha256:{digest.hexdigest()}"
+    return f"{changes.PREFIX}sha256:{digest.hexdigest()}", archive.unpacked_size
 
 
 def _require_storable(path: str, file: File) -> None:
@@ -64,7 +64,8 @@ class Archive:
         self._write = write
         self._prefix = prefix
         self._first_names: dict[tuple[int, int], str] = {}
-        self.members = 0
+        self.unpacked_size = 0
+        """This is counted as the unpacker will count it."""
 
     def add(self, visit: Visit, *, marks_removals: bool = False) -> None:
         member, file = tarfile.TarInfo(self._prefix + visit.path), visit.now
@@ -111,7 +112,7 @@ class Archive:
 
     def _add_header(self, member: tarfile.TarInfo) -> None:
         self._write(member.tobuf(tarfile.PAX_FORMAT, archives.ENCODING))
-        self.members += 1
+        self.unpacked_size += on_disk(member.size or len(member.linkname))
 
     def _add_sparse_header(
         self, member: tarfile.TarInfo, parts: list[tuple[int, int]], size: int
@@ -130,4 +131,4 @@ class Archive:
         plain.mtime = member.mtime
         self._write(extended.tobuf(tarfile.PAX_FORMAT, archives.ENCODING)[: -tarfile.BLOCKSIZE])
         self._write(plain.tobuf(tarfile.GNU_FORMAT) + table)
-        self.members += 1
+        self.unpacked_size += on_disk(streams.size_of_extents([*parts, (size, 0)]))

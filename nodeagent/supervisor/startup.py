@@ -322,6 +322,7 @@ async def running_node(
         async def drain(hurry: asyncio.Event) -> None:
             availability.begin_drain()
             await api.turn_unready()
+            saving = aio.spawn(data.hibernation.save_all(time_is_up := asyncio.Event()))
             if not options.private:
                 patience = settings.config.drain
                 _log.info("shutting down; running commands have %s to finish", patience)
@@ -332,7 +333,8 @@ async def running_node(
             reason = outcomes.stopped("the node shut down")
             for other in (each for each in sandboxes.live() if not each.summary.hibernate):
                 other.stop(reason, GRACE_SECONDS)
-            await data.hibernation.save_all()
+            time_is_up.set()
+            await saving
             await sandboxes.stop_all(reason, GRACE_SECONDS)
             await sessions.wait_for_turns(GRACE_SECONDS)
 

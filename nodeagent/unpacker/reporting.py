@@ -17,6 +17,11 @@ def report(**line: object) -> None:
     print(json.dumps(line), flush=True)
 
 
+def on_disk(size: int) -> int:
+    """Counts whole blocks, and at least one."""
+    return max(size + -size % _BLOCK, _BLOCK)
+
+
 class Meter:
     """The meter counts what is about to be written, and waits until the supervisor grants it."""
 
@@ -26,8 +31,8 @@ class Meter:
         self._reported_at = 0.0
 
     def take(self, size: int) -> None:
-        """Counts whole blocks, and at least one. If there is no room, the process is killed."""
-        self.size += max(size + -size % _BLOCK, _BLOCK)
+        """If there is no room, the process is killed."""
+        self.size += on_disk(size)
         if self.size > self._granted:
             report(needs=min(self.size, sys.maxsize))
             self._granted = int(os.read(sys.stdout.fileno(), 64))

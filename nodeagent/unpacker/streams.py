@@ -9,7 +9,7 @@ import re
 import sys
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Self
 
 from nodeagent.unpacker.reporting import BadArchiveError
@@ -123,7 +123,11 @@ def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
 def stored_size(entry: tarfile.TarInfo) -> int:
     if not entry.issparse():
         return entry.size
-    return sum(abs(size) + 2 * 4096 for _, size in _extents(entry))  # Each may start mid-block.
+    return size_of_extents(_extents(entry))
+
+
+def size_of_extents(extents: Iterable[tuple[int, int]]) -> int:
+    return sum(abs(size) + 2 * 4096 for _, size in extents)  # Each may start mid-block.
 
 
 def copy_content(entry: tarfile.TarInfo, content: Content, file: IO[bytes]) -> None:

@@ -17,15 +17,15 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from nodeagent.v1 import file_pb2 as nodeagent_dot_v1_dot_file__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnodeagent/v1/snapshot.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17nodeagent/v1/file.proto\"\xde\x01\n\x0cSnapshotInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12+\n\x07\x63reated\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07\x65xpires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\r\n\x05image\x18\x08 \x01(\t\x12\x15\n\rhas_workspace\x18\t \x01(\x08\"?\n\x15\x43reateSnapshotRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04keep\x18\x03 \x01(\t\"F\n\x16\x43reateSnapshotResponse\x12,\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\"9\n\x14ListSnapshotsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"_\n\x15ListSnapshotsResponse\x12-\n\tsnapshots\x18\x01 \x03(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"B\n\x15\x44\x65leteSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"x\n\x06\x43hange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08raw_path\x18\x02 \x01(\x0c\x12(\n\x06\x63hange\x18\x03 \x01(\x0e\x32\x18.nodeagent.v1.ChangeKind\x12$\n\x04kind\x18\x04 \x01(\x0e\x32\x16.nodeagent.v1.FileKind\"H\n\x0b\x44iffRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08raw_path\x18\x03 \x01(\x0c\x12\r\n\x05patch\x18\x04 \x01(\x08\"D\n\x0c\x44iffResponse\x12%\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x14.nodeagent.v1.Change\x12\r\n\x05patch\x18\x02 \x01(\x0c\"E\n\x18SnapshotWorkspaceRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04keep\x18\x03 \x01(\t\"I\n\x19SnapshotWorkspaceResponse\x12,\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\"6\n\x17RestoreWorkspaceRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\x18RestoreWorkspaceResponse*s\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43HANGE_KIND_ADDED\x10\x01\x12\x18\n\x14\x43HANGE_KIND_MODIFIED\x10\x02\x12\x17\n\x13\x43HANGE_KIND_DELETED\x10\x03\x32\xaf\x04\n\x0fSnapshotService\x12[\n\x0e\x43reateSnapshot\x12#.nodeagent.v1.CreateSnapshotRequest\x1a$.nodeagent.v1.CreateSnapshotResponse\x12X\n\rListSnapshots\x12\".nodeagent.v1.ListSnapshotsRequest\x1a#.nodeagent.v1.ListSnapshotsResponse\x12[\n\x0e\x44\x65leteSnapshot\x12#.nodeagent.v1.DeleteSnapshotRequest\x1a$.nodeagent.v1.DeleteSnapshotResponse\x12?\n\x04\x44iff\x12\x19.nodeagent.v1.DiffRequest\x1a\x1a.nodeagent.v1.DiffResponse0\x01\x12\x64\n\x11SnapshotWorkspace\x12&.nodeagent.v1.SnapshotWorkspaceRequest\x1a\'.nodeagent.v1.SnapshotWorkspaceResponse\x12\x61\n\x10RestoreWorkspace\x12%.nodeagent.v1.RestoreWorkspaceRequest\x1a&.nodeagent.v1.RestoreWorkspaceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnodeagent/v1/snapshot.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17nodeagent/v1/file.proto\"\xde\x01\n\x0cSnapshotInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12+\n\x07\x63reated\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07\x65xpires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\r\n\x05image\x18\x08 \x01(\t\x12\x15\n\rhas_workspace\x18\t \x01(\x08\"?\n\x15\x43reateSnapshotRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04keep\x18\x03 \x01(\t\"F\n\x16\x43reateSnapshotResponse\x12,\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\"9\n\x14ListSnapshotsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"_\n\x15ListSnapshotsResponse\x12-\n\tsnapshots\x18\x01 \x03(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"B\n\x15\x44\x65leteSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"x\n\x06\x43hange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x08raw_path\x18\x02 \x01(\x0c\x12(\n\x06\x63hange\x18\x03 \x01(\x0e\x32\x18.nodeagent.v1.ChangeKind\x12$\n\x04kind\x18\x04 \x01(\x0e\x32\x16.nodeagent.v1.FileKind\"X\n\x0b\x44iffRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08raw_path\x18\x03 \x01(\x0c\x12\r\n\x05patch\x18\x04 \x01(\x08\x12\x0e\n\x06\x62inary\x18\x05 \x01(\x08\"D\n\x0c\x44iffResponse\x12%\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x14.nodeagent.v1.Change\x12\r\n\x05patch\x18\x02 \x01(\x0c\"E\n\x18SnapshotWorkspaceRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04keep\x18\x03 \x01(\t\"I\n\x19SnapshotWorkspaceResponse\x12,\n\x08snapshot\x18\x01 \x01(\x0b\x32\x1a.nodeagent.v1.SnapshotInfo\"6\n\x17RestoreWorkspaceRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\x18RestoreWorkspaceResponse*s\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43HANGE_KIND_ADDED\x10\x01\x12\x18\n\x14\x43HANGE_KIND_MODIFIED\x10\x02\x12\x17\n\x13\x43HANGE_KIND_DELETED\x10\x03\x32\xaf\x04\n\x0fSnapshotService\x12[\n\x0e\x43reateSnapshot\x12#.nodeagent.v1.CreateSnapshotRequest\x1a$.nodeagent.v1.CreateSnapshotResponse\x12X\n\rListSnapshots\x12\".nodeagent.v1.ListSnapshotsRequest\x1a#.nodeagent.v1.ListSnapshotsResponse\x12[\n\x0e\x44\x65leteSnapshot\x12#.nodeagent.v1.DeleteSnapshotRequest\x1a$.nodeagent.v1.DeleteSnapshotResponse\x12?\n\x04\x44iff\x12\x19.nodeagent.v1.DiffRequest\x1a\x1a.nodeagent.v1.DiffResponse0\x01\x12\x64\n\x11SnapshotWorkspace\x12&.nodeagent.v1.SnapshotWorkspaceRequest\x1a\'.nodeagent.v1.SnapshotWorkspaceResponse\x12\x61\n\x10RestoreWorkspace\x12%.nodeagent.v1.RestoreWorkspaceRequest\x1a&.nodeagent.v1.RestoreWorkspaceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nodeagent.v1.snapshot_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CHANGEKIND']._serialized_start=1211
-  _globals['_CHANGEKIND']._serialized_end=1326
+  _globals['_CHANGEKIND']._serialized_start=1227
+  _globals['_CHANGEKIND']._serialized_end=1342
   _globals['_SNAPSHOTINFO']._serialized_start=104
   _globals['_SNAPSHOTINFO']._serialized_end=326
   _globals['_CREATESNAPSHOTREQUEST']._serialized_start=328
@@ -43,17 +43,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHANGE']._serialized_start=715
   _globals['_CHANGE']._serialized_end=835
   _globals['_DIFFREQUEST']._serialized_start=837
-  _globals['_DIFFREQUEST']._serialized_end=909
-  _globals['_DIFFRESPONSE']._serialized_start=911
-  _globals['_DIFFRESPONSE']._serialized_end=979
-  _globals['_SNAPSHOTWORKSPACEREQUEST']._serialized_start=981
-  _globals['_SNAPSHOTWORKSPACEREQUEST']._serialized_end=1050
-  _globals['_SNAPSHOTWORKSPACERESPONSE']._serialized_start=1052
-  _globals['_SNAPSHOTWORKSPACERESPONSE']._serialized_end=1125
-  _globals['_RESTOREWORKSPACEREQUEST']._serialized_start=1127
-  _globals['_RESTOREWORKSPACEREQUEST']._serialized_end=1181
-  _globals['_RESTOREWORKSPACERESPONSE']._serialized_start=1183
-  _globals['_RESTOREWORKSPACERESPONSE']._serialized_end=1209
-  _globals['_SNAPSHOTSERVICE']._serialized_start=1329
-  _globals['_SNAPSHOTSERVICE']._serialized_end=1888
+  _globals['_DIFFREQUEST']._serialized_end=925
+  _globals['_DIFFRESPONSE']._serialized_start=927
+  _globals['_DIFFRESPONSE']._serialized_end=995
+  _globals['_SNAPSHOTWORKSPACEREQUEST']._serialized_start=997
+  _globals['_SNAPSHOTWORKSPACEREQUEST']._serialized_end=1066
+  _globals['_SNAPSHOTWORKSPACERESPONSE']._serialized_start=1068
+  _globals['_SNAPSHOTWORKSPACERESPONSE']._serialized_end=1141
+  _globals['_RESTOREWORKSPACEREQUEST']._serialized_start=1143
+  _globals['_RESTOREWORKSPACEREQUEST']._serialized_end=1197
+  _globals['_RESTOREWORKSPACERESPONSE']._serialized_start=1199
+  _globals['_RESTOREWORKSPACERESPONSE']._serialized_end=1225
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1345
+  _globals['_SNAPSHOTSERVICE']._serialized_end=1904
 # @@protoc_insertion_point(module_scope)

@@ -269,6 +269,7 @@ class DiffRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     RAW_PATH_FIELD_NUMBER: _builtins.int
     PATCH_FIELD_NUMBER: _builtins.int
+    BINARY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -276,6 +277,8 @@ class DiffRequest(_message.Message):
     raw_path: _builtins.bytes
     patch: _builtins.bool
     """Send a patch in git's format, and no list. Its names are relative to `path`, or else to /."""
+    binary: _builtins.bool
+    """The patch has the content of binary files of up to 64Mi, as from `git diff --binary`."""
     def __init__(
         self,
         *,
@@ -283,10 +286,11 @@ class DiffRequest(_message.Message):
         path: _builtins.str = ...,
         raw_path: _builtins.bytes = ...,
         patch: _builtins.bool = ...,
+        binary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "patch", b"patch", "path", b"path", "raw_path", b"raw_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "id", b"id", "patch", b"patch", "path", b"path", "raw_path", b"raw_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from nodeagent.model import errors
 from nodeagent.model.decode import decode
 from nodeagent.model.spec import Spec
 from nodeagent.model.status import State
+from nodeagent.model.units import MI
 from nodeagent.policy import weakening
 from nodeagent.unpacker.streams import decompressed
 from tests.proxy.conftest import SECRET, https, pki, secret_file, site_config  # noqa: F401
@@ -67,16 +68,33 @@ def test_a_team_shares_its_snapshots_and_no_other_sees_them(site):
     ]
 
 
-def test_an_agent_with_no_team_has_its_own_and_the_nodes_need_a_grant(site, agent):
+def test_an_agent_with_no_team_has_its_own_and_no_policy_opens_the_nodes_to_a_team(site, agent):
     take(site.client, agent, "mine", b"1")
     with pytest.raises(errors.NotFoundError):
         read_from(site.client, f"{agent}-2", "mine")
     take(site.client, "", "common", b"the node's")
     assert read_from(site.client, agent, "common") == b"the node's"
+    site.red.set_agent("red-c", {"snapshot": "common"})
     with pytest.raises(errors.NotFoundError):
         read_from(site.red, "red-c", "common")
-    site.client.set_agent("red-c", {"snapshot": "common"})
-    assert read_from(site.red, "red-c", "common") == b"the node's"
+    assert read_from(site.client, "red-c", "common") == b"the node's"
+
+
+def test_only_an_undo_is_restored_without_a_grant_and_past_the_disk_limit(site, agent):
+    take(site.client, "", "large", bytes(2 * MI))
+    (workspace := site.client.workspace(agent)).write("file", bytes(3 * MI))
+    workspace.snapshot("undo")
+    site.client.set_agent(agent, {"limits": {"disk": "1Mi"}})
+    with pytest.raises(errors.RefusedError, match="grants none"):
+        workspace.restore("large")
+    site.client.set_agent(agent, {"limits": {"disk": "1Mi"}, "snapshot": "large"}, reason="a test")
+    with pytest.raises(errors.LimitError, match="over its disk limit of 1Mi"):
+        workspace.restore("large")
+    workspace.restore("undo")
+    assert workspace.stat("file").size == 3 * MI
+    site.client.set_agent(agent, {"snapshot": "large"}, reason="a test")
+    workspace.restore("large")
+    assert workspace.stat("file").size == 2 * MI
 
 
 def test_another_team_cannot_reach_kept_files_or_a_hibernated_sandbox(site):

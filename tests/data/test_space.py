@@ -1,5 +1,6 @@
 """Saved files and file calls keep to the volume's floor, a team's quota and an agent's limit."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from nodeagent.supervisor.sandbox.background import MAX_ENDED, MAX_RUNNING
 from nodeagent.supervisor.snapshots.merging import MAX_LAYERS, to_merge
 from tests.rigs import disks
 from tests.rigs.nodes import Node, eventually
+from tests.rigs.roots import small_image, stock
 from tests.rigs.teams import TeamsNode
 from tests.rigs.trees import sh
 
@@ -120,6 +122,73 @@ def test_a_policys_disk_limit_bounds_snapshots_taken_at_once(node, agent):
         next(b for b in boxes if b.id != kept.name)
     )
     node.client.delete_snapshot(kept.name)
+
+
+def test_a_policys_disk_limit_bounds_hibernations_made_at_once(node, agent):
+    node.client.set_agent(agent, {"ephemeral": True, "limits": {"disk": "3Mi"}})
+    boxes = [node.client.launch(spec={"hibernate": True}, agent=agent) for _ in range(8)]
+    for box in boxes:
+        sh(box, "head -c 1100K /dev/urandom >file")
+
+    def hibernate(box):
+        with contextlib.suppress(errors.LimitError):
+            box.hibernate()
+
+    with ThreadPoolExecutor(8) as threads:
+        [*threads.map(hibernate, boxes)]
+    [*map(hibernate, boxes)]  # Each may have stood in another's way.
+    assert [box.info().state for box in boxes].count(State.HIBERNATED) == 2
+    for box in boxes:
+        box.stop(0)
+
+
+def test_what_is_saved_fits_its_bounds_once_it_is_unpacked(root):
+    """Zeros take no room on the volume, but they do in the cache."""
+    spec = {"ephemeral": True, "hibernate": True, "limits": {"disk": "4Mi"}}
+    with TeamsNode(root, red={"disk": "8Mi"}) as node:
+        box = node.red.launch(spec=spec, agent="red-a")
+        for turn in range(4):
+            sh(box, f"echo {turn} >file; head -c 3M /dev/zero >>file")
+            box.hibernate()
+        sh(box, "head -c 2M /dev/zero >more")
+        with pytest.raises(errors.LimitError, match=r"in /workspace .* its disk limit of 4Mi"):
+            box.hibernate()
+        box.files.remove("more")
+        box.hibernate()
+        assert box.files.read("file")[:2] == b"3\n"
+        box.stop(0)
+
+        stock(node, "small", small_image)
+        spec = {"image": "small", "ephemeral": True, "limits": {"disk": "4Mi"}}
+
+        def grow(name, **base):
+            with node.red.launch(spec=spec | base, agent="red-a") as fork:
+                fork.files.write(f"/workspace/{name}", name.encode() + bytes(3 * MI))
+                fork.snapshot(name)
+
+        grow("one")
+        grow("two", snapshot="one")
+        with pytest.raises(errors.LimitError, match=r"unpacked, .* red's disk quota of 8Mi"):
+            grow("three", snapshot="two")
+        assert [each.name for each in node.red.snapshots()] == ["one", "two"]
+
+
+def test_a_teams_changes_to_one_of_the_nodes_images_are_its_share_of_the_cache(root):
+    with TeamsNode(root, red={"disk": "12Mi"}, allow_root=True) as node:
+        stock(node, "small", small_image)
+        spec = {"image": "small", "user": "root", "ephemeral": True}
+        for name in ("one", "two", "three"):
+            with node.red.launch(spec=spec | {"limits": {"disk": "6Mi"}}, agent="red-a") as box:
+                box.files.write("/file", name.encode() + bytes(5 * MI))
+                box.snapshot(name)
+
+        def fork(name):
+            small = {"snapshot": name, "limits": {"disk": "1Mi"}}
+            return node.red.launch(spec=small, agent="red-a")
+
+        with fork("one"), fork("two"), pytest.raises(errors.NodeFullError, match="others in use"):
+            fork("three")
+        fork("three").stop(0)
 
 
 def test_writes_with_no_sandbox_keep_to_the_disk_limit(node, agent):

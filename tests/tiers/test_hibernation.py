@@ -135,6 +135,7 @@ def test_it_wakes_under_the_policy_then_in_force(everywhere, agent):
     client.set_agent(agent, {"env": {"V": "2"}, "limits": {"memory": "512Mi"}}, disabled=True)
     with pytest.raises(errors.RefusedError, match="is disabled"):
         box.shell("true")
+    assert everywhere.rows("refuse", agent=agent)[0]["sandbox"] == box.id
     client.set_agent(agent, disabled=False, reason="it may go on")
     with client.launch(agent=agent, session="s"), pytest.raises(errors.SessionBusyError):
         box.shell("true")

@@ -66,12 +66,10 @@ def test_a_forks_tree_equals_the_originals(everywhere, request):
     def check(steps):
         box = everywhere.client.launch()
         for number, step in enumerate([SEED, *steps]):
-            if (
-                everywhere.backend == "gvisor"
-            ):  # It shows a change under only one of a file's names.
-                step = [each for each in step if each[0] != "link"]  # noqa: PLW2901
+            # gVisor shows a change under only one of a file's names.
+            kept = [each for each in step if (everywhere.backend, each[0]) != ("gvisor", "link")]
             before = tree_of(box)
-            applied = box.exec(["python3", "-I", "-S", "-c", APPLY], stdin=json.dumps(step))
+            applied = box.exec(["python3", "-I", "-S", "-c", APPLY], stdin=json.dumps(kept))
             assert applied.exit_code == 0, applied.stderr
             original, name = tree_of(box), secrets.token_hex(4)
             assert_diff_explains(box, without_links(before), without_links(original))

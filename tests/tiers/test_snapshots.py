@@ -218,7 +218,8 @@ def test_a_diff_is_a_patch_that_git_applies(everywhere, tmp_path):
     origin = everywhere.client.launch()
     before = {
         "edited": b"a\nb\nc\n",
-        "gone": b"x\n",
+        "gone": b"\0",
+        "binary": b"\0old",
         "touched": b"t\n",
         "to link": b"1",
         "run": b"r\r\n",
@@ -232,13 +233,24 @@ def test_a_diff_is_a_patch_that_git_applies(everywhere, tmp_path):
         echo outside >~/note; cd repo; rm gone 'to link'; ln -s edited 'to link'; touch touched
         time=$(stat -c %y edited); printf 'a\nB\nc\n' >edited; touch -d "$time" edited; chmod +x run
         mkdir new; printf 'no end' >"new/$(printf 'é\t"')"; touch new/empty passing; rm passing
+        { printf '\0'; head -c 999 /dev/urandom; } | tee binary >new/binary
     """
     sh(box, script)
     assert changes(box, "repo") == [
         f"{kind} /workspace/repo/{name}"
         for kind, name in zip(
-            "MDAAAMM",
-            ["edited", "gone", "new", "new/empty", 'new/é\t"', "run", "to link"],
+            "MMDAAAAMM",
+            [
+                "binary",
+                "edited",
+                "gone",
+                "new",
+                "new/binary",
+                "new/empty",
+                'new/é\t"',
+                "run",
+                "to link",
+            ],
             strict=True,
         )
     ]
@@ -249,10 +261,10 @@ def test_a_diff_is_a_patch_that_git_applies(everywhere, tmp_path):
         str(p.relative_to(tmp_path)): p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()
     }
     assert applied == {name: box.files.read(f"repo/{name}") for name in applied}
-    assert (len(applied), (tmp_path / "to link").is_symlink()) == (6, True)
+    assert (len(applied), (tmp_path / "to link").is_symlink()) == (8, True)
     assert (tmp_path / "run").stat().st_mode & 0o100
-    sh(box, r"printf '\0' >repo/edited")
-    assert b"Binary files a/edited and b/edited differ\n" in box.patch("repo/edited")
+    told = box.patch("repo/binary", binary=False)
+    assert told.endswith(b"Binary files a/binary and b/binary differ\n")
 
 
 def test_a_long_chain_is_merged_without_storing_its_base_again(node):

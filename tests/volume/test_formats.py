@@ -113,3 +113,30 @@ def test_a_volume_with_layers_opens_whole(anyone):
         for name, expected in (("team/data", b"base\ndata\n"), ("own", b"base\ngone\nown\n")):
             result = node.client.run(look, {"image": name, "mounts": mounts}, agent="red-1")
             assert result.stdout == expected, result
+
+
+def test_a_snapshot_and_a_hibernated_sandbox_open_whole(anyone):
+    with Node(anyone, restored(anyone, "saved")) as node:
+        look = "cat file link ~/state; stat -c '%n %a %h %s' file holes; ls -AF . directory"
+        files = "twotwohome\nfile 640 1 3\nholes 644 2 1000001\n"
+        names = ".:\ndirectory/\nfile\nholes\nlink@\npipe|\nsame\n{}\ndirectory:\nnew\n"
+        assert node.sh(look, {"snapshot": "second"}).stdout.decode() == files + names.format("")
+        (listed,) = node.client.sandboxes(labels={"chat": "7"})
+        box = node.client.sandbox(listed.id)
+        assert box.shell(look).stdout.decode() == files + names.format("woken\n")
+        assert box.shell("echo $GREETING").stdout == b"hello\n"
+        assert [each.path for each in box.diff()] == ["/workspace/woken"]
+
+
+def test_an_image_of_format_1_is_saved_with_its_changes(root):
+    with Node(root, restored(root, "1-governed")) as node:
+        node.client.lift("over")
+        box = node.client.launch(spec={"image": "team/data", "hibernate": True})
+        box.files.write("/app/new", b"1")
+        box.snapshot("changed")
+        box.hibernate()
+        node.client.delete_image("team/data")
+        greeting = box.files.read("/app/greeting")
+        assert [each.path for each in box.diff()] == ["/app/new"]
+        fork = node.client.launch(spec={"snapshot": "changed"})
+        assert (fork.files.read("/app/new"), fork.files.read("/app/greeting")) == (b"1", greeting)

@@ -133,20 +133,23 @@ class AsyncSandbox:
 
     async def diff(self, path: FilePath = "") -> list[Change]:
         """Lists what the sandbox has changed in its own files since its launch, or at `path`."""
-        async with contextlib.aclosing(self._diff(path, patch=False)) as responses:
+        async with contextlib.aclosing(self._diff(path)) as responses:
             return [
                 from_raw_names(Change, each, "path")
                 async for page in responses
                 for each in page.changes
             ]
 
-    async def patch(self, path: FilePath = "", max_size: int = MAX_OUTPUT) -> bytes:
+    async def patch(
+        self, path: FilePath = "", *, binary: bool = True, max_size: int = MAX_OUTPUT
+    ) -> bytes:
         """Returns those changes as a patch in git's format, with names relative to `path` or to /.
 
-        It raises `InvalidInputError` for one of more than `max_size` bytes, 256Mi unless given.
+        Without `binary`, it only says of a binary file that it differs, and git then refuses it. It
+        raises `InvalidInputError` for a patch of more than `max_size` bytes, 256Mi unless given.
         """
         patch = bytearray()
-        async with contextlib.aclosing(self._diff(path, patch=True)) as responses:
+        async with contextlib.aclosing(self._diff(path, patch=True, binary=binary)) as responses:
             async for response in responses:
                 patch += response.patch
                 if len(patch) > max_size:
@@ -355,9 +358,9 @@ class AsyncSandbox:
     async def _send(self, requests: Iterator[pb.UploadRequest]) -> None:
         await self._connection.upload(self._route, lambda api: api.sandbox.Upload, requests)
 
-    def _diff(self, path: FilePath, *, patch: bool) -> AsyncGenerator[snapshot_pb2.DiffResponse]:
+    def _diff(self, path: FilePath, **form: bool) -> AsyncGenerator[snapshot_pb2.DiffResponse]:
         fields = name_fields("path", path)
-        request = calls.request(snapshot_pb2.DiffRequest, id=self.id, patch=patch, **fields)
+        request = calls.request(snapshot_pb2.DiffRequest, id=self.id, **form, **fields)
         return self._connection.stream(self._route, lambda api: api.snapshot.Diff, request)
 
     def _receive(self, path: str) -> AsyncGenerator[pb.DownloadResponse]:

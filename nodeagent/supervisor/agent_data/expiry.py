@@ -4,6 +4,7 @@ Every node of the volume does this, and each step is safe if another takes it to
 """
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from nodeagent.linux import aio
 from nodeagent.model.errors import InUseError, NodeagentError, NotFoundError, SessionBusyError
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.agent_data.listing import last_use_of
+from nodeagent.supervisor.agent_data.listing import last_use_of, time_of
 from nodeagent.supervisor.agent_data.workspaces import Workspaces
 from nodeagent.supervisor.audit.steps import results_of
 from nodeagent.supervisor.sessions.sessions import Sessions
@@ -79,9 +80,16 @@ class Expiry:
         async for agent, session, lease_number in results_of(self._due()):
             with contextlib.suppress(SessionBusyError, NotFoundError):
                 if session:
-                    await self._sessions.delete(agent, session, RETENTION, if_lease=lease_number)
+                    was_used = functools.partial(self._was_used, agent, session, lease_number)
+                    await self._sessions.delete(agent, session, RETENTION, unless=was_used)
                 else:
                     await self._workspaces.tidy(agent)
+
+    def _was_used(self, agent: str, session: str, lease_when_due: int, lease: int) -> bool:
+        """Says whether a sandbox or a file call has come since the session was found due."""
+        storage, kept_for = self._storage, self._settings.config.retention.sessions or math.inf
+        since_call = storage.liveness.now() - time_of(storage.layout.last_call(agent, session))
+        return lease != lease_when_due + 1 or since_call <= kept_for
 
     def _due(self) -> Iterator[tuple[str, str, int] | None]:
         """Yields each expired session with its lease's number, and each agent with spare copies."""

@@ -7,8 +7,6 @@ So a link that a sandbox has left leads nowhere, as it would inside.
 import asyncio
 import contextlib
 import functools
-import os
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -48,11 +46,6 @@ class Place(NamedTuple):
 
     agent: str
     session: str
-
-
-def call_name() -> str:
-    """Names a call to those who find its mark."""
-    return f"{marks.CALL}{secrets.token_hex(6)}"
 
 
 class KeptFiles:
@@ -97,10 +90,10 @@ class KeptFiles:
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(calls.one_more(CallKind.COPY))
             uid = await held.enter_async_context(
-                storage.using_agent(agent, call_name(), use, [path])
+                storage.using_agent(agent, marks.call_name(), use, [path])
             )
             if session:
-                await storage.run(os.utime, path.parent)  # It counts as a use, for its retention.
+                await storage.run(storage.layout.last_call(agent, session).touch, 0o600)
             grant: Grant = _nothing
             if changes:
                 directory = self._walks.directory(path, agent, uid)
@@ -152,7 +145,7 @@ class KeptFiles:
         held, granted = contextlib.AsyncExitStack(), list[Grant]()
 
         async def open_grant() -> None:
-            bounds = await self._bounds(directory, spec)
+            bounds = functools.partial(self._bounds, directory, spec)
             granted[:] = [
                 await held.enter_async_context(self._budget.granting(directory.agent, bounds))
             ]
@@ -176,19 +169,21 @@ class KeptFiles:
             self._measure_later(directory, held.aclose)
 
     async def _bounds(self, directory: Directory, spec: Spec) -> list[Bound]:
-        settings, agent = self._settings, directory.agent
+        if (size := await self._storage.run(agents.last_size, directory.path)) is None:
+            size = (await self._walks.ask(directory, is_urgent=True).measurement()).amount
+        own = self.disk_limit(directory.agent, spec, directory.path, size)
+        return [own, *await self._budget.of_team(directory.agent)]
+
+    def disk_limit(self, agent: str, spec: Spec, path: Path, size: int) -> Bound:
+        """Returns what is left to a directory of that size, under the spec that `allowed` gave."""
+        settings = self._settings
         of_tier = settings.config.settings_of(spec.tier)[2] if spec.tier else Limits()
         only_disk = Spec(limits=Limits(disk=spec.limits.disk))
         limit = plan_caps(
             only_disk, Limits(disk=of_tier.disk), settings.config, settings.host, agent
         )
-        if (size := await self._storage.run(agents.last_size, directory.path)) is None:
-            size = (await self._walks.ask(directory, is_urgent=True).measurement()).amount
         problem = f"the files of {agent} would be over its disk limit of {Size(limit.disk_bytes)}"
-        return [
-            Bound(directory.path, limit.disk_bytes - size, problem),
-            *await self._budget.of_team(agent),
-        ]
+        return Bound(path, limit.disk_bytes - size, problem)
 
     def _measure_later(self, directory: Directory, then: Callable[[], Awaitable[None]]) -> None:
         async def measure() -> None:

@@ -36,7 +36,7 @@ class AgentListing:
             sessions, session_bytes = layout.sessions(agent), 0
             # Each mark changes its directory. The first release left none, but noted a size.
             note = layout.workspace(agent).with_suffix(".size")
-            uses = [_time_of(layout.agent(agent) / marks.USERS) or _time_of(note)]
+            uses = [time_of(layout.agent(agent) / marks.USERS) or time_of(note)]
             for session in sessions:
                 session_bytes += team_sizes.noted_size(layout.home(agent, session))
                 session_bytes += team_sizes.size_of_files(str(layout.turns(agent, session)))
@@ -68,11 +68,12 @@ def last_use_of(layout: Layout, agent: str, session: str) -> float:
         layout.session(agent, session),
         layout.lease(agent, session),
         layout.turns(agent, session),
+        layout.last_call(agent, session),
     )
-    return max(map(_time_of, places))
+    return max(map(time_of, places))
 
 
-def _time_of(path: Path) -> float:
+def time_of(path: Path) -> float:
     with contextlib.suppress(OSError):
         return path.stat().st_mtime
     return 0

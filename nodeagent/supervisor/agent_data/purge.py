@@ -6,7 +6,6 @@ import secrets
 from nodeagent.model.errors import InUseError, NotFoundError, UnauthorizedError
 from nodeagent.model.governance import AgentData
 from nodeagent.supervisor.agent_data.export import require_agent
-from nodeagent.supervisor.agent_data.files import call_name
 from nodeagent.supervisor.agent_data.listing import AgentListing
 from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.steps import to_the_end
@@ -22,6 +21,7 @@ from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import results, snapshots, writes
 from nodeagent.supervisor.volume.agent_use import Use
+from nodeagent.supervisor.volume.marks import call_name
 
 
 class Purger:

@@ -12,19 +12,23 @@ from nodeagent.model.errors import (
     SandboxStateError,
     VolumeError,
 )
+from nodeagent.model.names import SnapshotName
 from nodeagent.model.snapshots import SnapshotInfo
-from nodeagent.supervisor.agent_data.files import KeptFiles, call_name
+from nodeagent.model.spec import Spec, Workload
+from nodeagent.supervisor.agent_data.export import require_agent
+from nodeagent.supervisor.agent_data.files import KeptFiles
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.unpacker_link import Grant, Unpackers
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.sandbox import bases
-from nodeagent.supervisor.snapshots.budget import SpaceBudget
+from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
 from nodeagent.supervisor.snapshots.snapshots import SnapshotRequest, Snapshots
 from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.volume import agents, layers, writes
 from nodeagent.supervisor.volume.agent_use import Use
+from nodeagent.supervisor.volume.marks import call_name
 from nodeagent.supervisor.volume.saved import WORKSPACE
 from nodeagent.supervisor.volume.snapshots import Snapshot
 
@@ -55,14 +59,24 @@ class Workspaces:
 
     async def snapshot(self, agent: str, request: SnapshotRequest) -> SnapshotInfo:
         await self._files.allowed(agent, changes=False)
+        await self._storage.run(require_agent, self._storage, agent)
         policy = await self._planner.policy_of(agent)
         async with self._alone(agent) as uid:
             return await self._snapshots.take_of_workspace(agent, policy, uid, request)
 
     async def restore(self, agent: str, name: str, actor: str) -> None:
         """It unpacks beside the workspace, so a failure or a crash leaves that as it was."""
-        await self._files.allowed(agent, changes=True)
+
+        async def bounds() -> list[Bound]:
+            freed = await storage.run(agents.last_size, workspace) or 0
+            own = [] if is_undo else [self._files.disk_limit(agent, spec, workspace, 0)]
+            return own + await self._budget.of_team(agent, credit=freed)
+
+        spec = await self._files.allowed(agent, changes=True)
         storage, snapshot = self._storage, await self._planner.find_snapshot(name, agent)
+        if not (is_undo := snapshot.info.agent == agent and not snapshot.info.sandbox):
+            fork = Workload(spec=Spec(snapshot=SnapshotName(name)), agent=agent)
+            await self._planner.under_policy(fork)  # Other files need the grant that a fork would.
         if WORKSPACE not in snapshot.files.layers:
             why = "was taken as root, so its workspace is a part of its image"
             raise SandboxStateError(
@@ -74,9 +88,7 @@ class Workspaces:
             bases.held_snapshot(storage, snapshot.base, call_name()),
         ):
             await self._erase_spares(workspace)
-            freed = await storage.run(agents.last_size, workspace) or 0
             try:
-                bounds = await self._budget.of_team(agent, credit=freed)
                 async with self._budget.granting(agent, bounds) as grant:
                     copy = await self._unpack(snapshot, workspace, uid, grant)
                     await aio.seen_through(self._swap(agent, copy, name, actor))

@@ -8,7 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nodeagent.model.config import Config
-from nodeagent.model.errors import NodeagentError, UnauthorizedError
+from nodeagent.model.errors import (
+    HaltedError,
+    NodeagentError,
+    NodeFullError,
+    RefusedError,
+    UnauthorizedError,
+)
 from nodeagent.model.names import Name
 from nodeagent.model.status import SandboxInfo
 from nodeagent.supervisor import fair_share
@@ -25,6 +31,7 @@ from nodeagent.supervisor.storage.storage import Storage
 
 _REFUSALS_IN_A_BURST = 1000
 _MAX_REASON = 1000
+_REFUSALS_TO_WAKE = (RefusedError, HaltedError, NodeFullError)
 
 
 class Call(NamedTuple):
@@ -109,6 +116,8 @@ class Authorizer:
             is_refusal = call.audits_any_refusal or isinstance(error, UnauthorizedError)
             if is_refusal and not self._trail.has_recorded(error):
                 self._audit(call, call.subject, caller, error)
+            elif sandbox and sandbox.outcome and isinstance(error, _REFUSALS_TO_WAKE):
+                self._audit(call, replace(call.subject, agent=sandbox.agent), caller, error)
             raise
         finally:
             self._admitted.pop(task, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
 from google.protobuf.message import Message
@@ -33,6 +34,7 @@ from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.download import download
 from nodeagent.supervisor.sandbox.files.upload import upload
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.v1 import sandbox_pb2 as pb
@@ -197,8 +199,8 @@ class SandboxService(SandboxServiceServicer, Service):
     ) -> pb.SetTimeoutResponse:
         if not (seconds := read.duration(request.timeout, "timeout")):
             raise InvalidInputError("is missing; write one like 90s or 1h", field="timeout")
-        sandbox = await self._hibernation.awake(request.id, actor())
-        await sandbox.set_timeout(seconds, actor())
+        change = functools.partial(Sandbox.set_timeout, seconds=seconds, actor=actor())
+        sandbox = await self._hibernation.set_terms(request.id, actor(), change)
         return await views.about(pb.SetTimeoutResponse, "sandbox", sandbox.summary)
 
     @rpc(pb.HibernateRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
@@ -285,9 +287,9 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request: pb.SetEgressRequest, context: Context
     ) -> pb.SetEgressResponse:
         rules = await fair_share.run(read.rules, request)
-        sandbox = await self._hibernation.awake(request.id, actor())
+        change = functools.partial(Sandbox.set_egress, rules=rules, actor=actor())
         # The call counts against its limits for as long as its rules are held, even if it is left.
-        await aio.seen_through(sandbox.set_egress(rules, actor()))
+        await aio.seen_through(self._hibernation.set_terms(request.id, actor(), change))
         return pb.SetEgressResponse()
 
     @rpc(

@@ -3,6 +3,7 @@
 import contextlib
 
 from nodeagent.linux import aio
+from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.files import Change
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.wire import to_message, with_raw_names
@@ -88,12 +89,14 @@ class SnapshotService(SnapshotServiceServicer, Service):
             messages = (with_raw_names(pb.Change, each, "path") for each in changes)
             await context.write(pb.DiffResponse(changes=messages))
 
+        if request.binary and not request.patch:
+            raise InvalidInputError("is for a patch", field="binary")
         path = read.sandbox_path(request) if request.path or request.raw_path else "/"
         sandbox = await self._sandboxes.awake(request.id, actor())
         purpose = {"file": "diff", "path": read.for_trail(path)}
         async with sandbox.trail.record("exec", actor=actor(), **purpose).before():
             if request.patch:
-                await self._diffs.send_patch(sandbox, path, send_patch)
+                await self._diffs.send_patch(sandbox, path, send_patch, binary=request.binary)
             else:
                 await self._diffs.send_changes(sandbox, path, send_changes)
 

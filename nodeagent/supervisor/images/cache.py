@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from collections import Counter
@@ -31,7 +32,7 @@ from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, layers, snapshots
-from nodeagent.supervisor.volume.saved import Base, Chains
+from nodeagent.supervisor.volume.saved import ROOT, Base, Chains
 
 _POLL_SECONDS = 0.05
 """This is how often it looks whether another supervisor has finished an entry."""
@@ -49,7 +50,7 @@ class _Use:
 
     key: str
     users: Counter[str] = field(default_factory=Counter)
-    """They are counted by the team whose image they use, or under "" for the node's."""
+    """They are counted by team, or under "" if it is of one of the node's images."""
     entry: Entry | None = None
     making: asyncio.Lock = field(default_factory=asyncio.Lock)
     unpacked: int = 0
@@ -70,6 +71,12 @@ class Source:
     max_size: int | None = None
     progress: Progress | None = None
     """This is told how far the whole image has come, in thousandths of a layer."""
+    of_the_node: ImageInfo | None = None
+    """The lowest layers may be one of the node's images, which no team's quota counts."""
+
+    def team_of(self, count: int) -> str:
+        """Says whose the entry is that ends after so many layers."""
+        return "" if self.of_the_node and count <= len(self.of_the_node.layers) else self.team
 
 
 class LayerCache:
@@ -98,7 +105,8 @@ class LayerCache:
         async with contextlib.AsyncExitStack() as held:
             if chain:
                 keys = [each.key for each in self._parts_of(chain)]
-                source = Source(base.directory, chain, team)
+                of_the_node = image if image and not image.team and tree == ROOT else None
+                source = Source(base.directory, chain, team, of_the_node=of_the_node)
                 try:
                     await held.enter_async_context(self.unpacked(source, stopped))
                 except InvalidInputError as error:
@@ -109,7 +117,7 @@ class LayerCache:
                     yield Layers(str(base.directory), (images.ROOT,))
                     return
                 keys, copy = [entries.key_of_copy(image)], self._copy
-                (use,) = await held.enter_async_context(self._using(keys, team))
+                (use,) = await held.enter_async_context(self._using({keys[0]: image.team}))
                 await self._obtain(use, functools.partial(copy, base.directory, image), stopped)
             yield Layers(
                 str(self._entries.directory), (*(f"{key}/{entries.ROOT}" for key in keys),)
@@ -121,7 +129,9 @@ class LayerCache:
     ) -> AsyncIterator[list[Note]]:
         """Unpacks what the cache lacks of an image, and keeps it all while the block runs."""
         parts = self._parts_of(source.layers)
-        async with self._using([each.key for each in parts], source.team) as uses:
+        counts = itertools.accumulate(len(each.layers) for each in parts)
+        teams = {each.key: source.team_of(n) for each, n in zip(parts, counts, strict=True)}
+        async with self._using(teams) as uses:
             notes: list[Note] = []
             for number, use in enumerate(uses):
                 below = sum(each.size for each in notes)
@@ -204,12 +214,12 @@ class LayerCache:
         return needed
 
     @contextlib.asynccontextmanager
-    async def _using(self, keys: list[str], team: str) -> AsyncIterator[list[_Use]]:
+    async def _using(self, teams: dict[str, str]) -> AsyncIterator[list[_Use]]:
         """Locks those that are whole at once, so that making room for the others spares them."""
         storage = self._directory.storage
-        uses = [self._uses.setdefault(key, _Use(key)) for key in keys]
+        uses = [self._uses.setdefault(key, _Use(key)) for key in teams]
         for use in uses:
-            use.users[team] += 1
+            use.users[teams[use.key]] += 1
         try:
             for use in uses:
                 if not use.entry and (
@@ -219,7 +229,7 @@ class LayerCache:
             yield uses
         finally:
             for use in uses:
-                use.users[team] -= 1
+                use.users[teams[use.key]] -= 1
             unused = [self._uses.pop(use.key).entry for use in uses if not use.users.total()]
             if locked := [*filter(None, unused)]:
                 release = storage.run_for("takedown", lambda: [*map(Entry.release, locked)])
@@ -310,18 +320,19 @@ class LayerCache:
                 f"unpacked, it is over the size limit of {Size(most)}; see images.max_size",
                 field="archive",
             )
-        if not (quota := self._settings.config.quota_of(source.team).disk):
+        if not (quota := self._settings.config.quota_of(source.team_of(len(source.layers))).disk):
             return most
+        free = source.of_the_node.size_bytes if source.of_the_node else 0
         # What is in use cannot be evicted, so without this one team could hold the whole cache.
         own = {each.key for each in self._parts_of(source.layers)}
         held = (use for use in self._uses.values() if use.users[source.team] and use.key not in own)
         others = sum(use.size for use in held)
         problem = f"over the team {source.team}'s disk quota of {quota}"
-        if size > quota:
+        if size - free > quota:
             raise LimitError(f"unpacked, the image is {problem}")
-        if size + others > quota:
+        if size - free + others > quota:
             raise NodeFullError(f"unpacked, the image and its team's others in use are {problem}")
-        return min(most, quota - others)
+        return min(most, free + quota - others)
 
     async def _copy(self, directory: Path, image: ImageInfo, root: Path, grant: Grant) -> Note:
         """Copies an image of the first release from a volume that may have no idmapped mounts."""
@@ -339,7 +350,7 @@ class LayerCache:
 def _cannot_unpack(base: Base, error: InvalidInputError) -> VolumeError:
     if base.is_snapshot:
         return VolumeError(f"cannot unpack the snapshot {base.directory.name}: {error.message}")
-    if not (image := base.files.image) or base.files.layers != {"root": image.layers}:
+    if not (image := base.files.image) or base.files.layers != {ROOT: image.layers}:
         return VolumeError(f"cannot unpack the sandbox's saved files: {error.message}")
     problem = f"cannot unpack the image {image.name}: {error.message}"
     return VolumeError(f"{problem}; remove it and import it anew")

@@ -34,8 +34,8 @@ class Result(msgspec.Struct):
     lengths: dict[str, int] = {}
     size: int = 0
     root_home: str = ""
-    layers: list[str] = []
-    """This comes from the packer, which reports in the same way."""
+    layers: list[tuple[str, int]] = []
+    """These ids and unpacked sizes come from the packer, which reports in the same way."""
 
 
 class _Line(msgspec.Struct):

@@ -89,14 +89,14 @@ class LaunchPlanner:
     async def plan(self, workload: Workload) -> Plan:
         return (await self.context_for(workload)).plan
 
-    async def find_snapshot(self, name: str, agent: str, *, is_granted: bool = False) -> Snapshot:
-        """One that the caller may not see does not exist, unless a policy grants it by its name."""
+    async def find_snapshot(self, name: str, agent: str) -> Snapshot:
+        """One that the caller may not see does not exist, whatever a policy grants."""
         config, layout = self._settings.config, self._storage.layout
         team, retention = config.team_of(agent), config.retention.snapshots
         name = decode(Name, name, field="snapshot")
         reachable = snapshots.reachable_from(layout, name, agent, team, retention)
         for found in await self._storage.run_quick(list, reachable):
-            if is_granted or self._may_read(found.info.agent):
+            if self._may_read(found.info.agent):
                 return found
         raise snapshots.absent(name, field="snapshot")
 
@@ -110,8 +110,7 @@ class LaunchPlanner:
         elif snapshot := workload.spec.snapshot:
             # First, so that an agent that may have none does not learn which there are.
             await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
-            is_granted = bool(policy and policy.spec.snapshot == snapshot)
-            base = (await self.find_snapshot(snapshot, workload.agent, is_granted=is_granted)).base
+            base = (await self.find_snapshot(snapshot, workload.agent)).base
         if base:
             workload = saved_files.starting_from(workload, base.files, policy)
         workload = await fair_share.run_if(is_large, under_policy, workload, policy, config, host)

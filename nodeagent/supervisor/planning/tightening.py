@@ -11,7 +11,7 @@ from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
 from nodeagent.model.spec import Limits, Spec, Tier, User, Workload
 from nodeagent.model.status import Caps
-from nodeagent.model.units import Duration, Size
+from nodeagent.model.units import MAX_SECONDS, Duration, Size
 from nodeagent.policy.bounds import amounts_of, secrets_of
 from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.planning.egress_plan import bound_credential, usable_secret
@@ -95,7 +95,7 @@ def moved_deadline(caps: Caps, age: float, seconds: float, policy: AgentPolicy |
         left = Duration(max(math.floor(most - age), 0))
         problem = f"{Duration(seconds)} is over the {left} that is left of the agent's {most}"
         raise RefusedError(problem, field="timeout")
-    return replace(caps, timeout_seconds=round(age + seconds, 3))
+    return replace(caps, timeout_seconds=min(round(age + seconds, 3), MAX_SECONDS))
 
 
 def remaining_credential(

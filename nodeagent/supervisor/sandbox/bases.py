@@ -51,10 +51,5 @@ def trees_to_mount(plan: Plan, base: Base) -> list[str]:
     return [tree for tree in own_trees(plan) if tree == ROOT or base.files.layers.get(tree)]
 
 
-def team_for(tree: str, base: Base, team: str) -> str:
-    """Says whose share of the cache a tree is. A root is mostly its image, perhaps the node's."""
-    return base.files.image.team if tree == ROOT and base.files.image else team
-
-
 def _replaced(name: str, field: str) -> ConflictError:
     return ConflictError(f"{name} was replaced during the launch; launch again", field=field)

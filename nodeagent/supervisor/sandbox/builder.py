@@ -219,9 +219,7 @@ class SandboxBuilder:
         base = await marks.enter_async_context(bases.held(self._storage, plan, identity.id, base))
         lower = {}
         for tree in bases.trees_to_mount(plan, base):
-            holding = self._layers.holding(
-                base, tree, bases.team_for(tree, base, plan.team), stopped
-            )
+            holding = self._layers.holding(base, tree, plan.team, stopped)
             lower[tree] = await held.enter_async_context(holding)
         layer = None
         if plan.image:

@@ -19,8 +19,9 @@ class CallKind(enum.Enum):
     EXEC = enum.auto()
     COPY = enum.auto()
     PORT_FORWARD = enum.auto()
-    SNAPSHOT = enum.auto()
-    """Or anything else that reads its own files from outside."""
+    DIFF = enum.auto()
+    SAVE = enum.auto()
+    """The packers' slots bound these, so other calls cannot keep a drain from saving a sandbox."""
 
 
 class OpenCalls:
@@ -35,7 +36,7 @@ class OpenCalls:
     def one_more(self, kind: CallKind) -> Iterator[None]:
         if kind is CallKind.COPY and self.open[kind] >= MAX_COPIES:
             raise LimitError(f"{self._whose} is at its limit of {MAX_COPIES} copies at once")
-        if self.open.total() >= MAX_CALLS:
+        if kind is not CallKind.SAVE and self.open.total() >= MAX_CALLS:
             raise LimitError(
                 f"the sandbox is at its limit of {MAX_CALLS} execs, copies and forwarded "
                 "connections at once"

@@ -72,7 +72,9 @@ class OwnFiles:
     def _with_nodes_files(self, tree: OwnTree) -> OwnTree:
         at = PLACES[tree.name]
         paths = [PurePosixPath(p).relative_to(at) for p in self.written_by_node if is_within(p, at)]
-        made = (*tree.made_directories, *(str(above) for path in paths for above in path.parents))
+        # It may have made those before a hibernation, and then finds them there.
+        above = (each for p in (*paths, *map(PurePosixPath, tree.generated)) for each in p.parents)
+        made = (*dict.fromkeys((*tree.made_directories, *map(str, above))),)
         return replace(tree, made_directories=made, written_by_node=(*map(str, paths),))
 
 

@@ -179,7 +179,7 @@ class Sandbox:
     @contextlib.asynccontextmanager
     async def own_files(self, *, held_still: bool) -> AsyncIterator[tuple[Base, list[OwnTree]]]:
         """Gives what it started from, and its trees. Use them inside `while_running`."""
-        with self._calls.one_more(CallKind.SNAPSHOT):
+        with self._calls.one_more(CallKind.SAVE if held_still else CallKind.DIFF):
             runtime = await self._runtime_for(Request.CONTROL)
             with runtime.own_files.opened(self.context.plan, runtime.jail) as trees:
                 async with runtime.held_still() if held_still else contextlib.nullcontext():

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nodeagent.linux import aio
@@ -149,10 +150,10 @@ class Sessions:
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
 
     async def delete(
-        self, agent: str, session: str, actor: str, *, if_lease: int | None = None
+        self, agent: str, session: str, actor: str, *, unless: Callable[[int], bool] | None = None
     ) -> None:
-        """With `if_lease`, it stays if it has been used since its lease had that number."""
-        deleting = self._delete(self._record(agent, session), actor, if_lease)
+        """`unless` is given the lease's number at the last moment, and may block."""
+        deleting = self._delete(self._record(agent, session), actor, unless)
         await asyncio.shield(self._keep(aio.spawn(deleting)))
 
     async def wait_for_turns(self, patience: float) -> None:
@@ -197,16 +198,21 @@ class Sessions:
             if len(self._imposed) > _REMEMBERED_ENDS:
                 del self._imposed[next(iter(self._imposed))]
 
-    async def _delete(self, record: SessionRecord, actor: str, if_lease: int | None) -> None:
+    async def _delete(
+        self, record: SessionRecord, actor: str, unless: Callable[[int], bool] | None
+    ) -> None:
+        def move_to_trash() -> Path:
+            if unless and unless(lease_keeper.number):
+                raise SessionBusyError(f"the session {record.session} has just been used")
+            return storage.layout.move_to_trash(path)
+
         await self._storage.run(record.require_existence)
         lease_keeper = await take_session(self._storage, record)
         try:
-            if if_lease is not None and lease_keeper.number != if_lease + 1:
-                return
             names: dict[str, Any] = {"agent": record.agent, "session": record.session}
             storage, path = self._storage, record.directory
             async with audited(storage, self._trail, "session.delete", path, actor=actor, **names):
-                trashed = await storage.run(storage.layout.move_to_trash, path)
+                trashed = await storage.run(move_to_trash)
         finally:
             await lease_keeper.release()
         await self._storage.erase(trashed)

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,9 @@ class Bound(NamedTuple):
     problem: str
 
 
+Measure = Callable[[], Awaitable[list[Bound]]]
+
+
 @dataclass
 class _Drawn:
     """This counts what jobs have been granted under one key, which no known size includes yet."""
@@ -47,6 +50,8 @@ class SpaceBudget:
         self._admission = admission
         self._teams = teams
         self._drawn = collections.defaultdict[Hashable, _Drawn](_Drawn)
+        self._missed: dict[object, collections.Counter[Hashable]] = {}
+        """For each measuring that is under way, what the jobs that ended meanwhile had drawn."""
 
     async def of_team(self, agent: str, credit: int = 0) -> list[Bound]:
         """`credit` is room that the job itself sets free."""
@@ -64,8 +69,9 @@ class SpaceBudget:
         self._admission.reconsider()
 
     @contextlib.asynccontextmanager
-    async def granting(self, agent: str, bounds: list[Bound]) -> AsyncIterator[Grant]:
+    async def granting(self, agent: str, measure: Measure) -> AsyncIterator[Grant]:
         """End the block only once what was written shows in the sizes that bounds are made from."""
+        bounds = await self._measured(measure)
         counts = [self._drawn[bound.key] for bound in bounds]
         ends = [b.left + c.ever - c.by_open_jobs for b, c in zip(bounds, counts, strict=True)]
         had = 0
@@ -97,9 +103,18 @@ class SpaceBudget:
             self.note_changed(agent)
             draw(-had)
             for bound, count in zip(bounds, counts, strict=True):
+                for missed in self._missed.values():
+                    missed[bound.key] += had
                 count.jobs -= 1
                 if not count.jobs:
                     del self._drawn[bound.key]
+
+    async def _measured(self, measure: Measure) -> list[Bound]:
+        missed = self._missed[this := object()] = collections.Counter()
+        try:
+            return [each._replace(left=each.left - missed[each.key]) for each in await measure()]
+        finally:
+            del self._missed[this]
 
     async def _above_floor(self, more: int) -> int:
         await self._space.make_room(more)

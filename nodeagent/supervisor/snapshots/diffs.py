@@ -15,7 +15,6 @@ from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.model.files import Change, ChangeKind, FileKind
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.supervisor.images.cache import LayerCache
-from nodeagent.supervisor.sandbox import bases
 from nodeagent.supervisor.sandbox.files.session import BaseDirectories
 from nodeagent.supervisor.sandbox.own_files import OwnTree, own_trees
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
@@ -37,9 +36,9 @@ class Diffs:
         self._cache = cache
 
     async def send_patch(
-        self, sandbox: Sandbox, path: str, send: Callable[[bytes], Awaitable[None]]
+        self, sandbox: Sandbox, path: str, send: Callable[[bytes], Awaitable[None]], *, binary: bool
     ) -> None:
-        await self._compare(sandbox, path, "patch", send)
+        await self._compare(sandbox, path, "patch", send, binary=binary)
 
     async def send_changes(
         self, sandbox: Sandbox, path: str, send: Callable[[list[Change]], Awaitable[None]]
@@ -55,7 +54,13 @@ class Diffs:
         await self._compare(sandbox, path, "list", take)
 
     async def _compare(
-        self, sandbox: Sandbox, path: str, job: str, take: Callable[[bytes], Awaitable[None]]
+        self,
+        sandbox: Sandbox,
+        path: str,
+        job: str,
+        take: Callable[[bytes], Awaitable[None]],
+        *,
+        binary: bool = False,
     ) -> None:
         async def relay(output: AsyncGenerator[bytes]) -> None:
             async with contextlib.aclosing(output):
@@ -76,7 +81,9 @@ class Diffs:
                     )
                     number = len(views) if view else None
                     skipped = tree.generated + tree.written_by_node
-                    order = TreeOrder(at, skipped, tree.made_directories, number, only, place)
+                    order = TreeOrder(
+                        at, skipped, tree.made_directories, number, only, place, binary
+                    )
                     compared.append((order, tree.directory, uppers))
                     views += filter(None, [view])
 
@@ -103,7 +110,7 @@ class Diffs:
         if first == chain:
             return tree.lower, [tree.upper]
         launched = Base(base.directory, SavedFiles({tree.name: first}, base.files.image), {})
-        holding = self._cache.holding(launched, tree.name, bases.team_for(tree.name, base, team))
+        holding = self._cache.holding(launched, tree.name, team)
         view, since = await held.enter_async_context(holding), len(chain) - len(first)
         if chain[: len(first)] != first or since >= MAX_UPPERS:
             return view, []

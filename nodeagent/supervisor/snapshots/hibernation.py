@@ -7,7 +7,7 @@ sandboxes. A sandbox that has never hibernated has none, since no other node kno
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import (
+    LimitError,
     NodeagentError,
     NotFoundError,
     SandboxStateError,
@@ -46,6 +47,8 @@ from nodeagent.supervisor.volume.hibernated import Saved
 from nodeagent.supervisor.volume.spool import UnnamedSpool
 
 _log = logging.getLogger(__name__)
+
+_DRAIN_POLL_SECONDS = 0.1
 
 
 class Hibernation:
@@ -100,8 +103,8 @@ class Hibernation:
                 raise unknown_sandbox(sandbox_id)
             if found.claim.is_live:
                 raise _elsewhere(sandbox_id, found)
-            if end := self._end_for_age(found):
-                await self._change(sandbox_id, self._discard(sandbox_id, end, RETENTION))
+            if self._end_for_age(found):
+                await self._change(sandbox_id, self._discard(sandbox_id, None, RETENTION))
             elif here and here.summary.state is State.HIBERNATED and records.is_of(found, here):
                 return here
             else:
@@ -118,6 +121,29 @@ class Hibernation:
             if found.summary.state is not State.HIBERNATED:
                 raise SandboxStateError(f"sandbox {sandbox_id} has ended{consequence}")
             await self._change(sandbox_id, self._wake(sandbox_id, actor))
+
+    async def set_terms(
+        self, sandbox_id: str, actor: str, change: Callable[[Sandbox], Awaitable[None]]
+    ) -> Sandbox:
+        """Changes its rules or its deadline, in its last save too, so that no crash undoes that."""
+
+        async def change_both() -> None:
+            await change(sandbox)
+            if lease := self._leases.get(sandbox_id):
+                async with self._writing_record(sandbox_id):
+                    await self._storage.run(restate, lease)
+
+        def restate(lease: LeaseKeeper) -> None:
+            if found := (store := self._storage.hibernated).find(sandbox_id):
+                record = records.with_terms_of(sandbox, found.record)
+                store.replace_record(record, lambda: lease.is_held)
+
+        sandbox = await self.awake(sandbox_id, actor)
+        if sandbox.summary.hibernate:
+            await self._change(sandbox_id, change_both())
+        else:
+            await change(sandbox)
+        return sandbox
 
     async def hibernate(self, sandbox_id: str, actor: str) -> SandboxInfo:
         while True:
@@ -164,10 +190,15 @@ class Hibernation:
         asleep = (each for each in found if not (each.claim.is_live or self._end_for_age(each)))
         return [self._without_output(records.shown(each)) for each in asleep]
 
-    async def save_all(self) -> None:
-        """Is for a drain, which must lose no files for a quota's sake. The floor still holds."""
+    async def save_all(self, time_is_up: asyncio.Event) -> None:
+        """Saves each sandbox once it is not busy, or else at the end of a drain's time.
+
+        No files are lost for a quota's sake then, but the volume's floor still holds.
+        """
 
         async def save(sandbox: Sandbox) -> None:
+            while sandbox.is_busy and not time_is_up.is_set():
+                await aio.next_tick(_DRAIN_POLL_SECONDS)
             while await self._wait_for_change(sandbox.id):
                 pass
             try:
@@ -183,7 +214,7 @@ class Hibernation:
                 with fair_share.charged_to(f"saving for {sandbox.summary.team}"):
                     saves.create_task(save(sandbox))
 
-    async def discard(self, sandbox_id: str, end: Outcome, actor: str) -> None:
+    async def discard(self, sandbox_id: str, end: Outcome | None, actor: str) -> None:
         """Is for a sandbox that is not awake. It raises NotFoundError if it is, on another node."""
         while await self._wait_for_change(sandbox_id):
             pass
@@ -193,9 +224,9 @@ class Hibernation:
         """Discards those that are past their time, and what a crash has left of a first save."""
         store = self._storage.hibernated
         for found in await to_the_end(store.all()):
-            if not found.claim.is_live and (end := self._end_for_age(found)):
+            if not found.claim.is_live and self._end_for_age(found):
                 with contextlib.suppress(NotFoundError):
-                    await self.discard(found.record.info.id, end, RETENTION)
+                    await self.discard(found.record.info.id, None, RETENTION)
         for sandbox_id in await to_the_end(store.unfinished()):
             with contextlib.suppress(NotFoundError):
                 async with self._leased(sandbox_id):
@@ -241,15 +272,18 @@ class Hibernation:
         unless: Callable[[], bool] = lambda: False,
     ) -> None:
         """If this fails, the sandbox goes on as it was."""
+
+        async def bounds() -> list[Bound]:
+            if is_draining:
+                return []
+            own = await self._saver.agents_limit(sandbox.context.policy)
+            return own + await self._budget.of_team(plan.agent, credit=plan.limits.disk_bytes)
+
         await sandbox.started()
-        plan, uid = sandbox.context.plan, sandbox.summary.isolation.host_uid
-        bounds: list[Bound] = []
-        if not is_draining:
-            bounds += await self._saver.agents_limit(sandbox.context.policy)
-            bounds += await self._budget.of_team(plan.agent, credit=plan.limits.disk_bytes)
+        plan = sandbox.context.plan
         async with (
-            self._saver.packers.slot(),
             self._budget.granting(plan.agent, bounds) as grant,
+            self._saver.packers.slot(),
             self._saver.staging() as staged,
         ):
             if unless():
@@ -257,10 +291,10 @@ class Hibernation:
             async with sandbox.own_files(held_still=True) as (base, trees):
                 await grant(1)
                 packed = await sandbox.while_running(
-                    self._saver.pack_sandbox(
-                        plan, uid, base, trees, staged, grant, keeps_launch=True
-                    )
+                    self._saver.pack_sandbox(sandbox, base, trees, staged, grant, keeps_launch=True)
                 )
+                if packed.excess and not is_draining:
+                    raise LimitError(packed.excess)
                 record = await fair_share.run(records.record_of, sandbox, packed)
                 await sandbox.while_running(self._storage.run(saved.sync, staged))
                 await self._store(sandbox, record, staged, actor)
@@ -274,22 +308,29 @@ class Hibernation:
     ) -> None:
         """Puts the record on the volume, and kills the sandbox, which is still held."""
         is_first, store = sandbox.id not in self._leases, self._storage.hibernated.store
-        self._storing[sandbox.id] = None
+        async with self._writing_record(sandbox.id):
+            try:
+                if is_first:
+                    self._leases[sandbox.id] = await self._take_lease(sandbox.id)
+                lease = self._leases[sandbox.id]
+                await self._storage.run(store, record, staged, lambda: lease.is_held)
+                sandbox.trail.record("hibernate", actor=actor)
+                sandbox.end_as_hibernated(actor)
+            except NodeagentError:
+                if is_first and (unused := self._leases.pop(sandbox.id, None)):
+                    with contextlib.suppress(NodeagentError):
+                        await self._remove(sandbox.id, unused)
+                raise
+
+    @contextlib.asynccontextmanager
+    async def _writing_record(self, sandbox_id: str) -> AsyncIterator[None]:
+        """If the sandbox ends during the block, its lease is kept until the block is over."""
+        self._storing[sandbox_id] = None
         try:
-            if is_first:
-                self._leases[sandbox.id] = await self._take_lease(sandbox.id)
-            lease = self._leases[sandbox.id]
-            await self._storage.run(store, record, staged, lambda: lease.is_held)
-            sandbox.trail.record("hibernate", actor=actor)
-            sandbox.end_as_hibernated(actor)
-        except NodeagentError:
-            if is_first and (unused := self._leases.pop(sandbox.id, None)):
-                with contextlib.suppress(NodeagentError):
-                    await self._remove(sandbox.id, unused)
-            raise
+            yield
         finally:
-            if end := self._storing.pop(sandbox.id):
-                await self.on_end(sandbox.id, *end)
+            if end := self._storing.pop(sandbox_id):
+                await self.on_end(sandbox_id, *end)
 
     async def _wake(self, sandbox_id: str, actor: str) -> None:
         await self._launches.require_open()
@@ -320,9 +361,10 @@ class Hibernation:
                 f"sandbox {sandbox_id} ended as it woke: {end.message or end.reason}"
             )
 
-    async def _discard(self, sandbox_id: str, end: Outcome, actor: str) -> None:
+    async def _discard(self, sandbox_id: str, end: Outcome | None, actor: str) -> None:
+        """With no `end` it is for its age, which a save on another node may just have renewed."""
         async with self._leased(sandbox_id) as (lease, found):
-            if not found:
+            if not found or not (end := end or self._end_for_age(found)):
                 return
             info = replace(
                 found.record.info, state=State.ENDED, ended=datetime.now(UTC), outcome=end

@@ -48,8 +48,8 @@ class Packers:
         views: tuple[Layers, ...] = (),
         grant: Grant | None = None,
         reads_overlays: bool = False,
-    ) -> list[str]:
-        """Returns the id of each tree's layer, if the job makes those. Cancelling kills it."""
+    ) -> list[tuple[str, int]]:
+        """Returns the id and the unpacked size of each layer that it makes. Cancelling kills it."""
         is_trusted = reads_overlays and os.geteuid() == 0
         argv = python_command("nodeagent.packer", job, "trusted" if is_trusted else "user")
         kept = (CAP_DAC_READ_SEARCH, CAP_SYS_ADMIN) if is_trusted else (CAP_DAC_READ_SEARCH,)

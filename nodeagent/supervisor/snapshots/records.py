@@ -14,12 +14,34 @@ from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.snapshots.saving import Packed
 from nodeagent.supervisor.volume.hibernated import Record, Saved
+from nodeagent.supervisor.volume.saved import SavedFiles
 
-_BY_THE_NODE = (Reason.HIBERNATED, Reason.HALTED, Reason.NODE_LOST, Reason.FAILED_TO_START)
+_FOR_GOOD = (Reason.EXITED, Reason.SIGNALED, Reason.TIMEOUT)
 
 
 def record_of(sandbox: Sandbox, packed: Packed) -> Record:
-    """Keeps the request as it was made, so that a later policy fills it in anew. This blocks.
+    """This blocks."""
+    request = sandbox.context.request
+    assert request
+    info = replace(
+        sandbox.summary,
+        state=State.HIBERNATED,
+        ended=datetime.now(UTC),
+        outcome=outcomes.HIBERNATED,
+        usage=sandbox.usage(),
+    )
+    spec = _spec_of(sandbox, packed.files)
+    return Record(info, packed.files, packed.at_launch, request.command, sandbox.terminal, spec)
+
+
+def with_terms_of(sandbox: Sandbox, record: Record) -> Record:
+    """Returns its last save with the rules and the deadline that it now has. This blocks."""
+    info = replace(record.info, limits=sandbox.summary.limits, deadline=sandbox.summary.deadline)
+    return replace(record, info=info, spec=_spec_of(sandbox, record.files))
+
+
+def _spec_of(sandbox: Sandbox, files: SavedFiles) -> msgspec.Raw:
+    """Keeps the request as it was made, so that a later policy fills it in anew.
 
     Only what has been changed since, and what decides which files it sees, is as it now is.
     """
@@ -32,19 +54,11 @@ def record_of(sandbox: Sandbox, packed: Packed) -> Record:
         timeout=Duration(timeout) if timeout else None,
         labels=now.labels,
         workspace=now.workspace,
-        ephemeral=packed.files.has_workspace,
+        ephemeral=files.has_workspace,
         user=now.user,
         hibernate=True,
     )
-    info = replace(
-        sandbox.summary,
-        state=State.HIBERNATED,
-        ended=datetime.now(UTC),
-        outcome=outcomes.HIBERNATED,
-        usage=sandbox.usage(),
-    )
-    as_file = msgspec.Raw(msgspec.json.encode(written(spec)))
-    return Record(info, packed.files, packed.at_launch, request.command, sandbox.terminal, as_file)
+    return msgspec.Raw(msgspec.json.encode(written(spec)))
 
 
 def workload_of(record: Record, actor: str) -> Workload:
@@ -78,9 +92,7 @@ def is_of(found: Saved, result: AnySandbox) -> bool:
 
 def ends_for_good(outcome: Outcome, stopped_by: str) -> bool:
     """If it is the node that ends a woken sandbox, and not a caller or itself, its save stays."""
-    return (
-        bool(stopped_by) if outcome.reason is Reason.STOPPED else outcome.reason not in _BY_THE_NODE
-    )
+    return bool(stopped_by) if outcome.reason is Reason.STOPPED else outcome.reason in _FOR_GOOD
 
 
 def end_for_age(info: SandboxInfo, retention: Duration | None) -> Outcome | None:

@@ -16,18 +16,19 @@ from nodeagent.linux import aio
 from nodeagent.model import plan as inside
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.plan import MountKind, Plan
+from nodeagent.model.plan import MountKind
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.images.unpacker_link import Grant
-from nodeagent.supervisor.sandbox import bases
 from nodeagent.supervisor.sandbox.own_files import OwnTree
+from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.snapshots import merging
 from nodeagent.supervisor.snapshots.budget import Bound
+from nodeagent.supervisor.snapshots.merging import Merge
 from nodeagent.supervisor.snapshots.packer_link import Order, Packers, each_of
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import layers, saved, snapshots, writes
-from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base, SavedFiles
+from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base, Chains, SavedFiles
 
 _COLLECTING_SECONDS = 0.25
 
@@ -37,6 +38,8 @@ class Packed(NamedTuple):
 
     files: SavedFiles
     at_launch: dict[str, tuple[str, ...]]
+    excess: str
+    """Which bound the files would pass once they are unpacked, if any."""
 
 
 @dataclass
@@ -100,8 +103,7 @@ class Saver:
 
     async def pack_sandbox(
         self,
-        plan: Plan,
-        uid: int | None,
+        sandbox: Sandbox,
         base: Base,
         trees: list[OwnTree],
         staged: Path,
@@ -112,28 +114,56 @@ class Saver:
         """With `keeps_launch`, the layers that it was launched with are kept, and not merged."""
         image = base.files.image
         fixed = base.at_launch if keeps_launch else {ROOT: image.layers if image else ()}
+        quota = sandbox.context.config.quota_of(sandbox.summary.team).disk
+        has_earlier = bool(saved.ids_in(base.files.layers) - saved.ids_in(fixed))
+        # Earlier layers may be full of files that it has rewritten or removed since.
+        for merge in (merging.to_merge, merging.all_of) if has_earlier else (merging.to_merge,):
+            files, at_launch = await self._pack_trees(
+                sandbox, base, trees, fixed, merge, staged, grant
+            )
+            excess = merging.over_quota(files, sandbox.summary.team, quota)
+            if has_earlier and keeps_launch:
+                excess = excess or merging.over_limit(files, at_launch, sandbox.summary.limits)
+            if not excess:
+                break
+        return Packed(files, at_launch, excess)
+
+    async def _pack_trees(
+        self,
+        sandbox: Sandbox,
+        base: Base,
+        trees: list[OwnTree],
+        fixed: Chains,
+        merge: Merge,
+        staged: Path,
+        grant: Grant,
+    ) -> tuple[SavedFiles, dict[str, tuple[str, ...]]]:
+        plan, image = sandbox.context.plan, base.files.image
         with contextlib.ExitStack() as held:
 
             def prepare() -> list[_NewLayer]:
                 new = [
                     layer
                     for tree in trees
-                    for layer in _layers_for(tree, base, len(fixed.get(tree.name, ())), held)
+                    for layer in _layers_for(tree, base, len(fixed.get(tree.name, ())), merge, held)
                 ]
                 kept = saved.ids_in({each.tree: each.below for each in new}, fixed)
+                saved.drop_blobs(staged, kept)  # They are of a first try.
                 saved.link_blobs(kept, base.directory, staged)
                 return new
 
             new = await aio.seen_through(self._storage.run(prepare))
-            ids = await self._pack(new, uid, staged, grant)
+            made = await self._pack(new, sandbox.summary.isolation.host_uid, staged, grant)
         chains, at_launch = dict[str, tuple[str, ...]](), dict(base.at_launch)
-        for layer, id_ in zip(new, ids, strict=True):
+        for layer, (id_, _) in zip(new, made, strict=True):
             chains[layer.tree] = (*chains.get(layer.tree, layer.below), *filter(None, [id_]))
             if layer.is_image and image:
                 image, at_launch[ROOT] = replace(image, layers=chains[ROOT]), chains[ROOT]
         kept_kinds = (MountKind.HOST, MountKind.VOLUME)
         is_kept = any(m.at == inside.WORKSPACE and m.kind in kept_kinds for m in plan.mounts)
-        return Packed(SavedFiles(chains, image, plan.isolation.root_inside, not is_kept), at_launch)
+        known, named = base.files.sizes | dict(made), saved.ids_in(chains, at_launch)
+        sizes = {id_: size for id_, size in known.items() if id_ in named}
+        return SavedFiles(chains, image, plan.isolation.root_inside, not is_kept, sizes), at_launch
 
     async def pack_workspace(
         self, workspace: Path, uid: int | None, staged: Path, grant: Grant
@@ -141,8 +171,9 @@ class Saver:
         with contextlib.ExitStack() as held:
             opening = self._storage.run(held.enter_context, writes.opened(workspace, os.O_PATH))
             layer = _NewLayer(saved.WORKSPACE, (), await aio.seen_through(opening))
-            ids = await self._pack([layer], uid, staged, grant)
-        return SavedFiles({saved.WORKSPACE: (*filter(None, ids),)}, has_workspace=True)
+            made = await self._pack([layer], uid, staged, grant)
+        sizes = {id_: size for id_, size in made if id_}
+        return SavedFiles({saved.WORKSPACE: (*sizes,)}, has_workspace=True, sizes=sizes)
 
     def warm_cache_soon(self, base: Base, team: str) -> None:
         """Unpacks what has just been saved, so that the next launch here need not wait for that."""
@@ -150,7 +181,7 @@ class Saver:
         async def unpack() -> None:
             with contextlib.suppress(NodeagentError):  # That launch will say what is wrong.
                 for tree in (tree for tree, chain in base.files.layers.items() if chain):
-                    async with self._cache.holding(base, tree, bases.team_for(tree, base, team)):
+                    async with self._cache.holding(base, tree, team):
                         pass
 
         self._warming[task := self._storage.in_background(unpack())] = base.directory
@@ -187,8 +218,8 @@ class Saver:
 
     async def _pack(
         self, new: list[_NewLayer], uid: int | None, staged: Path, grant: Grant
-    ) -> list[str]:
-        """Returns the id of each layer, or nothing for one that would be empty."""
+    ) -> list[tuple[str, int]]:
+        """Returns each layer's id and its unpacked size. One that would be empty has no id."""
         paths = [staged / layers.DIRECTORY / f"new-{number}" for number in range(len(new))]
         with contextlib.ExitStack() as held:
 
@@ -202,31 +233,29 @@ class Saver:
 
             def name_blobs() -> None:
                 held.close()
-                for path, id_ in zip(paths, ids, strict=True):
+                for path, (id_, _) in zip(paths, made, strict=True):
                     if id_ and not layers.blob(staged, id_).exists():
                         path.rename(layers.blob(staged, id_))
                     path.unlink(missing_ok=True)
 
             orders = each_of(await aio.seen_through(self._storage.run(create)))
             has_uppers = any(layer.uppers for layer in new)
-            ids = await self.packers.run(
+            made = await self.packers.run(
                 "layer", uid, orders, grant=grant, reads_overlays=has_uppers
             )
             await aio.seen_through(self._storage.run(name_blobs))
-        return ids
+        return made
 
 
 def _layers_for(
-    tree: OwnTree, base: Base, fixed: int, held: contextlib.ExitStack
+    tree: OwnTree, base: Base, fixed: int, merge: Merge, held: contextlib.ExitStack
 ) -> list[_NewLayer]:
     """Returns what to pack of a tree, whose lowest `fixed` layers must stay. This blocks."""
     chain = base.files.layers.get(tree.name, ())
     whole = _NewLayer(tree.name, (), tree.directory, skipped=tree.generated)
     if tree.upper is None or not tree.lower:
         return [whole]
-    merged = merging.to_merge(
-        [layers.blob(base.directory, id_).stat().st_size for id_ in chain[fixed:]]
-    )
+    merged = merge([layers.blob(base.directory, id_).stat().st_size for id_ in chain[fixed:]])
     if not are_apart(tree.lower, chain, merged):
         if tree.name != ROOT:
             return [whole]

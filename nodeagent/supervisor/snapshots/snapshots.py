@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import InUseError, InvalidInputError, SandboxStateError
+from nodeagent.model.errors import InUseError, InvalidInputError, LimitError, SandboxStateError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.supervisor.audit.chain import Row
@@ -17,11 +18,12 @@ from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.unpacker_link import Grant
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.settings import LiveSettings
-from nodeagent.supervisor.snapshots.budget import SpaceBudget
+from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
 from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import lookups, saved, snapshots
+from nodeagent.supervisor.volume import lookups, marks, saved, snapshots
+from nodeagent.supervisor.volume.agent_use import Use
 from nodeagent.supervisor.volume.saved import Base, SavedFiles
 from nodeagent.supervisor.volume.snapshots import Snapshot
 
@@ -57,20 +59,24 @@ class Snapshots:
 
     async def take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
         await sandbox.started()
-        plan, uid = sandbox.context.plan, sandbox.summary.isolation.host_uid
+        plan = sandbox.context.plan
         if sandbox.context.workload.spec.workspace:
             raise SandboxStateError(
                 f"sandbox {sandbox.id} works in a directory of the node, which a snapshot cannot "
                 "hold; launch it without `workspace`, and copy the files in"
             )
-        async with self._making(request, plan.agent, sandbox.context.policy) as (staged, grant):
+        async with (
+            self._keeping_from_purge(sandbox),
+            self._making(request, plan.agent, sandbox.context.policy) as (staged, grant),
+        ):
             async with (
                 self._saver.packers.slot(),
                 sandbox.own_files(held_still=True) as (base, trees),
             ):
-                packing = self._saver.pack_sandbox(plan, uid, base, trees, staged, grant)
-                files = (await sandbox.while_running(packing)).files
-            publishing = self._publish(request, plan.agent, sandbox, staged, files)
+                packing = self._saver.pack_sandbox(sandbox, base, trees, staged, grant)
+                if (packed := await sandbox.while_running(packing)).excess:
+                    raise LimitError(packed.excess)
+            publishing = self._publish(request, plan.agent, sandbox, staged, packed.files)
             return await aio.seen_through(publishing)
 
     async def take_of_workspace(
@@ -141,13 +147,21 @@ class Snapshots:
         self._budget.note_changed(info.agent)
         self._saver.collect_soon()
 
+    def _keeping_from_purge(self, sandbox: Sandbox) -> AbstractAsyncContextManager[object]:
+        """The sandbox does that too, but it may end before its snapshot is published."""
+        if not (agent := sandbox.summary.agent):
+            return contextlib.nullcontext()
+        return self._storage.using_agent(agent, marks.call_name(), Use.AGENT)
+
     @contextlib.asynccontextmanager
     async def _making(
         self, request: SnapshotRequest, agent: str, policy: AgentPolicy | None
     ) -> AsyncIterator[tuple[Path, Grant]]:
+        async def bounds() -> list[Bound]:
+            return await self._saver.agents_limit(policy) + await self._budget.of_team(agent)
+
         await self._trail.require_writable()
         await self._require_free(self._directory(agent, request.name))
-        bounds = await self._saver.agents_limit(policy) + await self._budget.of_team(agent)
         async with self._budget.granting(agent, bounds) as grant, self._saver.staging() as staged:
             await grant(1)  # Even an empty one takes some room.
             yield staged, grant

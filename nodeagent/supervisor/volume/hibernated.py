@@ -115,13 +115,16 @@ class Hibernated:
         writes.make_directories(directory / layers.DIRECTORY)
         saved.link_blobs(saved.ids_in(record.files.layers, record.at_launch), staged, directory)
         writes.sync_directory(directory / layers.DIRECTORY)
-        if not is_held():
-            raise VolumeError("the node could not renew its lease of the sandbox")
-        writes.replace(directory / _RECORD, _encoder.encode(record) + b"\n")
+        self.replace_record(record, is_held)
         with contextlib.suppress(OSError):  # It is saved, whatever comes of these.
             (directory / _AWAKE).unlink(missing_ok=True)
             os.utime(self._layout.hibernated)  # Teams' sizes are summed up again.
             self.drop_unnamed_blobs(record)
+
+    def replace_record(self, record: Record, is_held: Callable[[], bool]) -> None:
+        if not is_held():
+            raise VolumeError("the node could not renew its lease of the sandbox")
+        writes.replace(self.directory(record.info.id) / _RECORD, _encoder.encode(record) + b"\n")
 
     def note_awake(self, record: Record, node: str) -> None:
         writes.replace(self.directory(record.info.id) / _AWAKE, node.encode(), durable=False)
@@ -129,8 +132,5 @@ class Hibernated:
 
     def drop_unnamed_blobs(self, record: Record) -> None:
         """These are of layers that have been merged, or of a save that a crash cut short."""
-        directory = self.directory(record.info.id)
-        ids = saved.ids_in(record.files.layers, record.at_launch)
-        named = {layers.blob(directory, each).name for each in ids}
-        for name in {*writes.names_in(directory / layers.DIRECTORY)} - named:
-            (directory / layers.DIRECTORY / name).unlink(missing_ok=True)
+        named = saved.ids_in(record.files.layers, record.at_launch)
+        saved.drop_blobs(self.directory(record.info.id), named)

@@ -106,6 +106,10 @@ class Layout:
     def lease(self, agent: str, session: str) -> Path:
         return self.session(agent, session) / "lease"
 
+    def last_call(self, agent: str, session: str) -> Path:
+        """A file call in the session's home touches this, since it takes no lease."""
+        return self.session(agent, session) / "last-call"
+
     def turns(self, agent: str, session: str) -> Path:
         return self.session(agent, session) / "turns"
 

@@ -6,6 +6,7 @@ supervisor has died or has long failed to renew it.
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -84,3 +85,8 @@ class Marks:
         except InUseError:
             aside.rename(directory)
             raise
+
+
+def call_name() -> str:
+    """Names a call to those who find its mark."""
+    return f"{CALL}{secrets.token_hex(6)}"

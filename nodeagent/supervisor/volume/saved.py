@@ -34,6 +34,11 @@ class SavedFiles(Struct, frozen=True):
     is_root: bool = False
     """Whether the sandbox had `user: root`, whose workspace and home are in the root's tree."""
     has_workspace: bool = False
+    sizes: dict[str, int] = {}
+    """What each layer of changes takes once it is unpacked."""
+
+    def unpacked_size(self, chain: Iterable[str]) -> int:
+        return sum(self.sizes.get(each, 0) for each in chain)
 
 
 class Base(NamedTuple):
@@ -59,6 +64,12 @@ def link_blobs(ids: Iterable[str], source: Path, target: Path) -> None:
     for each in ids:
         if not (blob := layers.blob(target, each)).exists():
             os.link(layers.blob(source, each), blob)
+
+
+def drop_blobs(directory: Path, kept: Iterable[str]) -> None:
+    names = {layers.blob(directory, each).name for each in kept}
+    for name in {*writes.names_in(directory / layers.DIRECTORY)} - names:
+        (directory / layers.DIRECTORY / name).unlink(missing_ok=True)
 
 
 def sync(directory: Path) -> None:

@@ -100,7 +100,10 @@ def publish(staged: Path, record: Record, directory: Path) -> None:
 
 
 def absent(name: str, field: str = "") -> NotFoundError:
-    return NotFoundError(f"there is no snapshot {name}; see `nodeagent snapshot ls`", field=field)
+    hint = "one that was taken from an agent needs that agent, or another of its team"
+    return NotFoundError(
+        f"there is no snapshot {name}" + f" here; {hint}" * bool(field), field=field
+    )
 
 
 def taken(name: str) -> ConflictError:
