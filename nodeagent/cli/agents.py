@@ -9,6 +9,7 @@ from typing import IO, Any, cast
 import click
 import yaml
 
+from nodeagent.cli.console import unwinding_at_signals
 from nodeagent.cli.context import (
     Options,
     json_flag,
@@ -154,6 +155,7 @@ def export(options: Options, name: str, file: str) -> None:
     if file == "-" and sys.stdout.isatty():
         raise click.UsageError("an archive is not for a terminal", click.get_current_context())
     with options.connect(may_start=True) as node, contextlib.ExitStack() as held:
+        held.enter_context(unwinding_at_signals())
         archive = held.enter_context(whole_file(sys.stdout.buffer if file == "-" else file, 0o600))
         if file.endswith((".gz", ".tgz")):
             archive = cast(IO[bytes], held.enter_context(gzip.GzipFile("", "wb", 6, archive)))

@@ -43,6 +43,17 @@ def write_output(output: Output) -> None:
             sys.exit(_EXIT_BROKEN_PIPE)
 
 
+@contextlib.contextmanager
+def unwinding_at_signals() -> Iterator[None]:
+    """Lets `with` blocks clean up after SIGTERM or SIGHUP, as they do after Ctrl-C."""
+    with contextlib.ExitStack() as undo:
+        for each in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+            if signal.getsignal(each) is signal.SIG_DFL:
+                before = signal.signal(each, lambda number, _: sys.exit(128 + number))
+                undo.callback(signal.signal, each, before)
+        yield
+
+
 def verdict_words(verdict: Verdict) -> str:
     """Describes a verdict that is not known to allow its destination."""
     destination = join_port(verdict.host, verdict.port or None) or "a connection"
@@ -67,7 +78,7 @@ class Console:
         self._interactive = interactive
         self.size = _terminal_size() if terminal else None
         self.env = {"TERM": os.environ["TERM"]} if terminal and "TERM" in os.environ else {}
-        self._is_raw = False
+        self.is_raw = False
         self._interrupts = 0
         self._wake_read, self._wake_write = os.pipe()
         if terminal:
@@ -79,7 +90,7 @@ class Console:
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
-        self._is_raw = False
+        self.is_raw = False
 
     def input(self) -> bytes | Iterator[bytes | TerminalSize]:
         return self._typed() if self._interactive or self.size else b""
@@ -133,7 +144,7 @@ class Console:
             if self._interactive and os.isatty(0):
                 self._undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
                 tty.setraw(0, termios.TCSADRAIN)
-                self._is_raw = True
+                self.is_raw = True
 
     def show(self, event: Output | Verdict) -> None:
         if isinstance(event, Output):
@@ -142,7 +153,7 @@ class Console:
             self.say(verdict_words(event))
 
     def say(self, text: str) -> None:
-        say(text, end="\r\n" if self._is_raw else "\n")
+        say(text, end="\r\n" if self.is_raw else "\n")
 
     def _handle(self, number: int, handler: Callable[[int, object], object]) -> None:
         self._undo.callback(signal.signal, number, signal.signal(number, handler))

@@ -1,13 +1,15 @@
 """The commands about the background processes that `exec -d` starts."""
 
 import contextlib
+import os
+import signal
 import threading
 from typing import TYPE_CHECKING
 
 import click
 
-from nodeagent.cli.console import Console
-from nodeagent.cli.context import Options, id_argument, json_flag, pass_options, print_json
+from nodeagent.cli.console import Console, unwinding_at_signals
+from nodeagent.cli.context import Options, id_argument, json_flag, pass_options, print_json, say
 from nodeagent.cli.sandboxes import command_words, print_output
 from nodeagent.cli.tables import age_of, print_table
 from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
@@ -28,6 +30,9 @@ _SIGNALS = {
     "STOP": 19,
 }
 """These are Linux's numbers, which the machine that runs this command may not share."""
+
+_DETACH_KEY = b"\x1d"
+"""This is Ctrl-]. On a raw terminal, Ctrl-C goes to the process."""
 
 _process = click.argument("process")
 
@@ -66,11 +71,13 @@ def ps(options: Options, sandbox_id: str, as_json: bool) -> None:
 def attach(options: Options, sandbox_id: str, process: str, interactive: bool, offset: int) -> int:
     """Rejoin a background process, and exit as it does. Leaving does not stop it.
 
+    Leave with Ctrl-C, or with Ctrl-] if you are typing at the process's terminal.
+
     \b
     Example:
       nodeagent attach -i 3f2a9c1b7d40 5e1f09ab
     """
-    with options.connect(may_start=False) as node:
+    with unwinding_at_signals(), options.connect(may_start=False) as node:
         handle = node.sandbox(sandbox_id).process(process)
         with Console(
             interactive=interactive, terminal=interactive and handle.info().terminal
@@ -79,7 +86,10 @@ def attach(options: Options, sandbox_id: str, process: str, interactive: bool, o
                 console.attach(None)
                 threading.Thread(target=_pass_input, args=[console, handle], daemon=True).start()
             print_output(handle.output(offset), offset)
-        return handle.wait(max_output=0).exit_code
+        end = handle.wait(max_output=0)
+    if end.message:
+        say(end.message)
+    return end.exit_code
 
 
 def _pass_input(console: Console, process: "Process") -> None:
@@ -88,7 +98,13 @@ def _pass_input(console: Console, process: "Process") -> None:
             if isinstance(item, TerminalSize):
                 process.resize(item)
             elif isinstance(item, bytes):
-                process.write(item)
+                typed, leaves, _ = (
+                    item.partition(_DETACH_KEY) if console.is_raw else (item, b"", b"")
+                )
+                process.write(typed)
+                if leaves:
+                    os.kill(os.getpid(), signal.SIGINT)
+                    return
         process.close_stdin()
 
 

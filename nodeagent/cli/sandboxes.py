@@ -97,9 +97,9 @@ def inspect(options: Options, sandbox_id: str, as_json: bool) -> None:
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Go on until it ends.")
 @id_argument
-@click.argument("process", default="")
+@click.argument("process", required=False)
 @pass_options
-def logs(options: Options, sandbox_id: str, process: str, follow: bool) -> None:
+def logs(options: Options, sandbox_id: str, process: str | None, follow: bool) -> None:
     """Print the output of a sandbox's command, or of a background process. Leaving stops neither.
 
     \b
@@ -109,9 +109,13 @@ def logs(options: Options, sandbox_id: str, process: str, follow: bool) -> None:
     """
     with options.connect(may_start=False) as node:
         sandbox = node.sandbox(sandbox_id)
-        read = sandbox.process(process).output if process else sandbox.attach
-        last = print_output(read(follow=follow))
-    if follow and isinstance(last, SandboxInfo) and (end := last.outcome):
+        if process is None:
+            last = print_output(sandbox.attach(follow=follow))
+            end = last.outcome if isinstance(last, SandboxInfo) else None
+        else:
+            print_output((handle := sandbox.process(process)).output(follow=follow))
+            end = handle.info().outcome
+    if follow and end:
         say(f"{end.message or end.reason} (exit status {end.exit_code})")
 
 

@@ -12,7 +12,8 @@ def age_of(moment: datetime) -> str:
 
 def time_until(moment: datetime) -> str:
     """A little is added, so that what was just set to 7d does not show as 6d."""
-    return _in_one_unit((moment - datetime.now(UTC)) * 1.01)
+    left = moment - datetime.now(UTC)
+    return _in_one_unit(left + min(left / 100, timedelta(minutes=10)))
 
 
 def _in_one_unit(span: timedelta) -> str:

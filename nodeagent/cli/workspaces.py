@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from nodeagent.cli.console import unwinding_at_signals
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
 from nodeagent.cli.snapshots import keep_flag
 from nodeagent.cli.tables import age_of, print_table
@@ -63,8 +64,9 @@ def ls(options: Options, agent: str, path: str, session: str | None, as_json: bo
         return f"{each.mode:04o}", size, age_of(each.modified), printable(name)
 
     with _files(options, agent, session) as files:
-        itself = files.stat(path, follow=True)
-        found = files.list(path) if itself.is_directory else [itself]
+        itself = files.stat(path)
+        is_directory = itself.is_directory or (itself.target and files.exists(f"{path}/."))
+        found = files.list(path) if is_directory else [itself]
     if as_json:
         print_json(found)
     else:
@@ -89,7 +91,11 @@ def get(options: Options, agent: str, path: str, file: str, session: str | None)
     if file != "-" and os.path.isdir(file):
         file = os.path.join(file, posixpath.basename(path))
     destination = sys.stdout.buffer if file == "-" else file
-    with _files(options, agent, session) as files, whole_file(destination, 0o666) as local:
+    with (
+        unwinding_at_signals(),
+        _files(options, agent, session) as files,
+        whole_file(destination, 0o666) as local,
+    ):
         local.writelines(files.stream(path))
 
 

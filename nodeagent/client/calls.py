@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar, cast
 
 from google.protobuf.message import Message
@@ -29,6 +29,8 @@ InputItem = bytes | str | TerminalSize
 FilePath = str | bytes | os.PathLike[str]
 Content = bytes | str | IO[bytes] | Iterable[bytes | str]
 
+_OF_PIECES = (Iterable, AsyncIterable)
+
 CHUNK = 256 * 1024
 METADATA = (ACCEPTS_UNKNOWN_ENUMS,)
 """Every call carries this."""
@@ -40,7 +42,10 @@ def request(kind: type[M], **fields: object) -> M:
     try:
         return to_message(kind, **fields)
     except (TypeError, ValueError) as error:
-        raise InvalidInputError(f"a bad argument: {error}") from None
+        if len(fields) > 1:
+            for name, value in fields.items():
+                request(kind, **{name: value})  # This raises, and names the one that is at fault.
+        raise InvalidInputError(f"a bad argument: {error}", field=", ".join(fields)) from None
 
 
 def checked_spec(spec: SpecLike) -> Spec | None:
@@ -126,8 +131,11 @@ def name_fields(field: str, name: object) -> dict[str, object]:
     return {field: text} if text.encode() == name else {f"raw_{field}": name}
 
 
-def in_one_piece(data: Content) -> bytes | None:
+def in_one_piece(data: object) -> bytes | None:
     """Returns a file's content if it is known to fit in one request."""
+    if isinstance(data, Mapping) or not (hasattr(data, "read") or isinstance(data, _OF_PIECES)):
+        problem = f"takes bytes, text, an open file or pieces, not {type(data).__name__}"
+        raise InvalidInputError(problem, field="data")
     is_at_hand = isinstance(data, str | bytes | bytearray | memoryview)
     return whole if is_at_hand and len(whole := as_bytes(data, "data")) <= CHUNK else None
 
@@ -175,7 +183,10 @@ def forwarded_data(item: object) -> Iterator[pb.PortForwardRequest]:
 
 def as_bytes(data: object, field: str) -> bytes:
     if isinstance(data, str):
-        return data.encode()
+        try:
+            return data.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInputError(f"is not valid text: {error.reason}", field=field) from None
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidInputError(f"takes bytes or text, not {type(data).__name__}", field=field)
     return bytes(data)

@@ -4,8 +4,11 @@ Each part imports only from the rows below its own, and import-linter holds it t
 
     main.py                        sets up the process, starts the launcher, and handles signals
     startup.py, logs.py            make the parts and wire them together; format the log
+    startup_data.py                makes those that deal with saved files and agents' data
     api/                           has the gRPC services, authorization and metrics
+    agent_data/                    serves, exports, purges and expires what agents keep
     governance/, sessions/         apply policies, reloads and halts; run the turns of harnesses
+    snapshots/                     saves sandboxes' files, as snapshots and by hibernation
     node/                          launches, admits, pools and remembers all sandboxes
     sandbox/                       runs one sandbox: its states, commands, files and output
     images/                        imports and pulls images, and unpacks their layers

@@ -71,3 +71,16 @@ def test_piped_input_to_a_terminal_ends(node):
         "run", "-it", "--", "sh", "-c", "test -t 0 && wc -c >/dev/stdout", input="abc"
     )
     assert (result.returncode, result.stdout.strip()[-1]) == (0, "3")
+
+
+@pytest.mark.parametrize(("leave", "status"), [("key", 130), ("signal", 143)])
+def test_leaving_a_background_shell_restores_the_terminal(node, leave, status):
+    box = node.client.launch()
+    process = node.cli("exec", "-dt", box.id, "--", "bash", "--norc").stdout.strip()
+    screen = Screen(node, "attach", "-i", box.id, process)
+    eventually(lambda: termios.tcgetattr(screen.slave) != screen.settings)
+    assert screen.ask("echo here") == "here"
+    screen.type("\x1d") if leave == "key" else screen.process.terminate()
+    assert screen.process.wait(PATIENCE) == status
+    assert termios.tcgetattr(screen.slave) == screen.settings
+    assert box.process(process).info().outcome is None

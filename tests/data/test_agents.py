@@ -1,12 +1,16 @@
 """Listing, exporting and purging what an agent keeps, and removing it for its age."""
 
+import asyncio
 import io
+import os
 import subprocess
 import tarfile
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
+from nodeagent import AsyncClient
 from nodeagent.model import errors
 from nodeagent.model.status import State
 from tests.rigs.nodes import Node, eventually, now
@@ -181,3 +185,33 @@ def test_what_is_past_its_time_goes_unless_it_is_in_use(root, agent):
         node.reconfigure(retention={"sessions": "1s", "snapshots": "1s", "hibernated": "1s"})
         eventually(lambda: not (client.sessions() or stored()))
         assert (asleep.info().state, client.workspace(agent).read("file")) == (State.ENDED, b"1")
+
+
+def test_a_mistaken_file_call_changes_nothing(node, agent):
+    (workspace := node.client.workspace(agent)).write("d/file", "kept")
+    for name in ("", None):
+        with pytest.raises(errors.InvalidInputError, match="session: is missing"):
+            node.client.session(agent, name).home.write("d/file", "private")
+    for data in (None, {"a": 1}, 7, Path("file"), "\ud800", [b"piece", 7]):
+        with pytest.raises(errors.InvalidInputError, match="data: "):
+            workspace.write("d/file", data)
+    with pytest.raises(errors.FileError, match="within itself"):
+        workspace.move("d", "d/new/d")
+    assert not workspace.exists("d/file/below")
+    assert ([each.name for each in workspace.list("d")], workspace.read("d/file")) == (
+        ["file"],
+        b"kept",
+    )
+
+
+def test_the_async_client_writes_what_it_streams(node, agent):
+    async def copy():
+        async with AsyncClient(node.address) as client:
+            await (workspace := client.workspace(agent)).write("one", content)
+            await workspace.write("two", workspace.stream("one"))
+            with pytest.raises(errors.NotFoundError, match="cannot read 'absent'"):
+                await workspace.write("two", workspace.stream("absent"))
+            return await workspace.read("two")
+
+    content = os.urandom(1 << 20)
+    assert asyncio.run(copy()) == content

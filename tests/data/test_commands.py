@@ -34,6 +34,11 @@ def test_a_background_process_is_listed_rejoined_and_killed(node):
     assert out(node, "logs", box.id, process) == "up\ntyped\n"
     out(node, "kill", "-s", "sigkill", box.id, sleeper)
     assert box.process(sleeper).wait().exit_code == 137
+    late = out(node, "exec", "-d", "--timeout", "0.1s", box.id, "--", "sleep", "999").strip()
+    for command in (["attach"], ["logs", "-f"]):
+        assert "timed out after 0.1s" in node.cli(*command, box.id, late).stderr
+    assert node.cli("logs", box.id, "").returncode == 1
+    assert "offset: a bad argument" in node.cli("attach", "--offset", "9" * 30, box.id, late).stderr
     absent = node.cli("exec", "-d", box.id, "absent")
     assert (absent.returncode, absent.stdout, "command not found" in absent.stderr) == (
         127,
@@ -105,6 +110,15 @@ def test_an_agents_files_with_no_sandbox(node, agent):
     missing = node.cli("workspace", "get", agent, "absent", local / "run.sh")
     assert missing.stderr == "nodeagent: cannot read 'absent': no such file or directory\n"
     assert [each.read_text() for each in local.iterdir()] == ["echo 1\n"]
+    out(node, "workspace", "get", "--session", "s", agent, "note", local / "run.sh")
+    assert ((local / "run.sh").read_text(), (local / "run.sh").stat().st_mode) == (
+        "piped",
+        0o100700,
+    )
+    assert out(node, "workspace", "get", agent, "bin/run.sh", "/dev/stdout") == "echo 1\n"
+    node.sh("ln -s nowhere dangling; ln -s bin folder", agent=agent)
+    assert "dangling -> nowhere" in out(node, "workspace", "ls", agent, "dangling")
+    assert "run.sh" in out(node, "workspace", "ls", agent, "folder")
     out(node, "workspace", "snapshot", agent, "undo")
     out(node, "workspace", "rm", "-r", agent, "bin")
     out(node, "workspace", "restore", agent, "undo")

@@ -5,11 +5,13 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from nodeagent.client import calls, uploads
+from nodeagent.client.asynchronous import transport
 from nodeagent.client.asynchronous.connection import AsyncConnection
-from nodeagent.client.calls import Content, FilePath, name_fields
+from nodeagent.client.asynchronous.transport import Content
+from nodeagent.client.calls import FilePath, name_fields
 from nodeagent.client.placement import ToAgent, ToSandbox
 from nodeagent.client.results import MAX_OUTPUT
-from nodeagent.model.errors import InvalidInputError, NotFoundError
+from nodeagent.model.errors import FileError, InvalidInputError, NotFoundError
 from nodeagent.model.files import FileInfo
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.wire import from_message, from_raw_names
@@ -67,7 +69,7 @@ class AsyncFiles:
             request = pb.WriteFileRequest(target=target, data=small, last=True)
             await self._connection.call(self._route, lambda api: api.write_small_file, request)
         else:
-            requests = uploads.write_requests(target, data)
+            requests = uploads.write_requests(target, transport.for_a_thread(data))
             await self._connection.upload(self._route, lambda api: api.file.WriteFile, requests)
 
     async def stat(self, path: FilePath, *, follow: bool = False) -> FileInfo:
@@ -80,8 +82,9 @@ class AsyncFiles:
         """Says whether there is such a path. A link counts, wherever it leads."""
         try:
             await self.stat(path)
-        except NotFoundError as error:
-            if "errno" not in error.metadata:  # It is the sandbox or the agent that is missing.
+        except (NotFoundError, FileError) as error:
+            # Without an errno, it is the sandbox or the agent that is missing.
+            if error.metadata.get("errno") not in ("ENOENT", "ENOTDIR"):
                 raise
             return False
         return True
@@ -113,6 +116,9 @@ class AsyncFiles:
         await self._connection.call(self._route, lambda api: api.file.RemoveFile, request)
 
     def _at(self, path: FilePath) -> dict[str, object]:
+        for field, name in self._place.items():
+            if not name:  # The node would take a session with no name for the workspace.
+                raise InvalidInputError("is missing", field=field)
         return {**self._place, **name_fields("path", path)}
 
 

@@ -52,7 +52,7 @@ class AsyncSandbox:
 
     async def info(self) -> SandboxInfo:
         """Returns the sandbox as it now is, with its usage and its verdicts."""
-        request = pb.GetRequest(id=self.id)
+        request = calls.request(pb.GetRequest, id=self.id)
         response = await self._connection.read(self._route, lambda api: api.sandbox.Get, request)
         return from_message(SandboxInfo, response.sandbox)
 
@@ -61,7 +61,7 @@ class AsyncSandbox:
 
         Like `info` and `attach`, it carries on through a restart of the sandbox's node.
         """
-        request = pb.WaitRequest(id=self.id)
+        request = calls.request(pb.WaitRequest, id=self.id)
         response = await self._connection.read(
             self._route, lambda api: api.sandbox.Wait, request, follows=True
         )
@@ -79,13 +79,13 @@ class AsyncSandbox:
 
     async def pause(self) -> SandboxInfo:
         """Freezes every process, and returns once none runs. The sandbox's timeout runs on."""
-        request = pb.PauseRequest(id=self.id)
+        request = calls.request(pb.PauseRequest, id=self.id)
         response = await self._connection.call(self._route, lambda api: api.sandbox.Pause, request)
         return from_message(SandboxInfo, response.sandbox)
 
     async def unpause(self) -> SandboxInfo:
         """Lets a paused sandbox go on, or wakes a hibernated one."""
-        request = pb.UnpauseRequest(id=self.id)
+        request = calls.request(pb.UnpauseRequest, id=self.id)
         response = await self._connection.call(
             self._route, lambda api: api.sandbox.Unpause, request
         )
@@ -110,7 +110,7 @@ class AsyncSandbox:
         The next call that uses it wakes it. Its processes do not survive, and its own command runs
         again.
         """
-        request = pb.HibernateRequest(id=self.id)
+        request = calls.request(pb.HibernateRequest, id=self.id)
         response = await self._connection.call(
             self._route, lambda api: api.sandbox.Hibernate, request
         )

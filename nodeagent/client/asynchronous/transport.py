@@ -10,6 +10,7 @@ from collections.abc import (
     Callable,
     Generator,
     Iterable,
+    Iterator,
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager
@@ -29,6 +30,7 @@ Item = TypeVar("Item")
 Handle = TypeVar("Handle", bound=AbstractAsyncContextManager[Any, None])
 
 Input = bytes | str | Iterable[InputItem] | AsyncIterable[InputItem]
+Content = calls.Content | AsyncIterable[bytes | str]
 Work = Callable[[Item], Awaitable[T]]
 Action = Callable[[], Awaitable[None]]
 Event = asyncio.Event
@@ -100,6 +102,25 @@ async def input_items(given: Input) -> AsyncIterator[object]:
     else:
         for each in calls.input_items(given):
             yield each
+
+
+def for_a_thread(data: Content) -> calls.Content:
+    """Lets an upload's thread take the pieces of an async iterable from the current loop."""
+    if not isinstance(data, AsyncIterable):
+        return data
+    loop, pieces = asyncio.get_running_loop(), aiter(data)
+
+    async def take_next() -> list[bytes | str]:
+        try:
+            return [await anext(pieces)]
+        except StopAsyncIteration:
+            return []
+
+    def each() -> Iterator[bytes | str]:
+        while taken := asyncio.run_coroutine_threadsafe(take_next(), loop).result():
+            yield from taken
+
+    return each()
 
 
 def begin_call(

@@ -6,11 +6,13 @@ import contextlib
 from collections.abc import Generator
 
 from nodeagent.client import calls, uploads
+from nodeagent.client.blocking import transport
 from nodeagent.client.blocking.connection import Connection
-from nodeagent.client.calls import Content, FilePath, name_fields
+from nodeagent.client.blocking.transport import Content
+from nodeagent.client.calls import FilePath, name_fields
 from nodeagent.client.placement import ToAgent, ToSandbox
 from nodeagent.client.results import MAX_OUTPUT
-from nodeagent.model.errors import InvalidInputError, NotFoundError
+from nodeagent.model.errors import FileError, InvalidInputError, NotFoundError
 from nodeagent.model.files import FileInfo
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.wire import from_message, from_raw_names
@@ -66,7 +68,7 @@ class Files:
             request = pb.WriteFileRequest(target=target, data=small, last=True)
             self._connection.call(self._route, lambda api: api.write_small_file, request)
         else:
-            requests = uploads.write_requests(target, data)
+            requests = uploads.write_requests(target, transport.for_a_thread(data))
             self._connection.upload(self._route, lambda api: api.file.WriteFile, requests)
 
     def stat(self, path: FilePath, *, follow: bool = False) -> FileInfo:
@@ -79,8 +81,9 @@ class Files:
         """Says whether there is such a path. A link counts, wherever it leads."""
         try:
             self.stat(path)
-        except NotFoundError as error:
-            if "errno" not in error.metadata:  # It is the sandbox or the agent that is missing.
+        except (NotFoundError, FileError) as error:
+            # Without an errno, it is the sandbox or the agent that is missing.
+            if error.metadata.get("errno") not in ("ENOENT", "ENOTDIR"):
                 raise
             return False
         return True
@@ -112,6 +115,9 @@ class Files:
         self._connection.call(self._route, lambda api: api.file.RemoveFile, request)
 
     def _at(self, path: FilePath) -> dict[str, object]:
+        for field, name in self._place.items():
+            if not name:  # The node would take a session with no name for the workspace.
+                raise InvalidInputError("is missing", field=field)
         return {**self._place, **name_fields("path", path)}
 
 

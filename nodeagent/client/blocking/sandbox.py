@@ -53,7 +53,7 @@ class Sandbox:
 
     def info(self) -> SandboxInfo:
         """Returns the sandbox as it now is, with its usage and its verdicts."""
-        request = pb.GetRequest(id=self.id)
+        request = calls.request(pb.GetRequest, id=self.id)
         response = self._connection.read(self._route, lambda api: api.sandbox.Get, request)
         return from_message(SandboxInfo, response.sandbox)
 
@@ -62,7 +62,7 @@ class Sandbox:
 
         Like `info` and `attach`, it carries on through a restart of the sandbox's node.
         """
-        request = pb.WaitRequest(id=self.id)
+        request = calls.request(pb.WaitRequest, id=self.id)
         response = self._connection.read(
             self._route, lambda api: api.sandbox.Wait, request, follows=True
         )
@@ -80,13 +80,13 @@ class Sandbox:
 
     def pause(self) -> SandboxInfo:
         """Freezes every process, and returns once none runs. The sandbox's timeout runs on."""
-        request = pb.PauseRequest(id=self.id)
+        request = calls.request(pb.PauseRequest, id=self.id)
         response = self._connection.call(self._route, lambda api: api.sandbox.Pause, request)
         return from_message(SandboxInfo, response.sandbox)
 
     def unpause(self) -> SandboxInfo:
         """Lets a paused sandbox go on, or wakes a hibernated one."""
-        request = pb.UnpauseRequest(id=self.id)
+        request = calls.request(pb.UnpauseRequest, id=self.id)
         response = self._connection.call(self._route, lambda api: api.sandbox.Unpause, request)
         return from_message(SandboxInfo, response.sandbox)
 
@@ -107,7 +107,7 @@ class Sandbox:
         The next call that uses it wakes it. Its processes do not survive, and its own command runs
         again.
         """
-        request = pb.HibernateRequest(id=self.id)
+        request = calls.request(pb.HibernateRequest, id=self.id)
         response = self._connection.call(self._route, lambda api: api.sandbox.Hibernate, request)
         return from_message(SandboxInfo, response.sandbox)
 

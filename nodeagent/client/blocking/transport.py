@@ -23,6 +23,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 Input = bytes | str | Iterable[InputItem]
+Content = calls.Content
 Work = Callable[[Item], T]
 Action = Callable[[], None]
 Event = threading.Event
@@ -57,6 +58,10 @@ def usable_in_with(launch: Callable[P, T]) -> Callable[P, T]:
 def blocking_channels(channels: "Channels", tls: Tls | None) -> "Channels":
     """Returns the channels for uploads, which here are those of every other call."""
     return channels
+
+
+def for_a_thread(data: Content) -> calls.Content:
+    return data
 
 
 def begin_call(

@@ -98,7 +98,7 @@ class LaunchPlanner:
         for found in await self._storage.run_quick(list, reachable):
             if self._may_read(found.info.agent):
                 return found
-        raise snapshots.absent(name, field="snapshot")
+        raise snapshots.unreachable(name, agent)
 
     async def context_for(self, request: Workload, base: Base | None = None) -> LaunchContext:
         """`base` has the files of a sandbox that is waking."""

@@ -99,11 +99,15 @@ def publish(staged: Path, record: Record, directory: Path) -> None:
     writes.sync_directory(directory.parent)
 
 
-def absent(name: str, field: str = "") -> NotFoundError:
-    hint = "one that was taken from an agent needs that agent, or another of its team"
-    return NotFoundError(
-        f"there is no snapshot {name}" + f" here; {hint}" * bool(field), field=field
-    )
+def absent(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no snapshot {name}")
+
+
+def unreachable(name: str, agent: str) -> NotFoundError:
+    where = f"for {agent}; `snapshot ls` shows whose each one is"
+    if not agent:
+        where = "here; one that was taken from an agent needs that agent, or another of its team"
+    return NotFoundError(f"there is no snapshot {name} {where}", field="snapshot")
 
 
 def taken(name: str) -> ConflictError:

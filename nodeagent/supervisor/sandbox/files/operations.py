@@ -100,6 +100,8 @@ class FileOperations:
         with _explained("move", path):
             mode = self._calls.stat(old, follow=False).mode
         with _explained(f"move {quoted(path)} to", destination):
+            if new.startswith(old + b"/"):  # Its parents would be made, and the move then fail.
+                raise OSError(errno.EINVAL, "it cannot lie within itself")
             self._writer.make_directories(os.path.dirname(new))
             try:
                 self._calls.rename(old, new)
