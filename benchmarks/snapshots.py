@@ -1,7 +1,9 @@
 """Forks, snapshots, wakes and small file calls, all with a warm cache."""
 
+import functools
 import operator
 import os
+import time
 
 from benchmarks import peers
 from benchmarks.launch import true_on
@@ -39,8 +41,17 @@ def files(directory, rounds):
             "stat": lambda: sandbox.files.stat("kept"),
         }
         times = interleaved(calls | {"bwrap": peers.bare_bubblewrap()}, rounds)
+
+        def first_read():
+            checked(sandbox.exec(["true"]))  # This ends the process that has served file calls.
+            time.sleep(0.02)
+            return milliseconds(calls["read"])
+
+        bare = functools.partial(milliseconds, peers.bare_bubblewrap())
+        first = interleaved({"read": first_read, "bwrap": bare}, rounds, operator.call)
     for name in calls:
         yield Row(f"{name} of a small file", times[name], "bare bwrap", times["bwrap"], 0.5)
+    yield Row("the first read after a command", first["read"], "bare bwrap", first["bwrap"], 0.5)
 
 
 def _make_base(client, name, count):

@@ -13,6 +13,7 @@ from nodeagent.model import errors
 from nodeagent.model.files import FileKind
 from nodeagent.v1 import file_pb2 as pb
 from nodeagent.v1.file_pb2_grpc import FileServiceStub
+from tests.rigs.trees import sh
 
 ODD = ["new\nline", os.fsdecode(b"\xff\xfe"), " ", "-rf", "*", "é" * 127]
 
@@ -174,3 +175,15 @@ def test_the_async_client_has_the_same_calls(everywhere):
             return sizes, (await process.wait()).stdout, [each.path for each in await box.diff()]
 
     assert asyncio.run(use()) == ([700_000, 1], b"12", ["/workspace/large", "/workspace/small"])
+
+
+def test_calls_in_a_row_share_a_process_that_no_command_sees(everywhere):
+    box = everywhere.client.launch()
+    count = "set -- /proc/[0-9]*; echo $#"
+    alone = sh(box, count)
+    box.files.write("file", b"1")
+    for _ in range(100):
+        assert box.files.read("file") == b"1"
+    if everywhere.backend == "bubblewrap":
+        assert max(each.num_fds() for each in everywhere.sandbox_processes(box.id)) < 50
+    assert sh(box, count) == alone

@@ -150,7 +150,7 @@ class FileService(FileServiceServicer, Service):
             raise InvalidInputError("names a sandbox, so name no agent or session", field="id")
         if request.id:
             sandbox = await self._sandboxes.awake(request.id, actor())
-            async with sandbox.file_session(actor(), **purpose) as session:
+            async with sandbox.file_session(actor(), keeps=True, **purpose) as session:
                 yield session, None
             return
         agent = read.name(request.agent, "agent")

@@ -31,6 +31,8 @@ from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 OWN = ""
 """The exec id of the sandbox's own command."""
 
+_KEPT_SECONDS = 1
+"""A file session waits this long for another call."""
 _START_SECONDS = 60
 """A workload can stop a new process before it has executed its program."""
 _OWN_OOM_LEAD, _MAX_OWN_OOM_LEAD_PERMILLE = 32 * MI, 200
@@ -76,6 +78,7 @@ class Commands:
         self._lifecycle = lifecycle
         self._running: dict[str, Command] = {}
         self._file_sessions: set[FileSession] = set()
+        self._kept_session: FileSession | None = None
         self._exited_first: set[str] = set()
         """The commands that had exited when the sandbox was ordered to stop."""
         self._execs_begun = self._starting = 0
@@ -119,6 +122,7 @@ class Commands:
         with self._starting_child():
             try:
                 async with asyncio.timeout(patience):
+                    await self._close_kept_session()
                     command = await Command.start(
                         self._jail.init, whole, self._jail.uid, oom_permille
                     )
@@ -174,11 +178,43 @@ class Commands:
         return Execution(exec_id, events, aio.spawn(see_out()), command)
 
     @contextlib.asynccontextmanager
-    async def file_session(self, *, allows_unnamed_files: bool) -> AsyncIterator[FileSession]:
+    async def file_session(
+        self, *, allows_unnamed_files: bool, keeps: bool
+    ) -> AsyncIterator[FileSession]:
+        """With `keeps`, the session waits a moment for the next call, which then forks nothing."""
         oom_kills = self._meter.oom_kills()
+        if (session := self._kept_session) and session.resume():
+            self._kept_session = None
+        else:
+            session = await self._new_file_session(allows_unnamed_files)
+        is_kept = False
+        try:
+            yield session
+            is_kept = keeps and not self._kept_session
+        except CutOffError:
+            await asyncio.shield(session.close())
+            status = session.exited.result() if session.exited.done() else signal.SIGKILL
+            outcome, end = self._judge_exec(status, oom_kills), self._lifecycle.state.reason
+            why = outcome.message or (end.message if end else "its process ended")
+            raise SandboxStateError(f"the copy was cut off: {why}") from None
+        finally:
+            if is_kept:
+                self._kept_session = session
+                session.keep_for(_KEPT_SECONDS)
+            else:
+                await asyncio.shield(session.close())
+
+    async def _close_kept_session(self) -> None:
+        """So that it takes no pid from a new child, and no command sees it."""
+        session, self._kept_session = self._kept_session, None
+        if session:
+            await asyncio.shield(session.close())
+
+    async def _new_file_session(self, allows_unnamed_files: bool) -> FileSession:
         with self._starting_child():
             try:
                 async with asyncio.timeout(_START_SECONDS):
+                    await self._close_kept_session()
                     await self._jail.init.room()
                     session = await FileSession.start(
                         self._start_file_server,
@@ -189,19 +225,8 @@ class Commands:
                 problem = f"the sandbox did not start the copy within {Duration(_START_SECONDS)}"
                 raise SandboxStateError(problem) from None
         self._file_sessions.add(session)
-        try:
-            yield session
-        except CutOffError:
-            await asyncio.shield(session.close())
-            status = session.exited.result() if session.exited.done() else signal.SIGKILL
-            outcome, end = self._judge_exec(status, oom_kills), self._lifecycle.state.reason
-            why = outcome.message or (end.message if end else "its process ended")
-            raise SandboxStateError(f"the copy was cut off: {why}") from None
-        finally:
-            (closing := session.close()).add_done_callback(
-                lambda _: self._file_sessions.discard(session)
-            )
-            await asyncio.shield(closing)
+        session.on_closed = self._file_sessions.discard
+        return session
 
     async def end_file_sessions(self, patience: float) -> None:
         """Cuts off every copy, and gives each that long to remove its unfinished file."""

@@ -144,10 +144,12 @@ class Runtime:
         finally:
             killer.cancel()
 
-    def file_session(self) -> contextlib.AbstractAsyncContextManager[FileSession]:
+    def file_session(
+        self, *, keeps: bool = False
+    ) -> contextlib.AbstractAsyncContextManager[FileSession]:
         # A rootless supervisor cannot see init's unnamed files, so the quota would miss them.
         is_hidden = bool(self.quota or self.layer_quota) and self.jail.uid is None
-        return self.commands.file_session(allows_unnamed_files=not is_hidden)
+        return self.commands.file_session(allows_unnamed_files=not is_hidden, keeps=keeps)
 
     async def set_frozen(self, frozen: bool) -> bool:
         """Returns whether that changed anything. No other change may be under way."""

@@ -260,12 +260,14 @@ class Sandbox:
         return await self.processes.start(invocation, execute, has_input=has_input)
 
     @contextlib.asynccontextmanager
-    async def file_session(self, actor: str, **purpose: str) -> AsyncIterator[FileSession]:
+    async def file_session(
+        self, actor: str, *, keeps: bool = False, **purpose: str
+    ) -> AsyncIterator[FileSession]:
         """`purpose` is what the audit trail says of the copy."""
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(self._calls.one_more(CallKind.COPY))
             async with self._entering(actor, **purpose) as runtime:
-                session = await held.enter_async_context(runtime.file_session())
+                session = await held.enter_async_context(runtime.file_session(keeps=keeps))
             yield session
 
     @contextlib.asynccontextmanager

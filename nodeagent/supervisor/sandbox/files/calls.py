@@ -30,6 +30,7 @@ class FileCalls:
         self._answers = answers
         self._interrupt = interrupt
         self._chain: list[bytes] | None = None
+        self.open_fds: set[int] = set()
         os.set_blocking(calls, False)
         os.set_blocking(answers, False)
 
@@ -51,9 +52,12 @@ class FileCalls:
 
     def open(self, path: bytes, flags: int, mode: int = 0, *, within: int = _AT_FDCWD) -> int:
         """Never waits, as opening a named pipe would. No umask applies to the mode."""
-        return self._call_on(FileOperation.OPEN, path, fd=within, flags=flags, number=mode)[0]
+        fd = self._call_on(FileOperation.OPEN, path, fd=within, flags=flags, number=mode)[0]
+        self.open_fds.add(fd)
+        return fd
 
     def close(self, fd: int) -> None:
+        self.open_fds.discard(fd)
         self._call(FileOperation.CLOSE, fd=fd)
 
     def read(self, fd: int) -> bytes:

@@ -1,4 +1,4 @@
-"""What serves one call about files: a child that makes system calls, and a thread for it."""
+"""What serves a call about files: a child that makes system calls, and a thread for it."""
 
 import asyncio
 import concurrent.futures
@@ -45,7 +45,7 @@ class Server(NamedTuple):
 
 
 class FileSession:
-    """A session makes the file calls that serve one call of the API.
+    """A session makes the file calls that serve one call of the API at a time.
 
     The work runs in a thread of the session's own. It grows with the caller's input and may wait on
     the sandbox for ever, so it must hold up neither the event loop nor a shared pool.
@@ -60,6 +60,7 @@ class FileSession:
         self.bases = bases
         self.allows_unnamed_files = allows_unnamed_files
         self.exited = server.exited
+        self.on_closed: Callable[[FileSession], None] = lambda _: None
         self._server = server
         self._interrupt = fds[2]
         self._fds = fds
@@ -67,6 +68,7 @@ class FileSession:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "files")
         self._is_interrupted = concurrent.futures.Future[Any]()
         self._closing: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
         self._charged_seconds = 0.0
         self.calls.before_call = self._take_turns
         server.exited.add_done_callback(lambda _: self.close())
@@ -104,6 +106,27 @@ class FileSession:
             raise CutOffError
         return future.result()
 
+    def keep_for(self, seconds: float) -> None:
+        """Ends a call that went well, and closes the session unless it is resumed in time."""
+
+        def close_fds() -> None:
+            try:
+                for fd in [*self.calls.open_fds]:
+                    self.calls.close(fd)
+            except (OSError, ProtocolError, CutOffError):
+                self._loop.call_soon_threadsafe(self.close)
+
+        if not self._closing:
+            if self.calls.open_fds:
+                self._thread.submit(close_fds)
+            self._expiry = self._loop.call_later(seconds, self.close)
+
+    def resume(self) -> bool:
+        """Says whether a kept session can still serve a call."""
+        if self._expiry:
+            self._expiry.cancel()
+        return not (self._closing or self.exited.done())
+
     def close(self) -> asyncio.Task[None]:
         """Cuts off any work. The task is done once the child has cleaned up, or is being killed."""
         if not self._closing:
@@ -127,6 +150,7 @@ class FileSession:
         self._server.signal(signal.SIGCONT)  # The workload may have stopped it.
         await asyncio.wait([self._server.exited], timeout=_EXIT_SECONDS)
         self._server.signal(signal.SIGKILL)
+        self.on_closed(self)
 
 
 @contextlib.contextmanager
