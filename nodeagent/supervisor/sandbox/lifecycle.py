@@ -208,7 +208,7 @@ class Lifecycle(NamedTuple):
         match event:
             case Event.POLICY_CHANGED | Event.POLICY_TAKEN_UP:
                 return self._replace(is_outdated=event is Event.POLICY_CHANGED)
-            case Event.HOLD_BEGUN if self.phase is Phase.RUNNING and self.is_ready_for_requests:
+            case Event.HOLD_BEGUN if self.phase is Phase.RUNNING and self.is_ready_to_freeze:
                 return self._replace(is_held=True)
             case Event.HOLD_ENDED if self.is_held:
                 return self._replace(is_held=False)._settled()
@@ -270,8 +270,13 @@ class Lifecycle(NamedTuple):
     @property
     def is_ready_for_requests(self) -> bool:
         """Whether a request can be served or refused now, and need not wait."""
-        is_changing = self.is_held or not self.is_freezer_settled
-        return self.is_past_start and not (is_changing and self.phase is Phase.RUNNING)
+        return self.is_past_start and not (self.is_held and self.phase is Phase.RUNNING)
+
+    @property
+    def is_ready_to_freeze(self) -> bool:
+        """Is the same for a request that freezes or thaws it, which must follow any other."""
+        is_moving = self.phase is Phase.RUNNING and not self.is_freezer_settled
+        return self.is_ready_for_requests and not is_moving
 
     @property
     def is_alive(self) -> bool:

@@ -166,7 +166,7 @@ class Sandbox:
         self._lifecycle.stop(reason, grace, actor)
 
     async def set_paused(self, paused: bool, actor: str) -> None:
-        runtime = await self._runtime_for(Request.CONTROL)
+        runtime = await self._runtime_for(Request.CONTROL, to_freeze=True)
         if await runtime.set_frozen(paused) and self._lifecycle.state.phase is Phase.RUNNING:
             await self.trail.record("pause" if paused else "unpause", actor=actor).attempted()
 
@@ -180,7 +180,7 @@ class Sandbox:
     async def own_files(self, *, held_still: bool) -> AsyncIterator[tuple[Base, list[OwnTree]]]:
         """Gives what it started from, and its trees. Use them inside `while_running`."""
         with self._calls.one_more(CallKind.SAVE if held_still else CallKind.DIFF):
-            runtime = await self._runtime_for(Request.CONTROL)
+            runtime = await self._runtime_for(Request.CONTROL, to_freeze=held_still)
             with runtime.own_files.opened(self.context.plan, runtime.jail) as trees:
                 async with runtime.held_still() if held_still else contextlib.nullcontext():
                     yield runtime.own_files.base, trees
@@ -288,9 +288,11 @@ class Sandbox:
         if not self._lifecycle.state.refusal(Request.ENTER):
             await runtime.tell_browsers_of_roots()
 
-    async def _runtime_for(self, request: Request) -> Runtime:
+    async def _runtime_for(self, request: Request, *, to_freeze: bool = False) -> Runtime:
         """Waits for the launch and any hold to be over, and raises if the request is refused."""
-        await self._lifecycle.until(lambda state: state.is_ready_for_requests)
+        await self._lifecycle.until(
+            lambda state: state.is_ready_to_freeze if to_freeze else state.is_ready_for_requests
+        )
         self._lifecycle.check_lease()
         if refusal := self._lifecycle.state.refusal(request):
             raise SandboxStateError(f"sandbox {self.id} {refusal}")
