@@ -205,11 +205,16 @@ def test_partial_files_are_found_wherever_a_node_writes_and_nowhere_else(
     root_node.client.set_agent(agent, SPEC)
     root_node.client.session(agent, "s").turn("os.mkdir('turns')", "one", request_id=agent)
     root_node.client.launch(["true"], request_id=f"{agent}-launch").wait()
-    for directory, _, _ in os.walk(root_node.volume):
+    sleeper = root_node.client.launch(spec={"hibernate": True}, agent=agent)
+    sleeper.snapshot("saved")
+    sleeper.hibernate()
+    directories = [each for each, _, _ in os.walk(root_node.volume)]
+    sleeper.stop()
+    for directory in directories:
         (copy := tmp_path / os.path.relpath(directory, root_node.volume)).mkdir(exist_ok=True)
         (copy / ".partial-0").touch()
     others = {"workspace", "home", "images", "layers", "cache", "teams", "trash"}
-    others.add("lease")  # A lease is made with a link.
+    others |= {"lease", "users", "snapshots"}  # These are linked, touched or renamed into place.
     planted = (path.relative_to(tmp_path) for path in tmp_path.rglob(".partial-0"))
     found = filter(None, partials.find(Layout(tmp_path)))
     assert {*found} == {tmp_path / path for path in planted if not others & {*path.parts}}

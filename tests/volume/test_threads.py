@@ -94,7 +94,7 @@ def test_a_loop_that_has_hung_loses_its_leases(tmp_path, monkeypatch):
 def test_a_renewal_that_is_stuck_holds_up_no_other(tmp_path):
     async def main():
         storage, over = storage_in(tmp_path), threading.Event()
-        stuck = SimpleNamespace(claim=SimpleNamespace(name=""), renew_cheaply=over.wait)
+        stuck = SimpleNamespace(claim=SimpleNamespace(name="", number=1), renew_cheaply=over.wait)
         renewer = lease_keeper.LeaseRenewer(2, lambda: None)
         now = time.clock_gettime(time.CLOCK_BOOTTIME)
         sound = renewer.keep(storage.leases.take(tmp_path / "lease"), now)
