@@ -1,13 +1,9 @@
-"""Saves a sandbox and releases it, finds it again on any node of the volume, and wakes it.
-
-Whoever runs, saves or discards a saved sandbox holds its lease, so two wakers never make two
-sandboxes. A sandbox that has never hibernated has none, since no other node knows of it.
-"""
+"""Saves a sandbox and releases it, finds it again on any node of the volume, and wakes it."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -20,7 +16,6 @@ from nodeagent.model.errors import (
     NodeagentError,
     NotFoundError,
     SandboxStateError,
-    SessionBusyError,
 )
 from nodeagent.model.status import Outcome, SandboxInfo, State
 from nodeagent.supervisor import fair_share
@@ -37,6 +32,7 @@ from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots import records
 from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
+from nodeagent.supervisor.snapshots.leases import SandboxLeases, elsewhere
 from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.snapshots.snapshots import RETENTION
 from nodeagent.supervisor.storage.auditing import audited
@@ -72,12 +68,9 @@ class Hibernation:
         self._saver = saver
         self._budget = budget
         self._trail = trail
-        self._leases: dict[str, LeaseKeeper] = {}
-        """Those of live sandboxes."""
+        self._leases = SandboxLeases(storage, saver)
         self._changes: dict[str, asyncio.Task[None]] = {}
         """For each id, the one saving, waking or discarding that is under way on this node."""
-        self._storing: dict[str, tuple[Outcome, str] | None] = {}
-        """The sandboxes whose records are being written, with how each has ended meanwhile."""
 
     async def owner_of(self, sandbox_id: str) -> SandboxInfo | None:
         """Describes it well enough to judge a caller by, wherever it is. It changes nothing."""
@@ -102,7 +95,7 @@ class Hibernation:
                     return here
                 raise unknown_sandbox(sandbox_id)
             if found.claim.is_live:
-                raise _elsewhere(sandbox_id, found)
+                raise elsewhere(sandbox_id, found)
             if self._end_for_age(found):
                 await self._change(sandbox_id, self._discard(sandbox_id, None, RETENTION))
             elif here and here.summary.state is State.HIBERNATED and records.is_of(found, here):
@@ -129,8 +122,8 @@ class Hibernation:
 
         async def change_both() -> None:
             await change(sandbox)
-            if lease := self._leases.get(sandbox_id):
-                async with self._writing_record(sandbox_id):
+            if lease := self._leases.of_live.get(sandbox_id):
+                async with self._leases.writing_record(sandbox_id):
                     await self._storage.run(restate, lease)
 
         def restate(lease: LeaseKeeper) -> None:
@@ -229,7 +222,7 @@ class Hibernation:
                     await self.discard(found.record.info.id, None, RETENTION)
         for sandbox_id in await to_the_end(store.unfinished()):
             with contextlib.suppress(NotFoundError):
-                async with self._leased(sandbox_id):
+                async with self._leases.held(sandbox_id):
                     pass
 
     def on_idle(self, sandbox_id: str) -> None:
@@ -250,18 +243,7 @@ class Hibernation:
         return None
 
     async def on_end(self, sandbox_id: str, outcome: Outcome, stopped_by: str) -> None:
-        if sandbox_id in self._storing:  # A halt must not wait for the volume.
-            self._storing[sandbox_id] = outcome, stopped_by
-            return
-        if not (lease := self._leases.pop(sandbox_id, None)):
-            return
-        try:
-            if records.ends_for_good(outcome, stopped_by) and lease.is_held:
-                await self._remove(sandbox_id, lease)
-        except NodeagentError as error:
-            _log.warning("cannot discard saved files: %s", error, extra={"sandbox": sandbox_id})
-        finally:
-            await lease.release()
+        await self._leases.on_end(sandbox_id, outcome, stopped_by)
 
     async def _save(
         self,
@@ -307,34 +289,24 @@ class Hibernation:
         self, sandbox: Sandbox, record: hibernated.Record, staged: Path, actor: str
     ) -> None:
         """Puts the record on the volume, and kills the sandbox, which is still held."""
-        is_first, store = sandbox.id not in self._leases, self._storage.hibernated.store
-        async with self._writing_record(sandbox.id):
+        is_first, store = sandbox.id not in self._leases.of_live, self._storage.hibernated.store
+        async with self._leases.writing_record(sandbox.id):
             try:
                 if is_first:
-                    self._leases[sandbox.id] = await self._take_lease(sandbox.id)
-                lease = self._leases[sandbox.id]
+                    self._leases.of_live[sandbox.id] = await self._leases.take(sandbox.id)
+                lease = self._leases.of_live[sandbox.id]
                 await self._storage.run(store, record, staged, lambda: lease.is_held)
                 sandbox.trail.record("hibernate", actor=actor)
                 sandbox.end_as_hibernated(actor)
             except NodeagentError:
-                if is_first and (unused := self._leases.pop(sandbox.id, None)):
+                if is_first and (unused := self._leases.of_live.pop(sandbox.id, None)):
                     with contextlib.suppress(NodeagentError):
-                        await self._remove(sandbox.id, unused)
+                        await self._leases.remove(sandbox.id, unused)
                 raise
-
-    @contextlib.asynccontextmanager
-    async def _writing_record(self, sandbox_id: str) -> AsyncIterator[None]:
-        """If the sandbox ends during the block, its lease is kept until the block is over."""
-        self._storing[sandbox_id] = None
-        try:
-            yield
-        finally:
-            if end := self._storing.pop(sandbox_id):
-                await self.on_end(sandbox_id, *end)
 
     async def _wake(self, sandbox_id: str, actor: str) -> None:
         await self._launches.require_open()
-        async with self._leased(sandbox_id) as (lease, found):
+        async with self._leases.held(sandbox_id) as (lease, found):
             if not found:
                 return
             record, node = found.record, self._settings.options.node_name
@@ -350,11 +322,11 @@ class Hibernation:
                 hibernator=self,
                 waking=Waking(record.info, found.base),
             )
-            self._leases[sandbox_id] = lease
+            self._leases.of_live[sandbox_id] = lease
             try:
                 sandbox = await self._launches.launch(workload, launch_io)
             except BaseException:
-                self._leases.pop(sandbox_id, None)
+                self._leases.of_live.pop(sandbox_id, None)
                 raise
         if end := sandbox.summary.outcome:
             raise SandboxStateError(
@@ -363,7 +335,7 @@ class Hibernation:
 
     async def _discard(self, sandbox_id: str, end: Outcome | None, actor: str) -> None:
         """With no `end` it is for its age, which a save on another node may just have renewed."""
-        async with self._leased(sandbox_id) as (lease, found):
+        async with self._leases.held(sandbox_id) as (lease, found):
             if not found or not (end := end or self._end_for_age(found)):
                 return
             info = replace(
@@ -379,37 +351,8 @@ class Hibernation:
                 actor=actor,
                 **fields,
             ):
-                await self._remove(sandbox_id, lease)
+                await self._leases.remove(sandbox_id, lease)
         await self._sandboxes.add_discarded(self._without_output(info))
-
-    @contextlib.asynccontextmanager
-    async def _leased(self, sandbox_id: str) -> AsyncIterator[tuple[LeaseKeeper, Saved | None]]:
-        """Holds the lease during the block, and afterwards if the block has woken the sandbox."""
-        lease = await self._take_lease(sandbox_id)
-        try:
-            if not (found := await self._storage.run(self._storage.hibernated.find, sandbox_id)):
-                await self._remove(sandbox_id, lease)  # Taking the lease has made its directory.
-            yield lease, found
-        finally:
-            if self._leases.get(sandbox_id) is not lease:
-                await lease.release()
-
-    async def _take_lease(self, sandbox_id: str) -> LeaseKeeper:
-        store = self._storage.hibernated
-        try:
-            return await self._storage.take_lease_at(store.directory(sandbox_id) / hibernated.LEASE)
-        except SessionBusyError:
-            raise _elsewhere(sandbox_id, await self._storage.run(store.find, sandbox_id)) from None
-
-    async def _remove(self, sandbox_id: str, lease: LeaseKeeper) -> None:
-        storage = self._storage
-        try:
-            directory = storage.hibernated.directory(sandbox_id)
-            aside = await storage.run(storage.images.set_aside, directory, "it")
-        finally:
-            await lease.release()  # NFS cannot remove a file that is still open.
-        await storage.run(saved.remove, aside)
-        self._saver.collect_soon()
 
     def _begin(self, sandbox_id: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:
@@ -439,10 +382,3 @@ class Hibernation:
     def _without_output(self, info: SandboxInfo) -> EndedSandbox:
         spool = UnnamedSpool(self._storage.layout.root)
         return EndedSandbox(info, OutputLog.restored(spool, self._storage.run, 0, 0), None)
-
-
-def _elsewhere(sandbox_id: str, found: Saved | None) -> NotFoundError:
-    node = found.awake_on if found else ""
-    problem = f"sandbox {sandbox_id} is awake on {f'the node {node}' if node else 'another node'}"
-    wait = f"; if that has died, try in {found.claim.seconds_left + 1:.0f} s" if found else ""
-    return NotFoundError(f"{problem}, so ask there{wait}", metadata={"node": node})

@@ -1,0 +1,92 @@
+"""Holds the leases of saved sandboxes.
+
+Whoever runs, saves or discards a saved sandbox holds its lease, so two wakers never make two
+sandboxes. A sandbox that has never hibernated has none, since no other node knows of it.
+"""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from nodeagent.model.errors import NodeagentError, NotFoundError, SessionBusyError
+from nodeagent.model.status import Outcome
+from nodeagent.supervisor.snapshots import records
+from nodeagent.supervisor.snapshots.saving import Saver
+from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
+from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume import hibernated, saved
+from nodeagent.supervisor.volume.hibernated import Saved
+
+_log = logging.getLogger(__name__)
+
+
+class SandboxLeases:
+    """This takes and releases those leases, and removes what is saved under one."""
+
+    def __init__(self, storage: Storage, saver: Saver) -> None:
+        self._storage = storage
+        self._saver = saver
+        self.of_live: dict[str, LeaseKeeper] = {}
+        """Each of these is released when its sandbox ends."""
+        self._storing: dict[str, tuple[Outcome, str] | None] = {}
+        """The sandboxes whose records are being written, with how each has ended meanwhile."""
+
+    async def take(self, sandbox_id: str) -> LeaseKeeper:
+        store = self._storage.hibernated
+        try:
+            return await self._storage.take_lease_at(store.directory(sandbox_id) / hibernated.LEASE)
+        except SessionBusyError:
+            raise elsewhere(sandbox_id, await self._storage.run(store.find, sandbox_id)) from None
+
+    @contextlib.asynccontextmanager
+    async def held(self, sandbox_id: str) -> AsyncIterator[tuple[LeaseKeeper, Saved | None]]:
+        """Holds the lease during the block, and afterwards if the block has woken the sandbox."""
+        lease = await self.take(sandbox_id)
+        try:
+            if not (found := await self._storage.run(self._storage.hibernated.find, sandbox_id)):
+                await self.remove(sandbox_id, lease)  # Taking the lease has made its directory.
+            yield lease, found
+        finally:
+            if self.of_live.get(sandbox_id) is not lease:
+                await lease.release()
+
+    @contextlib.asynccontextmanager
+    async def writing_record(self, sandbox_id: str) -> AsyncIterator[None]:
+        """If the sandbox ends during the block, its lease is kept until the block is over."""
+        self._storing[sandbox_id] = None
+        try:
+            yield
+        finally:
+            if end := self._storing.pop(sandbox_id):
+                await self.on_end(sandbox_id, *end)
+
+    async def on_end(self, sandbox_id: str, outcome: Outcome, stopped_by: str) -> None:
+        if sandbox_id in self._storing:  # A halt must not wait for the volume.
+            self._storing[sandbox_id] = outcome, stopped_by
+            return
+        if not (lease := self.of_live.pop(sandbox_id, None)):
+            return
+        try:
+            if records.ends_for_good(outcome, stopped_by) and lease.is_held:
+                await self.remove(sandbox_id, lease)
+        except NodeagentError as error:
+            _log.warning("cannot discard saved files: %s", error, extra={"sandbox": sandbox_id})
+        finally:
+            await lease.release()
+
+    async def remove(self, sandbox_id: str, lease: LeaseKeeper) -> None:
+        storage = self._storage
+        try:
+            directory = storage.hibernated.directory(sandbox_id)
+            aside = await storage.run(storage.images.set_aside, directory, "it")
+        finally:
+            await lease.release()  # NFS cannot remove a file that is still open.
+        await storage.run(saved.remove, aside)
+        self._saver.collect_soon()
+
+
+def elsewhere(sandbox_id: str, found: Saved | None) -> NotFoundError:
+    node = found.awake_on if found else ""
+    problem = f"sandbox {sandbox_id} is awake on {f'the node {node}' if node else 'another node'}"
+    wait = f"; if that has died, try in {found.claim.seconds_left + 1:.0f} s" if found else ""
+    return NotFoundError(f"{problem}, so ask there{wait}", metadata={"node": node})
