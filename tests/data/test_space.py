@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from nodeagent.model import errors
 from nodeagent.model.status import State
 from nodeagent.model.units import MI
+from nodeagent.supervisor.images.entries import ROOT
 from nodeagent.supervisor.sandbox.background import MAX_ENDED, MAX_RUNNING
 from nodeagent.supervisor.snapshots.merging import MAX_LAYERS, to_merge
 from tests.rigs import disks
@@ -69,6 +71,24 @@ def test_a_full_volume_fails_a_save_and_harms_nothing(root, agent):
         idle.stop()
         assert box.snapshot("base").size_bytes > 6 * MI
         box.stop(0)
+
+
+@pytest.mark.parametrize("kind", ["snapshot", "hibernated"])
+def test_space_is_free_once_saved_files_are_removed_though_they_were_being_unpacked(root, kind):
+    cache = root.directory()
+    with (
+        disks.mounted(root, "tmpfs", "size=512m") as volume,
+        Node(root, {"state_dir": str(volume), "cache_dir": str(cache)}) as node,
+    ):
+        spec = {"hibernate": True, "idle_timeout": "0.5s"} if kind == "hibernated" else {}
+        box = node.client.launch(spec=spec)
+        sh(box, "head -c 6M /dev/urandom >file; seq 10000 | xargs touch")
+        if kind == "snapshot":
+            box.snapshot("base")
+        eventually(lambda: [*cache.glob(f"layers/*/{ROOT}/1")])
+        assert shutil.disk_usage(volume).used > 6 * MI
+        node.client.delete_snapshot("base") if kind == "snapshot" else box.stop()
+        assert shutil.disk_usage(volume).used < MI
 
 
 def test_saved_files_count_against_their_teams_quota(root):

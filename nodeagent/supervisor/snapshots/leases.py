@@ -14,7 +14,7 @@ from nodeagent.supervisor.snapshots import records
 from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.storage import Storage
-from nodeagent.supervisor.volume import hibernated, saved
+from nodeagent.supervisor.volume import hibernated
 from nodeagent.supervisor.volume.hibernated import Saved
 
 _log = logging.getLogger(__name__)
@@ -75,14 +75,12 @@ class SandboxLeases:
             await lease.release()
 
     async def remove(self, sandbox_id: str, lease: LeaseKeeper) -> None:
-        storage = self._storage
+        storage, directory = self._storage, self._storage.hibernated.directory(sandbox_id)
         try:
-            directory = storage.hibernated.directory(sandbox_id)
             aside = await storage.run(storage.images.set_aside, directory, "it")
         finally:
             await lease.release()  # NFS cannot remove a file that is still open.
-        await storage.run(saved.remove, aside)
-        self._saver.collect_soon()
+        await self._saver.remove(directory, aside)
 
 
 def elsewhere(sandbox_id: str, found: Saved | None) -> NotFoundError:

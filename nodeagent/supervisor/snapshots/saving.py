@@ -188,8 +188,15 @@ class Saver:
         task.add_done_callback(self._warming.pop)
 
     async def until_warm(self, directory: Path) -> None:
-        if tasks := [task for task, its in self._warming.items() if its == directory]:
+        if tasks := self._warming_from(directory):
             await asyncio.wait(tasks)
+
+    async def remove(self, directory: Path, aside: Path) -> None:
+        """Removes saved files, once they have been moved aside from that directory."""
+        # A blob that is still open would keep its space, and NFS could not remove it.
+        await aio.cancel(*self._warming_from(directory))
+        await self._storage.run(saved.remove, aside)
+        self.collect_soon()
 
     async def collect(self) -> None:
         """Takes the layers that nothing names any more out of the cache and the volume's store."""
@@ -211,6 +218,9 @@ class Saver:
             self._is_collection_due = True
             with fair_share.charged_to(""):
                 self._storage.in_background(collect())
+
+    def _warming_from(self, directory: Path) -> list[asyncio.Task[None]]:
+        return [task for task, its in self._warming.items() if its == directory]
 
     def _stop_warming(self) -> None:
         for task in self._warming:

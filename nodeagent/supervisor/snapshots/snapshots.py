@@ -132,20 +132,18 @@ class Snapshots:
             "team": info.team,
         }
 
-        def remove() -> None:
+        def set_aside() -> Path:
             try:
                 # It must not be another that has taken the name meanwhile.
                 if snapshots.read(path, None).info.created != info.created:
                     raise FileNotFoundError
-                aside = storage.images.set_aside(path, f"the snapshot {info.name}")
+                return storage.images.set_aside(path, f"the snapshot {info.name}")
             except FileNotFoundError:
                 raise snapshots.absent(info.name) from None
-            saved.remove(aside)
 
         async with audited(storage, self._trail, "snapshot.delete", path, **fields):
-            await storage.run(remove)
+            await self._saver.remove(path, await storage.run(set_aside))
         self._budget.note_changed(info.agent)
-        self._saver.collect_soon()
 
     def _keeping_from_purge(self, sandbox: Sandbox) -> AbstractAsyncContextManager[object]:
         """The sandbox does that too, but it may end before its snapshot is published."""

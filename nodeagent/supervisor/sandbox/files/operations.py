@@ -150,8 +150,6 @@ class FileOperations:
     def _copy(self, old: bytes, new: bytes, mode: int) -> None:
         """Does what a rename cannot between two mounts, and refuses what a rename would."""
         calls = self._calls
-        if new.startswith(old + b"/"):
-            raise _os_error(errno.EINVAL)
         if stat.S_ISLNK(mode):
             self._writer.replace_with(new, functools.partial(calls.symlink, calls.read_link(old)))
             return
