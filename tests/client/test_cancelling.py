@@ -58,12 +58,24 @@ async def cancel_once(begun, work, goes_on, *, is_cancelled=True):
     assert task.cancelled() if is_cancelled else not task.exception()
 
 
-def interrupt_once(begun):
-    def interrupt():
-        begun.wait(PATIENCE)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+@contextlib.contextmanager
+def interrupted_once(begun):
+    """Sends SIGINT while gRPC waits for the node, as it does again every 0.1 s.
 
-    threading.Thread(target=interrupt).start()
+    At an arbitrary moment it could leave one of gRPC's locks held, and hang the tests that follow.
+    """
+    wait = threading.Condition.wait
+
+    def interrupt_or_wait(condition, timeout=None):
+        if begun.is_set() and threading.current_thread() is threading.main_thread():
+            patch.undo()
+            signal.raise_signal(signal.SIGINT)
+        return wait(condition, timeout)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Condition, "wait", interrupt_or_wait)
+        with pytest.raises(KeyboardInterrupt):
+            yield
 
 
 @pytest.mark.parametrize("is_cancelled", [True, False])
@@ -83,8 +95,7 @@ def test_a_cancelled_import_makes_no_image(node, archive, agent, held_at_the_sta
 
 def test_an_interrupted_import_makes_no_image(node, archive, agent, held_at_the_start):
     begun, goes_on = held_at_the_start
-    interrupt_once(begun)
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_once(begun):
         node.client.import_image(archive, agent)
     goes_on.set()
     assert agent not in settled_images(node)
@@ -124,8 +135,7 @@ def test_a_cancelled_upload_writes_no_file(node, monkeypatch, how):
     monkeypatch.setattr(uploads, "send_files", send_and_tell)
     with node.client.launch() as sandbox:
         if how == "interrupted":
-            interrupt_once(begun)
-            with pytest.raises(KeyboardInterrupt):
+            with interrupted_once(begun):
                 sandbox.write_file("file", b"data")
             goes_on.set()
         found = names() if how == "interrupted" else asyncio.run(use())
