@@ -8,6 +8,7 @@ import socket
 import hypothesis
 import pytest
 
+from tests.policy import properties
 from tests.rigs.accounts import ORDINARY_UID, account
 from tests.rigs.needs import cannot_run
 from tests.rigs.nodes import POOL, Node
@@ -35,6 +36,10 @@ def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="a few rounds of each soak, as in CI")
     parser.addoption("--seed", type=int, default=1, help="for the soak's choices and moments")
     parser.addoption("--long", action="store_true", help="many examples of each slow property")
+
+
+def pytest_configure(config):
+    properties.is_long = config.getoption("--long")
 
 
 @pytest.fixture
