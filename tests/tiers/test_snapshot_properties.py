@@ -3,6 +3,7 @@
 import json
 import secrets
 
+import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
@@ -48,6 +49,7 @@ def without_links(tree):
     return {path: entry[:3] for path, entry in tree.items()}
 
 
+@pytest.mark.timeout(7200)  # `--long` needs it.
 def test_a_forks_tree_equals_the_originals(everywhere, request):
     is_long = request.config.getoption("--long")
 

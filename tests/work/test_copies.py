@@ -128,10 +128,10 @@ def test_each_odd_name_goes_in_and_comes_out_by_itself(either, tree, tmp_path):
 
 
 def test_a_file_is_uploaded_to_a_node_that_takes_no_time(node, tmp_path, monkeypatch):
-    def as_released(channels, endpoint, requests, cancellation):
+    def as_released(channels, endpoint, method, requests, cancellation):
         if (first := next(requests)).target.HasField("modified"):
             raise UnsupportedError.of("target.field number 8")
-        send(channels, endpoint, itertools.chain([first], requests), cancellation)
+        send(channels, endpoint, method, itertools.chain([first], requests), cancellation)
 
     send = uploads.send_files
     monkeypatch.setattr(uploads, "send_files", as_released)
