@@ -2,14 +2,13 @@
 
 from collections import Counter
 
-from hypothesis import settings
-
 is_long = False
-"""conftest.py sets this from `--long`. Without it, each number below is cut to a quarter."""
+"""conftest.py sets this from `--long`."""
 
 
-def examples(full):
-    return settings(max_examples=_scaled(full))
+def scaled(full):
+    """Returns that number with `--long`, and a quarter of it otherwise."""
+    return full if is_long else full // 4
 
 
 def reaching(**least):
@@ -21,12 +20,8 @@ def reaching(**least):
     def decorate(check):
         def test():
             check(reached := Counter())
-            assert all(reached[case] >= _scaled(count) for case, count in least.items()), reached
+            assert all(reached[case] >= count for case, count in least.items()), reached
 
         return test
 
     return decorate
-
-
-def _scaled(full):
-    return full if is_long else max(full // 4, 1)

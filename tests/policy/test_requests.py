@@ -3,7 +3,7 @@ import re
 from urllib.parse import unquote
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.ipc.proxy import NetworkFacts
@@ -11,7 +11,7 @@ from nodeagent.model.errors import InvalidInputError
 from nodeagent.policy import globs
 from nodeagent.policy.egress import EgressPolicy, Request
 from nodeagent.policy.rules import idle_denials, refuse_shadowed
-from tests.policy.properties import examples, reaching
+from tests.policy.properties import reaching, scaled
 from tests.policy.test_egress import layer
 
 
@@ -60,8 +60,8 @@ def test_a_star_stays_in_its_segment():
 PARTS = ["/", "/", "repos", "admin", "..", ".", "%2e", "%2F", "%252f", "\\", ";", "%61dmin"]
 
 
-@reaching(allowed=100, outside=20)
-@examples(3000)
+@reaching(allowed=scaled(100), outside=scaled(20))
+@settings(max_examples=scaled(3000))
 @given(st.lists(st.sampled_from(PARTS), max_size=9).map(lambda parts: "/repos" + "".join(parts)))
 def test_no_usual_way_of_reading_an_allowed_path_leads_outside(reached, path):
     reached["allowed"] += allows(ONLY_REPOS, path)
@@ -80,7 +80,7 @@ def joined(*segments):
     )
 
 
-@examples(2000)
+@settings(max_examples=scaled(2000))
 @given(joined("a", "b", "*", "a*", "*b*", "**", "[a]"), joined("a", "b", "ab", "ba", "[a]"))
 def test_a_glob_means_what_its_regular_expression_does(glob, path):
     pattern = "".join(
@@ -99,8 +99,8 @@ RULES = st.builds(
 )
 
 
-@reaching(tunnelled=10)
-@examples(1000)
+@reaching(tunnelled=scaled(10))
+@settings(max_examples=scaled(1000))
 @given(st.lists(RULES, max_size=5), METHODS, PATHS)
 def test_the_first_rule_that_matches_a_request_decides(reached, rules, method, path):
     matching = [

@@ -4,7 +4,7 @@ import itertools
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from nodeagent.model.spec import Spec, Tier
 from nodeagent.policy import weakening
 from nodeagent.policy.bounds import amounts_of, bounded, secrets_of, tier_of
 from nodeagent.policy.egress import EgressPolicy, Request
-from tests.policy.properties import examples, reaching
+from tests.policy.properties import reaching, scaled
 
 TIERS = {"default": Tier.STANDARD, "nested": Tier.TRUSTED, "other": Tier.STANDARD}
 
@@ -146,8 +146,8 @@ def all_that_passes(rules):
     return passing
 
 
-@reaching(changed=30)
-@examples(1200)
+@reaching(changed=scaled(30))
+@settings(max_examples=scaled(1200))
 @given(st.lists(RULES, max_size=4), st.lists(RULES, max_size=2), st.data())
 def test_rules_that_are_judged_no_looser_let_nothing_new_pass(reached, before, added, data):
     kept = [rule for rule in before if data.draw(st.integers(0, 3))]
@@ -180,8 +180,8 @@ def granted(request, policy):
         return None
 
 
-@reaching(changed=30)
-@examples(1200)
+@reaching(changed=scaled(30))
+@settings(max_examples=scaled(1200))
 @given(SPECS, SPECS, SPECS, st.data())
 def test_under_a_policy_that_is_judged_no_looser_a_sandbox_gets_nothing_new(
     reached, before, new, asked, data

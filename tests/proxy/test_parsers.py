@@ -11,7 +11,7 @@ import dnslib
 import h11
 import pytest
 from cryptography import x509
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.ipc.proxy import NetworkFacts
@@ -24,7 +24,7 @@ from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 from nodeagent.supervisor.egress.trust import new_authority
-from tests.policy.properties import examples, reaching
+from tests.policy.properties import reaching, scaled
 from tests.policy.test_egress import layer
 
 CUTS = st.lists(st.integers(0, 400), max_size=6)
@@ -109,8 +109,8 @@ REQUESTS = st.builds(
 )
 
 
-@reaching(read=100, refused=100)
-@examples(2000)
+@reaching(read=scaled(100), refused=scaled(100))
+@settings(max_examples=scaled(2000))
 @given(st.lists(REQUESTS, min_size=1, max_size=3).map(b"".join), CUTS)
 def test_http_framing_agrees_with_h11(reached, data, cuts):
     ours, rewritten = our_requests(pieces(data, cuts))
@@ -163,8 +163,8 @@ def test_a_hello_is_read_however_it_is_cut_into_records(name, cuts, fraction):
     assert sniffing.read_hello(data[: int(fraction * len(data))]) is None
 
 
-@reaching(refused=50, compared=50)
-@examples(2000)
+@reaching(refused=scaled(50), compared=scaled(50))
+@settings(max_examples=scaled(2000))
 @given(mutations(client_hello("api.test")))
 def test_a_damaged_hello_is_refused_or_names_what_openssl_sees(reached, data):
     seen, context = [], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -181,8 +181,8 @@ def test_a_damaged_hello_is_refused_or_names_what_openssl_sees(reached, data):
         reached["compared"] += len(seen)
 
 
-@reaching(http=10)
-@examples(500)
+@reaching(http=scaled(10))
+@settings(max_examples=scaled(500))
 @given(st.binary(max_size=30) | mutations(b"GET / HTTP/1.1\r\n") | mutations(b"PRI * HTTP/2.0\r\n"))
 def test_what_h11_takes_for_http_is_never_taken_for_another_protocol(reached, start):
     is_http = h11_requests(start + b"Host: a\r\n\r\n")
@@ -199,8 +199,8 @@ def resolve(packet):
 QUERY = bytes(dnslib.DNSRecord(dnslib.DNSHeader(1), q=dnslib.DNSQuestion("api.test")).pack())
 
 
-@reaching(answered=10, unanswered=100)
-@examples(2000)
+@reaching(answered=scaled(10), unanswered=scaled(100))
+@settings(max_examples=scaled(2000))
 @given(mutations(QUERY) | st.binary().map(QUERY[:12].__add__) | st.just(QUERY[:12] + b"\xc0\x0c"))
 def test_any_packet_gets_an_address_only_for_the_allowed_name(reached, packet):
     reply = resolve(packet)
