@@ -17,8 +17,18 @@ _CLIENTS = {
     "Workspace": "files",
     "Process": "process",
     "Session": "session",
+    "Changes": "changes",
 }
-_MODEL_MODULES = ("status", "plan", "sessions", "files", "snapshots", "governance", "images")
+_MODEL_MODULES = (
+    "status",
+    "plan",
+    "sessions",
+    "files",
+    "snapshots",
+    "changes",
+    "governance",
+    "images",
+)
 _NOT_RETURNED = ("AuditFilter",)
 _WIDTH = 100
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nodeagent.client.asynchronous import (
+        AsyncChanges,
         AsyncClient,
         AsyncFiles,
         AsyncProcess,
@@ -20,18 +21,28 @@ if TYPE_CHECKING:
         AsyncSession,
         AsyncWorkspace,
     )
-    from nodeagent.client.blocking import Client, Files, Process, Sandbox, Session, Workspace
+    from nodeagent.client.blocking import (
+        Changes,
+        Client,
+        Files,
+        Process,
+        Sandbox,
+        Session,
+        Workspace,
+    )
     from nodeagent.client.results import Result
     from nodeagent.client.tls import Tls
     from nodeagent.model.errors import NodeagentError
 
 __all__ = [
+    "AsyncChanges",
     "AsyncClient",
     "AsyncFiles",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncSession",
     "AsyncWorkspace",
+    "Changes",
     "Client",
     "Files",
     "NodeagentError",
@@ -44,7 +55,7 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_HANDLES = ("Client", "Files", "Process", "Sandbox", "Session", "Workspace")
+_HANDLES = ("Changes", "Client", "Files", "Process", "Sandbox", "Session", "Workspace")
 # Loaded on first use, because the launcher and the proxy must never import gRPC.
 _HOMES = {
     **{f"Async{name}": "nodeagent.client.asynchronous" for name in _HANDLES},

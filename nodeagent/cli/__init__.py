@@ -18,6 +18,7 @@ from nodeagent.model.status import EXIT_FAILED
 _MODULES = {
     "agents": ["agent"],
     "audit": ["audit"],
+    "changes": ["changes"],
     "doctor": ["doctor"],
     "images": ["image"],
     "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],

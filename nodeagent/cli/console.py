@@ -28,6 +28,7 @@ _FORWARDED: dict[int, int] = {
 }
 _EXIT_BROKEN_PIPE = 141
 _INTERRUPTS_TO_GIVE_UP = 3
+_MAX_DENIALS = 200
 _CHUNK = 64 * 1024
 
 
@@ -79,6 +80,8 @@ class Console:
         self.size = _terminal_size() if terminal else None
         self.env = {"TERM": os.environ["TERM"]} if terminal and "TERM" in os.environ else {}
         self.is_raw = False
+        self.denials: dict[str, Verdict] = {}
+        """On a terminal they are kept, by their words, since they would spoil its screen."""
         self._interrupts = 0
         self._wake_read, self._wake_write = os.pipe()
         if terminal:
@@ -149,8 +152,12 @@ class Console:
     def show(self, event: Output | Verdict) -> None:
         if isinstance(event, Output):
             write_output(event)
-        elif not event.allowed:
+        elif event.allowed:
+            pass
+        elif not self.size:
             self.say(verdict_words(event))
+        elif len(self.denials) < _MAX_DENIALS:
+            self.denials.setdefault(verdict_words(event), event)
 
     def say(self, text: str) -> None:
         say(text, end="\r\n" if self.is_raw else "\n")

@@ -42,14 +42,18 @@ class Options:
     tls: dict[str, str | None] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def connect(self, *, may_start: bool, governs: bool = False) -> Iterator["Client"]:
-        """Yields a client of the node. With `may_start`, that may be a private node.
+    def connect(
+        self, *, may_start: bool, governs: bool = False, must_stay: bool = False
+    ) -> Iterator["Client"]:
+        """Yields a client of the node. With `may_start`, that may be a new private node.
 
+        Otherwise it also reaches the user's running private nodes, unless its node `must_stay`.
         A command that `governs` warns if it fell back on a private node, because that node's volume
         may not be the one that the user meant.
         """
         tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
-        found = find_node(self.address, self.config, tls, may_start=may_start)
+        may_join = not (may_start or must_stay)
+        found = find_node(self.address, self.config, tls, may_start=may_start, may_join=may_join)
         # Loading gRPC takes as long as a private node needs to start, so they go side by side.
         from nodeagent.client.blocking import Client
 

@@ -11,7 +11,7 @@ from click.shell_completion import get_completion_class
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
 from nodeagent.cli.node_tables import print_nodes, print_teams
-from nodeagent.client.discovery import HOW_TO_INSTALL_A_NODE, can_run_a_node
+from nodeagent.client.discovery import ADDITIONS_VARIABLE, HOW_TO_INSTALL_A_NODE, can_run_a_node
 from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config, load_config
 from nodeagent.model.decode import decode
@@ -21,15 +21,18 @@ from nodeagent.model.status import NodeInfo
 
 @click.command()
 @click.option("--private", is_flag=True, hidden=True)
+@click.option(
+    "--workstation", is_flag=True, help="Allow what a private node does, such as any --workspace."
+)
 @pass_options
-def serve(options: Options, private: bool) -> None:
+def serve(options: Options, private: bool, workstation: bool) -> None:
     """Run the supervisor. SIGTERM lets commands finish first, and Ctrl-C does not.
 
     It listens on the config's `listen` and on --address; with neither, on the default socket.
 
     \b
     Examples:
-      nodeagent serve
+      nodeagent serve --workstation
       nodeagent --config /etc/nodeagent/config.yaml serve
     """
     if not can_run_a_node():
@@ -38,8 +41,11 @@ def serve(options: Options, private: bool) -> None:
 
     try:
         config = load_config(options.config)
+        if private and (added := json.loads(os.environ.get(ADDITIONS_VARIABLE, "{}"))):
+            config = config.with_additions(decode(Config, added))
         path = os.path.abspath(options.config) if options.config else ""
-        serve(config, path, _addresses(options, config, private), private=private)
+        addresses = _addresses(options, config, private)
+        serve(config, path, addresses, private=private, workstation=workstation)
     except NodeagentError as error:
         if re.split(r"[.\[]", error.field)[0] in Config.__struct_fields__:
             error.source = options.config or ""
@@ -102,7 +108,7 @@ def nodes(options: Options, as_json: bool) -> None:
             for warning in info.warnings:
                 say(f"warning: {info.name}: {warning}")
 
-    with options.connect(may_start=False) as node:
+    with options.connect(may_start=False, must_stay=True) as node:
         show_listing(node.nodes, print_json if as_json else show)
 
 
@@ -152,7 +158,7 @@ def _set_cordoned(
 ) -> None:
     if node == "":  # As from an unset variable.
         raise click.UsageError("NODE is empty; give a name", click.get_current_context())
-    with options.connect(may_start=False) as client:
+    with options.connect(may_start=False, must_stay=True) as client:
         change = client.cordon if cordoned else client.uncordon
         show_listing(
             lambda: change(reason, node=node or "", all=every),

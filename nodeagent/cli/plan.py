@@ -10,8 +10,10 @@ from nodeagent.cli.running import FLAGS_COME_FIRST, command_argument
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.cli.tables import print_table
 from nodeagent.model.errors import printable
-from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.model.plan import HIDE, KEEP, PROTECT, MountKind, Plan, PlannedMount
 from nodeagent.model.units import Cores, Duration, Size
+
+_GUARDS = {HIDE: "hidden", PROTECT: "protected", KEEP: "kept"}
 
 
 @click.command(context_settings=FLAGS_COME_FIRST)
@@ -69,6 +71,10 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "cwd", [planned.cwd]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]
     yield "mounts", [*map(_mount_line, planned.mounts)]
+    for kind, heading in _GUARDS.items():
+        yield heading, [f"{e.within}/{e.glob}" for e in planned.guards if e.kind == kind]
+    yield "review", [f"writes to {planned.workspace} are held"] * planned.review
+    yield "changes", [planned.changes] * bool(planned.changes)
     yield "generated", [*planned.files, *planned.optional_files, *planned.trust_stores]
     yield "env", [f"{name}={value}" for name, value in planned.env.items()]
     yield "proxy", [*planned.doors]

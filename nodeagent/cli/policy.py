@@ -6,6 +6,7 @@ import click
 
 from nodeagent.cli.context import (
     Options,
+    complete_id,
     id_argument,
     json_flag,
     pass_options,
@@ -13,11 +14,11 @@ from nodeagent.cli.context import (
     say,
 )
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
-from nodeagent.model.decode import decode, load
+from nodeagent.cli.suggesting import denials_and_rules, new_rules, rule_for
+from nodeagent.model.decode import load
 from nodeagent.model.errors import InvalidInputError, printable
 from nodeagent.model.hosts import join_port
-from nodeagent.model.spec import Rule, Spec
-from nodeagent.model.status import Cause, Verdict
+from nodeagent.model.spec import Spec
 
 
 @click.group()
@@ -72,50 +73,50 @@ def check(
 
 @policy.command()
 @json_flag
-@id_argument
+@click.argument("sandbox_id", metavar="[ID]", default="", shell_complete=complete_id)
 @pass_options
 def suggest(options: Options, sandbox_id: str, as_json: bool) -> None:
-    """Print the rules that would have allowed what a sandbox was refused.
+    """Print a sandbox's rules, beneath those that would have allowed what it was refused.
 
-    They go at the top of the spec's `egress`. The sandbox chose these hosts: read them first.
+    It may have ended. With no ID, this is about the last one that was refused anything. The sandbox
+    chose these hosts, so read them first. With --json it prints only the new rules.
 
     \b
-    Example:
-      nodeagent policy suggest 3f2a9c1b7d40
+    Examples:
+      nodeagent policy suggest
+      nodeagent policy suggest 3f2a9c1b7d40 >rules.yaml
     """
-    with options.connect(may_start=False) as node:
-        denials = [each for each in node.sandbox(sandbox_id).info().egress if not each.allowed]
-    rules = {json.dumps(rule): rule for rule in map(_rule_for, denials) if rule}
-    for denial in denials:
-        if not _rule_for(denial):
-            place = join_port(denial.host, denial.port or None) or "a connection"
-            say(f"no rule is suggested for {place}: {denial.reason}")
+    denials, own = denials_and_rules(options, sandbox_id)
+    for denial in (each for each in denials if not rule_for(each)):
+        place = join_port(denial.host, denial.port or None) or "a connection"
+        say(f"no rule is suggested for {place}: {denial.reason}")
+    new = new_rules(denials, own or [])
     if as_json:
-        print_json([*rules.values()])
+        print_json(new)
         return
-    click.echo("egress:" if rules else "egress: []")
-    for rule in rules.values():
+    if own is None:
+        say("warning: the sandbox's own rules are not known, so these are only the new ones")
+    click.echo("egress:" if new or own else "egress: []")
+    for rule in (*new, *(own or ())):
         lines = (f"{key}: {json.dumps(value)}" for key, value in rule.items())
         click.echo("  - " + "\n    ".join(lines))
 
 
-def _rule_for(denial: Verdict) -> dict[str, object] | None:
-    """Returns the narrowest rule that allows what was denied, or None if no rule would help."""
-    if denial.cause not in (Cause.NO_RULE, Cause.PROTOCOL, Cause.WEBSOCKET):
-        return None
-    if denial.path.endswith("..."):  # It was too long to keep.
-        return None
-    is_usual = denial.port in (0, 80, 443) and denial.cause is not Cause.PROTOCOL
-    rule: dict[str, object] = {"allow": join_port(denial.host, None if is_usual else denial.port)}
-    if denial.method:
-        rule |= {"methods": [denial.method], "paths": [denial.path.replace("*", "%2A")]}
-    if denial.cause is Cause.WEBSOCKET:
-        rule["websocket"] = True
-    try:
-        decode(Rule, rule)
-    except InvalidInputError:
-        return None
-    return rule
+@policy.command()
+@click.option("--for", "duration", metavar="TIME", help="Only for this long, like 10m.")
+@id_argument
+@click.argument("host")
+@pass_options
+def allow(options: Options, sandbox_id: str, host: str, duration: str | None) -> None:
+    """Let a live sandbox reach HOST, *.SUFFIX or HOST:PORT too. Its other rules stay.
+
+    \b
+    Examples:
+      nodeagent policy allow 3f2a9c1b7d40 registry.example.com
+      nodeagent policy allow 3f2a9c1b7d40 api.example.com --for 10m
+    """
+    with options.connect(may_start=False) as node:
+        node.sandbox(sandbox_id).allow(host, duration)
 
 
 @policy.command("set")

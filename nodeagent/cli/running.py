@@ -26,7 +26,7 @@ from nodeagent.model.status import ExecStarted, Output, ProcessInfo, Reason, San
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client
-    from nodeagent.client.results import StreamEvent
+    from nodeagent.client.results import Result, StreamEvent
 
 _interactive = click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
 _terminal = click.option("-t", "--tty", is_flag=True, help="Run it on a terminal.")
@@ -84,12 +84,18 @@ def run(
         "terminal": console.size,
         "wait_for_room": wait_for_room,
     }
-    with options.connect(may_start=not detach) as node:
+    with options.connect(may_start=not detach, must_stay=detach) as node:
         if detach:
             sandbox = node.launch(command, spec, request_id=request_id, **placing)
             return _report_detached(sandbox.info(), as_json)
         events = node.stream(command, spec, stdin=console.input(), **placing)
-        return _follow(node, events, console, as_json)
+        result = follow(node, events, console, as_json)
+        _tell_of_denials(console, result.id)
+        if spec.review:
+            from nodeagent.cli.changes import tell_of_held_changes
+
+            tell_of_held_changes(node, result.id)
+        return result.exit_code
 
 
 class _ExecCommand(click.Command):
@@ -156,7 +162,16 @@ def exec_(
             process = sandbox.spawn(words, no_input=not (interactive or tty), **how)
             return _report_spawned(process.info(), as_json)
         events = sandbox.stream(words, stdin=console.input(), **how)
-        return _follow(node, events, console, as_json, sandbox_id)
+        result = follow(node, events, console, as_json, sandbox_id)
+        _tell_of_denials(console, sandbox_id)
+        return result.exit_code
+
+
+def _tell_of_denials(console: Console, sandbox_id: str) -> None:
+    for words in console.denials:
+        say(words)
+    if console.denials:
+        say(f"for rules that would allow them, run `nodeagent policy suggest {sandbox_id}`")
 
 
 def _report_detached(info: SandboxInfo, as_json: bool) -> int:
@@ -182,13 +197,14 @@ def _report_start(info: SandboxInfo | ProcessInfo, as_json: bool) -> int:
     return 0
 
 
-def _follow(
+def follow(
     node: "Client",
     events: Generator["StreamEvent", None, None],
     console: Console,
     as_json: bool,
     sandbox_id: str = "",
-) -> int:
+) -> "Result":
+    """Joins the command to the console until it ends, and says why if it did not simply exit."""
     from nodeagent.client.results import MAX_OUTPUT, Collector
 
     collector = Collector(MAX_OUTPUT if as_json else 0, sandbox_id)
@@ -213,4 +229,4 @@ def _follow(
     if as_json:
         stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
         print_json(asdict(result) | {"stdout": stdout, "stderr": stderr})
-    return result.exit_code
+    return result

@@ -14,13 +14,10 @@ from nodeagent.cli.context import (
     say,
     show_listing,
 )
+from nodeagent.cli.diffs import change_line, print_patch
 from nodeagent.cli.tables import age_of, print_table, time_until
-from nodeagent.model.errors import printable
-from nodeagent.model.files import Change, ChangeKind, FileKind
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.units import rounded_size
-
-_LETTERS = {ChangeKind.ADDED: "A", ChangeKind.MODIFIED: "M", ChangeKind.DELETED: "D"}
 
 keep_flag = click.option("--keep", metavar="TIME", help="Remove it after this long, like 7d.")
 
@@ -106,24 +103,11 @@ def diff(options: Options, sandbox_id: str, path: str, patch: bool, as_json: boo
     with options.connect(may_start=False) as node:
         sandbox = node.sandbox(sandbox_id)
         if patch:
-            _print_patch(sandbox.patch(path, binary=not sys.stdout.isatty()))
+            print_patch(sandbox.patch(path, binary=not sys.stdout.isatty()))
         elif as_json:
             print_json(sandbox.diff(path))
         else:
-            click.echo("".join(map(_line, sandbox.diff(path))), nl=False)
-
-
-def _line(each: Change) -> str:
-    slash = "/" * (each.kind is FileKind.DIRECTORY)
-    return f"{_LETTERS.get(each.change, '?')} {printable(each.path)}{slash}\n"
-
-
-def _print_patch(patch: bytes) -> None:
-    """The sandbox chose its text, which must not drive a terminal."""
-    if sys.stdout.isatty():
-        lines = patch.decode(errors="backslashreplace").expandtabs().split("\n")
-        patch = "\n".join(map(printable, lines)).encode()
-    click.echo(patch, nl=False)
+            click.echo("".join(f"{change_line(each)}\n" for each in sandbox.diff(path)), nl=False)
 
 
 @snapshot.command()

@@ -28,16 +28,35 @@ _SETTINGS = (
     "ephemeral",
     "snapshot",
     "hibernate",
+    "same_path",
+    "review",
+    "changes",
 )
 _IDENTITY = ("agent", "session")
-_COLLECTED = ("file", "allow", "env", "ro", "label")
+_LISTED: dict[str, tuple[str, Callable[[str], object]]] = {
+    "allow": ("egress", lambda host: {"allow": host}),
+    "use": ("egress", lambda name: {"use": name}),
+    "ro": ("mounts", lambda path: {"path": path}),
+    "rw": ("mounts", lambda path: {"path": path, "writable": True}),
+    "hide": ("hide", str),
+    "protect": ("protect", str),
+}
+"""Each of these flags adds an entry to one of the spec's lists."""
+_COLLECTED = ("file", "env", "label", *_LISTED)
 
 _OPTIONS = {
     "file": ("-f", "SPEC", "A spec file, in YAML or JSON."),
     "allow": ("", "HOST", "Allow egress to HOST, *.SUFFIX or HOST:PORT. Repeats."),
+    "use": ("", "NAME", "Add the rules of this set in the node's config. Repeats."),
     "env": ("-e", "K=V", "Set a variable. Repeats."),
     "ro": ("", "PATH", "Show a path of the node, read-only. Repeats."),
+    "rw": ("", "PATH", "Show a path of the node, writable. Repeats."),
     "workspace": ("", "DIR", "Work in this directory of the node, not a temporary one."),
+    "same_path": ("", "", "Show the workspace at its path on the node."),
+    "hide": ("", "GLOB", "Keep these paths of the workspace from being read. Repeats."),
+    "protect": ("", "GLOB", "Keep these paths of the workspace from being changed. Repeats."),
+    "review": ("", "", "Hold its writes to the workspace, for `changes`."),
+    "changes": ("", "ID", "With --review, go on from these held changes, or from none with `new`."),
     "memory": ("", "SIZE", "Cap memory and swap, like 512Mi."),
     "pids": ("", "N", "Cap processes and threads."),
     "cpus": ("", "N", "Cap CPU time, in cores."),
@@ -87,10 +106,10 @@ class SpecFlags:
             if given[name] not in (None, False):
                 value = getattr(self._read(name, name, {name: given[name]}), name)
                 spec = replace(spec, **{name: value})
-        for name, field, key in (("allow", "egress", "allow"), ("ro", "mounts", "path")):
+        for name, (field, entry) in _LISTED.items():
             for value in given[name]:
                 before = getattr(spec, field) or ()
-                added = self._read(name, f"{field}[{len(before)}]", {field: [{key: value}]})
+                added = self._read(name, f"{field}[{len(before)}]", {field: [entry(value)]})
                 spec = replace(spec, **{field: before + getattr(added, field)})
         added = self._read("env", "env", {"env": dict(map(split_setting, given["env"]))})
         labels = self._read("label", "labels", {"labels": read_labels(given["label"])}).labels

@@ -66,7 +66,7 @@ def turn(
         if not value:
             raise click.UsageError(f"a turn needs --{name}", click.get_current_context())
     prompt = _from_standard_input() if prompt == "-" else prompt
-    with options.connect(may_start=not detach) as node:
+    with options.connect(may_start=not detach, must_stay=detach) as node:
         session = node.session(**flags.identity)
         started = session.start(
             prompt,

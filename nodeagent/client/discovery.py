@@ -4,13 +4,14 @@ This module does not load gRPC, so the command line can load that while a privat
 """
 
 import contextlib
+import glob
 import importlib.util
 import json
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nodeagent.client.tls import Tls
@@ -26,7 +27,10 @@ HOW_TO_INSTALL_A_NODE = (
     "with `pip install .` at the top of its source"
 )
 
+ADDITIONS_VARIABLE = "NODEAGENT_PRIVATE_CONFIG"
+
 _SHUTDOWN_SECONDS = 60
+_PRIVATE_SOCKETS = "private-*.sock"
 
 
 def can_run_a_node() -> bool:
@@ -41,8 +45,10 @@ class PrivateNode:
     This process holds that input open, so the node also ends if this process dies.
     """
 
-    def __init__(self, config: Path | None) -> None:
-        path = f"unix:{locations.claim_runtime_dir()}/private-{os.urandom(4).hex()}.sock"
+    def __init__(self, config: Path | None, additions: Mapping[str, object] | None = None) -> None:
+        """`additions` are keys of a config, which the node merges into the file's."""
+        name = _PRIVATE_SOCKETS.replace("*", os.urandom(4).hex())
+        path = f"unix:{locations.claim_runtime_dir()}/{name}"
         self.address = decode(ApiAddress, path)
         # -P: the working directory may be a workspace, and must not be searched for modules.
         command = [sys.executable, "-P", "-m", "nodeagent", "--address", self.address]
@@ -50,6 +56,7 @@ class PrivateNode:
             command += ["--config", os.fspath(config)]
         self._process = subprocess.Popen(
             [*command, "serve", "--private"],
+            env=os.environ | {ADDITIONS_VARIABLE: json.dumps(additions or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the sandbox's command.
@@ -107,8 +114,12 @@ def find_node(
     tls: Tls | None = None,
     *,
     may_start: bool,
+    may_join: bool = False,
 ) -> FoundNode:
-    """Tries the given address, then the configured or default socket, then a private node."""
+    """Tries the given address, then the configured or default socket, then a private node.
+
+    With `may_join`, the private nodes that the user's other commands have started count too.
+    """
     config = config or os.environ.get("NODEAGENT_CONFIG")
     listen = load_config(config).listen
     if address := address or os.environ.get("NODEAGENT_ADDRESS"):
@@ -118,10 +129,13 @@ def find_node(
             "a node runs only on Linux; give the address of one with --address or NODEAGENT_ADDRESS"
         )
     candidates = [each for each in listen if each.is_unix] or [locations.default_address()]
+    others = _running_private_nodes() if may_join else ()
     for candidate in candidates:
         if not _why_silent(candidate):
             expected = os.path.realpath(config) if config and candidate not in listen else ""
-            return FoundNode((candidate,), expected_config=expected)
+            return FoundNode((candidate, *others), expected_config=expected)
+    if others:
+        return FoundNode(others)
     if not can_run_a_node():
         raise UnavailableError(
             f"no node answers at {candidates[0]}; give the address of one with --address or "
@@ -134,6 +148,13 @@ def find_node(
         )
     private = PrivateNode(config)
     return FoundNode((private.address,), private)
+
+
+def _running_private_nodes() -> tuple[ApiAddress, ...]:
+    directory = os.path.dirname(locations.default_address().path)  # That checks its owner.
+    names = sorted(glob.glob(_PRIVATE_SOCKETS, root_dir=directory))
+    addresses = (ApiAddress(f"unix:{directory}/{name}") for name in names)
+    return (*(each for each in addresses if not _why_silent(each)),)
 
 
 def _given(address: str | Sequence[str], tls: Tls | None) -> FoundNode:

@@ -10,6 +10,8 @@ import enum
 
 from msgspec import Struct
 
+from nodeagent.ipc.guards import Guards
+
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 STAGE = "/tmp"
@@ -24,6 +26,8 @@ RUNSC_HELPERS = "gvisor-bin"
 STAGED_BUNDLE = f"{STAGE}/bundle"
 """runsc's own directory, with its config.json and its state."""
 
+HELD_UPPER, HELD_WORK = "upper", "work"
+"""These are the overlay's directories in a source's `held_in`."""
 UPPER_ROOT = "upper"
 """What is written over an image has this name, in its writable layer or the scratch filesystem."""
 OWN_ENTRIES = "own-entries"
@@ -76,6 +80,10 @@ class Step(enum.Enum):
     LAY_OUT_SYS = "lay out /sys with"
     LAY_OUT_ROOT = "lay out the root filesystem"
     MOUNT_OVERLAY = "mount an overlay of"
+    HOLD_WRITES = "hold the writes to"
+    GUARD = "guard"
+    MOUNT_WITHIN = "make the mount point"
+    WATCH_GUARDS = "watch the guarded paths"
     RAISE_LOOPBACK = "bring up loopback"
     ADD_ADDRESSES = "give the network its addresses"
     MAKE_VETH = "make a veth"
@@ -100,6 +108,8 @@ class Source(Struct, frozen=True):
     path: str
     writable: bool
     on_volume: bool = False
+    held_in: str = ""
+    """With this, writes go to an overlay's upper layer in that directory, and not to the path."""
 
 
 class Layers(Struct, frozen=True):
@@ -153,9 +163,11 @@ class RunscConfig(Struct, frozen=True):
 class Build(Message, frozen=True):
     """This prepares a sandbox's mounts and network, and then executes a backend's program.
 
-    Descriptors: report, init's three streams, init's executable, and files to follow `contents`.
+    Descriptors: report, init's three streams, init's executable, files to follow `contents`, and
+    with `guards` a socket for each `GuardReport`.
     It reports `Ready` with the scratch filesystem, a file of any writable layer on disk, the
-    overlay of any image, each of `overlays`, and the proxy's listeners.
+    overlay of any image, each of `overlays`, the proxy's listeners, and a file of any overlay
+    that holds writes.
     """
 
     token: int
@@ -179,6 +191,18 @@ class Build(Message, frozen=True):
     """The node's paths that make up the sandbox's /sys, by their place beneath it."""
     overlays: dict[str, Layers] = {}
     """The layers that some of `scratch_dirs` start from."""
+    guards: Guards | None = None
+
+
+class GuardAgain(Message, frozen=True):
+    """This mounts covers anew on a live sandbox's stage, from where they propagate into it.
+
+    Descriptors: report, the socket for each `GuardReport`, the stage's namespace, its inotify.
+    """
+
+    token: int
+    uid: int | None
+    guards: Guards
 
 
 class Extend(Message, frozen=True):
@@ -279,6 +303,6 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | ForwardPort | MakeSocket | StartService | RunVolumeTool | ServeFiles
+Start = Build | GuardAgain | ForwardPort | MakeSocket | StartService | RunVolumeTool | ServeFiles
 Request = Start | Signal | Extend
 Report = Ready | Failed

@@ -6,7 +6,8 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
 
     loop.py          reads requests, forks a child for each, and reaps; spares.py forks ahead
     build.py         the child that becomes a backend's program
-    overlays.py      mounts the layers of its image and its snapshot
+    overlays.py      mounts the layers of its image and its snapshot, and holds writes for review
+    guards/          hides and protects paths, and puts mounts within other mounts
     rootfs.py        lays out its root; root_entries.py makes the mount points and files in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
     service.py       the child that becomes a proxy or a puller

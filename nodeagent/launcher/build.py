@@ -2,10 +2,10 @@
 
 import os
 
-from nodeagent.ipc.launcher import Build, Step, mount_point
-from nodeagent.launcher import mounts, namespaces, network, process, rootfs, runsc
+from nodeagent.ipc.launcher import STAGED_ROOT, Build, Source, Step, mount_point, staged_source
+from nodeagent.launcher import guards, mounts, namespaces, network, process, rootfs, runsc
 from nodeagent.launcher.child import Child
-from nodeagent.launcher.overlays import Overlays
+from nodeagent.launcher.overlays import Overlays, hold_writes
 from nodeagent.launcher.steps import step
 from nodeagent.linux import privileges
 from nodeagent.linux.channel import memfd_with
@@ -13,6 +13,7 @@ from nodeagent.linux.channel import memfd_with
 
 def build(child: Child, request: Build, fds: list[int]) -> None:
     streams, init_program, files = fds[:3], fds[3], fds[4:]
+    guard_reports = files.pop() if request.guards else -1
     uid, root, runsc_config = request.uid, request.root, request.runsc
     os.setsid()
     if runsc_config:  # To the host, its commands are a part of runsc.
@@ -24,6 +25,11 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     # Before the stage covers /tmp, where a source may lie.
     helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
+    held = {
+        staged_source(index): mounts.detach(Source(source.held_in, writable=True), uid, helpers)
+        for index, source in enumerate(request.sources)
+        if source.held_in
+    }
     image = [root.image] if root and root.image else []
     overlays = Overlays([*image, *request.overlays.values()], uid)
     filesystem = rootfs.RootFilesystem(root, uid, overlays) if root else None
@@ -32,6 +38,7 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     # From here on the kernel's memory is charged to the sandbox.
     process.join_cgroups(request.cgroup_files)
     mounts.stage(trees)
+    of_review = [hold_writes(staged, directory) for staged, directory in held.items()]
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
     views = [overlays.mount_in_scratch(*each) for each in request.overlays.items()]
     if not runsc_config:  # gVisor's terminals and /sys are its own.
@@ -39,17 +46,23 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
         mounts.lay_out_sys(request.sys)
     contents = [*map(memfd_with, request.contents), *files]
     points: dict[str, str] = {}
+    # gVisor's root takes in copies of the temporary directories, so those are guarded before it.
+    guards_root = request.guards and any(each.top == STAGED_ROOT for each in request.guards.views)
+    if request.guards and not guards_root:
+        guards.mount(request.guards, uid, guard_reports)
     if root and filesystem:
         first_file = len(contents) - len(root.files)
         found = filesystem.lay_out(contents[first_file:])
         points = {mount_point(index): path for index, path in enumerate(found)}
         del contents[first_file:]
+    if request.guards and guards_root:
+        guards.mount(request.guards, uid, guard_reports)
     namespaces.unshare_network()
     network.raise_loopback()
     inner = runsc.Namespaces(runsc_config) if runsc_config else None
     listeners = network.open_listeners(request, inner.network if inner else None)
     of_root = filesystem.handed_over if filesystem else []
-    child.hand_over([scratch, *of_root, *views, *(listener.detach() for listener in listeners)])
+    child.hand_over([scratch, *of_root, *views, *(each.detach() for each in listeners), *of_review])
 
     argv = tuple(points.get(word, word) for word in request.argv)
     if inner:

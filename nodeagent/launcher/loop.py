@@ -18,6 +18,7 @@ from nodeagent.ipc.launcher import Exited, Failed, Ready
 from nodeagent.launcher import (
     build,
     file_server,
+    guards,
     namespaces,
     network,
     process,
@@ -212,6 +213,8 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
     match request:
         case messages.Build():
             build.build(child, request, fds)
+        case messages.GuardAgain():
+            guards.mount_again(request, *fds)
         case messages.MakeSocket():
             network.make_socket(child, request.family, fds[0])
         case messages.StartService():

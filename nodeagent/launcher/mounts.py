@@ -48,10 +48,11 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
             attributes |= syscalls.MOUNT_ATTR_RDONLY
         syscalls.mount_setattr(tree, attributes)
     if uid is not None and owner.st_uid != uid:
+        needs_owner = source.writable or bool(source.held_in)
         is_open = source.on_volume and owner.st_mode & stat.S_IRWXO == stat.S_IRWXO
         swapping = idmap.swapping_namespace(owner, uid, last=max(helpers, default=uid))
         with step(Step.MAP_OWNER, source.path), swapping as namespace:
-            _map_owner(tree, namespace, required=source.writable and not is_open)
+            _map_owner(tree, namespace, required=needs_owner and not is_open)
     return tree
 
 

@@ -3,7 +3,16 @@
 import os
 from collections.abc import Iterable
 
-from nodeagent.ipc.launcher import STAGE, STAGED_SCRATCH, Layers, Source, Step, upper_layer
+from nodeagent.ipc.launcher import (
+    HELD_UPPER,
+    HELD_WORK,
+    STAGE,
+    STAGED_SCRATCH,
+    Layers,
+    Source,
+    Step,
+    upper_layer,
+)
 from nodeagent.launcher import mounts
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
@@ -48,6 +57,22 @@ class Overlays:
         target = f"{STAGED_SCRATCH}/{name}"
         self.mount(layers, f"{STAGED_SCRATCH}/{upper_layer(name)}", target)
         return os.open(target, os.O_PATH)
+
+
+def hold_writes(staged: str, directory: int) -> int:
+    """Covers a staged source with an overlay, whose upper layer lies in that detached tree.
+
+    It returns a deleted file of the overlay, which tells on what device such files show.
+    """
+    with step(Step.HOLD_WRITES, "the workspace"):
+        mounts.attach(directory, held := f"{STAGE}/held")
+        options = f"lowerdir={staged},upperdir={held}/{HELD_UPPER},workdir={held}/{HELD_WORK}"
+        # Each change is then a whole file or a whiteout, which needs no privilege to be read.
+        options += ",userxattr,index=off,metacopy=off"
+        syscalls.mount("overlay", staged, _SAFE, options)
+        file = os.open(name := f"{staged}/.nodeagent-{os.urandom(8).hex()}", os.O_CREAT | os.O_EXCL)
+        os.unlink(name)
+    return file
 
 
 def open_views(views: Iterable[Layers]) -> list[int]:

@@ -1,8 +1,10 @@
 """What Python 3.11 lacks of the kernel and the C library, each named as in its manual page."""
 
+import contextlib
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -19,14 +21,17 @@ MS_NOEXEC = 0x8
 MS_REMOUNT = 0x20
 MS_REC = 0x4000
 MS_SLAVE = 0x80000
+MS_SHARED = 0x100000
+
+IN_MOVE_SELF, IN_DONT_FOLLOW = 0x800, 0x2000000
 
 MOUNT_ATTR_RDONLY = 0x1
 MOUNT_ATTR_NOSUID = 0x2
 MOUNT_ATTR_NODEV = 0x4
 MOUNT_ATTR_IDMAP = 0x100000
 
-CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER, CAP_SYS_CHROOT = 1, 2, 3, 18
-CAP_SYS_ADMIN = 21
+CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER = 0, 1, 2, 3
+CAP_SYS_CHROOT, CAP_SYS_ADMIN = 18, 21
 
 RESOLVE_NO_SYMLINKS = 0x4
 MADV_POPULATE_WRITE = 23
@@ -35,7 +40,7 @@ _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _AT_RECURSIVE = 0x8000
 _OPEN_TREE_CLONE = 0x1
-_MOVE_MOUNT_F_EMPTY_PATH = 0x4
+_MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH = 0x4, 0x40
 _MS_PRIVATE = 0x40000
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
@@ -58,6 +63,8 @@ _FUNCTIONS = {
         "capset",
         "syncfs",
         "madvise",
+        "inotify_init1",
+        "inotify_add_watch",
         "syscall",
     )
 }
@@ -110,6 +117,31 @@ def mount_setattr(tree: int, attributes: int, userns: int = 0, *, recursive: boo
 def move_mount(tree: int, target: str) -> None:
     path = os.fsencode(target)
     _call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def move_mount_onto(tree: int, target: int) -> None:
+    """The target is a descriptor, and so may be a symbolic link itself."""
+    flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH
+    _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", flags)
+
+
+def inotify_init() -> int:
+    return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def inotify_add_watch(fd: int, path: str, mask: int) -> None:
+    _call("inotify_add_watch", fd, os.fsencode(path), mask)
+
+
+@contextlib.contextmanager
+def using_files_as(uid: int, gid: int) -> Iterator[None]:
+    """Has this thread alone use files with those ids, by setfsuid and setfsgid."""
+    own_gid, own_uid = _libc.setfsgid(gid), _libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        _libc.setfsuid(own_uid)
+        _libc.setfsgid(own_gid)
 
 
 def madvise(address: int, length: int, advice: int) -> None:

@@ -362,8 +362,13 @@ class Config(Section, frozen=True):
     proxy: Proxy = Proxy()
     allow_root: bool | None = None
     cache_dir: HostPath | None = None
+    rule_sets: dict[Name, tuple[Rule, ...]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name, rules in self.rule_sets.items():
+            if any(rule.use for rule in rules):
+                problem = "cannot `use` another set; list its rules"
+                raise InvalidInputError(problem, field=f"rule_sets.{name}")
         self.require_tls_for(self.listen)
         if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
@@ -383,6 +388,18 @@ class Config(Section, frozen=True):
                         "and an agent can be in one team only; narrow one of them"
                     )
                     raise InvalidInputError(problem, field=f"teams.{second}.agents")
+
+    def with_additions(self, added: "Config") -> "Config":
+        """Takes in another's secrets, names and roots, and its upstream proxy if this has none."""
+        own, other = self.network, added.network
+        route = own if own.upstream else other
+        network = msgspec.structs.replace(
+            route,
+            private=own.private,
+            hosts=other.hosts | own.hosts,
+            ca_files=(*own.ca_files, *other.ca_files),
+        )
+        return msgspec.structs.replace(self, network=network, secrets=self.secrets | added.secrets)
 
     def team_of(self, agent: str) -> str:
         """Returns the name of the agent's team, which is empty if it has none."""

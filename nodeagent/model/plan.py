@@ -44,6 +44,18 @@ class PlannedMount(Struct, frozen=True):
     is_file: bool = False
 
 
+HIDE, PROTECT, KEEP = "hide", "protect", "keep"
+"""These are the kinds of guard. `KEEP` only keeps git from pruning a record of the host's."""
+
+
+class PlannedGuard(Struct, frozen=True):
+    """A `PlannedGuard` keeps a sandbox from reading or changing the paths that match a glob."""
+
+    kind: str
+    within: str
+    glob: str
+
+
 class EgressLayer(Struct, frozen=True):
     """An `EgressLayer` holds the egress rules of the node, the agent or the request."""
 
@@ -90,3 +102,7 @@ class Plan(Struct, frozen=True):
     labels: dict[str, str] = {}
     snapshot: str = ""
     hibernate: bool = False
+    workspace: str = WORKSPACE
+    guards: tuple[PlannedGuard, ...] = ()
+    review: bool = False
+    changes: str = ""

@@ -5,16 +5,28 @@ import re
 from typing import Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from nodeagent.model.decode import HostPath
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
 from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.globs import WorkspaceGlob
 from nodeagent.model.hosts import HostPattern, normal_host, split_port
 from nodeagent.model.labels import Labels, require_few
 from nodeagent.model.names import ImageName, Name, SnapshotName
 from nodeagent.model.units import MI, Cores, Count, Duration, Size
 
-_MOST_ENTRIES = {"egress": 20_000, "mounts": 64, "credentials": 64, "harnesses": 64}
+MAX_RULES = 20_000
+NEW_CHANGES = "new"
+"""As a spec's `changes`, this starts from none of those that are held."""
+_MOST_ENTRIES = {
+    "egress": MAX_RULES,
+    "mounts": 256,
+    "credentials": 64,
+    "harnesses": 64,
+    "hide": 2000,
+    "protect": 2000,
+}
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -87,10 +99,11 @@ class Limits(Section, frozen=True):
 
 
 class Mount(Section, frozen=True):
-    """A mount shows a path of the node inside a sandbox, read-only."""
+    """A mount shows a path of the node inside a sandbox. It is read-only unless `writable`."""
 
     path: HostPath
     at: SandboxPath | None = None
+    writable: bool | None = None
 
 
 class Method(str):
@@ -129,9 +142,14 @@ class Rule(Section, frozen=True):
     paths: tuple[PathGlob, ...] | None = None
     inspect: bool | None = None
     websocket: bool | None = None
+    use: Name | None = None
+    """With this alone, it stands for the rules of one of the config's `rule_sets`."""
 
     def __post_init__(self) -> None:
-        if (self.allow is None) == (self.deny is None):
+        if self.use:
+            if any(each is not None for each in astuple(self)[:-1]):
+                raise InvalidInputError("takes no other key; make it a rule by itself", field="use")
+        elif (self.allow is None) == (self.deny is None):
             raise InvalidInputError("a rule needs either allow or deny, like {allow: example.com}")
         for name in ("methods", "paths"):
             if getattr(self, name) == ():
@@ -168,6 +186,8 @@ class Rule(Section, frozen=True):
         return self._text(None)
 
     def _text(self, most: int | None) -> str:
+        if self.use:
+            return f"use: {self.use}"
         conditions = (*(self.methods or ())[:most], *(self.paths or ())[:most])
         flags = (name for name in ("inspect", "websocket") if getattr(self, name))
         return " ".join(["allow:" if self.allow else "deny:", self.pattern, *conditions, *flags])
@@ -267,6 +287,11 @@ class Spec(Section, frozen=True):
     ephemeral: bool | None = None
     snapshot: SnapshotName | None = None
     hibernate: bool | None = None
+    hide: tuple[WorkspaceGlob, ...] | None = None
+    protect: tuple[WorkspaceGlob, ...] | None = None
+    same_path: bool | None = None
+    review: bool | None = None
+    changes: Name | None = None
 
     def __post_init__(self) -> None:
         require_few(self.labels)

@@ -66,6 +66,8 @@ class Visit:
     before: File | None
     replaces: bool
     """Whether it is a directory that shows nothing of what lower layers have under its name."""
+    base_directory: int | None = None
+    """The directory of the base that has, or would have, the path."""
 
 
 @dataclass
@@ -106,7 +108,7 @@ class Tree:
                     below = self._enter(level, path, now, before, len(stack))
                 if len(stack) >= len(self.only):
                     replaces = bool(below and level.uppers is not None and below.uppers is None)
-                    yield Visit(path, now, before, replaces)
+                    yield Visit(path, now, before, replaces, level.before)
                 stack += filter(None, [below])
 
     def _enter(

@@ -7,11 +7,13 @@ The proxy and the supervisor both use it, so a plan and its enforcement agree:
     rules.py       finds the rules that match a destination
     conditions.py  finds the first of them whose methods and paths match a request
     ports.py       finds the ports of a host that are allowed
+    rule_sets.py   puts the rules of a named set where a list uses it
     globs.py       matches a path against globs
     paths.py       finds the ways in which a server may read a path
     steps.py       lets long work pause, and bounds it
     addresses.py   classifies an IP address as public, private, local or forbidden
     own_address.py knows the spellings of a sandbox's own address
+    allowing.py    adds a host to a list of rules
     bounds.py      applies an agent's policy to a request for a sandbox
     weakening.py   tells whether a change of a policy or the config loosens anything
     widening.py    tells whether a change of egress rules lets more through

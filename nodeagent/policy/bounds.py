@@ -25,7 +25,11 @@ _FILLED_IN = (
     "cwd",
     "ephemeral",
     "hibernate",
+    "same_path",
+    "review",
 )
+GUARDS = ("hide", "protect")
+"""A request adds to the policy's lists of these, and cannot drop an entry."""
 
 
 class _Resource(enum.StrEnum):
@@ -33,6 +37,7 @@ class _Resource(enum.StrEnum):
 
     SECRET = "secret"
     MOUNT = "mount"
+    WRITABLE_MOUNT = "writable mount"
     WORKSPACE = "workspace"
 
 
@@ -49,6 +54,11 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
         filled.pop("user", None)
     if request.ephemeral:
         filled.pop("workspace", None)
+    if not (request.workspace or filled.get("workspace")):  # These are about a host workspace.
+        filled.pop("same_path", None)
+        filled.pop("review", None)
+    for name in (name for name in GUARDS if given[name]):
+        filled[name] = (*dict.fromkeys((*given[name], *(asked[name] or ()))),)
     profile = request.profile or policy.profile
     if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
         profile = None
@@ -103,6 +113,10 @@ def _excesses_of_files(request: Spec, policy: Spec) -> Iterator[tuple[str, str]]
     """Yields the excesses in what files a sandbox starts from, and which of them it keeps."""
     if policy.ephemeral and request.ephemeral is False:
         yield "ephemeral", "the agent's policy sets it"
+    if policy.review and request.review is False:
+        yield "review", "the agent's policy sets it"
+    if policy.same_path is False and request.same_path:
+        yield "same_path", "the agent's policy forbids it"
     if policy.hibernate is False and request.hibernate:
         yield "hibernate", "the agent's policy forbids it"
     if request.snapshot and not policy.snapshot:
@@ -148,6 +162,8 @@ def _resources(spec: Spec) -> Iterator[tuple[str, _Resource, str]]:
             yield f"harnesses.{name}.secret", _Resource.SECRET, harness.secret
     for index, mount in enumerate(spec.mounts or ()):
         yield f"mounts[{index}]", _Resource.MOUNT, mount.path
+        if mount.writable:
+            yield f"mounts[{index}]", _Resource.WRITABLE_MOUNT, mount.path
     if spec.workspace:
         yield "workspace", _Resource.WORKSPACE, spec.workspace
 

@@ -11,12 +11,14 @@ from typing import Any
 from msgspec.structs import asdict, astuple, replace
 
 from nodeagent.model.config import Config, Grant, Images, Network, NetworkStack, Secret, Team
+from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
-from nodeagent.model.spec import Spec, Tier, User
-from nodeagent.policy.bounds import Tiers, amounts_of, excesses, tier_of
+from nodeagent.model.spec import Rule, Spec, Tier, User
+from nodeagent.policy.bounds import GUARDS, Tiers, amounts_of, excesses, tier_of
+from nodeagent.policy.rule_sets import NO_SETS, RuleSets, expanded
 from nodeagent.policy.widening import widenings
 
-_BOUNDS_WHILE_SET = ("image", "socket_only", "ephemeral")
+_BOUNDS_WHILE_SET = ("image", "socket_only", "ephemeral", "review")
 
 
 def of_agent(
@@ -41,10 +43,10 @@ def of_agent(
     else:
         if before.disabled and not after.disabled:
             yield "the agent is enabled"
-        yield from of_spec(before.spec, after.spec, tiers)
+        yield from of_spec(before.spec, after.spec, tiers, config.rule_sets)
 
 
-def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
+def of_spec(before: Spec, after: Spec, tiers: Tiers, sets: RuleSets = NO_SETS) -> Iterator[str]:
     """Judges a change to the spec in an agent's policy."""
     yield from (f"{field}: {problem}" for field, problem in excesses(after, before, tiers))
     lifted = [*amounts_of(before).keys() - amounts_of(after).keys()]
@@ -52,6 +54,13 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
     lifted += [f"labels.{key}" for key in before.labels.keys() - after.labels.keys()]
     if before.hibernate is False and after.hibernate is None:
         lifted.append("hibernate")
+    if before.same_path is False and after.same_path is None:
+        lifted.append("same_path")
+    if before.same_path is None and after.same_path:
+        yield "same_path: a worktree's repository may be mounted"
+    for name in GUARDS:
+        dropped = {*(getattr(before, name) or ())} - {*(getattr(after, name) or ())}
+        yield from (f"{name}: {glob} is no longer guarded" for glob in sorted(dropped))
     was, now = tier_of(before, tiers), tier_of(after, tiers)
     if was and (not now or (not after.tier and now.weaker_than(was))):
         lifted.append("tier")
@@ -59,7 +68,21 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers) -> Iterator[str]:
     if _is_lifted(before, after, "profile") and not (fit_for and now and fit_for.weaker_than(now)):
         lifted.append("profile")
     yield from (f"{field}: is no longer bounded" for field in sorted(lifted))
-    yield from (f"egress: {how}" for how in widenings(before.egress or (), after.egress or ()))
+    yield from (f"egress: {how}" for how in of_rules(before.egress or (), after.egress or (), sets))
+
+
+def of_rules(before: tuple[Rule, ...], after: tuple[Rule, ...], sets: RuleSets) -> Iterator[str]:
+    """Judges a change to a list of rules, under those sets."""
+    try:
+        rules = expanded(before, sets), expanded(after, sets)
+    except NodeagentError:
+        if after and after != before:
+            yield "it cannot be compared, since a rule set is unknown"
+        return
+    yield from widenings(*rules)
+    # Such a set adds nothing today, but the config may add to it.
+    if added := {rule.use for rule in after if rule.use} - {rule.use for rule in before}:
+        yield f"it follows the rule set {min(added)}"
 
 
 def _is_lifted(before: Spec, after: Spec, name: str) -> bool:
@@ -72,7 +95,7 @@ def of_config(before: Config, after: Config) -> Iterator[str]:
     for name, now in asdict(after).items():
         was = asdict(before)[name]
         if name == "egress" and None not in (was, now):
-            yield from (f"egress: {how}" for how in widenings(was, now))
+            yield from (f"egress: {how}" for how in of_rules(was, now, after.rule_sets))
         elif was != now and not _IS_NO_LOOSER.get(name, lambda *_: False)(was, now):
             yield f"{name}: may allow more"
 
@@ -130,6 +153,16 @@ def _fewer_images(was: Images, now: Images) -> bool:
     return now.max_size <= was.max_size and {*now.registries} <= allowed
 
 
+def _fewer_rules(was: RuleSets, now: RuleSets) -> bool:
+    """A set's denials also hold over the rules after it, so only plain allowances may go."""
+
+    def is_narrower(old: tuple[Rule, ...], new: tuple[Rule, ...]) -> bool:
+        kept = {*new}
+        return new == (*(rule for rule in old if rule in kept or rule.deny or rule.governs),)
+
+    return all(name in was and is_narrower(was[name], rules) for name, rules in now.items())
+
+
 def _less_network(was: Network, now: Network) -> bool:
     same_otherwise = replace(now, private=was.private, ca_files=was.ca_files) == was
     return (
@@ -156,6 +189,7 @@ _IS_NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "pool": lambda *_: True,
     "proxy": lambda *_: True,
     "retention": lambda *_: True,
+    "rule_sets": _fewer_rules,
     "secrets": _fewer_secrets,
     "teams": _tighter_teams,
 }

@@ -30,7 +30,12 @@ _GC_THRESHOLD = 2000
 
 
 def serve(
-    config: Config, config_path: str, addresses: Sequence[ApiAddress], *, private: bool
+    config: Config,
+    config_path: str,
+    addresses: Sequence[ApiAddress],
+    *,
+    private: bool,
+    workstation: bool = False,
 ) -> None:
     """Returns after SIGTERM, SIGINT or SIGHUP.
 
@@ -46,7 +51,7 @@ def serve(
     if private:  # Its standard output is its parent's.
         config = replace(config, audit=replace(config.audit, stdout=False))
     name = os.environ.get("NODEAGENT_NODE_NAME") or socket.gethostname()
-    uvloop.run(_supervise(config, ServeOptions(name, config_path, addresses, private)))
+    uvloop.run(_supervise(config, ServeOptions(name, config_path, addresses, private, workstation)))
 
 
 class _Signals:

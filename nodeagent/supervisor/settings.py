@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from nodeagent.ipc.proxy import Configure, NetworkFacts
 from nodeagent.model.config import ApiAddress, Config
 from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.hosts import Address, split_port
+from nodeagent.policy.rule_sets import expanded
 from nodeagent.supervisor.egress.secret_store import require_users
 from nodeagent.supervisor.egress.trust import Roots
 from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
@@ -24,6 +26,12 @@ class ServeOptions:
     config_path: str
     addresses: Sequence[ApiAddress]
     private: bool
+    workstation: bool = False
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether its only caller is its owner, who may have all that they could have anyway."""
+        return self.private or self.workstation
 
 
 class Settings:
@@ -32,8 +40,17 @@ class Settings:
     def __init__(self, config: Config, options: ServeOptions) -> None:
         """This reads files and looks up names, so it may block."""
         config.require_tls_for(options.addresses)
-        refuse_shadowed(config.egress)
-        if not options.private:
+        refuse_shadowed(expanded(config.egress or (), config.rule_sets))
+        for name, rules in config.rule_sets.items():
+            try:
+                refuse_shadowed(rules)
+            except InvalidInputError as error:
+                error.field = error.field.replace("egress", f"rule_sets.{name}", 1)
+                raise
+        if options.workstation and not all(each.is_unix for each in options.addresses):
+            problem = "--workstation lets callers mount any path, so it takes only Unix sockets"
+            raise InvalidInputError(problem, field="listen")
+        if not options.is_personal:
             require_users(config.secrets)
         self.config = config
         self.network = _network_facts(config, options.addresses)
@@ -41,7 +58,7 @@ class Settings:
         upstream = config.network.upstream.parsed() if config.network.upstream else None
         self.for_proxy = Configure(self.network, upstream, self.roots.der)
         mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
-        self.mount_roots = None if options.private else dict(mountable)
+        self.mount_roots = None if options.is_personal else dict(mountable)
         logins = [each.login_file for each in config.images.registries]
         self.protected: dict[str, str] = {
             **{each.path: "the API socket" for each in options.addresses if each.is_unix},

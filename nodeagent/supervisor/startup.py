@@ -51,6 +51,7 @@ from nodeagent.supervisor.node.trial import trial_launch
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcesses, HasRoom
 from nodeagent.supervisor.sandbox.builder import SandboxBuilder
@@ -121,7 +122,7 @@ async def running_node(
                 volume=layout,
                 volume_bytes=space.latest.total,
                 lacks=lacks,
-                private=options.private,
+                private=options.is_personal,
                 kernel=(*map(int, re.findall(r"\d+", os.uname().release)[:2]),),
             )
 
@@ -133,7 +134,12 @@ async def running_node(
         layers = LayerCache(settings, storage, cache_dir)
         proxies = Proxies(launcher, lambda: settings.config, first.for_proxy, uids, cgroups, hidden)
         helpers_ready = await _start_helpers(launcher, proxies.first, storage)
-        walks = Walks(storage, space, lambda agent: settings.config.team_of(agent))  # noqa: PLW0108
+
+        def team_of(agent: str) -> str:
+            return settings.config.team_of(agent)
+
+        walks = Walks(storage, space, team_of)
+        held_changes = HeldChangeStore((storage, space, walks), cache_dir, team_of)
         builder = SandboxBuilder(
             settings,
             backends=backends,
@@ -145,6 +151,7 @@ async def running_node(
             walks=walks,
             layers=layers,
             cache_dir=cache_dir,
+            held_changes=held_changes,
             helpers_ready=helpers_ready,
         )
         running.push_async_callback(builder.finish_takedowns, _CLEAN_UP_SECONDS)
@@ -262,6 +269,7 @@ async def running_node(
             walks=walks,
             budget=SpaceBudget(settings, space, admission, team_storage),
             layers=layers,
+            held_changes=held_changes,
             trail=trail,
             planner=planner,
             launches=launches,
@@ -374,7 +382,7 @@ async def _start_helpers(
 
 async def _prove_ready(factory: SandboxFactory, config: Config, host: Host) -> None:
     """A node that cannot launch must not look like one that can."""
-    if (uncapped := host.not_enforced) and not config.allow_uncapped:
+    if (uncapped := host.not_enforced) and not (config.allow_uncapped or host.private):
         raise HostError(
             f"caps on {', '.join(uncapped)} cannot be enforced: {next(iter(uncapped.values()))}; "
             "or, to serve without them, set `allow_uncapped: true` in the config"

@@ -9,6 +9,7 @@ from nodeagent.supervisor.agent_data.listing import AgentListing
 from nodeagent.supervisor.agent_data.purge import Purger
 from nodeagent.supervisor.agent_data.workspaces import Workspaces
 from nodeagent.supervisor.api.agent_service import AgentService
+from nodeagent.supervisor.api.change_service import ChangeService
 from nodeagent.supervisor.api.file_service import FileService
 from nodeagent.supervisor.api.process_service import ProcessService
 from nodeagent.supervisor.api.rpc import Service
@@ -21,6 +22,7 @@ from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sessions.sessions import Sessions
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.budget import SpaceBudget
@@ -52,6 +54,7 @@ async def make_data_parts(
     walks: Walks,
     budget: SpaceBudget,
     layers: LayerCache,
+    held_changes: HeldChangeStore,
     trail: Trail,
     planner: LaunchPlanner,
     launches: Launches,
@@ -95,6 +98,7 @@ async def make_data_parts(
         sandboxes=sandboxes,
         snapshots=snapshots,
         hibernation=hibernation,
+        held_changes=held_changes,
         saver=saver,
         budget=budget,
         storage=storage,
@@ -111,6 +115,7 @@ async def make_data_parts(
     listing, exporter = AgentListing(storage, planner.team_of), Exporter(storage, packers, trail)
     services = [
         AgentService(policies, listing, exporter, purger),
+        ChangeService(held_changes, planner, trail),
         FileService(hibernation, files),
         ProcessService(hibernation),
         SnapshotService(hibernation, snapshots, Diffs(packers, layers), workspaces),

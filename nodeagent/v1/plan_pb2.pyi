@@ -175,6 +175,10 @@ class Plan(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     HIBERNATE_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    GUARDS_FIELD_NUMBER: _builtins.int
+    REVIEW_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -191,6 +195,12 @@ class Plan(_message.Message):
     """The snapshot that its image and its temporary workspace and home start from."""
     hibernate: _builtins.bool
     """Whether it hibernates when it idles or its node drains."""
+    workspace: _builtins.str
+    """Where the workspace is inside. A node that does not send it has it at /workspace."""
+    review: _builtins.bool
+    """Whether writes to the workspace are held."""
+    changes: _builtins.str
+    """The spec's field of that name."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -237,6 +247,8 @@ class Plan(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def guards(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedGuard]: ...
     def __init__(
         self,
         *,
@@ -263,14 +275,49 @@ class Plan(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         snapshot: _builtins.str = ...,
         hibernate: _builtins.bool = ...,
+        workspace: _builtins.str | None = ...,
+        guards: _abc.Iterable[Global___PlannedGuard] | None = ...,
+        review: _builtins.bool = ...,
+        changes: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["isolation", b"isolation", "limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "isolation", b"isolation", "limits", b"limits", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "agent", b"agent", "changes", b"changes", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "guards", b"guards", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "review", b"review", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
+    _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__workspace) -> _WhichOneofReturnType__workspace | None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class PlannedGuard(_message.Message):
+    """Paths that the sandbox cannot read or change. The glob is matched as the sandbox is built."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    WITHIN_FIELD_NUMBER: _builtins.int
+    GLOB_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"hide", "protect", or "keep" for git's record of a worktree that the sandbox cannot see."""
+    within: _builtins.str
+    """The path in the sandbox of the mount from which the glob starts."""
+    glob: _builtins.str
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        within: _builtins.str = ...,
+        glob: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["glob", b"glob", "kind", b"kind", "within", b"within"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Plan: _TypeAlias = Plan  # noqa: Y015
+Global___PlannedGuard: _TypeAlias = PlannedGuard  # noqa: Y015
 
 @_typing.final
 class PlannedCredential(_message.Message):

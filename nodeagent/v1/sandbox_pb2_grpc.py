@@ -126,6 +126,16 @@ class SandboxServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.FromString,
                 _registered_method=True)
+        self.AllowEgress = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/AllowEgress',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressResponse.FromString,
+                _registered_method=True)
+        self.GetEgress = channel.unary_unary(
+                '/nodeagent.v1.SandboxService/GetEgress',
+                request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.GetEgressRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.GetEgressResponse.FromString,
+                _registered_method=True)
         self.PortForward = channel.stream_stream(
                 '/nodeagent.v1.SandboxService/PortForward',
                 request_serializer=nodeagent_dot_v1_dot_sandbox__pb2.PortForwardRequest.SerializeToString,
@@ -353,6 +363,27 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AllowEgress(self, request, context):
+        """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
+        others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+
+        PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
+        the sandbox is not running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetEgress(self, request, context):
+        """Gives a live sandbox's own rules, or its agent's if it has none, without those that were added
+        for a time. To pass them to SetEgress changes nothing else.
+
+        FAILED_PRECONDITION: the sandbox has ended, or is hibernated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PortForward(self, request_iterator, context):
         """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
         request has `target`, and the first response is empty and says that the connection is made.
@@ -462,6 +493,16 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.SetEgress,
                     request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.SerializeToString,
+            ),
+            'AllowEgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.AllowEgress,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressResponse.SerializeToString,
+            ),
+            'GetEgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetEgress,
+                    request_deserializer=nodeagent_dot_v1_dot_sandbox__pb2.GetEgressRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_sandbox__pb2.GetEgressResponse.SerializeToString,
             ),
             'PortForward': grpc.stream_stream_rpc_method_handler(
                     servicer.PortForward,
@@ -998,6 +1039,60 @@ class SandboxService:
             '/nodeagent.v1.SandboxService/SetEgress',
             nodeagent_dot_v1_dot_sandbox__pb2.SetEgressRequest.SerializeToString,
             nodeagent_dot_v1_dot_sandbox__pb2.SetEgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AllowEgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/AllowEgress',
+            nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.AllowEgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetEgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SandboxService/GetEgress',
+            nodeagent_dot_v1_dot_sandbox__pb2.GetEgressRequest.SerializeToString,
+            nodeagent_dot_v1_dot_sandbox__pb2.GetEgressResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -171,6 +171,19 @@ class SandboxServiceStub:
     Rules that Launch would refuse are refused in the same way, and the old ones stay.
     FAILED_PRECONDITION: the sandbox is not running.
     """
+    AllowEgress: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.AllowEgressRequest, _sandbox_pb2.AllowEgressResponse]
+    """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
+    others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+
+    PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
+    the sandbox is not running.
+    """
+    GetEgress: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetEgressRequest, _sandbox_pb2.GetEgressResponse]
+    """Gives a live sandbox's own rules, or its agent's if it has none, without those that were added
+    for a time. To pass them to SetEgress changes nothing else.
+
+    FAILED_PRECONDITION: the sandbox has ended, or is hibernated.
+    """
     PortForward: _grpc.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]
     """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
     request has `target`, and the first response is empty and says that the connection is made.
@@ -324,6 +337,19 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
 
     Rules that Launch would refuse are refused in the same way, and the old ones stay.
     FAILED_PRECONDITION: the sandbox is not running.
+    """
+    AllowEgress: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.AllowEgressRequest, _sandbox_pb2.AllowEgressResponse]  # type: ignore[assignment]
+    """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
+    others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+
+    PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
+    the sandbox is not running.
+    """
+    GetEgress: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetEgressRequest, _sandbox_pb2.GetEgressResponse]  # type: ignore[assignment]
+    """Gives a live sandbox's own rules, or its agent's if it has none, without those that were added
+    for a time. To pass them to SetEgress changes nothing else.
+
+    FAILED_PRECONDITION: the sandbox has ended, or is hibernated.
     """
     PortForward: _aio.StreamStreamMultiCallable[_sandbox_pb2.PortForwardRequest, _sandbox_pb2.PortForwardResponse]  # type: ignore[assignment]
     """Carries one TCP connection to a port on a live sandbox's loopback, IPv4 or else IPv6. The first
@@ -589,6 +615,31 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
 
         Rules that Launch would refuse are refused in the same way, and the old ones stay.
         FAILED_PRECONDITION: the sandbox is not running.
+        """
+
+    @_abc_1.abstractmethod
+    def AllowEgress(
+        self,
+        request: _sandbox_pb2.AllowEgressRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.AllowEgressResponse, _abc.Awaitable[_sandbox_pb2.AllowEgressResponse]]:
+        """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
+        others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+
+        PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
+        the sandbox is not running.
+        """
+
+    @_abc_1.abstractmethod
+    def GetEgress(
+        self,
+        request: _sandbox_pb2.GetEgressRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.GetEgressResponse, _abc.Awaitable[_sandbox_pb2.GetEgressResponse]]:
+        """Gives a live sandbox's own rules, or its agent's if it has none, without those that were added
+        for a time. To pass them to SetEgress changes nothing else.
+
+        FAILED_PRECONDITION: the sandbox has ended, or is hibernated.
         """
 
     @_abc_1.abstractmethod

@@ -109,6 +109,11 @@ class Spec(_message.Message):
     EPHEMERAL_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     HIBERNATE_FIELD_NUMBER: _builtins.int
+    HIDE_FIELD_NUMBER: _builtins.int
+    PROTECT_FIELD_NUMBER: _builtins.int
+    SAME_PATH_FIELD_NUMBER: _builtins.int
+    REVIEW_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -139,6 +144,14 @@ class Spec(_message.Message):
     """Save the sandbox's files and release it when it idles or its node drains, and wake it at the
     next call. Only Launch takes it.
     """
+    same_path: _builtins.bool
+    """Show `workspace` at its path on the node, which is then the working directory."""
+    review: _builtins.bool
+    """Hold what the sandbox writes to `workspace`, for ChangeService, and leave the directory as it is."""
+    changes: _builtins.str
+    """With `review`: the id of a sandbox whose held changes it goes on from, or "new" for none. By
+    default it takes the latest of the same workspace and agent that no live sandbox has.
+    """
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -156,6 +169,16 @@ class Spec(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Tags by which List, Watch and the audit trail find the sandbox."""
+
+    @_builtins.property
+    def hide(self) -> Global___StringList:
+        """Globs of the paths in the workspace that the sandbox can neither read nor change. They match at
+        launch. The agent's policy adds its own.
+        """
+
+    @_builtins.property
+    def protect(self) -> Global___StringList:
+        """The same, for paths that it can read but not change."""
 
     def __init__(
         self,
@@ -179,11 +202,18 @@ class Spec(_message.Message):
         ephemeral: _builtins.bool | None = ...,
         snapshot: _builtins.str | None = ...,
         hibernate: _builtins.bool | None = ...,
+        hide: Global___StringList | None = ...,
+        protect: Global___StringList | None = ...,
+        same_path: _builtins.bool | None = ...,
+        review: _builtins.bool | None = ...,
+        changes: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__changes: _TypeAlias = _typing.Literal["changes"]  # noqa: Y015
+    _WhichOneofArgType__changes: _TypeAlias = _typing.Literal["_changes", b"_changes"]  # noqa: Y015
     _WhichOneofReturnType__cwd: _TypeAlias = _typing.Literal["cwd"]  # noqa: Y015
     _WhichOneofArgType__cwd: _TypeAlias = _typing.Literal["_cwd", b"_cwd"]  # noqa: Y015
     _WhichOneofReturnType__ephemeral: _TypeAlias = _typing.Literal["ephemeral"]  # noqa: Y015
@@ -196,6 +226,10 @@ class Spec(_message.Message):
     _WhichOneofArgType__image: _TypeAlias = _typing.Literal["_image", b"_image"]  # noqa: Y015
     _WhichOneofReturnType__profile: _TypeAlias = _typing.Literal["profile"]  # noqa: Y015
     _WhichOneofArgType__profile: _TypeAlias = _typing.Literal["_profile", b"_profile"]  # noqa: Y015
+    _WhichOneofReturnType__review: _TypeAlias = _typing.Literal["review"]  # noqa: Y015
+    _WhichOneofArgType__review: _TypeAlias = _typing.Literal["_review", b"_review"]  # noqa: Y015
+    _WhichOneofReturnType__same_path: _TypeAlias = _typing.Literal["same_path"]  # noqa: Y015
+    _WhichOneofArgType__same_path: _TypeAlias = _typing.Literal["_same_path", b"_same_path"]  # noqa: Y015
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
     _WhichOneofReturnType__socket_only: _TypeAlias = _typing.Literal["socket_only"]  # noqa: Y015
@@ -209,6 +243,8 @@ class Spec(_message.Message):
     _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
     _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__changes) -> _WhichOneofReturnType__changes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cwd) -> _WhichOneofReturnType__cwd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ephemeral) -> _WhichOneofReturnType__ephemeral | None: ...
@@ -220,6 +256,10 @@ class Spec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__image) -> _WhichOneofReturnType__image | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__profile) -> _WhichOneofReturnType__profile | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__review) -> _WhichOneofReturnType__review | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__same_path) -> _WhichOneofReturnType__same_path | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
     @_typing.overload
@@ -284,33 +324,41 @@ Global___Limits: _TypeAlias = Limits  # noqa: Y015
 
 @_typing.final
 class Mount(_message.Message):
-    """A path of the node, shown read-only."""
+    """A path of the node, shown in the sandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
+    WRITABLE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     at: _builtins.str
     """Where it appears inside; by default at the same path."""
+    writable: _builtins.bool
+    """Without this it is read-only."""
     def __init__(
         self,
         *,
         path: _builtins.str | None = ...,
         at: _builtins.str | None = ...,
+        writable: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_path", b"_path", "at", b"at", "path", b"path"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_path", b"_path", "_writable", b"_writable", "at", b"at", "path", b"path", "writable", b"writable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_path", b"_path", "at", b"at", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_path", b"_path", "_writable", b"_writable", "at", b"at", "path", b"path", "writable", b"writable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
     _WhichOneofReturnType__path: _TypeAlias = _typing.Literal["path"]  # noqa: Y015
     _WhichOneofArgType__path: _TypeAlias = _typing.Literal["_path", b"_path"]  # noqa: Y015
+    _WhichOneofReturnType__writable: _TypeAlias = _typing.Literal["writable"]  # noqa: Y015
+    _WhichOneofArgType__writable: _TypeAlias = _typing.Literal["_writable", b"_writable"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__at) -> _WhichOneofReturnType__at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__path) -> _WhichOneofReturnType__path | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__writable) -> _WhichOneofReturnType__writable | None: ...
 
 Global___Mount: _TypeAlias = Mount  # noqa: Y015
 
@@ -326,6 +374,7 @@ class Rule(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
     WEBSOCKET_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     allow: _builtins.str
     """Exactly one of allow and deny: "host", "*.suffix" or an IP address, with an optional ":port"."""
     deny: _builtins.str
@@ -333,6 +382,8 @@ class Rule(_message.Message):
     """Terminate TLS and pass only HTTP, as `methods` and `paths` also do."""
     websocket: _builtins.bool
     """Let a request become a WebSocket, though rules with methods or paths cover its host."""
+    use: _builtins.str
+    """In place of all other fields: the name of one of the node's `rule_sets`, whose rules go here."""
     @_builtins.property
     def methods(self) -> Global___StringList:
         """The rule matches only requests with one of these methods."""
@@ -352,10 +403,11 @@ class Rule(_message.Message):
         paths: Global___StringList | None = ...,
         inspect: _builtins.bool | None = ...,
         websocket: _builtins.bool | None = ...,
+        use: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "websocket", b"websocket"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_use", b"_use", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "use", b"use", "websocket", b"websocket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "websocket", b"websocket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow", b"_allow", "_deny", b"_deny", "_inspect", b"_inspect", "_use", b"_use", "_websocket", b"_websocket", "allow", b"allow", "deny", b"deny", "inspect", b"inspect", "methods", b"methods", "paths", b"paths", "use", b"use", "websocket", b"websocket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow: _TypeAlias = _typing.Literal["allow"]  # noqa: Y015
     _WhichOneofArgType__allow: _TypeAlias = _typing.Literal["_allow", b"_allow"]  # noqa: Y015
@@ -363,6 +415,8 @@ class Rule(_message.Message):
     _WhichOneofArgType__deny: _TypeAlias = _typing.Literal["_deny", b"_deny"]  # noqa: Y015
     _WhichOneofReturnType__inspect: _TypeAlias = _typing.Literal["inspect"]  # noqa: Y015
     _WhichOneofArgType__inspect: _TypeAlias = _typing.Literal["_inspect", b"_inspect"]  # noqa: Y015
+    _WhichOneofReturnType__use: _TypeAlias = _typing.Literal["use"]  # noqa: Y015
+    _WhichOneofArgType__use: _TypeAlias = _typing.Literal["_use", b"_use"]  # noqa: Y015
     _WhichOneofReturnType__websocket: _TypeAlias = _typing.Literal["websocket"]  # noqa: Y015
     _WhichOneofArgType__websocket: _TypeAlias = _typing.Literal["_websocket", b"_websocket"]  # noqa: Y015
     @_typing.overload
@@ -371,6 +425,8 @@ class Rule(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deny) -> _WhichOneofReturnType__deny | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__inspect) -> _WhichOneofReturnType__inspect | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use) -> _WhichOneofReturnType__use | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__websocket) -> _WhichOneofReturnType__websocket | None: ...
 

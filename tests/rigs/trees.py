@@ -1,6 +1,8 @@
 """Describes a tree from inside a sandbox, so that two can be compared."""
 
 import json
+import subprocess
+import sys
 
 _DESCRIBE = """
 import hashlib, json, os, stat, sys
@@ -33,6 +35,12 @@ def tree_of(sandbox, *tops):
     )
     assert result.exit_code == 0, result.stderr.decode()
     return json.loads(result.stdout)
+
+
+def tree_on_host(top):
+    """Is `tree_of(sandbox, ".")` for a directory of the host."""
+    command = [sys.executable, "-I", "-S", "-c", _DESCRIBE, "."]
+    return json.loads(subprocess.run(command, cwd=top, capture_output=True, check=True).stdout)
 
 
 def sh(sandbox, script):

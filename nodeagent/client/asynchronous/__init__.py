@@ -4,6 +4,7 @@ After editing a module here, run `./dev generate`. It copies the module to `bloc
 `async`, `await` and the `Async` in names. So keep `asyncio` out of every module but `transport`.
 """
 
+from nodeagent.client.asynchronous.changes import AsyncChanges
 from nodeagent.client.asynchronous.client import AsyncClient
 from nodeagent.client.asynchronous.files import AsyncFiles, AsyncWorkspace
 from nodeagent.client.asynchronous.process import AsyncProcess
@@ -13,6 +14,7 @@ from nodeagent.client.asynchronous.transport import Launching
 from nodeagent.client.results import Result
 
 __all__ = [
+    "AsyncChanges",
     "AsyncClient",
     "AsyncFiles",
     "AsyncProcess",

@@ -7,6 +7,7 @@ from typing import IO, Any, Self
 
 from nodeagent.client import calls, outcomes, results
 from nodeagent.client.asynchronous import fan_out, streams, transport
+from nodeagent.client.asynchronous.changes import AsyncChanges, all_held
 from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.files import AsyncWorkspace
 from nodeagent.client.asynchronous.sandbox import AsyncSandbox
@@ -19,6 +20,7 @@ from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
 from nodeagent.client.saving import whole_file
 from nodeagent.client.tls import Tls
 from nodeagent.client.uploads import OnProgress
+from nodeagent.model.changes import HeldChangesInfo
 from nodeagent.model.errors import InvalidInputError, NodeagentError, NotFoundError
 from nodeagent.model.governance import (
     AgentData,
@@ -320,6 +322,14 @@ class AsyncClient:
             snapshot_pb2.DeleteSnapshotRequest, name=name, agent=agent, team=team
         )
         await fan_out.delete_snapshot(await self._connection.nodes(), request)
+
+    def changes(self, sandbox_id: str) -> AsyncChanges:
+        """Returns a handle for what a sandbox with `review` has written. It makes no call."""
+        return AsyncChanges(self._connection, sandbox_id)
+
+    async def held_changes(self) -> list[HeldChangesInfo]:
+        """Lists the changes that wait to be applied or discarded, oldest first."""
+        return await all_held(self._connection)
 
     async def set_agent(
         self,

@@ -173,8 +173,9 @@ async def _open(find: Callable[[], FoundNode]) -> AsyncNodes:
     try:
         await transport.run_blocking(found.wait_until_ready)
         if found.expected_config:
-            (described,) = (await nodes.describe_each()).by_node.values()
-            found.require_config(described.node.config)
+            for node, described in (await nodes.describe_each()).by_node.items():
+                if node.address == found.addresses[0]:  # Any others are private nodes.
+                    found.require_config(described.node.config)
     except BaseException:
         await nodes.close()
         raise

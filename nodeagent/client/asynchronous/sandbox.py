@@ -23,6 +23,7 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.files import Change
 from nodeagent.model.snapshots import SnapshotInfo
+from nodeagent.model.spec import Rule
 from nodeagent.model.status import ProcessInfo, SandboxInfo, TerminalSize
 from nodeagent.model.wire import from_message, from_raw_names
 from nodeagent.v1 import process_pb2, snapshot_pb2
@@ -264,6 +265,23 @@ class AsyncSandbox:
         """Replaces the sandbox's egress rules, and closes the connections that they deny."""
         request = calls.set_egress(self.id, rules)
         await self._connection.call(self._route, lambda api: api.sandbox.SetEgress, request)
+
+    async def allow(self, host: str, duration: float | str | None = None) -> None:
+        """Adds a rule that allows the host. With `duration`, such as `"10m"`, it lasts that long.
+
+        It raises `RefusedError` if the agent's rules or the node's would still deny the host.
+        """
+        lasts = calls.duration(duration, "duration")
+        request = calls.request(pb.AllowEgressRequest, id=self.id, host=host, duration=lasts)
+        await self._connection.call(self._route, lambda api: api.sandbox.AllowEgress, request)
+
+    async def egress(self) -> list[Rule]:
+        """Returns a live sandbox's rules, as `set_egress` takes them, less those for a time."""
+        request = calls.request(pb.GetEgressRequest, id=self.id)
+        response = await self._connection.read(
+            self._route, lambda api: api.sandbox.GetEgress, request
+        )
+        return [from_message(Rule, rule) for rule in response.rules]
 
     async def connect(self, port: int, data: Input) -> AsyncGenerator[bytes]:
         """Sends `data` to a server on a port inside the sandbox, and yields what it answers.

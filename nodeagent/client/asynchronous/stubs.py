@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nodeagent.v1 import (
         agent_pb2_grpc,
         audit_pb2_grpc,
+        change_pb2_grpc,
         file_pb2,
         file_pb2_grpc,
         image_pb2_grpc,
@@ -85,6 +86,13 @@ class AsyncStubs:
 
         with self._while_open():
             return AuditServiceStub(self.channel)
+
+    @cached_property
+    def change(self) -> change_pb2_grpc.ChangeServiceAsyncStub:
+        from nodeagent.v1.change_pb2_grpc import ChangeServiceStub
+
+        with self._while_open():
+            return ChangeServiceStub(self.channel)
 
     @cached_property
     def file(self) -> file_pb2_grpc.FileServiceAsyncStub:

@@ -3,6 +3,7 @@
 Every module here but this one and `transport` is generated from the package `asynchronous`.
 """
 
+from nodeagent.client.blocking.changes import Changes
 from nodeagent.client.blocking.client import Client
 from nodeagent.client.blocking.files import Files, Workspace
 from nodeagent.client.blocking.process import Process
@@ -10,4 +11,4 @@ from nodeagent.client.blocking.sandbox import Sandbox
 from nodeagent.client.blocking.session import Session
 from nodeagent.client.results import Result
 
-__all__ = ["Client", "Files", "Process", "Result", "Sandbox", "Session", "Workspace"]
+__all__ = ["Changes", "Client", "Files", "Process", "Result", "Sandbox", "Session", "Workspace"]

@@ -8,6 +8,7 @@ from typing import IO, Any, Self
 
 from nodeagent.client import calls, outcomes, results
 from nodeagent.client.blocking import fan_out, streams, transport
+from nodeagent.client.blocking.changes import Changes, all_held
 from nodeagent.client.blocking.connection import Connection
 from nodeagent.client.blocking.files import Workspace
 from nodeagent.client.blocking.sandbox import Sandbox
@@ -20,6 +21,7 @@ from nodeagent.client.results import MAX_OUTPUT, Collector, Result, StreamEvent
 from nodeagent.client.saving import whole_file
 from nodeagent.client.tls import Tls
 from nodeagent.client.uploads import OnProgress
+from nodeagent.model.changes import HeldChangesInfo
 from nodeagent.model.errors import InvalidInputError, NodeagentError, NotFoundError
 from nodeagent.model.governance import (
     AgentData,
@@ -319,6 +321,14 @@ class Client:
             snapshot_pb2.DeleteSnapshotRequest, name=name, agent=agent, team=team
         )
         fan_out.delete_snapshot(self._connection.nodes(), request)
+
+    def changes(self, sandbox_id: str) -> Changes:
+        """Returns a handle for what a sandbox with `review` has written. It makes no call."""
+        return Changes(self._connection, sandbox_id)
+
+    def held_changes(self) -> list[HeldChangesInfo]:
+        """Lists the changes that wait to be applied or discarded, oldest first."""
+        return all_held(self._connection)
 
     def set_agent(
         self,

@@ -171,8 +171,9 @@ def _open(find: Callable[[], FoundNode]) -> Nodes:
     try:
         transport.run_blocking(found.wait_until_ready)
         if found.expected_config:
-            (described,) = (nodes.describe_each()).by_node.values()
-            found.require_config(described.node.config)
+            for node, described in (nodes.describe_each()).by_node.items():
+                if node.address == found.addresses[0]:  # Any others are private nodes.
+                    found.require_config(described.node.config)
     except BaseException:
         nodes.close()
         raise

@@ -12,6 +12,7 @@ from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.snapshots.budget import SpaceBudget
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
@@ -34,6 +35,7 @@ class Purger:
         sandboxes: SandboxRegistry,
         snapshots: Snapshots,
         hibernation: Hibernation,
+        held_changes: HeldChangeStore,
         saver: Saver,
         budget: SpaceBudget,
         storage: Storage,
@@ -43,6 +45,7 @@ class Purger:
         self._sandboxes = sandboxes
         self._snapshots = snapshots
         self._hibernation = hibernation
+        self._held_changes = held_changes
         self._saver = saver
         self._budget = budget
         self._storage = storage
@@ -113,6 +116,7 @@ class Purger:
                 await self._snapshots.delete(snapshot, actor)
         for ending in [each for each in self._sandboxes.live() if each.summary.agent == agent]:
             await ending.ended()  # It has let go of the agent, or is about to be refused it.
+        await self._held_changes.discard_all_of(agent)
         ended = self._sandboxes.ended()
         await self._sandboxes.forget(each.id for each in ended if each.summary.agent == agent)
         await to_the_end(results.remove_all_of(storage.layout, agent))

@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import Message
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import InvalidInputError, NodeagentError
+from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError, NodeagentError, SandboxStateError
+from nodeagent.model.hosts import HostPattern
 from nodeagent.model.spec import Workload
 from nodeagent.model.status import ExecStarted, Output, State, Stream
 from nodeagent.model.units import MI
@@ -291,6 +293,30 @@ class SandboxService(SandboxServiceServicer, Service):
         # The call counts against its limits for as long as its rules are held, even if it is left.
         await aio.seen_through(self._hibernation.set_terms(request.id, actor(), change))
         return pb.SetEgressResponse()
+
+    @rpc(pb.AllowEgressRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_START)
+    async def AllowEgress(
+        self, request: pb.AllowEgressRequest, context: Context
+    ) -> pb.AllowEgressResponse:
+        host = decode(HostPattern, request.host, field="host")
+        seconds = read.duration(request.duration, "duration") or 0
+
+        async def change(sandbox: Sandbox) -> None:
+            await self._planner.require_outer_layers_allow(sandbox.context, host)
+            await sandbox.allow_egress(host, seconds, actor())
+
+        await aio.seen_through(self._hibernation.set_terms(request.id, actor(), change))
+        return pb.AllowEgressResponse()
+
+    @rpc(pb.GetEgressRequest, needs=READ_OR_LAUNCH, subject=subjects.sandbox)
+    async def GetEgress(
+        self, request: pb.GetEgressRequest, context: Context
+    ) -> pb.GetEgressResponse:
+        sandbox = await self._hibernation.find(request.id)
+        if not isinstance(sandbox, Sandbox) or sandbox.has_ended:
+            raise SandboxStateError(f"sandbox {sandbox.id} is not live, so it has no rules")
+        rules = sandbox.egress.lasting_rules
+        return await fair_share.run(to_message, pb.GetEgressResponse, rules=rules)
 
     @rpc(
         pb.PortForwardRequest,

@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from nodeagent.ipc.proxy import Traffic
+from nodeagent.model.decode import written
 from nodeagent.model.plan import EgressLayer, MountKind, Plan
+from nodeagent.model.spec import Rule
 from nodeagent.model.status import Reason, SandboxInfo, Verdict
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
@@ -20,6 +22,7 @@ _MAX_HASHED_WORDS = 32_768
 _MAX_RULES = 200
 _MAX_LAYER_BYTES = 20 * 1024
 _MAX_RULE = 4096
+_MAX_GUARDS, _MAX_GUARD = 64, 200
 _REMEMBERED_HOSTS = 10_000
 _BURSTS = {"egress.allow": 1000, "egress.deny": 100, "credential.inject": 100}
 
@@ -58,6 +61,13 @@ def _rule_fields(layers: Sequence[EgressLayer]) -> Row:
     return {"rules": texts, "rules_in_all": in_all, "cut": ["rules"] * is_cut}
 
 
+def _guard_fields(plan: Plan) -> Row:
+    texts = [f"{each.kind}: {each.within}/{each.glob}" for each in plan.guards[:_MAX_GUARDS]]
+    shown = [text[:_MAX_GUARD] for text in texts]
+    is_cut = len(plan.guards) > _MAX_GUARDS or shown != texts
+    return {"guards": shown, "cut": ["guards"] * is_cut}
+
+
 class SandboxTrail:
     """This writes the rows about one sandbox, and limits those that its traffic causes."""
 
@@ -74,7 +84,7 @@ class SandboxTrail:
         return self.record(
             "launch",
             session=plan.session,
-            **joined(command_fields(plan.command), _rule_fields(plan.egress)),
+            **joined(command_fields(plan.command), _rule_fields(plan.egress), _guard_fields(plan)),
             backend=plan.isolation.backend,
             tier=plan.isolation.tier,
             profile=plan.isolation.profile,
@@ -91,6 +101,7 @@ class SandboxTrail:
             snapshot=plan.snapshot,
             hibernate=plan.hibernate,
             woken=is_waking,
+            review=plan.review,
         )
 
     def traffic(self, traffic: Traffic) -> None:
@@ -112,8 +123,11 @@ class SandboxTrail:
             if unlisted > 0:
                 self._add(event, None, unlisted)
 
-    def teardown(self, info: SandboxInfo, stopped_by: str) -> Receipt:
+    def teardown(self, info: SandboxInfo, stopped_by: str, rules: tuple[Rule, ...]) -> Receipt:
+        """After a denial the row has the sandbox's last rules, to which a suggestion can add."""
         assert info.outcome
+        was_denied = info.usage and info.usage.egress_denied
+        is_short = was_denied and size_of(rules, _MAX_LAYER_BYTES) <= _MAX_LAYER_BYTES
         while self._limiters:
             self._limiters.popitem()[1].flush()
         self._reached.clear()
@@ -127,6 +141,7 @@ class SandboxTrail:
             network_stack=info.isolation.network_stack,
             host_uid=info.isolation.host_uid,
             usage=msgspec.to_builtins(info.usage),
+            **({"egress": written(rules)} if is_short else {}),
         )
 
     def _add(self, event: str, fields: Row | None, count: int) -> None:
@@ -140,6 +155,7 @@ class SandboxTrail:
 def _details(verdict: Verdict) -> Row:
     details = {
         "reason": verdict.reason,
+        "cause": verdict.cause and str(verdict.cause),
         "address": verdict.address,
         "method": verdict.method,
         "path": verdict.path,

@@ -53,6 +53,7 @@ class Blueprint:
     """What the cgroup counts when only init runs, if that is always the same."""
     has_layer_on_disk: bool
     views: tuple[str, ...]
+    holds_writes: bool
 
 
 class Jail:
@@ -105,7 +106,8 @@ class Jail:
     @property
     def listeners(self) -> list[int]:
         """The sockets in the sandbox's network that the proxy is to serve."""
-        return self._after_layer[len(self._blueprint.views) :]
+        end = -1 if self._blueprint.holds_writes else None
+        return self._after_layer[len(self._blueprint.views) : end]
 
     @property
     def views(self) -> dict[str, int]:
@@ -120,6 +122,11 @@ class Jail:
     def layer_device(self) -> int:
         """The device of the files that it writes over its image, if those lie on disk."""
         return os.fstat(self._monitor.handed_over[1]).st_dev
+
+    @property
+    def held_device(self) -> int:
+        """The device of the files that it writes to a workspace under review."""
+        return os.fstat(self._monitor.handed_over[-1]).st_dev
 
     async def meet_init(self, startup: socket.socket) -> None:
         """Waits until init is ready, and takes hold of the process whose death ends the sandbox."""

@@ -29,6 +29,8 @@ class Traits:
     """How many host uids it needs for itself, beside the sandbox's."""
     fixes_caps_at_boot: bool
     """Whether the sandbox is told its caps as it boots. Its cap on pids then cannot be lowered."""
+    takes_later_mounts: bool
+    """Whether a mount that is made on the stage of a live sandbox takes effect in it."""
 
 
 class Backend(Protocol):

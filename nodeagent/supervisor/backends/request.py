@@ -1,13 +1,16 @@
 """What a backend is asked to build, and the launcher's part of that."""
 
+import functools
 import os
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nodeagent.ipc import launcher as messages
+from nodeagent.ipc.guards import Guards
 from nodeagent.model import plan as inside
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
+from nodeagent.supervisor.backends.nesting import STAGED_KINDS, guards_of, is_nested
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.cgroups.tree import SandboxCgroup
 from nodeagent.supervisor.processes.init_program import init_program
@@ -17,7 +20,6 @@ _IN_RUN = ("lock", "postgresql")
 """Debian makes these as it boots, and its programs expect them."""
 _ADDED_ROOTS = "/usr/local/share/ca-certificates/nodeagent.crt"
 """When root installs ca-certificates, the bundle is made anew, and takes in what lies here."""
-_STAGED = (MountKind.HOST, MountKind.VOLUME)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,19 @@ class BuildRequest:
     """Whether it has a workspace or a home on NFS, whose server goes by host uids alone."""
     overlays: dict[str, messages.Layers] = field(default_factory=dict)
     """The layers that temporary directories start from, by their paths in the sandbox."""
+    held_changes: str = ""
+    """The directory for what it writes to its workspace, under review."""
+    guard_reports: int | None = None
+    """Where the launcher reports on `guards`, if there are any."""
+
+    @functools.cached_property
+    def guards(self) -> Guards | None:
+        return guards_of(self.plan, self.staged)
+
+    @functools.cached_property
+    def backend_mounts(self) -> list[PlannedMount]:
+        """The plan's mounts, less those that the launcher puts within others."""
+        return [mount for mount in self.plan.mounts if not is_nested(self.plan, mount)]
 
     @property
     def views(self) -> tuple[str, ...]:
@@ -53,13 +68,14 @@ class BuildRequest:
     @property
     def fds(self) -> list[int]:
         """The descriptors that go with `message`, after init's streams."""
-        return [init_program(), *self.trust_stores.values()]
+        reports = [] if self.guard_reports is None else [self.guard_reports]
+        return [init_program(), *self.trust_stores.values(), *reports]
 
     def staged(self, mount: PlannedMount) -> str:
         """Says where the backend's program finds a mount's source."""
         if mount.kind is MountKind.TEMPORARY:
             return f"{messages.STAGED_SCRATCH}/{scratch_name(mount.at)}"
-        if mount.kind in _STAGED:
+        if mount.kind in STAGED_KINDS:
             return messages.staged_source(self._sources.index(mount))
         return messages.STAGED_PROXY if mount.kind is MountKind.PROXY else mount.source
 
@@ -83,10 +99,7 @@ class BuildRequest:
             self.cgroup.join_files,
             tuple(argv),
             (*contents, *map(str.encode, self.plan.files.values())),
-            tuple(
-                messages.Source(each.source, each.writable, each.kind is MountKind.VOLUME)
-                for each in self._sources
-            ),
+            tuple(map(self._source, self._sources)),
             scratch_bytes=self.scratch_bytes,
             scratch_dirs=self._scratch_dirs(),
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
@@ -96,17 +109,23 @@ class BuildRequest:
             runsc=runsc,
             sys=sys or {},
             overlays={scratch_name(at): layers for at, layers in self.overlays.items()},
+            guards=self.guards,
         )
 
-    @property
-    def _sources(self) -> list[PlannedMount]:
-        return [mount for mount in self.plan.mounts if mount.kind in _STAGED]
+    def _source(self, mount: PlannedMount) -> messages.Source:
+        held_in = self.held_changes if mount.at == self.plan.workspace else ""
+        is_writable = mount.writable and not held_in
+        return messages.Source(mount.source, is_writable, mount.kind is MountKind.VOLUME, held_in)
 
-    @property
+    @functools.cached_property
+    def _sources(self) -> list[PlannedMount]:
+        return [mount for mount in self.plan.mounts if mount.kind in STAGED_KINDS]
+
+    @functools.cached_property
     def _mounted(self) -> list[PlannedMount]:
         """The mounts that need a mount point."""
         kinds = (MountKind.IMAGE, MountKind.LINK)
-        return [mount for mount in self.plan.mounts if mount.kind not in kinds]
+        return [mount for mount in self.backend_mounts if mount.kind not in kinds]
 
     def _scratch_dirs(self) -> dict[str, int]:
         modes = {}

@@ -13,6 +13,7 @@ from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
 from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.hosts import HostPattern
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.names import Name
 from nodeagent.model.plan import Plan
@@ -21,6 +22,8 @@ from nodeagent.model.spec import Spec, Workload
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, listed_registry
 from nodeagent.supervisor.planning import saved_files
+from nodeagent.supervisor.planning.egress_plan import require_outer_layers_allow
+from nodeagent.supervisor.planning.filesystem import mountable
 from nodeagent.supervisor.planning.host import Survey, named_paths, survey
 from nodeagent.supervisor.planning.planner import make_plan, under_policy
 from nodeagent.supervisor.planning.tightening import LaunchContext
@@ -89,6 +92,17 @@ class LaunchPlanner:
     async def plan(self, workload: Workload) -> Plan:
         return (await self.context_for(workload)).plan
 
+    async def require_outer_layers_allow(self, context: LaunchContext, host: HostPattern) -> None:
+        """Refuses a host that a sandbox's own rule for it would not open."""
+        terms = host, context.policy, context.config, self._settings.network
+        await fair_share.run(require_outer_layers_allow, *terms)
+
+    async def require_writable(self, workspace: str) -> None:
+        """Refuses a directory that a launch could no longer have as its workspace."""
+        host = self._settings.host
+        found = await self._storage.run(survey, [workspace], host)
+        mountable(workspace, "workspace", host, found, writable=True)
+
     async def find_snapshot(self, name: str, agent: str) -> Snapshot:
         """One that the caller may not see does not exist, whatever a policy grants."""
         config, layout = self._settings.config, self._storage.layout
@@ -115,7 +129,8 @@ class LaunchPlanner:
             workload = saved_files.starting_from(workload, base.files, policy)
         workload = await fair_share.run_if(is_large, under_policy, workload, policy, config, host)
         paths = named_paths(workload.spec)
-        found = await self._storage.run(survey, paths, host) if paths else Survey()
+        workspace = workload.spec.workspace
+        found = await self._storage.run(survey, paths, host, workspace) if paths else Survey()
         team, to_pull = config.team_of(workload.agent), None
         if base:
             found = replace(found, image=base.files.image, saved=base.files)
@@ -175,6 +190,7 @@ def _reference_to_pull(name: str, config: Config, absent: NodeagentError) -> Ref
 def _is_large(spec: Spec) -> bool:
     """Says, in a time that does not grow with it, whether planning it would hold others up."""
     rules = spec.egress or ()
-    if len(rules) + len(spec.env) > _FEW_ENTRIES:
+    entries = rules, spec.env, spec.hide or (), spec.protect or (), spec.mounts or ()
+    if sum(map(len, entries)) > _FEW_ENTRIES or any(rule.use for rule in rules):
         return True
     return sum(len(rule.paths or ()) + len(rule.methods or ()) for rule in rules) > _FEW_ENTRIES

@@ -41,7 +41,7 @@ _PER_LAUNCH_MOUNTS = (MountKind.HOST, MountKind.VOLUME, MountKind.IMAGE)
 def _kind_of(plan: Plan) -> object | None:
     """Returns the parts of a plan that building settles, or None if it cannot be built ahead."""
     caps = plan.limits
-    if plan.agent or any(mount.kind in _PER_LAUNCH_MOUNTS for mount in plan.mounts):
+    if plan.agent or plan.guards or any(mount.kind in _PER_LAUNCH_MOUNTS for mount in plan.mounts):
         return None
     if caps.memory_bytes < _LEAST_MEMORY or caps.pids < _LEAST_PIDS:
         return None

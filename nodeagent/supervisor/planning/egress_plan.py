@@ -2,16 +2,21 @@
 
 import itertools
 
+from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model import plan as inside
 from nodeagent.model.config import Config, Secret
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.governance import AgentPolicy
+from nodeagent.model.hosts import HostPattern, split_port
 from nodeagent.model.listeners import CAPTURE
 from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.spec import Credential, Rule, Spec
 from nodeagent.policy import rules as rule_lists
+from nodeagent.policy.egress import EgressPolicy
 from nodeagent.policy.layers import LayerCache
 from nodeagent.policy.own_address import NO_PROXY
+from nodeagent.policy.rule_sets import expanded, expanded_once
+from nodeagent.policy.rules import WEB_PORTS
 
 MAX_CONDITIONS = 400_000
 """One list of rules has at most this many methods and paths, since the proxy indexes each."""
@@ -33,16 +38,42 @@ _BUNDLE_VARIABLES = (
 def plan_layers(
     rules: tuple[Rule, ...] | None, policy: AgentPolicy | None, config: Config
 ) -> tuple[EgressLayer, ...]:
-    refuse_shadowed(rules)
-    node = () if config.egress is None else (EgressLayer("node", config.egress),)
-    agent = (EgressLayer("agent", policy.spec.egress or ()),) if policy else ()
-    request = () if policy and rules is None else (EgressLayer("request", rules or ()),)
-    return (*node, *agent, *request)
+    own = rules and expanded(rules, config.rule_sets)
+    refuse_shadowed(own)
+    return layers_over(own, policy, config)
+
+
+def layers_over(
+    own: tuple[Rule, ...] | None, policy: AgentPolicy | None, config: Config
+) -> tuple[EgressLayer, ...]:
+    """Puts the node's and the agent's layers over a request's rules, which have no `use` left."""
+    outer = {"node": config.egress, "agent": (policy.spec.egress or ()) if policy else None}
+    layers = [
+        EgressLayer(name, expanded_once(rules, config.rule_sets))
+        for name, rules in outer.items()
+        if rules is not None
+    ]
+    return (*layers, *([] if policy and own is None else [EgressLayer("request", own or ())]))
+
+
+def require_outer_layers_allow(
+    pattern: HostPattern, policy: AgentPolicy | None, config: Config, network: NetworkFacts
+) -> None:
+    """A wildcard passes, since the layers may allow some of what it stands for."""
+    host, port = split_port(pattern)
+    if "*" not in host:
+        rules = EgressPolicy(layers_over((Rule(allow=pattern),), policy, config), network)
+        verdicts = [rules.judge_name(host, each) for each in ([port] if port else WEB_PORTS)]
+        if not any(each.allowed for each in verdicts):
+            raise RefusedError(f"it would still be denied: {verdicts[-1].reason}", field="host")
 
 
 def refuse_shadowed(rules: tuple[Rule, ...] | None) -> None:
-    """Refuses a new list of rules that is too large, or has a restriction with no effect."""
-    if rules and any(rule.governs for rule in rules):
+    """Refuses a new list of rules that is too large, or has a restriction with no effect.
+
+    A list that names a rule set passes, since only what it stands for can be judged.
+    """
+    if rules and any(rule.governs for rule in rules) and not any(rule.use for rule in rules):
         if sum(rule.condition_count for rule in rules) > MAX_CONDITIONS:
             problem = f"has more than the limit of {MAX_CONDITIONS:,} methods and paths in all"
             raise InvalidInputError(problem, field="egress")

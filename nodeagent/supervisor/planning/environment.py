@@ -68,9 +68,9 @@ def base_variables(workload: Workload, image: ImageInfo | None) -> dict[str, str
     return env | {"PATH": ":".join([*workload.first_in_path, env["PATH"]])}
 
 
-def exec_cwd(workload: Workload, image: ImageInfo | None) -> str:
+def exec_cwd(workload: Workload, image: ImageInfo | None, workspace: str) -> str:
     """Root starts where Docker would, unless the image names no place and a workspace is kept."""
     spec = workload.spec
-    if spec.cwd or spec.user is not User.ROOT:
-        return str(spec.cwd or WORKSPACE)
+    if spec.cwd or spec.same_path or spec.user is not User.ROOT:
+        return str(spec.cwd or workspace)
     return (image and image.cwd) or (WORKSPACE if spec.workspace or workload.agent else "/")

@@ -1,6 +1,8 @@
 """Plans the filesystem that a sandbox will see."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from nodeagent.linux.mountinfo import is_within, rebase
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
@@ -33,24 +35,44 @@ _OWN_PLACES = (
 )
 
 
+class _Wanted(NamedTuple):
+    """This is a mount, with the field that asks for it and its path as that was written."""
+
+    field: str
+    path: str
+    mount: PlannedMount
+
+
+def workspace_place(spec: Spec, survey: Survey) -> str:
+    """Says where the workspace is inside the sandbox."""
+    for name in ("same_path", "review"):
+        if getattr(spec, name) and not spec.workspace:
+            problem = "is for a directory of the node; name one as `workspace`"
+            raise InvalidInputError(problem, field=name)
+    if spec.changes and not spec.review:
+        raise InvalidInputError("goes with `review`; add that, or remove it", field="changes")
+    return survey.paths[spec.workspace].real if spec.workspace and spec.same_path else WORKSPACE
+
+
 def plan_mounts(
     workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
 ) -> tuple[PlannedMount, ...]:
     spec, agent, session = workload.spec, workload.agent, workload.session
     is_kept = agent and not spec.ephemeral
-    workspace = _own_directory(WORKSPACE, host.volume.workspace(agent) if is_kept else None)
     home = _own_directory(HOME, host.volume.home(agent, session) if session else None)
-    if spec.workspace:
-        source = _source(spec.workspace, "workspace", host, survey, writable=True)
-        workspace = PlannedMount(MountKind.HOST, WORKSPACE, source, writable=True)
+    own = [*(_own_directory(at, None) for at in _TEMPORARY), home]
+    wanted = [*_asked_for(spec, host, survey)]
+    if not spec.workspace:
+        own.append(_own_directory(WORKSPACE, host.volume.workspace(agent) if is_kept else None))
+    elif wanted[0].mount.at == WORKSPACE:
+        own.append(wanted.pop(0).mount)
     system = () if spec.image else profile.system
     image = survey.image.name if survey.image else spec.image
-    own = [*(_own_directory(at, None) for at in _TEMPORARY), home, workspace]
     if spec.user is User.ROOT:  # As in Docker, only what must be kept hides the image's files.
         saved = {PLACES[tree] for tree, layers in survey.saved.layers.items() if layers}
         kept = (each for each in own if each.kind is not MountKind.TEMPORARY or each.at in saved)
         own = [own[0], *kept]
-    asked = _read_only_mounts(spec, (*system, *own), host, survey)
+    asked = _placed(wanted, (*system, *own))
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
         *system,
@@ -62,6 +84,13 @@ def plan_mounts(
         *own,
         *asked,
     )
+
+
+def repository_outside(spec: Spec, survey: Survey) -> str:
+    """Returns the repository that `same_path` mounts for a worktree or a submodule, if any."""
+    common = survey.git.common
+    is_needed = spec.same_path and common and not is_within(common, workspace_place(spec, survey))
+    return common if is_needed else ""
 
 
 def _usual_links(asked: list[PlannedMount]) -> list[PlannedMount]:
@@ -77,29 +106,50 @@ def _own_directory(at: str, on_volume: Path | None) -> PlannedMount:
     return PlannedMount(kind, at, str(on_volume or ""), writable=True)
 
 
-def _read_only_mounts(
-    spec: Spec, present: tuple[PlannedMount, ...], host: Host, survey: Survey
-) -> list[PlannedMount]:
+def _asked_for(spec: Spec, host: Host, survey: Survey) -> Iterator[_Wanted]:
+    """Yields each of the node's paths that is to be mounted, and any workspace first."""
+
+    def mount(path: str, at: str, field: str, *, writable: bool) -> PlannedMount:
+        source = mountable(path, field, host, survey, writable=writable)
+        is_file = not survey.paths[path].is_directory
+        return PlannedMount(MountKind.HOST, at, source, writable, is_file)
+
+    if spec.workspace:
+        workspace = mount(spec.workspace, workspace_place(spec, survey), "workspace", writable=True)
+        if workspace.is_file:
+            problem = f"{quoted(spec.workspace)} is not a directory"
+            raise InvalidInputError(problem, field="workspace")
+        yield _Wanted("same_path", workspace.source, workspace)
+    places = set()
+    for index, each in enumerate(spec.mounts or ()):
+        field, at = f"mounts[{index}]", str(each.at or each.path)
+        places.add(at)
+        planned = mount(each.path, at, f"{field}.path", writable=bool(each.writable))
+        yield _Wanted(field, each.path, planned)
+    if (common := repository_outside(spec, survey)) and common not in places:
+        planned = mount(common, common, "same_path", writable=not spec.review)
+        yield _Wanted("same_path", common, planned)
+
+
+def _placed(wanted: list[_Wanted], present: tuple[PlannedMount, ...]) -> list[PlannedMount]:
+    """Returns the mounts with each after any that it lies in, less those that add nothing."""
     planned: list[PlannedMount] = []
-    outermost_first = sorted(enumerate(spec.mounts or ()), key=lambda e: e[1].at or e[1].path)
-    for index, mount in outermost_first:
-        field, at = f"mounts[{index}]", str(mount.at or mount.path)
-        source = _source(mount.path, f"{field}.path", host, survey, writable=False)
+    for field, path, mount in sorted(wanted, key=lambda each: each.mount.at):
+        at, fix = mount.at, "remove it" if field == "same_path" else "mount it elsewhere with `at`"
+        others = [each for each in (*present, *planned) if each.kind is not MountKind.TEMPORARY]
+        around = (each for each in others if is_within(at, each.at))
+        outer = max(around, key=lambda each: len(each.at), default=None)
         if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at):
-            problem = f"{quoted(at)} is the sandbox's own; mount it elsewhere with `at`"
+            raise InvalidInputError(f"{quoted(at)} is the sandbox's own; {fix}", field=field)
+        shown = outer and rebase(at, outer.at, outer.source)
+        shows_same = shown == mount.source
+        if outer and not (outer.writable or mount.writable) and shown in (mount.source, path):
+            continue
+        # No mount point can be made in a read-only directory, and one may be a planted link.
+        if outer and (outer.at == at or not (outer.writable or shows_same)):
+            problem = f"{quoted(at)} lies in the mount at {outer.at}; {fix}"
             raise InvalidInputError(problem, field=field)
-        # No mount point can be made in a directory of the host, and one may be a planted link.
-        hosts = (other for other in (*present, *planned) if other.kind is not MountKind.TEMPORARY)
-        outer = next((other for other in hosts if is_within(at, other.at)), None)
-        if outer is None:
-            planned.append(
-                PlannedMount(
-                    MountKind.HOST, at, source, is_file=not survey.paths[mount.path].is_directory
-                )
-            )
-        elif outer.writable or rebase(at, outer.at, outer.source) not in (source, mount.path):
-            problem = f"{quoted(at)} lies in the mount at {outer.at}; mount it elsewhere with `at`"
-            raise InvalidInputError(problem, field=field)
+        planned.append(mount)
     return planned
 
 
@@ -125,6 +175,8 @@ def _require_root(path: str, real: str, field: str, host: Host, *, writable: boo
     ):
         need = "with `writable: true` " if writable else ""
         problem = f"{quoted(path)} is not under a root {need}in `mounts` of the node's config"
+        if not host.mount_roots:
+            problem += "; add one, or start the node with `serve --workstation`"
         raise RefusedError(problem, field=field)
 
 
@@ -136,13 +188,13 @@ def _require_unexposed(path: str, real: str, field: str, survey: Survey, *, writ
         raise RefusedError(problem, field=field)
 
 
-def _source(path: str, field: str, host: Host, survey: Survey, *, writable: bool) -> str:
+def mountable(path: str, field: str, host: Host, survey: Survey, *, writable: bool) -> str:
+    """Returns the path with its links resolved, or refuses it."""
     found = survey.paths[path]
     # First, so that a caller learns nothing about the paths that it may not mount.
     _require_root(path, found.real, field, host, writable=writable)
-    if found.problem or (writable and not found.is_directory):
-        problem = found.problem or "is not a directory"
-        raise InvalidInputError(f"{quoted(path)} {problem}", field=field)
+    if found.problem:
+        raise InvalidInputError(f"{quoted(path)} {found.problem}", field=field)
     _require_unexposed(path, found.real, field, survey, writable=writable)
     if _is_kernel_path(found.real):
         raise RefusedError(f"{quoted(path)} is the kernel's, and is never mounted", field=field)

@@ -1,8 +1,8 @@
-"""What the planner needs to know about the machine. Only this file looks; the planner decides."""
+"""What the planner needs to know about the machine. This file looks; the planner decides."""
 
 import os
 import stat
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
 from nodeagent.model.errors import HostError
@@ -10,6 +10,8 @@ from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import MountKind
 from nodeagent.model.spec import Spec, Tier
 from nodeagent.supervisor.backends.profiles import ReadyProfile
+from nodeagent.supervisor.planning import git_dirs
+from nodeagent.supervisor.planning.git_dirs import GitDirs
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.saved import SavedFiles
 
@@ -37,7 +39,7 @@ class Host:
     lacks: dict[str, str]
     """For each backend that the node cannot use: the cause and the remedy."""
     private: bool = False
-    """Whether the node serves only the command that started it."""
+    """Whether the node serves only its owner, as a private node or a workstation's does."""
     kernel: tuple[int, ...] = ()
     """The first two numbers of its version."""
 
@@ -66,13 +68,16 @@ class Survey:
     read_only: dict[str, str] = field(default_factory=dict)
     image: ImageInfo | None = None
     saved: SavedFiles = field(default_factory=SavedFiles)
+    git: GitDirs = field(default_factory=GitDirs)
+    mounted_in_workspace: str = ""
+    """One of the node's own mounts that lies in the workspace, if any does."""
 
 
 def named_paths(spec: Spec) -> list[str]:
     return [*(mount.path for mount in spec.mounts or ()), *filter(None, [spec.workspace])]
 
 
-def survey(paths: list[str], host: Host) -> Survey:
+def survey(paths: list[str], host: Host, workspace: str | None = None) -> Survey:
     """Looks at each path. This may block, as a path may lie on a network filesystem."""
     mounts = read_mounts()
 
@@ -81,7 +86,14 @@ def survey(paths: list[str], host: Host) -> Survey:
         return {view: name for place, name in places for view in other_views(place, mounts)}
 
     found = {path: _find(path) for path in paths}
-    return Survey(found, views(host.protected), views(host.read_only))
+    surveyed = Survey(found, views(host.protected), views(host.read_only))
+    if not (workspace and found[workspace].is_directory):
+        return surveyed
+    top = found[workspace].real
+    git, points = git_dirs.find(top), (each.point for each in mounts if each.point != top)
+    found |= {git.common: _find(git.common)} if git.common else {}
+    inner = next((point for point in points if is_within(point, top)), "")
+    return replace(surveyed, git=git, mounted_in_workspace=inner)
 
 
 def exposed_by(source: str, protected: dict[str, str]) -> str | None:

@@ -17,14 +17,18 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.images import ImageInfo
-from nodeagent.model.plan import Plan
+from nodeagent.model.plan import EgressLayer, Plan
 from nodeagent.model.spec import Spec, Tier, User, Workload
 from nodeagent.model.status import Isolation
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.backends.registry import BACKENDS
-from nodeagent.supervisor.planning import egress_plan, environment, saved_files
-from nodeagent.supervisor.planning.filesystem import plan_mounts
+from nodeagent.supervisor.planning import egress_plan, environment, guards, saved_files
+from nodeagent.supervisor.planning.filesystem import (
+    plan_mounts,
+    repository_outside,
+    workspace_place,
+)
 from nodeagent.supervisor.planning.host import Host, Survey
 from nodeagent.supervisor.planning.limits import plan_caps
 from nodeagent.supervisor.volume.space import mount_faults
@@ -61,7 +65,11 @@ def make_plan(
         raise HostError(f"{tier} runs on {backend.traits.title}, and {lack}", field="tier")
     proxy_address, socket_only = backend.traits.proxy_address, bool(spec.socket_only)
     is_root = _is_root(spec, config, host)
-    exec_cwd = environment.exec_cwd(workload, image)
+    workspace = workspace_place(spec, survey)
+    if policy and repository_outside(spec, survey) and not policy.spec.same_path:
+        problem = "would mount the workspace's repository too, which the agent's policy must grant"
+        raise RefusedError(f"{problem} with `same_path: true`", field="same_path")
+    exec_cwd = environment.exec_cwd(workload, image, workspace)
     command, cwd = _command_and_cwd(workload, image, exec_cwd)
     layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
@@ -69,6 +77,8 @@ def make_plan(
     network = egress_plan.network_variables(
         spec, proxy_address, has_own_roots=bool(inspected or config.network.ca_files)
     )
+    limits = plan_caps(spec, tier_limits, config, host, workload.agent)
+    mounts = plan_mounts(workload, host.profiles[profile], host, survey)
     return Plan(
         command=command,
         env=environment.base_variables(workload, image)
@@ -85,12 +95,15 @@ def make_plan(
             own_kernel=backend.traits.has_own_kernel,
             root_inside=is_root,
         ),
-        limits=plan_caps(spec, tier_limits, config, host, workload.agent),
-        mounts=plan_mounts(workload, host.profiles[profile], host, survey),
+        limits=limits,
+        mounts=mounts,
         files=environment.generated_files(workload),
         doors=egress_plan.plan_listeners(spec, proxy_address),
         egress=layers,
-        warnings=tuple(_warnings(workload, host.profiles[profile], host, survey)),
+        warnings=(
+            *_warnings(workload, layers, host.profiles[profile], host, survey),
+            *guards.warnings(spec, mounts, survey),
+        ),
         credentials=credentials,
         inspected=inspected,
         trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
@@ -105,6 +118,10 @@ def make_plan(
         labels={str(key): str(value) for key, value in spec.labels.items()},
         snapshot=str(spec.snapshot or ""),
         hibernate=bool(spec.hibernate),
+        workspace=workspace,
+        guards=guards.plan_guards(spec, mounts, host.profiles[profile], survey),
+        review=bool(spec.review),
+        changes=str(spec.changes or ""),
     )
 
 
@@ -138,7 +155,7 @@ def _command_and_cwd(
     command = workload.command
     if image and (image.entry_point or not command):
         command = (*image.entry_point, *(command or image.command))
-        cwd = str(workload.spec.cwd or image.cwd or cwd)
+        cwd = cwd if workload.spec.cwd or workload.spec.same_path else image.cwd or cwd
     if not command:
         raise InvalidInputError("is empty; name a program to run", field="command")
     return command, cwd
@@ -168,13 +185,17 @@ def _tier_and_profile(spec: Spec, config: Config, host: Host) -> tuple[Tier, str
 
 
 def _warnings(
-    workload: Workload, profile: ReadyProfile, host: Host, survey: Survey
+    workload: Workload,
+    layers: tuple[EgressLayer, ...],
+    profile: ReadyProfile,
+    host: Host,
+    survey: Survey,
 ) -> Iterator[str]:
     spec = workload.spec
     if host.not_enforced:
         cause = next(iter(host.not_enforced.values()))
         yield f"the default caps on {', '.join(host.not_enforced)} are not enforced: {cause}"
-    yield from egress_plan.rule_warnings(spec.egress)
+    yield from egress_plan.rule_warnings(layers[-1].rules if spec.egress else None)
     yield from saved_files.warnings(workload, host, survey.saved)
     is_kept = spec.workspace or workload.session or (workload.agent and not spec.ephemeral)
     if spec.user is User.ROOT and is_kept:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from nodeagent.model.config import Config, Defaults, NetworkStack
-from nodeagent.model.errors import RefusedError
+from nodeagent.model.errors import RefusedError, quoted
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
 from nodeagent.model.spec import Limits, Spec, Tier, User, Workload
 from nodeagent.model.status import Caps
 from nodeagent.model.units import MAX_SECONDS, Duration, Size
-from nodeagent.policy.bounds import amounts_of, secrets_of
+from nodeagent.policy.bounds import GUARDS, amounts_of, secrets_of
 from nodeagent.supervisor.backends.registry import BACKENDS
 from nodeagent.supervisor.planning.egress_plan import bound_credential, usable_secret
 from nodeagent.supervisor.planning.filesystem import require_still_mountable
@@ -58,7 +58,11 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         ephemeral=bool(asked.ephemeral),
         snapshot=asked.snapshot,
         hibernate=asked.hibernate,
+        same_path=asked.same_path,
+        review=bool(asked.review) if asked.workspace else None,
     )
+    if policy:
+        _require_guards(asked, context.plan, policy.spec)
     if policy and policy.spec.image and not asked.image:
         raise RefusedError(f"the agent's image is {policy.spec.image}", field="image")
     workload = replace(context.workload, spec=fixed, uses_entry_point=False)
@@ -74,10 +78,21 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
     for mount in context.plan.mounts:
         if mount.kind is MountKind.HOST:
             require_still_mountable(mount, host, survey)
-    unmounted = replace(workload, spec=replace(fixed, workspace=None, mounts=()))
+    bare = replace(fixed, workspace=None, mounts=(), same_path=None, review=None)
+    unmounted = replace(workload, spec=bare)
     # A team's quota is left out, since a lower one holds back only new launches.
     config = replace(context.config, defaults=Defaults(), teams={}, callers=())
     make_plan(unmounted, None, config, host, survey)
+
+
+def _require_guards(asked: Spec, plan: Plan, policy: Spec) -> None:
+    for name in GUARDS:
+        if lacking := {*(getattr(policy, name) or ())} - {*(getattr(asked, name) or ())}:
+            raise RefusedError(f"{quoted(min(lacking))} is guarded now", field=name)
+    named = {plan.workspace, *(each.at or each.path for each in asked.mounts or ())}
+    is_unnamed = (each.kind is MountKind.HOST and each.at not in named for each in plan.mounts)
+    if any(is_unnamed) and not policy.same_path:
+        raise RefusedError("no longer grants the workspace's repository", field="same_path")
 
 
 def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:

@@ -1,5 +1,6 @@
 """Turns a failed step of a launch into its cause and what to do about it."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ _NO_NAMESPACES = (
     "this host forbids user namespaces or has run out of them; run a container privileged, "
     "or raise the user.max_*_namespaces sysctls"
 )
+_WITH_OWN_LIMITS = (messages.Step.LOAD_FIREWALL, messages.Step.WATCH_GUARDS)
+_CAUSES = {
+    (messages.Step.GUARD, errno.E2BIG): (
+        "over 5,000 paths would be guarded, or 5,000,000 looked at; name their directories instead"
+    ),
+    (messages.Step.MOUNT_WITHIN, errno.ELOOP): "there is a link on the way to it; remove that",
+}
 _NAMESPACE_SWITCHES = (
     (
         "kernel.apparmor_restrict_unprivileged_userns",
@@ -36,10 +44,10 @@ _NAMESPACE_SWITCHES = (
 
 
 def explain_failure(failed: messages.Failed) -> NodeagentError:
-    cause = os.strerror(failed.errno)
+    cause = _CAUSES.get((failed.step, failed.errno)) or os.strerror(failed.errno)
     action = failed.step.value + (f" {quoted(failed.detail)}" if failed.detail else "")
     problem = f"cannot {action}: {cause}"
-    if failed.errno in SHORTAGES and failed.step != messages.Step.LOAD_FIREWALL:
+    if failed.errno in SHORTAGES and failed.step not in _WITH_OWN_LIMITS:
         return NodeFullError(problem)
     match failed.step:
         case messages.Step.CREATE_NAMESPACES:
@@ -55,6 +63,13 @@ def explain_failure(failed: messages.Failed) -> NodeagentError:
             problem += "; a workspace needs a filesystem with idmapped mounts, like ext4 or XFS"
         case messages.Step.MOUNT_OVERLAY:
             problem += "; an image needs overlayfs, and under root Linux 5.19 or later"
+        case messages.Step.HOLD_WRITES:
+            problem += (
+                "; review needs overlayfs, a state_dir on ext4, XFS or Btrfs, and under root "
+                "Linux 5.19 or later"
+            )
+        case messages.Step.WATCH_GUARDS:
+            problem += "; raise the fs.inotify.max_user_* sysctls"
         case messages.Step.BECOME_UID:
             problem += "; set `uids` in the config to a range that this user namespace has"
     return HostError(problem)

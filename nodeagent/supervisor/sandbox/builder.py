@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -21,8 +22,11 @@ from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import SandboxIdentity
+from nodeagent.supervisor.guards import placeholders
+from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.images.cache import LayerCache, Stopped
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
+from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sandbox import bases, outcomes
 from nodeagent.supervisor.sandbox.own_files import OwnFiles
 from nodeagent.supervisor.settings import LiveSettings
@@ -73,6 +77,9 @@ class BuiltSandbox:
     own_files: OwnFiles
     marks: contextlib.AsyncExitStack
     """Closing this tells every node that it no longer uses its agent, image or snapshot."""
+    guards: GuardKeeper | None = None
+    held_quota: Quota | None = None
+    """This watches what it writes to a workspace under review."""
 
 
 Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
@@ -118,6 +125,7 @@ class SandboxBuilder:
         walks: Walks,
         layers: LayerCache,
         cache_dir: CacheDir,
+        held_changes: HeldChangeStore,
         helpers_ready: asyncio.Task[None],
     ) -> None:
         """`helpers_ready` ends once the launcher and the proxy are up, or with why they are not."""
@@ -130,6 +138,8 @@ class SandboxBuilder:
         self._space = space
         self._layers = layers
         self._writable = WritableLayers(cache_dir, storage, self._team_of)
+        self._placeholder_lists = cache_dir.path / "placeholders"
+        self._held_changes = held_changes
         self._walks = walks
         self._threads = SharedThreads()
         self._helpers_ready = helpers_ready
@@ -183,8 +193,11 @@ class SandboxBuilder:
         return task
 
     async def tidy(self) -> None:
-        """Erases the writable layers that dead supervisors have left."""
+        """Erases the writable layers and the placeholders that dead supervisors have left."""
         await self._writable.sweep()
+        await self._held_changes.sweep()
+        if self._placeholder_lists.is_dir():
+            await asyncio.to_thread(placeholders.sweep, self._placeholder_lists)
 
     async def finish_takedowns(self, patience: float) -> None:
         if self._takedowns:
@@ -207,6 +220,9 @@ class SandboxBuilder:
         if needs_proxy or self._helpers_ready.done():
             await asyncio.shield(self._helpers_ready)
         marks = await held.enter_async_context(contextlib.AsyncExitStack())
+        if lease_keeper and plan.session:
+            caller = os.getppid() if self._settings.options.private else None
+            await self._storage.run_quick(lease_keeper.name_user, identity.id, caller)
         if plan.agent:
             uid, quota = await self._prepare_agent(plan, identity.id, marks)
         else:
@@ -225,6 +241,10 @@ class SandboxBuilder:
         if plan.image:
             layer = await held.enter_async_context(self._writable.new(identity.id, plan, uid))
         warnings = await held.enter_async_context(sharing.announced(self._storage, plan))
+        changes = None
+        if plan.review:
+            changes = await held.enter_async_context(self._held_changes.holding(identity.id, plan))
+            warnings += changes.warnings
         profile = host.profiles[plan.isolation.profile]
         # Rootless, the cgroup's files are the sandbox's own, and a nested one can mount them.
         guard_files = host.rootless and profile.user_namespaces
@@ -248,8 +268,15 @@ class SandboxBuilder:
             writable_layer=str(layer.path) if layer else None,
             has_remote_files=bool(quota) and not self._storage.is_local,
             overlays={PLACES[tree]: layers for tree, layers in lower.items() if tree != ROOT},
+            held_changes=str(changes.directory) if changes else "",
         )
-        launcher = self._launcher
+        launcher, keeper = self._launcher, None
+        if request.guards:
+            may_renew = backend.traits.takes_later_mounts and not profile.user_namespaces
+            listed = placeholders.PlaceholderList(self._placeholder_lists, identity.id)
+            keeper = GuardKeeper(request.guards, uid, launcher, listed, may_renew=may_renew)
+            held.push_async_callback(keeper.close)
+            request = dataclasses.replace(request, guard_reports=keeper.launchers_end.fileno())
         if lease_keeper:
             launcher = launcher.with_deadline(lambda: lease_keeper.deadline)
         try:
@@ -261,13 +288,26 @@ class SandboxBuilder:
             raise
         if lease_keeper:
             jail.extend(lease_keeper.deadline)
-        layer_quota = layer.quota if layer else None
-        for each in filter(None, (quota, layer_quota)):
+        layer_quota, held_quota = layer.quota if layer else None, changes.quota if changes else None
+        for each in filter(None, (quota, layer_quota, held_quota)):
             each.follow(Activity(cgroup.capped))
         host_uid = os.geteuid() if uid is None else uid
         own_files, roots = OwnFiles(base, lower, layer.path if layer else None), identity.own_roots
+        if keeper:
+            await keeper.catch_up()
+            warnings, own_files.placeholders = warnings + keeper.warnings, keeper.own_placeholders
         return BuiltSandbox(
-            jail, cgroup.capped, host_uid, quota, roots, layer_quota, warnings, own_files, marks
+            jail,
+            cgroup.capped,
+            host_uid,
+            quota,
+            roots,
+            layer_quota,
+            warnings,
+            own_files,
+            marks,
+            keeper,
+            held_quota,
         )
 
     def _team_of(self, agent: str) -> str:

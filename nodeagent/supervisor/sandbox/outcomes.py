@@ -86,5 +86,9 @@ def stopped(message: str) -> Outcome:
     return Outcome(Reason.STOPPED, 0, message)
 
 
+def unguarded(path: str, why: Exception) -> Outcome:
+    return stopped(f"stopped, since the host replaced {path} and it was not guarded again: {why}")
+
+
 def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number < signal.SIGRTMIN - 2 else f"signal {number}"

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from nodeagent.ipc.launcher import OWN_ENTRIES, UPPER_ROOT, Layers, upper_layer
 from nodeagent.linux.mountinfo import is_within
-from nodeagent.model.plan import MountKind, Plan
+from nodeagent.model.plan import WORKSPACE, MountKind, Plan
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.backends.request import scratch_name
 from nodeagent.supervisor.sandbox.files.browser_trust import DATABASE_DIR
@@ -42,6 +42,8 @@ class OwnFiles:
     writable_layer: Path | None
     written_by_node: list[str] = field(default_factory=list)
     """The paths in the sandbox of files that the node has written to, and that are kept."""
+    placeholders: list[str] = field(default_factory=list)
+    """The paths in its own workspace that were made only to be guarded."""
 
     @contextlib.contextmanager
     def opened(self, plan: Plan, jail: Jail) -> Iterator[list[OwnTree]]:
@@ -72,10 +74,20 @@ class OwnFiles:
     def _with_nodes_files(self, tree: OwnTree) -> OwnTree:
         at = PLACES[tree.name]
         paths = [PurePosixPath(p).relative_to(at) for p in self.written_by_node if is_within(p, at)]
+        made_to_guard = (PurePosixPath(WORKSPACE, each) for each in self.placeholders)
+        leaves = (p for p in made_to_guard if not self._has_placeholder_in(p))
+        guarded = [str(p.relative_to(at)) for p in leaves if is_within(str(p), at)]
+        tree = replace(tree, generated=(*tree.generated, *guarded))
         # It may have made those before a hibernation, and then finds them there.
         above = (each for p in (*paths, *map(PurePosixPath, tree.generated)) for each in p.parents)
         made = (*dict.fromkeys((*tree.made_directories, *map(str, above))),)
         return replace(tree, made_directories=made, written_by_node=(*map(str, paths),))
+
+    def _has_placeholder_in(self, directory: PurePosixPath) -> bool:
+        """Such a directory is not guarded itself, and may have gained files."""
+        return any(
+            directory in PurePosixPath(WORKSPACE, each).parents for each in self.placeholders
+        )
 
 
 def own_trees(plan: Plan) -> list[str]:

@@ -55,6 +55,8 @@ class Runtime:
         self.own_files = built.own_files
         self.quota = built.quota
         self.layer_quota = built.layer_quota
+        self.held_quota = built.held_quota
+        self.guards = built.guards
         self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid, jail.kernel_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
@@ -148,7 +150,9 @@ class Runtime:
         self, *, keeps: bool = False
     ) -> contextlib.AbstractAsyncContextManager[FileSession]:
         # A rootless supervisor cannot see init's unnamed files, so the quota would miss them.
-        is_hidden = bool(self.quota or self.layer_quota) and self.jail.uid is None
+        is_hidden = (
+            bool(self.quota or self.layer_quota or self.held_quota) and self.jail.uid is None
+        )
         return self.commands.file_session(allows_unnamed_files=not is_hidden, keeps=keeps)
 
     async def set_frozen(self, frozen: bool) -> bool:

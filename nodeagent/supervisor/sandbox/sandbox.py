@@ -13,12 +13,20 @@ from msgspec.structs import replace
 
 from nodeagent.linux import aio
 from nodeagent.model import status
-from nodeagent.model.errors import HaltedError, NodeagentError, SandboxStateError, shortage
+from nodeagent.model.errors import (
+    HaltedError,
+    HostError,
+    NodeagentError,
+    SandboxStateError,
+    shortage,
+)
+from nodeagent.model.hosts import HostPattern
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import EXIT_FAILED, Outcome, Reason, SandboxInfo, State, Usage
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.audit.trail import Receipt
+from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps, moved_deadline
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
@@ -144,8 +152,8 @@ class Sandbox:
             return final
         measured = runtime.meter.sample() if runtime else {}
         measured["volume_bytes"] = runtime.quota.size if runtime and runtime.quota else 0
-        if runtime and runtime.layer_quota:
-            measured["disk_bytes"] = measured.get("disk_bytes", 0) + runtime.layer_quota.size
+        for quota in filter(None, (runtime.layer_quota, runtime.held_quota) if runtime else ()):
+            measured["disk_bytes"] = measured.get("disk_bytes", 0) + quota.size
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
     async def describe(self) -> SandboxInfo:
@@ -284,6 +292,10 @@ class Sandbox:
         if any(rule.governs for rule in rules):
             await self._tell_browsers(runtime)
 
+    async def allow_egress(self, host: HostPattern, seconds: float, actor: str) -> None:
+        await self._runtime_for(Request.CONTROL)
+        await self.egress.allow(host, seconds, actor)
+
     async def _tell_browsers(self, runtime: Runtime) -> None:
         if not self._lifecycle.state.refusal(Request.ENTER):
             await runtime.tell_browsers_of_roots()
@@ -340,6 +352,7 @@ class Sandbox:
     async def _run(self, runtime: Runtime, launch_io: LaunchIO, audited: Receipt) -> Outcome:
         """Does the work of each phase that the lifecycle passes through, up to KILLING."""
         lifecycle, not_executed = self._lifecycle, None
+        guarding = [aio.spawn(self._keep_guarded(runtime.guards))] if runtime.guards else []
         try:
             await self._prepare(runtime, launch_io, audited)
             age = _age_of(launch_io.waking.info) if launch_io.waking else 0
@@ -357,12 +370,36 @@ class Sandbox:
             raise
         finally:
             # An image stays in use, and a uid and the id taken, for as long as the jail stands.
+            # So do placeholders and held changes.
             is_needed = self.summary.isolation.image or self.summary.hibernate
+            is_needed = is_needed or bool(runtime.guards or runtime.held_quota)
             may_stand = self._builder.has_spare_resources() and not is_needed
             async with self._watchdog.closing():
                 outcome = await runtime.kill(may_leave_standing=may_stand)
             await self.egress.close()
+            if guarding:
+                await aio.cancel(*guarding)
         return not_executed or outcome
+
+    async def _keep_guarded(self, guards: GuardKeeper) -> None:
+        """Has a guard made again, with the workload frozen, when the host takes it away."""
+        path = "a path"
+        try:
+            while True:
+                path = await guards.until_lost()
+                if not guards.may_renew:
+                    raise HostError("that cannot be done in a live sandbox of its tier")
+                runtime = await self._runtime_for(Request.CONTROL, to_freeze=True)
+                async with runtime.held_still():
+                    try:
+                        await guards.renew()
+                    except Exception as error:  # It is killed before it is let go.
+                        self.stop(outcomes.unguarded(path, _as_node_error(error, self.id)), 0)
+                        runtime.jail.seal()
+                        return
+                self.trail.record("guard", path=path)
+        except Exception as error:
+            self.stop(outcomes.unguarded(path, _as_node_error(error, self.id)), 0)
 
     async def _prepare(self, runtime: Runtime, launch_io: LaunchIO, audited: Receipt) -> None:
         await self.egress.open(runtime.jail.listeners, runtime.jail.connect)
@@ -402,10 +439,12 @@ class Sandbox:
 
     async def _judge_layer(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         """A command may have passed its limit and exited before that was seen."""
-        if not runtime.layer_quota or outcome.reason not in _OF_THE_COMMAND:
-            return outcome
-        passed = await runtime.layer_quota.judge_if_in_doubt(self.usage().memory_peak_bytes)
-        return outcomes.disk_full(passed, outcome.exit_code) if passed else outcome
+        for quota in filter(None, (runtime.layer_quota, runtime.held_quota)):
+            if outcome.reason in _OF_THE_COMMAND and (
+                passed := await quota.judge_if_in_doubt(self.usage().memory_peak_bytes)
+            ):
+                return outcomes.disk_full(passed, outcome.exit_code)
+        return outcome
 
     async def _final_outcome(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         self._lifecycle.check_lease()
@@ -434,7 +473,8 @@ class Sandbox:
         if self._hibernator:
             await self._hibernator.on_end(self.id, outcome, self._lifecycle.state.stopped_by)
         final = replace(self.summary, ended=datetime.now(UTC), outcome=outcome, usage=self.usage())
-        await self.trail.teardown(final, self._lifecycle.state.stopped_by).attempted()
+        stopped_by, rules = self._lifecycle.state.stopped_by, self.egress.lasting_rules
+        await self.trail.teardown(final, stopped_by, rules).attempted()
         self.summary, self._runtime = final, None
         self._lifecycle.report(Event.CLEANED_UP)
         if launch_io.events:
@@ -478,6 +518,9 @@ def _quotas_of(runtime: Runtime) -> dict[Quota, DeletedBytes]:
     if runtime.layer_quota:  # The overlay shows its files under a device of its own.
         device = runtime.jail.layer_device
         quotas[runtime.layer_quota] = lambda _: deleted_bytes(device)
+    if runtime.held_quota:
+        held_device = runtime.jail.held_device
+        quotas[runtime.held_quota] = lambda _: deleted_bytes(held_device)
     return quotas
 
 

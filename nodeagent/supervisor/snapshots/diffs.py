@@ -10,7 +10,6 @@ from pathlib import PurePosixPath
 from nodeagent.ipc.launcher import Layers
 from nodeagent.ipc.packer import MAX_UPPERS, TreeOrder
 from nodeagent.linux.mountinfo import is_within
-from nodeagent.model import plan as inside
 from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.model.files import Change, ChangeKind, FileKind
 from nodeagent.model.plan import MountKind, Plan
@@ -124,7 +123,7 @@ def _place_of(path: str, plan: Plan) -> str:
     """Returns the absolute path, and refuses one whose changes cannot be told."""
     given = os.fsdecode(BaseDirectories(plan.exec_cwd, plan.env["HOME"]).absolute(path or "/"))
     place = posixpath.normpath("/" + given.lstrip("/"))
-    wanted = inside.WORKSPACE if place == "/" else place
+    wanted = plan.workspace if place == "/" else place
     own = [PLACES[tree] for tree in own_trees(plan)]
     around = (mount for mount in plan.mounts if is_within(wanted, mount.at))
     nearest = max(around, key=lambda mount: len(mount.at), default=None)

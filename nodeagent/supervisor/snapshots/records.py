@@ -54,6 +54,8 @@ def _spec_of(sandbox: Sandbox, files: SavedFiles) -> msgspec.Raw:
         timeout=Duration(timeout) if timeout else None,
         labels=now.labels,
         workspace=now.workspace,
+        same_path=now.same_path,
+        review=now.review,
         ephemeral=files.has_workspace,
         user=now.user,
         hibernate=True,

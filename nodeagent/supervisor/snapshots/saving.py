@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from nodeagent.ipc.launcher import Layers
 from nodeagent.ipc.packer import TreeOrder
 from nodeagent.linux import aio
-from nodeagent.model import plan as inside
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind
@@ -160,7 +159,7 @@ class Saver:
             if layer.is_image and image:
                 image, at_launch[ROOT] = replace(image, layers=chains[ROOT]), chains[ROOT]
         kept_kinds = (MountKind.HOST, MountKind.VOLUME)
-        is_kept = any(m.at == inside.WORKSPACE and m.kind in kept_kinds for m in plan.mounts)
+        is_kept = any(m.at == plan.workspace and m.kind in kept_kinds for m in plan.mounts)
         known, named = base.files.sizes | dict(made), saved.ids_in(chains, at_launch)
         sizes = {id_: size for id_, size in known.items() if id_ in named}
         return SavedFiles(chains, image, plan.isolation.root_inside, not is_kept, sizes), at_launch

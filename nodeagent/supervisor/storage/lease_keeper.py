@@ -59,6 +59,12 @@ class LeaseKeeper:
             self._released = asyncio.wrap_future(self._releasing.submit(self._release))
         await asyncio.wait([self._released], timeout=self._term)
 
+    def name_user(self, sandbox_id: str, caller_pid: int | None) -> None:
+        """Says who has the session, to whoever finds it in use. This blocks on the volume."""
+        with self._in_use:
+            if not self.is_released:
+                self._lease.name_user(sandbox_id, caller_pid)
+
     def renew(self) -> None:
         """Blocks on the volume, unless an earlier renewal is still doing that."""
         if not self._in_use.acquire(blocking=False):

@@ -12,7 +12,7 @@ import struct
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from nodeagent.model.plan import WORKSPACE, MountKind, Plan
+from nodeagent.model.plan import MountKind, Plan
 from nodeagent.supervisor.storage.storage import Storage
 
 WARNING = (
@@ -26,8 +26,8 @@ _FLOCK = struct.Struct("hhqqi4x")
 @contextlib.asynccontextmanager
 async def announced(storage: Storage, plan: Plan) -> AsyncIterator[tuple[str, ...]]:
     """Lets others know of the sandbox while the block runs, and gives its warnings."""
-    mount = next((each for each in plan.mounts if each.at == WORKSPACE), None)
-    if not mount or mount.kind is MountKind.TEMPORARY:
+    mount = next((each for each in plan.mounts if each.at == plan.workspace), None)
+    if not mount or plan.review or mount.kind is MountKind.TEMPORARY:
         yield ()
         return
     # Nodes may mount the volume at different paths.

@@ -1,14 +1,14 @@
 """What belongs to an agent: its host uid, and the directories that its sandboxes write to."""
 
 import contextlib
-import ctypes
 import os
 import random
 import secrets
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nodeagent.linux.syscalls import using_files_as
 from nodeagent.model.config import UidRange
 from nodeagent.model.errors import VolumeError
 from nodeagent.supervisor.volume import lookups, writes
@@ -17,7 +17,6 @@ from nodeagent.supervisor.volume.layout import Layout
 _LEAST_UID = 1000
 _ATTEMPTS = 20
 _NEXT = ".next"
-_libc = ctypes.CDLL(None)
 
 
 def uid_of(layout: Layout, agent: str, uids: UidRange) -> int:
@@ -151,15 +150,9 @@ def _unlock(path: Path, found: os.stat_result) -> None:
             os.chmod(f"/proc/self/fd/{fd}", 0o755)
 
 
-@contextlib.contextmanager
-def _acting_as(uid: int) -> Iterator[None]:
-    """Has this thread alone use files as that uid. An NFS server may give root no power at all."""
-    own_gid, own_uid = _libc.setfsgid(uid), _libc.setfsuid(uid)
-    try:
-        yield
-    finally:
-        _libc.setfsuid(own_uid)
-        _libc.setfsgid(own_gid)
+def _acting_as(uid: int) -> contextlib.AbstractContextManager[None]:
+    """An NFS server may give root no power at all."""
+    return using_files_as(uid, uid)
 
 
 def _is_empty(path: Path) -> bool:

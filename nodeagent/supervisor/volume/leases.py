@@ -2,7 +2,8 @@
 
 A lease is an empty file named by a number, and the highest number holds. A second link to it names
 the holder and the term. Its modification time is the last renewal, and zero once it is released.
-None of that needs free space, so a full volume can still be cleaned up.
+None of that needs free space, so a full volume can still be cleaned up. Where there is room, a
+symbolic link beside it names the sandbox, for the message to whoever finds the session in use.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from nodeagent.supervisor.volume.liveness import LivenessLock
 
 _ATTEMPTS = 20
 _NAMES = 2
+_USER = "sandbox"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class Lease:
         """Is `renew` for a lease that has been taken. Whoever takes it over removes its names."""
         os.utime(self._file)
         return os.fstat(self._file).st_nlink == _NAMES or self.renew()
+
+    def name_user(self, sandbox_id: str, caller_pid: int | None) -> None:
+        """`caller_pid` is the command that started the node, if that is a private one."""
+        with contextlib.suppress(OSError):
+            note = f"{sandbox_id}:{caller_pid or ''}"
+            os.symlink(note, f"{self.claim.number}.{_USER}", dir_fd=self._directory)
 
     def release(self) -> None:
         with contextlib.suppress(OSError):  # Then it runs out.
@@ -97,11 +105,7 @@ class Leases:
 
     def _take(self, directory: int) -> Lease:
         if (latest := self._latest(directory)).is_live:
-            ours = latest.holder == self._liveness.name
-            raise SessionBusyError(
-                f"the session is in use by a sandbox on {'this' if ours else 'another'} node"
-                + ("" if ours else f"; if that has died, try in {latest.seconds_left + 1:.0f} s")
-            )
+            raise SessionBusyError(f"the session is in use by {self._user_of(latest, directory)}")
         claim = Claim(latest.number + 1, self._liveness.name)
         own_name = f"{claim.name}.{self.term * 1000:.0f}"
         with contextlib.ExitStack() as undo:
@@ -112,6 +116,22 @@ class Leases:
             os.link(own_name, str(claim.number), src_dir_fd=directory, dst_dir_fd=directory)
             undo.pop_all()
         return Lease(kept, file, claim)
+
+    def _user_of(self, claim: Claim, directory: int) -> str:
+        sandbox_id = pid = ""
+        with contextlib.suppress(OSError, ValueError):
+            sandbox_id, pid = os.readlink(f"{claim.number}.{_USER}", dir_fd=directory).split(":")
+        user = f"sandbox {sandbox_id}" if sandbox_id else "a sandbox"
+        if claim.holder == self._liveness.name:
+            return f"{user} on this node"
+        if not self._liveness.may_be_alive_here(claim.holder):
+            return (
+                f"{user} on another node; if that has died, try in {claim.seconds_left + 1:.0f} s"
+            )
+        if not pid:
+            return f"{user} on another node"
+        fix = f"end that, or run `nodeagent stop {sandbox_id}`"
+        return f"{user}, which process {pid} started, as in another terminal; {fix}"
 
     def _latest(self, directory: int) -> Claim:
         if not (number := max(_numbers(directory), default=0)):

@@ -42,6 +42,7 @@ class Bubblewrap:
         proxy_address=LOOPBACK_PROXY,
         spare_uids=0,
         fixes_caps_at_boot=False,
+        takes_later_mounts=True,
     )
 
     @classmethod
@@ -80,6 +81,7 @@ class Bubblewrap:
             idle_tasks=2,  # bubblewrap and init.
             has_layer_on_disk=bool(request.writable_layer),
             views=request.views,
+            holds_writes=bool(request.held_changes),
         )
         async with contextlib.AsyncExitStack() as held:
             try:
@@ -107,7 +109,7 @@ class Bubblewrap:
             argv += ["--add-seccomp-fd", next(descriptors)]
         for path in () if request.image else (*request.plan.files, *request.trust_stores):
             argv += ["--perms", "0644", "--file", next(descriptors), path]
-        for mount in request.plan.mounts:
+        for mount in request.backend_mounts:
             argv += _mount_arguments(mount, request)
         # bubblewrap's own tmpfs has no size.
         argv += ["--remount-ro", "/dev"]

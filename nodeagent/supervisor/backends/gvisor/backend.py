@@ -24,6 +24,7 @@ from nodeagent.model.listeners import GATEWAY_PROXY
 from nodeagent.model.profile import Guard
 from nodeagent.supervisor.backends import jail
 from nodeagent.supervisor.backends.gvisor import oci
+from nodeagent.supervisor.backends.nesting import has_boundaries
 from nodeagent.supervisor.backends.profiles import SETUID_FILES
 from nodeagent.supervisor.backends.protocol import Traits, version_of
 from nodeagent.supervisor.backends.request import BuildRequest
@@ -74,6 +75,7 @@ class Gvisor:
         proxy_address=GATEWAY_PROXY,
         spare_uids=2,
         fixes_caps_at_boot=True,
+        takes_later_mounts=False,
     )
 
     @classmethod
@@ -151,6 +153,10 @@ class Gvisor:
         argv = [self.path, _STATE_FLAG, "--ignore-cgroups", f"--network={network}"]
         # The launcher makes any overlay itself, under the disk limit.
         argv += ["--host-uds=open", "--overlay2=none", f"--dcache={_CACHED_FILES}"]
+        if has_boundaries(request.plan):
+            # Otherwise gVisor's kernel uses the files from a mount namespace of its own, in which
+            # nothing is a mount point, and so anything may be removed.
+            argv.append("--directfs=false")
         argv += ["run", f"--exec-fd={messages.INIT_PROGRAM_FD}"]
         argv += ["--bundle", messages.STAGED_BUNDLE, _CONTAINER]
         return jail.Blueprint(
@@ -165,6 +171,7 @@ class Gvisor:
             idle_tasks=None,
             has_layer_on_disk=bool(request.writable_layer),
             views=request.views,
+            holds_writes=bool(request.held_changes),
         )
 
 

@@ -29,7 +29,7 @@ def configuration(request: BuildRequest, *, has_own_stack: bool) -> dict[str, An
     # gVisor counts by uid, and a command's first process is counted under init's.
     limits = {"NPROC": max(request.plan.limits.pids - 1, 1), "NOFILE": 65536, "CORE": 0}
     namespaces = [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")]
-    mounts = (_mount(each, request) for each in request.plan.mounts)
+    mounts = (_mount(each, request) for each in request.backend_mounts)
     if has_own_stack:
         namespaces.append({"type": "network", "path": "/proc/self/ns/net"})
     return {
