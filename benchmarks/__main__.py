@@ -14,6 +14,7 @@ from benchmarks.halt import halt
 from benchmarks.idle import idle
 from benchmarks.launch import burst, cli, gvisor, launch
 from benchmarks.proxy import neighbours, proxy
+from benchmarks.review import review
 from benchmarks.rules import plans, rule_neighbours
 from benchmarks.sessions import sessions
 from benchmarks.snapshots import files, snapshots
@@ -25,7 +26,7 @@ BENCHMARKS = {
     for group in (
         (launch, burst, cli, gvisor, work, rollouts, crowd, idle, rules, plans),
         (proxy, neighbours, rule_neighbours, teams, sessions, halt),
-        (snapshots, files),
+        (snapshots, files, review),
     )
     for each in group
 }

@@ -19,6 +19,7 @@ _MODULES = {
     "agents": ["agent"],
     "audit": ["audit"],
     "changes": ["changes"],
+    "code": ["code"],
     "doctor": ["doctor"],
     "images": ["image"],
     "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],
@@ -94,6 +95,7 @@ def cli(
 
     \b
     Examples:
+      nodeagent code claude
       nodeagent run -- uname -a
       nodeagent run --workspace ~/repo --allow api.example.com --memory 1Gi -- make test
       nodeagent doctor
@@ -136,4 +138,4 @@ def main() -> int:
         say(f"{type(error).__name__}: {error} (NODEAGENT_DEBUG=1 shows where)")
         status = 1
     # Any other status could be mistaken for the command's own.
-    return EXIT_FAILED if options.command in ("run", "exec", "attach") else status
+    return EXIT_FAILED if options.command in ("run", "exec", "attach", "code") else status

@@ -390,12 +390,12 @@ class Config(Section, frozen=True):
                     raise InvalidInputError(problem, field=f"teams.{second}.agents")
 
     def with_additions(self, added: "Config") -> "Config":
-        """Takes in another's secrets, names and roots, and its upstream proxy if this has none."""
+        """Takes in another's secrets and network. An upstream proxy of its own stays."""
         own, other = self.network, added.network
         route = own if own.upstream else other
         network = msgspec.structs.replace(
             route,
-            private=own.private,
+            private=(*own.private, *other.private),
             hosts=other.hosts | own.hosts,
             ca_files=(*own.ca_files, *other.ca_files),
         )

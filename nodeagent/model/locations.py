@@ -1,4 +1,4 @@
-"""The default paths of a node's socket, state and cache, for when the config names none."""
+"""The default paths of a node's socket, state and cache, and of a user's own files."""
 
 import os
 import stat
@@ -47,6 +47,14 @@ def default_cache_dir(*, private: bool) -> str:
     if os.geteuid() == 0 and not private:
         return "/var/cache/nodeagent"
     return _in_base_directory("XDG_CACHE_HOME", "~/.cache")
+
+
+def settings_dir() -> str:
+    return _in_base_directory("XDG_CONFIG_HOME", "~/.config")
+
+
+def data_dir() -> str:
+    return _in_base_directory("XDG_DATA_HOME", "~/.local/share")
 
 
 def _in_base_directory(variable: str, default: str) -> str:

@@ -68,7 +68,7 @@ class Settings:
         }
         if upstream and upstream.port is None:
             self.protected[upstream.host] = "the upstream proxy's socket"
-        if upstream and upstream.login:
+        if upstream and upstream.login and options.config_path:
             self.protected[options.config_path] = "the upstream proxy's login"
         reloaded = [options.config_path, *config.network.ca_files]
         reloaded += [config.tls.cert, config.tls.client_ca] if config.tls else []

@@ -1,0 +1,142 @@
+"""One run of a coding agent: sets its sandbox up, hands it the terminal, and reports on its end."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from nodeagent.cli.changes import tell_of_held_changes
+from nodeagent.cli.code import git, mirrors, reports, repository, settings, toolchains
+from nodeagent.cli.code.harnesses import HARNESSES, installs
+from nodeagent.cli.code.harnesses.base import SECRET, Harness
+from nodeagent.cli.code.network import Network
+from nodeagent.cli.code.settings import ProjectSettings, merged
+from nodeagent.cli.code.setup import Setup
+from nodeagent.cli.console import Console, unwinding_at_signals
+from nodeagent.cli.running import follow
+from nodeagent.cli.spec_flags import SpecFlags
+from nodeagent.client.blocking import Client, Sandbox
+from nodeagent.client.discovery import FoundNode, PrivateNode
+from nodeagent.model.decode import HostPath, decode
+from nodeagent.model.errors import HostError, InvalidInputError, RefusedError, quoted
+from nodeagent.model.globs import WorkspaceGlob
+from nodeagent.model.spec import Limits, Spec
+
+_AGENT = "code"
+_TERMINAL_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "TZ")
+_ROOMY = {
+    "memory": ("8Gi", "4Gi"),
+    "pids": ("4096",),
+    "cpus": (str(os.cpu_count()),),
+    "disk": ("20Gi",),
+}
+"""A build needs more than the usual defaults. Each limit is the first here that the node allows."""
+
+
+class Request(NamedTuple):
+    """These are the arguments that only `code` has."""
+
+    harness: str
+    arguments: tuple[str, ...]
+    allow_mirrors: bool
+    unguard: tuple[str, ...]
+    remember: bool
+    fresh: bool
+    install: bool
+
+
+def run(config: str | None, flags: SpecFlags, request: Request) -> int:
+    """Returns the harness's exit status."""
+    project = Path(flags.spec.workspace or ".").resolve()
+    if not project.is_dir():
+        raise InvalidInputError(f"{quoted(project)} is not a directory", field="workspace")
+    own = {"unguard": request.unguard} if request.unguard else {}
+    given = merged(decode(ProjectSettings, own), flags.spec)
+    given = replace(given, allow_mirrors=request.allow_mirrors or None)
+    wanted = merged(settings.read(project), given)
+    settings.require_out_of_reach(project, merged(Spec(), wanted))
+
+    with unwinding_at_signals(), tempfile.TemporaryDirectory(prefix="nodeagent-") as scratch:
+        setup, network = Setup(project, Path(scratch)), Network()
+        harness = HARNESSES[request.harness](setup)
+        secret = harness.bring_key(network)
+        program = installs.bring(harness, install=request.install)
+        tools = mirrors.bring(setup, network)
+        spec = _spec_for(harness, wanted, tools)
+        identity: dict[str, Any] = {
+            "agent": flags.identity["agent"] or _AGENT,
+            "session": flags.identity["session"] or f"{harness.name}-{settings.name_of(project)}",
+        }
+        private = PrivateNode(config, {"secrets": {SECRET: secret}, "network": network.config()})
+        with Client(FoundNode((private.address,), private)) as node:
+            began = time.time_ns()
+            with node.launch(spec=_with_room(node, spec, identity), **identity) as sandbox:
+                if request.remember:
+                    settings.remember(project, given)
+                reports.introduce(harness, spec, sandbox.info(), tools)
+                status = _converse(node, sandbox, harness, program, request)
+            ended = sandbox.info()
+            if spec.review:
+                tell_of_held_changes(node, sandbox.id)
+    if not spec.review:
+        reports.warn_of(repository.newly_runnable(project, began, setup.protect))
+    reports.offer_rules(harness, spec, [each for each in ended.egress if not each.allowed], tools)
+    return status
+
+
+def _spec_for(harness: Harness, wanted: ProjectSettings, tools: dict[str, str]) -> Spec:
+    setup = harness.setup
+    setup.env |= {name: os.environ[name] for name in _TERMINAL_VARIABLES if name in os.environ}
+    setup.hosts += [*tools] * bool(wanted.allow_mirrors)
+    harness.bring_settings()
+    if not wanted.image:  # The host's programs would not run on an image's libraries.
+        toolchains.bring(setup)
+    repository.guard(setup, wanted.unguard or ())
+    hide = [*map(WorkspaceGlob.of, setup.hide)]
+    replaced = (Path(at) for at in setup.mounts if Path(at).is_relative_to(setup.project))
+    ignored = [WorkspaceGlob.of(str(each.relative_to(setup.project))) for each in replaced]
+    git.bring_identity(setup, [*hide, *ignored, *(wanted.hide or ())])
+    defaults = {
+        "same_path": True,
+        "labels": {"code": harness.name},
+        "env": setup.env,
+        "mounts": [{"path": path, "at": at} for at, path in setup.mounts.items()],
+        "hide": hide,
+        "protect": [*map(WorkspaceGlob.of, setup.protect)],
+        "egress": [{"allow": host} for host in dict.fromkeys(setup.hosts)],
+        "credentials": setup.credentials,
+    }
+    spec = merged(decode(Spec, defaults), wanted)
+    # The user's own rules go first, so that one which denies or restricts a host has its effect.
+    rules = (*dict.fromkeys((*(wanted.egress or ()), *(spec.egress or ()))),)
+    return replace(spec, egress=rules, workspace=HostPath(setup.project))
+
+
+def _with_room(node: Client, spec: Spec, identity: dict[str, Any]) -> Spec:
+    """Raises the limits that the user has not given, as far as the node and any policy allow."""
+    for name, values in _ROOMY.items():
+        for value in values if getattr(spec.limits, name) is None else ():
+            roomy = replace(spec, limits=merged(spec.limits, decode(Limits, {name: value})))
+            with contextlib.suppress(RefusedError, HostError):
+                node.plan(spec=Spec(limits=roomy.limits), **identity)
+                spec = roomy
+                break
+    return spec
+
+
+def _converse(
+    node: Client, sandbox: Sandbox, harness: Harness, program: str, request: Request
+) -> int:
+    for path, content in harness.setup.home_files.items():
+        sandbox.files.write(f"~/{path}", content)
+    harness.seed(sandbox)
+    resumes = not (request.fresh or request.arguments)
+    command = [program, *harness.arguments(sandbox, request.arguments, resumes=resumes)]
+    console = Console(interactive=True, terminal=sys.stdin.isatty() and sys.stdout.isatty())
+    events = sandbox.stream(command, stdin=console.input(), terminal=console.size)
+    return follow(node, events, console, False, sandbox.id).exit_code
