@@ -10,6 +10,7 @@ the host's differs from the base.
 __main__.py   does the supervisor's order
 states.py     sums a file up, so that two can be compared
 comparing.py  finds each path's states, and which are changes
+inferring.py  tells from the host's times what it had while the sandbox ran
 settling.py   stores the bases, and drops from the upper layer what is no change
 applying.py   chooses changes, and makes them
 """

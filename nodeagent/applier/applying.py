@@ -34,8 +34,8 @@ def choose(entries: list[Entry], paths: Sequence[str], conflicts: str) -> list[E
     """Returns the changes to make, with the directories that they need."""
     chosen = {*beneath(entries, paths)}
     matched = {each.path for entry in chosen for each in _lineage(entry)}
-    for path in (each for each in paths if each not in matched):
-        raise NotFoundError(f"nothing has changed at {quoted(path)}; nothing was applied")
+    if unmatched := [each for each in paths if each not in matched]:
+        raise NotFoundError(f"nothing has changed at {quoted(unmatched[0])}; nothing was applied")
     for entry in reversed(entries):
         parent = entry.parent
         if parent and entry in chosen and entry.ours != ABSENT and parent.theirs[:1] != DIRECTORY:
@@ -133,6 +133,7 @@ def _copy(source: File, directory: int) -> None:
             open(os.open(UNFINISHED, flags, 0o600, dir_fd=directory), "wb") as copy,
         ):
             _copy_content(content, copy.fileno(), status.st_size)
+            _keep_attributes(File.find(directory, source.name), copy.fileno())
     with contextlib.suppress(OSError):  # An ordinary user can give a file to no one else.
         os.chown(UNFINISHED, status.st_uid, status.st_gid, dir_fd=directory, follow_symlinks=False)
     if source.kind != stat.S_IFLNK:
@@ -152,6 +153,15 @@ def _copy_content(source: int, target: int, size: int) -> None:
                 break
             offset += sent
     os.ftruncate(target, size)
+
+
+def _keep_attributes(replaced: File | None, target: int) -> None:
+    """Without its ACL, a file's group would gain what the ACL's mask allows."""
+    if replaced and replaced.kind == stat.S_IFREG:
+        with contextlib.suppress(PermissionError), replaced.opened() as fd:
+            for name in os.listxattr(fd):
+                if name == "system.posix_acl_access" or name.startswith("user."):
+                    os.setxattr(target, name, os.getxattr(fd, name))
 
 
 def _set_mode(file: File, wanted: os.stat_result) -> None:

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from nodeagent.applier.inferring import Bases
 from nodeagent.applier.states import ABSENT, DIRECTORY, UNKNOWN, is_large, state_of
 from nodeagent.ipc.guards import is_placeholder
 from nodeagent.packer import marks
@@ -39,13 +40,13 @@ class Entry:
     @property
     def is_conflict(self) -> bool:
         """An apply that was cut off may have removed a path whose kind is to change."""
-        changes_kind = (self.base[:1] == DIRECTORY) != (self.ours[:1] == DIRECTORY)
+        changes_kind = self.base.startswith(DIRECTORY) != self.ours.startswith(DIRECTORY)
         is_half_done = changes_kind and self.theirs == ABSENT and self.base != UNKNOWN
         return self.is_change and self.theirs != self.base and not is_half_done
 
     @property
     def removes_directory(self) -> bool:
-        return self.is_change and self.theirs[:1] == DIRECTORY != self.ours[:1]
+        return self.is_change and self.theirs[:1] == DIRECTORY and self.ours[:1] != DIRECTORY
 
 
 def visits(upper: int, host: int) -> Iterator[Visit]:
@@ -65,28 +66,32 @@ def compare(upper: int, host: int, bases: Mapping[str, str], since_ns: int | Non
     `since_ns` is when a sandbox started whose paths are not yet among `bases`, if one did.
     """
     entries: dict[str, Entry] = {}
+    inferred = None if since_ns is None else Bases(since_ns)
     for visit in visits(upper, host):
         parent = entries.get(directory := posixpath.dirname(visit.path))
         if directory and not parent:
             continue
         # A file may go meanwhile, and is then no longer there to be listed.
         with reading(visit.path), contextlib.suppress(FileNotFoundError):
-            entries[visit.path] = _entry(visit, parent, bases.get(visit.path), since_ns)
+            entries[visit.path] = _entry(visit, parent, bases.get(visit.path), inferred)
     found = [*entries.values()]
+    _clear_renames([each for each in found if each.path not in bases])
     _mark_changes(found)
     return found
 
 
-def _entry(visit: Visit, parent: Entry | None, base: str | None, since_ns: int | None) -> Entry:
+def _entry(visit: Visit, parent: Entry | None, base: str | None, inferred: Bases | None) -> Entry:
     now, before = as_seen(visit.now), visit.before
     ours, theirs = state_of(now), state_of(before)
     if now and before and is_large(now) and ours.partition(":")[0] == theirs.partition(":")[0]:
         ours = theirs if have_same_content(now, before) else ours
     is_blank = bool(now and is_placeholder(now.status))
+    if inferred:
+        inferred.take_in(visit)
     if ours == theirs:
         base = theirs
     elif base is None:
-        base = ABSENT if since_ns is None else _base_of(visit, theirs, since_ns)
+        base = inferred.of(visit, ours, theirs) if inferred else ABSENT
         base = ABSENT if is_blank and base == UNKNOWN else base
     status = before.status if before else None
     hides_host = visit.replaces and theirs[:1] == DIRECTORY
@@ -95,24 +100,12 @@ def _entry(visit: Visit, parent: Entry | None, base: str | None, since_ns: int |
     )
 
 
-def _base_of(visit: Visit, theirs: str, since_ns: int) -> str:
-    """Nothing is recorded at launch, which would cost time. The host's ctimes tell instead."""
-    if before := visit.before:
-        is_newer = before.kind != stat.S_IFDIR and before.status.st_ctime_ns > since_ns
-        return UNKNOWN if is_newer else theirs
-    # Then the host has removed it, unless the sandbox has renamed another file to this.
-    was_removed = visit.now and visit.now.kind == stat.S_IFREG and _was_copied_up(visit.now)
-    return UNKNOWN if was_removed and _has_directory_changed(visit, since_ns) else ABSENT
-
-
-def _was_copied_up(file: File) -> bool:
-    with file.opened() as fd:
-        return "user.overlay.origin" in os.listxattr(fd)
-
-
-def _has_directory_changed(visit: Visit, since_ns: int) -> bool:
-    directory = visit.base_directory
-    return directory is not None and os.fstat(directory).st_mtime_ns > since_ns
+def _clear_renames(entries: list[Entry]) -> None:
+    """A file of the host's under a new name was not removed there, if its old name is deleted."""
+    deleted = {each.theirs for each in entries if each.ours == ABSENT}
+    for entry in entries:
+        if (entry.base, entry.theirs) == (UNKNOWN, ABSENT) and entry.ours in deleted:
+            entry.base = ABSENT
 
 
 def _mark_changes(entries: list[Entry]) -> None:

@@ -112,7 +112,9 @@ def diff(options: Options, sandbox_id: str, paths: tuple[str, ...], as_json: boo
         if as_json:
             print_json(held.list(relative))
         else:
-            print_patch(held.patch(relative, binary=not sys.stdout.isatty()))
+            print_patch(patch := held.patch(relative, binary=not sys.stdout.isatty()))
+            if not patch:
+                say("no file's content has changed there; see `nodeagent changes ls`")
 
 
 @changes.command()
@@ -162,6 +164,8 @@ def apply(
     click.echo("".join(f"{change_line(each)}\n" for each in applied), nl=False)
     for each in (each for each in wanted if each.conflict and skip_conflicts):
         say(f"{each.path} changed on the host too, and is still held")
+        if each.path == ".git/index":
+            say("run `git reset`, or your next commit will undo the sandbox's commits")
 
 
 @changes.command()

@@ -34,6 +34,12 @@ class View(Struct, frozen=True):
     """Whether its files are there for others too, and so outlast the sandbox."""
     at: str
     """Its path in the sandbox."""
+    is_held: bool = False
+    """Whether it is an overlay on `host`, whose writes are held for review."""
+
+    @property
+    def host_can_change(self) -> bool:
+        return self.is_shared or self.is_held
 
 
 class GuardGlob(Struct, frozen=True):
@@ -54,6 +60,8 @@ class Cover(Struct, frozen=True):
     source: str = ""
     """What is mounted there, for the kind `MOUNT`."""
     is_file: bool = False
+    beyond: tuple[tuple[str, bytes], ...] = ()
+    """For a link, the kind of each guard that leads through it, with the rest of its path."""
 
 
 class Guards(Struct, frozen=True):
@@ -77,7 +85,7 @@ class Placeholder(Struct, frozen=True, tag=True):
 class Guarded(Struct, frozen=True, tag=True):
     """This lists the covers that have been mounted.
 
-    At a launch, if any lies in a shared view, it comes with the stage's mount namespace, that
+    At a launch, if the host can undo any, it comes with the stage's mount namespace, that
     namespace's mountinfo, and an inotify descriptor that tells when the host moves a covered path.
     """
 

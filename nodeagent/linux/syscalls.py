@@ -23,7 +23,7 @@ MS_REC = 0x4000
 MS_SLAVE = 0x80000
 MS_SHARED = 0x100000
 
-IN_MOVE_SELF, IN_DONT_FOLLOW = 0x800, 0x2000000
+IN_ATTRIB, IN_MOVE_SELF, IN_DONT_FOLLOW = 0x4, 0x800, 0x2000000
 
 MOUNT_ATTR_RDONLY = 0x1
 MOUNT_ATTR_NOSUID = 0x2
@@ -129,8 +129,8 @@ def inotify_init() -> int:
     return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 
 
-def inotify_add_watch(fd: int, path: str, mask: int) -> None:
-    _call("inotify_add_watch", fd, os.fsencode(path), mask)
+def inotify_add_watch(fd: int, path: str, mask: int) -> int:
+    return _call("inotify_add_watch", fd, os.fsencode(path), mask)
 
 
 @contextlib.contextmanager

@@ -113,6 +113,11 @@ def _excesses_of_files(request: Spec, policy: Spec) -> Iterator[tuple[str, str]]
     """Yields the excesses in what files a sandbox starts from, and which of them it keeps."""
     if policy.ephemeral and request.ephemeral is False:
         yield "ephemeral", "the agent's policy sets it"
+    mounts = policy.mounts if request.mounts is None else request.mounts
+    is_guarded = policy.workspace and (policy.hide or policy.protect or policy.review)
+    if request.ephemeral and mounts and is_guarded:
+        problem = "would drop the guards of the agent's workspace, which a mount may show"
+        yield "ephemeral", f"{problem}; give `mounts: []` too"
     if policy.review and request.review is False:
         yield "review", "the agent's policy sets it"
     if policy.same_path is False and request.same_path:

@@ -168,6 +168,53 @@ def test_a_path_that_the_host_replaces_is_guarded_again(any_node, how):
     assert (project.path / "sub/key").read_text() == "s3cret\n"
 
 
+def test_a_link_that_the_host_replaces_still_hides_what_it_leads_to(one_project):
+    project = one_project
+    project.host("mkdir a b; echo s3cret | tee a/key b/key one two; ln -s a dir; ln -s one file")
+    with project.launch(hide=["dir/key", "file"]) as sandbox:
+        for count, script in enumerate(["ln -sfn b dir", "ln -sf two file", "sed -i '' file"], 1):
+            project.host(script)
+            eventually(lambda n=count: len(project.node.rows("guard", sandbox=sandbox.id)) >= n)
+            ways = {"dir": "grep s3cret dir/key", "file": "grep s3cret file", "control": "ls dir"}
+            assert which_succeed(sandbox, ways) == ["control"]
+
+
+@pytest.mark.parametrize("path", ["sub/key", "sub"])
+def test_under_review_a_hidden_path_that_the_host_moves_stops_the_sandbox(project, path):
+    project.host("mkdir sub; echo s3cret | tee sub/key other")
+    with project.launch(review=True, hide=["sub/key"]) as sandbox:
+        project.host("mv other moved; echo s3cret >sub/new; mv sub/new sub/key")
+        assert which_succeed(sandbox, {"list": "ls -l sub", "read": "cat sub/key"}) == ["list"]
+        project.host(f"mv {path} old")
+        assert f"the host replaced '{path}'" in sandbox.wait().outcome.message
+
+
+def test_a_request_cannot_get_round_a_policys_guards(one_project, agent):
+    project = one_project
+    project.host("mkdir sub ../data; echo s3cret >sub/key")
+    above = {"path": str(project.above), "at": "/src"}
+    data = {"path": str(project.above / "data"), "at": "/data"}
+    project.client.set_agent(agent, project.spec(mounts=[above, data], hide=["sub/key"]))
+    with pytest.raises(RefusedError, match="ephemeral: would drop the guards"):
+        project.client.launch(spec={"ephemeral": True}, agent=agent)
+    with pytest.raises(RefusedError, match="beneath the mount at '/workspace/sub'"):
+        project.client.launch(
+            spec={"mounts": [above, data | {"at": "/workspace/sub"}]}, agent=agent
+        )
+    for spec in ({}, {"ephemeral": True, "mounts": []}):
+        result = project.node.sh("cat /src/repo/sub/key; echo ran", spec, agent=agent)
+        assert result.stdout == b"ran\n"
+
+
+def test_a_guard_reaches_into_a_mount_in_the_workspace_and_leaves_nothing_there(one_project):
+    one_project.host("mkdir ../data")
+    mounts = [{"path": str(one_project.above / "data"), "at": "/workspace/data", "writable": True}]
+    with one_project.launch(mounts=mounts, protect=["data/conf"], hide=["data/.env"]) as sandbox:
+        ways = {"make": "echo x >data/conf", "list": "ls data/.env", "other": "touch data/other"}
+        assert which_succeed(sandbox, ways) == ["list", "other"]
+    assert one_project.host("ls -A ../data") == "other"
+
+
 def test_git_config_on_the_host_leaves_the_config_protected_each_time(any_node):
     project = Project(any_node, f"{GIT} init -q")
     with project.launch(protect=[".git/config"]) as sandbox:

@@ -136,7 +136,7 @@ def test_a_policy_bounds_each_new_key(node, agent):
         ("protect", "a"),
     ]
     assert plan.review
-    assert not client.plan(spec={"ephemeral": True}, agent=agent).review
+    assert not client.plan(spec={"ephemeral": True, "mounts": []}, agent=agent).review
     for asked, words in (
         ({"review": False}, "review"),
         ({"mounts": [data | {"writable": True}]}, "writable"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import struct
 import threading
 
 import psutil
@@ -16,6 +17,7 @@ from nodeagent.model.errors import (
     NotFoundError,
     RefusedError,
 )
+from tests.governance.test_identity import TlsNode
 from tests.repository.conftest import GIT, Project, which_succeed
 from tests.rigs.nodes import Node, eventually
 from tests.rigs.trees import sh, tree_of, tree_on_host
@@ -97,6 +99,80 @@ def test_a_file_that_changed_on_the_host_is_refused(any_node, how, when):
     assert tree_on_host(project.path).get("./dir/c") == hosts.get("./dir/c")
     changes.apply(conflicts="overwrite")
     assert project.host("cat dir/c") == "one\ntwo"
+
+
+MEANWHILE = {
+    "moved into a deleted directory": ("rm -r dir", "mv other dir/", "dir/other/c"),
+    "and then added to": ("rm -r dir", "mv other dir/; touch dir/other/d", "dir/other/c"),
+    "swapped": ("echo two >>dir/c", "rm -r dir; mv other dir", "dir/c"),
+    "directory removed": ("echo two >>dir/c", "rm -r dir", "dir"),
+    "directory's mode": ("echo two >>dir/c", "chmod 700 dir", "dir"),
+}
+
+
+@pytest.mark.parametrize("how", MEANWHILE)
+def test_a_directory_that_the_host_changes_during_the_run_is_a_conflict(any_node, how):
+    inside, outside, conflict = MEANWHILE[how]
+    project = Project(any_node, f"{FILES}; mkdir other; echo only copy >other/c")
+    with project.launch(review=True) as sandbox:
+        sh(sandbox, inside)
+        project.host(outside)
+    assert listed(project.client.changes(sandbox.id))[conflict].endswith("!")
+
+
+def test_the_hosts_passing_files_do_not_make_a_rename_or_an_edit_a_conflict(any_node):
+    project = Project(any_node, FILES)
+    with project.launch(review=True) as sandbox:
+        sh(sandbox, "mv a renamed; mkdir new; mv b new; echo two >>dir/c; rm .env")
+        project.host("touch swap dir/swap; rm swap dir/swap")
+    project.client.changes(sandbox.id).apply()
+    assert project.names() == [".gitignore", "dir", "dir/c", "new", "new/b", "renamed"]
+
+
+def test_another_users_unreadable_file_can_be_deleted(user_node):
+    project = Project(user_node)
+    (project.path / "roots").touch(0o600)
+    reviewed(project, "rm -f roots; touch a").apply()
+    assert project.names() == ["a"]
+
+
+def test_an_edited_file_keeps_its_acl_and_attributes(one_project):
+    one_project.host("echo one >a")
+    entries = [(1, 6, -1), (2, 6, 999), (4, 0, -1), (16, 6, -1), (32, 0, -1)]  # u:999:rw, g::-
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    attributes = {"system.posix_acl_access": acl, "user.note": b"kept"}
+    for name, value in attributes.items():
+        os.setxattr(one_project.path / "a", name, value)
+    reviewed(one_project, "echo two >>a").apply()
+    assert {name: os.getxattr(one_project.path / "a", name) for name in attributes} == attributes
+
+
+def test_changes_are_not_applied_to_a_workspace_that_the_policy_has_lost(one_project, agent):
+    client = one_project.client
+    client.set_agent(agent, one_project.spec(review=True))
+    changes = client.changes(one_project.node.sh("touch a", {}, agent=agent).id)
+    client.set_agent(agent, {}, reason="a test")
+    with pytest.raises(RefusedError, match="policy no longer lists"):
+        changes.apply()
+    client.set_agent(agent, one_project.spec(review=True), reason="a test")
+    assert [each.path for each in changes.apply()] == ["a"]
+
+
+def test_a_caller_reaches_only_the_held_changes_of_its_own_agents(root):
+    callers = [
+        {"identity": f"{name}.test", "permissions": ["launch", "read"], "agents": [name]}
+        for name in ("red", "blue")
+    ]
+    with TlsNode(root, callers=callers) as node:
+        project = Project(node)
+        held = node.sh("touch a", project.spec(review=True), agent="red").id
+        with node.as_caller("blue.test") as blue, node.as_caller("red.test") as red:
+            theirs = blue.changes(held)
+            assert blue.held_changes() == []
+            for call in (theirs.info, theirs.list, theirs.patch, theirs.apply, theirs.discard):
+                with pytest.raises(NotFoundError):
+                    call()
+            assert [each.path for each in red.changes(held).apply()] == ["a"]
 
 
 def test_what_the_host_does_to_other_files_is_no_conflict(one_project):

@@ -13,7 +13,7 @@ import contextlib
 import os
 import socket
 
-from nodeagent.ipc.guards import MOUNT, Cover, Guarded, GuardGlob, Guards
+from nodeagent.ipc.guards import KEEP, MOUNT, Cover, Guarded, GuardGlob, Guards
 from nodeagent.ipc.launcher import STAGED_SCRATCH, GuardAgain, Step
 from nodeagent.launcher.guards import covers
 from nodeagent.launcher.guards.placeholders import Placeholders
@@ -28,10 +28,11 @@ def mount(guards: Guards, uid: int | None, reports: int) -> None:
     with step(Step.GUARD, "the workspace"):
         for top in {each.top for each in guards.views if is_within(each.top, STAGED_SCRATCH)}:
             covers.bind_onto_itself(top)  # A snapshot reads the mount beneath, which stays bare.
-        shared = {each.top for each in guards.views if each.is_shared}
+        shared = {each.top for each in guards.views if each.host_can_change}
         covers.prepare(shared)
     with socket.socket(fileno=reports) as line:
-        inotify = _new_inotify(uid) if shared else None
+        is_watched = guards.covers or any(each.kind != KEEP for each in guards.globs)
+        inotify = _new_inotify(uid) if shared and is_watched else None
         made, unmatched = _cover_all(guards, uid, line, inotify, set())
         watching = []
         if inotify is not None:
@@ -73,7 +74,8 @@ def _cover_all(
         unmatched = []
         for glob in guards.globs:
             with step(Step.GUARD, glob.glob):
-                unmatched += [] if resolver.add_matches(glob) else [glob]
+                if not resolver.add_matches(glob):
+                    unmatched.append(glob)
         with step(Step.GUARD, "the other names of guarded files"):
             resolver.add_hard_links()
         with step(Step.GUARD, "the workspace"):

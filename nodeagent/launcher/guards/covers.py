@@ -4,12 +4,14 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from nodeagent.ipc.guards import HIDE, KEEP, MOUNT, Cover, View
+from nodeagent.ipc.guards import HIDE, KEEP, MOUNT, Cover, View, is_placeholder
 from nodeagent.ipc.launcher import STAGE, STAGED_PROXY, Step
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
 _BLANK_FILE, _BLANK_DIRECTORY = f"{STAGE}/blank-file", f"{STAGE}/blank-directory"
+_EMPTY_DIRECTORY = f"{STAGE}/empty-directory"
+"""This one can be read. It hides a placeholder, where git would warn of one that cannot."""
 _PINS = f"{STAGED_PROXY}/pins/mounts"
 """Every backend mounts the proxy's directory with all that is mounted beneath it."""
 _SAFE = syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
@@ -21,6 +23,8 @@ def prepare(shared: Iterable[str]) -> None:
     """What is later mounted in the `shared` trees, or among the pins, reaches the sandbox too."""
     os.mknod(_BLANK_FILE, 0)
     os.mkdir(_BLANK_DIRECTORY, 0)
+    os.mkdir(_EMPTY_DIRECTORY)
+    os.chmod(_EMPTY_DIRECTORY, 0o555)
     os.makedirs(_PINS)
     syscalls.mount("tmpfs", _PINS, syscalls.MS_NOSUID | syscalls.MS_NODEV, "size=8m,mode=700")
     for tree in (*shared, _PINS):
@@ -46,13 +50,16 @@ class Mounter:
         self._pinned: set[str] = set()
 
     def mount(self, covers: Sequence[Cover], passed: Iterable[tuple[int, str]]) -> None:
-        places = [(each.view, os.fsdecode(each.path)) for each in covers]
-        guarded = (place for each, place in zip(covers, places, strict=True) if each.kind != KEEP)
-        for view, path in (*guarded, *((view, f"{path}/.") for view, path in passed)):
+        """`passed` has directories to pin, by view, besides those above the covers."""
+        for cover in (each for each in covers if each.kind != KEEP):
+            view, path = self._views[cover.view], os.fsdecode(cover.path)
             with step(Step.GUARD, _shown(path)):
-                self._pin_parents(self._views[view], path)
-        for cover, (view, path) in zip(covers, places, strict=True):
-            staged = f"{self._views[view].staged}/{path}".rstrip("/")
+                self._pin(view, os.path.dirname(_staged(view, path)))
+        for index, path in passed:
+            with step(Step.GUARD, _shown(path)):
+                self._pin(self._views[index], _staged(self._views[index], path))
+        for cover in covers:
+            staged = _staged(self._views[cover.view], path := os.fsdecode(cover.path))
             with step(Step.GUARD, _shown(path)):
                 if staged not in self._standing:
                     self._cover(cover, staged)
@@ -64,9 +71,8 @@ class Mounter:
             if cover.kind != KEEP:
                 self._watch(self._views[cover.view], staged)
             if cover.kind == HIDE:
-                source = held.enter_context(
-                    _opened(_BLANK_FILE if cover.is_file else _BLANK_DIRECTORY)
-                )
+                blank = _EMPTY_DIRECTORY if is_placeholder(os.fstat(place)) else _BLANK_DIRECTORY
+                source = held.enter_context(_opened(_BLANK_FILE if cover.is_file else blank))
             elif cover.kind == KEEP:
                 source = held.enter_context(_opened(self._pointer_to_itself(cover)))
             elif cover.kind == MOUNT:
@@ -79,16 +85,14 @@ class Mounter:
             file.write(os.fsencode(self._views[cover.view].at) + b"/" + cover.path + b"\n")
         return name
 
-    def _pin_parents(self, view: View, path: str) -> None:
-        """The kernel will not rename or remove what is a mount point anywhere in the namespace.
+    def _pin(self, view: View, directory: str) -> None:
+        """Keeps that directory, and those above it, from being renamed or removed.
 
-        To bind each onto itself would do, but a rename into or out of it would then fail, as in
-        `git mv`. So a copy of it is mounted out of the way, and that is covered.
+        The kernel does neither to what is a mount point anywhere in the namespace. To bind each
+        onto itself would do, but a rename into or out of it would then fail, as in `git mv`. So a
+        copy of it is mounted out of the way, and that is covered.
         """
-        directory = f"{view.staged}/{path}".rstrip("/") if path else view.staged
-        while len(directory := os.path.dirname(directory)) > len(view.top):
-            if directory in self._pinned:
-                return
+        while len(directory) > len(view.top) and directory not in self._pinned:
             self._pinned.add(directory)
             self._watch(view, directory)
             with contextlib.ExitStack() as held, contextlib.suppress(FileExistsError):
@@ -98,6 +102,7 @@ class Mounter:
                 for source in (pinned, held.enter_context(_opened(_BLANK_DIRECTORY))):
                     with _opened(name) as place:
                         _attach(source, place, _SAFE | syscalls.MOUNT_ATTR_RDONLY)
+            directory = os.path.dirname(directory)
 
     def _watch(self, view: View, staged: str) -> None:
         """The sandbox can move none of these, so it cannot flood the queue."""
@@ -124,6 +129,10 @@ def _attach(source: int, place: int, attributes: int) -> None:
         syscalls.move_mount_onto(tree, place)
     finally:
         os.close(tree)
+
+
+def _staged(view: View, path: str) -> str:
+    return f"{view.staged}/{path}".rstrip("/")
 
 
 def _shown(path: str) -> str:

@@ -17,9 +17,14 @@ from nodeagent.ipc.guards import PLACEHOLDER_TIME_NS, Placeholder, View, is_plac
 from nodeagent.linux import channel, syscalls
 
 _IN_A_GIT_DIR = {"commondir": b".\n", "config": b"", "config.worktree": b""}
-"""git fails on a directory by these names. With this content they change nothing."""
+"""git fails on a directory by these names. With this content it finds the same repository,
+though beside any `commondir` it reads neither `core.bare` nor `core.worktree`."""
 _ATTEMPTS, _PAUSE_SECONDS = 200, 0.005
 _TIMES = (PLACEHOLDER_TIME_NS, PLACEHOLDER_TIME_NS)
+
+
+class NotMadeError(OSError):
+    """A path is absent, and its placeholder cannot be made."""
 
 
 class Placeholders:
@@ -39,8 +44,11 @@ class Placeholders:
             except FileNotFoundError:
                 if not (make and self._views[view].writable):
                     raise
-                with contextlib.suppress(FileExistsError):
-                    _make(staged, make)
+                try:
+                    with contextlib.suppress(FileExistsError):
+                        _make(staged, make)
+                except PermissionError as error:
+                    raise NotMadeError(*error.args) from None
                 continue
             may_be_one = is_placeholder(found) or (make and _is_new(found))
             if not (path and may_be_one) or self._hold(view, path, staged):

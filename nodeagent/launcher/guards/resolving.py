@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from nodeagent.ipc.guards import HIDE, KEEP, PROTECT, Cover, GuardGlob, View
 from nodeagent.launcher.guards.matching import Walker, as_path, is_literal
-from nodeagent.launcher.guards.placeholders import Placeholders
+from nodeagent.launcher.guards.placeholders import NotMadeError, Placeholders
 from nodeagent.linux.mountinfo import is_within, rebase
 
 MAX_GUARDED = 5000
@@ -30,6 +30,8 @@ class Resolver:
         self._kinds: dict[str, str] = {}
         self._inodes: dict[tuple[int, int], str] = {}
         """The kind of guard of each file that has other names."""
+        self._beyond: dict[str, set[tuple[str, bytes]]] = {}
+        """The guards that lead through each link, as `Cover.beyond` has them."""
         self.passed: set[tuple[int, str]] = set()
         """The directories, by view, that a link leads through without a guard lying in them."""
 
@@ -48,15 +50,17 @@ class Resolver:
         view, count = self._views[guard.view], 0
         if is_literal(guard.glob):
             make = 0 if guard.kind == KEEP else stat.S_IFDIR
-            return self._add(guard.kind, guard.view, f"{view.host}/{as_path(guard.glob)}", make)
+            return self._add(guard.kind, *self._on_node(guard.view, as_path(guard.glob)), make)
         for path in self._walker.matches(view.staged, guard.glob):
-            count += self._add(guard.kind, guard.view, f"{view.host}/{path}", 0)
+            count += self._add(guard.kind, *self._on_node(guard.view, path), 0)
         return bool(count)
 
     def add_again(self, lost: Cover) -> None:
         """A hidden file that the host has removed is apt to be written anew, so it stays a file."""
         make = stat.S_IFREG if lost.is_file and lost.kind == HIDE else stat.S_IFDIR
         path = f"{self._views[lost.view].host}/{os.fsdecode(lost.path)}"
+        for kind, rest in lost.beyond:
+            self._add(kind, lost.view, f"{path}/{os.fsdecode(rest)}", make)
         self._add(lost.kind, lost.view, path, make)
 
     def add_hard_links(self) -> None:
@@ -79,7 +83,8 @@ class Resolver:
                     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                         is_file = not stat.S_ISDIR(os.lstat(staged).st_mode)
                         relative = os.fsencode(staged[len(view.staged) + 1 :])
-                        found[staged] = Cover(kind, index, relative, is_file=is_file)
+                        beyond = (*sorted(self._beyond.get(path, ())),)
+                        found[staged] = Cover(kind, index, relative, "", is_file, beyond)
         return [each for staged, each in sorted(found.items()) if not _is_covered(staged, found)]
 
     def _add(self, kind: str, view: int, path: str, make: int) -> bool:
@@ -120,6 +125,7 @@ class Resolver:
                 return None
             if stat.S_ISLNK(mode):
                 self._note(PROTECT, here)
+                self._beyond.setdefault(here, set()).add((kind, os.fsencode("/".join(names))))
                 target = os.readlink(f"{self._views[located[0]].staged}/{located[1]}")
                 names.extendleft(reversed(target.split("/")))
                 here, links = "/" if target.startswith("/") else parent, links + 1
@@ -132,10 +138,17 @@ class Resolver:
     def _guard_instead(self, kind: str, parent: str, error: OSError) -> None:
         """The sandbox may be able to change a mode that keeps this out, so it gets none of that."""
         if error.errno in (errno.EACCES, errno.EPERM) and kind != KEEP:
-            was_looking = os.path.isabs(error.filename or "")  # A placeholder is made by its name.
-            self._note(kind if was_looking else PROTECT, parent)
+            self._note(PROTECT if isinstance(error, NotMadeError) else kind, parent)
         elif error.errno not in (errno.ENOENT, errno.EROFS, errno.EACCES):
             raise error
+
+    def _on_node(self, own: int, path: str) -> tuple[int, str]:
+        """Returns the view that really has a path, which may be one within, and the node's path."""
+        staged = f"{self._views[own].staged}/{path}"
+        for index, view in reversed([*enumerate(self._views)]):  # The innermost is the last.
+            if index == own or staged.startswith(f"{view.staged}/"):
+                break
+        return index, view.host + staged[len(view.staged) :]
 
     def _locate(self, own: int, path: str) -> tuple[int, str] | None:
         """Finds a path of the node in the guard's own view, or else in any other."""

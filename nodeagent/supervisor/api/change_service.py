@@ -57,7 +57,7 @@ class ChangeService(ChangeServiceServicer, Service):
         if request.binary and not request.patch:
             raise InvalidInputError("is for a patch", field="binary")
         paths, held = _paths(request.paths), await self._find(request.id)
-        await self._planner.require_writable(held.record.workspace)
+        await self._planner.require_writable(held.record.workspace, held.record.agent)
         job = Job.PATCH if request.patch else Job.LIST
         async with self._record("changes.diff", held, paths).before():
             await self._store.read(held, send, job, paths=paths, binary=request.binary)
@@ -70,7 +70,7 @@ class ChangeService(ChangeServiceServicer, Service):
         paths = _paths(request.paths)
         conflicts = decode(Conflicts, request.conflicts or Conflicts.REFUSE, field="conflicts")
         async with self._store.locked(await self._find(request.id)) as held:
-            await self._planner.require_writable(held.record.workspace)
+            await self._planner.require_writable(held.record.workspace, held.record.agent)
             async with self._record("changes.apply", held, paths, conflicts=conflicts).before():
                 await self._store.apply(held, send, paths=paths, conflicts=conflicts)
 

@@ -51,7 +51,7 @@ def guards_of(plan: Plan, staged: Callable[[PlannedMount], str]) -> Guards | Non
             covers.append(Cover(MOUNT, outer, path, staged(mount), mount.is_file))
         is_held = plan.review and mount.at == plan.workspace
         views[mount.at] = View(
-            place, mount.source, staged(top), mount.writable, not is_held, mount.at
+            place, mount.source, staged(top), mount.writable, not is_held, mount.at, is_held
         )
     if plan.guards and plan.workspace not in views:
         own = next((each for each in plan.mounts if each.at == plan.workspace), None)

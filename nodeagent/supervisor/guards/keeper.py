@@ -10,11 +10,13 @@ import functools
 import os
 import re
 import select
+from typing import NamedTuple
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.guards import KEEP, Cover, Guarded, GuardReport, Guards, Placeholder
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, quoted
+from nodeagent.supervisor.guards.moves import MoveWatch
 from nodeagent.supervisor.guards.placeholders import Place, PlaceholderList
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
@@ -24,6 +26,14 @@ _SETTLE_SECONDS = 0.05
 _ATTEMPTS = 20
 _MAX_WARNINGS = 5
 _REPORTS = channel.Receiver[GuardReport](GuardReport)
+
+
+class _Stage(NamedTuple):
+    """These descriptors come with the launcher's first report."""
+
+    namespace: int
+    mountinfo: int
+    inotify: int
 
 
 class GuardKeeper:
@@ -42,14 +52,15 @@ class GuardKeeper:
         self._list = placeholders
         self._uid = uid
         self._launcher = launcher
-        self.may_renew = may_renew
-        """Whether a lost cover can be made again. If not, the sandbox must be stopped."""
+        self.why_not_renewable = "" if may_renew else "its tier cannot do that while it runs"
+        """If a lost cover cannot be made again, this says why, and the sandbox must be stopped."""
         self._line, self.launchers_end = channel.socket_pair()
         self._line.setblocking(False)
         self._placeholders: dict[Placeholder, int] = {}
         self._watched: dict[Cover, bytes] = {}
         """Those that the host could take away, with their places as mountinfo writes them."""
-        self._stage: list[int] = []
+        self._stage: _Stage | None = None
+        self._moves: MoveWatch | None = None
         self.warnings: tuple[str, ...] = ()
         asyncio.get_running_loop().add_reader(self._line.fileno(), self._take_reports)
 
@@ -58,6 +69,8 @@ class GuardKeeper:
         self._take_reports()
         if places := self._shared_placeholders:
             await aio.seen_through(asyncio.to_thread(self._list.add, places))
+        if self._moves:
+            await self._moves.renew(self._watched)
 
     async def close(self) -> None:
         """Removes the placeholders. No process of the sandbox may be left."""
@@ -72,7 +85,7 @@ class GuardKeeper:
         self._take_reports()
         self._line.close()
         self.launchers_end.close()
-        fds = [*self._placeholders.values(), *self._stage]
+        fds = [*self._placeholders.values(), *(self._stage or ())]
         await aio.in_reserved_thread(remove, fds, self._shared_placeholders)
 
     @property
@@ -104,7 +117,7 @@ class GuardKeeper:
 
     async def until_lost(self) -> str:
         """Returns once a cover is gone from its place, with that path for a message."""
-        if not self._watched:
+        while not (self._stage and self._moves and self._watched):
             await asyncio.Future()
         _, mountinfo, inotify = self._stage
         with select.epoll() as changes:
@@ -113,14 +126,17 @@ class GuardKeeper:
             changes.register(inotify, select.EPOLLIN)
             while True:
                 changes.poll(0)
-                with contextlib.suppress(BlockingIOError):
-                    os.read(inotify, 1 << 16)
+                if moved := self._moves.moved():
+                    self.why_not_renewable = "under `review` its new name would not be hidden"
+                    return quoted(os.fsencode(moved).decode(errors="replace"))
                 if lost := self._lost():
                     return quoted(lost[0].path.decode(errors="replace") or ".")
+                await self._moves.renew(self._watched)
                 await aio.readable(changes.fileno())
 
     async def renew(self) -> None:
         """Makes the lost covers again, or raises. The sandbox must stand still meanwhile."""
+        assert self._stage
         for _ in range(_ATTEMPTS):
             await asyncio.sleep(_SETTLE_SECONDS)
             if not (lost := self._lost()):
@@ -144,17 +160,19 @@ class GuardKeeper:
         raise HostError("the host keeps replacing it")
 
     def _lost(self) -> list[Cover]:
-        os.lseek(mountinfo := self._stage[1], 0, os.SEEK_SET)
+        assert self._stage
+        os.lseek(mountinfo := self._stage.mountinfo, 0, os.SEEK_SET)
         table = b"".join(iter(functools.partial(os.read, mountinfo, 1 << 20), b""))
         points = {line.split(b" ", 5)[4] for line in table.split(b"\n") if line}
         return [each for each, place in self._watched.items() if place not in points]
 
     def _take_covers(self, report: Guarded, fds: list[int]) -> None:
         if fds:  # A backend's second attempt has a stage of its own.
-            channel.close_all(self._stage)
-            self._stage, self._watched = fds, {}
+            channel.close_all(self._stage or ())
+            self._stage, self._watched = _Stage(*fds), {}
+            self._moves = MoveWatch(self._guards.views, self._stage.inotify)
         for cover in report.covers:
-            if (view := self._guards.views[cover.view]).is_shared and cover.kind != KEEP:
+            if (view := self._guards.views[cover.view]).host_can_change and cover.kind != KEEP:
                 staged = (os.fsencode(view.staged) + b"/" + cover.path).rstrip(b"/")
                 place = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], staged)
                 self._watched[cover] = place

@@ -11,7 +11,13 @@ from typing import TypeVar
 from nodeagent.linux import aio
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import NodeagentError, NotFoundError, RefusedError, UnavailableError
+from nodeagent.model.errors import (
+    NodeagentError,
+    NotFoundError,
+    RefusedError,
+    UnavailableError,
+    quoted,
+)
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.hosts import HostPattern
 from nodeagent.model.images import ImageInfo
@@ -97,11 +103,15 @@ class LaunchPlanner:
         terms = host, context.policy, context.config, self._settings.network
         await fair_share.run(require_outer_layers_allow, *terms)
 
-    async def require_writable(self, workspace: str) -> None:
-        """Refuses a directory that a launch could no longer have as its workspace."""
-        host = self._settings.host
-        found = await self._storage.run(survey, [workspace], host)
+    async def require_writable(self, workspace: str, agent: str) -> None:
+        """Refuses a directory that a launch of the agent could no longer have as its workspace."""
+        host, policy = self._settings.host, await self.policy_of(agent)
+        listed = [policy.spec.workspace] if policy and policy.spec.workspace else []
+        found = await self._storage.run(survey, [workspace, *listed], host)
         mountable(workspace, "workspace", host, found, writable=True)
+        if policy and workspace not in (found.paths[each].real for each in listed):
+            problem = f"the agent's policy no longer lists {quoted(workspace)}"
+            raise RefusedError(problem, field="workspace")
 
     async def find_snapshot(self, name: str, agent: str) -> Snapshot:
         """One that the caller may not see does not exist, whatever a policy grants."""

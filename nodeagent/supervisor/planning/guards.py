@@ -25,10 +25,11 @@ def plan_guards(
         for kind, globs in ((HIDE, spec.hide), (PROTECT, spec.protect))
         for glob in globs or ()
     ]
-    field = guards[0].kind if guards else "same_path"
-    guards += _of_repository_outside(spec, mounts, survey)
-    if read_only := [*_of_read_only_mounts(mounts)]:
-        guards, field = guards + read_only, field if guards else "mounts"
+    if guards and spec.workspace:
+        _refuse_shadows(guards[0].kind, mounts, survey.paths[spec.workspace].real, at)
+    of_repository = _of_repository_outside(spec, mounts, survey)
+    field = guards[0].kind if guards else "same_path" if of_repository else "mounts"
+    guards += [*of_repository, *_of_read_only_mounts(mounts)]
     if guards and profile.user_namespaces:
         problem = (
             "cannot guard a path under a profile that lets the sandbox make mounts of its own; "
@@ -74,6 +75,20 @@ def _of_other_worktrees(spec: Spec, mounts: Mounts, survey: Survey) -> Iterator[
             if not is_within(place, at):
                 glob = WorkspaceGlob.of(f"{prefix}worktrees/{name}/gitdir")
                 yield PlannedGuard(KEEP, within, str(glob))
+
+
+def _refuse_shadows(field: str, mounts: Mounts, source: str, at: str) -> None:
+    """No glob matches what a mount in the workspace lies over, so no other mount may show that."""
+    hosts = [each for each in mounts if each.kind is MountKind.HOST and each.at != at]
+    for inner in (each for each in hosts if is_within(each.at, at)):
+        beneath = rebase(inner.at, at, source)
+        for other in hosts:
+            shows_it = is_within(beneath, other.source) or is_within(other.source, beneath)
+            is_in_place = is_within(at, other.at) and rebase(at, other.at, other.source) == source
+            is_in_place |= is_within(other.at, at) and rebase(other.at, at, source) == other.source
+            if shows_it and not is_in_place:
+                problem = f"cannot guard what lies beneath the mount at {quoted(inner.at)}"
+                raise RefusedError(f"{problem}, which {quoted(other.at)} shows", field=field)
 
 
 def _refuse_ways_round(spec: Spec, mounts: Mounts, source: str, at: str, survey: Survey) -> None:

@@ -387,8 +387,8 @@ class Sandbox:
         try:
             while True:
                 path = await guards.until_lost()
-                if not guards.may_renew:
-                    raise HostError("that cannot be done in a live sandbox of its tier")
+                if guards.why_not_renewable:
+                    raise HostError(guards.why_not_renewable)
                 runtime = await self._runtime_for(Request.CONTROL, to_freeze=True)
                 async with runtime.held_still():
                     try:
