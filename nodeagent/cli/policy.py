@@ -108,7 +108,10 @@ def suggest(options: Options, sandbox_id: str, as_json: bool) -> None:
 @click.argument("host")
 @pass_options
 def allow(options: Options, sandbox_id: str, host: str, duration: str | None) -> None:
-    """Let a live sandbox reach HOST, *.SUFFIX or HOST:PORT too. Its other rules stay.
+    """Let a live sandbox reach HOST, *.SUFFIX or HOST:PORT too.
+
+    This wins over a rule that denies all of HOST, or that allows only some requests to it, and it
+    names each rule that it replaces. A denial of a path, a method or a narrower host stays.
 
     \b
     Examples:
@@ -116,7 +119,15 @@ def allow(options: Options, sandbox_id: str, host: str, duration: str | None) ->
       nodeagent policy allow 3f2a9c1b7d40 api.example.com --for 10m
     """
     with options.connect(may_start=False) as node:
-        node.sandbox(sandbox_id).allow(host, duration)
+        sandbox = node.sandbox(sandbox_id)
+        before = sandbox.egress()
+        sandbox.allow(host, duration)
+        after = {*sandbox.egress()}
+    for rule in before:
+        if rule not in after:
+            say(f"this replaces the rule `{rule}`")
+        elif rule.use:
+            say(f"what the rule set {rule.use} denies stays denied")
 
 
 @policy.command("set")

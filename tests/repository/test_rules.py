@@ -7,7 +7,12 @@ import socket
 import pytest
 import yaml
 
+from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, RefusedError
+from nodeagent.model.hosts import HostPattern
+from nodeagent.model.spec import Rule
+from nodeagent.policy.allowing import with_allowed
+from nodeagent.policy.rules import refuse_shadowed
 from tests.conftest import CONFIG
 from tests.repository.terminal import PROMPT, Terminal
 from tests.rigs.accounts import NODEAGENT, ORDINARY_UID, account
@@ -40,6 +45,48 @@ def test_an_added_host_is_reached_and_the_other_rules_stay(node, origin):
         assert [row["weakening"] for row in rows] == [True, False, True]
         with pytest.raises(InvalidInputError, match="host: "):
             sandbox.allow("https://other.test/")
+        said = node.cli("policy", "allow", sandbox.id, rules[1]["deny"]).stderr
+        assert "replaces the rule `deny: a.wild.test" in said
+
+
+def rules_in(text):
+    """Reads rules like `allow a.test GET, deny a.test /admin/**`."""
+    for verb, host, *conditions in map(str.split, text.split(", ")):
+        more = {"paths" if "/" in each else "methods": [each] for each in conditions}
+        yield decode(Rule, {verb: host, **more})
+
+
+@pytest.mark.parametrize(
+    ("before", "host", "after"),
+    [
+        ("allow api.test:443 GET", "api.test", "allow api.test"),
+        ("allow api.test GET", "api.test:443", "allow api.test:80 GET, allow api.test:443"),
+        ("allow api.test:81 GET", "api.test", "allow api.test:81 GET, allow api.test"),
+        ("allow api.test GET, deny api.test", "api.test", "allow api.test"),
+        ("allow a.wild.test GET", "*.wild.test", "allow *.wild.test"),
+        (
+            "allow a.wild.test GET, deny a.wild.test",
+            "*.wild.test",
+            "allow a.wild.test GET, deny a.wild.test, allow *.wild.test",
+        ),
+        ("deny api.test /admin/**", "api.test", "deny api.test /admin/**, allow api.test"),
+        ("deny *.test", "*.wild.test", "allow *.wild.test, deny *.test"),
+        (
+            "deny *.test, deny a.wild.test",
+            "*.wild.test",
+            "deny a.wild.test, allow *.wild.test, deny *.test",
+        ),
+        (
+            "deny api.test, deny *.test POST",
+            "api.test",
+            "deny api.test POST, allow api.test, deny *.test POST",
+        ),
+    ],
+)
+def test_an_added_host_takes_effect_and_a_narrower_denial_stays(before, host, after):
+    rules = with_allowed((*rules_in(before),), HostPattern.parse(host))
+    assert rules == (*rules_in(after),) == with_allowed(rules, HostPattern.parse(host))
+    refuse_shadowed(rules)
 
 
 def test_a_host_that_is_allowed_for_a_time_is_then_closed(node, origin):
