@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-from nodeagent.cli.code import secret_files
 from nodeagent.cli.code.network import Network
 from nodeagent.model.globs import WorkspaceGlob
 from tests.repository.developers import (
@@ -23,11 +22,19 @@ from tests.repository.terminal import PROMPT, Terminal
 from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
 
+_STAND_IN = """
+echo '#!/bin/bash\neval "$1"' >stand-in
+for cpu in x64 arm64; do
+    install -D stand-in node_modules/@anthropic-ai/claude-code-linux-$cpu/claude
+done
+ln -s ~/node_modules/@anthropic-ai/claude-code-linux-x64/claude bin/claude
+"""
+
 
 @pytest.fixture
 def ada(root, origin):
     with developer() as made:
-        made.host("""echo '#!/bin/bash\neval "$1"' >bin/claude; chmod +x bin/claude""", made.home)
+        made.host(_STAND_IN, made.home)
         made.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": origin.url("127.0.0.1", "")}
         yield made
 
@@ -39,10 +46,13 @@ def agent(ada, script, *flags, **options):
 
 
 def test_no_hook_can_be_planted_and_one_in_a_new_place_is_named(ada):
-    new = "git init -q new; mkdir new/.vscode; touch new/.vscode/a"
+    ada.host("mkdir -p app/old; touch app/old/tasks.json")
+    new = "git init -q new; mkdir new/.vscode; touch new/.vscode/a; mv app/old app/.vscode"
+    new += "; git init -q closed; chmod 311 closed"
     warned = agent(ada, f"({PLANT}) 2>/dev/null; {new}").stderr.partition("warning")[2]
     assert (ada.hooks_that_run(), any(map(ada.has, OF_EDITORS))) == ([], False)
     assert ("new/.git/config" in warned, "new/.vscode/a" in warned) == (True, True)
+    assert ("app/.vscode/tasks.json" in warned, "anything: closed" in warned) == (True, True)
     assert (" .git/config" in warned, "planted" in warned) == (False, False)
     agent(ada, f"({PLANT}) 2>/dev/null; true", "--unguard", "*")
     assert (ada.hooks_that_run(), all(map(ada.has, OF_EDITORS))) == ([*CHECKOUTS], True)
@@ -55,11 +65,17 @@ def test_each_way_to_plant_a_hook_works_where_there_is_no_guard(ada, way):
 
 
 def test_what_gits_settings_lead_to_is_protected_too(ada):
-    ada.host("git config core.hooksPath tools/hooks; git config include.path ../shared.gitconfig")
-    ada.host("mkdir -p deep/.vscode; touch .pre-commit-config.yaml")
-    files = "tools/hooks/a shared.gitconfig deep/.vscode/a .pre-commit-config.yaml tools/other"
-    done = agent(ada, f"for f in {files}; do touch $f 2>/dev/null && echo $f; done")
-    assert done.stdout == "tools/other\n"
+    ada.host("""
+        git config core.hooksPath tools/hooks; git config include.path ../shared.gitconfig
+        git config filter.a.clean 'sh clean.sh %f'; git config core.sshCommand tools/ssh
+        mkdir -p deep/.vscode; touch .pre-commit-config.yaml clean.sh; ln -s gone .env.local
+        mv ~/.gitconfig linked; ln -s repo/linked ~/.gitconfig; echo {} | tee node.json spec.json
+    """)
+    files = "tools/hooks/a shared.gitconfig deep/.vscode/a .pre-commit-config.yaml clean.sh"
+    files += " tools/ssh linked node.json spec.json tools/other gone .env.new"
+    script = f"for f in {files}; do touch $f 2>/dev/null && test -f $f && echo $f; done"
+    done = agent(ada, script, "-f", "spec.json", env={"NODEAGENT_CONFIG": "node.json"})
+    assert done.stdout.split() == ["tools/other", "gone", ".env.new"]
 
 
 def test_no_credential_of_the_project_or_the_home_comes_along(ada, origin):
@@ -68,7 +84,13 @@ def test_no_credential_of_the_project_or_the_home_comes_along(ada, origin):
         echo {SECRET} | tee app/.env.local app/.aws/config 'app/[id].pem' id_rsa
         echo sample >.env.example; echo '-----BEGIN CERTIFICATE-----' >ca.pem
         echo fixture >test.key; git add test.key; git commit -qm fixture
-        git remote add origin https://ada:{SECRET}@git.example.com/repo
+        git remote add origin https://x-access-token:{SECRET}@git.example.com/repo
+        git config --worktree http.extraheader 'Authorization: Basic {SECRET}'
+        git config credential.helper 'store --file .git/logins'; echo {SECRET} >.git/logins
+        git config include.path more; git config -f .git/more a.token {SECRET}
+        git init -q app/real; git -C app/real config a.token {SECRET}
+        mkdir app/link; mv app/real/.git app/dir; ln -s ../dir app/link/.git
+        echo app/link >>.git/info/exclude; echo app/dir >>.git/info/exclude
         git config http.extraheader 'Authorization: Basic {SECRET}'
         printf 'save-exact=true\\n//npm.example.com/:_authToken={SECRET}\\n' >.npmrc
         echo '{{"env": {{"KEY": "{SECRET}"}}, "model": "m"}}' >.claude/settings.local.json
@@ -110,7 +132,7 @@ def test_no_credential_of_the_project_or_the_home_comes_along(ada, origin):
     notices += ["pypi.example.com (pip), npm.example.com (npm), git.example.com (git)"]
     notices += [".git/config is shown without its logins", "git has them anyway: test.key"]
     assert [each for each in notices if each not in done.stderr] == []
-    assert len(agent(ada, f"{search}; true", "--unguard", "*", env=env).stdout.split()) == 8
+    assert len(agent(ada, f"{search}; true", "--unguard", "*", env=env).stdout.split()) == 9
 
 
 def test_only_the_endpoint_is_reached_until_more_is_allowed_and_remembered(ada):
@@ -122,11 +144,15 @@ def test_only_the_endpoint_is_reached_until_more_is_allowed_and_remembered(ada):
         done = agent(ada, script)
         assert (done.stdout, "(your pip uses it)" in done.stderr) == ("0\n22\n", True)
         assert agent(ada, script, "--allow-mirrors", "--hide", "a", "--remember").stdout == "0\n0\n"
-        assert agent(ada, f"{script}; cat a || echo hidden").stdout == "0\n0\nhidden\n"
+        done = agent(ada, f"{script}; cat a || echo hidden")
+        assert (done.stdout, ".config/nodeagent/projects/" in done.stderr) == (
+            "0\n0\nhidden\n",
+            True,
+        )
         assert agent(ada, script, cwd=ada.home / "lib").stdout == "0\n22\n"
     assert ada.host("git status --porcelain") == "?? .env"
-    for flags in (["--workspace", ada.home / ".config"], ["--rw", ada.home / ".config/nodeagent"]):
-        refused = ada.cli("code", "claude", *flags)
+    for flag, path in (("--workspace", ".config"), ("--rw", ".local/state/nodeagent")):
+        refused = ada.cli("code", "claude", flag, ada.home / path)
         assert (refused.returncode, "the agent could change" in refused.stderr) == (125, True)
 
 
@@ -144,19 +170,34 @@ def test_an_endpoint_with_a_private_ca_and_the_users_own_config_work(ada):
 
 def test_an_agent_under_review_commits_only_when_that_is_applied(ada):
     done = agent(
-        ada, "echo b >b; git add -A; git commit -qm held; ! touch .git/hooks/a", "--review"
+        ada,
+        "echo b >b; git add -A; git commit -qm held; ! touch .git/hooks/a",
+        "--review",
+        "--remember",
     )
     assert ada.host("git log --format=%s") == "one"
     held = re.search(r"changes diff (\w+)", done.stderr)[1]
-    assert agent(ada, "git log -1 --format=%s", "--review").stdout == "held\n"
+    assert agent(ada, "git log -1 --format=%s").stdout == "held\n"
     applied = ada.cli("changes", "apply", held)
     assert (applied.returncode, applied.stderr) == (0, "")
     assert ada.host("git log -1 --format=%s; git status --porcelain; git fsck") == "held\n?? .env"
+    agent(ada, "touch direct; rm ~/.claude.json; mkdir ~/.claude.json", "--no-review")
+    assert ada.has("direct")
+    reset = re.search(r"`nodeagent (session rm .*)`", ada.cli("code", "claude").stderr)[1]
+    assert ada.cli(*reset.split()).returncode == 0
 
 
-def test_an_agent_commits_in_a_worktree(ada):
-    agent(ada, "git commit -qm inside --allow-empty", cwd=ada.home / "other")
-    assert ada.host("git log -1 --format=%s other") == "inside"
+def test_an_agent_commits_in_a_worktree_and_leaves_a_cleaned_file_out(ada):
+    edit = f"""echo '{{"mcpServers": {{"a": {{"env": {{"A": "{SECRET}"}}}}}}}}' >.mcp.json"""
+    ada.host(f"echo {{}} >.mcp.json; git add .; git commit -qm two; {edit}", ada.home / "other")
+    agent(ada, "echo b >>a; git commit -qam inside", cwd=ada.home / "other")
+    assert ada.host("git show --name-only --format=%s other").split() == ["inside", "a"]
+
+
+def test_the_users_choice_of_model_is_followed_at_each_start(ada):
+    for model in ("first", "second"):
+        ada.host(f"""mkdir -p ~/.claude; echo '{{"model": "{model}"}}' >~/.claude/settings.json""")
+        assert json.loads(agent(ada, "cat ~/.claude/settings.json").stdout)["model"] == model
 
 
 def test_a_second_terminal_reaches_the_agent_and_is_told_who_holds_its_session(ada, origin):
@@ -174,7 +215,7 @@ def test_it_says_how_to_get_a_key_or_the_harness_and_installs_one_if_asked(ada):
     without = ada.cli("code", "claude", env={"ANTHROPIC_API_KEY": ""})
     assert (without.returncode, "claude setup-token" in without.stderr) == (125, True)
     ada.host("""
-        mv bin/claude stand-in; cp stand-in repo/claude; cat >bin/npm <<'SCRIPT'
+        rm bin/claude; chmod +x stand-in; cp stand-in repo/claude; cat >bin/npm <<'SCRIPT'
 #!/bin/bash
 echo "$@" >~/npm-asked; cd $3
 for cpu in x64 arm64; do
@@ -190,29 +231,6 @@ SCRIPT
         terminal.press("Enter")
         terminal.wait_for(rf"\n42\n{PROMPT}")
     assert "--ignore-scripts" in (ada.home / "npm-asked").read_text()
-
-
-@pytest.mark.parametrize(
-    ("server", "kept"),
-    [
-        (
-            {"command": "db", "args": ["postgres://a:s3cret@db/x"]},
-            {"command": "db", "args": ["postgres://db/x"]},
-        ),
-        (
-            {"url": "https://s3cret@example.com/mcp", "bearer_token": "s3cret"},
-            {"url": "https://example.com/mcp"},
-        ),
-        ({"command": "a", "args": ["--api-key", "s3cret"]}, None),
-        ({"command": "docker", "args": ["-e", "GITHUB_TOKEN=s3cret"]}, None),
-        ({"command": "a", "args": ["--header", "Authorization: Bearer s3cret"]}, None),
-    ],
-)
-def test_an_mcp_server_comes_without_its_secrets_or_not_at_all(server, kept):
-    notices, plain = [], {"command": "npx", "args": ["-y", "token-counter"], "env": {}}
-    found = secret_files.servers_without_secrets({"a": server, "b": plain}, notices)
-    assert (found.get("a"), found["b"]["args"], len(notices)) == (kept, plain["args"], 1)
-    assert SECRET not in notices[0]
 
 
 def test_the_users_proxy_and_private_addresses_become_the_nodes_network(monkeypatch):

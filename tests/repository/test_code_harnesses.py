@@ -71,9 +71,16 @@ def test_one_command_opens_an_agent_that_works_leaks_nothing_and_resumes(root, h
         # The host's own `git config` takes the guard away, which must come back.
         ada.host("git config some.setting 1")
         eventually(lambda: ada.cli("audit", "--event", "guard").stdout.count("guard"))
-        terminal.enter("run rm -rf nothing; bash work.sh")
+        terminal.enter("run cat a")
+        terminal.wait_for("It printed: a")
+        terminal.enter("run git commit -qm asked --allow-empty")
         terminal.wait_for(ASKS[harness])
         assert ada.host("git log -1 --format=%s") == "one"
+        terminal.press_until("Enter", gone=ASKS[harness])
+        eventually(lambda: ada.host("git log -1 --format=%s") == "asked")
+        terminal.wait_for("(?s)It printed: a.*It printed")
+        terminal.enter("run bash work.sh </dev/null")
+        terminal.wait_for(ASKS[harness])
         terminal.press_until("Enter", gone=ASKS[harness])
         terminal.wait_for("It printed: keys: 0, no token")
         assert (

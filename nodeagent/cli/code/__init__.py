@@ -8,8 +8,10 @@ harnesses/      how Claude Code and Codex are found, given their key, seeded and
 network.py      reaches the user's endpoint and mirrors as their own programs do
 mirrors.py      the hosts that pip, npm and git are set to use
 toolchains.py   the parts of the user's home that hold toolchains
-repository.py   which of the project's files are hidden and protected, and what is new afterwards
-secret_files.py knows the files that hold secrets, and how to take the secrets out of some
+repository.py   which of the project's files are hidden and protected
+runnable.py     what the host would run unasked, and is new afterwards
+secret_files.py knows the files that hold secrets, and makes clean copies of some
+cleaning.py     takes the credentials out of settings
 git.py          asks the host's git, and brings the user's identity
 reports.py      what is said before the agent starts, and asked after it has ended
 """

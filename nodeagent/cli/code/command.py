@@ -18,6 +18,9 @@ from nodeagent.model.errors import HostError
 @click.option(
     "--unguard", metavar="GLOB", multiple=True, help="Do not hide or protect this unasked. Repeats."
 )
+@click.option(
+    "--no-review", is_flag=True, help="Do not hold writes, though --review is remembered."
+)
 @click.option("--remember", is_flag=True, help="Keep these flags for this project.")
 @click.option("--fresh", is_flag=True, help="Start a new conversation, and do not resume the last.")
 @click.option("--install", is_flag=True, help="Use the tested version, and install it if need be.")
@@ -44,4 +47,5 @@ def code(options: Options, /, flags: SpecFlags, **given: Any) -> int:
         say(f"the agent runs on this machine, and not at {options.address}")
     from nodeagent.cli.code.run import Request, run
 
-    return run(options.config, flags, Request(**given))
+    spec_file = next(iter(click.get_current_context().params["file"]), None)
+    return run(flags, Request(options.config, spec_file, **given))

@@ -20,19 +20,30 @@ _PATIENCE_SECONDS = 30
 _MAX_COMPARED = 4 << 20
 
 
-def ask(setup: Setup, *arguments: str | Path, within: Path | None = None) -> list[str]:
-    """Returns the fields of what git prints with `-z`. There are none if it fails, or is absent."""
+def _output(setup: Setup, *arguments: str | Path, within: Path | None = None) -> bytes | None:
+    """Returns what git prints, or None if it fails or is absent."""
     if not (git := setup.which("git")):
-        return []
+        return None
     done = subprocess.run(
         [git, "-c", "core.fsmonitor=false", *arguments],
         cwd=within or setup.project,
+        # A partial clone would fetch a missing object, with a command of the project's choosing.
+        env=os.environ | {"GIT_ALLOW_PROTOCOL": "none"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         timeout=_PATIENCE_SECONDS,
         check=False,
     )
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+    return None if done.returncode else done.stdout
+
+
+def ask(setup: Setup, *arguments: str | Path, within: Path | None = None) -> list[str]:
+    """Returns the fields of what git prints with `-z`."""
+    return os.fsdecode(_output(setup, *arguments, within=within) or b"").split("\0")[:-1]
+
+
+def content_of(setup: Setup, object_id: str) -> bytes | None:
+    return _output(setup, "cat-file", "blob", object_id)
 
 
 def settings(
@@ -74,16 +85,23 @@ def bring_identity(setup: Setup, ignored: Iterable[str]) -> None:
     ]
     setup.home_files[".config/git/config"] = os.fsencode("".join(lines))
     setup.env |= {name: os.environ[name] for name in _IDENTITY_VARIABLES if name in os.environ}
-    setup.brought += ["git identity"] * ("user.email" in values)
+    if "user.email" in values:
+        setup.brought.append("git identity")
 
-    own = users_path("XDG_CONFIG_HOME", ".config") / "git/ignore"
-    for origin, key, value in found:
-        # The project must not choose which of the user's files is copied in.
-        if key == "core.excludesfile" and not _is_the_projects(setup, origin):
-            own = Path(value).expanduser()
-    patterns = own.read_bytes() + b"\n" if own.is_absolute() and own.is_file() else b""
+    own = _users_ignore_file(setup, found)
+    patterns = own.read_bytes() + b"\n" if own else b""
     patterns += b"".join(b"/%s\n" % os.fsencode(each.removeprefix("./")) for each in ignored)
     setup.home_files[".config/git/ignore"] = patterns
+
+
+def _users_ignore_file(setup: Setup, found: list[tuple[str, str, str]]) -> Path | None:
+    """The project must not choose which of the user's files is copied in."""
+    own = users_path("XDG_CONFIG_HOME", ".config") / "git/ignore"
+    for origin, key, value in found:
+        if key == "core.excludesfile" and not _is_the_projects(setup, origin):
+            own = Path(os.path.expanduser(value))
+    is_users = own.is_absolute() and not setup.protect_way_to(own)
+    return own if is_users and os.path.isfile(own) else None
 
 
 def _is_the_projects(setup: Setup, origin: str) -> bool:

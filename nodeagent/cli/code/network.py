@@ -12,7 +12,7 @@ import urllib.request
 
 from nodeagent.cli.code.setup import Json
 from nodeagent.model.errors import InvalidInputError
-from nodeagent.model.hosts import HostPattern, as_address, join_port, normal_host
+from nodeagent.model.hosts import HostPattern, as_address, join_port, normal_host, split_port
 from nodeagent.model.upstream import UpstreamUrl
 
 THIS_MACHINE = "host.nodeagent.internal"
@@ -32,6 +32,7 @@ class Network:
 
     def __init__(self) -> None:
         self._hosts: set[str] = set()
+        self._allowed: set[str] = set()
         self._pinned: dict[str, list[str]] = {}
 
     def add(self, url: str) -> tuple[str, str]:
@@ -56,11 +57,18 @@ class Network:
         is_usual = parts.port in (None, 443 if parts.scheme == "https" else 80)
         return parts._replace(netloc=place).geturl(), join_port(host, None) if is_usual else place
 
+    def allow(self, pattern: str) -> None:
+        """Takes a rule's host. The agent may have chosen it, so it never leads to this machine."""
+        if "*" not in pattern:
+            self._allowed.add(split_port(pattern)[0])
+
     def config(self) -> Json:
         """A site's own hosts have private addresses, which a node refuses unless it is told."""
         proxies, private, pinned = urllib.request.getproxies_environment(), [], dict(self._pinned)
-        for host, addresses in _look_up(self._hosts).items():
+        for host, addresses in _look_up(self._hosts | self._allowed).items():
             inner = [each for each in map(ipaddress.ip_address, addresses) if not each.is_global]
+            if host not in self._hosts and any(map(_is_local, inner)):
+                continue
             private += [str(each) for each in inner if not _is_local(each)]
             if inner and not as_address(host):
                 pinned[host] = addresses

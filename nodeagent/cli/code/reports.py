@@ -25,9 +25,9 @@ _MAX_LINES, _MAX_PLACES = 20, 100
 def introduce(harness: Harness, spec: Spec, info: SandboxInfo, mirrors: dict[str, str]) -> None:
     setup, mounts = harness.setup, spec.mounts or ()
     asked = [each for each in mounts if str(each.at or each.path) not in setup.mounts]
-    held = " (held for review)" * bool(spec.review)
+    held = " (held for review)" if spec.review else ""
     allowed = [each.allow or f"the set {each.use}" for each in spec.egress or () if not each.deny]
-    yours = [f"your {', '.join(dict.fromkeys(setup.brought))}"] * bool(setup.brought)
+    yours = [f"your {', '.join(dict.fromkeys(setup.brought))}"] if setup.brought else []
     lines = {
         "can change": [f"{setup.project}{held}", *(each.path for each in asked if each.writable)],
         "cannot change": _few(spec.protect or ()),
@@ -35,7 +35,10 @@ def introduce(harness: Harness, spec: Spec, info: SandboxInfo, mirrors: dict[str
         "can read": [spec.image or "/usr", *yours, *(e.path for e in asked if not e.writable)],
         "can reach": _few(allowed),
     }
-    say(f"{harness.title} is in sandbox {info.id}, with a placeholder for {harness.login.variable}")
+    if (remembered := settings.file_of(setup.project)).exists():
+        lines["settings"] = [str(remembered)]
+    key = f"a placeholder for {harness.login.variable}" if harness.login.variable else "no key"
+    say(f"{harness.title} is in sandbox {info.id}, with {key}")
     for heading, items in lines.items():
         if items:
             say(f"  {heading:<14}{', '.join(items)}")
@@ -77,7 +80,7 @@ def offer_rules(
     for number, rule in enumerate(rules, 1):
         tool = mirrors.get(str(rule["allow"]))
         words = str(decode(Rule, rule)).removeprefix("allow: ")
-        say(f"  {number}. {words}" + f" (your {tool} uses it)" * bool(tool))
+        say(f"  {number}. {words} (your {tool} uses it)" if tool else f"  {number}. {words}")
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         say("to allow one in this project from now on, give --allow HOST --remember")
     elif chosen := _choose(len(rules)):
@@ -89,14 +92,13 @@ def offer_rules(
 def _choose(count: int) -> list[int]:
     import termios
 
-    termios.tcflush(
-        sys.stdin, termios.TCIFLUSH
-    )  # Keys that were meant for the agent answer nothing.
+    # Keys that were meant for the agent answer nothing.
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
     while True:
         question = "Allow them in this project from now on? [y/N, or numbers like 1 3]"
         answer = click.prompt(question, default="", show_default=False, err=True).strip().lower()
         if answer in ("", "n", "no", "y", "yes"):
-            return [*range(1, count + 1)] * answer.startswith("y")
+            return [*range(1, count + 1)] if answer.startswith("y") else []
         words = re.split(r"[,\s]+", answer)
         if all(word in map(str, range(1, count + 1)) for word in words):
             return [*map(int, words)]

@@ -1,4 +1,4 @@
-"""Chooses which of a project's files are hidden and protected, and finds new ones afterwards."""
+"""Chooses which of a project's files are hidden and protected."""
 
 import contextlib
 import fnmatch
@@ -7,18 +7,23 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nodeagent.cli.code import git, secret_files
-from nodeagent.cli.code.setup import Setup
-from nodeagent.model.host_code import IN_A_GIT_DIR, IN_A_PROJECT, why_it_runs
+from nodeagent.cli.code import cleaning, git, secret_files
+from nodeagent.cli.code.setup import Setup, users_path
+from nodeagent.model.host_code import IN_A_GIT_DIR, IN_A_PROJECT
 
 _EVEN_IF_ABSENT = (
     *(".claude", ".codex", ".cursor", ".devcontainer", ".envrc", ".gemini", ".idea", ".mcp.json"),
     *(".opencode", ".vscode", ".zed"),
 )
 """Each takes a placeholder. The tools that read the others would trip over one, or ask first."""
-_DEPENDENCIES = ("node_modules", "site-packages", "__pycache__")
+DEPENDENCIES = ("node_modules", "site-packages", "__pycache__")
 """What lies in these is other people's, and is no secret of the user's."""
 _GIT_DATA = ("objects", "lfs")
+_NAMES_A_FILE = re.compile(r"include\.path|includeif\..*\.path").fullmatch
+_NAMES_A_COMMAND = re.compile(
+    r"(filter|pager)\..*|.*\.(\w*(command|cmd|program|helper|editor|pager|filter|askpass)"
+    r"|textconv|external|driver|fsmonitor|gitproxy|uploadpack|receivepack)"
+).fullmatch
 
 
 def guard(setup: Setup, unguarded: Sequence[str]) -> None:
@@ -29,20 +34,22 @@ def guard(setup: Setup, unguarded: Sequence[str]) -> None:
         return not any(fnmatch.fnmatchcase(each, glob) for glob in unguarded for each in places)
 
     top, protect, suspects = setup.project, [*_EVEN_IF_ABSENT], []
-    repositories = [] if os.path.lexists(top / ".git") else [top]
-    for entry in _walk(top, skipped=(*_DEPENDENCIES, ".git")):
+    checkouts = [] if os.path.lexists(top / ".git") else [top]
+    for entry in walk(top, skipped=(*DEPENDENCIES, ".git")):
         if entry.name == ".git":
-            repositories.append(Path(entry.path).parent)
+            checkouts.append(Path(entry.path).parent)
         elif entry.name in IN_A_PROJECT:
             protect.append(os.path.relpath(entry.path, top))
-        if secret_files.may_hold_secrets(entry.name):
+        if secret_files.may_hold_secrets(entry.name) and os.path.exists(entry.path):
             suspects.append(os.path.relpath(entry.path, top))
-    of_git = (path for each in repositories for path in _of_repository(setup, each))
-    inside = [
-        str(each.relative_to(top)) for each in of_git if each.is_relative_to(top) and each != top
-    ]
-    setup.protect += filter(is_wanted, dict.fromkeys([*inside, *protect]))
+    for checkout in checkouts:
+        _guard_git_dirs(setup, checkout)
+        _guard_git_settings(setup, checkout)
+    setup.protect_way_to(Path.home() / ".gitconfig")
+    setup.protect_way_to(users_path("XDG_CONFIG_HOME", ".config") / "git/config")
     _guard_secrets(setup, sorted(filter(is_wanted, suspects)))
+    setup.protect = [*filter(is_wanted, dict.fromkeys([*setup.protect, *protect]))]
+    setup.hide = [*filter(is_wanted, dict.fromkeys(setup.hide))]
     if not (top / ".git").exists() and (above := [e for e in top.parents if (e / ".git").exists()]):
         setup.notices.append(f"git will not work here, since the repository starts at {above[0]}")
 
@@ -58,45 +65,76 @@ def _guard_secrets(setup: Setup, paths: list[str]) -> None:
             continue
         if path in tracked and git.is_object(file, tracked[path]) and file.name != ".env":
             left.append(path)
-        elif clean is None or file.is_symlink():
-            setup.hide.append(path)
-            if path in tracked:
-                setup.notices.append(
-                    f"git tracks {path}, so its history is readable, and `git add -A` will fail on "
-                    f"it; to leave it visible, give --unguard {path}"
-                )
-        else:
+            continue
+        if clean is not None and path in tracked:  # The agent would commit a cleaned copy.
+            clean, told = git.content_of(setup, tracked[path]), [f"{path} is shown as git has it"]
+        if clean is not None and not file.is_symlink():
             setup.replace_file(file, clean)
             setup.notices += told or [f"{path} is shown without its secrets"]
+            continue
+        setup.hide.append(path)
+        if path in tracked:
+            setup.notices.append(
+                f"git tracks {path}, so its history is readable, and `git add -A`, `git commit -a` "
+                f"and `git stash` will fail on it; to leave it visible, give --unguard {path}"
+            )
     if left:
-        more = f" and {len(left) - 3} more" * (len(left) > 3)
+        more = f" and {len(left) - 3} more" if len(left) > 3 else ""
         setup.notices.append(f"not hidden, since git has them anyway: {', '.join(left[:3])}{more}")
 
 
-def _of_repository(setup: Setup, checkout: Path) -> Iterator[Path]:
-    """Yields all by which a checkout's repository could be made to run a command."""
+def _guard_git_dirs(setup: Setup, checkout: Path) -> None:
+    """Protects the hooks and the config of a checkout's repository, and takes its logins out."""
     dot_git = checkout / ".git"
     own = _git_dir(dot_git)
     if own != dot_git:
-        yield dot_git
+        setup.protect.append(str(dot_git.relative_to(setup.project)))
     if not own:
         return
-    is_outside = not own.is_relative_to(setup.project)
     common = own.parents[1] if own.parent.name == "worktrees" else own
+    is_seen = checkout == setup.project or own.is_relative_to(setup.project)
     for directory in _git_dirs_in(common):
-        yield from (directory / name for name in IN_A_GIT_DIR)
+        paths = [directory / name for name in IN_A_GIT_DIR]
         if not (directory / "modules").exists():
-            yield directory / "modules"
+            paths.append(directory / "modules")
         for record in directory.glob("worktrees/*/"):
-            yield from (record / name for name in ("commondir", "config.worktree"))
-        if checkout == setup.project or not is_outside:
-            _take_logins_out(setup, directory / "config")
-    for origin, key, value in git.settings(setup, within=checkout):
-        yield (file := checkout / origin)
-        if key == "include.path" or re.fullmatch(r"includeif\..*\.path", key):
-            yield _normal(file.parent / Path(value).expanduser())
-        elif key == "core.hookspath" or (key == "core.fsmonitor" and "/" in value):
-            yield _normal(checkout / Path(value).expanduser())
+            paths += [record / "commondir", record / "config.worktree"]
+        for path in paths:
+            setup.protect_way_to(path)
+            if is_seen and path.name.startswith("config"):
+                _take_logins_out(setup, path)
+
+
+def _guard_git_settings(setup: Setup, checkout: Path) -> None:
+    """Guards the project's files that git's settings are read from, or that they name."""
+    settings = git.settings(setup, within=checkout)
+    for file in dict.fromkeys(checkout / origin for origin, _, _ in settings):
+        setup.protect_way_to(file)
+        if (real := file.resolve()).is_relative_to(setup.project):
+            _take_logins_out(setup, real)
+    for origin, key, value in settings:
+        if _NAMES_A_FILE(key):
+            setup.protect_way_to((checkout / origin).parent / os.path.expanduser(value))
+        elif key == "core.hookspath":
+            setup.protect_way_to(checkout / os.path.expanduser(value))
+        elif key.endswith(".helper") and value.startswith(("store ", "!git credential-store ")):
+            files = (each.resolve() for each in _files_in(value, checkout) if os.path.isfile(each))
+            inside = (each for each in files if each.is_relative_to(setup.project))
+            setup.hide += [str(each.relative_to(setup.project)) for each in inside]
+        elif _NAMES_A_COMMAND(key):
+            for script in _files_in(value, checkout):
+                setup.protect_way_to(script)
+
+
+def _files_in(command: str, checkout: Path) -> Iterator[Path]:
+    """Yields each word that is a file, and the program if that is a path, even an absent one."""
+    words = re.findall(r"""[^\s"'=;&|()<>!]+""", command)
+    quoted = (text for _, text in re.findall(r"""(["'])(.*?)\1""", command))
+    for word in (*words, *quoted):
+        path = checkout / os.path.expanduser(os.path.expandvars(word))
+        is_program = [word] == words[:1] and "/" in word
+        if os.path.isfile(path) or (is_program and not os.path.exists(path)):
+            yield path
 
 
 def _git_dir(dot_git: Path) -> Path | None:
@@ -105,9 +143,9 @@ def _git_dir(dot_git: Path) -> Path | None:
         if dot_git.is_file():
             with dot_git.open(errors="surrogateescape") as file:
                 named = file.readline(4096).removeprefix("gitdir: ").rstrip("\r\n")
-            dot_git = (dot_git.parent / named).resolve()
+            dot_git = dot_git.parent / named
         if (dot_git / "HEAD").is_file():
-            return dot_git
+            return dot_git.resolve()
     return None
 
 
@@ -125,47 +163,30 @@ def _git_dirs_in(common: Path) -> Iterator[Path]:
 def _take_logins_out(setup: Setup, config: Path) -> None:
     if config.is_file() and not config.is_symlink() and str(config) not in setup.mounts:
         text = config.read_text(errors="surrogateescape")
-        if (clean := secret_files.without_logins(text)) != text:
+        if (clean := cleaning.without_logins(text)) != text:
             setup.replace_file(config, os.fsencode(clean))
             setup.notices.append(
                 f"{os.path.relpath(config, setup.project)} is shown without its logins"
             )
 
 
-def _normal(path: Path) -> Path:
-    return Path(os.path.normpath(path))
+def walk(
+    top: Path, skipped: Sequence[str], unlisted: list[str] | None = None
+) -> Iterator[os.DirEntry[str]]:
+    """Yields all beneath it, but does not go into links, git's objects, or directories so named.
 
-
-def newly_runnable(project: Path, since_ns: int, protected: Sequence[str]) -> dict[str, str]:
-    """Returns each file that has changed since then and that the host would run, with the reason.
-
-    No guard can keep the agent from making such a file in a new place, such as a new repository.
+    It adds to `unlisted` each directory that it could not read.
     """
-    found, safe = {}, {*protected}
-    for entry in _walk(project, skipped=()):
-        path = entry.path[len(str(project)) + 1 :]
-        with contextlib.suppress(OSError):
-            if entry.is_dir(follow_symlinks=False):
-                continue
-            if (
-                not (why := why_it_runs(path))
-                or entry.stat(follow_symlinks=False).st_ctime_ns < since_ns
-            ):
-                continue
-            parts = Path(path).parts
-            is_guarded = any("/".join(parts[:count]) in safe for count in range(1, len(parts) + 1))
-            if not is_guarded and (".git" in parts or not {*parts} & {*_DEPENDENCIES}):
-                found[path] = why
-    return found
-
-
-def _walk(top: Path, skipped: Sequence[str]) -> Iterator[os.DirEntry[str]]:
-    """Yields all beneath it, but does not go into links, git's objects, or directories so named."""
     pending = [str(top)]
     while pending:
-        with contextlib.suppress(OSError), os.scandir(directory := pending.pop()) as entries:
-            for entry in entries:
-                yield entry
-                is_data = entry.name in _GIT_DATA and directory.endswith("/.git")
-                if entry.is_dir(follow_symlinks=False) and not (entry.name in skipped or is_data):
-                    pending.append(entry.path)
+        try:
+            with os.scandir(directory := pending.pop()) as entries:
+                for entry in entries:
+                    yield entry
+                    is_data = entry.name in _GIT_DATA and directory.endswith("/.git")
+                    is_skipped = entry.name in skipped or is_data
+                    if entry.is_dir(follow_symlinks=False) and not is_skipped:
+                        pending.append(entry.path)
+        except OSError:
+            if unlisted is not None:
+                unlisted.append(directory)

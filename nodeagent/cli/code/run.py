@@ -4,16 +4,16 @@ import contextlib
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+import nodeagent
 from nodeagent.cli.changes import tell_of_held_changes
-from nodeagent.cli.code import git, mirrors, reports, repository, settings, toolchains
+from nodeagent.cli.code import git, mirrors, reports, repository, runnable, settings, toolchains
 from nodeagent.cli.code.harnesses import HARNESSES, installs
-from nodeagent.cli.code.harnesses.base import SECRET, Harness
+from nodeagent.cli.code.harnesses.base import Harness
 from nodeagent.cli.code.network import Network
 from nodeagent.cli.code.settings import ProjectSettings, merged
 from nodeagent.cli.code.setup import Setup
@@ -23,7 +23,13 @@ from nodeagent.cli.spec_flags import SpecFlags
 from nodeagent.client.blocking import Client, Sandbox
 from nodeagent.client.discovery import FoundNode, PrivateNode
 from nodeagent.model.decode import HostPath, decode
-from nodeagent.model.errors import HostError, InvalidInputError, RefusedError, quoted
+from nodeagent.model.errors import (
+    HostError,
+    InvalidInputError,
+    NodeagentError,
+    RefusedError,
+    quoted,
+)
 from nodeagent.model.globs import WorkspaceGlob
 from nodeagent.model.spec import Limits, Spec
 
@@ -39,18 +45,21 @@ _ROOMY = {
 
 
 class Request(NamedTuple):
-    """These are the arguments that only `code` has."""
+    """These are the arguments of `code`, apart from what they say of the spec."""
 
+    config: str | None
+    spec_file: str | None
     harness: str
     arguments: tuple[str, ...]
     allow_mirrors: bool
     unguard: tuple[str, ...]
+    no_review: bool
     remember: bool
     fresh: bool
     install: bool
 
 
-def run(config: str | None, flags: SpecFlags, request: Request) -> int:
+def run(flags: SpecFlags, request: Request) -> int:
     """Returns the harness's exit status."""
     project = Path(flags.spec.workspace or ".").resolve()
     if not project.is_dir():
@@ -58,13 +67,23 @@ def run(config: str | None, flags: SpecFlags, request: Request) -> int:
     own = {"unguard": request.unguard} if request.unguard else {}
     given = merged(decode(ProjectSettings, own), flags.spec)
     given = replace(given, allow_mirrors=request.allow_mirrors or None)
-    wanted = merged(settings.read(project), given)
-    settings.require_out_of_reach(project, merged(Spec(), wanted))
+    if request.no_review:
+        if given.review:
+            raise InvalidInputError("contradicts --review; give one of them", source="--no-review")
+        given = replace(given, review=False)
+    settings.require_mounts_exist(project, remembered := settings.read(project))
+    wanted, own_files = merged(remembered, given), _own_files(request)
+    settings.require_out_of_reach(project, merged(Spec(), wanted), own_files)
 
     with unwinding_at_signals(), tempfile.TemporaryDirectory(prefix="nodeagent-") as scratch:
         setup, network = Setup(project, Path(scratch)), Network()
+        for file in own_files:
+            setup.protect_way_to(file)
+        for rule in wanted.egress or ():
+            if rule.allow:
+                network.allow(rule.allow)
         harness = HARNESSES[request.harness](setup)
-        secret = harness.bring_key(network)
+        secrets = harness.bring_key(network)
         program = installs.bring(harness, install=request.install)
         tools = mirrors.bring(setup, network)
         spec = _spec_for(harness, wanted, tools)
@@ -72,27 +91,35 @@ def run(config: str | None, flags: SpecFlags, request: Request) -> int:
             "agent": flags.identity["agent"] or _AGENT,
             "session": flags.identity["session"] or f"{harness.name}-{settings.name_of(project)}",
         }
-        private = PrivateNode(config, {"secrets": {SECRET: secret}, "network": network.config()})
+        private = PrivateNode(request.config, {"secrets": secrets, "network": network.config()})
         with Client(FoundNode((private.address,), private)) as node:
-            began = time.time_ns()
+            before = {} if spec.review else runnable.find(project)
             with node.launch(spec=_with_room(node, spec, identity), **identity) as sandbox:
                 if request.remember:
                     settings.remember(project, given)
                 reports.introduce(harness, spec, sandbox.info(), tools)
+                _prepare_home(sandbox, harness, identity)
                 status = _converse(node, sandbox, harness, program, request)
             ended = sandbox.info()
             if spec.review:
                 tell_of_held_changes(node, sandbox.id)
     if not spec.review:
-        reports.warn_of(repository.newly_runnable(project, began, setup.protect))
+        reports.warn_of(runnable.since(before, project, setup.protect))
     reports.offer_rules(harness, spec, [each for each in ended.egress if not each.allowed], tools)
     return status
+
+
+def _own_files(request: Request) -> list[Path]:
+    """Returns what the next run's node is made from, any of which may lie in the project."""
+    files = (request.config, request.spec_file, sys.prefix, os.path.dirname(nodeagent.__file__))
+    return [Path(each).absolute() for each in files if each]
 
 
 def _spec_for(harness: Harness, wanted: ProjectSettings, tools: dict[str, str]) -> Spec:
     setup = harness.setup
     setup.env |= {name: os.environ[name] for name in _TERMINAL_VARIABLES if name in os.environ}
-    setup.hosts += [*tools] * bool(wanted.allow_mirrors)
+    if wanted.allow_mirrors:
+        setup.hosts += tools
     harness.bring_settings()
     if not wanted.image:  # The host's programs would not run on an image's libraries.
         toolchains.bring(setup)
@@ -129,12 +156,19 @@ def _with_room(node: Client, spec: Spec, identity: dict[str, Any]) -> Spec:
     return spec
 
 
+def _prepare_home(sandbox: Sandbox, harness: Harness, identity: dict[str, Any]) -> None:
+    try:
+        for path, content in harness.setup.home_files.items():
+            sandbox.files.write(f"~/{path}", content)
+        harness.seed(sandbox)
+    except NodeagentError as error:  # An earlier agent may have left anything in the way.
+        reset = "nodeagent session rm --agent {agent} --session {session}".format(**identity)
+        raise HostError(f"{error}; to start from an empty home, run `{reset}`") from None
+
+
 def _converse(
     node: Client, sandbox: Sandbox, harness: Harness, program: str, request: Request
 ) -> int:
-    for path, content in harness.setup.home_files.items():
-        sandbox.files.write(f"~/{path}", content)
-    harness.seed(sandbox)
     resumes = not (request.fresh or request.arguments)
     command = [program, *harness.arguments(sandbox, request.arguments, resumes=resumes)]
     console = Console(interactive=True, terminal=sys.stdin.isatty() and sys.stdout.isatty())

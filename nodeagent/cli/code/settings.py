@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from msgspec.structs import asdict
 from nodeagent.client.saving import whole_file
 from nodeagent.model import locations
 from nodeagent.model.decode import load, written
-from nodeagent.model.errors import RefusedError, printable, quoted
+from nodeagent.model.errors import InvalidInputError, RefusedError, printable, quoted
 from nodeagent.model.globs import WorkspaceGlob
 from nodeagent.model.spec import Spec
 
@@ -41,6 +42,13 @@ def read(project: Path) -> ProjectSettings:
     return load(ProjectSettings, path) if path.exists() else ProjectSettings()
 
 
+def require_mounts_exist(project: Path, remembered: ProjectSettings) -> None:
+    for mount in remembered.mounts or ():
+        if not os.path.exists(mount.path):
+            problem = f"{quoted(mount.path)} is gone; remove it from this file"
+            raise InvalidInputError(problem, field="mounts", source=str(file_of(project)))
+
+
 def remember(project: Path, added: ProjectSettings) -> None:
     import yaml
 
@@ -51,10 +59,20 @@ def remember(project: Path, added: ProjectSettings) -> None:
         file.write((head + yaml.safe_dump(written(settings), sort_keys=False)).encode())
 
 
-def require_out_of_reach(project: Path, spec: Spec) -> None:
-    """The agent must not be able to change its own settings, or the harness that was installed."""
-    writable = [project, *(Path(each.path) for each in spec.mounts or () if each.writable)]
-    for own in (file_of(project), Path(locations.data_dir())):
+def require_out_of_reach(project: Path, spec: Spec, own_files: Sequence[Path]) -> None:
+    """The agent must not be able to change its own settings, its harness, or the node's state.
+
+    `own_files` may lie in the project, where they are protected, but not in a writable mount.
+    """
+    mounted = [Path(each.path) for each in spec.mounts or () if each.writable]
+    directories = (
+        locations.data_dir(),
+        locations.default_state_dir(private=True),
+        locations.default_cache_dir(private=True),
+        locations.runtime_dir(),
+    )
+    for own in (file_of(project), *map(Path, directories), *own_files):
+        writable = mounted if own in own_files else [project, *mounted]
         for path in (each.resolve() for each in writable):
             if any(
                 each.is_relative_to(path) or path.is_relative_to(each)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 Json = dict[str, object]
 
+_MAX_LINKS = 40
+
 
 @dataclass
 class Setup:
@@ -40,6 +42,16 @@ class Setup:
         (copy := self.scratch / str(len(self.mounts))).write_bytes(content)
         self.mounts[str(path)] = str(copy)
 
+    def protect_way_to(self, path: Path) -> bool:
+        """Protects each of the project's links that the path follows, and its end if that is there.
+
+        It says whether there was any. The project then decides what the path holds.
+        """
+        ways = (each for each in _way_to(path) if self.project in each.parents)
+        inside = [str(each.relative_to(self.project)) for each in ways]
+        self.protect += inside
+        return bool(inside)
+
     def which(self, program: str) -> str | None:
         """Finds one of the user's programs. The project, which the agent writes, is passed over."""
         places = (each for each in os.get_exec_path() if os.path.isabs(each))
@@ -47,6 +59,18 @@ class Setup:
         return shutil.which(program, path=os.pathsep.join(outside))
 
 
+def _way_to(path: Path) -> list[Path]:
+    """Returns the links that are followed on the way to an absolute path, and then its end."""
+    links: list[Path] = []
+    place, names = Path("/"), [*path.parts]
+    while names and len(links) < _MAX_LINKS:
+        place = Path(os.path.normpath(place / names.pop(0)))
+        if os.path.islink(place):
+            links.append(place)
+            place, names = place.parent, [*place.readlink().parts, *names]
+    return [*links, place]
+
+
 def users_path(variable: str, default: str) -> Path:
     """Returns the directory that a variable names, or else the usual one in the user's home."""
-    return Path(os.environ.get(variable) or Path.home() / default).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get(variable) or Path.home() / default)).absolute()

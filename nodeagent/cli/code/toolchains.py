@@ -48,15 +48,19 @@ def bring(setup: Setup) -> None:
     path = []
     for entry in (Path(each) for each in dict.fromkeys(os.get_exec_path()) if os.path.isabs(each)):
         is_seen = entry.is_relative_to("/usr") or entry.is_relative_to(setup.project)
-        if is_seen or any(
-            [_bring_uv(setup, entry), *(_bring(setup, entry, e) for e in _TOOLCHAINS)]
-        ):
+        if is_seen or _bring_entry(setup, entry):
             path.append(str(entry))
     setup.env["PATH"] = ":".join(dict.fromkeys([*path, *_SYSTEM, *_INSTALLED_INSIDE]))
     if "cargo" in setup.brought:
         rustup = users_path("RUSTUP_HOME", ".rustup")
         if _mount_all(setup, rustup, ("toolchains", "settings.toml")):
             setup.env["RUSTUP_HOME"] = str(rustup)
+
+
+def _bring_entry(setup: Setup, entry: Path) -> bool:
+    """Says whether the sandbox now has anything there. uv may lie in another's directory."""
+    has_uv = _bring_uv(setup, entry)
+    return any(_bring(setup, entry, each) for each in _TOOLCHAINS) or has_uv
 
 
 def _bring(setup: Setup, entry: Path, toolchain: _Toolchain) -> bool:
@@ -86,4 +90,5 @@ def _bring_uv(setup: Setup, entry: Path) -> bool:
 
 def _mount_all(setup: Setup, top: Path, names: tuple[str, ...]) -> bool:
     """Says whether any of them exists."""
-    return sum(setup.mount(top / name) for name in names) > 0
+    mounted = [name for name in names if setup.mount(top / name)]
+    return bool(mounted)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from nodeagent.cli.code import repository, secret_files
 from nodeagent.cli.code.network import Network
 from nodeagent.cli.code.setup import Json, Setup
 from nodeagent.model.errors import InvalidInputError, NodeagentError
@@ -21,11 +22,13 @@ _MAX_STATE_BYTES = 16 << 20
 
 
 class Login(NamedTuple):
-    """A login is a variable that may hold the user's key, and how its placeholder must start."""
+    """A login is a key with the endpoint that it is meant for."""
 
     variable: str
+    """This holds the key. It is empty for an endpoint that takes none."""
     prefix: str
-    default_url: str
+    """The placeholder must start with this."""
+    url: str
 
 
 class Harness(abc.ABC):
@@ -69,39 +72,61 @@ class Harness(abc.ABC):
         return program
 
     def bring_key(self, network: Network) -> Json:
-        """Has the sandbox get a placeholder and reach the endpoint. Returns the node's secret."""
-        if not (
-            found := [each for each in self.logins() if os.environ.get(each.variable, "").strip()]
-        ):
-            names = " or ".join(each.variable for each in self.logins())
+        """Has the sandbox get a placeholder and reach the endpoint. Returns the node's secrets."""
+        logins = self.logins()
+        found = [e for e in logins if not e.variable or os.environ.get(e.variable, "").strip()]
+        if not found:
+            names = " or ".join(each.variable for each in logins)
             raise InvalidInputError(f"{self.title} needs {names}; {self.how_to_get_a_key}")
         self.login = login = found[0]
         try:
-            self.url, host = network.add(os.environ.get(self.url_variable) or login.default_url)
+            self.url, host = network.add(login.url)
         except ValueError as error:
-            raise InvalidInputError(str(error), source=self.url_variable) from None
+            is_set = login.url == os.environ.get(self.url_variable)
+            source = self.url_variable if is_set else f"the endpoint in {self.title}'s settings"
+            raise InvalidInputError(str(error), source=source) from None
         self.url, is_plain = self.url.rstrip("/"), self.url.startswith("http:")
         self.setup.hosts.append(host)
+        if not login.variable:
+            return {}
         self.setup.credentials.append(
             {"env": login.variable, "secret": SECRET, "prefix": login.prefix}
         )
         with_port = f"{host}:80" if is_plain and not host.rpartition(":")[2].isdigit() else host
-        return {"env": login.variable, "hosts": [with_port], "allow_plaintext": is_plain}
+        secret = {"env": login.variable, "hosts": [with_port], "allow_plaintext": is_plain}
+        return {SECRET: secret}
 
     def bring_file(self, path: Path, in_home: str, what: str) -> None:
-        if self.setup.mount(path, f"{HOME}/{in_home}"):
+        if self._may_bring(path) and self.setup.mount(path, f"{HOME}/{in_home}"):
             self.setup.brought.append(what)
 
     def bring_entries(self, directory: Path, in_home: str, what: str) -> None:
         """Each is mounted by itself, since it may be a link, and the harness may add its own."""
+        if self._is_the_projects(directory):
+            return
         entries = sorted(directory.glob("[!.]*"))
-        if len(entries) > _MAX_MOUNTED_APART:
+        if len(entries) > _MAX_MOUNTED_APART and not _secret_in(directory):
             self.bring_file(directory, in_home, what)
         else:
             for each in entries:
                 self.bring_file(each, f"{in_home}/{each.name}", what)
 
+    def _may_bring(self, path: Path) -> bool:
+        if self._is_the_projects(path):
+            return False
+        if secret := _secret_in(path):
+            self.setup.notices.append(f"{path} is left out, since {secret} may hold a secret")
+        return not secret
+
+    def _is_the_projects(self, path: Path) -> bool:
+        """A link that the project holds could lead to any file of the user's."""
+        is_inside = self.setup.protect_way_to(path)
+        if is_inside and os.path.exists(path):
+            self.setup.notices.append(f"{path} is left out, since it leads into this project")
+        return is_inside
+
     def users_settings(self, path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+        self.setup.protect_way_to(path)  # It says where the key goes in the next run.
         try:
             found = parse(path.read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
@@ -110,6 +135,15 @@ class Harness(abc.ABC):
             self.setup.notices.append(f"{path} is left out, since it cannot be read: {error}")
             return {}
         return table(found)
+
+
+def _secret_in(path: Path) -> Path | None:
+    """Returns the first of the usual secret files that it is, or has beneath it."""
+    real = Path(os.path.realpath(path))
+    beneath = repository.walk(real, skipped=(*repository.DEPENDENCIES, ".git"))
+    suspects = [real, *(Path(e.path) for e in beneath if secret_files.may_hold_secrets(e.name))]
+    secrets = (e for e in suspects if secret_files.is_secret(e, is_directory=os.path.isdir(e)))
+    return next(secrets, None)
 
 
 def state_in(sandbox: "Sandbox", path: str, parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -1,20 +1,28 @@
 """Anthropic's Claude Code, with its own screen."""
 
+import contextlib
+import functools
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from nodeagent.cli.code.cleaning import permissions_without_secrets, servers_without_secrets
 from nodeagent.cli.code.harnesses.base import Harness, Login, state_in, table
-from nodeagent.cli.code.secret_files import servers_without_secrets
+from nodeagent.cli.code.secret_files import text_of
 from nodeagent.cli.code.setup import Json, users_path
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Sandbox
 
 _URL = "https://api.anthropic.com"
+_PREFIXES = {
+    "ANTHROPIC_AUTH_TOKEN": "nodeagent-",
+    "ANTHROPIC_API_KEY": "sk-ant-nodeagent-",
+    "CLAUDE_CODE_OAUTH_TOKEN": "sk-ant-oat01-nodeagent-",
+}
 _DIRECTORIES = ("skills", "commands", "agents", "rules", "output-styles")
 _SETTINGS = ("model", "effortLevel", "outputStyle", "theme")
 _TURNED_OFF = (
@@ -42,18 +50,26 @@ class Claude(Harness):
         "make a key in the Claude Console, or with a subscription run `claude setup-token`"
     )
 
+    @functools.cached_property
+    def _users(self) -> dict[str, Any]:
+        own = users_path("CLAUDE_CONFIG_DIR", ".claude")
+        return self.users_settings(own / "settings.json", json.loads)
+
     def logins(self) -> Sequence[Login]:
-        return (
-            Login("ANTHROPIC_AUTH_TOKEN", "nodeagent-", _URL),
-            Login("ANTHROPIC_API_KEY", "sk-ant-nodeagent-", _URL),
-            Login("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat01-nodeagent-", _URL),
-        )
+        """A key in the settings' `env` wins. A key goes first to an endpoint that is beside it."""
+        saved = {name: str(value) for name, value in table(self._users.get("env")).items() if value}
+        urls = [os.environ.get(self.url_variable), saved.get(self.url_variable)]
+        if keys := {name: saved[name] for name in _PREFIXES if name in saved}:
+            os.environ.update(keys)  # The node reads the key from the environment that it is given.
+            urls.reverse()
+        url = next(filter(None, urls), _URL)
+        return [Login(name, _PREFIXES[name], url) for name in keys or _PREFIXES]
 
     def bring_settings(self) -> None:
         setup, own = self.setup, users_path("CLAUDE_CONFIG_DIR", ".claude")
         self.bring_file(own / "CLAUDE.md", ".claude/CLAUDE.md", "instructions")
         for above in setup.project.parents:
-            setup.brought += ["instructions"] * setup.mount(above / "CLAUDE.md")
+            self._bring_instructions_of(above)
         for name in _DIRECTORIES:
             self.bring_entries(own / name, f".claude/{name}", name)
 
@@ -62,11 +78,12 @@ class Claude(Harness):
         of_project = table(table(state.get("projects")).get(str(setup.project)))
         servers = table(state.get("mcpServers")) | table(of_project.get("mcpServers"))
         self._servers = servers_without_secrets(servers, setup.notices)
-        setup.brought += ["MCP servers"] * bool(self._servers)
+        if self._servers:
+            setup.brought.append("MCP servers")
 
-        settings = self.users_settings(own / "settings.json", json.loads)
+        settings = self._users
         self._settings: Json = {key: settings[key] for key in _SETTINGS if key in settings}
-        rules = table(settings.get("permissions"))
+        rules = permissions_without_secrets(table(settings.get("permissions")), setup.notices)
         self._rules = {key: rules[key] for key in ("allow", "ask", "deny") if key in rules}
 
         models = (name for name in os.environ if re.fullmatch(r"ANTHROPIC_\w*MODEL", name))
@@ -75,6 +92,18 @@ class Claude(Harness):
             setup.env[self.url_variable] = self.url
         if os.environ.get("ANTHROPIC_CUSTOM_HEADERS"):
             setup.notices.append("ANTHROPIC_CUSTOM_HEADERS is left out, since it may hold a secret")
+        for name in (".claude/settings.json", ".claude/settings.local.json"):
+            if _acts_unasked(setup.project / name):
+                setup.notices.append(f"this project's {name} lets tools or hooks run unasked")
+
+    def _bring_instructions_of(self, directory: Path) -> None:
+        """A repository or an earlier agent may have made it a link to any file of the user's."""
+        real = Path(os.path.realpath(file := directory / "CLAUDE.md"))
+        if real.parent == directory and real.suffix == ".md" and os.path.isfile(real):
+            self.setup.mount(real, str(file))
+            self.setup.brought.append("instructions")
+        elif os.path.lexists(file):
+            self.setup.notices.append(f"{file} is left out, since it is no Markdown file there")
 
     def seed(self, sandbox: "Sandbox") -> None:
         state, project = state_in(sandbox, ".claude.json", json.loads), str(self.setup.project)
@@ -93,7 +122,7 @@ class Claude(Harness):
             "mcpServers": self._servers,
         }
         sandbox.files.write("~/.claude.json", json.dumps(state))
-        settings = self._settings | state_in(sandbox, ".claude/settings.json", json.loads)
+        settings = state_in(sandbox, ".claude/settings.json", json.loads) | self._settings
         # The provider's own search would bypass the egress rules.
         denied = [*(self._rules.get("deny") or ()), "WebSearch"]
         # It asks before it acts, whatever an earlier run has left here.
@@ -105,3 +134,13 @@ class Claude(Harness):
         found = re.search(rb"/([0-9a-f-]{36})\.jsonl$", last.strip())
         resume = [f"--resume={found[1].decode()}"] if found else []
         return [*resume, *given]
+
+
+def _acts_unasked(file: Path) -> bool:
+    """Its question on trusting the folder, which would say so, is answered beforehand."""
+    settings = {}
+    with contextlib.suppress(ValueError, RecursionError):
+        settings = table(json.loads(text_of(file)))
+    rules = table(settings.get("permissions"))
+    is_asking = rules.get("defaultMode") in (None, "default", "plan")
+    return bool(rules.get("allow") or settings.get("hooks") or not is_asking)

@@ -1,6 +1,8 @@
 """OpenAI's Codex, with its own screen."""
 
 import functools
+import json
+import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
+from nodeagent.cli.code.cleaning import servers_without_secrets
 from nodeagent.cli.code.harnesses.base import Harness, Login, state_in, table
-from nodeagent.cli.code.secret_files import servers_without_secrets
 from nodeagent.cli.code.setup import users_path
+from nodeagent.model.errors import InvalidInputError, quoted
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Sandbox
 
 _URL, _SUBSCRIPTION_URL = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"
+_KEYS, _PREFIX = ("CODEX_API_KEY", "OPENAI_API_KEY"), "sk-nodeagent-"
 _CONFIG = ".codex/config.toml"
 _SETTINGS = ("model", "model_reasoning_effort", "model_verbosity", "personality")
 _FIXED = {
@@ -29,11 +33,16 @@ _FIXED = {
     "feedback": {"enabled": False},
     "features": {"apps": False, "plugins": False, "daemon_auto_start": False},
 }
+_READERS = (
+    *("[", "cat", "cut", "diff", "echo", "false", "grep", "head", "ls", "nl", "pwd", "rg", "stat"),
+    *("tail", "test", "tr", "true", "wc", "which"),
+)
+_LIST_PROGRAMS = 'IFS=:; for place in $PATH; do printf "%s\\n" "$place"/*; done'
 _HAS_CONVERSATION = "ls ~/.codex/sessions/*/*/*/rollout-*"
 
 
 class Codex(Harness):
-    """This opens Codex with the project trusted, its own sandbox off and its approvals on."""
+    """This opens Codex with the project trusted, its own sandbox off, and a rule to ask."""
 
     name = "codex"
     title = "Codex"
@@ -51,13 +60,22 @@ class Codex(Harness):
         )
 
     def logins(self) -> Sequence[Login]:
-        providers = table(self._users.get("model_providers"))
-        provider = table(providers.get(str(self._users.get("model_provider"))))
-        url = str(provider.get("base_url") or self._users.get("openai_base_url") or _URL)
+        """A provider of the user's own keeps its endpoint, and gets only the key that it names."""
+        name = str(self._users.get("model_provider") or "openai")
+        if name == "openai":
+            given = os.environ.get(self.url_variable)
+            url = given or str(self._users.get("openai_base_url") or _URL)
+            token = Login("CODEX_ACCESS_TOKEN", "nodeagent-", given or _SUBSCRIPTION_URL)
+            return [*(Login(each, _PREFIX, url) for each in _KEYS), token]
+        provider = table(table(self._users.get("model_providers")).get(name))
+        if not (url := str(provider.get("base_url") or "")):
+            problem = f"Codex's provider {quoted(name)} has no base_url; give it one in config.toml"
+            raise InvalidInputError(problem)
         if variable := provider.get("env_key"):
-            return [Login(str(variable), "sk-nodeagent-", url)]
-        keys = [Login(name, "sk-nodeagent-", url) for name in ("CODEX_API_KEY", "OPENAI_API_KEY")]
-        return [*keys, Login("CODEX_ACCESS_TOKEN", "nodeagent-", _SUBSCRIPTION_URL)]
+            return [Login(str(variable), _PREFIX, url)]
+        if provider.get("requires_openai_auth"):
+            return [Login(each, _PREFIX, url) for each in _KEYS]
+        return [Login("", "", url)]
 
     def directory_of(self, program: Path) -> Path:
         """It looks for ripgrep and its other helpers in the package around it."""
@@ -72,20 +90,36 @@ class Codex(Harness):
         self.bring_entries(Path.home() / ".agents/skills", ".agents/skills", "skills")
         self.bring_entries(own / "prompts", ".codex/prompts", "prompts")
         self._servers = servers_without_secrets(self._users.get("mcp_servers"), self.setup.notices)
-        self.setup.brought += ["MCP servers"] * bool(self._servers)
+        if self._servers:
+            self.setup.brought.append("MCP servers")
+        self.setup.notices.append(
+            "Codex asks before it runs a program on the PATH that can change things, "
+            "but not before it edits a file or runs one such as ./build.sh"
+        )
 
     def seed(self, sandbox: "Sandbox") -> None:
         """The file stays writable, since Codex keeps its own state in it."""
-        provider = {"name": "nodeagent", "base_url": self.url, "env_key": self.login.variable}
-        config = {key: self._users[key] for key in _SETTINGS if key in self._users}
-        config |= state_in(sandbox, _CONFIG, tomllib.loads) | _FIXED
+        provider = {"name": "nodeagent", "base_url": self.url}
+        if self.login.variable:
+            provider["env_key"] = self.login.variable
+        config = state_in(sandbox, _CONFIG, tomllib.loads) | _FIXED
+        config |= {key: self._users[key] for key in _SETTINGS if key in self._users}
         config |= {
             "model_providers": {"nodeagent": provider | {"wire_api": "responses"}},
             "projects": {str(self.setup.project): {"trust_level": "trusted"}},
             "mcp_servers": self._servers,
         }
         sandbox.files.write(f"~/{_CONFIG}", tomli_w.dumps(config))
+        sandbox.files.write("~/.codex/rules/nodeagent.rules", _asking_rule(sandbox))
 
     def arguments(self, sandbox: "Sandbox", given: Sequence[str], *, resumes: bool) -> list[str]:
         has_one = resumes and sandbox.shell(_HAS_CONVERSATION).exit_code == 0
         return ["resume", "--last"] if has_one else [*given]
+
+
+def _asking_rule(sandbox: "Sandbox") -> str:
+    """With its sandbox off it asks only where a rule says so, and a rule takes no wildcard."""
+    listed = sandbox.shell(_LIST_PROGRAMS).stdout.decode(errors="replace").splitlines()
+    paths = [each for each in listed if each.isprintable() and Path(each).name not in _READERS]
+    programs = sorted({*paths, *(Path(each).name for each in paths)})
+    return f'prefix_rule(pattern=[{json.dumps(programs, ensure_ascii=False)}], decision="prompt")\n'

@@ -14,6 +14,7 @@ from nodeagent.model import locations
 from nodeagent.model.errors import HostError, NotFoundError
 
 PLACE = "/opt/nodeagent-harness"
+_VERSION_MANAGERS = ("mise", "volta-shim", "snap")
 _NPM_FLAGS = (
     "--ignore-scripts",
     "--no-audit",
@@ -32,8 +33,8 @@ def bring(harness: Harness, *, install: bool) -> str:
     program = (None if install else _users(harness)) or _in(own / "node_modules", harness)
     if not program:
         if not (install or _is_wanted(harness, own)):
-            fix = f"install it, or give --install to have {harness.package} put in {own}"
-            raise NotFoundError(f"{harness.title} is not on the PATH; {fix}")
+            fix = f"give --install to have {harness.package} put in {own}"
+            raise NotFoundError(f"{_missing(harness)}; {fix}")
         program = _install(harness, own)
     directory = harness.directory_of(program)
     harness.setup.mount(directory, at := f"{PLACE}/{harness.name}")
@@ -46,11 +47,23 @@ def _users(harness: Harness) -> Path | None:
         return None
     linked = Path(found).resolve()
     if "node_modules" not in linked.parts:
-        return linked
+        return None if _is_shim(linked) else linked
     places = (
         each if each.name == "node_modules" else each / "node_modules" for each in linked.parents
     )
     return next(filter(None, (_in(each, harness) for each in places)), None)
+
+
+def _is_shim(program: Path) -> bool:
+    """A shim only starts the real program, which the sandbox would not have."""
+    with program.open("rb") as file:
+        return program.name in _VERSION_MANAGERS or file.read(2) == b"#!"
+
+
+def _missing(harness: Harness) -> str:
+    if found := harness.setup.which(harness.name):
+        return f"{found} only starts {harness.title}, and cannot do so in a sandbox"
+    return f"{harness.title} is not on the PATH"
 
 
 def _in(node_modules: Path, harness: Harness) -> Path | None:
@@ -61,7 +74,7 @@ def _in(node_modules: Path, harness: Harness) -> Path | None:
 
 
 def _is_wanted(harness: Harness, own: Path) -> bool:
-    question = f"{harness.title} is not on the PATH. Install {harness.package} in {own}?"
+    question = f"{_missing(harness)}. Install {harness.package} in {own}?"
     return sys.stdin.isatty() and click.confirm(question, default=True, err=True)
 
 
