@@ -151,7 +151,7 @@ def test_no_mount_exposes_the_volume_or_a_socket(root):
 
 
 @pytest.mark.parametrize(
-    "at", ["/", "/etc", "/proc/sys", "/run", "/home", "/workspace/x", "/usr", "/usr/bin/x"]
+    "at", ["/", "/etc", "/proc/sys", "/run", "/home", "/workspace", "/usr", "/usr/bin/x"]
 )
 def test_a_mount_cannot_replace_what_is_the_sandboxs_own(node, at):
     spec = {"workspace": node.workspace(), "mounts": [{"path": node.workspace(), "at": at}]}
