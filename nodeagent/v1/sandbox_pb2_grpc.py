@@ -364,8 +364,9 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AllowEgress(self, request, context):
-        """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
-        others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+        """Adds a rule that allows a host to a live sandbox's own. It wins over a rule there that denies
+        all of the host, but not over one that denies a part, such as a path. It returns once the rule is
+        in force, and is safe to retry.
 
         PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
         the sandbox is not running.

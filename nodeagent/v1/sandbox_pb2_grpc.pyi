@@ -172,8 +172,9 @@ class SandboxServiceStub:
     FAILED_PRECONDITION: the sandbox is not running.
     """
     AllowEgress: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.AllowEgressRequest, _sandbox_pb2.AllowEgressResponse]
-    """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
-    others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+    """Adds a rule that allows a host to a live sandbox's own. It wins over a rule there that denies
+    all of the host, but not over one that denies a part, such as a path. It returns once the rule is
+    in force, and is safe to retry.
 
     PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
     the sandbox is not running.
@@ -339,8 +340,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     FAILED_PRECONDITION: the sandbox is not running.
     """
     AllowEgress: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.AllowEgressRequest, _sandbox_pb2.AllowEgressResponse]  # type: ignore[assignment]
-    """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
-    others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+    """Adds a rule that allows a host to a live sandbox's own. It wins over a rule there that denies
+    all of the host, but not over one that denies a part, such as a path. It returns once the rule is
+    in force, and is safe to retry.
 
     PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
     the sandbox is not running.
@@ -623,8 +625,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.AllowEgressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.AllowEgressResponse, _abc.Awaitable[_sandbox_pb2.AllowEgressResponse]]:
-        """Adds a rule that allows a host to a live sandbox's own. A host that is spelt out goes before all
-        others, and a wildcard after them. It returns once the rule is in force, and is safe to retry.
+        """Adds a rule that allows a host to a live sandbox's own. It wins over a rule there that denies
+        all of the host, but not over one that denies a part, such as a path. It returns once the rule is
+        in force, and is safe to retry.
 
         PERMISSION_DENIED: the agent's rules or the node's do not allow the host. FAILED_PRECONDITION:
         the sandbox is not running.

@@ -93,3 +93,20 @@ def test_a_sandbox_that_passes_its_disk_limit_ends(server, one, two, agent, how)
     result = two.sh(script, SMALL | {"timeout": "90s"}, agent=agent)
     assert (result.reason, "disk limit of 4Mi" in result.message) == ("disk_full", True), result
     out(one, "chmod -R u+rwx .; rm -rf ./*", SMALL, agent=agent)
+
+
+def test_guards_hold_in_an_agents_workspace_and_leave_no_placeholder(stored, one, two, agent):
+    out(one, "echo s3cret >key", agent=agent)
+    script = "cat key || echo hidden; echo x >absent || echo protected"
+    guards = {"hide": ["key"], "protect": ["absent"]}
+    assert out(two, script, guards, agent=agent) == ["hidden", "protected"]
+    assert os.listdir(stored / "agents" / agent / "workspace") == ["key"]
+    assert out(two, script, agent=agent) == ["s3cret"]
+
+
+def test_held_changes_lie_on_the_nodes_own_disk(one, two):
+    workspace = one.workspace()
+    held = one.client.run(["touch", "new"], {"workspace": str(workspace), "review": True}).id
+    assert (len(os.listdir(one.cache_dir / "changes")), two.client.held_changes()) == (1, [])
+    one.client.changes(held).apply()
+    assert os.listdir(workspace) == ["new"]

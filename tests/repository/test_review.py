@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import stat
 import struct
 import threading
 
@@ -355,3 +356,25 @@ def test_the_commands_need_no_daemon(user):
     assert (os.listdir(repo), (repo / "a").read_text()) == (["a"], "one\ntwo\n")
     rows = user.cli("audit", "--sandbox", held["id"], "--event", "changes.apply", "--json").stdout
     assert json.loads(rows)["paths"] == ["a"]
+
+
+def test_held_changes_in_the_first_format_are_applied(one_project):
+    """This spells out what a node stores. Every later version must read it."""
+    one_project.host("echo one | tee edited deleted both; echo host >both")
+    files = one_project.node.volume / "changes/0123456789ab.01234567/files"
+    (upper := files / "upper").mkdir(parents=True)
+    for name in ("edited", "both"):
+        (upper / name).write_text("two\n")
+    os.mknod(upper / "deleted", stat.S_IFCHR)
+    base = "f644:2c8b08da5ce60398e1f19af0e5dccc74"
+    bases = dict.fromkeys(["edited", "deleted", "both"], base)
+    (files / "bases.json").write_text(json.dumps({"started_ns": 1, "bases": bases}))
+    record = {"workspace": str(one_project.path), "agent": "", "started_ns": 1}
+    record["sandboxes"] = ["0123456789ab"]
+    files.with_name("record.json").write_text(json.dumps(record))
+    for path in (files, *files.rglob("*")):
+        os.chown(path, one_project.uid, one_project.uid)
+    changes = one_project.client.changes("0123456789ab")
+    assert listed(changes) == {"both": "modified!", "deleted": "deleted", "edited": "modified"}
+    changes.apply(conflicts="overwrite")
+    assert one_project.host("cat *") == "two\ntwo"
