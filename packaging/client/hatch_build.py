@@ -8,7 +8,9 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PARTS = (
     "*.py",
     "py.typed",
-    "cli/**/*.py",
+    "cli/*.py",
+    "cli/code/__init__.py",
+    "cli/code/command.py",  # The rest of `code` needs a node.
     "client/**/*.py",
     "model/**/*.py",
     "v1/*.py",
