@@ -179,6 +179,16 @@ def test_a_link_that_the_host_replaces_still_hides_what_it_leads_to(one_project)
             assert which_succeed(sandbox, ways) == ["control"]
 
 
+def test_a_hidden_link_in_a_protected_directory_is_guarded_again(any_node):
+    project = Project(any_node, "mkdir conf; echo s3cret | tee one two; ln -s ../one conf/key")
+    with project.launch(protect=["conf"], hide=["conf/key"]) as sandbox:
+        ways = {"link": "grep s3cret conf/key", "other": "grep s3cret two"}
+        assert which_succeed(sandbox, ways) == ["other"]
+        project.host("ln -sf ../two conf/key")
+        eventually(lambda: any_node.rows("guard", sandbox=sandbox.id))
+        assert which_succeed(sandbox, ways) == []
+
+
 @pytest.mark.parametrize("path", ["sub/key", "sub"])
 def test_under_review_a_hidden_path_that_the_host_moves_stops_the_sandbox(project, path):
     project.host("mkdir sub; echo s3cret | tee sub/key other")

@@ -124,7 +124,7 @@ class Resolver:
                 self._guard_instead(kind, parent, error)
                 return None
             if stat.S_ISLNK(mode):
-                self._note(PROTECT, here)
+                self._note(PROTECT, here, leads_to_hidden=kind == HIDE)
                 self._beyond.setdefault(here, set()).add((kind, os.fsencode("/".join(names))))
                 target = os.readlink(f"{self._views[located[0]].staged}/{located[1]}")
                 names.extendleft(reversed(target.split("/")))
@@ -160,13 +160,17 @@ class Resolver:
     def _is_read_only(self, view: int) -> bool:
         return not self._views[view].writable
 
-    def _note(self, kind: str, path: str) -> bool:
-        """Says whether that guards the path more than before."""
+    def _note(self, kind: str, path: str, *, leads_to_hidden: bool = False) -> bool:
+        """Says whether that guards the path more than before.
+
+        A link to what is hidden needs a cover of its own even in a protected directory, since only
+        the loss of that cover tells that the host has replaced the link.
+        """
         if path in self._kinds and _STRENGTH[self._kinds[path]] >= _STRENGTH[kind]:
             return False
-        above = path
+        above, needed = path, _STRENGTH[HIDE if leads_to_hidden else kind]
         while (above := os.path.dirname(above)) != "/":
-            if _STRENGTH.get(self._kinds.get(above, ""), -1) >= _STRENGTH[kind]:
+            if _STRENGTH.get(self._kinds.get(above, ""), -1) >= needed:
                 return False
         self._kinds[path] = kind
         if len(self._kinds) > MAX_GUARDED:
@@ -188,7 +192,8 @@ def _status_of(entry: os.DirEntry[str]) -> os.stat_result | None:
 
 def _is_covered(staged: str, covers: dict[str, Cover]) -> bool:
     """Says whether a directory above it has a guard that is at least as strong."""
-    above, own = staged, _STRENGTH[covers[staged].kind]
+    kinds = (covers[staged].kind, *(kind for kind, _ in covers[staged].beyond))
+    above, own = staged, max(_STRENGTH[kind] for kind in kinds)
     while (above := os.path.dirname(above)) != "/":
         if above in covers and _STRENGTH[covers[above].kind] >= own:
             return True
