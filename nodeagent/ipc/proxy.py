@@ -3,6 +3,7 @@
 from msgspec import Raw, Struct
 
 from nodeagent.ipc.launcher import Message
+from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.model.plan import EgressLayer, PlannedCredential
 from nodeagent.model.status import Verdict
 from nodeagent.model.upstream import Upstream
@@ -110,24 +111,6 @@ class CloseAll(Message, frozen=True):
     """This closes every sandbox's listeners and connections. A `Traffic` answers it."""
 
     serial: int
-
-
-class SecretRequest(Message, frozen=True):
-    """The proxy sends this to ask for a secret. A `SecretValue` with the same serial answers it."""
-
-    sandbox: str
-    serial: int
-    name: str
-
-
-class SecretValue(Message, frozen=True):
-    """This carries a secret to the proxy, with descriptors that show whether its file changes."""
-
-    serial: int
-    value: bytes | None
-    """It is None if the secret cannot be read, or the sandbox may not use it."""
-    stamps: tuple[int, ...] | None = None
-    """These are the descriptors' stamps from before the read. With None, nothing is cached."""
 
 
 class ConnectRequest(Message, frozen=True):

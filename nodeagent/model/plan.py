@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from nodeagent.model.enums import UNKNOWN_VALUE, OpenEnum
-from nodeagent.model.spec import Rule
+from nodeagent.model.spec import Budget, Harness, Rule
 from nodeagent.model.status import Caps, Isolation
 
 # What every sandbox looks like from inside.
@@ -74,6 +74,7 @@ class PlannedCredential(Struct, frozen=True):
     query: tuple[str, ...]
     allow_plaintext: bool
     mask: bool
+    source: str = ""
 
 
 class Plan(Struct, frozen=True):
@@ -106,3 +107,5 @@ class Plan(Struct, frozen=True):
     guards: tuple[PlannedGuard, ...] = ()
     review: bool = False
     changes: str = ""
+    budget: Budget | None = None
+    harnesses: dict[str, Harness] = {}

@@ -240,7 +240,55 @@ class HarnessKind(OpenEnum):
     CODEX = "codex"
     CLAUDE = "claude"
     COMMAND = "command"
+    ACP = "acp"
+    GEMINI = "gemini"
+    OPENCODE = "opencode"
     UNKNOWN = UNKNOWN_VALUE
+
+
+_ALWAYS_IMPLIED = (HarnessKind.CODEX, HarnessKind.CLAUDE)
+"""Under any other name, a harness that has a `command` is of the kind `command`."""
+
+
+class Approvals(OpenEnum):
+    """This says what becomes of a harness's request to use a tool. `deny` is the strictest."""
+
+    ALLOW = "allow"
+    ASK = "ask"
+    DENY = "deny"
+    UNKNOWN = UNKNOWN_VALUE
+
+    def looser_than(self, other: "Approvals") -> bool:
+        return [*Approvals].index(self) < [*Approvals].index(other)
+
+
+class ServerUrl(BaseUrl):
+    """This is the URL of an MCP server. It keeps a final slash, which some servers need."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        super().parse(text)
+        return cls(text)
+
+
+class McpServer(Section, frozen=True):
+    """An MCP server gives a harness tools. It is a program in the sandbox, or is at a URL."""
+
+    command: tuple[str, ...] | None = None
+    env: dict[EnvName, str] = msgspec.field(default_factory=dict)
+    url: ServerUrl | None = None
+    secret: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.command is None) == (self.url is None):
+            raise InvalidInputError("an MCP server needs either command or url")
+        if self.command is not None and not (self.command and self.command[0]):
+            raise InvalidInputError("is empty; name a program to run", field="command")
+        if self.env and self.url:
+            raise InvalidInputError("is for a server with a command; remove it", field="env")
+        if self.secret and self.command:
+            problem = "is for a server with a url; a program gets the spec's `credentials`"
+            raise InvalidInputError(problem, field="secret")
 
 
 class Harness(Section, frozen=True):
@@ -251,18 +299,34 @@ class Harness(Section, frozen=True):
     base_url: BaseUrl | None = None
     secret: str | None = None
     command: tuple[str, ...] | None = None
+    approvals: Approvals | None = None
+    approval_timeout: Duration | None = None
+    instructions: str | None = None
+    project_instructions: bool | None = None
+    mcp_servers: dict[Name, McpServer] = msgspec.field(default_factory=dict)
 
     def kind_as(self, name: str) -> HarnessKind:
-        return self.kind or next((k for k in HarnessKind if k == name), HarnessKind.COMMAND)
+        implied = _ALWAYS_IMPLIED if self.command else HarnessKind
+        return self.kind or next((each for each in implied if each == name), HarnessKind.COMMAND)
 
     def check(self, name: str) -> None:
         field, kind = f"harnesses.{name}", self.kind_as(name)
         if self.command is not None and not (self.command and self.command[0]):
             raise InvalidInputError("is empty; name a program to run", field=f"{field}.command")
         if kind is HarnessKind.COMMAND and not self.command:
-            raise InvalidInputError("needs a command, or a kind of codex or claude", field=field)
-        if kind is not HarnessKind.COMMAND and not self.model:
+            problem = "needs a command, or a kind of codex, claude, gemini or opencode"
+            raise InvalidInputError(problem, field=field)
+        if kind is HarnessKind.ACP and not self.command:
+            problem = "is missing; name the program that speaks the protocol"
+            raise InvalidInputError(problem, field=f"{field}.command")
+        if kind not in (HarnessKind.COMMAND, HarnessKind.ACP) and not self.model:
             raise InvalidInputError("is missing; add it", field=f"{field}.model")
+
+
+class Budget(Section, frozen=True):
+    """A budget caps the model tokens that one sandbox may use, as the proxy counts them."""
+
+    tokens: Count
 
 
 class Spec(Section, frozen=True):
@@ -292,6 +356,7 @@ class Spec(Section, frozen=True):
     same_path: bool | None = None
     review: bool | None = None
     changes: Name | None = None
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
         require_few(self.labels)

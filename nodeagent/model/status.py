@@ -61,6 +61,7 @@ class Cause(OpenEnum):
     PROTOCOL = "protocol"
     WEBSOCKET = "websocket"
     BAD_REQUEST = "bad_request"
+    BUDGET = "budget"
     UNKNOWN = UNKNOWN_VALUE
 
 
@@ -166,6 +167,10 @@ class Usage(Struct, frozen=True):
     egress_denied: int = 0
     credentials_injected: int = 0
     volume_bytes: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class SandboxInfo(Struct, frozen=True, kw_only=True):

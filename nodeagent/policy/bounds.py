@@ -8,7 +8,8 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from nodeagent.model.errors import RefusedError, quoted
-from nodeagent.model.spec import Harness, Limits, Spec, Tier, User
+from nodeagent.model.spec import Limits, Spec, Tier, User
+from nodeagent.policy import harness_bounds
 
 Tiers = Mapping[str, Tier]
 """This maps each profile to the strongest tier that it is fit for."""
@@ -62,10 +63,6 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
     profile = request.profile or policy.profile
     if request.tier and not request.profile and _is_weaker(tiers.get(profile or ""), request.tier):
         profile = None
-    harnesses = {
-        name: Harness(**_given(policy.harnesses.get(name)) | _given(request.harnesses.get(name)))
-        for name in policy.harnesses | request.harnesses
-    }
     return replace(
         request,
         **filled,
@@ -74,7 +71,7 @@ def bounded(request: Spec, policy: Spec, tiers: Tiers) -> Spec:
         profile=profile,
         env=policy.env | request.env,
         labels=policy.labels | request.labels,
-        harnesses=harnesses,
+        harnesses=harness_bounds.merged(request, policy),
     )
 
 
@@ -100,6 +97,7 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
     if policy.socket_only and request.socket_only is False:
         yield "socket_only", "the agent's policy sets it"
     yield from _excesses_of_files(request, policy)
+    yield from harness_bounds.excesses(request, policy)
     for key, label in policy.labels.items():
         if request.labels.get(key, label) != label:
             yield f"labels.{key}", f"the agent's policy sets it to {quoted(label)}"
@@ -162,9 +160,8 @@ def _resources(spec: Spec) -> Iterator[tuple[str, _Resource, str]]:
     """Yields the field, the kind and the name of each of the node's resources that it uses."""
     for index, credential in enumerate(spec.credentials or ()):
         yield f"credentials[{index}]", _Resource.SECRET, credential.secret
-    for name, harness in spec.harnesses.items():
-        if harness.secret:
-            yield f"harnesses.{name}.secret", _Resource.SECRET, harness.secret
+    for field, secret in harness_bounds.secrets_of(spec):
+        yield field, _Resource.SECRET, secret
     for index, mount in enumerate(spec.mounts or ()):
         yield f"mounts[{index}]", _Resource.MOUNT, mount.path
         if mount.writable:
@@ -177,6 +174,5 @@ def _is_weaker(one: Tier | None, other: Tier | None) -> bool:
     return bool(one and other and one.weaker_than(other))
 
 
-def _given(section: Limits | Harness | None) -> dict[str, Any]:
-    fields = asdict(section) if section else {}
-    return {name: value for name, value in fields.items() if value is not None}
+def _given(limits: Limits) -> dict[str, Any]:
+    return {name: value for name, value in asdict(limits).items() if value is not None}

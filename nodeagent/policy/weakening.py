@@ -14,6 +14,7 @@ from nodeagent.model.config import Config, Grant, Images, Network, NetworkStack,
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Rule, Spec, Tier, User
+from nodeagent.policy import harness_bounds
 from nodeagent.policy.bounds import GUARDS, Tiers, amounts_of, excesses, tier_of
 from nodeagent.policy.rule_sets import NO_SETS, RuleSets, expanded
 from nodeagent.policy.widening import widenings
@@ -52,6 +53,7 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers, sets: RuleSets = NO_SETS) -
     lifted = [*amounts_of(before).keys() - amounts_of(after).keys()]
     lifted += [name for name in _BOUNDS_WHILE_SET if _is_lifted(before, after, name)]
     lifted += [f"labels.{key}" for key in before.labels.keys() - after.labels.keys()]
+    lifted += harness_bounds.lifted(before, after)
     if before.hibernate is False and after.hibernate is None:
         lifted.append("hibernate")
     if before.same_path is False and after.same_path is None:

@@ -152,6 +152,27 @@ class Plan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class HarnessesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _spec_pb2.Harness: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _spec_pb2.Harness | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMMAND_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     ISOLATION_FIELD_NUMBER: _builtins.int
@@ -179,6 +200,8 @@ class Plan(_message.Message):
     GUARDS_FIELD_NUMBER: _builtins.int
     REVIEW_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    HARNESSES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -249,6 +272,14 @@ class Plan(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def guards(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedGuard]: ...
+    @_builtins.property
+    def budget(self) -> _spec_pb2.Budget:
+        """The proxy counts the sandbox's model tokens against this."""
+
+    @_builtins.property
+    def harnesses(self) -> _containers.MessageMap[_builtins.str, _spec_pb2.Harness]:
+        """What a turn may run, each with its kind and its approvals filled in."""
+
     def __init__(
         self,
         *,
@@ -279,10 +310,12 @@ class Plan(_message.Message):
         guards: _abc.Iterable[Global___PlannedGuard] | None = ...,
         review: _builtins.bool = ...,
         changes: _builtins.str = ...,
+        budget: _spec_pb2.Budget | None = ...,
+        harnesses: _abc.Mapping[_builtins.str, _spec_pb2.Harness] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "isolation", b"isolation", "limits", b"limits", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "budget", b"budget", "isolation", b"isolation", "limits", b"limits", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "agent", b"agent", "changes", b"changes", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "guards", b"guards", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "review", b"review", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "agent", b"agent", "budget", b"budget", "changes", b"changes", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "guards", b"guards", "harnesses", b"harnesses", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "review", b"review", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "warnings", b"warnings", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
     _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015
@@ -333,11 +366,14 @@ class PlannedCredential(_message.Message):
     QUERY_FIELD_NUMBER: _builtins.int
     ALLOW_PLAINTEXT_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     env: _builtins.str
     secret: _builtins.str
     prefix: _builtins.str
     allow_plaintext: _builtins.bool
     mask: _builtins.bool
+    source: _builtins.str
+    """How the node gets the secret: "file", "env", "oauth", "sigv4" or "command"."""
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -355,10 +391,11 @@ class PlannedCredential(_message.Message):
         query: _abc.Iterable[_builtins.str] | None = ...,
         allow_plaintext: _builtins.bool = ...,
         mask: _builtins.bool = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_plaintext", b"allow_plaintext", "env", b"env", "headers", b"headers", "hosts", b"hosts", "mask", b"mask", "prefix", b"prefix", "query", b"query", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_plaintext", b"allow_plaintext", "env", b"env", "headers", b"headers", "hosts", b"hosts", "mask", b"mask", "prefix", b"prefix", "query", b"query", "secret", b"secret", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -114,6 +114,7 @@ class Spec(_message.Message):
     SAME_PATH_FIELD_NUMBER: _builtins.int
     REVIEW_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -180,6 +181,12 @@ class Spec(_message.Message):
     def protect(self) -> Global___StringList:
         """The same, for paths that it can read but not change."""
 
+    @_builtins.property
+    def budget(self) -> Global___Budget:
+        """The proxy refuses the sandbox's model requests once it has used this much. An agent's policy
+        gives each of its sandboxes its budget, and a request may only lower it.
+        """
+
     def __init__(
         self,
         *,
@@ -207,10 +214,11 @@ class Spec(_message.Message):
         same_path: _builtins.bool | None = ...,
         review: _builtins.bool | None = ...,
         changes: _builtins.str | None = ...,
+        budget: Global___Budget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__changes: _TypeAlias = _typing.Literal["changes"]  # noqa: Y015
     _WhichOneofArgType__changes: _TypeAlias = _typing.Literal["_changes", b"_changes"]  # noqa: Y015
@@ -274,6 +282,28 @@ class Spec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workspace) -> _WhichOneofReturnType__workspace | None: ...
 
 Global___Spec: _TypeAlias = Spec  # noqa: Y015
+
+@_typing.final
+class Budget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """Input and output together."""
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
+    _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens) -> _WhichOneofReturnType__tokens | None: ...
+
+Global___Budget: _TypeAlias = Budget  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
@@ -475,22 +505,60 @@ Global___Credential: _TypeAlias = Credential  # noqa: Y015
 class Harness(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class McpServersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___McpServer: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___McpServer | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KIND_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     BASE_URL_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    APPROVALS_FIELD_NUMBER: _builtins.int
+    APPROVAL_TIMEOUT_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    PROJECT_INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    MCP_SERVERS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"codex", "claude" or "command". By default its name if that is one of these, else "command"."""
+    """"codex", "claude", "gemini", "opencode", "acp" or "command". The names "codex" and "claude" imply
+    their kinds, and so do "gemini" and "opencode" with no `command`. Any other name implies "command".
+    """
     model: _builtins.str
     base_url: _builtins.str
     """The model's endpoint. It implies no rule."""
     secret: _builtins.str
     """A secret of the node's, to log in there with."""
+    approvals: _builtins.str
+    """What becomes of its requests to use a tool: "allow", which is the default, "deny" or "ask"."""
+    approval_timeout: _builtins.str
+    """With "ask": how long a caller has to answer before the request is denied. The default is "5m"."""
+    instructions: _builtins.str
+    """Text that is added to its own system prompt."""
+    project_instructions: _builtins.bool
+    """Whether it reads the workspace's instructions, such as AGENTS.md. It never runs their hooks."""
     @_builtins.property
     def command(self) -> Global___StringList:
-        """The program. For codex and claude it is only needed if that is not found."""
+        """The program. Unless the kind is "acp" or "command", it is only needed if that is not found."""
 
+    @_builtins.property
+    def mcp_servers(self) -> _containers.MessageMap[_builtins.str, Global___McpServer]: ...
     def __init__(
         self,
         *,
@@ -499,29 +567,115 @@ class Harness(_message.Message):
         base_url: _builtins.str | None = ...,
         secret: _builtins.str | None = ...,
         command: Global___StringList | None = ...,
+        approvals: _builtins.str | None = ...,
+        approval_timeout: _builtins.str | None = ...,
+        instructions: _builtins.str | None = ...,
+        project_instructions: _builtins.bool | None = ...,
+        mcp_servers: _abc.Mapping[_builtins.str, Global___McpServer] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_url", b"_base_url", "_kind", b"_kind", "_model", b"_model", "_secret", b"_secret", "base_url", b"base_url", "command", b"command", "kind", b"kind", "model", b"model", "secret", b"secret"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_timeout", b"_approval_timeout", "_approvals", b"_approvals", "_base_url", b"_base_url", "_instructions", b"_instructions", "_kind", b"_kind", "_model", b"_model", "_project_instructions", b"_project_instructions", "_secret", b"_secret", "approval_timeout", b"approval_timeout", "approvals", b"approvals", "base_url", b"base_url", "command", b"command", "instructions", b"instructions", "kind", b"kind", "model", b"model", "project_instructions", b"project_instructions", "secret", b"secret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_url", b"_base_url", "_kind", b"_kind", "_model", b"_model", "_secret", b"_secret", "base_url", b"base_url", "command", b"command", "kind", b"kind", "model", b"model", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_timeout", b"_approval_timeout", "_approvals", b"_approvals", "_base_url", b"_base_url", "_instructions", b"_instructions", "_kind", b"_kind", "_model", b"_model", "_project_instructions", b"_project_instructions", "_secret", b"_secret", "approval_timeout", b"approval_timeout", "approvals", b"approvals", "base_url", b"base_url", "command", b"command", "instructions", b"instructions", "kind", b"kind", "mcp_servers", b"mcp_servers", "model", b"model", "project_instructions", b"project_instructions", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__approval_timeout: _TypeAlias = _typing.Literal["approval_timeout"]  # noqa: Y015
+    _WhichOneofArgType__approval_timeout: _TypeAlias = _typing.Literal["_approval_timeout", b"_approval_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__approvals: _TypeAlias = _typing.Literal["approvals"]  # noqa: Y015
+    _WhichOneofArgType__approvals: _TypeAlias = _typing.Literal["_approvals", b"_approvals"]  # noqa: Y015
     _WhichOneofReturnType__base_url: _TypeAlias = _typing.Literal["base_url"]  # noqa: Y015
     _WhichOneofArgType__base_url: _TypeAlias = _typing.Literal["_base_url", b"_base_url"]  # noqa: Y015
+    _WhichOneofReturnType__instructions: _TypeAlias = _typing.Literal["instructions"]  # noqa: Y015
+    _WhichOneofArgType__instructions: _TypeAlias = _typing.Literal["_instructions", b"_instructions"]  # noqa: Y015
     _WhichOneofReturnType__kind: _TypeAlias = _typing.Literal["kind"]  # noqa: Y015
     _WhichOneofArgType__kind: _TypeAlias = _typing.Literal["_kind", b"_kind"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__project_instructions: _TypeAlias = _typing.Literal["project_instructions"]  # noqa: Y015
+    _WhichOneofArgType__project_instructions: _TypeAlias = _typing.Literal["_project_instructions", b"_project_instructions"]  # noqa: Y015
     _WhichOneofReturnType__secret: _TypeAlias = _typing.Literal["secret"]  # noqa: Y015
     _WhichOneofArgType__secret: _TypeAlias = _typing.Literal["_secret", b"_secret"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__approval_timeout) -> _WhichOneofReturnType__approval_timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__approvals) -> _WhichOneofReturnType__approvals | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__base_url) -> _WhichOneofReturnType__base_url | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__instructions) -> _WhichOneofReturnType__instructions | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kind) -> _WhichOneofReturnType__kind | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__project_instructions) -> _WhichOneofReturnType__project_instructions | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__secret) -> _WhichOneofReturnType__secret | None: ...
 
 Global___Harness: _TypeAlias = Harness  # noqa: Y015
+
+@_typing.final
+class McpServer(_message.Message):
+    """A server of the Model Context Protocol. It has either a command or a URL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """A server that speaks streamable HTTP. It implies no rule."""
+    secret: _builtins.str
+    """A secret of the node's, which is sent there as a bearer token."""
+    @_builtins.property
+    def command(self) -> Global___StringList:
+        """A program that runs in the sandbox, and speaks on standard input and output."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """More variables for that program."""
+
+    def __init__(
+        self,
+        *,
+        command: Global___StringList | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        url: _builtins.str | None = ...,
+        secret: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_secret", b"_secret", "_url", b"_url", "command", b"command", "secret", b"secret", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_secret", b"_secret", "_url", b"_url", "command", b"command", "env", b"env", "secret", b"secret", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__secret: _TypeAlias = _typing.Literal["secret"]  # noqa: Y015
+    _WhichOneofArgType__secret: _TypeAlias = _typing.Literal["_secret", b"_secret"]  # noqa: Y015
+    _WhichOneofReturnType__url: _TypeAlias = _typing.Literal["url"]  # noqa: Y015
+    _WhichOneofArgType__url: _TypeAlias = _typing.Literal["_url", b"_url"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__secret) -> _WhichOneofReturnType__secret | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__url) -> _WhichOneofReturnType__url | None: ...
+
+Global___McpServer: _TypeAlias = McpServer  # noqa: Y015
 
 @_typing.final
 class MountList(_message.Message):

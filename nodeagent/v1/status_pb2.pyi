@@ -107,6 +107,8 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     """It is a WebSocket, and its rule does not say `websocket`."""
     CAUSE_BAD_REQUEST: _Cause.ValueType  # 7
     """It is malformed or ambiguous, or no rule could allow it."""
+    CAUSE_BUDGET: _Cause.ValueType  # 8
+    """It is a model request, and the sandbox has used its whole budget."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -125,6 +127,8 @@ CAUSE_WEBSOCKET: Cause.ValueType  # 6
 """It is a WebSocket, and its rule does not say `websocket`."""
 CAUSE_BAD_REQUEST: Cause.ValueType  # 7
 """It is malformed or ambiguous, or no rule could allow it."""
+CAUSE_BUDGET: Cause.ValueType  # 8
+"""It is a model request, and the sandbox has used its whole budget."""
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 class _Decision:
@@ -415,6 +419,10 @@ class Usage(_message.Message):
     EGRESS_DENIED_FIELD_NUMBER: _builtins.int
     CREDENTIALS_INJECTED_FIELD_NUMBER: _builtins.int
     VOLUME_BYTES_FIELD_NUMBER: _builtins.int
+    INPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     wall_seconds: _builtins.float
     cpu_seconds: _builtins.float
     memory_bytes: _builtins.int
@@ -430,6 +438,13 @@ class Usage(_message.Message):
     credentials_injected: _builtins.int
     volume_bytes: _builtins.int
     """Of the agent's workspace and the session's home, when they were last measured."""
+    input_tokens: _builtins.int
+    """Model tokens, as the proxy counted them in the replies that it could read."""
+    output_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    """Those of the input that came from the provider's cache."""
+    reasoning_tokens: _builtins.int
+    """Those of the output that the model spent on reasoning."""
     def __init__(
         self,
         *,
@@ -446,10 +461,14 @@ class Usage(_message.Message):
         egress_denied: _builtins.int = ...,
         credentials_injected: _builtins.int = ...,
         volume_bytes: _builtins.int = ...,
+        input_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_seconds", b"cpu_seconds", "credentials_injected", b"credentials_injected", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "tasks", b"tasks", "volume_bytes", b"volume_bytes", "wall_seconds", b"wall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cpu_seconds", b"cpu_seconds", "credentials_injected", b"credentials_injected", "disk_bytes", b"disk_bytes", "egress_allowed", b"egress_allowed", "egress_denied", b"egress_denied", "egress_received_bytes", b"egress_received_bytes", "egress_sent_bytes", b"egress_sent_bytes", "input_tokens", b"input_tokens", "memory_bytes", b"memory_bytes", "memory_peak_bytes", b"memory_peak_bytes", "oom_kills", b"oom_kills", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens", "tasks", b"tasks", "volume_bytes", b"volume_bytes", "wall_seconds", b"wall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,8 +14,8 @@ from grpc_tools import protoc
 from nodeagent.model.spec import HarnessKind, Tier
 from nodeagent.model.wire import ACCEPTS_UNKNOWN_ENUMS
 from nodeagent.supervisor.api import enums
+from nodeagent.v1 import agent_pb2, status_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
-from nodeagent.v1 import status_pb2
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceStub
 from tests.rigs.api import FILES, METHODS
 from tests.rigs.nodes import Node
@@ -100,8 +100,8 @@ if "serve" in sys.orig_argv:
 def test_each_value_added_since_the_release_has_a_released_stand_in():
     assert lacking_a_stand_in(FILES, enums.STAND_INS) == []
     released, now = enum_values(files_in(RELEASE / "proto.binpb")), enum_values(FILES)
-    for name, table in enums.STAND_INS.items():
-        assert set(table) <= now[name] - released[name]
+    for name in now.keys() & enums.STAND_INS.keys():
+        assert set(enums.STAND_INS[name]) <= now[name] - released[name]
 
 
 def test_a_new_value_with_no_stand_in_or_a_bad_one_is_found(newer):
@@ -114,12 +114,23 @@ def test_a_new_value_with_no_stand_in_or_a_bad_one_is_found(newer):
         assert lacking_a_stand_in(files, table) == [(cause, MADE_UP)]
 
 
-@pytest.mark.parametrize("kind", [Tier, HarnessKind])
-def test_the_enums_that_travel_as_text_have_not_grown(kind):
-    """The released client would crash on an agent's policy with a new one. Add a stand-in first."""
+@pytest.mark.parametrize(("kind", "field"), [(Tier, "Spec.tier"), (HarnessKind, "Harness.kind")])
+def test_the_enums_that_travel_as_text_have_stand_ins_too(kind, field):
+    """The released client would crash on an agent's policy with a new value."""
     listed = json.loads((RELEASE / "listing.json").read_text())
     released = listed[f"nodeagent.model.spec.{kind.__name__}"]["has"]
-    assert {f"{each.name}={each.value}" for each in kind} == set(released)
+    table = enums.STAND_INS.get(f"nodeagent.v1.{field}", {})
+    sent = {kind(table.get(each, each)) for each in kind}
+    assert {f"{each.name}={each.value}" for each in sent} == set(released)
+
+
+def test_a_released_caller_gets_a_released_kind_of_harness():
+    response = agent_pb2.GetAgentResponse()
+    response.policy.spec.harnesses["a"].kind = "gemini"
+    response.policy.spec.harnesses["b"].kind = "codex"
+    sent = enums.serializer_for(type(response), enums.STAND_INS)(response)
+    harnesses = type(response).FromString(sent).policy.spec.harnesses
+    assert {name: each.kind for name, each in harnesses.items()} == {"a": "command", "b": "codex"}
 
 
 def test_a_response_that_can_hold_no_new_value_is_serialized_directly():

@@ -13,6 +13,7 @@ import dnslib
 import psutil
 
 from nodeagent.ipc import proxy as messages
+from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.launcher import capture
 from nodeagent.linux import channel, syscalls
 from nodeagent.model.listeners import CAPTURE_PORT, PROXY_PORT, RESOLVER
@@ -110,9 +111,9 @@ class StandaloneProxy:
         with contextlib.suppress(EOFError, BrokenPipeError):
             while True:
                 message, _ = receiver.receive(self._supervisor)
-                if isinstance(message, messages.SecretRequest):
+                if isinstance(message, SecretRequest):
                     self.secret_requests += 1
-                    value = messages.SecretValue(message.serial, self._secret, stamps=())
+                    value = SecretValue(message.serial, self._secret, stamps=())
                     channel.send(self._supervisor, value)
                 else:
                     self.denials += [each.reason for each in message.verdicts if not each.allowed]

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from nodeagent.ipc.proxy import SecretRequest, SecretValue
+from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 
 Key = tuple[str, str]

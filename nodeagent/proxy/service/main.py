@@ -16,6 +16,7 @@ import idna.uts46data  # noqa: F401
 import uvloop
 
 from nodeagent.ipc import proxy as messages
+from nodeagent.ipc.secrets import SecretValue
 from nodeagent.linux import aio, channel, privileges, syscalls
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.context import SandboxContext
@@ -86,7 +87,7 @@ class Service:
                     await self._supervisor.send(messages.Traffic("", message.serial))
                 case messages.TrafficRequest():
                     aio.spawn(self._answer(message))
-                case messages.SecretValue():
+                case SecretValue():
                     self._secrets.take(message, fds, self._config.deadlines.cached_secret)
                 case messages.ConnectResult() if message.sandbox in self._sandboxes:
                     self._sandboxes[message.sandbox].context.own_dialer.take(message, fds)

@@ -6,21 +6,24 @@ with the metadata `ACCEPTS_UNKNOWN_ENUMS`. Every other caller gets a released va
 
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
+from typing import Any
 
 from google.protobuf.message import Message
 
 from nodeagent.model.wire import ACCEPTS_UNKNOWN_ENUMS
 from nodeagent.v1 import status_pb2
 
-StandIns = Mapping[str, Mapping[int, int]]
+StandIns = Mapping[str, Mapping[Any, Any]]
 
 STAND_INS: StandIns = {
     "nodeagent.v1.Reason": {status_pb2.REASON_HIBERNATED: status_pb2.REASON_STOPPED},
     "nodeagent.v1.State": {status_pb2.STATE_HIBERNATED: status_pb2.STATE_PAUSED},
+    "nodeagent.v1.Cause": {status_pb2.CAUSE_BUDGET: status_pb2.CAUSE_OUTER_LAYER},
+    "nodeagent.v1.Harness.kind": dict.fromkeys(("acp", "gemini", "opencode"), "command"),
 }
 """For each enum's full name, this maps every value added since 0.1.0 to the closest released one.
 
-A test fails for each new value that lacks one.
+An enum that travels as text goes by its field's name. A test fails for each value that lacks one.
 """
 
 _caller_accepts_unknown = ContextVar("caller_accepts_unknown_enums", default=False)
@@ -55,6 +58,7 @@ def _types_that_hold(stand_ins: StandIns, root: type[Message]) -> set[str]:
     while unread:
         message_type = unread.pop()
         for field in message_type.fields:
+            holders[field.full_name] = {message_type.full_name}
             if held := field.message_type or field.enum_type:
                 if field.message_type and held.full_name not in holders:
                     unread.append(field.message_type)
@@ -73,7 +77,7 @@ def _substitute(message: Message, stand_ins: StandIns, affected: set[str]) -> No
         item, is_map = field, False
         if field.message_type and field.message_type.GetOptions().map_entry:
             item, is_map = field.message_type.fields_by_name["value"], True
-        if item.enum_type and (table := stand_ins.get(item.enum_type.full_name)):
+        if table := stand_ins.get((item.enum_type or item).full_name):
             if field.is_repeated:
                 for place in list(value) if is_map else range(len(value)):
                     value[place] = table.get(value[place], value[place])

@@ -20,12 +20,11 @@ from nodeagent.ipc.proxy import (
     ConnectRequest,
     FromProxy,
     ReplaceRules,
-    SecretRequest,
-    SecretValue,
     ToProxy,
     Traffic,
     TrafficRequest,
 )
+from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.policy.layers import encoded, is_large
@@ -217,8 +216,8 @@ class ProxyLink:
         self._is_cut = False
 
     async def require_secret(self, name: str) -> None:
-        """Raises HostError unless the proxy could be given that secret now."""
-        await self._secrets.read(name)
+        """Raises HostError if a launch that asks for that secret is to be refused."""
+        await self._secrets.require(name)
 
     async def refresh(self, sandbox: str, *, dismiss: bool = False) -> None:
         """Returns once the sandbox's traffic so far has been reported."""
@@ -313,9 +312,7 @@ class ProxyLink:
         answer, entry = SecretValue(want.serial, None), self._registrations.get(want.sandbox)
         fds: list[int] = []
         if entry and any(each.secret == want.name for each in entry.admit.credentials.values()):
-            with contextlib.suppress(HostError):
-                value, fds, stamps = await self._secrets.read_stamped(want.name)
-                answer = SecretValue(want.serial, value, stamps)
+            answer, fds = await self._secrets.answer(want)
         with contextlib.suppress(OSError):
             await link.send(answer, fds)
         channel.close_all(fds)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 from nodeagent.model.config import Secret
 from nodeagent.model.errors import HostError, InvalidInputError
@@ -36,7 +37,19 @@ class SecretStore:
         """Reads it anew each time, so that a rotation takes effect at once."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
 
-    async def read_stamped(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
+    async def require(self, name: str) -> None:
+        """Raises HostError unless the proxy could be given that secret now."""
+        await self.read(name)
+
+    async def answer(self, want: SecretRequest) -> tuple[SecretValue, list[int]]:
+        """Returns the message for the proxy, and the descriptors that go with it."""
+        try:
+            value, fds, stamps = await self._read_stamped(want.name)
+        except HostError:
+            return SecretValue(want.serial, None), []
+        return SecretValue(want.serial, value, stamps), fds
+
+    async def _read_stamped(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
         """Also returns file stamps, by which the proxy can tell that the value still holds."""
 
         def read() -> tuple[bytes, list[int], tuple[int, ...] | None]:

@@ -20,6 +20,7 @@ from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import EgressLayer, Plan
 from nodeagent.model.spec import Spec, Tier, User, Workload
 from nodeagent.model.status import Isolation
+from nodeagent.policy import harness_bounds
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.backends.registry import BACKENDS
@@ -105,6 +106,8 @@ def make_plan(
             *guards.warnings(spec, mounts, survey),
         ),
         credentials=credentials,
+        budget=spec.budget,
+        harnesses=harness_bounds.filled_in(spec),
         inspected=inspected,
         trust_stores=(inside.CA_BUNDLE, inside.JAVA_TRUST_STORE),
         agent=workload.agent,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import secrets
 from collections.abc import Callable, Sequence
 
 from nodeagent.ipc.proxy import AddSandbox, ReplaceRules, Traffic
@@ -21,6 +20,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.changes import change_fields, first_ways, is_large
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail
+from nodeagent.supervisor.egress import placeholders
 from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.egress.own_connector import ConnectInside, OwnConnector
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
@@ -52,8 +52,7 @@ class SandboxEgress:
         self._record = record
         self._trail = trail
         self._subscribers: set[Callable[[Verdict], None]] = set()
-        credentials = context.plan.credentials
-        self._issued = {each.prefix + secrets.token_hex(24): each for each in credentials}
+        self._issued = placeholders.issue(context.plan)
         self.env = {each.env: placeholder for placeholder, each in self._issued.items()}
         """The variables that hold the placeholders."""
         asked = context.workload.spec.egress
