@@ -1,6 +1,9 @@
 """These are the messages between the supervisor and the proxy."""
 
+import operator
+
 from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 from nodeagent.ipc.launcher import Message
 from nodeagent.ipc.secrets import SecretRequest, SecretValue
@@ -10,6 +13,35 @@ from nodeagent.model.upstream import Upstream
 
 MAX_VERDICTS = 1000
 """A sandbox keeps at most this many distinct allows, and as many distinct denials."""
+MAX_HOSTS, OTHER_HOSTS = 100, "(other)"
+"""A sandbox's bytes are counted apart for this many hosts, and for the rest under that name."""
+
+
+class Tokens(Struct, frozen=True, array_like=True):
+    """This counts model tokens. The input includes the cached, and the output the reasoning."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    reasoning: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(*map(operator.add, astuple(self), astuple(other)))
+
+    def beyond(self, other: "Tokens") -> "Tokens":
+        """Returns by how much each count exceeds the other's."""
+        return Tokens(*(max(a - b, 0) for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+class HostBytes(Struct, frozen=True, array_like=True):
+    """This counts the bytes that a sandbox has exchanged with one host."""
+
+    sent: int = 0
+    received: int = 0
 
 
 class NetworkFacts(Struct, frozen=True):
@@ -44,6 +76,8 @@ class Deadlines(Struct, frozen=True, kw_only=True):
     """A client has this long to begin its first HTTP request, or to send the HTTP/2 preface."""
     stall: float = 10
     """A client has this long to finish a ClientHello, an HTTP/1 head or a DNS query over TCP."""
+    whole_body: float = 120
+    """A client has this long to send a body that the proxy must read before it sends the head."""
     idle: float = 120
     """An HTTP connection with no request under way is closed after this long."""
     sniff: float = 0.5
@@ -151,6 +185,8 @@ class Traffic(Message, frozen=True):
     injected: int = 0
     sent_bytes: int = 0
     received_bytes: int = 0
+    hosts: dict[str, HostBytes] = {}
+    tokens: Tokens = Tokens()
 
 
 class EncodedLayer(Struct, frozen=True):

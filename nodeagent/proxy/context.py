@@ -16,6 +16,7 @@ from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.own_dialer import OwnDialer
 from nodeagent.proxy.tls.certificates import CertificateIssuer
 from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.bodies import BodyAllowance
 from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
@@ -40,6 +41,7 @@ class SandboxContext:
     scheduler: FairScheduler
     deadlines: Deadlines
     masks: MaskBook = field(default_factory=MaskBook)
+    bodies: BodyAllowance = field(default_factory=BodyAllowance)
     connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
     _http2_clients: set[Connection] = field(default_factory=set)
 

@@ -16,6 +16,7 @@ from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.parsers.sniffing import Protocol
 from nodeagent.proxy.refusals import RefusalError
 from nodeagent.proxy.tls.connection import TlsConnection
+from nodeagent.proxy.traffic import HostCounter
 from nodeagent.proxy.transport.connection import Connection
 
 
@@ -60,6 +61,10 @@ class Origin:
 
     def __str__(self) -> str:
         return join_port(self.host, self.port)
+
+    @functools.cached_property
+    def traffic(self) -> HostCounter:
+        return self.context.traffic.for_host(self.host)
 
     def record(self, verdict: Verdict) -> None:
         if verdict.allowed:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from nodeagent.linux import aio
 from nodeagent.proxy.credentials.masking import Masker
-from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.traffic import HostCounter
 from nodeagent.proxy.transport.connection import Connection
 
 _CHUNK = 256 * 1024
@@ -19,7 +19,7 @@ _CHUNK = 256 * 1024
 Count = Callable[[int], None]
 
 
-async def tunnel(client: Connection, origin: Connection, traffic: TrafficCounter) -> None:
+async def tunnel(client: Connection, origin: Connection, traffic: HostCounter) -> None:
     """Splices two plain sockets together until both directions have ended.
 
     The bytes never leave the kernel. A half-close is passed on, and so is a failure.
@@ -32,7 +32,7 @@ async def tunnel(client: Connection, origin: Connection, traffic: TrafficCounter
 
 
 async def masked_tunnel(
-    client: Connection, origin: Connection, traffic: TrafficCounter, masker: Masker, hold: float
+    client: Connection, origin: Connection, traffic: HostCounter, masker: Masker, hold: float
 ) -> None:
     """Does as `tunnel` does on any connections, and masks secrets in what the origin sends.
 
@@ -82,7 +82,7 @@ class _Direction:
 class _Splicing:
     """This runs a spliced tunnel by callbacks, as waking a task costs as much as moving 64Ki."""
 
-    def __init__(self, client: Connection, origin: Connection, traffic: TrafficCounter) -> None:
+    def __init__(self, client: Connection, origin: Connection, traffic: HostCounter) -> None:
         self._loop, self._scheduler = asyncio.get_running_loop(), client.scheduler
         self._over = self._loop.create_future()
         self._open = [

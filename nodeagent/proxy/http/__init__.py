@@ -3,7 +3,9 @@
 Both versions share one inspection, so the same rules hold for each:
 
     inspection.py       judges a request, puts secrets in, and masks them in the reply
+    request_bodies.py   reads a request's whole body, where that is needed
     http1_relay.py      takes an HTTP/1 client's requests one after another
+    http1_connection.py reads HTTP/1 messages from a connection
     exchange.py         streams one HTTP/1 request and its reply
     http2_relay.py      joins each HTTP/2 stream to one at the origin
     http2_endpoint.py   does the framing and flow control of one HTTP/2 connection

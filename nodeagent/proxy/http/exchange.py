@@ -7,47 +7,17 @@ from http import HTTPStatus
 
 from nodeagent.linux import aio
 from nodeagent.proxy.dialer import upstream_refusal
+from nodeagent.proxy.http.http1_connection import Http1Connection
 from nodeagent.proxy.http.inspection import Inspection
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.parsers.http1 import End, Head, ProtocolError
 from nodeagent.proxy.refusals import GatewayError
-from nodeagent.proxy.transport.connection import Connection
+from nodeagent.proxy.transport.connection import CHUNK
 from nodeagent.proxy.tunnel import masked_tunnel
 
 _SHORT_BODY = 16 * 1024
 """A socket takes this much at once, whether or not its peer reads."""
-
-
-class Http1Connection:
-    """This reads a connection as HTTP/1 requests, or as HTTP/1 replies."""
-
-    def __init__(self, connection: Connection, *, requests: bool) -> None:
-        self.connection = connection
-        self.parser = http1.Parser(requests=requests)
-
-    async def read_more(self) -> None:
-        if not (data := await self.connection.receive()):
-            raise EOFError
-        if rest := self.parser.feed_one_message(data):
-            self.connection.put_back(rest)
-            await self.connection.scheduler.enter()  # No turn is taken to receive those again.
-
-    async def next_event(self) -> http1.Event:
-        while (event := self.parser.next_event()) is None:
-            await self.read_more()
-        return event
-
-    async def next_head(self) -> Head:
-        """Returns the next head, and skips the end of an earlier message that had no body."""
-        while not isinstance(event := await self.next_event(), Head):
-            pass
-        return event
-
-    def leave_http(self) -> Connection:
-        """Returns the bare connection after an upgrade or a CONNECT, with no byte lost."""
-        self.connection.put_back(self.parser.after_upgrade)
-        return self.connection
 
 
 class Exchange:
@@ -65,7 +35,7 @@ class Exchange:
         self._server = Http1Connection(origin.connection, requests=False)
         self._request = request
         self._inspection = inspection
-        self._traffic = origin.context.traffic
+        self._traffic = origin.traffic
         self._request_sent = False
         self._replying = False
         self.keep_client = False
@@ -74,8 +44,9 @@ class Exchange:
     async def run(self) -> None:
         request = self._request
         is_short = not request.chunked and (request.length or 0) <= _SHORT_BODY
+        is_here = self._inspection.body.data is not None or self._client.parser.has_whole_message
         try:
-            if not (is_short and self._client.parser.has_whole_message):
+            if not (is_short and is_here):
                 switched = await self._send_reply_during(self._send_request_and_watch)
             elif await self._send_request() and await self._has_whole_reply():
                 switched = await self._send_reply()
@@ -125,6 +96,8 @@ class Exchange:
             target = b"http://%s%s" % (authority.encode(), target)
             fields += self._origin.context.dialer.login_fields
         data, ended = http1.request_head(request.method, target, fields), False
+        if self._inspection.body.data is not None:
+            return await self._send_held_body(data)
         while not ended:
             # A head and a short body go out together, as they came.
             if not self._client.parser.has_events:
@@ -135,6 +108,22 @@ class Exchange:
             assert not isinstance(event, Head)
             data += http1.body_bytes(event, chunked=request.chunked)
             ended = isinstance(event, End)
+        self._request_sent = await self._to_origin(data)
+        return self._request_sent
+
+    async def _send_held_body(self, data: bytes) -> bool:
+        """`data` is the head, which goes out with the first piece."""
+        body, chunked = self._inspection.body, self._request.chunked
+        assert body.data is not None
+        for start in range(0, len(body.data), CHUNK):
+            if start:
+                if not await self._to_origin(data):
+                    return False
+                data = b""
+                await self._origin.context.scheduler.enter()
+            data += http1.body_bytes(bytes(body.data[start : start + CHUNK]), chunked=chunked)
+        data += http1.body_bytes(End(body.trailers), chunked=chunked)
+        body.release()
         self._request_sent = await self._to_origin(data)
         return self._request_sent
 

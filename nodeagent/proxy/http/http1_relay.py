@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 from http import HTTPStatus
 
 from nodeagent.ipc.proxy import Deadlines
 from nodeagent.model.status import Verdict
-from nodeagent.proxy.http.exchange import Exchange, Http1Connection
+from nodeagent.proxy.http.exchange import Exchange
+from nodeagent.proxy.http.http1_connection import Http1Connection
 from nodeagent.proxy.http.inspection import Inspection
+from nodeagent.proxy.http.request_bodies import Http1Body
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Head, ProtocolError
 from nodeagent.proxy.refusals import RefusalError
@@ -56,9 +59,11 @@ async def relay_request(client: Http1Connection, origin: Origin, request: Head) 
     """Relays one request, and returns whether the client's connection can take another."""
     await origin.context.scheduler.enter()
     _settle_host(origin, request)
-    with contextlib.closing(await Inspection.begin(origin, request)) as inspection:
+    body = Http1Body(origin.context, client, request)
+    with contextlib.closing(await Inspection.begin(origin, request, body)) as inspection:
         request.fields = request.end_to_end_fields()
-        await inspection.prepare(may_forward=not origin.tls and not request.upgrade)
+        may_forward = not origin.tls and not request.upgrade
+        await inspection.prepare(functools.partial(origin.connect, may_forward=may_forward))
         exchange = Exchange(client, origin, request, inspection)
         await exchange.run()
     if not exchange.keep_origin:

@@ -42,6 +42,8 @@ class Part:
     window: int = 0
     """It used this much of its sender's flow-control window."""
     acknowledge: Callable[[int], None] = lambda window: None
+    framed: int = 0
+    """This much of the data has gone already."""
 
     def on_sent(self) -> None:
         self.acknowledge(self.window)
@@ -209,12 +211,12 @@ class Http2Endpoint:
 
     def _frame(self, stream: int, part: Part) -> bool:
         """Frames as much of the part as there is room for, and returns whether that was all."""
-        while part.data:
+        while part.framed < len(part.data):
             size = min(self.h2.local_flow_control_window(stream), self.h2.max_outbound_frame_size)
             if size <= 0 or len(self._unsent) >= _MAX_UNSENT // 2:
                 return False
-            self.h2.send_data(stream, part.data[:size])
-            part.data = part.data[size:]
+            self.h2.send_data(stream, piece := part.data[part.framed : part.framed + size])
+            part.framed += len(piece)
             self._collect()
         if part.trailers:
             self.h2.send_headers(stream, part.trailers, end_stream=True)

@@ -18,6 +18,7 @@ from nodeagent.model.status import Verdict
 from nodeagent.proxy.context import MAX_HTTP2_CONNECTIONS
 from nodeagent.proxy.http.http2_endpoint import Http2Endpoint, Part
 from nodeagent.proxy.http.inspection import Inspection
+from nodeagent.proxy.http.request_bodies import Http2Body
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import MAX_FIELDS, MAX_HEAD, Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
@@ -56,11 +57,13 @@ class _Relay:
 
     def __init__(self, connection: Connection, origin: Origin) -> None:
         self._origin = origin
-        self._traffic = origin.context.traffic
         self._client = Http2Endpoint(
-            connection, self._traffic.count_received, self._pump, is_origin=False
+            connection, origin.traffic.count_received, self._pump, is_origin=False
         )
         self._server: Http2Endpoint | None = None
+        self._connecting = asyncio.Lock()
+        self._opening: dict[int, tuple[asyncio.Task[None], Http2Body]] = {}
+        """These of the client's streams have not been forwarded yet."""
         self._by_client_id: dict[int, _StreamPair] = {}
         self._by_origin_id: dict[int, _StreamPair] = {}
         self._origin_is_leaving = False
@@ -81,7 +84,11 @@ class _Relay:
             self._tasks.append(sent)
             await asyncio.wait([sent, self._tasks[1]], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await aio.cancel(*self._tasks)
+            try:
+                await aio.cancel(*(task for task, _ in self._opening.values()), *self._tasks)
+            finally:
+                for pair in list(self._by_client_id.values()):
+                    self._forget(pair)
         if self._fault:
             raise self._fault
 
@@ -122,7 +129,7 @@ class _Relay:
                 async with asyncio.timeout(timeout) as deadline:
                     return await self._client.receive()
             except TimeoutError:
-                if not (deadline.expired() and self._by_client_id):
+                if not (deadline.expired() and (self._by_client_id or self._opening)):
                     raise
 
     async def _from_client(self, event: h2.events.Event) -> None:
@@ -133,7 +140,12 @@ class _Relay:
             return
         pair = self._by_client_id.get(event.stream_id)
         part = _part_of(event, self._client)
-        if not (pair and self._server):
+        if not pair and (opening := self._opening.get(event.stream_id)):
+            if part:
+                opening[1].add(part)
+            else:
+                await aio.cancel(opening[0])
+        elif not (pair and self._server):
             _discard(part)
         elif isinstance(event, h2.events.StreamReset):
             self._server.reset(pair.origin_id, event.error_code)
@@ -143,8 +155,8 @@ class _Relay:
             self._server.queue(pair.origin_id, part)
 
     async def _open(self, event: h2.events.RequestReceived) -> None:
-        """Judges and forwards a request. No frame is read meanwhile, so streams open in order."""
-        client_id = event.stream_id
+        """Judges and forwards a request. No frame is read meanwhile, unless its body is wanted."""
+        client_id, may_go_on = event.stream_id, asyncio.Event()
         fields = [(bytes(key), bytes(value)) for key, value in event.headers]
         pseudo = {key: value for key, value in fields if key.startswith(b":")}
         request = Head(
@@ -153,6 +165,41 @@ class _Relay:
             pseudo.get(b":path", b""),
             version="2",
         )
+
+        def on_wanted(expects_continue: bool) -> None:
+            if expects_continue:
+                self._client.h2.send_headers(client_id, [(b":status", b"100")])
+            may_go_on.set()
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            del self._opening[client_id]
+            if client_id not in self._by_client_id:
+                body.release()
+            may_go_on.set()
+            if task.cancelled():
+                return
+            if error := task.exception():
+                self._fault = None if isinstance(error, h2.exceptions.ProtocolError) else error
+                self._finished.set()
+            elif not self._finished.is_set():
+                self._pump()
+
+        ends = event.stream_ended is not None
+        body = Http2Body(self._origin.context, request, on_wanted, ended=ends)
+        forwarding = self._forward(client_id, pseudo, request, body, ends=ends)
+        self._opening[client_id] = (task := self._origin.context.scheduler.spawn(forwarding)), body
+        task.add_done_callback(on_done)
+        await may_go_on.wait()
+
+    async def _forward(
+        self,
+        client_id: int,
+        pseudo: dict[bytes, bytes],
+        request: Head,
+        body: Http2Body,
+        *,
+        ends: bool,
+    ) -> None:
         try:
             if len(request.fields) > MAX_FIELDS:
                 self._origin.deny(f"there are more than {MAX_FIELDS} header fields")
@@ -160,19 +207,21 @@ class _Relay:
             for name in names or [b""]:
                 self._origin.require_own_name(name, "the authority")
             with contextlib.ExitStack() as on_failure:
-                inspection = await Inspection.begin(self._origin, request)
+                inspection = await Inspection.begin(self._origin, request, body)
                 on_failure.callback(inspection.close)
-                connection = await inspection.prepare(connected=self._server is not None)
-                server = self._server or self._attach_origin(connection)
-                if self._origin_is_leaving:
+                await inspection.prepare(self._connect)
+                if self._origin_is_leaving or not (server := self._server):
                     raise h2.exceptions.TooManyStreamsError
                 origin_id = server.h2.get_next_available_stream_id()
                 pseudo[b":path"] = request.target
-                ends = event.stream_ended is not None
                 server.h2.send_headers(
                     origin_id, [*pseudo.items(), *request.fields], end_stream=ends
                 )
                 on_failure.pop_all()
+            if body.data is not None and not ends:
+                held = Part(bytes(body.data), body.trailers, ends=True)
+                body.data, held.acknowledge = None, lambda _: body.release()
+                server.queue(origin_id, held)
             # Only what a refusal needs is kept. A few bytes of HPACK can stand for a large head.
             kinds = b"".join(request.values(b"content-type"))[:_KEPT_TYPE]
             request.fields, request.target = [(b"content-type", kinds)], b""
@@ -182,14 +231,16 @@ class _Relay:
             self._refuse(client_id, request, refusal)
         except h2.exceptions.TooManyStreamsError:
             self._client.reset(client_id, ErrorCodes.REFUSED_STREAM)  # A client may retry this.
+        except TimeoutError:  # Its body did not come.
+            self._client.reset(client_id, ErrorCodes.CANCEL)
 
-    def _attach_origin(self, connection: Connection) -> Http2Endpoint:
-        self._server = Http2Endpoint(
-            connection, self._traffic.count_sent, self._pump, is_origin=True
-        )
-        self._start(self._read_origin(self._server), vital=False)
-        self._start(self._write_origin(self._server), vital=False)
-        return self._server
+    async def _connect(self) -> None:
+        async with self._connecting:
+            if not self._server:
+                connection, count = await self._origin.connect(), self._origin.traffic.count_sent
+                self._server = Http2Endpoint(connection, count, self._pump, is_origin=True)
+                self._start(self._read_origin(self._server), vital=False)
+                self._start(self._write_origin(self._server), vital=False)
 
     async def _write_origin(self, server: Http2Endpoint) -> None:
         with contextlib.suppress(OSError):  # The reader sees it too, after what is left to read.
@@ -298,7 +349,7 @@ class _Relay:
         if self._server:
             self._server.pump()
         self._client.pump()  # Each may have given the other's window back.
-        if self._origin_is_leaving and not self._by_client_id:
+        if self._origin_is_leaving and not (self._by_client_id or self._opening):
             self._finished.set()
 
 

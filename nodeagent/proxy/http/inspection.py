@@ -1,22 +1,22 @@
 """This module judges requests, and injects and masks secrets, for HTTP/1 and HTTP/2 alike."""
 
 import re
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Awaitable, Callable, Iterable
+from http import HTTPStatus
+from typing import NoReturn, Self
 
 from msgspec.structs import replace
 
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import Request
 from nodeagent.policy.paths import MAX_PATH
-from nodeagent.proxy.credentials.masking import (
-    Masker,
-)
+from nodeagent.proxy.credentials.masking import Masker
 from nodeagent.proxy.credentials.request import RequestSecrets
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Fields, Head
-from nodeagent.proxy.refusals import GatewayError
-from nodeagent.proxy.transport.connection import Connection
+from nodeagent.proxy.refusals import GatewayError, RefusalError
+from nodeagent.proxy.transport import bodies
+from nodeagent.proxy.transport.bodies import RequestBody
 
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _TARGET = re.compile(rb"\*|/[^\x00-\x20#\x7f]*")
@@ -32,11 +32,14 @@ class Inspection:
     """
 
     @classmethod
-    async def begin(cls, origin: Origin, head: Head) -> Self:
+    async def begin(cls, origin: Origin, head: Head, body: RequestBody) -> Self:
         request = _read_request(origin, head)
-        return cls(origin, head, request, await origin.begin_request(request))
+        return cls(origin, head, body, request, await origin.begin_request(request))
 
-    def __init__(self, origin: Origin, head: Head, request: Request, verdict: Verdict) -> None:
+    def __init__(
+        self, origin: Origin, head: Head, body: RequestBody, request: Request, verdict: Verdict
+    ) -> None:
+        self.body = body
         self._origin = origin
         self._head = head
         self._secrets = RequestSecrets(origin, head)
@@ -48,21 +51,33 @@ class Inspection:
         return self._secrets.masker
 
     def close(self) -> None:
+        self.body.release()
         self._origin.end_request(self._request)
 
-    async def prepare(self, *, may_forward: bool = False, connected: bool = False) -> Connection:
-        """Connects, unless the caller has, and only then puts the secrets in."""
+    async def prepare(self, connect: Callable[[], Awaitable[object]]) -> None:
+        """Connects, and only then puts the secrets in."""
         origin, secrets = self._origin, self._secrets
         try:
-            connection = origin.connection if connected else None
-            connection = connection or await origin.connect(may_forward=may_forward)
+            await connect()
             await secrets.put_in()
+            if self.body.data is not None:  # The origin may have hung up while that was read.
+                await connect()
+        except bodies.BodyTooLargeError:
+            problem = f"is over the limit of {bodies.MAX_BODY} bytes"
+            self._refuse_body(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
+        except bodies.NoRoomError:
+            problem = f"would take the sandbox over its limit of {bodies.MAX_HELD} bytes at once"
+            self._refuse_body(HTTPStatus.SERVICE_UNAVAILABLE, problem)
         except GatewayError:
             origin.record(self._verdict)
             raise
         reason = self._verdict.reason + secrets.note
         origin.record(replace(self._verdict, reason=reason, credentials=secrets.names))
-        return connection
+
+    def _refuse_body(self, status: HTTPStatus, problem: str) -> NoReturn:
+        reason = f"the proxy must read this request's whole body, which {problem}"
+        self._origin.record(Verdict.denial(self._origin.host, self._origin.port, reason))
+        raise RefusalError(status, reason)
 
     def pass_reply(self, fields: Fields, *, has_body: bool) -> Fields:
         """Returns a reply's fields with secrets masked. Refuses a body that cannot be masked."""

@@ -7,7 +7,7 @@ from nodeagent.model.hosts import IPAddress, normal_host, split_port
 from nodeagent.model.status import Verdict
 from nodeagent.policy.own_address import destination_host
 from nodeagent.proxy.context import SandboxContext
-from nodeagent.proxy.http.exchange import Http1Connection
+from nodeagent.proxy.http.http1_connection import Http1Connection
 from nodeagent.proxy.http.http1_relay import URL, malformed, next_request, relay_request
 from nodeagent.proxy.inbound import queries
 from nodeagent.proxy.inbound.dispatch import dispatch, refuse_client
@@ -51,7 +51,7 @@ async def _connect(client: Connection, context: SandboxContext, request: Head) -
         if isinstance(origin, OwnOrigin):
             server = await origin.connect()
             await client.send(_ESTABLISHED)
-            await tunnel(client, server, origin.context.traffic)
+            await tunnel(client, server, origin.traffic)
             return
         origin.require_allowed()
         # Connect first, so that the reply to CONNECT can report a failure. Plain HTTP need not,

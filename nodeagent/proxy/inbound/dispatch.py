@@ -103,7 +103,7 @@ async def _read_hello(client: Connection, origin: Origin) -> ClientHello:
 
 async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> None:
     connection = await origin.connect_for_tunnel(protocol)
-    await tunnel(client, connection, origin.context.traffic)
+    await tunnel(client, connection, origin.traffic)
 
 
 async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from nodeagent.ipc.proxy import MAX_VERDICTS, Traffic
+from nodeagent.ipc.proxy import MAX_HOSTS, MAX_VERDICTS, OTHER_HOSTS, HostBytes, Traffic
 from nodeagent.model.status import Decision, Verdict
 
 _VERDICTS_IN_A_PIECE = 16
@@ -40,8 +40,13 @@ class EgressRecord:
             "egress_allowed": 0,
             "egress_denied": 0,
             "credentials_injected": 0,
+            "input_tokens": 0,
+            "output_tokens": 0,
+            "cached_tokens": 0,
+            "reasoning_tokens": 0,
         }
         """Fields of `Usage`."""
+        self.hosts: dict[str, HostBytes] = {}
 
     def add(self, traffic: Traffic) -> None:
         self.totals["egress_sent_bytes"] += traffic.sent_bytes
@@ -49,6 +54,14 @@ class EgressRecord:
         self.totals["egress_allowed"] += traffic.allowed
         self.totals["egress_denied"] += traffic.denied
         self.totals["credentials_injected"] += traffic.injected
+        self.totals["input_tokens"] += traffic.tokens.input
+        self.totals["output_tokens"] += traffic.tokens.output
+        self.totals["cached_tokens"] += traffic.tokens.cached
+        self.totals["reasoning_tokens"] += traffic.tokens.reasoning
+        for host, more in traffic.hosts.items():
+            key = host if host in self.hosts or len(self.hosts) < MAX_HOSTS else OTHER_HOSTS
+            so_far = self.hosts.get(key, HostBytes())
+            self.hosts[key] = HostBytes(so_far.sent + more.sent, so_far.received + more.received)
         for reported in traffic.verdicts:
             verdict = msgspec.structs.replace(reported, count=1)
             if verdict not in self._counts:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from nodeagent.ipc.proxy import AddSandbox, ReplaceRules, Traffic
+from nodeagent.ipc.proxy import AddSandbox, HostBytes, ReplaceRules, Traffic
 from nodeagent.linux import aio
 from nodeagent.model.errors import LimitError, NodeagentError
 from nodeagent.model.hosts import HostPattern
@@ -70,6 +70,11 @@ class SandboxEgress:
     def totals(self) -> dict[str, int]:
         """The fields of `Usage` that count traffic."""
         return self._record.totals
+
+    @property
+    def hosts(self) -> dict[str, HostBytes]:
+        """The bytes that it has exchanged with each host. Any thread may read this."""
+        return dict(self._record.hosts)
 
     @property
     def own_rules(self) -> tuple[Rule, ...] | None:
