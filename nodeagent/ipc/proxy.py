@@ -2,7 +2,7 @@
 
 import operator
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import astuple
 
 from nodeagent.ipc.launcher import Message
@@ -185,7 +185,7 @@ class Traffic(Message, frozen=True):
     injected: int = 0
     sent_bytes: int = 0
     received_bytes: int = 0
-    hosts: dict[str, HostBytes] = {}
+    hosts: dict[str, HostBytes] = field(default_factory=dict)
     tokens: Tokens = Tokens()
 
 

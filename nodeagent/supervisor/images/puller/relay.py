@@ -18,7 +18,7 @@ from nodeagent.policy.own_address import own_addresses_of
 from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.parsers import http1
 from nodeagent.proxy.refusals import GatewayError, RefusalError
-from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.traffic import HostCounter
 from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 from nodeagent.proxy.tunnel import tunnel
@@ -69,7 +69,7 @@ class Relay:
             return
         with contextlib.closing(origin):
             await client.send(http1.reply_head(HTTPStatus.OK, b"OK", []))
-            await tunnel(client, origin, TrafficCounter(lambda: None))
+            await tunnel(client, origin, HostCounter(lambda: None))
 
     async def _as_registry(self, client: Connection, dialer: Dialer) -> None:
         assert self._loopback
@@ -79,7 +79,7 @@ class Relay:
             self.refusal, self.is_registry_down = error.reason, True
             return
         with contextlib.closing(origin):
-            await tunnel(client, origin, TrafficCounter(lambda: None))
+            await tunnel(client, origin, HostCounter(lambda: None))
 
     async def _connect(self, head: http1.Head, dialer: Dialer) -> Connection:
         if head.method != b"CONNECT":
