@@ -155,7 +155,7 @@ class _Relay:
             self._server.queue(pair.origin_id, part)
 
     async def _open(self, event: h2.events.RequestReceived) -> None:
-        """Judges and forwards a request. No frame is read meanwhile, unless its body is wanted."""
+        """Judges and forwards a request. No frame is read meanwhile, unless it steps aside."""
         client_id, may_go_on = event.stream_id, asyncio.Event()
         fields = [(bytes(key), bytes(value)) for key, value in event.headers]
         pseudo = {key: value for key, value in fields if key.startswith(b":")}
@@ -166,7 +166,7 @@ class _Relay:
             version="2",
         )
 
-        def on_wanted(expects_continue: bool) -> None:
+        def go_on(expects_continue: bool) -> None:
             if expects_continue:
                 self._client.h2.send_headers(client_id, [(b":status", b"100")])
             may_go_on.set()
@@ -185,7 +185,7 @@ class _Relay:
                 self._pump()
 
         ends = event.stream_ended is not None
-        body = Http2Body(self._origin.context, request, on_wanted, ended=ends)
+        body = Http2Body(self._origin.context, request, go_on, ended=ends)
         forwarding = self._forward(client_id, pseudo, request, body, ends=ends)
         self._opening[client_id] = (task := self._origin.context.scheduler.spawn(forwarding)), body
         task.add_done_callback(on_done)
@@ -218,10 +218,8 @@ class _Relay:
                     origin_id, [*pseudo.items(), *request.fields], end_stream=ends
                 )
                 on_failure.pop_all()
-            if body.data is not None and not ends:
-                held = Part(bytes(body.data), body.trailers, ends=True)
-                body.data, held.acknowledge = None, lambda _: body.release()
-                server.queue(origin_id, held)
+            if early := body.take_part():
+                server.queue(origin_id, early)
             # Only what a refusal needs is kept. A few bytes of HPACK can stand for a large head.
             kinds = b"".join(request.values(b"content-type"))[:_KEPT_TYPE]
             request.fields, request.target = [(b"content-type", kinds)], b""

@@ -44,7 +44,8 @@ class BodyAllowance:
 class RequestBody(abc.ABC):
     """This is one request's body. It is streamed, unless someone calls `read`."""
 
-    def __init__(self, allowance: BodyAllowance) -> None:
+    def __init__(self, allowance: BodyAllowance, *, is_empty: bool) -> None:
+        self.is_empty = is_empty
         self.data: bytearray | None = None
         """This is the whole body, from when it has been read until it has been sent on."""
         self.trailers: list[tuple[bytes, bytes]] = []
@@ -60,6 +61,14 @@ class RequestBody(abc.ABC):
         if self.data is None:
             self.data = await self._collect()
         return self.data
+
+    @abc.abstractmethod
+    def step_aside(self) -> None:
+        """Lets the other requests of the client's connection go on while this one waits."""
+
+    @abc.abstractmethod
+    def is_abandoned(self) -> bool:
+        """Whether the client has hung up since it sent the body."""
 
     def release(self) -> None:
         self._allowance.give_back(self._held)
