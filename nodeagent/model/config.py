@@ -320,6 +320,7 @@ class Retention(Section, frozen=True):
     sessions: Duration | None = None
     snapshots: Duration | None = None
     hibernated: Duration | None = None
+    usage: Duration = Duration(400 * 86400)
 
 
 _TIERS = {
