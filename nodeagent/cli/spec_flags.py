@@ -61,6 +61,7 @@ _OPTIONS = {
     "pids": ("", "N", "Cap processes and threads."),
     "cpus": ("", "N", "Cap CPU time, in cores."),
     "disk": ("", "SIZE", "Cap temporary files, changes to an image, and what the volume keeps."),
+    "max_tokens": ("", "N", "Refuse model requests once it has used this many tokens."),
     "timeout": ("", "TIME", "Stop after this long, like 90s or 30m."),
     "idle_timeout": ("", "TIME", "Stop after doing nothing for this long."),
     "socket_only": ("", "", "Reach the proxy through its Unix socket alone."),
@@ -102,6 +103,9 @@ class SpecFlags:
             if given[name] is not None:
                 limits = self._read(name, f"limits.{name}", {"limits": {name: given[name]}}).limits
                 spec = replace(spec, limits=replace(spec.limits, **{name: getattr(limits, name)}))
+        if (tokens := given["max_tokens"]) is not None:
+            budget = self._read("max_tokens", "budget", {"budget": {"tokens": tokens}}).budget
+            spec = replace(spec, budget=budget)
         for name in _SETTINGS:
             if given[name] not in (None, False):
                 value = getattr(self._read(name, name, {name: given[name]}), name)

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from nodeagent.ipc.launcher import Message
 from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.model.plan import EgressLayer, PlannedCredential
-from nodeagent.model.status import Verdict
+from nodeagent.model.status import Cause, Decision, Verdict
 from nodeagent.model.upstream import Upstream
 
 MAX_VERDICTS = 1000
@@ -37,11 +37,29 @@ class Tokens(Struct, frozen=True, array_like=True):
         return Tokens(*(max(a - b, 0) for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
+class BudgetTerms(Struct, frozen=True):
+    """This is a sandbox's budget, with what the proxy must know of its hosts."""
+
+    tokens: int
+    model_hosts: frozenset[str] = frozenset()
+    """Each is the `HOST:PORT` of a harness's model."""
+    exempt: frozenset[str] = frozenset()
+    """TLS to hosts of these patterns is left unread, unless they are known to serve models."""
+
+
 class HostBytes(Struct, frozen=True, array_like=True):
     """This counts the bytes that a sandbox has exchanged with one host."""
 
     sent: int = 0
     received: int = 0
+
+
+def kind_of_verdict(verdict: Verdict) -> tuple[Decision, bool]:
+    """Returns what names the verdicts that share one `MAX_VERDICTS`.
+
+    So denials cannot hide where traffic did go, nor can other denials hide that a budget is spent.
+    """
+    return verdict.verdict, verdict.cause is Cause.BUDGET
 
 
 class NetworkFacts(Struct, frozen=True):
@@ -94,6 +112,8 @@ class Deadlines(Struct, frozen=True, kw_only=True):
     """The next address is tried after this long, while the attempts before it go on."""
     origin_handshake: float = 20
     """An origin has this long to finish its TLS handshake."""
+    drain: float = 2
+    """Under a budget, a model's reply is read for this long after its client has left."""
     hold_back: float = 0.5
     """WebSocket bytes that could begin a secret are held back this long, for the rest to come."""
     cached_secret: float = 0.1
@@ -103,7 +123,7 @@ class Deadlines(Struct, frozen=True, kw_only=True):
 
 
 class Configure(Message, frozen=True):
-    """The supervisor sends this first, with the settings that all sandboxes share."""
+    """The supervisor sends this first, with the ledger. It has what all sandboxes share."""
 
     network: NetworkFacts
     upstream: Upstream | None
@@ -128,6 +148,10 @@ class AddSandbox(Message, frozen=True):
     authority: Authority
     credentials: dict[str, PlannedCredential]
     """Each key is the placeholder that the sandbox was given."""
+    budget: BudgetTerms | None = None
+    used_tokens: int = 0
+    """It had used so many before this proxy came to serve it."""
+    ledger_slot: int = 0
 
 
 class ReplaceRules(Message, frozen=True):
@@ -139,6 +163,7 @@ class ReplaceRules(Message, frozen=True):
     sandbox: str
     layers: tuple[EgressLayer, ...]
     credentials: dict[str, PlannedCredential]
+    budget: BudgetTerms | None = None
 
 
 class CloseAll(Message, frozen=True):

@@ -194,6 +194,8 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     deadline: datetime | None = None
     snapshot: str = ""
     hibernate: bool = False
+    budget_tokens: int | None = None
+    used_tokens: int = 0
 
 
 class ProcessInfo(Struct, frozen=True, kw_only=True):

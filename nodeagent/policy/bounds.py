@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from nodeagent.model.errors import RefusedError, quoted
-from nodeagent.model.spec import Limits, Spec, Tier, User
+from nodeagent.model.spec import Budget, Limits, Spec, Tier, User
 from nodeagent.policy import harness_bounds
 
 Tiers = Mapping[str, Tier]
@@ -28,6 +28,7 @@ _FILLED_IN = (
     "hibernate",
     "same_path",
     "review",
+    "budget",
 )
 GUARDS = ("hide", "protect")
 """A request adds to the policy's lists of these, and cannot drop an entry."""
@@ -134,16 +135,18 @@ def _is_within(name: str, glob: str) -> bool:
 
 
 def within_amounts(request: Spec, bounds: Spec) -> Spec:
-    """Returns the request with each limit and timeout lowered to what `bounds` allows."""
+    """Returns the request with each limit, timeout and budget lowered to what `bounds` allows."""
     most = amounts_of(bounds)
     lowered = {name: min(each, most.get(name, each)) for name, each in amounts_of(request).items()}
     limits = {name: lowered.pop(f"limits.{name}") for name in _given(request.limits)}
-    return replace(request, limits=Limits(**limits), **lowered)
+    budget = Budget(tokens=lowered.pop("budget.tokens")) if request.budget else None
+    return replace(request, limits=Limits(**limits), budget=budget, **lowered)
 
 
 def amounts_of(spec: Spec) -> dict[str, Any]:
-    """Returns the limits and timeouts that the spec sets, by the name of their field."""
+    """Returns the limits, timeouts and budget that the spec sets, by the name of their field."""
     amounts = {f"limits.{name}": value for name, value in _given(spec.limits).items()}
+    amounts |= {"budget.tokens": spec.budget.tokens} if spec.budget else {}
     clocks = {"timeout": spec.timeout, "idle_timeout": spec.idle_timeout}
     return amounts | {name: value for name, value in clocks.items() if value}
 

@@ -13,6 +13,7 @@ on which a connection arrives tells whose it is. Each part imports only those be
     dialer.py      looks names up and opens connections
     own_dialer.py  gets connections into a sandbox from the supervisor
     credentials/   puts secrets into requests, and masks them in replies
+    tokens/        counts models' tokens, and keeps a sandbox to its budget
     dns/           answers a sandbox's DNS queries
     tls/           speaks TLS, and issues certificates
     refusals.py    defines the errors that become the proxy's own replies

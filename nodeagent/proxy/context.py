@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nodeagent.ipc.proxy import Deadlines
+from nodeagent.ipc.proxy import BudgetTerms, Deadlines
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
@@ -15,6 +15,7 @@ from nodeagent.proxy.dialer import Dialer
 from nodeagent.proxy.dns.names import AddressBook
 from nodeagent.proxy.own_dialer import OwnDialer
 from nodeagent.proxy.tls.certificates import CertificateIssuer
+from nodeagent.proxy.tokens.budget import TokenBudget
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.bodies import BodyAllowance
 from nodeagent.proxy.transport.connection import Connection
@@ -40,14 +41,20 @@ class SandboxContext:
     names: AddressBook
     scheduler: FairScheduler
     deadlines: Deadlines
+    budget: TokenBudget
     masks: MaskBook = field(default_factory=MaskBook)
     bodies: BodyAllowance = field(default_factory=BodyAllowance)
     connections: dict[Recheck, asyncio.Task[object]] = field(default_factory=dict)
     _http2_clients: set[Connection] = field(default_factory=set)
 
     def is_governed(self, host: str, port: int) -> bool:
-        """Whether the proxy must read the requests, for a rule or for a credential."""
-        return self.policy.is_governed(host, port) or bool(self.credentials.bound_to(host, port))
+        """Whether the proxy must read the requests, for a rule, a credential or a budget."""
+        is_bound = bool(self.credentials.bound_to(host, port))
+        return self.policy.is_governed(host, port) or is_bound or self.budget.must_read(host, port)
+
+    def intercepts(self, host: str, port: int) -> bool:
+        """Whether the proxy terminates TLS to this destination. Any host might serve a model."""
+        return self.is_governed(host, port) or self.budget.intercepts(host, port)
 
     def takes_any_protocol(self, host: str, port: int) -> bool:
         """Whether protocols other than TLS and HTTP may pass to this destination."""
@@ -63,10 +70,14 @@ class SandboxContext:
         self._http2_clients.remove(client)
 
     async def replace_rules(
-        self, policy: EgressPolicy, credentials: dict[str, PlannedCredential]
+        self,
+        policy: EgressPolicy,
+        credentials: dict[str, PlannedCredential],
+        budget: BudgetTerms | None,
     ) -> None:
         """Returns once the connections that the new rules forbid have been closed."""
         self.credentials.replace(credentials)
+        self.budget.set_terms(budget)
         self.policy = policy
         revoked = await self.scheduler.in_slices(self._revoking())
         await asyncio.gather(*revoked, return_exceptions=True)

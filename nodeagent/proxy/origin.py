@@ -173,9 +173,14 @@ class Origin:
         verdicts = [context.policy.judge_name(*destination)]
         for request in dict.fromkeys(self._requests):
             verdict = yield from context.policy.judging_request(*destination, request)
+            if request.websocket and (
+                yield from context.budget.forbids_websocket(*destination, request.path)
+            ):
+                verdict = Verdict.denial(*destination, "a budget cannot count a WebSocket's tokens")
             verdicts += [verdict] if request in self._requests else []
             yield
-        if self._tunnelled and context.is_governed(*destination):
+        must_read = context.intercepts if self._tunnelled is Protocol.TLS else context.is_governed
+        if self._tunnelled and must_read(*destination):
             verdicts.append(Verdict.denial(*destination, "its requests must now be read"))
         if self._tunnelled is Protocol.OTHER and not context.policy.names_port(*destination):
             verdicts.append(Verdict.denial(*destination, "no rule names its port", Cause.PROTOCOL))

@@ -8,6 +8,7 @@ from nodeagent.policy.egress import Request
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.origin import Origin
+from nodeagent.proxy.tokens.budget import TokenBudget
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.connection import Connection
 
@@ -15,12 +16,14 @@ from nodeagent.proxy.transport.connection import Connection
 class OwnOrigin(Origin):
     """This is a server in the client's own sandbox. Nothing leaves, so no rule applies.
 
-    Its context has no credentials, and a counter that is never reported.
+    Its context has no credentials and no budget, and a counter that is never reported.
     """
 
     def __init__(self, context: SandboxContext, host: str, port: int) -> None:
         traffic, credentials = TrafficCounter(lambda: None), SandboxCredentials({}, _no_secret)
-        context = dataclasses.replace(context, traffic=traffic, credentials=credentials)
+        context = dataclasses.replace(
+            context, traffic=traffic, credentials=credentials, budget=TokenBudget(traffic)
+        )
         super().__init__(context, host, port)
 
     def __enter__(self) -> Self:

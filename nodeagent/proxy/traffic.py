@@ -5,7 +5,15 @@ from collections.abc import Callable
 
 import msgspec
 
-from nodeagent.ipc.proxy import MAX_HOSTS, MAX_VERDICTS, OTHER_HOSTS, HostBytes, Tokens, Traffic
+from nodeagent.ipc.proxy import (
+    MAX_HOSTS,
+    MAX_VERDICTS,
+    OTHER_HOSTS,
+    HostBytes,
+    Tokens,
+    Traffic,
+    kind_of_verdict,
+)
 from nodeagent.model.status import Decision, Verdict
 
 
@@ -39,7 +47,7 @@ class TrafficCounter:
 
     def _clear(self) -> None:
         self._verdicts = Counter[Verdict]()
-        self._distinct = Counter[Decision]()
+        self._distinct = Counter[object]()
         self._totals = Counter[Decision]()
         self._injected = 0
         self._tokens = Tokens()
@@ -49,8 +57,8 @@ class TrafficCounter:
         self._injected += len(verdict.credentials)
         if verdict in self._verdicts:
             self._verdicts[verdict] += 1
-        elif self._distinct[verdict.verdict] < MAX_VERDICTS:
-            self._distinct[verdict.verdict] += 1
+        elif self._distinct[kind := kind_of_verdict(verdict)] < MAX_VERDICTS:
+            self._distinct[kind] += 1
             self._verdicts[verdict] = 1
         self._on_change()
 

@@ -192,6 +192,8 @@ class SandboxInfo(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     HIBERNATE_FIELD_NUMBER: _builtins.int
+    BUDGET_TOKENS_FIELD_NUMBER: _builtins.int
+    USED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     session: _builtins.str
@@ -202,6 +204,12 @@ class SandboxInfo(_message.Message):
     """The snapshot that it started from, if any."""
     hibernate: _builtins.bool
     """Whether it was launched with `hibernate`."""
+    budget_tokens: _builtins.int
+    """Its budget of model tokens, if it has one."""
+    used_tokens: _builtins.int
+    """The tokens that count against a budget: the input and output of `usage`, and those from before
+    it last hibernated.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a sandbox that only waits for Exec calls, and for a caller who may only observe."""
@@ -257,12 +265,16 @@ class SandboxInfo(_message.Message):
         deadline: _timestamp_pb2.Timestamp | None = ...,
         snapshot: _builtins.str = ...,
         hibernate: _builtins.bool = ...,
+        budget_tokens: _builtins.int | None = ...,
+        used_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "budget_tokens", b"budget_tokens", "created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "agent", b"agent", "budget_tokens", b"budget_tokens", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "used_tokens", b"used_tokens", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__budget_tokens: _TypeAlias = _typing.Literal["budget_tokens"]  # noqa: Y015
+    _WhichOneofArgType__budget_tokens: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget_tokens) -> _WhichOneofReturnType__budget_tokens | None: ...
 
 Global___SandboxInfo: _TypeAlias = SandboxInfo  # noqa: Y015
 

@@ -52,6 +52,8 @@ def test_the_defaults_are_those_in_the_docs():
         "attempt_delay": 0.25,
         "new_rules": 5,
         "origin_handshake": 20,
+        "drain": 2,
+        "whole_body": 120,
         "hold_back": 0.5,
         "cached_secret": 0.1,
     }

@@ -3,6 +3,7 @@
 Both versions share one inspection, so the same rules hold for each:
 
     inspection.py       judges a request, puts secrets in, and masks them in the reply
+    metering.py         counts a model request's tokens, and holds it to the budget
     request_bodies.py   reads a request's whole body, where that is needed
     http1_relay.py      takes an HTTP/1 client's requests one after another
     http1_connection.py reads HTTP/1 messages from a connection

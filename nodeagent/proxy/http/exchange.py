@@ -36,12 +36,30 @@ class Exchange:
         self._request = request
         self._inspection = inspection
         self._traffic = origin.traffic
+        self._meter = inspection.meter
+        self._drain_ends: asyncio.Timeout | None = None
+        self._client_has_left = False
         self._request_sent = False
         self._replying = False
         self.keep_client = False
         self.keep_origin = False
 
     async def run(self) -> None:
+        self._meter.note_sent()
+        if not self._meter.must_drain:
+            return await self._run()
+        async with asyncio.timeout(None) as self._drain_ends:
+            return await self._run()
+
+    def _begin_to_drain(self) -> bool:
+        """Notes that the client has left, and returns whether the reply is still to be read."""
+        if self._drain_ends and not self._client_has_left and self._meter.must_drain:
+            self._client_has_left = True
+            seconds = self._origin.context.deadlines.drain
+            self._drain_ends.reschedule(asyncio.get_running_loop().time() + seconds)
+        return self._client_has_left
+
+    async def _run(self) -> None:
         request = self._request
         is_short = not request.chunked and (request.length or 0) <= _SHORT_BODY
         is_here = self._inspection.body.data is not None or self._client.parser.has_whole_message
@@ -132,11 +150,16 @@ class Exchange:
             try:
                 await self._client.read_more()
             except EOFError:  # Pass the half-close on, or a slow origin would never see it.
-                await self._server.connection.end_sending()
+                if not self._begin_to_drain():
+                    await self._server.connection.end_sending()
+            except OSError:
+                if not self._begin_to_drain():
+                    raise
 
     async def _send_reply(self) -> bool:
         """Returns whether the connection has switched to another protocol."""
         reply = await self._final_head()
+        self._meter.note_reply(reply.status, reply.fields)
         switched = reply.status == HTTPStatus.SWITCHING_PROTOCOLS
         has_body = not (self._request.method == b"HEAD" or switched or reply.status in (204, 304))
         until_close = has_body and not reply.chunked and reply.length is None
@@ -155,8 +178,9 @@ class Exchange:
         if has_body:
             await self._send_body(head, chunked=chunked, until_close=until_close)
         else:
+            self._meter.end()
             await self._to_client(head)
-        self.keep_client = keep and self._request_sent
+        self.keep_client = keep and self._request_sent and not self._client_has_left
         self.keep_origin = self.keep_client and reply.keep_alive
         return switched
 
@@ -170,6 +194,7 @@ class Exchange:
                 cause = str(error) or "it hung up"
                 raise GatewayError(f"the origin gave no valid reply: {cause}") from None
             if reply.status == 407 and self._origin.is_upstream:
+                self._meter.note_not_served()
                 raise upstream_refusal(reply.status, f"a request for {self._origin}")
             if reply.status >= 200 or reply.status == 101:
                 return reply
@@ -191,7 +216,10 @@ class Exchange:
                     data = b""
                 if not isinstance(event := await self._server.next_event(), bytes):
                     break
-                data += http1.body_bytes(masker.feed(event), chunked=chunked)
+                piece = await self._meter.read(event) if self._meter.is_counting else event
+                data += http1.body_bytes(masker.feed(piece), chunked=chunked)
+        if rest := self._meter.end():
+            data += http1.body_bytes(masker.feed(rest), chunked=chunked)
         data += http1.body_bytes(masker.flush(), chunked=chunked)
         if chunked and isinstance(event, End):
             data += http1.body_bytes(End(masker.fields(event.trailers)), chunked=True)
@@ -209,7 +237,11 @@ class Exchange:
         return True
 
     async def _to_client(self, data: bytes) -> None:
-        await self._client.connection.send(data)
+        try:
+            await self._client.connection.send(data)
+        except OSError:
+            if not self._begin_to_drain():
+                raise
         self._traffic.count_received(len(data))
 
 

@@ -39,6 +39,8 @@ class _StreamPair:
     replying: bool = False
     reset_code: int | None = None
     """The client's stream is reset with this code once the reply has been passed on."""
+    drain_ends: asyncio.TimerHandle | None = None
+    """The client has left, and until then the reply is read only for its usage."""
 
 
 async def relay_streams(connection: Connection, origin: Origin) -> None:
@@ -69,6 +71,7 @@ class _Relay:
         self._origin_is_leaving = False
         self._tasks: list[asyncio.Task[None]] = []
         self._finished = asyncio.Event()
+        self._all_drained = asyncio.Event()
         self._fault: BaseException | None = None
 
     async def run(self) -> None:
@@ -78,6 +81,7 @@ class _Relay:
         try:
             await self._finished.wait()
             await aio.cancel(self._tasks[0])  # A request that crosses our GOAWAY is no fault.
+            await self._drain()
             with contextlib.suppress(h2.exceptions.ProtocolError):
                 self._client.h2.close_connection()
             sent = self._origin.context.scheduler.spawn(self._client.all_sent())
@@ -91,6 +95,36 @@ class _Relay:
                     self._forget(pair)
         if self._fault:
             raise self._fault
+
+    async def _drain(self) -> None:
+        """Reads on, for a while, the replies whose usage is yet to come."""
+        await aio.cancel(*(task for task, _ in self._opening.values()))
+        if any(pair.inspection.meter.must_drain for pair in self._by_origin_id.values()):
+            self._all_drained.clear()
+            for pair in list(self._by_client_id.values()):
+                self._abandon(pair, ErrorCodes.CANCEL)
+            self._pump()
+            await self._all_drained.wait()
+
+    def _abandon(self, pair: _StreamPair, code: int) -> None:
+        """Ends a stream that the client has left, at once unless it must be drained."""
+
+        def give_up() -> None:
+            assert self._server
+            with contextlib.suppress(h2.exceptions.ProtocolError):
+                self._server.reset(pair.origin_id, code)
+            self._forget(pair)
+            if pair.drain_ends:
+                self._pump()
+
+        self._client.drop(pair.client_id)
+        if pair.drain_ends:
+            return
+        if pair.inspection.meter.must_drain and pair.reset_code is None:
+            seconds = self._origin.context.deadlines.drain
+            pair.drain_ends = asyncio.get_running_loop().call_later(seconds, give_up)
+        else:
+            give_up()
 
     def _start(self, work: Coroutine[Any, Any, None], *, vital: bool) -> None:
         """Runs a task. The relay finishes if it fails or, if it is `vital`, when it ends at all."""
@@ -148,9 +182,7 @@ class _Relay:
         elif not (pair and self._server):
             _discard(part)
         elif isinstance(event, h2.events.StreamReset):
-            self._server.reset(pair.origin_id, event.error_code)
-            self._client.drop(pair.client_id)
-            self._forget(pair)
+            self._abandon(pair, event.error_code)
         elif part:
             self._server.queue(pair.origin_id, part)
 
@@ -218,6 +250,7 @@ class _Relay:
                     origin_id, [*pseudo.items(), *request.fields], end_stream=ends
                 )
                 on_failure.pop_all()
+            inspection.meter.note_sent()
             if early := body.take_part():
                 server.queue(origin_id, early)
             # Only what a refusal needs is kept. A few bytes of HPACK can stand for a large head.
@@ -248,6 +281,7 @@ class _Relay:
         with contextlib.suppress(OSError, EOFError, h2.exceptions.ProtocolError):
             while True:
                 for event in await server.receive():
+                    await self._meter(event)
                     self._from_origin(event, server)
                 self._pump()
                 await self._client.room()
@@ -255,6 +289,20 @@ class _Relay:
         for pair in list(self._by_origin_id.values()):
             self._fail(pair, GatewayError("the origin hung up"))
         self._pump()
+
+    async def _meter(self, event: h2.events.Event) -> None:
+        if not (
+            isinstance(event, _REPLY_EVENTS) and (pair := self._by_origin_id.get(event.stream_id))
+        ):
+            return
+        if not (meter := pair.inspection.meter).is_counting:
+            return
+        if isinstance(event, h2.events.ResponseReceived):
+            fields = [(bytes(key), bytes(value)) for key, value in event.headers]
+            status = dict(fields).get(b":status", b"")
+            meter.note_reply(int(status) if status.isdigit() and len(status) == 3 else 200, fields)
+        elif isinstance(event, h2.events.DataReceived):
+            event.data = await meter.read(event.data)
 
     def _from_origin(self, event: h2.events.Event, server: Http2Endpoint) -> None:
         if not isinstance(event, _REPLY_EVENTS):
@@ -270,9 +318,14 @@ class _Relay:
             self._finish(pair, event.error_code)
         elif part:
             masker = pair.inspection.masker
+            if part.ends:
+                part.data += pair.inspection.meter.end()
             part.data = masker.feed(part.data) + (masker.flush() if part.ends else b"")
             part.trailers = masker.fields(part.trailers)
-            self._client.queue(pair.client_id, part)
+            if pair.drain_ends:
+                _discard(part)
+            else:
+                self._client.queue(pair.client_id, part)
             if part.ends:
                 self._finish(pair, ErrorCodes.NO_ERROR)
         elif isinstance(event, _REPLY_HEADS):
@@ -302,13 +355,14 @@ class _Relay:
             self._fail(pair, refusal)
             return
         with contextlib.suppress(h2.exceptions.NoSuchStreamError):
-            self._client.h2.send_headers(pair.client_id, fields, end_stream=ends)
+            if not pair.drain_ends:
+                self._client.h2.send_headers(pair.client_id, fields, end_stream=ends)
         pair.replying = is_final
         if ends:
             self._finish(pair, ErrorCodes.NO_ERROR)
 
     def _fail(self, pair: _StreamPair, refusal: RefusalError) -> None:
-        if not pair.replying:
+        if not (pair.replying or pair.drain_ends):
             self._refuse(pair.client_id, pair.request, refusal)
         self._finish(pair, ErrorCodes.INTERNAL_ERROR if pair.replying else ErrorCodes.NO_ERROR)
 
@@ -328,11 +382,18 @@ class _Relay:
         """Notes that the origin will send no more on this stream."""
         self._by_origin_id.pop(pair.origin_id, None)
         pair.reset_code = code
+        if code == ErrorCodes.REFUSED_STREAM and not pair.replying:
+            pair.inspection.meter.note_not_served()
+        pair.inspection.meter.close()
 
     def _forget(self, pair: _StreamPair) -> None:
         self._by_origin_id.pop(pair.origin_id, None)
         del self._by_client_id[pair.client_id]
         pair.inspection.close()
+        if pair.drain_ends:
+            pair.drain_ends.cancel()
+        if not self._by_client_id:
+            self._all_drained.set()
 
     def _pump(self) -> None:
         """Sends what each end has room for, and closes the streams that are done."""
@@ -340,7 +401,8 @@ class _Relay:
         for pair in list(self._by_client_id.values()):
             if pair.reset_code is not None and not self._client.is_waiting(pair.client_id):
                 # Neither has any effect on a stream that both ends have closed.
-                self._client.reset(pair.client_id, pair.reset_code)
+                if not pair.drain_ends:
+                    self._client.reset(pair.client_id, pair.reset_code)
                 if self._server:
                     self._server.reset(pair.origin_id, ErrorCodes.CANCEL)
                 self._forget(pair)

@@ -12,6 +12,7 @@ from nodeagent.policy.egress import Request
 from nodeagent.policy.paths import MAX_PATH
 from nodeagent.proxy.credentials.masking import Masker
 from nodeagent.proxy.credentials.request import RequestSecrets
+from nodeagent.proxy.http.metering import Meter
 from nodeagent.proxy.origin import Origin
 from nodeagent.proxy.parsers.http1 import Fields, Head
 from nodeagent.proxy.refusals import GatewayError, RefusalError
@@ -40,6 +41,7 @@ class Inspection:
         self, origin: Origin, head: Head, body: RequestBody, request: Request, verdict: Verdict
     ) -> None:
         self.body = body
+        self.meter = Meter(origin)
         self._origin = origin
         self._head = head
         self._secrets = RequestSecrets(origin, head)
@@ -51,13 +53,15 @@ class Inspection:
         return self._secrets.masker
 
     def close(self) -> None:
+        self.meter.close()
         self.body.release()
         self._origin.end_request(self._request)
 
     async def prepare(self, connect: Callable[[], Awaitable[object]]) -> None:
-        """Connects, and only then puts the secrets in."""
+        """Waits for any budget's leave, connects, and only then puts the secrets in."""
         origin, secrets = self._origin, self._secrets
         try:
+            await self.meter.admit(self._head, self._request, self.body)
             await connect()
             await secrets.put_in()
             if self.body.data is not None:  # The origin may have hung up while that was read.
@@ -86,7 +90,7 @@ class Inspection:
 
 def _read_request(origin: Origin, head: Head) -> Request:
     methods = [head.method]
-    if origin.context.policy.is_governed(origin.host, origin.port):
+    if origin.context.policy.is_governed(origin.host, origin.port) or origin.context.budget.terms:
         methods += (overrides := {*_values(head, _METHOD_OVERRIDES)})
         if len(overrides) > 1:
             origin.deny("its headers ask the server to use several methods")

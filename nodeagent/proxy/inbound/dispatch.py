@@ -59,15 +59,21 @@ async def refuse_client(client: Connection, refusal: RefusalError, deadlines: De
 async def _sniff(client: Connection, origin: Origin) -> Protocol:
     deadlines = origin.context.deadlines
     lenient = origin.connection and origin.context.takes_any_protocol(origin.host, origin.port)
-    if lenient and origin.connection and await _speaks_first(origin.connection, client):
-        return Protocol.OTHER
+    has_budget = origin.context.budget.intercepts(origin.host, origin.port)
+    if lenient and (server := origin.connection) and await _speaks_first(server, client):
+        # An HTTP/2 server without TLS may speak first too.
+        if not has_budget or server.is_quiet() or not sniffing.may_be_settings(server.unread):
+            return Protocol.OTHER
+        origin.disconnect()
+        lenient = False
     if not (lenient or client.unread):
         async with asyncio.timeout(deadlines.first_byte):
             await client.read_ahead()
     if protocol := sniffing.classify(client.unread):
         return protocol
     # A client must not escape the check of its SNI by pausing after a TLS record's first byte.
-    lenient = lenient and not client.unread.startswith(b"\x16")
+    # Nor must it escape a budget by pausing within a request's first line.
+    lenient = lenient and not (has_budget or client.unread.startswith(b"\x16"))
     try:
         async with asyncio.timeout(deadlines.sniff if lenient else deadlines.stall):
             while not (protocol := sniffing.classify(client.unread)):
@@ -76,7 +82,7 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
     except (TimeoutError, EOFError):
         if not lenient and client.unread.startswith(b"\x16"):
             return Protocol.TLS
-        return Protocol.OTHER
+        return Protocol.HTTP1 if has_budget else Protocol.OTHER
     return protocol
 
 
@@ -109,7 +115,7 @@ async def _tunnel(client: Connection, origin: Origin, protocol: Protocol) -> Non
 async def _dispatch_tls(plain: Connection, origin: Origin, hello: ClientHello) -> None:
     if hello.server_name is not None:
         origin.require_own_name(hello.server_name, "the TLS server name")
-    if not origin.context.is_governed(origin.host, origin.port):
+    if not origin.context.intercepts(origin.host, origin.port):
         await _tunnel(plain, origin, Protocol.TLS)
         return
     origin.use_tls(protocol := await _choose_protocol(origin, hello))

@@ -45,6 +45,11 @@ def classify(start: bytes) -> Protocol | None:
     return Protocol.OTHER
 
 
+def may_be_settings(start: bytes) -> bool:
+    """Whether a server's first bytes are the frame with which HTTP/2 begins."""
+    return start[:2] == b"\0\0" and start[3:9] == b"\x04\0\0\0\0\0"
+
+
 class _Reader:
     """A reader takes TLS's length-prefixed fields from bytes, and refuses one that overruns."""
 

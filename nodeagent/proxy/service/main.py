@@ -15,6 +15,7 @@ import sys
 import idna.uts46data  # noqa: F401
 import uvloop
 
+from nodeagent.ipc import ledger
 from nodeagent.ipc import proxy as messages
 from nodeagent.ipc.secrets import SecretValue
 from nodeagent.linux import aio, channel, privileges, syscalls
@@ -29,6 +30,7 @@ from nodeagent.proxy.own_dialer import OwnDialer
 from nodeagent.proxy.service.layers import LayerStore
 from nodeagent.proxy.service.sandbox import ServedSandbox
 from nodeagent.proxy.tls.certificates import CertificateIssuer
+from nodeagent.proxy.tokens.budget import TokenBudget
 from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 
@@ -65,6 +67,7 @@ class Service:
         self._supervisor = aio.Channel(supervisor, receiver)
         self._config = messages.Configure(messages.NetworkFacts(), None, b"")
         self._sandboxes: dict[str, ServedSandbox] = {}
+        self._ledger: list[int] = []
         self._layers = LayerStore()
         self._neighbourhood = Neighbourhood()
         self._unreported: set[str] = set()
@@ -77,11 +80,11 @@ class Service:
             message, fds = await self._supervisor.receive()
             match message:
                 case messages.Configure():
-                    self._config = message
+                    self._config, self._ledger = message, fds
                 case messages.ReceivedAddSandbox():
                     self._add_sandbox(message, fds)
                 case messages.ReceivedReplaceRules() if message.sandbox in self._sandboxes:
-                    self._sandboxes[message.sandbox].set_rules(message.layers, message.credentials)
+                    self._sandboxes[message.sandbox].set_rules(message)
                 case messages.CloseAll():
                     await asyncio.gather(*(each.close() for each in self._sandboxes.values()))
                     await self._supervisor.send(messages.Traffic("", message.serial))
@@ -101,10 +104,15 @@ class Service:
             self._unreported.add(name)
             self._changed.set()
 
+        def keep(tokens: messages.Tokens) -> None:
+            for fd in self._ledger:
+                ledger.write(fd, slot, tokens)
+
+        slot, traffic = request.ledger_slot, TrafficCounter(on_change)
         scheduler = FairScheduler(self._neighbourhood)
         context = SandboxContext(
             EgressPolicy({}, self._config.network),
-            TrafficCounter(on_change),
+            traffic,
             Dialer(self._config, scheduler),
             OwnDialer(name, self._supervisor.send, scheduler),
             CertificateIssuer(request.authority),
@@ -112,10 +120,11 @@ class Service:
             AddressBook(),
             scheduler,
             self._config.deadlines,
+            TokenBudget(traffic, request.used_tokens, keep),
         )
         listeners = SandboxListeners([socket.socket(fileno=fd) for fd in fds], context)
         self._sandboxes[name] = ServedSandbox(listeners, self._layers, self._config.network)
-        self._sandboxes[name].set_rules(request.layers, request.credentials)
+        self._sandboxes[name].set_rules(request)
 
     async def _answer(self, request: messages.TrafficRequest) -> None:
         traffic = messages.Traffic(request.sandbox, request.serial)

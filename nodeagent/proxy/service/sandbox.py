@@ -2,9 +2,8 @@
 
 import asyncio
 
-from nodeagent.ipc.proxy import EncodedLayer, NetworkFacts
+from nodeagent.ipc.proxy import EncodedLayer, NetworkFacts, ReceivedAddSandbox, ReceivedReplaceRules
 from nodeagent.linux import aio
-from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.policy.steps import Steps
@@ -33,14 +32,12 @@ class ServedSandbox:
         self._is_current.set()
         self._has_rules = self._is_closed = False
 
-    def set_rules(
-        self, layers: tuple[EncodedLayer, ...], credentials: dict[str, PlannedCredential]
-    ) -> None:
+    def set_rules(self, terms: ReceivedAddSandbox | ReceivedReplaceRules) -> None:
         if self._is_closed:
             return
         if self._applying:
             self._applying.cancel()
-        self._applying = aio.spawn(self._apply(layers, credentials))
+        self._applying = aio.spawn(self._apply(terms))
         if self._listeners.is_open and self._is_current.is_set():
             self._is_current.clear()
             self._cutting_off = aio.spawn(self._cut_off_when_overdue())
@@ -63,11 +60,9 @@ class ServedSandbox:
         self.context.policy, self._applying = EgressPolicy({}, self._network), None
         self._is_current.set()
 
-    async def _apply(
-        self, layers: tuple[EncodedLayer, ...], credentials: dict[str, PlannedCredential]
-    ) -> None:
-        policy = await self.context.scheduler.in_slices(self._compiling(layers))
-        await self.context.replace_rules(policy, credentials)
+    async def _apply(self, terms: ReceivedAddSandbox | ReceivedReplaceRules) -> None:
+        policy = await self.context.scheduler.in_slices(self._compiling(terms.layers))
+        await self.context.replace_rules(policy, terms.credentials, terms.budget)
         if self._cutting_off:
             self._cutting_off.cancel()
         self._listeners.open()

@@ -29,6 +29,7 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.policy.layers import encoded, is_large
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.egress.ledgers import Ledger
 from nodeagent.supervisor.egress.own_connector import OwnConnector
 from nodeagent.supervisor.egress.record import in_pieces
 from nodeagent.supervisor.egress.secret_store import SecretStore
@@ -59,6 +60,7 @@ class _Registration:
     handover: asyncio.Task[None] | None = None
     sent: AddSandbox | None = None
     """This is what the proxy was last told of it, with the rules encoded."""
+    used_tokens: int = 0
 
     def stop_watching(self) -> None:
         if self.first_use:
@@ -92,6 +94,7 @@ class ProxyLink:
         self._launcher = launcher
         self._cgroup_files = cgroup_files
         self._held = contextlib.ExitStack()
+        self._ledger = self._held.enter_context(contextlib.closing(Ledger()))
         own_uid = self._held.enter_context(uid)
         argv = python_command("nodeagent.proxy", *([] if own_uid is None else [str(own_uid)]))
         self._request = functools.partial(StartService, argv=argv, hidden=hidden)
@@ -154,6 +157,7 @@ class ProxyLink:
         for listener in listeners:
             first_use.register(listener, select.EPOLLIN)
         entry = _Registration(admit, listeners, on_traffic, connector, self._is_cut, first_use)
+        entry.used_tokens = admit.used_tokens
         self._registrations[admit.sandbox] = entry
         if not self._restarter:
             self.start_in_background()
@@ -172,17 +176,27 @@ class ProxyLink:
                     is_known, entry.sent = entry.sent is not None, ready
                     if is_known:
                         await self._send(
-                            ReplaceRules(ready.sandbox, ready.layers, ready.credentials)
+                            ReplaceRules(
+                                ready.sandbox, ready.layers, ready.credentials, ready.budget
+                            )
                         )
                     else:
-                        await self._send(ready, entry.listeners)
+                        await self._hand_over(entry, ready)
                     return
+
+    async def _hand_over(self, entry: _Registration, message: AddSandbox) -> None:
+        slot = self._ledger.assign(message.sandbox)
+        message = msgspec.structs.replace(message, used_tokens=entry.used_tokens, ledger_slot=slot)
+        await self._send(message, entry.listeners)
 
     async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
         if entry := self._registrations.get(change.sandbox):
             entry.admit = msgspec.structs.replace(
-                entry.admit, layers=change.layers, credentials=change.credentials
+                entry.admit,
+                layers=change.layers,
+                credentials=change.credentials,
+                budget=change.budget,
             )
             if entry.sent:
                 await self._send_latest(entry)
@@ -248,6 +262,7 @@ class ProxyLink:
         await self.refresh(sandbox, dismiss=True)
         async with self._changing:
             del self._registrations[sandbox]
+            self._ledger.release(sandbox)
         await entry.connector.close()
 
     async def _send(self, message: ToProxy, fds: Sequence[int] = ()) -> bool:
@@ -278,7 +293,7 @@ class ProxyLink:
             except StartError as error:
                 raise explain_failure(error.failed) from None
         self._running = (process, aio.Channel(ours, _MESSAGES))
-        await self._send(self._configure)
+        await self._send(self._configure, [self._ledger.fd])
 
     async def _keep_running(self) -> None:
         while True:
@@ -303,7 +318,7 @@ class ProxyLink:
         try:
             for entry in list(self._registrations.values()):
                 if entry.sent and not entry.is_cut:
-                    await self._send(entry.sent, entry.listeners)
+                    await self._hand_over(entry, entry.sent)
         finally:
             self._changing.release()
 
@@ -320,13 +335,18 @@ class ProxyLink:
     async def _pass_on(self, traffic: Traffic) -> None:
         """Each verdict goes to every watcher and exec, so others get the loop between pieces."""
         for piece in in_pieces(traffic):
-            if entry := self._registrations.get(traffic.sandbox):
-                entry.on_traffic(piece)
+            self._ledger.note_reported(piece.sandbox, piece.tokens)
+            self._tell(piece)
             if piece.verdicts and not (traffic.serial or self._is_cut):
                 # In the team's queue, an answer behind this could seem late enough for a hang.
                 await fair_share.give_way()
             elif piece is not traffic:
                 await asyncio.sleep(0)
+
+    def _tell(self, traffic: Traffic) -> None:
+        if entry := self._registrations.get(traffic.sandbox):
+            entry.used_tokens += traffic.tokens.total
+            entry.on_traffic(traffic)
 
     async def _read_messages(self) -> None:
         if not self._running:
@@ -351,6 +371,8 @@ class ProxyLink:
                 _log.error("the proxy sent a bad message: %r", error)
         self._running = None
         self._launcher.signal(process, signal.SIGKILL)
+        for sandbox, tokens in self._ledger.take_unreported().items():
+            self._tell(Traffic(sandbox, tokens=tokens))
         await link.close()
         for answered in self._awaited.values():
             answered.set()

@@ -5,8 +5,15 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from nodeagent.ipc.proxy import MAX_HOSTS, MAX_VERDICTS, OTHER_HOSTS, HostBytes, Traffic
-from nodeagent.model.status import Decision, Verdict
+from nodeagent.ipc.proxy import (
+    MAX_HOSTS,
+    MAX_VERDICTS,
+    OTHER_HOSTS,
+    HostBytes,
+    Traffic,
+    kind_of_verdict,
+)
+from nodeagent.model.status import Verdict
 
 _VERDICTS_IN_A_PIECE = 16
 
@@ -33,7 +40,7 @@ class EgressRecord:
     def __init__(self, on_new_verdict: Callable[[Verdict], None]) -> None:
         self._on_new_verdict = on_new_verdict
         self._counts = Counter[Verdict]()
-        self._distinct = Counter[Decision]()
+        self._distinct = Counter[object]()
         self.totals = {
             "egress_sent_bytes": 0,
             "egress_received_bytes": 0,
@@ -65,10 +72,9 @@ class EgressRecord:
         for reported in traffic.verdicts:
             verdict = msgspec.structs.replace(reported, count=1)
             if verdict not in self._counts:
-                # Each decision has its own bound, so denials cannot hide where traffic did go.
-                if self._distinct[verdict.verdict] == MAX_VERDICTS:
+                if self._distinct[kind := kind_of_verdict(verdict)] == MAX_VERDICTS:
                     continue
-                self._distinct[verdict.verdict] += 1
+                self._distinct[kind] += 1
                 self._on_new_verdict(verdict)
             self._counts[verdict] += reported.count
 

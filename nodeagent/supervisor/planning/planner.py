@@ -20,7 +20,7 @@ from nodeagent.model.images import ImageInfo
 from nodeagent.model.plan import EgressLayer, Plan
 from nodeagent.model.spec import Spec, Tier, User, Workload
 from nodeagent.model.status import Isolation
-from nodeagent.policy import harness_bounds
+from nodeagent.policy import budgets, harness_bounds
 from nodeagent.policy.bounds import bounded
 from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.backends.registry import BACKENDS
@@ -74,9 +74,12 @@ def make_plan(
     command, cwd = _command_and_cwd(workload, image, exec_cwd)
     layers = egress_plan.plan_layers(spec.egress, policy, config)
     credentials = egress_plan.plan_credentials(spec, workload.agent, config)
-    inspected = egress_plan.inspected_hosts(layers, credentials)
+    tokens = spec.budget.tokens if spec.budget else None
+    budget = budgets.terms_of(tokens, spec, policy.spec if policy else None, layers)
+    governed = egress_plan.inspected_hosts(layers, credentials)
+    inspected = tuple(dict.fromkeys([*governed, *budgets.intercepted(budget, layers)]))
     network = egress_plan.network_variables(
-        spec, proxy_address, has_own_roots=bool(inspected or config.network.ca_files)
+        spec, proxy_address, has_own_roots=bool(inspected or budget or config.network.ca_files)
     )
     limits = plan_caps(spec, tier_limits, config, host, workload.agent)
     mounts = plan_mounts(workload, host.profiles[profile], host, survey)
@@ -104,6 +107,7 @@ def make_plan(
         warnings=(
             *_warnings(workload, layers, host.profiles[profile], host, survey),
             *guards.warnings(spec, mounts, survey),
+            *budgets.warnings(budget, layers),
         ),
         credentials=credentials,
         budget=spec.budget,

@@ -104,6 +104,12 @@ def lowered_caps(caps: Caps, context: LaunchContext) -> Caps:
     return caps
 
 
+def lowered_budget(tokens: int | None, context: LaunchContext) -> int | None:
+    """Like a cap, a live sandbox's budget can only fall."""
+    most = context.policy.spec.budget if context.policy else None
+    return int(min(most.tokens, tokens or most.tokens)) if most else tokens
+
+
 def moved_deadline(caps: Caps, age: float, seconds: float, policy: AgentPolicy | None) -> Caps:
     """Returns the caps under which a sandbox of that age has so many seconds left."""
     if (most := policy and policy.spec.timeout) and age + seconds > most:

@@ -5,15 +5,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from nodeagent.ipc.proxy import AddSandbox, HostBytes, ReplaceRules, Traffic
+from nodeagent.ipc.proxy import AddSandbox, BudgetTerms, HostBytes, ReplaceRules, Traffic
 from nodeagent.linux import aio
 from nodeagent.model.errors import LimitError, NodeagentError
 from nodeagent.model.hosts import HostPattern
 from nodeagent.model.plan import EgressLayer
 from nodeagent.model.spec import Rule
 from nodeagent.model.status import Verdict
+from nodeagent.policy import budgets
 from nodeagent.policy.allowing import with_allowed
 from nodeagent.policy.layers import REQUEST
+from nodeagent.policy.layers import is_large as has_many_rules
 from nodeagent.policy.rule_sets import Rules, expanded
 from nodeagent.policy.weakening import of_rules
 from nodeagent.supervisor import fair_share
@@ -26,7 +28,11 @@ from nodeagent.supervisor.egress.own_connector import ConnectInside, OwnConnecto
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.record import EgressRecord
 from nodeagent.supervisor.planning.egress_plan import governed_hosts, layers_over, refuse_shadowed
-from nodeagent.supervisor.planning.tightening import LaunchContext, remaining_credential
+from nodeagent.supervisor.planning.tightening import (
+    LaunchContext,
+    lowered_budget,
+    remaining_credential,
+)
 
 MAX_PASSING = 64
 _BY_THE_CLOCK = "expiry"
@@ -45,6 +51,7 @@ class SandboxEgress:
         proxy: ProxyLink,
         record: EgressRecord,
         trail: SandboxTrail,
+        used_tokens: int,
     ) -> None:
         self._identity = identity
         self._context = context
@@ -58,7 +65,10 @@ class SandboxEgress:
         asked = context.workload.spec.egress
         self._rules = asked if context.policy else asked or ()
         """The request's own rules. None takes the agent's, if it had a policy at the launch."""
-        self._terms = ReplaceRules(identity.id, context.plan.egress, self._issued)
+        self._used_before = used_tokens
+        self.budget_tokens = int(context.plan.budget.tokens) if context.plan.budget else None
+        budget = _budget_terms(context, self.budget_tokens, context.plan.egress)
+        self._terms = ReplaceRules(identity.id, context.plan.egress, self._issued, budget)
         self._passing: Passing = {}
         self._timer: asyncio.TimerHandle | None = None
         self._had_sets = bool(context.config.rule_sets)
@@ -77,6 +87,11 @@ class SandboxEgress:
         return dict(self._record.hosts)
 
     @property
+    def used_tokens(self) -> int:
+        """What counts against its budget, with what it used before it last hibernated."""
+        return self._used_before + self.totals["input_tokens"] + self.totals["output_tokens"]
+
+    @property
     def own_rules(self) -> tuple[Rule, ...] | None:
         return self._rules
 
@@ -91,8 +106,10 @@ class SandboxEgress:
 
     @property
     def inherits_a_governed_host(self) -> bool:
-        """Whether the node's rules or the agent's govern one."""
-        return any(governed_hosts(each) for each in self._terms.layers if each.name != REQUEST)
+        """Whether the node's rules or the agent's govern one, or a budget may."""
+        return bool(self.budget_tokens) or any(
+            governed_hosts(each) for each in self._terms.layers if each.name != REQUEST
+        )
 
     def verdicts(self) -> list[Verdict]:
         return self._record.verdicts()
@@ -108,7 +125,14 @@ class SandboxEgress:
         for credential in self._issued.values():  # Fail now, not at the first request.
             await self._proxy.require_secret(credential.secret)
         terms = self._terms
-        admit = AddSandbox(terms.sandbox, terms.layers, self._identity.authority, terms.credentials)
+        admit = AddSandbox(
+            terms.sandbox,
+            terms.layers,
+            self._identity.authority,
+            terms.credentials,
+            terms.budget,
+            self._used_before,
+        )
         self._proxy.admit(admit, listeners, self._on_traffic, OwnConnector(connect))
 
     async def refresh(self) -> None:
@@ -122,8 +146,9 @@ class SandboxEgress:
         await self._proxy.dismiss(self._identity.id)
 
     async def revise(self, context: LaunchContext) -> None:
-        """Brings its rules and credentials under a new policy or config."""
+        """Brings its rules, credentials and budget under a new policy or config."""
         self._context = context
+        self.budget_tokens = lowered_budget(self.budget_tokens, context)
         await self._apply()
 
     async def set_rules(self, rules: tuple[Rule, ...], actor: str) -> None:
@@ -178,10 +203,14 @@ class SandboxEgress:
             state, context, rules, passing = now, self._context, self._rules, self._passing
             is_slow = bool(passing or context.config.rule_sets) or self._had_sets
             layers = await fair_share.run_if(is_slow, _layers, context, rules, passing, is_slow)
+            is_slow = bool(self.budget_tokens) and has_many_rules(layers)
+            budget = await fair_share.run_if(
+                is_slow, _budget_terms, context, self.budget_tokens, layers
+            )
         self._had_sets |= bool(context.config.rule_sets)
         remaining = {key: remaining_credential(each, context) for key, each in self._issued.items()}
         credentials = {key: each for key, each in remaining.items() if each}
-        terms = ReplaceRules(self._identity.id, layers, credentials)
+        terms = ReplaceRules(self._identity.id, layers, credentials, budget)
         before, self._terms = self._terms, terms
         if terms != before:
             await self._proxy.replace(terms)
@@ -209,6 +238,13 @@ def _layers(
     if own and may_use_sets:
         own = expanded(own, context.config.rule_sets)
     return layers_over(own, context.policy, context.config)
+
+
+def _budget_terms(
+    context: LaunchContext, tokens: int | None, layers: tuple[EgressLayer, ...]
+) -> BudgetTerms | None:
+    policy = context.policy.spec if context.policy else None
+    return budgets.terms_of(tokens, context.workload.spec, policy, layers)
 
 
 def _judge(

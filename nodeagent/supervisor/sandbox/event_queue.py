@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from nodeagent.ipc.proxy import MAX_VERDICTS
-from nodeagent.model.status import Output, Stream, Verdict
+from nodeagent.model.status import Cause, Output, Stream, Verdict
 
 _MAX_BYTES = 256 * 1024
 _EVENT_OVERHEAD = 256
@@ -38,7 +38,8 @@ class EventQueue:
 
     def add_verdict(self, verdict: Verdict) -> None:
         same = msgspec.structs.replace(verdict, count=1)
-        if same not in self._seen and len(self._seen) < 2 * MAX_VERDICTS:
+        most = (3 if verdict.cause is Cause.BUDGET else 2) * MAX_VERDICTS
+        if same not in self._seen and len(self._seen) < most:
             self._seen.add(same)
             self._put(same)
 

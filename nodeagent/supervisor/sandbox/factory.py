@@ -59,13 +59,14 @@ class SandboxFactory:
             )
         own_trail = SandboxTrail(trail, identity.id, plan, context.workload.actor)
         record = EgressRecord(lambda verdict: publish(Event(identity.id, verdict=verdict)))
+        used_tokens = launch_io.waking.info.used_tokens if launch_io.waking else 0
         sandbox: Sandbox = Sandbox(
             identity.id,
             context,
             launch_io,
             building=building,
             builder=self._builder,
-            egress=SandboxEgress(identity, context, proxy, record, own_trail),
+            egress=SandboxEgress(identity, context, proxy, record, own_trail, used_tokens),
             output=self._new_output_log(identity.id),
             processes=self._new_processes(),
             trail=own_trail,

@@ -70,7 +70,8 @@ class Runtime:
     async def spawn(self, launch_io: LaunchIO, output: Sink) -> Outcome | None:
         """Starts the sandbox's own command, if any. Returns an outcome if it cannot be executed."""
         plan = self._plan
-        if plan.inspected or len(self._untold_roots) > 1:  # The others are the operator's.
+        # Any root but the first is the operator's.
+        if plan.inspected or plan.budget or len(self._untold_roots) > 1:
             with self._killing_when_overdue():
                 await self.tell_browsers_of_roots()
         if missing := _directories_to_make(plan):

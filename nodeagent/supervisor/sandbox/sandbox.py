@@ -95,6 +95,8 @@ class Sandbox:
             labels=plan.labels,
             snapshot=plan.snapshot,
             hibernate=plan.hibernate,
+            budget_tokens=egress.budget_tokens,
+            used_tokens=egress.used_tokens,
         )
         """What is known without measuring. `describe` adds its usage and its verdicts."""
         self._builder = builder
@@ -166,7 +168,8 @@ class Sandbox:
             await self.egress.refresh()
             usage = await fair_share.run(measure)
         usage = self.summary.usage or usage
-        return replace(self.summary, usage=usage, egress=self.egress.verdicts())
+        verdicts, used = self.egress.verdicts(), self.egress.used_tokens
+        return replace(self.summary, usage=usage, egress=verdicts, used_tokens=used)
 
     def stop(self, reason: Outcome, grace: float = GRACE_SECONDS, actor: str = "") -> None:
         if self._runtime:
@@ -418,6 +421,8 @@ class Sandbox:
     async def _apply_context(self, runtime: Runtime) -> None:
         self._lifecycle.report(Event.POLICY_TAKEN_UP)
         await self.egress.revise(context := self.context)
+        if self.egress.budget_tokens != self.summary.budget_tokens and not self.has_ended:
+            self._update(budget_tokens=self.egress.budget_tokens)
         caps = lowered_caps(self.summary.limits, context)
         if caps != self.summary.limits and not self.has_ended:
             runtime.commands.set_caps(caps)
@@ -470,8 +475,9 @@ class Sandbox:
         self.processes.close()
         if launch_io.on_gone:
             await launch_io.on_gone()
+        self.summary = replace(self.summary, used_tokens=self.egress.used_tokens)
         if self._hibernator:
-            await self._hibernator.on_end(self.id, outcome, self._lifecycle.state.stopped_by)
+            await self._hibernator.on_end(self.summary, outcome, self._lifecycle.state.stopped_by)
         final = replace(self.summary, ended=datetime.now(UTC), outcome=outcome, usage=self.usage())
         stopped_by, rules = self._lifecycle.state.stopped_by, self.egress.lasting_rules
         await self.trail.teardown(final, stopped_by, rules).attempted()

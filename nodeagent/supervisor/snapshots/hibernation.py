@@ -242,8 +242,8 @@ class Hibernation:
             self._begin(sandbox_id, save(sandbox, sandbox.activity()))
         return None
 
-    async def on_end(self, sandbox_id: str, outcome: Outcome, stopped_by: str) -> None:
-        await self._leases.on_end(sandbox_id, outcome, stopped_by)
+    async def on_end(self, info: SandboxInfo, outcome: Outcome, stopped_by: str) -> None:
+        await self._leases.on_end(info, outcome, stopped_by)
 
     async def _save(
         self,

@@ -8,8 +8,10 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
+from msgspec.structs import replace
+
 from nodeagent.model.errors import NodeagentError, NotFoundError, SessionBusyError
-from nodeagent.model.status import Outcome
+from nodeagent.model.status import Outcome, Reason, SandboxInfo
 from nodeagent.supervisor.snapshots import records
 from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
@@ -28,7 +30,7 @@ class SandboxLeases:
         self._saver = saver
         self.of_live: dict[str, LeaseKeeper] = {}
         """Each of these is released when its sandbox ends."""
-        self._storing: dict[str, tuple[Outcome, str] | None] = {}
+        self._storing: dict[str, tuple[SandboxInfo, Outcome, str] | None] = {}
         """The sandboxes whose records are being written, with how each has ended meanwhile."""
 
     async def take(self, sandbox_id: str) -> LeaseKeeper:
@@ -58,21 +60,31 @@ class SandboxLeases:
             yield
         finally:
             if end := self._storing.pop(sandbox_id):
-                await self.on_end(sandbox_id, *end)
+                await self.on_end(*end)
 
-    async def on_end(self, sandbox_id: str, outcome: Outcome, stopped_by: str) -> None:
+    async def on_end(self, info: SandboxInfo, outcome: Outcome, stopped_by: str) -> None:
+        sandbox_id = info.id
         if sandbox_id in self._storing:  # A halt must not wait for the volume.
-            self._storing[sandbox_id] = outcome, stopped_by
+            self._storing[sandbox_id] = info, outcome, stopped_by
             return
         if not (lease := self.of_live.pop(sandbox_id, None)):
             return
         try:
             if records.ends_for_good(outcome, stopped_by) and lease.is_held:
                 await self.remove(sandbox_id, lease)
+            elif info.budget_tokens and outcome.reason is not Reason.HALTED:
+                await self._storage.run(self._keep_used_tokens, info, lease)
         except NodeagentError as error:
-            _log.warning("cannot discard saved files: %s", error, extra={"sandbox": sandbox_id})
+            _log.warning("cannot update saved files: %s", error, extra={"sandbox": sandbox_id})
         finally:
             await lease.release()
+
+    def _keep_used_tokens(self, info: SandboxInfo, lease: LeaseKeeper) -> None:
+        """Its files go back to its last save, but what it has spent since then stays spent."""
+        found = (store := self._storage.hibernated).find(info.id)
+        if found and found.record.info.used_tokens < info.used_tokens:
+            saved = replace(found.record.info, used_tokens=info.used_tokens)
+            store.replace_record(replace(found.record, info=saved), lambda: lease.is_held)
 
     async def remove(self, sandbox_id: str, lease: LeaseKeeper) -> None:
         storage, directory = self._storage, self._storage.hibernated.directory(sandbox_id)

@@ -29,6 +29,7 @@ def record_of(sandbox: Sandbox, packed: Packed) -> Record:
         ended=datetime.now(UTC),
         outcome=outcomes.HIBERNATED,
         usage=sandbox.usage(),
+        used_tokens=sandbox.egress.used_tokens,
     )
     spec = _spec_of(sandbox, packed.files)
     return Record(info, packed.files, packed.at_launch, request.command, sandbox.terminal, spec)
