@@ -22,6 +22,8 @@ class CallKind(enum.Enum):
     DIFF = enum.auto()
     SAVE = enum.auto()
     """The packers' slots bound these, so other calls cannot keep a drain from saving a sandbox."""
+    WAIT = enum.auto()
+    """A turn waits for its caller, as for an approval. A sandbox has only one turn."""
 
 
 class OpenCalls:
@@ -36,7 +38,7 @@ class OpenCalls:
     def one_more(self, kind: CallKind) -> Iterator[None]:
         if kind is CallKind.COPY and self.open[kind] >= MAX_COPIES:
             raise LimitError(f"{self._whose} is at its limit of {MAX_COPIES} copies at once")
-        if kind is not CallKind.SAVE and self.open.total() >= MAX_CALLS:
+        if kind not in (CallKind.SAVE, CallKind.WAIT) and self.open.total() >= MAX_CALLS:
             raise LimitError(
                 f"the sandbox is at its limit of {MAX_CALLS} execs, copies and forwarded "
                 "connections at once"

@@ -115,6 +115,12 @@ class Sandbox:
         return self._lifecycle.state.phase is Phase.ENDED
 
     @property
+    def is_ending(self) -> bool:
+        """Whether it has been told to stop, its command has exited, or it has ended."""
+        state = self._lifecycle.state
+        return bool(state.reason) or state.phase in (Phase.TERMINATING, Phase.KILLING, Phase.ENDED)
+
+    @property
     def is_busy(self) -> bool:
         """Whether it is starting, or a command or a copy runs in it, so that a drain waits."""
         if self.summary.state is State.PAUSED or self.has_ended:
@@ -122,6 +128,10 @@ class Sandbox:
         is_idle = self.summary.state is State.RUNNING and not self.summary.command
         calls = self._calls.open.total() - self._calls.open[CallKind.PORT_FORWARD]
         return not is_idle or bool(calls or self.processes.running)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """While this is open, the sandbox is not idle."""
+        return self._calls.one_more(CallKind.WAIT)
 
     async def started(self) -> None:
         """Returns once the launch is over, and raises if the node could not carry it out."""
