@@ -266,12 +266,24 @@ class MakeSocket(Message, frozen=True):
 
 
 class StartService(Message, frozen=True):
-    """This runs a proxy or a puller. Descriptors: report, its channel to the supervisor."""
+    """This runs a proxy, a puller or a token client. Descriptors: report, its channel."""
 
     token: int
     argv: tuple[str, ...]
     hidden: tuple[str, ...]
     cgroup_files: tuple[str, ...] = ()
+
+
+class RunSecretCommand(Message, frozen=True):
+    """This runs the command of a secret. Descriptors: report, a pipe for its standard output."""
+
+    token: int
+    program: str
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    ids: tuple[int, int, tuple[int, ...]] | None
+    """The uid, the gid and the groups that it gets, or None on a rootless node."""
+    hidden: tuple[str, ...]
 
 
 class Signal(Message, frozen=True):
@@ -303,6 +315,7 @@ class Exited(Message, frozen=True):
     peak_bytes: int = 0
 
 
-Start = Build | GuardAgain | ForwardPort | MakeSocket | StartService | RunVolumeTool | ServeFiles
+_ForSandbox = Build | GuardAgain | ForwardPort | MakeSocket
+Start = _ForSandbox | StartService | RunVolumeTool | ServeFiles | RunSecretCommand
 Request = Start | Signal | Extend
 Report = Ready | Failed

@@ -130,6 +130,8 @@ class Configure(Message, frozen=True):
     roots: bytes
     """Origins are verified against these certificates, which are in DER."""
     deadlines: Deadlines = Deadlines()
+    signs: bool = False
+    """Only a node that has an AWS key pays for loading the library that signs."""
 
 
 class Authority(Struct, frozen=True):

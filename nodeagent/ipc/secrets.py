@@ -1,5 +1,7 @@
 """These are the messages by which the proxy gets a secret from the supervisor."""
 
+from msgspec import Struct
+
 from nodeagent.ipc.launcher import Message
 
 
@@ -9,6 +11,21 @@ class SecretRequest(Message, frozen=True):
     sandbox: str
     serial: int
     name: str
+    only_to_mask: bool = False
+    """With this, no source is asked or waited for, and the answer has only `hidden`."""
+
+
+class SigningKey(Struct, frozen=True):
+    """This is an AWS key, with the one region and service for which it may sign."""
+
+    key_id: str
+    secret_key: str
+    session_token: str
+    region: str
+    service: str
+
+    def __repr__(self) -> str:
+        return "SigningKey(...)"
 
 
 class SecretValue(Message, frozen=True):
@@ -16,6 +33,13 @@ class SecretValue(Message, frozen=True):
 
     serial: int
     value: bytes | None
-    """It is None if the secret cannot be read, or the sandbox may not use it."""
+    """This takes a placeholder's place. It is None if there is none that the sandbox may use."""
     stamps: tuple[int, ...] | None = None
     """These are the descriptors' stamps from before the read. With None, nothing is cached."""
+    failure: str = ""
+    """This tells the sandbox what kind of failure left the node without the secret."""
+    hidden: tuple[bytes, ...] = ()
+    """These are masked in replies too. They are what the source has made that may be valid."""
+    key: SigningKey | None = None
+    token_endpoint: tuple[str, int, str] | None = None
+    """The value never goes to this host, port and path, where it might buy another token."""

@@ -10,7 +10,8 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
     guards/          hides and protects paths, and puts mounts within other mounts
     rootfs.py        lays out its root; root_entries.py makes the mount points and files in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
-    service.py       the child that becomes a proxy or a puller
+    service.py       the child that becomes a proxy, a puller or a token client
+    secret_command.py  the child that runs an operator's command, which prints a secret
     volume_tool.py   the child that measures, erases, packs or unpacks files
     file_server.py   the child that makes file calls in an agent's files, with no sandbox
 

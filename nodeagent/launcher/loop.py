@@ -23,6 +23,7 @@ from nodeagent.launcher import (
     network,
     process,
     runsc,
+    secret_command,
     service,
     volume_tool,
 )
@@ -221,6 +222,8 @@ def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
             service.start_service(child, request, fds[0])
         case messages.RunVolumeTool():
             volume_tool.run(child, request, fds)
+        case messages.RunSecretCommand():
+            secret_command.run(child, request, fds[0])
         case messages.ServeFiles():
             file_server.serve(child, request, *fds)
         case messages.ForwardPort():

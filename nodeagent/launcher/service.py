@@ -1,4 +1,4 @@
-"""From a child of the launcher to a proxy or a puller, which drops its privileges itself."""
+"""From a child of the launcher to a proxy, puller or token client, which drops its privileges."""
 
 import os
 import sys

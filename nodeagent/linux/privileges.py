@@ -20,8 +20,12 @@ def empty_bounding_set(but: Collection[int] = ()) -> None:
 
 def become(uid: int) -> None:
     """Leaves root for good. The kernel clears the permitted, effective and ambient sets."""
-    os.setgroups([])
-    os.setresgid(uid, uid, uid)
+    become_user(uid, uid, ())
+
+
+def become_user(uid: int, gid: int, groups: Collection[int]) -> None:
+    os.setgroups([*groups])
+    os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
 
 
@@ -46,6 +50,11 @@ def keep_only(capability: int) -> None:
 def drop_capabilities() -> None:
     """Empties the process's own sets, and lets no program that it executes refill them."""
     syscalls.capset_none()
+    prctl.set_no_new_privs(1)
+
+
+def forbid_new_privileges() -> None:
+    """From now on, no setuid program and no file capability has any effect."""
     prctl.set_no_new_privs(1)
 
 

@@ -15,6 +15,7 @@ from nodeagent.model.errors import InvalidInputError, quoted
 from nodeagent.model.hosts import Address, AddressRange, Endpoint, HostName, HostPattern, split_port
 from nodeagent.model.names import AgentGlob, Name, is_among
 from nodeagent.model.references import RegistryHost
+from nodeagent.model.secret_sources import MADE, OAuth, SigV4, Source
 from nodeagent.model.spec import EnvName, Limits, Rule, Section, Tier
 from nodeagent.model.units import GI, MI, Count, Duration, Factor, Size, Whole
 from nodeagent.model.upstream import UpstreamUrl
@@ -258,10 +259,16 @@ class HeaderName(str):
 
 
 _USUAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token")
+_ONLY_FOR = {
+    "user": {Source.COMMAND},
+    "refresh": {Source.COMMAND, Source.OAUTH},
+    "timeout": {*MADE},
+    "query": {*Source} - {Source.SIGV4},
+}
 
 
 class Secret(Section, frozen=True, kw_only=True):
-    """A secret's entry says where the node reads it, and who may send it to which hosts."""
+    """A secret's entry says where the node gets it, and who may send it to which hosts."""
 
     file: HostPath | None = None
     env: EnvName | None = None
@@ -271,12 +278,47 @@ class Secret(Section, frozen=True, kw_only=True):
     query: tuple[str, ...] = ()
     allow_plaintext: bool = False
     mask: bool = True
+    oauth: OAuth | None = None
+    sigv4: SigV4 | None = None
+    command: tuple[str, ...] | None = None
+    user: str | None = None
+    refresh: Duration | None = None
+    timeout: Duration | None = None
 
     def __post_init__(self) -> None:
-        if (self.file is None) == (self.env is None):
-            raise InvalidInputError("a secret needs either file or env")
+        if sum(getattr(self, each) is not None for each in Source) != 1:
+            raise InvalidInputError("a secret needs either file or env, or oauth, sigv4 or command")
         if not self.hosts:
             raise InvalidInputError("is empty; name the hosts that may be sent it", field="hosts")
+        for key, sources in _ONLY_FOR.items():
+            if getattr(self, key) not in (None, ()) and self.source not in sources:
+                problem = f"means nothing for a secret with {self.source}; remove it"
+                raise InvalidInputError(problem, field=key)
+        if self.user == "":
+            raise InvalidInputError("is empty; name a user, or remove the key", field="user")
+        if self.command is not None and not (self.command and self.command[0]):
+            raise InvalidInputError("is empty; name a program to run", field="command")
+        if self.command and re.match("~|[^/]+/", self.command[0]):
+            problem = f"{quoted(self.command[0])} is relative; write an absolute path"
+            raise InvalidInputError(problem, field="command[0]")
+        url = self.oauth.token_url if self.oauth else None
+        if url and not (url.is_secure or url.is_on_loopback or self.allow_plaintext):
+            problem = "would send the client secret in the clear; use https, or set allow_plaintext"
+            raise InvalidInputError(problem, field="oauth.token_url")
+
+    @property
+    def source(self) -> Source:
+        return next(each for each in Source if getattr(self, each) is not None)
+
+    @property
+    def is_made(self) -> bool:
+        return self.source in MADE
+
+    @property
+    def secret_file(self) -> str | None:
+        """This is the file that holds the secret, or that from which it is made."""
+        for_oauth = self.oauth.client_secret_file if self.oauth else None
+        return self.file or for_oauth or (self.sigv4.credentials_file if self.sigv4 else None)
 
     def is_for(self, agent: str) -> bool:
         """Says whether the agent may use it. A bare `*` also covers sandboxes with no agent."""

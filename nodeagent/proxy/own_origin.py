@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+from nodeagent.ipc.secrets import SecretValue
 from nodeagent.model.status import Verdict
 from nodeagent.policy.egress import Request
 from nodeagent.proxy.context import SandboxContext
@@ -46,5 +47,5 @@ class OwnOrigin(Origin):
         return await self.context.own_dialer.connect(self.host, self.port)
 
 
-async def _no_secret(name: str) -> None:
-    return None
+async def _no_secret(name: str, only_to_mask: bool) -> SecretValue:
+    return SecretValue(0, None)

@@ -13,6 +13,7 @@ from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.hosts import Address, split_port
 from nodeagent.policy.rule_sets import expanded
 from nodeagent.supervisor.egress.secret_store import require_users
+from nodeagent.supervisor.egress.sources import programs
 from nodeagent.supervisor.egress.trust import Roots
 from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
 from nodeagent.supervisor.planning.host import Host
@@ -56,13 +57,15 @@ class Settings:
         self.network = _network_facts(config, options.addresses)
         self.roots = Roots(config.network.ca_files)
         upstream = config.network.upstream.parsed() if config.network.upstream else None
-        self.for_proxy = Configure(self.network, upstream, self.roots.der)
+        signs = any(each.sigv4 for each in config.secrets.values())
+        self.for_proxy = Configure(self.network, upstream, self.roots.der, signs=signs)
         mountable = sorted((os.path.realpath(root.path), root.writable) for root in config.mounts)
         self.mount_roots = None if options.is_personal else dict(mountable)
         logins = [each.login_file for each in config.images.registries]
+        secret_files = [each.secret_file for each in config.secrets.values()]
         self.protected: dict[str, str] = {
             **{each.path: "the API socket" for each in options.addresses if each.is_unix},
-            **{each.file: "a secret" for each in config.secrets.values() if each.file},
+            **dict.fromkeys(filter(None, secret_files), "a secret"),
             **dict.fromkeys(filter(None, logins), "a registry's login"),
             **({config.tls.key: "the node's TLS key"} if config.tls else {}),
         }
@@ -72,8 +75,13 @@ class Settings:
             self.protected[options.config_path] = "the upstream proxy's login"
         reloaded = [options.config_path, *config.network.ca_files]
         reloaded += [config.tls.cert, config.tls.client_ca] if config.tls else []
-        self.reloaded = [] if options.private else [*filter(None, reloaded)]
-        """A sandbox that could write to one of these could govern the node."""
+        reloaded = [] if options.private else [*filter(None, reloaded)]
+        self.read_only = dict.fromkeys(reloaded, "a file that the node reloads")
+        """A sandbox that could write to one of these could govern the node. Each has its name."""
+        if run := _paths_of_commands(config):
+            named_by = filter(None, [options.config_path])
+            self.read_only |= dict.fromkeys(named_by, "the config, which names a secret's command")
+            self.read_only |= dict.fromkeys(run, "what a secret's command runs or reads")
 
 
 class LiveSettings:
@@ -109,6 +117,18 @@ class LiveSettings:
 
     def adopt(self, settings: Settings, host: Host) -> None:
         self._current, self._host = settings, host
+
+
+def _paths_of_commands(config: Config) -> list[str]:
+    """Raises if a sandbox could change what the command of a secret runs."""
+    paths: list[str] = []
+    for name, secret in config.secrets.items():
+        try:
+            paths += programs.check(secret, config).depends_on if secret.command else ()
+        except InvalidInputError as error:
+            error.field = f"secrets.{name}.{error.field}"
+            raise
+    return paths
 
 
 def _network_facts(config: Config, addresses: Sequence[ApiAddress]) -> NetworkFacts:

@@ -117,7 +117,7 @@ async def running_node(
                 profiles=profiles,
                 mount_roots=given.mount_roots,
                 protected=own | given.protected,
-                read_only=dict.fromkeys(given.reloaded, "a file that the node reloads"),
+                read_only=given.read_only,
                 own_code=tuple(map(os.path.realpath, (sys.prefix, *nodeagent.__path__))),
                 volume=layout,
                 volume_bytes=space.latest.total,

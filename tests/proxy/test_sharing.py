@@ -20,6 +20,7 @@ from hyperframe.frame import ContinuationFrame, HeadersFrame, SettingsFrame
 
 from benchmarks.rules import SHAPES
 from nodeagent.ipc.proxy import EncodedLayer, ReplaceRules
+from nodeagent.ipc.secrets import SecretValue
 from nodeagent.model.listeners import PROXY_PORT
 from nodeagent.model.plan import EgressLayer
 from nodeagent.policy import layers
@@ -224,17 +225,17 @@ def test_a_sandbox_has_one_request_for_a_secret_at_a_time():
     async def test(_):
         asked, answered = [], asyncio.Event()
 
-        async def fetch(name):
+        async def fetch(name, _):
             asked.append(name)
             await answered.wait()
-            return b"value"
+            return SecretValue(0, b"value")
 
         credentials = SandboxCredentials({}, fetch)
         values = asyncio.gather(*(credentials.value(f"s{n}") for n in range(50)))
         await settle()
         assert len(asked) == 1
         answered.set()
-        assert await values == [b"value"] * 50
+        assert [each.value for each in await values] == [b"value"] * 50
 
     run_with_scheduler(test)
 

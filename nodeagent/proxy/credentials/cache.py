@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 
-Key = tuple[str, str]
-"""It holds a sandbox's id and a secret's name."""
+Key = tuple[str, str, bool]
+"""It holds a sandbox's id, a secret's name, and `SecretRequest.only_to_mask`."""
 
 
 class SecretCache:
@@ -17,24 +17,23 @@ class SecretCache:
     def __init__(self, send: Callable[[SecretRequest], Awaitable[None]]) -> None:
         self._send = send
         self._serials = itertools.count(1)
-        self._wanted: dict[int, tuple[Key, asyncio.Future[bytes | None]]] = {}
+        self._wanted: dict[int, tuple[Key, asyncio.Future[SecretValue]]] = {}
         self._kept: dict[Key, tuple[SecretValue, list[int]]] = {}
 
-    async def fetch(self, sandbox: str, name: str) -> bytes | None:
-        kept = self._kept.get((sandbox, name))
+    async def fetch(self, sandbox: str, name: str, only_to_mask: bool) -> SecretValue:
+        kept = self._kept.get(key := (sandbox, name, only_to_mask))
         if kept and file_stamps.stamps(kept[1]) == kept[0].stamps:
-            return kept[0].value
-        serial, answered = next(self._serials), asyncio.get_running_loop().create_future()
-        await self._send(SecretRequest(sandbox, serial, name))
-        self._wanted[serial] = (sandbox, name), answered
-        value: bytes | None = await answered
-        return value
+            return kept[0]
+        serial, answered = next(self._serials), asyncio.Future[SecretValue]()
+        await self._send(SecretRequest(sandbox, serial, name, only_to_mask))
+        self._wanted[serial] = key, answered
+        return await answered
 
     def take(self, answer: SecretValue, fds: list[int], keep_seconds: float) -> None:
         """Gives the supervisor's answer to the waiting `fetch`, and takes over the descriptors."""
         key, answered = self._wanted.pop(answer.serial)
         if not answered.done():
-            answered.set_result(answer.value)
+            answered.set_result(answer)
         if answer.stamps is None or key in self._kept:
             channel.close_all(fds)
         else:

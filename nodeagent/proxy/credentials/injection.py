@@ -4,10 +4,15 @@ import asyncio
 import base64
 import binascii
 import functools
+import posixpath
+import re
 from collections.abc import Awaitable, Callable
-from urllib.parse import quote_from_bytes, unquote_plus
+from urllib.parse import quote_from_bytes, unquote, unquote_plus
 
+from nodeagent.ipc.secrets import SecretValue
+from nodeagent.linux import aio
 from nodeagent.model.plan import PlannedCredential
+from nodeagent.model.secret_sources import Source
 from nodeagent.policy.rules import spellings_of
 from nodeagent.proxy.credentials.masking import spellings
 from nodeagent.proxy.parsers.http1 import Fields
@@ -23,13 +28,17 @@ class SandboxCredentials:
     def __init__(
         self,
         credentials: dict[str, PlannedCredential],
-        fetch: Callable[[str], Awaitable[bytes | None]],
+        fetch: Callable[[str, bool], Awaitable[SecretValue]],
     ) -> None:
+        """`fetch` takes a secret's name and `SecretRequest.only_to_mask`."""
         self.replace(credentials)
         self._fetch = fetch
         self._fetching = asyncio.Lock()
-        """A sandbox has one request with the supervisor at a time. Most others find it cached."""
+        """A sandbox has the supervisor read one secret at a time. Most requests find it cached."""
+        self._making: dict[tuple[str, bool], asyncio.Task[SecretValue]] = {}
+        """Its requests for a secret that is made share one answer, and wait for no other secret."""
         self._seen: dict[str, dict[bytes, set[bytes]]] = {}
+        self.values_seen = 0
 
     def replace(self, credentials: dict[str, PlannedCredential]) -> None:
         self._credentials = {key.encode(): each for key, each in credentials.items()}
@@ -40,20 +49,55 @@ class SandboxCredentials:
         fitting, everything = spellings_of(host, port, 443), self._credentials.items()
         return {key: each for key, each in everything if not fitting.isdisjoint(each.hosts)}
 
-    async def value(self, name: str) -> bytes | None:
-        """Returns the secret's present value, and remembers it for masking."""
-        seen = self._seen.setdefault(name, {})
+    def is_aws_key(self, placeholder: bytes) -> bool:
+        credential = self._credentials.get(placeholder)
+        return bool(credential and credential.source == Source.SIGV4)
+
+    async def value(self, name: str) -> SecretValue:
+        """Returns a secret that is read from a file or a variable, and remembers it for masking."""
         async with self._fetching:
-            value = await self._fetch(name)
-        if value and value not in seen:
-            seen[value] = spellings(value)
-            if len(seen) > _REMEMBERED_VALUES:
-                del seen[next(iter(seen))]
-        return value
+            return self._remembered(name, await self._fetch(name, False))
+
+    async def made(self, credential: PlannedCredential, *, only_to_mask: bool) -> SecretValue:
+        """Does the same for a secret that is made. That may be slow, unless `only_to_mask`."""
+        key = name, _ = credential.secret, only_to_mask
+
+        async def fetch() -> SecretValue:
+            try:
+                answer = await self._fetch(name, only_to_mask)
+                return self._remembered(name, answer, in_hex=credential.source == Source.SIGV4)
+            finally:
+                del self._making[key]
+
+        if key not in self._making:
+            self._making[key] = aio.spawn(fetch())
+        return await asyncio.shield(self._making[key])
+
+    def _remembered(self, name: str, answer: SecretValue, *, in_hex: bool = False) -> SecretValue:
+        """`in_hex` is for S3, whose errors repeat a request's signed headers in that form too."""
+        seen, current = self._seen.setdefault(name, {}), [*answer.hidden, answer.value]
+        for value in filter(None, current):
+            if value not in seen:
+                seen[value] = spellings(value) | ({value.hex(" ").encode()} if in_hex else set())
+                self.values_seen += 1
+        if len(seen) > _REMEMBERED_VALUES:
+            for value in [each for each in seen if each not in current][: 1 - _REMEMBERED_VALUES]:
+                del seen[value]
+        return answer
 
     def spellings(self, name: str) -> set[bytes]:
         """Returns what to mask, with recent values too, as a rotated secret may be valid."""
         return set().union(*self._seen.get(name, {}).values())
+
+
+def is_same_endpoint(target: bytes, other: str) -> bool:
+    """Whether a server might take the two targets for one path."""
+
+    def plain(text: str) -> str:
+        path = unquote(unquote(text.partition("?")[0])).lower().replace("\\", "/")
+        return posixpath.normpath("/" + re.sub(";[^/]*", "", path).lstrip("/"))
+
+    return plain(target.decode("latin-1")) == plain(other)
 
 
 def into_fields(

@@ -16,6 +16,9 @@ _GRPC_PREFIX = 5
 _SHORTEST_BASE64 = 8
 """A shorter string would turn up by chance."""
 
+Renewed = Callable[[], Iterable[bytes] | None]
+"""It returns all that is to be masked from now on, or None if that has not changed."""
+
 
 def spellings(secret: bytes) -> set[bytes]:
     """Returns the secret as it is, in a URL, in JSON, and in base64 at each of three alignments."""
@@ -46,8 +49,12 @@ class Masker:
     """
 
     def __init__(
-        self, secrets: Iterable[bytes], mask_of: Callable[[bytes], bytes] = asterisks
+        self,
+        secrets: Iterable[bytes],
+        mask_of: Callable[[bytes], bytes] = asterisks,
+        renewed: Renewed | None = None,
     ) -> None:
+        self._renewed = renewed
         self._secrets = sorted(secrets, key=len)
         """The longest comes last, so that its mask covers that of any secret within it."""
         self._mask_of = mask_of
@@ -85,6 +92,8 @@ class Masker:
         return held
 
     def _spans(self, data: bytes) -> list[tuple[int, bytes]]:
+        if self._renewed and (secrets := self._renewed()) is not None:
+            self._secrets = sorted(secrets, key=len)
         spans = []
         for secret in self._secrets:
             if len(data) > _LONG and not memmem(data, secret):
@@ -107,9 +116,12 @@ class MessageMasker(Masker):
     """This masker holds nothing back at a gRPC message's end, where the peer may await a reply."""
 
     def __init__(
-        self, secrets: Iterable[bytes], mask_of: Callable[[bytes], bytes] = asterisks
+        self,
+        secrets: Iterable[bytes],
+        mask_of: Callable[[bytes], bytes] = asterisks,
+        renewed: Renewed | None = None,
     ) -> None:
-        super().__init__(secrets, mask_of)
+        super().__init__(secrets, mask_of, renewed)
         self._prefix = b""
         self._left = 0
 

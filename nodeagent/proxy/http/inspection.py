@@ -44,7 +44,7 @@ class Inspection:
         self.meter = Meter(origin)
         self._origin = origin
         self._head = head
-        self._secrets = RequestSecrets(origin, head)
+        self._secrets = RequestSecrets(origin, head, body)
         self._request = request
         self._verdict = verdict
 

@@ -21,6 +21,7 @@ from nodeagent.ipc.secrets import SecretValue
 from nodeagent.linux import aio, channel, privileges, syscalls
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.context import SandboxContext
+from nodeagent.proxy.credentials import signing
 from nodeagent.proxy.credentials.cache import SecretCache
 from nodeagent.proxy.credentials.injection import SandboxCredentials
 from nodeagent.proxy.dialer import RESOLVER_THREADS, Dialer
@@ -45,6 +46,12 @@ def main() -> None:
     # No search list, which would turn an allowed name into another: see resolv.conf(5).
     os.environ["LOCALDOMAIN"] = "."
     logging.basicConfig(format="nodeagent: %(message)s")
+    try:
+        config, fds = channel.Receiver[messages.Configure](messages.Configure).receive(supervisor)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    if config.signs:
+        signing.load_library()
     syscalls.keep_freed_memory()
     gc.freeze()
     loop = uvloop.new_event_loop()
@@ -55,19 +62,21 @@ def main() -> None:
     privileges.drop_capabilities()
     privileges.hide_memory()
     with contextlib.suppress(EOFError, ConnectionError):
-        loop.run_until_complete(Service(supervisor).serve())
+        loop.run_until_complete(Service(supervisor, config, fds).serve())
     os._exit(0)
 
 
 class Service:
     """The service holds every sandbox's listeners, and talks to the supervisor."""
 
-    def __init__(self, supervisor: socket.socket) -> None:
+    def __init__(
+        self, supervisor: socket.socket, config: messages.Configure, ledger: list[int]
+    ) -> None:
         receiver = channel.Receiver[messages.ReceivedByProxy](messages.ReceivedByProxy)
         self._supervisor = aio.Channel(supervisor, receiver)
-        self._config = messages.Configure(messages.NetworkFacts(), None, b"")
+        self._config = config
         self._sandboxes: dict[str, ServedSandbox] = {}
-        self._ledger: list[int] = []
+        self._ledger = ledger
         self._layers = LayerStore()
         self._neighbourhood = Neighbourhood()
         self._unreported: set[str] = set()
@@ -79,8 +88,6 @@ class Service:
         while True:
             message, fds = await self._supervisor.receive()
             match message:
-                case messages.Configure():
-                    self._config, self._ledger = message, fds
                 case messages.ReceivedAddSandbox():
                     self._add_sandbox(message, fds)
                 case messages.ReceivedReplaceRules() if message.sandbox in self._sandboxes:

@@ -12,6 +12,7 @@ from nodeagent.model.config import Config
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.proxy_link import ProxyLink
 from nodeagent.supervisor.egress.secret_store import SecretStore
+from nodeagent.supervisor.egress.sources.registry import SecretSources
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.volume.uids import UidPool
 
@@ -41,6 +42,7 @@ class Proxies:
         self._cgroups = cgroups
         self._hidden = hidden
         self._is_cut = False
+        self._sources = SecretSources(launcher, config, configure, uids, hidden)
         self.first = self._new_link(contextlib.nullcontext(uids.proxy_uid if uids else None))
         self._links: dict[_Key, ProxyLink] = {0: self.first}
         self._used_at: dict[_Key, float] = {}
@@ -64,6 +66,7 @@ class Proxies:
 
     def reconfigure(self, configure: Configure) -> None:
         self._configure = configure
+        self._sources.reconfigure(configure)
         for link in self._links.values():
             link.reconfigure(configure)
 
@@ -80,7 +83,7 @@ class Proxies:
     def _new_link(
         self, uid: contextlib.AbstractContextManager[int | None], team: str = ""
     ) -> ProxyLink:
-        secrets = SecretStore(lambda: self._config().secrets)
+        secrets = SecretStore(lambda: self._config().secrets, self._sources)
         files = functools.partial(self._cgroups.join_files_for_proxy, team) if team else None
         return ProxyLink(
             self._launcher, self._configure, secrets, uid, self._hidden, self._is_cut, files

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +9,8 @@ from nodeagent.ipc.secrets import SecretRequest, SecretValue
 from nodeagent.linux import channel, file_stamps
 from nodeagent.model.config import Secret
 from nodeagent.model.errors import HostError, InvalidInputError
-
-_MAX_BYTES = 16 * 1024
+from nodeagent.supervisor.egress.sources import values
+from nodeagent.supervisor.egress.sources.registry import SecretSources
 
 
 def require_users(secrets: dict[str, Secret]) -> None:
@@ -23,10 +22,11 @@ def require_users(secrets: dict[str, Secret]) -> None:
 
 
 class SecretStore:
-    """The store reads each secret from the file or variable that the config names for it."""
+    """The store reads each secret from its file or variable, or asks the source that makes it."""
 
-    def __init__(self, secrets: Callable[[], dict[str, Secret]]) -> None:
+    def __init__(self, secrets: Callable[[], dict[str, Secret]], sources: SecretSources) -> None:
         self._secrets = secrets
+        self._sources = sources
         # It has its own thread, so that a flood of requests holds up no launch.
         self._reader = ThreadPoolExecutor(1)
 
@@ -38,16 +38,22 @@ class SecretStore:
         return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, name)
 
     async def require(self, name: str) -> None:
-        """Raises HostError unless the proxy could be given that secret now."""
-        await self.read(name)
+        """Raises HostError if it cannot be read. No launch waits for a secret that is made."""
+        if not self._is_made(name):
+            await self.read(name)
 
     async def answer(self, want: SecretRequest) -> tuple[SecretValue, list[int]]:
         """Returns the message for the proxy, and the descriptors that go with it."""
+        if self._is_made(want.name):
+            return await self._sources.answer(want)
         try:
             value, fds, stamps = await self._read_stamped(want.name)
         except HostError:
             return SecretValue(want.serial, None), []
         return SecretValue(want.serial, value, stamps), fds
+
+    def _is_made(self, name: str) -> bool:
+        return bool((secret := self._secrets().get(name)) and secret.is_made)
 
     async def _read_stamped(self, name: str) -> tuple[bytes, list[int], tuple[int, ...] | None]:
         """Also returns file stamps, by which the proxy can tell that the value still holds."""
@@ -64,24 +70,15 @@ class SecretStore:
         return await asyncio.get_running_loop().run_in_executor(self._reader, read)
 
     def _read(self, name: str) -> bytes:
-        if not (secret := self._secrets().get(name)):
+        if not (secret := self._secrets().get(name)) or secret.is_made:
             raise HostError(f"the secret {name} is no longer in the config")
-        where = secret.file or f"${secret.env}"
+        path, where = secret.file, secret.file or f"${secret.env}"
         try:
-            value = _read_file(secret.file) if secret.file else os.getenvb(f"{secret.env}".encode())
+            data = values.read_file(path) if path else os.getenvb(f"{secret.env}".encode())
         except OSError as error:
             raise HostError(
                 f"cannot read the secret {name} from {where}: {error.strerror}"
             ) from None
-        value = (value or b"").removeprefix(b"\xef\xbb\xbf").strip()
-        if not 0 < len(value) <= _MAX_BYTES or re.search(rb"[\x00-\x1f\x7f]", value):
-            raise HostError(f"the secret {name} in {where} must be one line, of 1 to 16Ki bytes")
+        if not (value := values.one_line(data or b"")):
+            raise HostError(f"the secret {name} in {where} must be {values.ONE_LINE}")
         return value
-
-
-def _read_file(path: str) -> bytes:
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        return os.read(fd, 2 * _MAX_BYTES)
-    finally:
-        os.close(fd)

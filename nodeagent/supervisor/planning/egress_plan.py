@@ -10,6 +10,7 @@ from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.hosts import HostPattern, split_port
 from nodeagent.model.listeners import CAPTURE
 from nodeagent.model.plan import EgressLayer, PlannedCredential
+from nodeagent.model.secret_sources import Source
 from nodeagent.model.spec import Credential, Rule, Spec
 from nodeagent.policy import rules as rule_lists
 from nodeagent.policy.egress import EgressPolicy
@@ -21,6 +22,8 @@ from nodeagent.policy.rules import WEB_PORTS
 MAX_CONDITIONS = 400_000
 """One list of rules has at most this many methods and paths, since the proxy indexes each."""
 _MAX_WARNINGS = 5
+_AWS_SECRET_KEY = "AWS_SECRET_ACCESS_KEY"
+_AWS_REGION = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
     "AWS_CA_BUNDLE",
@@ -100,12 +103,33 @@ def plan_credentials(spec: Spec, agent: str, config: Config) -> tuple[PlannedCre
             problem = f"{quoted(asked.env)} is set twice; keep one"
             raise InvalidInputError(problem, field=f"{field}.env")
         planned.append(bound_credential(asked, secret))
+    for index, each in enumerate(planned):
+        names = {other.env for other in planned if other.secret == each.secret}
+        if each.source == Source.SIGV4 and names <= {_AWS_SECRET_KEY, "AWS_SESSION_TOKEN"}:
+            problem = (
+                "the proxy knows a request by its key id; list AWS_ACCESS_KEY_ID for the secret"
+            )
+            raise InvalidInputError(problem, field=f"credentials[{index}].env")
     return tuple(planned)
+
+
+def credential_variables(
+    spec: Spec, credentials: tuple[PlannedCredential, ...], config: Config
+) -> dict[str, str]:
+    """Returns what AWS's SDKs need beside a key id, unless the spec gives it."""
+    by_variable = {each.env: config.secrets[each.secret] for each in credentials}
+    secret = by_variable.get("AWS_ACCESS_KEY_ID")
+    if not (secret and secret.sigv4):
+        return {}
+    env = {} if _AWS_SECRET_KEY in by_variable else {_AWS_SECRET_KEY: "nodeagent-placeholder"}
+    if not any(name in spec.env for name in _AWS_REGION):
+        env |= dict.fromkeys(_AWS_REGION, str(secret.sigv4.region))
+    return env
 
 
 def bound_credential(asked: Credential | PlannedCredential, secret: Secret) -> PlannedCredential:
     binding = (secret.hosts, secret.headers, secret.query, secret.allow_plaintext, secret.mask)
-    return PlannedCredential(asked.env, asked.secret, asked.prefix, *binding)
+    return PlannedCredential(asked.env, asked.secret, asked.prefix, *binding, secret.source.value)
 
 
 def usable_secret(name: str, agent: str, config: Config, field: str) -> Secret:

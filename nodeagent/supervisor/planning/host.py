@@ -2,8 +2,10 @@
 
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from nodeagent.linux.links import links_and_end
 from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
 from nodeagent.model.errors import HostError
 from nodeagent.model.images import ImageInfo
@@ -81,12 +83,14 @@ def survey(paths: list[str], host: Host, workspace: str | None = None) -> Survey
     """Looks at each path. This may block, as a path may lie on a network filesystem."""
     mounts = read_mounts()
 
-    def views(named: dict[str, str]) -> dict[str, str]:
-        places = ((place, name) for path, name in named.items() for place in _places_of(path))
+    def views(named: dict[str, str], places_of: Callable[[str], set[str]]) -> dict[str, str]:
+        places = ((place, name) for path, name in named.items() for place in places_of(path))
         return {view: name for place, name in places for view in other_views(place, mounts)}
 
     found = {path: _find(path) for path in paths}
-    surveyed = Survey(found, views(host.protected), views(host.read_only))
+    surveyed = Survey(
+        found, views(host.protected, _places_of), views(host.read_only, links_and_end)
+    )
     if not (workspace and found[workspace].is_directory):
         return surveyed
     top = found[workspace].real

@@ -87,6 +87,7 @@ def make_plan(
         command=command,
         env=environment.base_variables(workload, image)
         | network
+        | egress_plan.credential_variables(spec, credentials, config)
         | {str(name): value for name, value in spec.env.items()},
         isolation=Isolation(
             backend_name,

@@ -59,7 +59,7 @@ class SandboxEgress:
         self._record = record
         self._trail = trail
         self._subscribers: set[Callable[[Verdict], None]] = set()
-        self._issued = placeholders.issue(context.plan)
+        self._issued = placeholders.issue(context.plan, identity.id)
         self.env = {each.env: placeholder for placeholder, each in self._issued.items()}
         """The variables that hold the placeholders."""
         asked = context.workload.spec.egress
