@@ -27,6 +27,13 @@ WORKS = [
         "ms",
         0.1,
     ),
+    (
+        "model request under a budget, CPU",
+        f"{_BUSY} -d '{{{{}}}}' {{}}/keyed/v1/responses?[1-2000]",
+        2,
+        "ms",
+        0.25,
+    ),
     ("intercepted bulk, CPU for each GB", "{}/keyed/large", _GB / 4, "s", 0.55),
 ]
 FLOODS = {
@@ -79,6 +86,8 @@ def proxy(directory, rounds):
             if "keyed" in what:
                 spec, name, peer, port = INTERCEPTED, "mitmdump", mitmdump, servers.MITM_PORT
                 trusted = directory / "mitmproxy-ca-cert.pem"
+            if "responses" in what:
+                spec = spec | {"budget": {"tokens": 2**32 - 1}}
             options = f"--cacert {trusted} --noproxy '' --proxy 127.0.0.1:{port}"
             theirs = _fetching(what, f"localhost:{ORIGIN_PORT}", options)
             with node.client.launch(spec=spec) as sandbox:

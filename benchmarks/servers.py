@@ -1,6 +1,7 @@
 """The origin, and the proxies to compare with. ./dev bench unpacks them and sets PATH."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -13,6 +14,7 @@ from tests.rigs.pki import Pki
 ORIGIN_PORT, SQUID_PORT, MITM_PORT = 8443, 3128, 8080
 SECRET = "sk-bench-0123456789abcdefghijklmnopqrstuv"
 LARGE = 256_000_000
+_MODEL_REPLY = json.dumps({"output": "x" * 1000, "usage": {"input_tokens": 9, "output_tokens": 1}})
 
 
 def _listens(port):
@@ -22,7 +24,10 @@ def _listens(port):
 
 @contextlib.contextmanager
 def nginx(directory):
-    """Serves /small and /large. Under /keyed/ it serves them only for the real secret."""
+    """Serves /small and /large. Under /keyed/ it serves them only for the real secret.
+
+    It also answers as a model does.
+    """
     pki = Pki(directory, ["api.test", "localhost"])
     (directory / "small").write_text("x" * 1000)
     (directory / "large").write_bytes(os.urandom(LARGE))
@@ -35,6 +40,7 @@ def nginx(directory):
           server {{
             listen 127.0.0.1:{ORIGIN_PORT} ssl; root {directory}; ssl_protocols TLSv1.3;
             ssl_certificate {pki.certificate}; ssl_certificate_key {pki.key};
+            location = /keyed/v1/responses {{ return 200 '{_MODEL_REPLY}'; }}
             location /keyed/ {{
               if ($http_authorization != "Bearer {SECRET}") {{ return 401; }}
               alias {directory}/;

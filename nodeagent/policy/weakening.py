@@ -14,7 +14,7 @@ from nodeagent.model.config import Config, Grant, Images, Network, NetworkStack,
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.spec import Rule, Spec, Tier, User
-from nodeagent.policy import harness_bounds
+from nodeagent.policy import budgets, harness_bounds
 from nodeagent.policy.bounds import GUARDS, Tiers, amounts_of, excesses, tier_of
 from nodeagent.policy.rule_sets import NO_SETS, RuleSets, expanded
 from nodeagent.policy.widening import widenings
@@ -70,6 +70,8 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers, sets: RuleSets = NO_SETS) -
     if _is_lifted(before, after, "profile") and not (fit_for and now and fit_for.weaker_than(now)):
         lifted.append("profile")
     yield from (f"{field}: is no longer bounded" for field in sorted(lifted))
+    for host in budgets.new_exemptions(before, after, sets):
+        yield f"budget: {host} may go uncounted"
     yield from (f"egress: {how}" for how in of_rules(before.egress or (), after.egress or (), sets))
 
 

@@ -54,9 +54,15 @@ def registry_for(user, checkout, pki):
         yield registry
 
 
+def report_usage(request):
+    b"".join(request.body())
+    request.reply(b'{"usage": {"input_tokens": 100, "output_tokens": 10}}')
+
+
 def web_server(tls):
     server = WebOrigin(port=443, tls=tls)
     server.routes["/whoami"] = say_who_logged_in
+    server.routes["/v1/responses"] = report_usage
     return server
 
 

@@ -25,6 +25,8 @@ from nodeagent.policy import globs, paths
 from nodeagent.policy.steps import finish
 from nodeagent.proxy.credentials.masking import Masker, MessageMasker
 from nodeagent.proxy.parsers import http1, sniffing
+from nodeagent.proxy.tokens import requests as model_requests
+from nodeagent.proxy.tokens.replies import ReplyReader, UsageChunkHider
 from nodeagent.supervisor.processes.init_link import InitLink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError, FileCalls
 from nodeagent.supervisor.sandbox.files.download import read_pieces
@@ -32,6 +34,7 @@ from nodeagent.supervisor.sandbox.files.session import explained
 from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
 from nodeagent.supervisor.sandbox.files.writing import Source
 from nodeagent.supervisor.sandbox.outcomes import of_exit, of_failed_start
+from tests.models.test_token_counting import REPLIES
 from tests.proxy.test_parsers import QUERY, our_requests, resolve
 from tests.sessions.test_adapters import STREAMS, replay
 
@@ -84,6 +87,36 @@ def reply(data):
             sent = http1.reply_head(head.status, head.phrase, head.fields)
             assert sent.count(b"\r") == sent.count(b"\n") == len(head.fields) + 2
         return heads
+
+
+@target(*(data for data, _ in REPLIES.values()))
+def model_reply(data):
+    """Its count does not depend on how it is split, and hiding a chunk keeps its length."""
+    whole, split, hider, passed = ReplyReader(), ReplyReader(), UsageChunkHider(), b""
+    finish(whole.reading(data))
+    for start in range(0, len(data), size := 1 + len(data) % 7):
+        finish(split.reading(data[start : start + size]))
+        passed += hider.feed(data[start : start + size])
+    assert (whole.tokens, whole.text_bytes) == (split.tokens, split.text_bytes)
+    assert len(passed + hider.flush()) == len(data)
+    return whole.tokens.total
+
+
+@target(b'{"stream": true, "stream_options": {"a": [1]}, "b": {"background": "\\u0041"}}')
+def model_request(data):
+    """If it passes, a full parser finds no background in it, and any stream asks for usage."""
+    body = bytearray(data)
+    if (asked := finish(model_requests.reading(body))).problem:
+        return False
+    model_requests.ask_for_usage(body, asked)
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    sent = json.loads(body)
+    assert not sent.get("background")
+    assert not sent.get("stream") or sent["stream_options"]["include_usage"] is True
+    return True
 
 
 @target(QUERY)

@@ -113,7 +113,8 @@ def test_every_api_is_counted_and_then_refused_in_its_own_shape(site, model):
     assert info.used_tokens == info.budget_tokens == model.tokens == 5 * EACH
     usage = info.usage
     assert (usage.input_tokens, usage.output_tokens, usage.cached_tokens) == (500, 50, 200)
-    assert all(" 400" in each and "x-should-retry: false" in each.lower() for each in replies)
+    assert [each.split()[1] for each in replies] == ["400", "400", "402", "400", "400"]
+    assert all("x-should-retry: false" in each.lower() for each in replies)
     openai, _, anthropic, gemini, _ = (json.loads(each.splitlines()[-1]) for each in replies)
     message = "nodeagent: the sandbox's budget of 550 tokens is spent; it has used 550"
     assert {each["error"]["message"] for each in (openai, anthropic, gemini)} == {message}
@@ -140,7 +141,7 @@ def test_a_looping_program_and_curl_beside_it_stop_at_one_budget(site, model):
     script = f'python3 -c "$0" {model.base}/v1/messages & {curl}; wait'
     flags = ["--max-tokens", "2000", "--allow", model.place, "--label", f"port={model.port}"]
     result = site.cli("run", *flags, "--", "bash", "-c", script, LOOP)
-    assert sorted(result.stdout.splitlines()) == ["curl stopped", "the program stopped at 400"]
+    assert sorted(result.stdout.splitlines()) == ["curl stopped", "the program stopped at 402"]
     assert "budget of 2000 tokens is spent" in result.stderr
     (info,) = site.client.sandboxes(all=True, labels={"port": str(model.port)})
     assert info.usage.input_tokens + info.usage.output_tokens == info.used_tokens == model.tokens
@@ -223,7 +224,7 @@ def test_ordinary_traffic_goes_on_once_the_budget_is_spent(site, model, pki):
             for path in ("/batches", "/room/messages", "/repo.git/git-receive-pack"):
                 assert status(box, f"{post}{path} -d '{{}}'") == 200
             assert status(box, f"{post}/ws -H 'Connection: Upgrade' -H 'Upgrade: websocket'") == 200
-            assert status(box, f"""{post}/room/messages -d '{{"model": "m"}}'""") == 400
+            assert status(box, f"""{post}/room/messages -d '{{"model": "m"}}'""") == 402
             assert sh(box, f"head -n 1 </dev/tcp/shop.test/{ssh.port}") == "SSH-2.0-it\r\n"
 
 

@@ -220,7 +220,7 @@ def test_a_reply_that_is_cut_off_anywhere_is_not_free(name):
 
 def test_an_estimate_takes_what_the_reply_has_told_and_said():
     start = events({"message": {"usage": CLAUDE_INPUT | {"output_tokens": 1}}})
-    said = events({"delta": {"type": "text_delta", "text": "x" * 4000}})
+    said = events({"delta": {"type": "text", "text": "x" * 4000, "content": None, "id": "y"}})
     assert cost(start + said) == cost(start + said, is_whole=True) == Tokens(100, 1000, 40)
     assert cost(start + said, is_limited=False) == Tokens(100, 1, 40)
     assert cost(said, is_whole=True) == Tokens(77, 1000)
@@ -396,3 +396,13 @@ def test_a_policy_fills_a_budget_in_and_bounds_it():
         bounded(large, small, {})
     changes = [(small, large), (small, none), (large, small), (none, small)]
     assert [bool([*of_spec(*each, {})]) for each in changes] == [True, True, False, False]
+
+
+def test_a_new_exemption_from_a_policy_s_budget_is_a_loosening():
+    def policy(budget, **rule):
+        return decode(Spec, {"egress": [{"allow": "llm.test", **rule}], **budget})
+
+    budget = {"budget": {"tokens": 5}}
+    read, unread = policy(budget), policy(budget, inspect=False)
+    assert [*of_spec(read, unread, {})] == ["budget: llm.test may go uncounted"]
+    assert not [*of_spec(unread, read, {}), *of_spec(policy({}), policy({}, inspect=False), {})]

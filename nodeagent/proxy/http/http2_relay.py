@@ -370,7 +370,7 @@ class _Relay:
         fields = [(key.lower(), value) for key, value in refusal.fields()]
         body = b"" if request.method == b"HEAD" else refusal.body()
         if b"".join(request.values(b"content-type")).startswith(b"application/grpc"):
-            denied = refusal.status == HTTPStatus.FORBIDDEN
+            denied = refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR
             fields, body = _grpc_status(refusal, denied=denied), b""
         with contextlib.suppress(h2.exceptions.NoSuchStreamError):
             head = [(b":status", b"%d" % refusal.status), *fields]

@@ -15,12 +15,15 @@ _LIKE_A_STATUS = re.compile(r"429|5\d\d")
 class BudgetError(RefusalError):
     """A budget forbids this model request.
 
-    Its status is 400. Clients retry a 429 or a 5xx, some retry a 402 or a 403 too, and a 401 makes
-    them log in again.
+    All clients retry a 429 or a 5xx, and a 401 makes them log in again. So the status is 400, or
+    402 for Anthropic's API, since Claude Code answers a 400 by trying again with fewer features.
     """
 
     def __init__(self, api: Api, code: str, reason: str, client: bytes = b"") -> None:
-        super().__init__(HTTPStatus.BAD_REQUEST, reason)
+        is_billing = api is Api.ANTHROPIC and code == SPENT
+        super().__init__(
+            HTTPStatus.PAYMENT_REQUIRED if is_billing else HTTPStatus.BAD_REQUEST, reason
+        )
         self._api = api
         self._code = code
         self._message = f"nodeagent: {reason}"
@@ -33,7 +36,9 @@ class BudgetError(RefusalError):
         if self._api is Api.GEMINI:
             error |= {"code": self.status.value, "status": "FAILED_PRECONDITION"}
         else:
-            error |= {"type": "invalid_request_error", "code": self._code, "param": None}
+            is_billing = self.status is HTTPStatus.PAYMENT_REQUIRED
+            kind = "billing_error" if is_billing else "invalid_request_error"
+            error |= {"type": kind, "code": self._code, "param": None}
         outer = {"type": "error"} if self._api is Api.ANTHROPIC else {}
         return json.dumps({**outer, "error": error}).encode() + b"\n"
 

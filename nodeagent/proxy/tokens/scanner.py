@@ -77,9 +77,11 @@ class JsonScanner:
                 position = self._read_string(data, position)
                 continue
             pattern = _NEXT_IN_FOLLOWED if self._followed else _NEXT_AT_TOP
-            if not (
-                match := (_NEXT_IN_SKIPPED if self._skipped else pattern).search(data, position)
-            ):
+            match = (_NEXT_IN_SKIPPED if self._skipped else pattern).search(data, position)
+            stop = match.end() if match else None
+            if self._string in self._text_keys and data.find(b",", position, stop) >= 0:
+                self._string = b""  # It was a value, or its own value was no string.
+            if not match:
                 break
             position = match.end()
             byte = data[position - 1]
@@ -88,7 +90,7 @@ class JsonScanner:
             elif not self._followed or byte not in b'":,]}':
                 self.is_broken = True
             elif byte == _QUOTE:
-                self._is_text = self._string in self._text_keys and not self._is_text
+                self._is_text = self._string in self._text_keys
                 self._in_string, self._string = True, b""
             elif self._skipped:
                 self._skipped -= 1
