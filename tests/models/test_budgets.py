@@ -1,19 +1,26 @@
 """Budgets on a real node, with real clients in sandboxes and a model server that keeps a count."""
 
+import contextlib
 import gzip
 import hashlib
 import json
+import re
+import shlex
 import socket
+import ssl
 import subprocess
-import sys
 import threading
 
 import pytest
 
+from nodeagent.ipc.proxy import BudgetTerms, Configure, Deadlines, NetworkFacts, ReplaceRules
 from nodeagent.model.errors import RefusedError
+from nodeagent.model.listeners import PROXY_PORT
 from nodeagent.model.status import Cause
 from nodeagent.proxy.tokens.budget import MAX_AT_ONCE
 from nodeagent.proxy.transport.bodies import MAX_BODY
+from tests.policy.test_egress import layer
+from tests.proxy.standalone import StandaloneProxy
 from tests.rigs.models import ModelServer
 from tests.rigs.nodes import PATIENCE, Node, eventually, free_port
 from tests.rigs.origins import RawOrigin, WebOrigin, read_head
@@ -52,7 +59,7 @@ def pki(root):
 @pytest.fixture(scope="module")
 def site(root, pki):
     network = {"hosts": dict.fromkeys(NAMES, "127.0.0.1"), "ca_files": [str(pki.ca)]}
-    with Node(root, {"network": network, "mounts": [{"path": sys.prefix}]}) as node:
+    with Node(root, {"network": network}) as node:
         yield node
         assert "in the proxy at" not in node.log
 
@@ -108,7 +115,9 @@ def test_every_api_is_counted_and_then_refused_in_its_own_shape(site, model):
         failing = {"input": [USER | {"content": "fail"}]}
         assert status(box, asking(model, body=failing)) == 400
         assert [status(box, asking(model, path)) for path in APIS] == [200] * 5
-        replies = [sh(box, asking(model, path, flags="-i")) for path in APIS]
+        replies = [
+            sh(box, asking(model, path, flags="-i --suppress-connect-headers")) for path in APIS
+        ]
         info = box.info()
     assert info.used_tokens == info.budget_tokens == model.tokens == 5 * EACH
     usage = info.usage
@@ -258,23 +267,51 @@ def test_requests_at_once_are_bounded_and_the_rest_wait_their_turn(site, model):
     assert 1000 <= model.tokens < 1000 + MAX_AT_ONCE * EACH
 
 
-def hang_up(box, model):
-    """Leaves as soon as the first word has come."""
-    curl = asking(model, body=SLOW, flags="-N -o /tmp/said")
-    until_heard = "until grep -qs one /tmp/said; do sleep .01; done"
-    sh(box, f"rm -f /tmp/said; {curl} & {until_heard}; kill $!; wait")
+@contextlib.contextmanager
+def proxy_with_a_budget(pki, model, drain):
+    """The budget is 1 token, so a second request's refusal tells what the first has cost."""
+    roots, rules = ssl.PEM_cert_to_DER_cert(pki.ca.read_text()), [{"allow": model.place}]
+    network = NetworkFacts(pinned={"llm.test": ("127.0.0.1",)})
+    configure = Configure(network, None, roots, Deadlines(drain=drain))
+    with contextlib.closing(StandaloneProxy(configure, rules, {}, b"")) as proxy:
+        proxy.send(ReplaceRules("test", (layer(rules),), {}, BudgetTerms(1)))
+        proxy.wait_for(proxy.ask("test"))
+        with proxy.network():
+            yield
 
 
 @both_versions
-def test_a_client_that_hangs_up_pays_all_the_same(site, model):
-    with site.client.launch(spec=spec_for(model, 10_000)) as box:
-        hang_up(box, model)
-        model.next_word.release()
-        eventually(lambda: used(box))
-        assert used(box) == model.tokens == EACH
-        hang_up(box, model)  # This time the usage never comes.
-        eventually(lambda: used(box) > EACH)
-        assert used(box) >= EACH + len(json.dumps(SLOW)) // 4 + 200
+@pytest.mark.parametrize("usage_comes", [True, False])
+def test_a_client_that_hangs_up_pays_all_the_same(pki, model, usage_comes):
+    flags = f"-N -k --noproxy '' -x 127.0.0.1:{PROXY_PORT}"
+    with proxy_with_a_budget(pki, model, drain=PATIENCE if usage_comes else 0.01):
+        slow = shlex.split(asking(model, body=SLOW, flags=flags))
+        with subprocess.Popen(slow, stdout=subprocess.PIPE) as curl:
+            assert any(b"one" in line for line in curl.stdout)
+            curl.kill()
+        if usage_comes:
+            model.next_word.release()
+        refusal = subprocess.check_output(shlex.split(asking(model, flags=flags)), text=True)
+    model.next_word.release()
+    cost = int(re.search(r"it has used (\d+)", refusal)[1])
+    assert cost == EACH if usage_comes else cost > len(json.dumps(SLOW)) / 4
+
+
+RESETTING = """
+const [base, body, key] = process.argv.slice(1), session = require("http2").connect(base);
+const ask = () => session.request({":method": "POST", ":path": "/v1/responses", "x-api-key": key});
+const first = ask().end(body).once("data", () => {
+  first.close(8);
+  ask().end(body).on("end", () => session.close()).pipe(process.stdout);
+});
+"""
+
+
+@pytest.mark.parametrize("model", ["http2"], indirect=True)
+def test_an_http2_stream_that_is_reset_is_paid_for_and_its_connection_goes_on(site, model):
+    command = ["node", "-e", RESETTING, model.base, json.dumps(SLOW), KEY]
+    assert b"is spent; it has used" in site.client.run(command, spec_for(model, 1)).stdout
+    assert len(model.asked) == 1
     model.next_word.release()
 
 
