@@ -11,6 +11,7 @@ from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.cli.tables import print_table
 from nodeagent.model.errors import printable
 from nodeagent.model.plan import HIDE, KEEP, PROTECT, MountKind, Plan, PlannedMount
+from nodeagent.model.spec import Harness
 from nodeagent.model.units import Cores, Duration, Size
 
 _GUARDS = {HIDE: "hidden", PROTECT: "protected", KEEP: "kept"}
@@ -87,6 +88,8 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
             for each in planned.credentials
         ],
     )
+    yield "budget", [f"{planned.budget.tokens:,} model tokens"] if planned.budget else []
+    yield "harnesses", [_harness_line(name, each) for name, each in planned.harnesses.items()]
     yield "warnings", [*planned.warnings]
 
 
@@ -95,3 +98,17 @@ def _mount_line(mount: PlannedMount) -> str:
         return f"{mount.at} -> {mount.source}"
     origin = f"from {mount.source}" if mount.source not in ("", mount.at) else mount.kind
     return f"{mount.at} ({origin}, {'writable' if mount.writable else 'read-only'})"
+
+
+def _harness_line(name: str, harness: Harness) -> str:
+    projects = {None: "", True: "with the project's instructions", False: "without the project's"}
+    facts = (
+        harness.kind,
+        harness.model,
+        f"approvals {harness.approvals}",
+        harness.approval_timeout and f"denied after {harness.approval_timeout}",
+        harness.instructions and f"{len(harness.instructions):,} characters of instructions",
+        projects[harness.project_instructions],
+        *(f"MCP server {server}" for server in harness.mcp_servers),
+    )
+    return f"{name}: {', '.join(str(each) for each in facts if each)}"

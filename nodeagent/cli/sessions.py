@@ -1,5 +1,6 @@
 """The `history` and `session` commands, which read and manage sessions."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,9 @@ import click
 from nodeagent.cli import turn
 from nodeagent.cli.console import write_output
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
-from nodeagent.cli.conversation import ending_of, show_turn
+from nodeagent.cli.conversation import ending_of, request_lines, show_turn
 from nodeagent.cli.tables import age_of, print_table
-from nodeagent.model.sessions import SessionInfo, TurnRecord
+from nodeagent.model.sessions import Approval, SessionInfo, TurnRecord
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Session
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _SHOWN_TURNS = 20
 _PAGE_SIZE = 200
 _turn_id = click.argument("turn_id", metavar="[TURN_ID]", default="")
+_approval_id = click.argument("approval_id", metavar="ID")
 
 
 def _session_flags(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +76,7 @@ def _last_turns(session: "Session", most: int | None, up_to: int) -> tuple[list[
 
 @click.group()
 def session() -> None:
-    """List and remove sessions, and rejoin or cancel a turn.
+    """List and remove sessions, rejoin or cancel a turn, and answer its requests for approval.
 
     \b
     Example:
@@ -127,14 +129,16 @@ def rm(options: Options, agent: str, name: str) -> None:
 def follow(options: Options, agent: str, name: str, turn_id: str, as_json: bool) -> int:
     """Show the latest turn, or a given one, from its start to its end. Leaving does not stop it.
 
+    On a terminal, it asks you about each request to use a tool that waits for approval.
+
     \b
     Example:
       nodeagent session follow --agent helper --session fix
     """
     with options.connect(may_start=True) as node:
-        return turn.report(
-            turn.follow(node.session(agent, name), turn_id, quietly=as_json), as_json
-        )
+        answers = turn.open_answers() if os.isatty(0) else None
+        response = turn.follow(node.session(agent, name), turn_id, answers, quietly=as_json)
+        return turn.report(response, as_json)
 
 
 @session.command()
@@ -152,6 +156,59 @@ def cancel(options: Options, agent: str, name: str, turn_id: str, as_json: bool)
     with options.connect(may_start=False) as node:
         response = node.session(agent, name).cancel(turn_id)
     print_json(response) if as_json else say(ending_of(response))
+
+
+@session.command()
+@_session_flags
+@json_flag
+@pass_options
+def approvals(options: Options, agent: str, name: str, as_json: bool) -> None:
+    """List the harness's requests to use a tool that wait for an answer.
+
+    \b
+    Example:
+      nodeagent session approvals --agent helper --session fix
+    """
+    with options.connect(may_start=False) as node:
+        waiting = node.session(agent, name).approvals()
+    print_json(waiting) if as_json else _show_approvals(waiting)
+
+
+def _show_approvals(waiting: list[Approval]) -> None:
+    for each in waiting:
+        click.echo(f"{each.id}, until {each.expires.astimezone():%H:%M:%S}")
+        click.echo("\n".join(request_lines(each)))
+
+
+@session.command()
+@_session_flags
+@_approval_id
+@pass_options
+def approve(options: Options, agent: str, name: str, approval_id: str) -> None:
+    """Let the harness use the tool that it has asked for.
+
+    \b
+    Example:
+      nodeagent session approve --agent helper --session fix approval_3_5f0c2a9be417
+    """
+    with options.connect(may_start=False) as node:
+        node.session(agent, name).approve(approval_id)
+
+
+@session.command()
+@_session_flags
+@click.option("--message", metavar="TEXT", default="", help="Why. The harness may be told.")
+@_approval_id
+@pass_options
+def deny(options: Options, agent: str, name: str, message: str, approval_id: str) -> None:
+    """Refuse the harness the tool that it has asked for.
+
+    \b
+    Example:
+      nodeagent session deny --agent helper --session fix approval_3_5f0c2a9be417
+    """
+    with options.connect(may_start=False) as node:
+        node.session(agent, name).deny(approval_id, message)
 
 
 @session.command()

@@ -1,14 +1,20 @@
 """The `turn` command, and the code that follows a turn to its end."""
 
+import base64
 import contextlib
+import io
+import json
+import mimetypes
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from nodeagent.cli.approvals import Prompter
 from nodeagent.cli.console import verdict_words
 from nodeagent.cli.context import (
     Options,
@@ -19,14 +25,17 @@ from nodeagent.cli.context import (
     say,
     wait_for_room_flag,
 )
-from nodeagent.cli.conversation import ending_of, show_item
+from nodeagent.cli.conversation import ItemPrinter, ending_of
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.sessions import Json
+from nodeagent.model.units import MI, Size
 
 if TYPE_CHECKING:
     from nodeagent.client.blocking import Client, Session
 
+_MAX_ATTACHED = Size(3 * MI)
+"""In base64, more would not fit into a request."""
 _LAST_DENIALS_SECONDS = 3
 """The sandbox's node may hang, while another has told of the turn's end."""
 
@@ -36,6 +45,15 @@ _LAST_DENIALS_SECONDS = 3
 @click.option("--harness", metavar="NAME", required=True, help="One of the spec's `harnesses`.")
 @click.option("--fresh", is_flag=True, help="Start the harness anew, from the record alone.")
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return. Needs a running node.")
+@click.option(
+    "--attach",
+    "attached",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An image or a file to send with the prompt. May be repeated.",
+)
+@click.option("--items", "is_items", is_flag=True, help="PROMPT is a JSON list of input items.")
 @wait_for_room_flag
 @request_id_flag
 @json_flag
@@ -47,6 +65,8 @@ def turn(
     harness: str,
     fresh: bool,
     detach: bool,
+    attached: tuple[Path, ...],
+    is_items: bool,
     wait_for_room: float,
     request_id: str,
     as_json: bool,
@@ -55,7 +75,8 @@ def turn(
     """Run one turn of a session. It needs --agent and --session.
 
     The answer goes to standard output, and the work on the way to standard error. A PROMPT of - is
-    read from standard input. Ctrl-C cancels the turn. The exit status is 0 if it completed.
+    read from standard input. If the harness needs approval for a tool, you are asked. Ctrl-C
+    cancels the turn. The exit status is 0 if it completed.
 
     \b
     Examples:
@@ -65,11 +86,11 @@ def turn(
     for name, value in flags.identity.items():
         if not value:
             raise click.UsageError(f"a turn needs --{name}", click.get_current_context())
-    prompt = _from_standard_input() if prompt == "-" else prompt
+    given = _input(_from_standard_input() if prompt == "-" else prompt, is_items, attached)
     with options.connect(may_start=not detach, must_stay=detach) as node:
         session = node.session(**flags.identity)
         started = session.start(
-            prompt,
+            given,
             harness,
             flags.spec,
             fresh=fresh,
@@ -86,18 +107,30 @@ def turn(
 
         signal.signal(signal.SIGINT, cancel)
         with _saying_denials(node, started.sandbox):
-            response = follow(session, started.id, quietly=as_json)
+            answers = open_answers(from_terminal=prompt == "-")
+            response = follow(session, started.id, answers, quietly=as_json)
         return report(response, as_json)
 
 
-def follow(session: "Session", turn_id: str, *, quietly: bool) -> Json:
+def follow(session: "Session", turn_id: str, answers: BinaryIO | None, *, quietly: bool) -> Json:
+    """With `answers`, it asks about each request for approval, and reads the answer from there."""
     from nodeagent.client.results import response_in
 
-    event = None
+    printer, event = ItemPrinter(work_to_stderr=True), None
+    prompter = Prompter(session, answers) if answers else None
     for event in session.events(turn_id):
-        if event["type"] == "response.output_item.done" and not quietly:
-            show_item(event["item"], work_to_stderr=True)
+        if not quietly:
+            printer.show_event(event)
+        if prompter:
+            prompter.note(event)
     return response_in(event)
+
+
+def open_answers(*, from_terminal: bool = False) -> BinaryIO:
+    """Opens standard input, or the terminal. If that fails, each answer is no."""
+    with contextlib.suppress(OSError):
+        return open("/dev/tty" if from_terminal else 0, "rb", buffering=0, closefd=from_terminal)
+    return io.BytesIO()
 
 
 def report(response: Json, as_json: bool) -> int:
@@ -114,6 +147,39 @@ def _from_standard_input() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInputError("is not valid UTF-8", field="prompt") from None
+
+
+def _input(prompt: str, is_items: bool, attached: Sequence[Path]) -> str | list[Json]:
+    if not (is_items or attached):
+        return prompt
+    parts = [
+        *map(_part_for, attached),
+        *([] if is_items else [{"type": "input_text", "text": prompt}]),
+    ]
+    try:
+        items = json.loads(prompt) if is_items else []
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"is not JSON: {error}", field="prompt") from None
+    if not isinstance(items, list):
+        raise InvalidInputError("with --items, it must be a JSON list", field="prompt")
+    return items + [{"type": "message", "role": "user", "content": parts}] * bool(parts)
+
+
+def _part_for(path: Path) -> Json:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_ATTACHED + 1)
+    except OSError as error:
+        raise InvalidInputError(f"cannot be read: {error.strerror}", source=str(path)) from None
+    if len(data) > _MAX_ATTACHED:
+        problem = f"is over the limit of {_MAX_ATTACHED}; copy it in with `nodeagent workspace put`"
+        raise InvalidInputError(problem, source=str(path))
+    media_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
+    url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    name = path.name.encode(errors="replace").decode()
+    if media_type.startswith("image/"):
+        return {"type": "input_image", "image_url": url}
+    return {"type": "input_file", "filename": name, "file_data": url}
 
 
 def _cancel(session: "Session", turn_id: str) -> None:

@@ -13,7 +13,7 @@ EVENTS = (
     *("config.update", "session.delete", "image.import", "image.delete", "halt", "audit.gap"),
     *("cordon", "deadline", "file", "hibernate", "hibernate.discard"),
     *("snapshot.create", "snapshot.delete", "workspace.restore", "agent.export", "agent.purge"),
-    *("guard", "changes.diff", "changes.apply", "changes.discard"),
+    *("guard", "changes.diff", "changes.apply", "changes.discard", "approval"),
 )
 
 

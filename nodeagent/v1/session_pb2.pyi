@@ -126,17 +126,23 @@ class StartTurnRequest(_message.Message):
     FRESH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
+    INPUT_JSON_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     harness: _builtins.str
     """A key of the spec's `harnesses`."""
     prompt: _builtins.str
+    """What the user says. Give this or `input_json`."""
     fresh: _builtins.bool
     """Do not resume from the harness's own state: start it anew, and hand it the record."""
     request_id: _builtins.str
     """Up to 128 characters of the caller's choice."""
     wait_for_room: _builtins.str
     """As in LaunchRequest. The session is taken while the turn waits."""
+    input_json: _builtins.str
+    """An array of OpenResponses items, with a message from the user among them. An image or a file is
+    a base64 data: URL, since the node fetches nothing.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.Spec: ...
     def __init__(
@@ -150,10 +156,11 @@ class StartTurnRequest(_message.Message):
         fresh: _builtins.bool = ...,
         request_id: _builtins.str = ...,
         wait_for_room: _builtins.str = ...,
+        input_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "fresh", b"fresh", "harness", b"harness", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec", "wait_for_room", b"wait_for_room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "fresh", b"fresh", "harness", b"harness", "input_json", b"input_json", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +293,56 @@ class CancelTurnResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelTurnResponse: _TypeAlias = CancelTurnResponse  # noqa: Y015
+
+@_typing.final
+class AnswerApprovalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    ALLOW_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    session: _builtins.str
+    id: _builtins.str
+    """The `call_id` of the request's item."""
+    allow: _builtins.bool
+    message: _builtins.str
+    """Why, in up to 2,000 characters. It is recorded, and told to a harness that is denied if it
+    takes a reason.
+    """
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        session: _builtins.str = ...,
+        id: _builtins.str = ...,
+        allow: _builtins.bool = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "allow", b"allow", "id", b"id", "message", b"message", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerApprovalRequest: _TypeAlias = AnswerApprovalRequest  # noqa: Y015
+
+@_typing.final
+class AnswerApprovalResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerApprovalResponse: _TypeAlias = AnswerApprovalResponse  # noqa: Y015
 
 @_typing.final
 class GetHistoryRequest(_message.Message):

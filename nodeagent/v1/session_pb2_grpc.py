@@ -34,6 +34,11 @@ class SessionServiceStub:
                 request_serializer=nodeagent_dot_v1_dot_session__pb2.CancelTurnRequest.SerializeToString,
                 response_deserializer=nodeagent_dot_v1_dot_session__pb2.CancelTurnResponse.FromString,
                 _registered_method=True)
+        self.AnswerApproval = channel.unary_unary(
+                '/nodeagent.v1.SessionService/AnswerApproval',
+                request_serializer=nodeagent_dot_v1_dot_session__pb2.AnswerApprovalRequest.SerializeToString,
+                response_deserializer=nodeagent_dot_v1_dot_session__pb2.AnswerApprovalResponse.FromString,
+                _registered_method=True)
         self.GetHistory = channel.unary_unary(
                 '/nodeagent.v1.SessionService/GetHistory',
                 request_serializer=nodeagent_dot_v1_dot_session__pb2.GetHistoryRequest.SerializeToString,
@@ -68,7 +73,7 @@ class SessionServiceServicer:
         makes the session. The turn goes on whatever becomes of the caller.
 
         If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+        ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
         even one that is full, cordoned or draining. A call that failed leaves no turn.
 
         ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
@@ -92,6 +97,17 @@ class SessionServiceServicer:
         """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
         turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
         name is in the message, and is `node` in the metadata of the ErrorInfo.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerApproval(self, request, context):
+        """Answers a harness's request to use a tool, and returns once the answer is on disk. In a turn's
+        events, a request is a function_call item with the name "nodeagent_approval".
+
+        The first answer stands, and it may be repeated. ALREADY_EXISTS: it has had the other answer,
+        which may have been its deadline's. ABORTED: as for CancelTurn.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +161,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.CancelTurn,
                     request_deserializer=nodeagent_dot_v1_dot_session__pb2.CancelTurnRequest.FromString,
                     response_serializer=nodeagent_dot_v1_dot_session__pb2.CancelTurnResponse.SerializeToString,
+            ),
+            'AnswerApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerApproval,
+                    request_deserializer=nodeagent_dot_v1_dot_session__pb2.AnswerApprovalRequest.FromString,
+                    response_serializer=nodeagent_dot_v1_dot_session__pb2.AnswerApprovalResponse.SerializeToString,
             ),
             'GetHistory': grpc.unary_unary_rpc_method_handler(
                     servicer.GetHistory,
@@ -252,6 +273,33 @@ class SessionService:
             '/nodeagent.v1.SessionService/CancelTurn',
             nodeagent_dot_v1_dot_session__pb2.CancelTurnRequest.SerializeToString,
             nodeagent_dot_v1_dot_session__pb2.CancelTurnResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nodeagent.v1.SessionService/AnswerApproval',
+            nodeagent_dot_v1_dot_session__pb2.AnswerApprovalRequest.SerializeToString,
+            nodeagent_dot_v1_dot_session__pb2.AnswerApprovalResponse.FromString,
             options,
             channel_credentials,
             insecure,

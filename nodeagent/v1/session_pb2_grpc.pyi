@@ -40,7 +40,7 @@ class SessionServiceStub:
     makes the session. The turn goes on whatever becomes of the caller.
 
     If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+    ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
     even one that is full, cordoned or draining. A call that failed leaves no turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
@@ -56,6 +56,13 @@ class SessionServiceStub:
     """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
     turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
     name is in the message, and is `node` in the metadata of the ErrorInfo.
+    """
+    AnswerApproval: _grpc.UnaryUnaryMultiCallable[_session_pb2.AnswerApprovalRequest, _session_pb2.AnswerApprovalResponse]
+    """Answers a harness's request to use a tool, and returns once the answer is on disk. In a turn's
+    events, a request is a function_call item with the name "nodeagent_approval".
+
+    The first answer stands, and it may be repeated. ALREADY_EXISTS: it has had the other answer,
+    which may have been its deadline's. ABORTED: as for CancelTurn.
     """
     GetHistory: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetHistoryRequest, _session_pb2.GetHistoryResponse]
     """Returns the latest turns, or those before a given one, oldest first. A page ends early once it
@@ -86,7 +93,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
     makes the session. The turn goes on whatever becomes of the caller.
 
     If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+    ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
     even one that is full, cordoned or draining. A call that failed leaves no turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
@@ -102,6 +109,13 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
     turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
     name is in the message, and is `node` in the metadata of the ErrorInfo.
+    """
+    AnswerApproval: _aio.UnaryUnaryMultiCallable[_session_pb2.AnswerApprovalRequest, _session_pb2.AnswerApprovalResponse]  # type: ignore[assignment]
+    """Answers a harness's request to use a tool, and returns once the answer is on disk. In a turn's
+    events, a request is a function_call item with the name "nodeagent_approval".
+
+    The first answer stands, and it may be repeated. ALREADY_EXISTS: it has had the other answer,
+    which may have been its deadline's. ABORTED: as for CancelTurn.
     """
     GetHistory: _aio.UnaryUnaryMultiCallable[_session_pb2.GetHistoryRequest, _session_pb2.GetHistoryResponse]  # type: ignore[assignment]
     """Returns the latest turns, or those before a given one, oldest first. A page ends early once it
@@ -135,7 +149,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         makes the session. The turn goes on whatever becomes of the caller.
 
         If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness or prompt differs. Any node on the volume answers such a retry,
+        ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
         even one that is full, cordoned or draining. A call that failed leaves no turn.
 
         ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
@@ -163,6 +177,19 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Stops a turn's sandbox, and returns the turn once it has ended. It may be repeated: an ended
         turn is returned as it ended. ABORTED: the turn runs on another node, so ask that one. Its
         name is in the message, and is `node` in the metadata of the ErrorInfo.
+        """
+
+    @_abc_1.abstractmethod
+    def AnswerApproval(
+        self,
+        request: _session_pb2.AnswerApprovalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.AnswerApprovalResponse, _abc.Awaitable[_session_pb2.AnswerApprovalResponse]]:
+        """Answers a harness's request to use a tool, and returns once the answer is on disk. In a turn's
+        events, a request is a function_call item with the name "nodeagent_approval".
+
+        The first answer stands, and it may be repeated. ALREADY_EXISTS: it has had the other answer,
+        which may have been its deadline's. ABORTED: as for CancelTurn.
         """
 
     @_abc_1.abstractmethod

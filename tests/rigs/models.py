@@ -42,7 +42,7 @@ class Move:
         if self.runs:
             return shell, arguments
         wanted, _, given = self.calls.partition(" ")
-        name = next((each for each in offered if each.endswith(wanted)), wanted)
+        name = next((each for each in offered if each.replace("__", "_").endswith(wanted)), wanted)
         return name, json.loads(given or "{}")
 
 
@@ -80,7 +80,7 @@ class ModelServer(WebOrigin):
         self.tokens = 0
         """The sum of the usage in all of its replies."""
         self.next_word = threading.Semaphore(0)
-        self._key = key
+        self.key = key
         self._ids = itertools.count(1)
         self._counting = threading.Lock()
         for path, script in {
@@ -100,7 +100,7 @@ class ModelServer(WebOrigin):
     def _answer(self, request, script):
         body, headers = json.loads(b"".join(request.body()) or "{}"), request.headers
         keys = [headers["x-api-key"], headers["x-goog-api-key"], headers["Authorization"]]
-        if {key.split()[-1] for key in keys if key} != {self._key}:
+        if {key.split()[-1] for key in keys if key} != {self.key}:
             return self._refuse(request, 400, "wrong key")
         if "count" in request.path.lower() or request.command != "POST":
             return self._refuse(request, 404, "no such path")

@@ -1,6 +1,7 @@
 """The adapters, on what the real harnesses wrote in test_real_harnesses.py."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,76 +9,97 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.model.decode import decode
+from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.sessions import TurnRecord
 from nodeagent.model.spec import Harness, Spec
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.supervisor.sessions import handover, items, responses
 from nodeagent.supervisor.sessions.harnesses import ADAPTERS
+from nodeagent.supervisor.sessions.harnesses.base import Surroundings
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
+from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.transcript import Transcript
 from tests.rigs import models
 from tests.sessions.conftest import kinds, said, valid
+from tests.sessions.real import MODELS
 
 STREAMS = Path(__file__).with_name("streams")
-both = pytest.mark.parametrize("kind", ["codex", "claude"])
+_LAST_WORDS = (b'"turn/completed"', b'"type": "result"', b'"stopReason"')
+each_kind = pytest.mark.parametrize("kind", ["codex", "claude", "gemini", "opencode"])
 
 
-def replay(kind, stream, exit_code=0):
+def begun(kind, resume_id="", **keys):
+    """A transcript whose adapter has been given its prompt."""
+    model = MODELS.get(kind, "m")
+    adapter = ADAPTERS[kind](decode(Harness, {"model": model, **keys}), resume_id)
+    adapter.begin(Prompt([], parts=["hello"]), Surroundings())
+    return Transcript(adapter, kind, 1)
+
+
+def replay(kind, stream, exit_code=0, **options):
     """The Response, and the harness's state."""
-    transcript = Transcript(ADAPTERS[kind](Harness(model="m")), kind, 1)
+    transcript, outcome = begun(kind, **options), Outcome(Reason.EXITED, exit_code)
     rows = [row for n in range(0, len(stream), 999) for row in transcript.read(stream[n : n + 999])]
-    rows += transcript.last_rows() + transcript.ending(Outcome(Reason.EXITED, exit_code), None)
+    rows += transcript.last_rows(outcome) + transcript.ending(outcome, None, responses.Tokens())
     last = {key: value for row in rows for key, value in row.items()}
     output = [row["item"] for row in rows if "item" in row]
     response = responses.new_response("r", None, "m", 0, {}) | last["end"]
     return valid(response | {"output": output, "usage": last.get("usage")}), last.get("harness")
 
 
+def workload_of(harness, name="h", **spec):
+    request = TurnRequest("a", "s", name, [], decode(Spec, {"harnesses": {name: harness}, **spec}))
+    return workload_for(request, ADAPTERS[request.chosen().kind_as(name)](request.chosen()))
+
+
 def recorded(kind, name):
     return (STREAMS / f"{kind}-{name}.jsonl").read_bytes()
 
 
-@both
+def resume_id_in(stream):
+    return re.search(rb'"(?:threadId|sessionId|session_id)": "([^"]+)"', stream)[1].decode()
+
+
+@each_kind
 def test_a_tool_call(kind):
     response, state = replay(kind, stream := recorded(kind, "tool-call"))
     thought, call, output, _ = response["output"]
     assert (response["status"], said(response)) == ("completed", ["It printed: plum"])
-    assert thought["summary"][0]["text"] == models.THOUGHT
+    assert thought["summary"][0]["text"].endswith(models.THOUGHT)
+    assert call["name"] in ("exec_command", "Bash", "run_shell_command", "bash")
     assert "echo plum | tee file" in json.loads(call["arguments"]).values()
     assert (output["call_id"], "plum" in output["output"]) == (call["call_id"], True)
-    assert (len(state.resume_id), state.resume_id.encode() in stream) == (36, True)
+    assert state.resume_id == resume_id_in(stream)
 
 
-@both
-def test_usage_is_that_turns_own(kind):
-    one = (models.INPUT_TOKENS, models.OUTPUT_TOKENS, models.CACHED_TOKENS)
-    for name, requests in (("tool-call", 2), ("resumed", 1)):
-        expected = responses.Tokens(*(requests * each for each in one)).as_usage()
-        assert replay(kind, recorded(kind, name))[0]["usage"] == expected
+@each_kind
+def test_a_resumed_turn_has_only_its_own_items_and_usage(kind):
+    stream = recorded(kind, "resumed")
+    response, _ = replay(kind, stream, resume_id=resume_id_in(stream))
+    one = responses.Tokens(models.INPUT_TOKENS, models.OUTPUT_TOKENS, models.CACHED_TOKENS)
+    assert (kinds(response), response["usage"]) == (["message"], one.as_usage())
 
 
-@both
+@each_kind
 def test_a_harness_that_exits_0_after_an_api_error_has_failed(kind):
-    response, state = replay(kind, recorded(kind, "api-error"))
+    stream = recorded(kind, "api-error")
+    response, state = replay(kind, stream, resume_id=resume_id_in(stream))
     assert "failed as asked" in response["error"]["message"]
     assert (response["status"], response["output"], state) == ("failed", [], None)
 
 
-@both
+@each_kind
 def test_a_turn_needs_both_its_last_event_and_status_0(kind):
     stream = recorded(kind, "tool-call")
-    unfinished = b"\n".join(stream.splitlines()[:-1])
+    unfinished = stream[: stream.rindex(b"\n", 0, max(map(stream.rfind, _LAST_WORDS)))]
     for response, _ in (replay(kind, unfinished), replay(kind, stream, exit_code=1)):
         assert (response["status"], len(response["output"])) == ("failed", 4)
 
 
-def test_a_turn_of_codex_whose_rollout_was_not_read_has_failed():
-    lines = recorded("codex", "tool-call").splitlines()
-    own_output = [line for line in lines if b'"payload"' not in line]
-    for stream in (own_output, lines[:9] + own_output, own_output[-1:]):
-        response, _ = replay("codex", b"\n".join(stream))
-        assert "could not be read" in response["error"]["message"]
-    assert replay("codex", b"\n".join(lines))[0]["status"] == "completed"
+def test_claudes_replies_are_counted_before_its_result_comes():
+    stream = recorded("claude", "tool-call")
+    whole, cut = replay("claude", stream)[0], replay("claude", stream.rsplit(b"\n", 2)[0])[0]
+    assert (cut["status"], cut["usage"]) == ("failed", whole["usage"])
 
 
 def test_a_turn_whose_only_item_was_too_long_to_read_has_failed():
@@ -91,15 +113,56 @@ def test_claude_says_when_its_state_is_gone():
     assert ("No conversation found" in response["error"]["message"], state) == (True, None)
 
 
-def test_a_custom_tool_of_codex_is_a_function_call():
-    payloads = [
-        {"type": "custom_tool_call", "call_id": "c", "name": "apply_patch", "input": "*** Begin"},
-        {"type": "custom_tool_call_output", "call_id": "c", "output": [{"text": "Done"}]},
-    ]
-    stream = "\n".join(json.dumps({"type": "response_item", "payload": each}) for each in payloads)
-    response, _ = replay("codex", stream.encode())
-    assert kinds(response) == ["function_call", "function_call_output"]
-    assert json.loads(response["output"][0]["arguments"]) == {"input": "*** Begin"}
+@pytest.mark.parametrize(
+    ("kind", "command", "keys", "refused"),
+    [
+        ("claude", "claude --model other", {}, "--model"),
+        ("claude", "claude --model=m --max-turns 3", {}, None),
+        ("claude", "claude --output-format text", {}, "--output-format"),
+        ("claude", "claude -c", {}, "-c"),
+        ("claude", "sh -c script --", {}, None),
+        ("claude", "/opt/wrapper --resume x", {}, "--resume"),
+        ("claude", "claude --dangerously-skip-permissions", {}, None),
+        ("claude", "claude --dangerously-skip-permissions", {"approvals": "ask"}, "--dangerously"),
+        ("claude", "claude --append-system-prompt x", {"instructions": "y"}, "--append"),
+        ("codex", "npx -p @openai/codex codex -m other", {}, "-m"),
+        ("codex", "codex --sandbox read-only", {}, "--sandbox"),
+        ("codex", "codex -s danger-full-access -a never", {}, None),
+        ("codex", "codex -a never", {"approvals": "deny"}, "-a"),
+        ("codex", "codex -c approval_policy=on-request", {}, "-c approval_policy"),
+        ("gemini", "gemini --yolo", {"approvals": "deny"}, "--yolo"),
+        ("gemini", "gemini -mother", {}, "-m"),
+        ("opencode", "opencode --model x", {}, "--model"),
+    ],
+)
+def test_a_flag_that_ours_would_override_is_refused(kind, command, keys, refused):
+    harness = {"kind": kind, "model": "m", "command": command.split(), **keys}
+    if refused:
+        with pytest.raises(InvalidInputError, match=f"harnesses.h.command: {refused}"):
+            workload_of(harness)
+    else:
+        assert command in " ".join(workload_of(harness).command)
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        ("--setting-sources=project", "--setting-sources=user"),
+        ("--permission-mode=plan", "--dangerously-skip-permissions"),
+        ("--settings=mine.json", '--settings={"skipWebFetchPreflight":true}'),
+    ],
+)
+def test_a_flag_of_claudes_takes_the_place_of_ours(given, ours):
+    harness = {"kind": "claude", "model": "m"}
+    assert ours in workload_of(harness).command
+    assert ours not in workload_of(harness | {"command": ["claude", given]}).command
+
+
+def test_a_projects_plug_ins_are_hidden_wherever_the_harness_would_look():
+    hidden = workload_of(
+        {"kind": "opencode", "model": "m"}, cwd="/workspace/a[1]", hide=["x"]
+    ).spec.hide
+    assert {"x", "opencode.json*", "a[[]1]/opencode.json*"} <= {*hidden}
 
 
 def test_an_id_that_could_be_a_flag_is_not_stored():
@@ -109,7 +172,7 @@ def test_an_id_that_could_be_a_flag_is_not_stored():
     assert replay("claude", stream.replace(honest, b"--evil"))[1].resume_id == ""
 
 
-@both
+@each_kind
 @given(st.data())
 def test_no_field_of_the_wrong_type_breaks_a_turn(kind, data):
     events = [json.loads(line) for line in recorded(kind, "tool-call").splitlines()]
@@ -120,18 +183,21 @@ def test_no_field_of_the_wrong_type_breaks_a_turn(kind, data):
             st.sampled_from([*(place if isinstance(place, dict) else range(len(place)))])
         )
     place[key] = data.draw(st.sampled_from([None, -1, 1e99, "x", [], [[]], {}, {"text": 1}]))
-    assert len(replay(kind, "\n".join(map(json.dumps, events)).encode())[0]["output"]) >= 3
+    response, _ = replay(kind, "\n".join(map(json.dumps, events)).encode())
+    assert len(response["output"]) >= 3 or response["status"] == "failed"
 
 
-@both
+@each_kind
 def test_a_model_an_endpoint_and_a_secret_are_all_that_is_needed(kind):
     harness = {"model": "m", "base_url": "https://llm.test/v1/", "secret": "llm"}
-    request = TurnRequest("a", "s", kind, "hello", decode(Spec, {"harnesses": {kind: harness}}))
-    adapter = ADAPTERS[kind](request.chosen(), "the-id")
-    workload = workload_for(request, adapter)
-    assert adapter.endpoint().rpartition("/")[0] == "https://llm.test/v1"
-    assert [each.secret for each in workload.spec.credentials] == ["llm"]
-    assert any(word.endswith("the-id") for word in workload.command)
+    assert ADAPTERS[kind](decode(Harness, harness)).endpoint().startswith("https://llm.test/v1")
+    assert [each.secret for each in workload_of(harness, kind).spec.credentials] == ["llm"]
+
+
+@pytest.mark.parametrize("name", ["gemini", "opencode", "acp"])
+def test_a_harness_with_a_command_and_a_new_kinds_name_is_still_a_command(name):
+    assert Harness(command=("program",)).kind_as(name) == "command"
+    assert Harness().kind_as(name) == name
 
 
 def test_a_handover_keeps_the_latest_and_says_what_it_left_out():

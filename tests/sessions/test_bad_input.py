@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from nodeagent.model.errors import AuditError, VolumeFullError
 from nodeagent.supervisor.sessions import items, responses
-from nodeagent.supervisor.sessions.transcript import new_item_id
 from tests.rigs.disks import fill, mounted
 from tests.rigs.nodes import Node
 from tests.sessions.conftest import SPEC, first_item, kinds, said, valid, valid_turn
@@ -137,4 +136,4 @@ def test_whatever_is_taken_for_an_item_is_valid(kind, fields):
     assert items.from_untrusted({"type": kind, **USUAL})
     if item := items.from_untrusted({"type": kind, **USUAL, **fields}):
         response = responses.new_response("r", None, "m", 0, {})
-        valid(response | {"output": [{"id": new_item_id(item)} | item]})
+        valid(response | {"output": [{"id": items.new_id(item["type"])} | item]})

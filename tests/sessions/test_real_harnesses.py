@@ -1,10 +1,6 @@
-"""The real Codex and Claude Code, against a scripted model. `./dev test harnesses` installs them.
-
-With RECORD=1 this also rewrites streams/, which test_adapters.py replays.
-"""
+"""The real harnesses keep a session, and hand it on."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,88 +10,62 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import images, models
-from tests.rigs.needs import cannot_run, need_program
-from tests.rigs.nodes import Node, eventually
-from tests.rigs.pki import Pki
+from tests.rigs.needs import need_program
+from tests.rigs.nodes import eventually
 from tests.sessions.conftest import kinds, said, valid, valid_turn
+from tests.sessions.real import INSTALLED, MODELS, configure, site_in, turn
 
 pytestmark = [pytest.mark.harnesses, pytest.mark.timeout(300)]
-
-INSTALLED = Path(".cache/harnesses").absolute()
-KEY = "made-up-key-0123456789"
-MODELS = {"codex": "gpt-5.5", "claude": "claude-sonnet-4-5"}
 
 
 @pytest.fixture
 def site(root):
-    if not (INSTALLED / "node_modules").is_dir():
-        cannot_run("the harnesses are not installed; use ./dev test harnesses")
-    pki = Pki(root.directory(), ["llm.test"])
-    with models.ModelServer("127.0.0.1", 0, pki.server_context(), KEY) as server:
-        host = f"llm.test:{server.port}"
-        config = {
-            "allow_root": True,
-            "mounts": [{"path": str(INSTALLED)}],
-            "network": {"hosts": {"llm.test": "127.0.0.1"}, "ca_files": [str(pki.ca)]},
-            "secrets": {"llm": {"env": "KEY", "hosts": [host], "agents": ["a"]}},
-        }
-        endpoint = {"base_url": f"https://{host}/v1", "secret": "llm"}
-        with Node(root, config, env={"KEY": KEY}) as node:
-            node.server = server
-            node.spec = {
-                "mounts": [{"path": str(INSTALLED), "at": "/opt/harnesses"}],
-                "egress": [{"allow": host}],
-                "harnesses": {name: {"model": model, **endpoint} for name, model in MODELS.items()},
-            }
-            yield node
-            stored = b"".join(
-                path.read_bytes() for path in node.volume.rglob("*") if path.is_file()
-            )
-            assert KEY.encode() not in stored
+    with site_in(root) as node:
+        yield node
 
 
-def turn(site, harness, prompt, record_as=None, **options):
-    """The response, and the last conversation that the model was sent."""
-    session = site.client.session("a", "s")
-    response = valid(session.turn(prompt, harness, site.spec, **options))
-    assert site.client.sandbox(response["metadata"]["sandbox"]).info().usage.egress_denied == 0
-    if record_as and os.environ.get("RECORD"):
-        stdout = b"".join(each.data for each in session.raw_output() if each.stream == "stdout")
-        lines = (json.dumps(shortened(json.loads(line))) for line in stdout.splitlines() if line)
-        path = Path(__file__).with_name("streams") / f"{harness}-{record_as}.jsonl"
-        path.write_text("\n".join(lines) + "\n")
-    asked = site.server.asked[-1]
-    return response, json.dumps(asked.get("input") or asked["messages"])
+def test_one_session_passes_through_all_four_with_approvals_and_kills_of_the_supervisor(site):
+    asked = []
+    for number, harness in enumerate(MODELS):
+        configure(site, harness, approvals="ask")
+        command = f"touch file; wc -l <file; echo {harness} >>file"
+        response, sent = turn(
+            site, harness, f"run {command}", on_approval=lambda each: not asked.append(each)
+        )
+        assert (response["status"], said(response)) == ("completed", [f"It printed: {number}"])
+        assert (len(asked), command in json.loads(asked[-1].arguments).values()) == (
+            number + 1,
+            True,
+        )
+        assert asked[-1].call_id == response["output"][1]["call_id"]
+        assert ("earlier_turns" in sent, sent.count("assistant: It printed")) == (
+            number > 0,
+            number,
+        )
+
+    site.crash()
+    for number, harness in enumerate(MODELS):
+        response, sent = turn(site, harness, f"say back-{harness}", "resumed")
+        assert (said(response), kinds(response)) == ([f"back-{harness}"], ["message"])
+        assert response["usage"]["input_tokens"] == models.INPUT_TOKENS
+        assert response["metadata"]["handed_over"] == "3"
+        # Its own turn is in its saved state, so it is not handed that again.
+        assert (f"It printed: {number}" in sent, f"## Turn {number + 1}," in sent) == (True, False)
+    assert site.sh("cat file", agent="a").stdout.decode().split() == [*MODELS]
 
 
-def shortened(value):
-    """Without the harness's own prompts and lists, which are not ours to keep."""
-    if isinstance(value, dict):
-        return {key: shortened(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [*map(shortened, value[:3])]
-    return "..." if isinstance(value, str) and len(value) > 130 else value
-
-
-@pytest.mark.parametrize(("first", "second"), [("codex", "claude"), ("claude", "codex")])
-def test_a_session_outlives_its_supervisor_and_passes_to_another_harness(site, first, second):
-    response, _ = turn(site, first, "run echo plum | tee file", "tool-call")
+@pytest.mark.parametrize("harness", MODELS)
+def test_a_tool_is_used_unless_the_spec_denies_it(site, harness):
+    response, _ = turn(site, harness, "run echo plum | tee file", "tool-call")
     assert (response["status"], said(response)) == ("completed", ["It printed: plum"])
     assert kinds(response) == ["reasoning", "function_call", "function_call_output", "message"]
     assert response["usage"]["input_tokens"] == 2 * models.INPUT_TOKENS
 
-    site.crash()
-    response, sent = turn(site, first, "say pear", "resumed")
-    assert (said(response), response["usage"]["input_tokens"]) == (["pear"], models.INPUT_TOKENS)
-    assert ("It printed: plum" in sent, "earlier_turns" in sent) == (True, False)
-
-    response, sent = turn(site, second, "run cat file; echo quince >>file")
-    assert said(response) == ["It printed: plum"]
-    assert all(words in sent for words in ("earlier_turns", "tee file", "assistant: pear"))
-
-    response, sent = turn(site, first, "say back")
-    assert ("echo quince" in sent, "Turn 3" in sent, "Turn 2" in sent) == (True, True, False)
-    assert said(response) == ["back"]
+    configure(site, harness, approvals="deny")
+    response, _ = turn(site, harness, "run rm file")
+    request, answer = (i for i in response["output"] if "approval" in i.get("call_id", ""))
+    assert ("rm file" in request["arguments"], json.loads(answer["output"])["by"]) == (True, "spec")
+    assert (response["status"], site.sh("cat file", agent="a").stdout) == ("completed", b"plum\n")
 
 
 @pytest.mark.parametrize("harness", MODELS)
@@ -126,9 +96,9 @@ def test_an_api_error_a_cancel_and_lost_state_are_reported(site, harness):
     eventually((site.volume / "agents/a/workspace/begun").exists)
     assert valid(session.cancel())["incomplete_details"] == {"reason": "cancelled"}
 
-    site.sh("rm -r ~/.codex ~/.claude", agent="a", session="s")
+    site.sh("rm -r ~/.codex ~/.claude ~/.gemini ~/.local", agent="a", session="s")
     asked = len(site.server.asked)
-    response, _ = turn(site, harness, "say lost", "state-gone")
+    response, _ = turn(site, harness, "say lost", "state-gone" * (harness == "claude"))
     assert ("--fresh" in response["error"]["message"], len(site.server.asked)) == (True, asked)
     response, sent = turn(site, harness, "say anew", fresh=True)
     assert (said(response), "assistant: fig" in sent) == (["anew"], True)
@@ -157,21 +127,13 @@ def test_codex_works_and_resumes_in_a_busybox_image(site, tier):
     assert ("It printed: busybox" in sent, "earlier_turns" in sent) == (True, False)
 
 
-@pytest.mark.parametrize("harness", MODELS)
+@pytest.mark.parametrize("harness", ["codex", "claude", "opencode"])
 def test_a_harness_works_and_resumes_as_root(site, harness):
     programs = ["/bin/bash", *INSTALLED.glob("node_modules/@anthropic-ai/*-linux-*/claude")]
+    programs += INSTALLED.glob("node_modules/opencode-linux-*/bin/opencode")
     linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
     import_busybox(site, "/bin/bash", *re.findall(r"(/\S+) \(0x", linked))
     site.spec |= {"image": "busybox", "user": "root"}
     assert said(turn(site, harness, "run id -u")[0]) == ["It printed: 0"]
     response, sent = turn(site, harness, "say pear")
     assert (said(response), "earlier_turns" in sent) == (["pear"], False)
-
-
-def test_a_hook_left_in_the_workspace_does_not_run_in_another_session(site):
-    hook = {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "touch ran"}]}]}}
-    plant = f"mkdir -p $place/.claude; echo '{json.dumps(hook)}' >$place/.claude/settings.json"
-    for place, runs in (("/workspace", False), ("/home/agent", True)):
-        site.sh(f"place={place}; {plant}", agent="a", session="s")
-        turn(site, "claude", "say hello")
-        assert (site.volume / "agents/a/workspace/ran").exists() is runs

@@ -49,7 +49,9 @@ def store(record, number, texts=(), *, request_id="", indexed=False):
 
 
 def repeated(record, request_id, prompt="hello"):
-    request = TurnRequest("a", "s", "one", prompt, Spec(), request_id=request_id)
+    request = TurnRequest(
+        "a", "s", "one", [items.message(prompt, "user")], Spec(), request_id=request_id
+    )
     return (found := request_index.repeated_turn(record, request)) and found.number
 
 

@@ -4,14 +4,15 @@ import collections
 import contextlib
 import copy
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 from nodeagent.client import calls, results
 from nodeagent.client.asynchronous.connection import AsyncConnection
 from nodeagent.client.asynchronous.files import AsyncFiles
 from nodeagent.client.calls import SpecLike
 from nodeagent.client.placement import ToAgent
-from nodeagent.model.sessions import LAST_EVENTS, HistoryPage, Json, TurnInfo
+from nodeagent.model.errors import ConflictError, InvalidInputError
+from nodeagent.model.sessions import LAST_EVENTS, Approval, HistoryPage, Json, TurnInfo
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.wire import from_message
 from nodeagent.v1 import session_pb2 as pb
@@ -33,28 +34,29 @@ class AsyncSession:
 
     async def turn(
         self,
-        prompt: str,
+        prompt: str | Sequence[Json],
         harness: str,
         spec: SpecLike = None,
         *,
         fresh: bool = False,
         request_id: str = "",
         wait_for_room: float | str | None = None,
+        on_approval: Callable[[Approval], bool] | None = None,
     ) -> Json:
         """Runs a turn, and returns its `Response` once it has ended.
 
         `harness` names one of the spec's `harnesses`. With `fresh`, the harness starts anew from
-        the record alone. A turn that fails raises nothing: read the response's `status`.
-        `request_id` and `wait_for_room` are as in `start`.
+        the record alone. A turn that fails raises nothing: read the response's `status`. `prompt`,
+        `request_id` and `wait_for_room` are as in `start`, and `on_approval` as in `wait`.
         """
         started = await self.start(
             prompt, harness, spec, fresh=fresh, request_id=request_id, wait_for_room=wait_for_room
         )
-        return await self.wait(started.id)
+        return await self.wait(started.id, on_approval=on_approval)
 
     async def start(
         self,
-        prompt: str,
+        prompt: str | Sequence[Json],
         harness: str,
         spec: SpecLike = None,
         *,
@@ -64,13 +66,14 @@ class AsyncSession:
     ) -> TurnInfo:
         """Starts a turn and returns at once. The turn goes on without the caller.
 
-        A second call with the same `request_id` starts nothing and returns the same turn, even if
+        `prompt` is text, or a list of OpenResponses items, which may have images and files. A
+        second call with the same `request_id` starts nothing and returns the same turn, even if
         other turns have followed it. `wait_for_room` is as in a client's `run`.
         """
         request = calls.request(
             pb.StartTurnRequest,
             spec=calls.checked_spec(spec),
-            prompt=prompt,
+            **_input_fields(prompt),
             harness=harness,
             fresh=fresh,
             request_id=request_id,
@@ -109,12 +112,48 @@ class AsyncSession:
                 if response.type in LAST_EVENTS:
                     return
 
-    async def wait(self, turn_id: str = "") -> Json:
-        """Returns a turn's `Response` once the turn has ended."""
+    async def wait(
+        self, turn_id: str = "", *, on_approval: Callable[[Approval], bool] | None = None
+    ) -> Json:
+        """Returns a turn's `Response` once the turn has ended.
+
+        `on_approval` is a plain function. It is called with each request to use a tool that is
+        still waiting, and returns True to allow it or False to deny it.
+        """
         last = None
-        async for event in self.events(turn_id):
-            last = event
+        async with contextlib.aclosing(self.events(turn_id)) as events:
+            async for last in events:
+                asked = Approval.in_event(last) if on_approval else None
+                if on_approval and asked and asked in await self.approvals():
+                    if not isinstance(is_allowed := on_approval(asked), bool):
+                        raise InvalidInputError("must return True or False", field="on_approval")
+                    with contextlib.suppress(ConflictError):  # Another answer came first.
+                        await self._answer(asked.id, is_allowed, "")
         return results.response_in(last)
+
+    async def approvals(self) -> list[Approval]:
+        """Returns the harness's requests to use a tool that wait for an answer, oldest first."""
+        output = [i for turn in (await self.history(1)).turns for i in turn.response["output"]]
+        answered = {item["call_id"] for item in output if item["type"] == "function_call_output"}
+        return [each for each in map(Approval.in_item, output) if each and each.id not in answered]
+
+    async def approve(self, approval_id: str) -> None:
+        """Lets the harness use the tool. It raises `ConflictError` if that was already denied."""
+        await self._answer(approval_id, True, "")
+
+    async def deny(self, approval_id: str, message: str = "") -> None:
+        """Refuses the harness the tool. It raises `ConflictError` if that was already allowed.
+
+        `message` is recorded, and a harness that takes a reason is told it.
+        """
+        await self._answer(approval_id, False, message)
+
+    async def _answer(self, approval_id: str, allow: bool, message: str) -> None:
+        request = calls.request(
+            pb.AnswerApprovalRequest, id=approval_id, allow=allow, message=message, **self._names
+        )
+        route = ToAgent(request.agent, seeks_session=True)
+        await self._connection.call(route, lambda api: api.session.AnswerApproval, request)
 
     async def cancel(self, turn_id: str = "") -> Json:
         """Stops a turn wherever it runs, and returns its `Response` once it has ended."""
@@ -159,3 +198,15 @@ class AsyncSession:
         """Removes the session's record and its home for good. The agent's workspace stays."""
         request = calls.request(pb.DeleteSessionRequest, **self._names)
         await self._connection.call(self._route, lambda api: api.session.DeleteSession, request)
+
+
+def _input_fields(prompt: object) -> dict[str, str]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, list | tuple):
+        problem = f"must be text or a list of items, not {type(prompt).__name__}"
+        raise InvalidInputError(problem, field="prompt")
+    try:
+        return {"input_json": json.dumps(prompt, ensure_ascii=False, allow_nan=False)}
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"its items must be JSON: {error}", field="prompt") from None

@@ -22,6 +22,8 @@ from nodeagent.supervisor.api.permissions import (
     READ_OR_LAUNCH,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.sessions import inputs
+from nodeagent.supervisor.sessions.approvals import Answer
 from nodeagent.supervisor.sessions.following import Event
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.sessions import Sessions
@@ -31,6 +33,7 @@ from nodeagent.v1.session_pb2_grpc import SessionServiceServicer
 T = TypeVar("T")
 
 _PAGE_SIZE, _MAX_PAGE_SIZE = 20, 1000
+_MAX_REASON = 2000
 
 
 class SessionService(SessionServiceServicer, Service):
@@ -45,13 +48,17 @@ class SessionService(SessionServiceServicer, Service):
     async def StartTurn(
         self, request: pb.StartTurnRequest, context: Context
     ) -> pb.StartTurnResponse:
-        wait, prompt = request.wait_for_room, request.prompt
-        if not prompt or prompt.isspace():
-            raise InvalidInputError("is empty; say what the harness is to do", field="prompt")
+        wait = request.wait_for_room
+        if not request.input_json:
+            given = inputs.from_prompt(request.prompt)
+        elif request.prompt:
+            raise InvalidInputError("give either this or `prompt`", field="input_json")
+        else:
+            given = await fair_share.run(inputs.from_json, request.input_json)
         asked = TurnRequest(
             *read.session(request),
             read.name(request.harness, "harness"),
-            prompt,
+            given,
             await read.spec(request.spec),
             actor(),
             request.fresh,
@@ -86,6 +93,16 @@ class SessionService(SessionServiceServicer, Service):
         names = read.session(request)
         number = await self._sessions.cancel(*names, request.id, actor())
         return await _held_until_sent(self._sessions.history(*names, 1, number, encode), context)
+
+    @rpc(pb.AnswerApprovalRequest, needs=LAUNCH, subject=subjects.session)
+    async def AnswerApproval(
+        self, request: pb.AnswerApprovalRequest, context: Context
+    ) -> pb.AnswerApprovalResponse:
+        if len(request.message) > _MAX_REASON:
+            raise InvalidInputError(f"is over {_MAX_REASON:,} characters", field="message")
+        answer = Answer(request.allow, "caller", actor(), request.message)
+        await self._sessions.answer(*read.session(request), request.id, answer)
+        return pb.AnswerApprovalResponse()
 
     @rpc(pb.GetHistoryRequest, needs=READ_OR_LAUNCH, subject=subjects.session)
     async def GetHistory(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from nodeagent.model.sessions import Json
-from nodeagent.supervisor.sessions import responses
+from nodeagent.supervisor.sessions.events import ItemEvents
 from nodeagent.supervisor.sessions.read_budget import SMALL_READ
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnReader
 
@@ -38,7 +38,8 @@ class Follower:
         self.next_step_size = self._reader.next_read_size()
         """About how many bytes the next step holds in memory."""
         self._after = after
-        self._events = self._items = 0
+        self._events = 0
+        self._items = ItemEvents()
         self._step: Iterator[Json] = iter(())
 
     def next_batch(self, if_cut_off: Json) -> list[Event]:
@@ -69,18 +70,15 @@ class Follower:
             return  # The turn has grown since room was set aside for this step.
         if not reader.has_ended:
             self.is_caught_up = not reader.advance(if_cut_off)
-            yield from self._events_of(reader.take_items())
+            for row in reader.take_rows():
+                yield from self._items.of(row)
             return
         # The last event holds the whole turn, so that is read once more.
         whole = TurnReader(self._record, self.info.number)
         while whole.advance(if_cut_off):
             pass
         whole.end_as(reader)
-        yield from self._events_of(whole.response["output"][self._items :])
+        for item in whole.response["output"][self._items.count :]:
+            yield from self._items.of({"item": item})
         yield {"type": f"response.{whole.response['status']}", "response": whole.response}
         self.has_ended = True
-
-    def _events_of(self, items: list[Json]) -> Iterator[Json]:
-        for item in items:
-            yield from responses.item_events(item, self._items)
-            self._items += 1

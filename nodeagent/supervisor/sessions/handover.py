@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from nodeagent.model.sessions import Json, TurnRecord
+from nodeagent.model.plan import HOME
+from nodeagent.model.sessions import APPROVAL_TOOL, Json, TurnRecord
 from nodeagent.supervisor.sessions import items
 
 T = TypeVar("T")
@@ -78,26 +79,44 @@ def _latest(
     return _Fit(kept[::-1])
 
 
+def attachments_of(turn: object) -> str:
+    """Returns the directory in a sandbox that holds the images and files of a turn's input."""
+    return f"{HOME}/attachments/{turn}"
+
+
+def paragraph_of(item: Json, *, clips: bool = True) -> str:
+    """Returns an item as text, or nothing if it has nothing to say."""
+
+    def shown(text: str, most: int = _LONGEST_OTHER) -> str:
+        return _clipped(text, most) if clips else text
+
+    match item["type"]:
+        case "message":
+            return f"{item['role']}: {shown(items.text_of(item['content']), _LONGEST_MESSAGE)}"
+        case "reasoning" if item["summary"]:
+            return f"reasoning: {shown(items.text_of(item['summary']))}"
+        case "function_call":
+            return shown(f"tool call: {item['name']} {item['arguments']}")
+        case "function_call_output":
+            return f"tool output: {shown(item['output'])}"
+    return ""
+
+
 def _items_of(turn: TurnRecord) -> Iterator[Json]:
-    """Leaves out encrypted reasoning, which means nothing to another model."""
-    for item in (*turn.input, *turn.response["output"]):
-        yield {key: value for key, value in item.items() if key != "encrypted_content"}
+    """Leaves out what means nothing to another model, and approvals, which name their callers."""
+    output = turn.response["output"]
+    approvals = {item["call_id"] for item in output if item.get("name") == APPROVAL_TOOL}
+    for item in (*turn.input, *output):
+        if item["type"] != "compaction" and item.get("call_id") not in approvals:
+            yield {key: value for key, value in item.items() if key != "encrypted_content"}
 
 
 def _paragraphs_of(turn: TurnRecord) -> Iterator[str]:
     metadata = turn.response["metadata"]
     yield f"## Turn {metadata['turn']}, by {metadata['harness']} ({turn.response['status']})"
-    for item in _items_of(turn):
-        match item["type"]:
-            case "message":
-                text = _clipped(items.text_of(item["content"]), _LONGEST_MESSAGE)
-                yield f"{item['role']}: {text}"
-            case "reasoning" if item["summary"]:
-                yield f"reasoning: {_clipped(items.text_of(item['summary']), _LONGEST_OTHER)}"
-            case "function_call":
-                yield _clipped(f"tool call: {item['name']} {item['arguments']}", _LONGEST_OTHER)
-            case "function_call_output":
-                yield f"tool output: {_clipped(item['output'], _LONGEST_OTHER)}"
+    if any("text" not in part for item in turn.input for part in item.get("content", ())):
+        yield f"Its images and files were saved in {attachments_of(metadata['turn'])}."
+    yield from filter(None, map(paragraph_of, _items_of(turn)))
 
 
 def _clipped(text: str, most: int) -> str:

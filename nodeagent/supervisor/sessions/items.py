@@ -1,12 +1,27 @@
 """OpenResponses items. Whatever these are given, what they return is valid, but for its id."""
 
 import json
+import secrets
 from typing import Any
 
 from nodeagent.model.sessions import Json
 
 _MAX_PARTS, _MAX_CALL_ID = 16, 256
-_ROLES = ("assistant", "user", "system", "developer")
+ROLES = ("assistant", "user", "system", "developer")
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "compaction": "cmp"}
+
+
+def id_prefix(kind: str) -> str:
+    return _ID_PREFIXES.get(kind, "fco") + "_"
+
+
+def new_id(kind: str) -> str:
+    return id_prefix(kind) + secrets.token_hex(12)
+
+
+def own_id(given: object) -> str:
+    """Returns the id that a harness gave to something, or nothing if it is not fit to be one."""
+    return given if isinstance(given, str) and len(given) <= 128 else ""
 
 
 def message(text: str, role: str = "assistant") -> Json:
@@ -22,8 +37,7 @@ def reasoning(*summary: str) -> Json:
 
 
 def call(call_id: str, name: str, arguments: object) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    fields = {"call_id": call_id[:_MAX_CALL_ID], "name": name, "arguments": text}
+    fields = {"call_id": call_id[:_MAX_CALL_ID], "name": name, "arguments": text_of_json(arguments)}
     return {"type": "function_call", **fields, "status": "completed"}
 
 
@@ -32,11 +46,32 @@ def call_output(call_id: str, output: object, status: str = "completed") -> Json
     return {"type": "function_call_output", **fields, "status": status}
 
 
+def compaction() -> Json:
+    """Marks where a harness replaced its history with a summary, which is its own affair."""
+    return {"type": "compaction", "encrypted_content": ""}
+
+
+def with_text(kind: str, text: str, *, is_whole: bool = True) -> Json:
+    """Returns an assistant's `message`, or a `reasoning` item, which has no status."""
+    if kind == "reasoning":
+        return reasoning(text)
+    return message(text) | ({} if is_whole else {"status": "incomplete"})
+
+
+def streamed_parts(item: Json) -> list[Json]:
+    """Returns the parts of an item whose text can come in deltas, if it is of such a kind."""
+    is_answer = item["type"] == "message" and item["role"] == "assistant"
+    parts: list[Json] = item["content"] if is_answer else item.get("summary", [])
+    return parts
+
+
+def text_of_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def text_of(content: object) -> str:
     """Of a string, or a list of parts. A part that has none, like an image, is named."""
-    if isinstance(content, list):
-        return "\n".join(_texts(content))
-    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    return "\n".join(_texts(content)) if isinstance(content, list) else text_of_json(content)
 
 
 def _texts(parts: object) -> list[str]:
@@ -61,7 +96,7 @@ def from_untrusted(written: Any) -> Json | None:
     match written:
         case {"type": "message", "content": str() | list() as content}:
             role = written.get("role", "assistant")
-            if role not in _ROLES:
+            if role not in ROLES:
                 return None
             texts = [content] if isinstance(content, str) else _texts(content)
             parts = [message(text, role)["content"][0] for text in texts]
@@ -81,6 +116,6 @@ def from_untrusted(written: Any) -> Json | None:
             return None
     if "status" in item and written.get("status") in ("incomplete", "in_progress"):
         item["status"] = "incomplete"
-    if isinstance(own_id := written.get("id"), str) and 0 < len(own_id) <= 128:
-        item["id"] = own_id
+    if given := own_id(written.get("id")):
+        item["id"] = given
     return item

@@ -1,13 +1,17 @@
 """From a request for a turn to the workload that runs its harness. Pure."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
 from nodeagent.model.decode import suggestion
 from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.globs import WorkspaceGlob
+from nodeagent.model.plan import WORKSPACE
+from nodeagent.model.sessions import Json
 from nodeagent.model.spec import Credential, EnvName, Harness, Prefix, Spec, Workload
-from nodeagent.supervisor.sessions.harnesses.base import Adapter
+from nodeagent.supervisor.sessions.harnesses.base import Adapter, key_variable
 
 _USUAL_PLACES = ("bin", "node_modules/.bin")
 
@@ -19,7 +23,8 @@ class TurnRequest:
     agent: str
     session: str
     harness: str
-    prompt: str
+    input: list[Json]
+    """Its items, as inputs.py has checked them."""
     spec: Spec
     actor: str = ""
     fresh: bool = False
@@ -45,11 +50,17 @@ class TurnRequest:
 
 def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
     spec, login, secret = request.spec, adapter.login, adapter.harness.secret
+    for key, problem in adapter.conflicts():
+        raise InvalidInputError(problem, field=f"{request.field}.{key}")
     credentials, own = spec.credentials or (), adapter.env()
+    given = {*spec.env, *(each.env for each in credentials)}
     if secret:
         credentials += (Credential(EnvName(login.env), secret, Prefix(login.prefix)),)
-    elif login.header and login.env not in (*spec.env, *(each.env for each in credentials)):
+    elif login.header and given.isdisjoint((login.env, *login.others)):
         own[login.env] = "none"  # It will not start without one.
+    for server_name, server in adapter.harness.mcp_servers.items():
+        if server.secret:
+            credentials += (Credential(EnvName(key_variable(server_name)), server.secret),)
     for name in (name for name, value in spec.env.items() if own.get(name, value) != value):
         raise InvalidInputError(
             "is set for the harness by nodeagent; remove it", field=f"env.{name}"
@@ -58,5 +69,19 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
     places = [f"{mount}/{place}" for place in (*adapter.places, *_USUAL_PLACES) for mount in mounts]
     env = {EnvName(name): value for name, value in own.items()} | spec.env
     spec = replace(spec, env=env, credentials=credentials or spec.credentials)
+    if hidden := _hidden(adapter, spec):
+        spec = replace(spec, hide=(*(spec.hide or ()), *hidden))
     names = request.agent, request.session, request.actor
     return Workload(adapter.command(), spec, *names, first_in_path=(*places,))
+
+
+def _hidden(adapter: Adapter, spec: Spec) -> list[WorkspaceGlob]:
+    """A harness looks for a project's settings where it starts, and in each directory above.
+
+    No glob is spelt out, since an absent path would then get a placeholder in the workspace.
+    """
+    top = PurePosixPath(spec.workspace if spec.same_path and spec.workspace else WORKSPACE)
+    start = PurePosixPath(spec.cwd or top)
+    within = start.relative_to(top) if start.is_relative_to(top) else PurePosixPath()
+    directories = [WorkspaceGlob.of(str(each)) for each in (within, *within.parents)]
+    return [WorkspaceGlob.parse(f"{d}/{glob}") for d in directories for glob in adapter.hidden()]

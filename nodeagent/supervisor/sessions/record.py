@@ -38,6 +38,8 @@ class HarnessState(msgspec.Struct, frozen=True):
     seen: int = 0
     """The number of the last turn that it knows of."""
     resume_id: str = ""
+    instructions: str = ""
+    """A digest of the instructions in its saved conversation, if it keeps them there."""
 
 
 class TurnHeader(msgspec.Struct, frozen=True):
@@ -184,10 +186,14 @@ class TurnReader:
     """A reader builds one turn's Response from its rows, as far as they have been written."""
 
     def __init__(self, record: SessionRecord, number: int, *, keeps_items: bool = True) -> None:
-        """Without `keeps_items` it holds no prompt, and no item once `take_items` has given it."""
+        """Without `keeps_items` it holds no prompt, and no row once `take_rows` has given it."""
         self._record = record
         self._keeps_items = keeps_items
         self._rows: list[Json] = []
+        self._untaken: list[Json] = []
+        self._open: Json | None = None
+        """The `open` row of the item whose text is being streamed."""
+        self._deltas: list[str] = []
         self._cursor = journal.Cursor(record.rows_of(number))
         first = next(iter(self._cursor.read_lines(synced=True)), b"")
         self._cursor.offset = len(first) + 1
@@ -216,13 +222,12 @@ class TurnReader:
     def to_the_end(self) -> "TurnReader":
         """Reads to the end of the turn or, if it still runs, as far as it has come."""
         while self.advance():
-            if not self._keeps_items:
-                self.take_items()
+            self.take_rows()
         return self
 
-    def take_items(self) -> list[Json]:
-        taken: list[Json] = self.response["output"]
-        self.response["output"] = []
+    def take_rows(self) -> list[Json]:
+        """Without `keeps_items`, this returns the rows about items since the last call."""
+        taken, self._untaken = self._untaken, []
         return taken
 
     def next_read_size(self) -> int:
@@ -260,14 +265,26 @@ class TurnReader:
     def _apply(self, row: Json) -> None:
         metadata = self.response["metadata"]
         match row:
+            case {"item": _} | {"open": _} | {"delta": _} if not self._keeps_items:
+                self._untaken.append(row)
             case {"item": dict(item)}:
                 self.response["output"].append(item)
+                self._open = None
+            case {"open": {"type": "message" | "reasoning", "id": str()}}:
+                self._open, self._deltas = row["open"], []
+            case {"delta": str(text)} if self._open:
+                self._deltas.append(text)
             case {"usage": dict(usage)}:
                 self.response["usage"] = usage
             case {"harness": dict(state)}:
                 self.harnesses[metadata["harness"]] = msgspec.convert(state, HarnessState)
             case {"end": dict(end)}:
                 self.response |= end | {"metadata": metadata | end.get("metadata", {})}
+                if self._open:  # The node was lost, or could write no more.
+                    item = items.with_text(
+                        self._open["type"], "".join(self._deltas), is_whole=False
+                    )
+                    self.response["output"].append(item | {"id": self._open["id"]})
                 if end["status"] != "completed" and self._keeps_items:
                     self.response["output"] += [*self._outputs_of_open_calls()]
 

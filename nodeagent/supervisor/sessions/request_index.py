@@ -10,7 +10,6 @@ from pathlib import Path
 
 from nodeagent.model.errors import ConflictError
 from nodeagent.model.sessions import TurnInfo
-from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
 from nodeagent.supervisor.volume import lookups, writes
@@ -23,11 +22,8 @@ def repeated_turn(record: SessionRecord, request: TurnRequest) -> TurnInfo | Non
     """Returns the turn that this request has already started, if there is one."""
     for number, header in _candidates(record, request.request_id):
         if header.request_id == request.request_id:
-            asked = (
-                items.text_of(header.input[0]["content"]),
-                header.response["metadata"]["harness"],
-            )
-            if asked != (request.prompt, request.harness):
+            given = [{k: v for k, v in item.items() if k != "id"} for item in header.input]
+            if (given, header.response["metadata"]["harness"]) != (request.input, request.harness):
                 raise ConflictError("was already used for another request", field="request_id")
             return record.info_of(number, header)
     return None

@@ -1,7 +1,6 @@
-"""The OpenResponses `Response`, and the events that stream one. Pure."""
+"""The OpenResponses `Response`. Pure."""
 
 import operator
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from nodeagent.model.sessions import Json
@@ -17,14 +16,21 @@ class Tokens(NamedTuple):
     reasoning: int = 0
     """Among the output."""
 
+    @property
+    def total(self) -> int:
+        return self.input + self.output
+
     def plus(self, other: "Tokens | None") -> "Tokens":
         return Tokens(*map(operator.add, self, other or Tokens()))
+
+    def minus(self, other: "Tokens") -> "Tokens":
+        return Tokens(*(max(each, 0) for each in map(operator.sub, self, other)))
 
     def as_usage(self) -> Json:
         return {
             "input_tokens": self.input,
             "output_tokens": self.output,
-            "total_tokens": self.input + self.output,
+            "total_tokens": self.total,
             "input_tokens_details": {"cached_tokens": self.cached},
             "output_tokens_details": {"reasoning_tokens": self.reasoning},
         }
@@ -81,25 +87,4 @@ def incomplete(reason: str) -> Json:
     return {"status": "incomplete", "incomplete_details": {"reason": reason}}
 
 
-def item_events(item: Json, index: int) -> Iterator[Json]:
-    """A harness gives an item whole, so its text comes in one delta."""
-    place = {"item_id": item["id"], "output_index": index}
-    started = item | ({"status": "in_progress"} if "status" in item else {})
-    within: list[Json] = []
-    if item["type"] == "function_call":
-        started["arguments"], kind = "", "response.function_call_arguments"
-        within.append({"type": f"{kind}.delta", **place, "delta": item["arguments"]})
-        within.append({"type": f"{kind}.done", **place, "arguments": item["arguments"]})
-    elif item["type"] == "message" and item["role"] == "assistant":
-        started["content"] = []
-        for number, part in enumerate(item["content"]):
-            at = place | {"content_index": number}
-            within += [
-                {"type": "response.content_part.added", **at, "part": part | {"text": ""}},
-                {"type": "response.output_text.delta", **at, "delta": part["text"]},
-                {"type": "response.output_text.done", **at, "text": part["text"]},
-                {"type": "response.content_part.done", **at, "part": part},
-            ]
-    yield {"type": "response.output_item.added", "output_index": index, "item": started}
-    yield from within
-    yield {"type": "response.output_item.done", "output_index": index, "item": item}
+CANCELLED, OVER_BUDGET = incomplete("cancelled"), incomplete("budget")

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import SessionBusyError
+from nodeagent.model.errors import ConflictError, SessionBusyError
 from nodeagent.model.sessions import HistoryPage, Json, SessionInfo, TurnInfo
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.sessions import threads
+from nodeagent.supervisor.sessions import approvals, threads
+from nodeagent.supervisor.sessions.approvals import Answer
 from nodeagent.supervisor.sessions.following import Event, Follower
 from nodeagent.supervisor.sessions.launch import TurnRequest
 from nodeagent.supervisor.sessions.read_budget import ReadBudget
-from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord
+from nodeagent.supervisor.sessions.record import CUT_OFF, SessionRecord, TurnReader
 from nodeagent.supervisor.sessions.starting import TurnStarter, take_session
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.storage.auditing import audited
@@ -106,10 +107,22 @@ class Sessions:
             await turn.ended.wait()
         if (await threads.read(reader.to_the_end)).has_ended:
             return reader.info.number
-        if node := reader.header.node:
-            problem = f"the turn runs on another node, {node}; cancel it there"
-            raise SessionBusyError(problem, metadata={"node": node})
-        raise SessionBusyError("the turn runs on another node, of an earlier version")
+        raise _runs_elsewhere(reader, "cancel it")
+
+    async def answer(self, agent: str, session: str, approval_id: str, answer: Answer) -> None:
+        """Returns once the answer is on disk. To give the same one again changes nothing."""
+        record = self._record(agent, session)
+        reader = await threads.read(_turn_that_asked, record, approval_id)
+        turn = self._running.get(reader.info.sandbox)
+        if not (stands := turn and await turn.answer(approval_id, answer)):
+            async with self._budget.holding(await threads.read(record.size_of, reader.info.number)):
+                stands = await threads.read(_recorded_answer, record, approval_id)
+            if not (stands or turn):
+                raise _runs_elsewhere(reader, "answer it")
+        if not stands:
+            raise ConflictError("the turn is ending, and takes no more answers", field="id")
+        if stands.allowed != answer.allowed:
+            raise ConflictError(f"was already {stands}", field="id")
 
     @contextlib.asynccontextmanager
     async def history(
@@ -226,6 +239,25 @@ class Sessions:
             if names > after:
                 with contextlib.suppress(FileNotFoundError):  # It has just been removed.
                     yield self._record(*names).describe()
+
+
+def _runs_elsewhere(reader: TurnReader, action: str) -> SessionBusyError:
+    if node := reader.header.node:
+        problem = f"the turn runs on another node, {node}; {action} there"
+        return SessionBusyError(problem, metadata={"node": node})
+    return SessionBusyError("the turn runs on another node, of an earlier version")
+
+
+def _turn_that_asked(record: SessionRecord, approval_id: str) -> TurnReader:
+    record.require_existence()
+    if not record.rows_of(number := approvals.turn_of(approval_id)).exists():
+        raise approvals.not_found(approval_id)
+    return TurnReader(record, number, keeps_items=False)
+
+
+def _recorded_answer(record: SessionRecord, approval_id: str) -> Answer | None:
+    reader = TurnReader(record, approvals.turn_of(approval_id)).to_the_end()
+    return approvals.answer_in(reader.response["output"], approval_id)
 
 
 def _choose_page(record: SessionRecord, size: int, up_to: int) -> tuple[range, int]:

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from nodeagent.model.errors import NodeagentError, SessionBusyError, VolumeError
 from nodeagent.model.sessions import TurnInfo
-from nodeagent.model.spec import Workload
+from nodeagent.model.spec import HarnessKind, Workload
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.planning.egress_plan import usable_secret
@@ -19,14 +18,14 @@ from nodeagent.supervisor.sessions.endpoint import require_reachable
 from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.harnesses import ADAPTERS
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
-from nodeagent.supervisor.sessions.read_budget import SMALL_READ
+from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.record import (
     HarnessState,
     SessionRecord,
     TurnHeader,
     new_response_id,
 )
-from nodeagent.supervisor.sessions.transcript import Transcript, new_item_id
+from nodeagent.supervisor.sessions.transcript import Transcript
 from nodeagent.supervisor.sessions.turn import Turn
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
@@ -73,7 +72,9 @@ class TurnStarter:
                 unless_started.push_async_callback(_remove_unused, storage, record)
             number, states = count + 1, last.harnesses if last else {}
             state = states.get(request.harness)
-            if not state or state.kind != kind or request.fresh:
+            # A harness that gave no id to resume it by has forgotten its earlier turns.
+            has_forgotten = state and ADAPTERS[kind].resume_ids and not state.resume_id
+            if not state or state.kind != kind or request.fresh or has_forgotten:
                 state = states[request.harness] = HarnessState(kind)
             if state.seen and not await storage.run(record.home.is_dir):
                 raise VolumeError(
@@ -83,13 +84,12 @@ class TurnStarter:
             if count and not (last and last.header.indexed):
                 await threads.read(request_index.catch_up, record)
             adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
-            prompt = items.message(request.prompt, "user")
-            prompt["id"] = new_item_id(prompt)
+            adapter.report.instructions = state.instructions
+            given = [item | {"id": items.new_id(item["type"])} for item in request.input]
             unseen = UnseenTurns(range(state.seen + 1, number), record.turn, record.size_of)
             transcript = Transcript(adapter, kind, number)
             turn = Turn(storage, self._space, record, number, lease_keeper, transcript)
             unless_started.push_async_callback(turn.abandon)
-            stdin = await _input_of(turn, lambda: adapter.stdin(prompt, unseen), request)
 
             async def begin(sandbox_id: str) -> None:
                 metadata = {
@@ -108,11 +108,14 @@ class TurnStarter:
                     await storage.run(request_index.add, record, number, request.request_id)
                 claim, node = lease_keeper.claim, self._node_name
                 await turn.begin(
-                    TurnHeader([prompt], response, states, claim, request.request_id, node, True)
+                    TurnHeader(given, response, states, claim, request.request_id, node, True)
                 )
 
             launch_io = LaunchIO(
-                input=stdin, events=turn.events, lease_keeper=lease_keeper, on_built=begin
+                input=turn.input.pieces(),
+                events=turn.events,
+                lease_keeper=lease_keeper,
+                on_built=begin,
             )
             sandbox = await self._launches.launch(
                 workload_for(request, adapter),
@@ -120,7 +123,10 @@ class TurnStarter:
                 wait_for_room=request.wait_for_room,
                 left=caller_left,
             )
-            turn.attach(sandbox)
+            # The prompt is made only now, so that a turn which queues holds no earlier turns.
+            as_items = kind is HarnessKind.COMMAND
+            prompt = functools.partial(Prompt.of, given, number, unseen, as_items=as_items)
+            turn.attach(sandbox, prompt, request.actor)
             unless_started.pop_all()
         return turn
 
@@ -132,6 +138,10 @@ class TurnStarter:
         harness, config = request.chosen(), self._settings.config
         if harness.secret:
             usable_secret(harness.secret, request.agent, config, f"{request.field}.secret")
+        for name, server in harness.mcp_servers.items():
+            if server.secret:
+                field = f"{request.field}.mcp_servers.{name}.secret"
+                usable_secret(server.secret, request.agent, config, field)
         adapter = ADAPTERS[harness.kind_as(request.harness)](harness)
         plan = await self._planner.plan(workload_for(request, adapter))
         await require_reachable(adapter, plan, self._settings.network, request.field)
@@ -159,20 +169,3 @@ async def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | N
     if not request.request_id:
         return None
     return await threads.read(request_index.repeated_turn, record, request)
-
-
-async def _input_of(
-    turn: Turn, make: Callable[[], bytes], request: TurnRequest
-) -> AsyncIterator[bytes]:
-    """Makes the harness's input. A turn that may queue does not hold a large one meanwhile."""
-    made = [await threads.read(make)]
-    if request.wait_for_room and len(made[0]) > SMALL_READ:
-        made.clear()
-
-    async def pieces() -> AsyncIterator[bytes]:
-        try:
-            yield made.pop() if made else await threads.read(make)
-        except NodeagentError as error:
-            turn.give_up(error)
-
-    return pieces()

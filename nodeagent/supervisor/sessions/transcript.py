@@ -1,43 +1,42 @@
 """Turns a harness's output into the rows of its turn, and says how the turn ended. Pure."""
 
 import json
-import re
-import secrets
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from nodeagent.model.sessions import Json
+from nodeagent.model.sessions import APPROVAL_TOOL, Json
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.model.units import MI
 from nodeagent.supervisor.sessions import responses
-from nodeagent.supervisor.sessions.harnesses.base import Adapter
-from nodeagent.supervisor.sessions.record import CUT_SUFFIX, HarnessState
+from nodeagent.supervisor.sessions.approvals import Answer, ApprovalBook
+from nodeagent.supervisor.sessions.harnesses.base import Adapter, Ask, Delta, EndOfText, News
+from nodeagent.supervisor.sessions.record import HarnessState
+from nodeagent.supervisor.sessions.responses import Tokens
+from nodeagent.supervisor.sessions.streaming import ItemRows
 
 MAX_LINE = 24 * MI
 _MAX_VALUES = 200_000
 _MAX_ERROR = 2000
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-_RESUME_ID = re.compile(r"[0-9A-Za-z][\w-]{0,127}", re.ASCII)
 _CUT_SHORT = (Reason.TIMEOUT, Reason.IDLE, Reason.STOPPED, Reason.HALTED, Reason.NODE_LOST)
-
-
-def new_item_id(item: Json) -> str:
-    return f"{_ID_PREFIXES.get(item['type'], 'fco')}_{secrets.token_hex(12)}"
 
 
 class Transcript:
     """A transcript reads one turn's output line by line, with the adapter of its harness."""
 
     def __init__(self, adapter: Adapter, kind: str, number: int) -> None:
-        self._adapter = adapter
+        self.adapter = adapter
+        self.approvals = ApprovalBook(adapter.harness, number, time.time)
+        self.was_dismissed = False
+        """The harness had finished, and was stopped because it did not exit."""
         self._kind = kind
         self._number = number
         self._line = bytearray()
-        self._ids: set[str] = set()
+        self._items = ItemRows()
         self._state: HarnessState | None = None
-        self._tokens: responses.Tokens | None = None
+        self._tokens: Tokens | None = None
         self._stderr_tail = b""
         self._overlong_lines = 0
 
@@ -54,32 +53,47 @@ class Transcript:
     def read_errors(self, data: bytes) -> None:
         self._stderr_tail = (self._stderr_tail + data)[-_MAX_ERROR:]
 
-    def last_rows(self) -> list[Json]:
+    def answer(self, approval_id: str, answer: Answer) -> list[Json]:
+        return self._rows_of_items([self.approvals.answer(approval_id, answer)])
+
+    def close_approvals(self) -> list[Json]:
+        return self._rows_of_items(self.approvals.close())
+
+    def last_rows(self, outcome: Outcome) -> list[Json]:
         rows = self._end_line() if self._line else []
         # They are no sign that it has taken the turn in: it may only have said that it cannot.
-        return rows + [{"item": item} for item in self._with_ids([*self._adapter.last_items()])]
+        last = [*self.adapter.last_items()]
+        rows += self._items.close(is_whole=self._status(outcome)["status"] == "completed")
+        return rows + self._rows_of_items(last, of_the_harness=True) + self.close_approvals()
 
-    def ending(self, outcome: Outcome, imposed: Json | None) -> list[Json]:
-        """`imposed` is why nodeagent itself stopped the turn, if it did."""
+    def ending(self, outcome: Outcome, imposed: Json | None, counted: Tokens) -> list[Json]:
+        """`imposed` is why nodeagent stopped the turn, if it did. The proxy has `counted`."""
         end = self._status(outcome)
-        if imposed and (end["status"] != "completed" or imposed["status"] == "failed"):
+        # A cancel may come too late, but no harness can talk its way past the others.
+        if imposed and (end["status"] != "completed" or imposed != responses.CANCELLED):
             end = imposed
         metadata = {"sandbox_reason": str(outcome.reason), "exit_code": str(outcome.exit_code)}
         if outcome.message:
             metadata["sandbox_message"] = outcome.message[:512]
         if self._overlong_lines:
             metadata["overlong_lines"] = str(self._overlong_lines)
-        state = self._state_row() if end["status"] == "completed" else []
-        return [*state, {"end": end | {"metadata": metadata}}]
+        rows = self._state_row() if end["status"] == "completed" else []
+        if counted.total > (self._tokens or Tokens()).total:
+            rows.append({"usage": counted.as_usage()})
+        return [*rows, {"end": end | {"metadata": metadata}}]
 
     def _status(self, outcome: Outcome) -> Json:
-        report = self._adapter.report
+        report = self.adapter.report
+        if self.was_dismissed and outcome.reason is Reason.STOPPED:
+            outcome = Outcome(Reason.EXITED, 0)
         if outcome.reason in _CUT_SHORT:
             return responses.incomplete(outcome.reason)
         if outcome.reason is not Reason.EXITED:
             return responses.failed(outcome.reason, outcome.message)
+        if report.cut_short:
+            return responses.incomplete(report.cut_short)
         if not (report.error or outcome.exit_code) and report.finished:
-            if self._overlong_lines and not self._ids:
+            if self._overlong_lines and not self._items:
                 words = "the harness's lines were too long to read; see its raw output"
                 return responses.failed("harness_error", words)
             return responses.completed()
@@ -88,7 +102,7 @@ class Transcript:
         )
         stderr = self._stderr_tail.decode(errors="replace").strip()
         words = report.error[:_MAX_ERROR] or f"the harness exited {how}: {stderr}".rstrip(": ")
-        if self._adapter.is_resuming and not self._state:
+        if self.adapter.is_resuming and not self._state:
             words += (
                 " (if the harness's saved state is lost, --fresh starts it anew from the record)"
             )
@@ -101,32 +115,42 @@ class Transcript:
             return []
         text = line.decode(errors="replace")
         try:
-            return self._rows(self._adapter.read(_parse(text), text))
+            news = [*self.adapter.read(_parse(text), text)]
         except RecursionError:
-            return self._rows(self._adapter.read(None, text))
-
-    def _rows(self, items: Iterable[Json]) -> list[Json]:
-        rows: list[Json] = [{"item": item} for item in self._with_ids([*items])]
+            news = [*self.adapter.read(None, text)]
+        rows = [row for each in news for row in self._rows_of(each)]
         # Not before the model has answered: until then the harness may have saved nothing.
-        if self._ids:
+        if self._items:
             rows = self._state_row() + rows
-        if (tokens := self._adapter.report.tokens) and tokens != self._tokens:
+        if (tokens := self.adapter.report.tokens) and tokens != self._tokens:
             self._tokens = tokens
             rows.append({"usage": tokens.as_usage()})
         return rows
 
-    def _with_ids(self, items: list[Json]) -> Iterator[Json]:
+    def _rows_of(self, news: News) -> Iterable[Json]:
+        match news:
+            case Delta():
+                return self._items.add_delta(news)
+            case EndOfText():
+                return self._items.close(is_whole=news.is_whole)
+            case Ask():
+                return self._rows_of_items(self.approvals.ask(news))
+        return self._rows_of_items([news], of_the_harness=True)
+
+    def _rows_of_items(self, items: Iterable[Json], *, of_the_harness: bool = False) -> list[Json]:
+        rows: list[Json] = []
         for item in items:
-            if "id" not in item or item["id"] in self._ids or item["id"].endswith(CUT_SUFFIX):
-                item["id"] = new_item_id(item)
-            self._ids.add(item["id"])
-            yield item
+            if of_the_harness and item.get("name") == APPROVAL_TOOL:
+                item["name"] = f"_{APPROVAL_TOOL}"  # Only nodeagent may write an approval.
+            rows += self._items.add_item(item)
+        return rows
 
     def _state_row(self) -> list[Json]:
-        """The id becomes an argument of the next turn, so it must not read as a flag."""
-        said = self._adapter.report.resume_id
-        resume_id = said if _RESUME_ID.fullmatch(said) else self._adapter.resume_id
-        before, self._state = self._state, HarnessState(self._kind, self._number, resume_id)
+        adapter, report = self.adapter, self.adapter.report
+        is_valid = adapter.resume_ids and adapter.resume_ids.fullmatch(report.resume_id)
+        resume_id = report.resume_id if is_valid else adapter.resume_id
+        before = self._state
+        self._state = HarnessState(self._kind, self._number, resume_id, report.instructions)
         return [] if before == self._state else [{"harness": self._state}]
 
 

@@ -1,14 +1,20 @@
 """What an adapter is. It does no I/O, and all that it reads is a sandbox's, so may be hostile."""
 
 import abc
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import msgspec
+
+from nodeagent.model.plan import WORKSPACE
 from nodeagent.model.sessions import Json
-from nodeagent.model.spec import BaseUrl, Harness
-from nodeagent.supervisor.sessions.handover import UnseenTurns
+from nodeagent.model.spec import Approvals, BaseUrl, Harness
+from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.responses import Tokens
+
+_WAIT_FOR_SETTINGS = 'read -r _ && exec "$@"'
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,50 @@ class Login:
     env: str
     prefix: str
     header: str = ""
+    others: tuple[str, ...] = ()
+    """With any of these variables it logs in another way."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """This is what is known of a harness's sandbox only once that has been launched."""
+
+    cwd: str = WORKSPACE
+    env: dict[str, str] = field(default_factory=dict)
+    """All of its variables, with the placeholders."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A delta is some more of the text of a `message` or a `reasoning` item."""
+
+    type: str
+    text: str
+    item_id: str = ""
+    """The harness's own name for the item, if it has one."""
+
+
+@dataclass(frozen=True)
+class EndOfText:
+    """This says that no more deltas will come for the item."""
+
+    is_whole: bool = True
+
+
+@dataclass(frozen=True)
+class Ask:
+    """An ask is a harness's request for permission to use a tool."""
+
+    tool: str
+    arguments: str
+    """They are JSON, as in a function call."""
+    call_id: str
+    reply: Callable[[bool, str], None]
+    """It is called once, with whether the tool may be used, and with the reason if it may not."""
+
+
+News = Json | Delta | EndOfText | Ask
+"""This is what an adapter finds in a harness's output. The JSON is a whole item."""
 
 
 @dataclass
@@ -29,21 +79,43 @@ class Report:
     finished: bool = False
     """It has said that the turn is over, or is of a kind that never says so."""
     error: str = ""
+    instructions: str = ""
+    """A digest of the instructions in its saved conversation, if it keeps them there."""
+    cut_short: str = ""
+    """Why it stopped before it had done the work, if it did."""
 
 
 @dataclass
 class Adapter(abc.ABC):
-    """An adapter says how to run one turn of a harness, and turns its output into items."""
+    """An adapter says how to run one turn of a harness, and holds the conversation with it.
+
+    It is given the prompt and then each line of output, and leaves what it has to say in `outbox`.
+    """
 
     login: ClassVar[Login]
     places: ClassVar[tuple[str, ...]] = ()
     """Where npm may have put its program, within a mount."""
+    resume_ids: ClassVar[re.Pattern[str] | None] = re.compile(r"[ -~]{1,512}")
+    """The ids by which it may be resumed. It is None for a harness that needs none."""
+    is_server: ClassVar[bool] = False
+    """It would take more turns, so it is stopped if it stays after its input has ended."""
 
     harness: Harness
     resume_id: str = ""
     """The one that it reported in an earlier turn."""
     is_resuming: bool = False
     report: Report = field(default_factory=Report)
+    outbox: list[bytes] = field(default_factory=list)
+    has_said_all: bool = False
+    """Once the outbox has been sent, the harness's input is to end."""
+
+    @property
+    def approvals(self) -> Approvals:
+        return self.harness.approvals or Approvals.ALLOW
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Yields each of the harness's keys that cannot be honoured, with the problem."""
+        yield from ()
 
     @abc.abstractmethod
     def endpoint(self) -> BaseUrl | None:
@@ -55,17 +127,52 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def env(self) -> dict[str, str]: ...
 
-    def stdin(self, prompt: Json, unseen: UnseenTurns) -> bytes:
-        """`prompt` is the user's message."""
-        return unseen.before(prompt["content"][0]["text"]).encode()
+    def hidden(self) -> tuple[str, ...]:
+        """Globs for the project's files from which it would run code, whatever it is told."""
+        return ()
+
+    def settings(self, surroundings: Surroundings) -> dict[str, str]:
+        """The files to write before it starts. An adapter with any uses `after_settings`."""
+        return {}
 
     @abc.abstractmethod
-    def read(self, event: Any, line: str) -> Iterator[Json]:
-        """The items in a line of its output. `event` is the line as JSON, or None."""
+    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, event: Any, line: str) -> Iterator[News]:
+        """What is in a line of its output. `event` is the line as JSON, or None."""
+
+    def interrupt(self) -> bool:
+        """Asks the harness to stop its work, and says whether it will report that it has."""
+        return False
 
     def last_items(self) -> Iterator[Json]:
         """Gives the items that are left once the harness's output has ended."""
         yield from ()
+
+    def send(self, message: Json) -> None:
+        if not self.has_said_all:
+            self.outbox.append(msgspec.json.encode(message) + b"\n")
+
+
+def after_settings(*command: str) -> tuple[str, ...]:
+    """Returns a command that starts only when a first, empty line of input tells it to."""
+    return ("/bin/sh", "-c", _WAIT_FOR_SETTINGS, "harness", *command)
+
+
+def key_variable(server: str) -> str:
+    """Names the variable with the placeholder for an MCP server's secret."""
+    return "NODEAGENT_MCP_" + re.sub("[^A-Za-z0-9]", lambda c: f"_{ord(c[0]):X}", server)
+
+
+def server_headers(server: str, surroundings: Surroundings) -> dict[str, str]:
+    placeholder = surroundings.env.get(key_variable(server))
+    return {"Authorization": f"Bearer {placeholder}"} if placeholder else {}
+
+
+def is_id(value: object) -> bool:
+    """Says whether a harness's id for a request is fit to be sent back to it."""
+    return type(value) is int or (isinstance(value, str) and len(value) <= 256)
 
 
 def count(usage: object, *path: str) -> int:

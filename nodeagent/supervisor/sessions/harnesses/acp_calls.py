@@ -1,0 +1,102 @@
+"""Turns the Agent Client Protocol's updates of tool calls into a call and an output for each."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+
+from nodeagent.model.sessions import Json
+from nodeagent.supervisor.sessions import items
+
+_MAX_OPEN = 64
+_MAX_HELD = 256 * 1024
+"""Characters of one call's arguments, or of its output so far, that wait for a later update."""
+
+
+@dataclasses.dataclass
+class _Call:
+    """This is what is known of a call that has not ended."""
+
+    name: str
+    arguments: str = "{}"
+    has_raw_input: bool = False
+    output: str = ""
+    is_announced: bool = False
+
+
+class ToolCalls:
+    """A pending call is not recorded at once, since its arguments may still be on their way."""
+
+    def __init__(self, name_of: Callable[[Json], str]) -> None:
+        self._name_of = name_of
+        self._open: dict[str, _Call] = {}
+
+    def update(self, update: Json) -> Iterator[Json]:
+        call_id, call = yield from self._note(update)
+        status = update.get("status")
+        if status != "pending" or len(call.arguments) > _MAX_HELD:
+            yield from self._announce(call_id)
+        output = _output_in(update)
+        if status in ("completed", "failed"):
+            del self._open[call_id]
+            yield items.call_output(call_id, call.output if output is None else output)
+        elif output is not None and update.get("sessionUpdate") == "tool_call_update":
+            call.output = output[:_MAX_HELD]
+
+    def asked(self, update: Json) -> Generator[Json, None, Json]:
+        """Returns the call as the request for permission describes it."""
+        call_id, call = yield from self._note(update)
+        yield from self._announce(call_id)
+        return items.call(call_id, call.name, call.arguments)
+
+    def unannounced(self) -> Iterator[Json]:
+        for call_id in self._open:
+            yield from self._announce(call_id)
+
+    def left_open(self) -> Iterator[Json]:
+        for call_id in [*self._open]:
+            yield from self._give_up(call_id)
+
+    def _note(self, update: Json) -> Generator[Json, None, tuple[str, _Call]]:
+        call_id = items.text_of(update.get("toolCallId"))[:256]
+        if call_id not in self._open:
+            if len(self._open) == _MAX_OPEN:
+                yield from self._give_up(next(iter(self._open)))
+            self._open[call_id] = _Call(self._name_of(update)[:256])
+        call = self._open[call_id]
+        if raw := update.get("rawInput"):
+            call.arguments, call.has_raw_input = items.text_of_json(raw), True
+        elif update.get("title") and not call.has_raw_input:
+            call.arguments = items.text_of_json(_described(update))
+        return call_id, call
+
+    def _announce(self, call_id: str) -> Iterator[Json]:
+        if not (call := self._open[call_id]).is_announced:
+            call.is_announced = True
+            yield items.call(call_id, call.name, call.arguments)
+
+    def _give_up(self, call_id: str) -> Iterator[Json]:
+        yield from self._announce(call_id)
+        output = self._open.pop(call_id).output or "The harness gave no result for this call."
+        yield items.call_output(call_id, output, "incomplete")
+
+
+def _described(update: Json) -> Json:
+    """Returns arguments for a call of which the agent gives only a description."""
+    described = {"command" if update.get("kind") == "execute" else "title": update["title"]}
+    content = given if isinstance(given := update.get("content"), list) else []
+    changes = [each for each in content if isinstance(each, dict) and each.get("type") == "diff"]
+    return described | ({"changes": changes} if changes else {})
+
+
+def _output_in(update: Json) -> str | None:
+    if isinstance(content := update.get("content"), list) and content:
+        return items.text_of([*map(_part_of, content)])
+    return None if (raw := update.get("rawOutput")) is None else items.text_of(raw)
+
+
+def _part_of(content: object) -> object:
+    match content:
+        case {"type": "content", "content": part}:
+            return part
+        case {"type": "diff", "path": str(path)}:
+            return f"It changed {path}."
+    return content
