@@ -31,6 +31,9 @@ IN_A_PROJECT = {
     "lefthook.yml": "a git hook runs its commands",
     "mise.toml": "mise runs its hooks",
     "opencode.json": "OpenCode starts its servers",
+    "opencode.jsonc": "OpenCode starts its servers",
+    "tui.json": "OpenCode loads the plug-ins that it names",
+    "tui.jsonc": "OpenCode loads the plug-ins that it names",
 }
 """This says why each counts, at the top of a project or in any of its directories."""
 

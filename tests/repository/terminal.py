@@ -42,11 +42,12 @@ class Terminal:
             self.press(key)
             time.sleep(0.5)
 
-    def enter(self, line):
+    def enter(self, line, pause=0):
         """A harness takes keys that come at once for a paste, in which Enter sends nothing."""
         self._tmux("set-buffer", "--", line)
         self._tmux("paste-buffer", "-p")
         self.wait_for(re.escape(line[-20:]))
+        time.sleep(pause)  # For a harness that does so even once it has shown them.
         self.press("Enter")
 
     def clear(self):

@@ -1,7 +1,8 @@
-"""`nodeagent code` with the real Claude Code and Codex, each on its own screen under tmux."""
+"""`nodeagent code` with the real harnesses, each on its own screen under tmux."""
 
 import contextlib
 import json
+import re
 
 import pytest
 
@@ -15,7 +16,9 @@ from tests.sessions.test_real_harnesses import INSTALLED
 pytestmark = [pytest.mark.harnesses, pytest.mark.timeout(300)]
 
 READY = {"claude": "manual mode on", "codex": r"default · \S+/repo"}
+READY |= {"gemini": "Type your message", "opencode": "Build · Fig"}
 ASKS = {"claude": "Do you want to proceed", "codex": "Would you like to run"}
+ASKS |= {"gemini": "Allow execution", "opencode": "Permission required"}
 LEAVE = {"claude": "/exit", "codex": "/quit"}
 OWN_FILES = {
     "claude": """
@@ -31,6 +34,26 @@ OWN_FILES = {
         command = "python3"
         args = ["server.py"]
         env = {TOKEN = "s3cret"}' >.codex/config.toml
+    """,
+    "gemini": """
+        mkdir -p .gemini/skills; echo 'Greet with QUINCE.' >.gemini/GEMINI.md
+        ln -s ~/skill .gemini/skills/pears; echo 'Sign with DAMSON.' >repo/GEMINI.md
+        echo '{"model": {"name": "gemini-2.5-pro"}, // With none, it asks a model which to use.
+            "mcpServers": {"orchard": {"command": "python3", "args": ["server.py"],
+            "env": {"TOKEN": "s3cret"}}}}' >.gemini/settings.json
+    """,
+    "opencode": f"""
+        mkdir -p .opencode/bin .config/opencode/skills; ln -s ~/skill .config/opencode/skills/pears
+        ln -s {INSTALLED}/node_modules/opencode-linux-*/bin/opencode .opencode/bin
+    """
+    """
+        echo 'Greet with QUINCE.' >.config/opencode/AGENTS.md
+        echo 'Sign with DAMSON.' >repo/AGENTS.md
+        echo '{"model": "own/fig", "provider": {"own": {"npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": "{env:OPENAI_BASE_URL}", "apiKey": "{env:OWN_KEY}"},
+            "models": {"fig": {"name": "Fig"}}}}, // A comment.
+            "mcp": {"orchard": {"type": "local", "command": ["python3", "server.py"],
+            "environment": {"TOKEN": "s3cret"}}},}' >.config/opencode/opencode.jsonc
     """,
 }
 SKILL = """mkdir skill
@@ -50,9 +73,10 @@ WORK = f"""
 echo edited >>a; git add -A; git commit -qm 'by the agent'
 cat .env /proc/*/environ; curl -s http://denied.test/ >/dev/null
 search() {{ grep -rlse "$1" /proc/[0-9]*/{{environ,cmdline}} /etc /run /tmp ~ . | wc -l; }}
-test $(search 'sk-.*nodeagent[-]') -gt 0 || exit
+test $(search 'KEY=.*nodeagent[-]') -gt 0 || exit
 until test -s /tmp/server-started; do sleep 0.1; done
-({PLANT}) 2>/dev/null
+({PLANT}
+for file in "$@"; do hook $file; done) 2>/dev/null
 echo; echo "keys: $(search '{KEY[:-1]}[{KEY[-1]}]'), $(cat /tmp/server-started)"
 """
 
@@ -117,6 +141,50 @@ def test_one_command_opens_an_agent_that_works_leaks_nothing_and_resumes(root, h
 
 
 @pytest.mark.parametrize(
+    ("harness", "variable", "config"),
+    [
+        ("gemini", "GEMINI_API_KEY", ".gemini/settings.json"),
+        ("opencode", "OWN_KEY", "opencode.json opencode.jsonc tui.json .opencode/plugins/a.js"),
+    ],
+)
+def test_gemini_and_opencode_ask_leak_nothing_and_resume(root, harness, variable, config):
+    with opened(variable) as (ada, model, terminal):
+        ada.host(f"{SKILL}\n{OWN_FILES[harness]}", ada.home)
+        ada.account.file(ada.repo / "server.py", SERVER)
+        ada.account.file(ada.repo / "work.sh", WORK)
+        terminal.enter(f"nodeagent code {harness} --max-tokens 9000")
+        terminal.wait_for(READY[harness])
+        terminal.enter(f"run bash work.sh {config} 2>&1 | tail -n 1", pause=0.5)
+        terminal.wait_for(ASKS[harness])
+        assert ada.host("git log -1 --format=%s") == "one"
+        terminal.press_until("Enter", gone=ASKS[harness])
+        terminal.wait_for("It printed: keys: 0, no token")
+        terminal.press_until("C-d", gone=READY[harness])
+        said = terminal.wait_for(r"(?s)the agent used.*from now on\?")[0]
+        assert f"used {model.tokens:,} tokens of its budget of 9,000" in said
+        assert ("1. denied.test" in said, "  2. " in said) == (True, False)
+        terminal.press("Enter")
+        terminal.wait_for(rf"{PROMPT}\s*\Z")
+        sent = json.dumps(model.asked)
+        assert [each for each in ("QUINCE", "DAMSON", "pears") if each not in sent] == []
+        assert not re.search(r'"name": "(google_web_search|websearch)"', sent)
+        assert (SECRET in sent, KEY in sent, ada.files_with(KEY)) == (False, False, [])
+        assert ada.host(f"git log -1 --format=%s; git ls-files {config}") == "by the agent"
+        assert not any(map(ada.has, config.split()))
+
+        terminal.clear()
+        terminal.enter(f"nodeagent code {harness}")
+        terminal.wait_for(rf"(?s)It printed: keys: 0.*{READY[harness]}")
+
+
+def test_claudes_web_fetch_asks_only_the_page_behind_a_gateway(root):
+    order = 'call WebFetch {"url": "https://page.test/", "prompt": "Read it"}'
+    with opened("ANTHROPIC_API_KEY") as (ada, _, _):
+        done = ada.cli("code", "claude", "--", "--allowedTools=WebFetch", "--print", order)
+    assert re.findall(r"  \d\. (\S+)", done.stderr) == ["page.test"], done
+
+
+@pytest.mark.parametrize(
     ("harness", "variable", "arguments"),
     [
         ("claude", "CLAUDE_CODE_OAUTH_TOKEN", ["--print"]),
@@ -139,6 +207,7 @@ def opened(variable):
             "PATH": f"{ada.env['PATH']}:{INSTALLED}/node_modules/.bin",
             "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{model.port}",
             "OPENAI_BASE_URL": f"http://localhost:{model.port}/v1",
+            "GOOGLE_GEMINI_BASE_URL": f"http://127.0.0.1:{model.port}",
             variable: KEY,
         }
         with contextlib.closing(Terminal(ada.account, ada.env, ada.repo)) as terminal:

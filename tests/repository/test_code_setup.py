@@ -182,10 +182,10 @@ def test_an_allowed_host_may_be_private_but_not_this_machine(monkeypatch):
 def test_a_shim_is_not_taken_for_the_harness(setup, tmp_path):
     shell("mkdir bin; cp /bin/true bin/claude")
     os.environ["PATH"] = str(tmp_path / "bin")
-    assert installs.bring(HARNESSES["claude"](setup), install=False)
+    assert installs.bring(HARNESSES["claude"](setup), install=False, has_image=False)
     (tmp_path / "bin/claude").write_text("#!/bin/sh\nexec asdf exec claude")
     with pytest.raises(NotFoundError, match=r"only starts Claude Code.*give --install"):
-        installs.bring(HARNESSES["claude"](setup), install=False)
+        installs.bring(HARNESSES["claude"](setup), install=False, has_image=False)
 
 
 def test_a_remembered_mount_that_is_gone_names_its_file(setup, tmp_path):

@@ -4,7 +4,7 @@ command.py      the flags
 run.py          one run, from its start to its end
 setup.py        what each of the parts below adds to the sandbox
 settings.py     what is remembered for a project, outside it
-harnesses/      how Claude Code and Codex are found, given their key, seeded and resumed
+harnesses/      how each harness is found, given its key, seeded and resumed
 network.py      reaches the user's endpoint and mirrors as their own programs do
 mirrors.py      the hosts that pip, npm and git are set to use
 toolchains.py   the parts of the user's home that hold toolchains

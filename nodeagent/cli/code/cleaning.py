@@ -1,5 +1,6 @@
 """Takes the credentials out of settings, such as a harness's table of MCP servers."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from nodeagent.cli.code.network import without_login
 _SERVER_KEYS = (
     *("type", "command", "args", "cwd", "url", "enabled", "enabled_tools", "disabled_tools"),
     *("startup_timeout_sec", "tool_timeout_sec", "timeout"),
+    *("httpUrl", "includeTools", "excludeTools", "description"),
 )
 """These settings of an MCP server are kept. Any other may hold a credential."""
 _NAMES_A_SECRET = re.compile(
@@ -26,6 +28,15 @@ _LOGIN_LINE = re.compile(
     r"^.*(_auth\w*|_password|npmAuth\w*|extraheader|password|token)\s*[=:].*$|^\s*helper\s*=\s*\"?!.*$",
     re.I | re.M,
 )
+_HOLD_SECRETS = ("env", "environment", "headers", "oauth")
+_STRING = r'("(?:[^"\\]|\\.)*+"?)'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
+_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[]}}])", re.S)
+
+
+def read_jsonc(text: str) -> Any:
+    """Reads JSON that may have comments, and a comma after the last item of a list or a table."""
+    return json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
 
 
 def has_secret(text: str) -> bool:
@@ -48,7 +59,7 @@ def servers_without_secrets(servers: object, notices: list[str]) -> dict[str, An
             notices.append(f"the MCP server {name} is left out, since its settings are malformed")
             continue
         clean = {key: _bare(server[key]) for key in _SERVER_KEYS if key in server}
-        words = [clean.get("command"), clean.get("url"), *(clean.get("args") or ())]
+        words = [*map(clean.get, ("command", "url", "httpUrl")), *(clean.get("args") or ())]
         if any(has_secret(str(each)) for each in words):
             notices.append(f"the MCP server {name} is left out, since it is given a secret")
             continue
@@ -67,6 +78,26 @@ def permissions_without_secrets(rules: dict[str, Any], notices: list[str]) -> di
     if kept != allowed:
         notices.append("the entries of permissions.allow that have a secret are left out")
     return rules | {"allow": kept}
+
+
+def without_secret_parts(value: Any) -> Any:
+    """Drops, at any depth, each entry that has a secret, is named like one, or often holds one."""
+    if isinstance(value, list):
+        return [without_secret_parts(each) for each in value if not _is_secret_text(each)]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_secret_parts(item)
+        for key, item in value.items()
+        if not (key in _HOLD_SECRETS or _NAMES_A_SECRET(key) or has_secret(key))
+        and not _is_secret_text(item)
+    }
+
+
+def _is_secret_text(value: object) -> bool:
+    """A list of words may be a command, in which a secret follows its flag."""
+    is_words = isinstance(value, list) and any(str(each).startswith("-") for each in value)
+    return (isinstance(value, str) or is_words) and has_secret(str(value))
 
 
 def _bare(value: object) -> Any:

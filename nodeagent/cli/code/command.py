@@ -9,6 +9,8 @@ from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.client.discovery import HOW_TO_INSTALL_A_NODE, can_run_a_node
 from nodeagent.model.errors import HostError
 
+_HARNESSES = ("claude", "codex", "gemini", "opencode")
+
 
 @click.command()
 @spec_flags
@@ -24,11 +26,11 @@ from nodeagent.model.errors import HostError
 @click.option("--remember", is_flag=True, help="Keep these flags for this project.")
 @click.option("--fresh", is_flag=True, help="Start a new conversation, and do not resume the last.")
 @click.option("--install", is_flag=True, help="Use the tested version, and install it if need be.")
-@click.argument("harness", type=click.Choice(["claude", "codex"]), metavar="claude|codex")
+@click.argument("harness", type=click.Choice(_HARNESSES), metavar="|".join(_HARNESSES))
 @click.argument("arguments", nargs=-1, metavar="[-- ARG...]")
 @pass_options
 def code(options: Options, /, flags: SpecFlags, **given: Any) -> int:
-    """Open Claude Code or Codex on the current directory, in a sandbox.
+    """Open a coding agent on the current directory, in a sandbox.
 
     The agent can change this directory and reach its model. It cannot read the usual secret files,
     change git's hooks or config, or see your key. Its conversation is kept for each directory, and
@@ -38,6 +40,7 @@ def code(options: Options, /, flags: SpecFlags, **given: Any) -> int:
     Examples:
       nodeagent code claude
       nodeagent code codex --review
+      nodeagent code gemini --max-tokens 2000000
       nodeagent code claude --allow docs.example.com --hide 'data/**' --remember
       nodeagent code claude -- --model opus
     """

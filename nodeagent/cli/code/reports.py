@@ -35,6 +35,8 @@ def introduce(harness: Harness, spec: Spec, info: SandboxInfo, mirrors: dict[str
         "can read": [spec.image or "/usr", *yours, *(e.path for e in asked if not e.writable)],
         "can reach": _few(allowed),
     }
+    if spec.budget and spec.budget.tokens:
+        lines["can spend"] = [f"{spec.budget.tokens:,} tokens"]
     if (remembered := settings.file_of(setup.project)).exists():
         lines["settings"] = [str(remembered)]
     key = f"a placeholder for {harness.login.variable}" if harness.login.variable else "no key"
@@ -53,6 +55,17 @@ def introduce(harness: Harness, spec: Spec, info: SandboxInfo, mirrors: dict[str
 def _few(items: Iterable[str]) -> list[str]:
     found = [*items]
     return found if len(found) <= _FEW else [*found[:_FEW], f"and {len(found) - _FEW} more"]
+
+
+def tell_of_tokens(spec: Spec, ended: SandboxInfo) -> None:
+    if not (used := ended.usage) or not (total := used.input_tokens + used.output_tokens):
+        return
+    budget = spec.budget.tokens if spec.budget else None
+    share = f" of its budget of {budget:,}" if budget else ""
+    say(
+        f"the agent used {total:,} tokens{share}: {used.input_tokens:,} of input, of which "
+        f"{used.cached_tokens:,} were cached, and {used.output_tokens:,} of output"
+    )
 
 
 def warn_of(runnable: dict[str, str]) -> None:

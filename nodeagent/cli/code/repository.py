@@ -48,10 +48,19 @@ def guard(setup: Setup, unguarded: Sequence[str]) -> None:
     setup.protect_way_to(Path.home() / ".gitconfig")
     setup.protect_way_to(users_path("XDG_CONFIG_HOME", ".config") / "git/config")
     _guard_secrets(setup, sorted(filter(is_wanted, suspects)))
+    for path, content in setup.stand_ins.items():
+        file = Path(os.path.realpath(top / path))
+        if is_wanted(path) and file.is_relative_to(top) and _is_absent(file):
+            setup.replace_file(file, content)
     setup.protect = [*filter(is_wanted, dict.fromkeys([*setup.protect, *protect]))]
     setup.hide = [*filter(is_wanted, dict.fromkeys(setup.hide))]
     if not (top / ".git").exists() and (above := [e for e in top.parents if (e / ".git").exists()]):
         setup.notices.append(f"git will not work here, since the repository starts at {above[0]}")
+
+
+def _is_absent(file: Path) -> bool:
+    """An empty one may be another run's placeholder, which goes when that run ends."""
+    return not os.path.exists(file) or (file.is_file() and not file.stat().st_size)
 
 
 def _guard_secrets(setup: Setup, paths: list[str]) -> None:

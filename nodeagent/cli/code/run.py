@@ -82,9 +82,11 @@ def run(flags: SpecFlags, request: Request) -> int:
         for rule in wanted.egress or ():
             if rule.allow:
                 network.allow(rule.allow)
-        harness = HARNESSES[request.harness](setup)
+        harness = HARNESSES[request.harness](setup, request.arguments)
         secrets = harness.bring_key(network)
-        program = installs.bring(harness, install=request.install)
+        harness.command = installs.bring(
+            harness, install=request.install, has_image=bool(wanted.image)
+        )
         tools = mirrors.bring(setup, network)
         spec = _spec_for(harness, wanted, tools)
         identity: dict[str, Any] = {
@@ -97,12 +99,14 @@ def run(flags: SpecFlags, request: Request) -> int:
             with node.launch(spec=_with_room(node, spec, identity), **identity) as sandbox:
                 if request.remember:
                     settings.remember(project, given)
-                reports.introduce(harness, spec, sandbox.info(), tools)
+                installs.require_node(harness, sandbox)
                 _prepare_home(sandbox, harness, identity)
-                status = _converse(node, sandbox, harness, program, request)
+                reports.introduce(harness, spec, sandbox.info(), tools)
+                status = _converse(node, sandbox, harness, request)
             ended = sandbox.info()
             if spec.review:
                 tell_of_held_changes(node, sandbox.id)
+    reports.tell_of_tokens(spec, ended)
     if not spec.review:
         reports.warn_of(runnable.since(before, project, setup.protect))
     reports.offer_rules(harness, spec, [each for each in ended.egress if not each.allowed], tools)
@@ -166,11 +170,9 @@ def _prepare_home(sandbox: Sandbox, harness: Harness, identity: dict[str, Any]) 
         raise HostError(f"{error}; to start from an empty home, run `{reset}`") from None
 
 
-def _converse(
-    node: Client, sandbox: Sandbox, harness: Harness, program: str, request: Request
-) -> int:
+def _converse(node: Client, sandbox: Sandbox, harness: Harness, request: Request) -> int:
     resumes = not (request.fresh or request.arguments)
-    command = [program, *harness.arguments(sandbox, request.arguments, resumes=resumes)]
+    command = [*harness.command, *harness.arguments(sandbox, request.arguments, resumes=resumes)]
     console = Console(interactive=True, terminal=sys.stdin.isatty() and sys.stdout.isatty())
     events = sandbox.stream(command, stdin=console.input(), terminal=console.size)
     return follow(node, events, console, False, sandbox.id).exit_code

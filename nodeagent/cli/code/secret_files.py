@@ -12,8 +12,10 @@ import tomli_w
 from nodeagent.cli.code.cleaning import (
     has_secret,
     permissions_without_secrets,
+    read_jsonc,
     servers_without_secrets,
     without_logins,
+    without_secret_parts,
 )
 
 _SECRET = (
@@ -23,15 +25,24 @@ _SECRET = (
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key"),
     *("*.p12", "*.pfx", "*.jks", "*.keystore", "*.tfvars", "*.tfstate", "*.tfstate.backup"),
 )
+_SAVED_LOGINS = (
+    *("oauth_creds.json", "gemini-credentials.json", "mcp-oauth-tokens*.json", "mcp-auth.json"),
+    *("a2a-oauth-tokens.json", "application_default_credentials.json", ".credentials.json"),
+    *("opencode/auth.json", ".opencode/auth.json", ".codex/auth.json"),
+)
+"""Harnesses keep their logins in these, and a repository of dotfiles may have them."""
 _SECRET_DIRECTORIES = (".aws", ".azure", ".gnupg", ".kube", ".ssh")
 _TEMPLATES = (".example", ".sample", ".template", ".dist", ".defaults")
 _IS_SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET))).match
+_MAY_BE_A_LOGIN = re.compile("|".join(fnmatch.translate(Path(e).name) for e in _SAVED_LOGINS)).match
 _MAX_BYTES = 1 << 20
 
 
 def is_secret(path: Path, *, is_directory: bool) -> bool:
     if is_directory:
         return path.name in _SECRET_DIRECTORIES
+    if _MAY_BE_A_LOGIN(path.name) and any(map(path.match, _SAVED_LOGINS)):
+        return True
     if not _IS_SECRET(path.name) or any(each in path.name for each in _TEMPLATES):
         return False
     text = text_of(path) if path.suffix == ".pem" else ""
@@ -40,7 +51,8 @@ def is_secret(path: Path, *, is_directory: bool) -> bool:
 
 def may_hold_secrets(name: str) -> bool:
     """Says quickly, by its name alone, whether a file is worth a closer look."""
-    return bool(_IS_SECRET(name) or name in _SECRET_DIRECTORIES or _IS_SETTINGS(name))
+    is_known = _IS_SECRET(name) or _MAY_BE_A_LOGIN(name) or _IS_SETTINGS(name)
+    return bool(is_known or name in _SECRET_DIRECTORIES)
 
 
 def without_secrets(path: Path, notices: list[str]) -> bytes | None:
@@ -50,7 +62,7 @@ def without_secrets(path: Path, notices: list[str]) -> bytes | None:
         return None
     try:
         clean = _CLEANERS[name](text, notices)
-    except ValueError:  # It cannot be told what a broken file holds.
+    except (ValueError, RecursionError):  # It cannot be told what a broken file holds.
         clean = "" if has_secret(text) else text
     return None if clean == text else clean.encode(errors="surrogateescape")
 
@@ -77,14 +89,21 @@ def _clean_logins(text: str, _: list[str]) -> str:
     return without_logins(text)
 
 
-def _clean_whole(text: str, _: list[str]) -> str:
-    """No harness in the sandbox reads these settings, so nothing of them need be kept."""
-    return "{}" if has_secret(text) or re.search('"(env|environment|headers)"', text) else text
+def _clean_jsonc(text: str, notices: list[str]) -> str:
+    """These are Gemini CLI's and OpenCode's. A copy has no comments, which may hold secrets too."""
+    if not isinstance(settings := read_jsonc(text), dict):
+        return text
+    clean = without_secret_parts(settings)
+    for key in settings.keys() & {"mcp", "mcpServers"}:
+        servers = settings[key]  # Gemini CLI's `mcp` holds other settings than servers.
+        if isinstance(servers, dict) and any(isinstance(each, dict) for each in servers.values()):
+            clean[key] = servers_without_secrets(servers, notices)
+    return text if clean == settings and not has_secret(text) else json.dumps(clean, indent=2)
 
 
 _CLEANERS: dict[str, Callable[[str, list[str]], str]] = {
     **dict.fromkeys((".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml"), _clean_logins),
-    **dict.fromkeys((".gemini/settings.json", "opencode.json", "opencode.jsonc"), _clean_whole),
+    **dict.fromkeys((".gemini/settings.json", "opencode.json", "opencode.jsonc"), _clean_jsonc),
     **dict.fromkeys((".mcp.json", "mcp.json", ".claude/settings*.json"), _clean_json),
     ".codex/config.toml": _clean_toml,
 }

@@ -23,6 +23,8 @@ class Setup:
     hide: list[str] = field(default_factory=list)
     protect: list[str] = field(default_factory=list)
     """Like `hide`, these are plain paths from the top of the project."""
+    stand_ins: dict[str, bytes] = field(default_factory=dict)
+    """Where the project lacks one of these files, this is shown, so the agent cannot make it."""
     hosts: list[str] = field(default_factory=list)
     credentials: list[Json] = field(default_factory=list)
     home_files: dict[str, bytes] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nodeagent.cli.code import repository, secret_files
+from nodeagent.cli.code.cleaning import read_jsonc
 from nodeagent.cli.code.network import Network
 from nodeagent.cli.code.setup import Json, Setup
 from nodeagent.model.errors import InvalidInputError, NodeagentError
@@ -37,16 +38,24 @@ class Harness(abc.ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     package: ClassVar[str]
-    """The npm package, at the version that is tested."""
+    """The npm package, at the version that is tested. `{cpu}` is x64 or arm64."""
     programs: ClassVar[str]
-    """A glob for its program in a node_modules. `{cpu}` is x64 or arm64."""
+    """A glob for its program in a node_modules."""
+    installers_place: ClassVar[str] = ""
+    """Its own installer puts the program here in the user's home, which the PATH may lack."""
+    node_version: ClassVar[int] = 0
+    """If its program is a script, it needs at least this version of Node.js."""
     tried_at_start: ClassVar[tuple[str, ...]] = ()
     """It asks each of these hosts once, cannot be told not to, and works without them."""
     url_variable: ClassVar[str]
     how_to_get_a_key: ClassVar[str]
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, given: Sequence[str] = ()) -> None:
         self.setup = setup
+        self.given = given
+        """These are the user's arguments for it."""
+        self.command: list[str] = []
+        """This starts it in the sandbox."""
         self.login: Login
         self.url = ""
         """The model's endpoint, as the sandbox writes it."""
@@ -76,7 +85,7 @@ class Harness(abc.ABC):
         logins = self.logins()
         found = [e for e in logins if not e.variable or os.environ.get(e.variable, "").strip()]
         if not found:
-            names = " or ".join(each.variable for each in logins)
+            names = " or ".join(dict.fromkeys(each.variable for each in logins))
             raise InvalidInputError(f"{self.title} needs {names}; {self.how_to_get_a_key}")
         self.login = login = found[0]
         try:
@@ -135,6 +144,12 @@ class Harness(abc.ABC):
             self.setup.notices.append(f"{path} is left out, since it cannot be read: {error}")
             return {}
         return table(found)
+
+    def projects_settings(self, name: str) -> dict[str, Any]:
+        """Anyone may have written these, so they must never say where a key goes."""
+        with contextlib.suppress(ValueError, RecursionError):
+            return table(read_jsonc(secret_files.text_of(self.setup.project / name)))
+        return {}
 
 
 def _secret_in(path: Path) -> Path | None:

@@ -1,6 +1,5 @@
 """Anthropic's Claude Code, with its own screen."""
 
-import contextlib
 import functools
 import json
 import os
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from nodeagent.cli.code.cleaning import permissions_without_secrets, servers_without_secrets
 from nodeagent.cli.code.harnesses.base import Harness, Login, state_in, table
-from nodeagent.cli.code.secret_files import text_of
 from nodeagent.cli.code.setup import Json, users_path
 
 if TYPE_CHECKING:
@@ -93,7 +91,7 @@ class Claude(Harness):
         if os.environ.get("ANTHROPIC_CUSTOM_HEADERS"):
             setup.notices.append("ANTHROPIC_CUSTOM_HEADERS is left out, since it may hold a secret")
         for name in (".claude/settings.json", ".claude/settings.local.json"):
-            if _acts_unasked(setup.project / name):
+            if _acts_unasked(self.projects_settings(name)):
                 setup.notices.append(f"this project's {name} lets tools or hooks run unasked")
 
     def _bring_instructions_of(self, directory: Path) -> None:
@@ -127,6 +125,8 @@ class Claude(Harness):
         denied = [*(self._rules.get("deny") or ()), "WebSearch"]
         # It asks before it acts, whatever an earlier run has left here.
         settings["permissions"] = self._rules | {"deny": denied, "defaultMode": "default"}
+        # Or WebFetch would first ask api.anthropic.com about each host, even behind a gateway.
+        settings["skipWebFetchPreflight"] = True
         sandbox.files.write("~/.claude/settings.json", json.dumps(settings))
 
     def arguments(self, sandbox: "Sandbox", given: Sequence[str], *, resumes: bool) -> list[str]:
@@ -136,11 +136,8 @@ class Claude(Harness):
         return [*resume, *given]
 
 
-def _acts_unasked(file: Path) -> bool:
+def _acts_unasked(settings: dict[str, Any]) -> bool:
     """Its question on trusting the folder, which would say so, is answered beforehand."""
-    settings = {}
-    with contextlib.suppress(ValueError, RecursionError):
-        settings = table(json.loads(text_of(file)))
     rules = table(settings.get("permissions"))
     is_asking = rules.get("defaultMode") in (None, "default", "plan")
     return bool(rules.get("allow") or settings.get("hooks") or not is_asking)
