@@ -19,6 +19,8 @@ _CLIENTS = {
     "Session": "session",
     "Changes": "changes",
 }
+_PARTS = {"Administration": "administration"}
+"""These base classes are not public, so their methods are listed as their subclass's."""
 _MODEL_MODULES = (
     "status",
     "plan",
@@ -28,6 +30,7 @@ _MODEL_MODULES = (
     "changes",
     "governance",
     "images",
+    "usage",
 )
 _NOT_RETURNED = ("AuditFilter",)
 _WIDTH = 100
@@ -76,14 +79,22 @@ def _docstring(node: ast.ClassDef | ast.FunctionDef) -> str:
 
 def _client_class(path: Path, name: str) -> str:
     kind, source = _classes(path)[name], path.read_text()
-    parts = [f"### {kind.name}", _docstring(kind)]
+    parts = [f"### {kind.name}", _docstring(kind), *_methods(name, kind, source)]
+    for base in (each for each in map(ast.unparse, kind.bases) if each in _PARTS):
+        part = path.with_stem(_PARTS[base])
+        parts += _methods(name, _classes(part)[base], part.read_text())
+    return "\n\n".join(parts)
+
+
+def _methods(name: str, kind: ast.ClassDef, source: str) -> list[str]:
+    parts = []
     for method in (each for each in kind.body if isinstance(each, ast.FunctionDef)):
         if method.name == "__init__" and ast.get_docstring(method):
             parts += [_signature(kind.name, method, source), _docstring(method)]
         elif not method.name.startswith("_"):
-            heading = f"#### {kind.name}.{method.name}"
+            heading = f"#### {name}.{method.name}"
             parts += [heading, _signature(method.name, method, source), _docstring(method)]
-    return "\n\n".join(parts)
+    return parts
 
 
 def _signature(name: str, method: ast.FunctionDef, source: str) -> str:

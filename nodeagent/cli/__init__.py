@@ -33,6 +33,7 @@ _MODULES = {
     "snapshots": ["hibernate", "snapshot"],
     "top": ["top"],
     "turn": ["turn"],
+    "usage": ["usage"],
     "workspaces": ["workspace"],
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}

@@ -1,14 +1,20 @@
 """The `audit` commands, which read the audit trail and verify it."""
 
-import contextlib
 import json
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
 
-from nodeagent.cli.context import Options, json_flag, label_filter, pass_options, print_json, say
-from nodeagent.model.errors import InvalidInputError, printable, quoted
+from nodeagent.cli.context import (
+    Options,
+    json_flag,
+    label_filter,
+    pass_options,
+    print_json,
+    read_moment,
+    say,
+)
+from nodeagent.model.errors import printable
 from nodeagent.model.governance import EVENT_PREFIX
 from nodeagent.model.hosts import join_port
 from nodeagent.model.units import Duration
@@ -39,7 +45,7 @@ def audit(
         if any([since, until, *wanted.values()]):
             raise click.UsageError("verify checks the whole trail, and takes no filter")
         return
-    wanted |= {"since": _moment(since, "--since"), "until": _moment(until, "--until")}
+    wanted |= {"since": read_moment(since, "--since"), "until": read_moment(until, "--until")}
     with options.connect(may_start=True) as node:
         for row in node.audit(**wanted):
             click.echo(json.dumps(row, separators=(",", ":")) if as_json else printable(_line(row)))
@@ -66,19 +72,6 @@ def verify(options: Options, as_json: bool) -> int:
     for problem in found.problems:
         say(problem)
     return int(bool(found.problems))
-
-
-def _moment(text: str | None, flag: str) -> datetime | None:
-    """A time with no zone is local."""
-    if text is None:
-        return None
-    with contextlib.suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text).astimezone(UTC)
-    with contextlib.suppress(ValueError, OverflowError):
-        if not text.strip().isdigit():
-            return datetime.now(UTC) - timedelta(seconds=Duration.parse(text))
-    problem = f"{quoted(text)} is not a time; write one like 2026-01-31T12:00Z, or 2h"
-    raise InvalidInputError(problem, source=flag)
 
 
 def _line(row: dict[str, Any]) -> str:

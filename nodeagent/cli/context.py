@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -81,6 +82,19 @@ def read_time(text: str | None, flag: str) -> float:
         return 0 if text in (None, "0", "0s") else Duration.parse(text or "")
     except ValueError as error:
         raise InvalidInputError(str(error), source=flag) from None
+
+
+def read_moment(text: str | None, flag: str) -> datetime | None:
+    """Reads a flag's moment, or how long ago it was. A time with no zone is local."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).astimezone(UTC)
+    with contextlib.suppress(ValueError, OverflowError):
+        if not text.strip().isdigit():
+            return datetime.now(UTC) - timedelta(seconds=Duration.parse(text))
+    problem = f"{quoted(text)} is not a time; write one like 2026-01-31T12:00Z, or 2h"
+    raise InvalidInputError(problem, source=flag)
 
 
 wait_for_room_flag = click.option(

@@ -48,6 +48,7 @@ from nodeagent.supervisor.node.retention import Retained
 from nodeagent.supervisor.node.status import NodeStatus
 from nodeagent.supervisor.node.team_storage import TeamStorage
 from nodeagent.supervisor.node.trial import trial_launch
+from nodeagent.supervisor.node.usage import UsageRecorder
 from nodeagent.supervisor.planning.host import Host, refuse_exposed_state
 from nodeagent.supervisor.planning.planner import check_defaults
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
@@ -209,7 +210,7 @@ async def running_node(
         if config.metrics and not options.private:
             from nodeagent.supervisor.api.metrics import Metrics, NodeCollector
 
-            metrics = Metrics(config.metrics)
+            metrics = Metrics(config.metrics, lambda: settings.config.teams)
 
         check_defaults(config, settings.host)
         if not options.private:
@@ -221,6 +222,8 @@ async def running_node(
         admission = Admission(settings, availability, team_storage)
         request_ids = RequestIds(settings, storage, sandboxes, records)
         await running.enter_async_context(sandboxes.restored())
+        usage = UsageRecorder(sandboxes, storage)
+        await running.enter_async_context(usage.running())
 
         def require_running() -> None:
             if availability.halt or availability.is_draining:  # A cordoned node may pull.
@@ -275,6 +278,7 @@ async def running_node(
             launches=launches,
             sandboxes=sandboxes,
             sessions=sessions,
+            usage=usage,
             policies=AgentPolicies(settings, planner, enforcer, storage, trail),
         )
         find_owner = data.hibernation.owner_of
@@ -319,7 +323,7 @@ async def running_node(
         api = Api(services, authorizer, certificates)
         if metrics:
             collector = NodeCollector(status, pool, proxies, space, trail, reloader, certificates)
-            running.enter_context(metrics.serving(collector, sandboxes))
+            running.enter_context(metrics.serving(collector, sandboxes, usage))
         await api.start(options.addresses, None if options.private else config.health)
         running.push_async_callback(api.stop)
 

@@ -14,6 +14,7 @@ from nodeagent.supervisor.api.file_service import FileService
 from nodeagent.supervisor.api.process_service import ProcessService
 from nodeagent.supervisor.api.rpc import Service
 from nodeagent.supervisor.api.snapshot_service import SnapshotService
+from nodeagent.supervisor.api.usage_service import UsageService
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.agents import AgentPolicies
 from nodeagent.supervisor.governance.polling import Poll
@@ -21,6 +22,7 @@ from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.node.usage import UsageRecorder
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sessions.sessions import Sessions
@@ -60,6 +62,7 @@ async def make_data_parts(
     launches: Launches,
     sandboxes: SandboxRegistry,
     sessions: Sessions,
+    usage: UsageRecorder,
     policies: AgentPolicies,
 ) -> DataParts:
     packers = Packers(storage)
@@ -99,6 +102,7 @@ async def make_data_parts(
         snapshots=snapshots,
         hibernation=hibernation,
         held_changes=held_changes,
+        usage=usage,
         saver=saver,
         budget=budget,
         storage=storage,
@@ -119,6 +123,7 @@ async def make_data_parts(
         FileService(hibernation, files),
         ProcessService(hibernation),
         SnapshotService(hibernation, snapshots, Diffs(packers, layers), workspaces),
+        UsageService(usage),
     ]
     await purger.follow_other_nodes()
     polls: list[tuple[Poll, float]] = [

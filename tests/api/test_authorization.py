@@ -58,6 +58,7 @@ EXPECTED = {
     **each("FollowTurn ReadRawOutput", "read launch", OWN, "agent session sandbox"),
     **each("GetHistory", "read launch", OWN, "agent session"),
     **each("ListSessions", "read launch observe", OWN, "agent"),
+    **each("ReadUsage FlushUsage", "read launch observe", OWN, "agent"),
     **each("DeleteSession", "govern", OWN, "agent session"),
     **each("GetAgent", "read govern", OWN, "agent"),
     **each("ListAgents", "read govern", ANY),

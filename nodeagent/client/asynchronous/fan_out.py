@@ -87,7 +87,7 @@ async def sessions(nodes: AsyncNodes, agent: str) -> list[SessionInfo]:
         pages = await _pages(nodes, volume, lambda api: api.session.ListSessions, request)
         return [from_message(SessionInfo, each) for page in pages for each in page.sessions]
 
-    answers = await _read_each_volume(nodes, listed)
+    answers = await read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.agent, each.session)))
 
@@ -99,7 +99,7 @@ async def agents(nodes: AsyncNodes) -> list[AgentPolicy]:
         pages = await _pages(nodes, volume, lambda api: api.agent.ListAgents, request)
         return [results.policy_from(each) for page in pages for each in page.policies]
 
-    answers = await _read_each_volume(nodes, listed)
+    answers = await read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -111,7 +111,7 @@ async def agent_data(nodes: AsyncNodes) -> list[AgentData]:
         pages = await _pages(nodes, volume, lambda api: api.agent.ListAgentData, request)
         return [from_message(AgentData, each) for page in pages for each in page.agents]
 
-    answers = await _read_each_volume(nodes, listed)
+    answers = await read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -123,7 +123,7 @@ async def snapshots(nodes: AsyncNodes, agent: str) -> list[SnapshotInfo]:
         pages = await _pages(nodes, volume, lambda api: api.snapshot.ListSnapshots, request)
         return [from_message(SnapshotInfo, each) for page in pages for each in page.snapshots]
 
-    answers = await _read_each_volume(nodes, listed)
+    answers = await read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.team, each.agent, each.name)))
 
@@ -242,7 +242,7 @@ async def verify_audit(nodes: AsyncNodes) -> Verification:
         reading = AsyncReading(nodes, volume)
         return (await reading.call(lambda api: api.audit.VerifyAudit, request)).verification
 
-    answers = await _read_each_volume(nodes, verified)
+    answers = await read_each_volume(nodes, verified)
     parts = answers.by_node.values()
     together = Verification(
         rows=sum(each.rows for each in parts),
@@ -292,7 +292,7 @@ async def images(nodes: AsyncNodes) -> list[ImageInfo]:
         pages = await _pages(nodes, volume, lambda api: api.image.ListImages, request)
         return [from_message(ImageInfo, each) for page in pages for each in page.images]
 
-    answers = await _read_each_volume(nodes, listed)
+    answers = await read_each_volume(nodes, listed)
     everywhere = (each for part in answers.by_node.values() for each in part)
     found = {(each.name, each.team, each.digest): each for each in everywhere}
     return answers.if_complete([found[key] for key in sorted(found)])
@@ -307,7 +307,7 @@ async def delete_image(nodes: AsyncNodes, name: str, team: str) -> dict[str, Nod
     return await _change_each_volume(nodes, delete)
 
 
-async def _read_each_volume(nodes: AsyncNodes, read: transport.Work[Route, T]) -> Answers[T]:
+async def read_each_volume(nodes: AsyncNodes, read: transport.Work[Route, T]) -> Answers[T]:
     volumes = await nodes.volumes()
     answers = Answers[T]({}, dict(volumes.silent))
     for node, volume in volumes.by_node.items():

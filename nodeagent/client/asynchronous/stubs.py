@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         sandbox_pb2_grpc,
         session_pb2_grpc,
         snapshot_pb2_grpc,
+        usage_pb2_grpc,
     )
 
     Unary = Callable[["AsyncStubs"], grpc.aio.UnaryUnaryMultiCallable[Request, Response]]
@@ -149,6 +150,13 @@ class AsyncStubs:
 
         with self._while_open():
             return SnapshotServiceStub(self.channel)
+
+    @cached_property
+    def usage(self) -> usage_pb2_grpc.UsageServiceAsyncStub:
+        from nodeagent.v1.usage_pb2_grpc import UsageServiceStub
+
+        with self._while_open():
+            return UsageServiceStub(self.channel)
 
 
 class _OneRequestChannel:

@@ -88,7 +88,7 @@ def sessions(nodes: Nodes, agent: str) -> list[SessionInfo]:
         pages = _pages(nodes, volume, lambda api: api.session.ListSessions, request)
         return [from_message(SessionInfo, each) for page in pages for each in page.sessions]
 
-    answers = _read_each_volume(nodes, listed)
+    answers = read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.agent, each.session)))
 
@@ -100,7 +100,7 @@ def agents(nodes: Nodes) -> list[AgentPolicy]:
         pages = _pages(nodes, volume, lambda api: api.agent.ListAgents, request)
         return [results.policy_from(each) for page in pages for each in page.policies]
 
-    answers = _read_each_volume(nodes, listed)
+    answers = read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -112,7 +112,7 @@ def agent_data(nodes: Nodes) -> list[AgentData]:
         pages = _pages(nodes, volume, lambda api: api.agent.ListAgentData, request)
         return [from_message(AgentData, each) for page in pages for each in page.agents]
 
-    answers = _read_each_volume(nodes, listed)
+    answers = read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: each.agent))
 
@@ -124,7 +124,7 @@ def snapshots(nodes: Nodes, agent: str) -> list[SnapshotInfo]:
         pages = _pages(nodes, volume, lambda api: api.snapshot.ListSnapshots, request)
         return [from_message(SnapshotInfo, each) for page in pages for each in page.snapshots]
 
-    answers = _read_each_volume(nodes, listed)
+    answers = read_each_volume(nodes, listed)
     found = (each for answer in answers.by_node.values() for each in answer)
     return answers.if_complete(sorted(found, key=lambda each: (each.team, each.agent, each.name)))
 
@@ -238,7 +238,7 @@ def verify_audit(nodes: Nodes) -> Verification:
         reading = Reading(nodes, volume)
         return (reading.call(lambda api: api.audit.VerifyAudit, request)).verification
 
-    answers = _read_each_volume(nodes, verified)
+    answers = read_each_volume(nodes, verified)
     parts = answers.by_node.values()
     together = Verification(
         rows=sum(each.rows for each in parts),
@@ -288,7 +288,7 @@ def images(nodes: Nodes) -> list[ImageInfo]:
         pages = _pages(nodes, volume, lambda api: api.image.ListImages, request)
         return [from_message(ImageInfo, each) for page in pages for each in page.images]
 
-    answers = _read_each_volume(nodes, listed)
+    answers = read_each_volume(nodes, listed)
     everywhere = (each for part in answers.by_node.values() for each in part)
     found = {(each.name, each.team, each.digest): each for each in everywhere}
     return answers.if_complete([found[key] for key in sorted(found)])
@@ -303,7 +303,7 @@ def delete_image(nodes: Nodes, name: str, team: str) -> dict[str, NodeagentError
     return _change_each_volume(nodes, delete)
 
 
-def _read_each_volume(nodes: Nodes, read: transport.Work[Route, T]) -> Answers[T]:
+def read_each_volume(nodes: Nodes, read: transport.Work[Route, T]) -> Answers[T]:
     volumes = nodes.volumes()
     answers = Answers[T]({}, dict(volumes.silent))
     for node, volume in volumes.by_node.items():

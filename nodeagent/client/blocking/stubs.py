@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         sandbox_pb2_grpc,
         session_pb2_grpc,
         snapshot_pb2_grpc,
+        usage_pb2_grpc,
     )
 
     Unary = Callable[["Stubs"], grpc.UnaryUnaryMultiCallable[Request, Response]]
@@ -148,6 +149,13 @@ class Stubs:
 
         with self._while_open():
             return SnapshotServiceStub(self.channel)
+
+    @cached_property
+    def usage(self) -> usage_pb2_grpc.UsageServiceStub:
+        from nodeagent.v1.usage_pb2_grpc import UsageServiceStub
+
+        with self._while_open():
+            return UsageServiceStub(self.channel)
 
 
 class _OneRequestChannel:

@@ -1,4 +1,4 @@
-"""Removes the sessions, snapshots and hibernated sandboxes that are past their time.
+"""Removes the sessions, snapshots, hibernated sandboxes and usage that are past their time.
 
 Every node of the volume does this, and each step is safe if another takes it too.
 """
@@ -15,13 +15,14 @@ from nodeagent.model.errors import InUseError, NodeagentError, NotFoundError, Se
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.agent_data.listing import last_use_of, time_of
 from nodeagent.supervisor.agent_data.workspaces import Workspaces
-from nodeagent.supervisor.audit.steps import results_of
+from nodeagent.supervisor.audit.steps import results_of, to_the_end
 from nodeagent.supervisor.sessions.sessions import Sessions
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.supervisor.snapshots.snapshots import RETENTION, Snapshots
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import agents
+from nodeagent.supervisor.volume.usage import UsageFiles
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class Expiry:
             return
         try:
             with fair_share.charged_to(RETENTION):
-                for sweep in (self._hibernation.sweep, self._sweep_snapshots, self._sweep_agents):
+                own = self._sweep_snapshots, self._sweep_agents, self._sweep_usage
+                for sweep in (self._hibernation.sweep, *own):
                     try:
                         await sweep()
                     except NodeagentError as error:
@@ -75,6 +77,10 @@ class Expiry:
             if snapshot.has_expired:
                 with contextlib.suppress(InUseError, NotFoundError):
                     await aio.seen_through(self._snapshots.delete(snapshot, RETENTION))
+
+    async def _sweep_usage(self) -> None:
+        before = time.time() - self._settings.config.retention.usage
+        await to_the_end(UsageFiles(self._storage.layout).prune(before))
 
     async def _sweep_agents(self) -> None:
         async for agent, session, lease_number in results_of(self._due()):

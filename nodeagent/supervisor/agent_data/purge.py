@@ -1,9 +1,9 @@
-"""Erases all that the volume has of an agent, but for its rows in the audit trail."""
+"""Erases all that the volume has of an agent, but for its audit rows and its part in totals."""
 
 import contextlib
 import secrets
 
-from nodeagent.model.errors import InUseError, NotFoundError, UnauthorizedError
+from nodeagent.model.errors import InUseError, NodeagentError, NotFoundError, UnauthorizedError
 from nodeagent.model.governance import AgentData
 from nodeagent.supervisor.agent_data.export import require_agent
 from nodeagent.supervisor.agent_data.listing import AgentListing
@@ -12,6 +12,7 @@ from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.node.usage import UsageRecorder
 from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.snapshots.budget import SpaceBudget
@@ -36,6 +37,7 @@ class Purger:
         snapshots: Snapshots,
         hibernation: Hibernation,
         held_changes: HeldChangeStore,
+        usage: UsageRecorder,
         saver: Saver,
         budget: SpaceBudget,
         storage: Storage,
@@ -46,6 +48,7 @@ class Purger:
         self._snapshots = snapshots
         self._hibernation = hibernation
         self._held_changes = held_changes
+        self._usage = usage
         self._saver = saver
         self._budget = budget
         self._storage = storage
@@ -74,6 +77,8 @@ class Purger:
                 trashed = await storage.run(storage.layout.move_to_trash, directory)
         self._planner.invalidate(agent)
         await storage.erase(trashed)
+        # Another node may have written once more, while the agent still seemed to exist.
+        await to_the_end(self._usage.files.anonymize(agent))
         await self._saver.collect()
         self._budget.note_changed(agent)
         return data
@@ -120,4 +125,7 @@ class Purger:
         ended = self._sandboxes.ended()
         await self._sandboxes.forget(each.id for each in ended if each.summary.agent == agent)
         await to_the_end(results.remove_all_of(storage.layout, agent))
+        with contextlib.suppress(NodeagentError):  # A purge must work on a full volume.
+            await self._usage.flush(lambda owner: owner.agent == agent)
+        await to_the_end(self._usage.files.anonymize(agent))
         await storage.run(writes.replace, storage.layout.last_purge, secrets.token_hex(8).encode())

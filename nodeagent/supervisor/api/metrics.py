@@ -1,7 +1,9 @@
 """Serves /metrics. A sandbox's series are read at each scrape, so they go when it has gone."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, exposition
@@ -11,6 +13,7 @@ from prometheus_client.registry import Collector
 from nodeagent.model.errors import HostError
 from nodeagent.model.hosts import split_port
 from nodeagent.model.status import Event, Reason, Usage
+from nodeagent.model.usage import UsageTotal
 from nodeagent.supervisor.api.tls import Certificates
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.egress.proxies import Proxies
@@ -19,6 +22,7 @@ from nodeagent.supervisor.node.launches import LaunchResult
 from nodeagent.supervisor.node.pool import WarmPool
 from nodeagent.supervisor.node.registry import SandboxRegistry
 from nodeagent.supervisor.node.status import NodeStatus
+from nodeagent.supervisor.node.usage import UsageRecorder
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
@@ -35,6 +39,12 @@ class _Series(NamedTuple):
     read: Callable[[Usage], float]
 
 
+_TOKENS = {
+    "input_tokens": "Tokens that models read",
+    "output_tokens": "Tokens that models wrote",
+    "cached_tokens": "Those of the input tokens that were read from a provider's cache",
+    "reasoning_tokens": "Those of the output tokens that were spent on reasoning",
+}
 _USAGE = (
     _Series(
         _Gauge,
@@ -86,6 +96,7 @@ _USAGE = (
         "Secrets put into requests",
         lambda usage: usage.credentials_injected,
     ),
+    *(_Series(_Counter, name, text, operator.attrgetter(name)) for name, text in _TOKENS.items()),
 )
 
 
@@ -206,11 +217,31 @@ class _SandboxCollector(Collector):
         yield from (cap, verdicts, about)
 
 
+class _TokenCollector(Collector):
+    """This counts tokens by team, whose names come from the config, so a short run shows too."""
+
+    def __init__(self, teams: Callable[[], Iterable[str]]) -> None:
+        self._teams = teams
+        self._counts = collections.Counter[tuple[str, str]]()
+
+    def count(self, team: str, used: UsageTotal) -> None:
+        for name in _TOKENS:
+            self._counts[team, name] += getattr(used, name)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, text in _TOKENS.items():
+            family = _Counter(f"nodeagent_{name}", text, labels=["team"])
+            for team in ("", *map(str, self._teams())):
+                family.add_metric([team], self._counts[team, name])
+            yield family
+
+
 class Metrics:
     """This counts launches and ends as they happen, and serves them with all else at /metrics."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, teams: Callable[[], Iterable[str]]) -> None:
         self._endpoint = endpoint
+        self._tokens = _TokenCollector(teams)
         self._registry = registry = CollectorRegistry()
         self._launches = Counter("nodeagent_launches", "Launches", ["result"], registry=registry)
         self._ends = Counter(
@@ -234,7 +265,11 @@ class Metrics:
             self._latency.observe(seconds)
 
     @contextlib.contextmanager
-    def serving(self, node: NodeCollector, sandboxes: SandboxRegistry) -> Iterator[None]:
+    def serving(
+        self, node: NodeCollector, sandboxes: SandboxRegistry, usage: UsageRecorder
+    ) -> Iterator[None]:
+        usage.on_use = self._tokens.count
+        self._registry.register(self._tokens)
         self._registry.register(node)
         self._registry.register(_SandboxCollector(sandboxes))
         ProcessCollector(registry=self._registry)

@@ -102,6 +102,7 @@ class SandboxTrail:
             hibernate=plan.hibernate,
             woken=is_waking,
             review=plan.review,
+            budget_tokens=int(plan.budget.tokens) if plan.budget else None,
         )
 
     def traffic(self, traffic: Traffic) -> None:

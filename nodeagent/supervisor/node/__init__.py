@@ -11,6 +11,7 @@ registry.py         finds, watches and finally forgets sandboxes
 ended.py            holds the result of one that has ended; retention.py says which are kept
 records.py          keeps those results on the volume, across a restart
 output_space.py     has kept output give way when the volume runs short
+usage.py            measures what sandboxes use over time, and has it stored
 status.py           describes the node
 trial.py            proves at start-up that the node can launch
 """

@@ -13,6 +13,7 @@
     team_sizes.py    reads how much a team keeps
     halt.py          stores the emergency halt
     results.py       keeps the records of sandboxes; spool.py keeps the output of one
+    usage.py         keeps what sandboxes have used over time
     requests.py      notes which request ids have been used
     last_config.py   stores the config that each node last ran with
     partials.py      finds the partial files that dead supervisors have left

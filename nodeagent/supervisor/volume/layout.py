@@ -73,6 +73,10 @@ class Layout:
         return self.root / "hibernated"
 
     @property
+    def usage(self) -> Path:
+        return self.root / "usage"
+
+    @property
     def last_purge(self) -> Path:
         return self.root / "last-purge"
 

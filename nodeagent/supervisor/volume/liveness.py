@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import secrets
 import struct
@@ -10,6 +11,7 @@ from pathlib import Path
 _FLOCK = struct.Struct("hhqqi4x")
 _SILENT_SECONDS = 900
 _UNKNOWN = "unknown"
+_SLOTS = 1024
 
 
 class LivenessLock:
@@ -30,6 +32,19 @@ class LivenessLock:
             self.name = f"{_UNKNOWN}-{self._byte:012x}"
         else:
             self.name = f"{self._kernel}-{self._byte:012x}"
+
+    @functools.cached_property
+    def slot(self) -> str:
+        """No other live supervisor has this name, but a later one on this kernel takes it over.
+
+        So many short-lived supervisors need not leave a file each.
+        """
+        first = 2**48 + int(self._kernel[:10], 16) * _SLOTS  # Each kernel has bytes of its own.
+        for number in range(_SLOTS):
+            with contextlib.suppress(OSError):
+                self._lock(fcntl.F_OFD_SETLK, first + number)
+                return f"{self._kernel}-{number}"
+        return self.name
 
     def may_be_alive_here(self, name: str) -> bool:
         """Says whether that supervisor started on this kernel, and is not known to be dead."""

@@ -4,8 +4,11 @@ For up to a minute it remembers which names a directory has and lacks, even afte
 has changed them. It asks the server whether the directory has changed only when that is opened.
 """
 
+import errno
 import os
 from pathlib import Path
+
+_TRIES = 3
 
 
 def refresh(root: Path, directory: Path) -> None:
@@ -17,3 +20,14 @@ def refresh(root: Path, directory: Path) -> None:
             os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return
+
+
+def read_replaced(path: Path) -> bytes:
+    """Reads a file that another machine may replace at any moment, which makes a handle stale."""
+    for _ in range(_TRIES):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return path.read_bytes()
