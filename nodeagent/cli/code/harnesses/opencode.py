@@ -94,7 +94,7 @@ class OpenCode(Harness):
         own = table(self._users.get("provider"))
         of_project = (each.get("model") for each in reversed(self._projects.values()))
         chosen = [each for each in of_project if _provider_of(each) in (*own, *_KNOWN)]
-        models = [_model_in(self.given), *chosen, self._users.get("model")]
+        models = [_model_in(self.given), *chosen, self._expanded(self._users.get("model"))]
         self._model = next(filter(None, models), None)
         names = [_provider_of(self._model)] if self._model else [*own, *_KNOWN]
         self._providers: dict[Login, str] = {}
