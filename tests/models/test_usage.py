@@ -121,28 +121,31 @@ def test_bad_input_is_named(site):
 
 
 def test_a_purged_agent_stays_in_its_teams_total_without_its_name_or_hosts(site, origin):
+    before = [each.total for each in site.blue.usage().agents if each.purged]
     result = site.sh(f"curl {origin.url()}", origin.spec(), agent="blue-gone")
     site.blue.purge_agent("blue-gone", "it has left")
     assert site.client.usage(agent="blue-gone").agents == ()
     (purged,) = (each for each in site.blue.usage().agents if each.purged)
     assert (purged.team, purged.agent, purged.total.hosts) == ("blue", "", {})
-    assert traffic_of(purged.total) == traffic_of(result.usage) != (0, 0)
+    assert traffic_of(purged.total) == traffic_of(result.usage, *before) != traffic_of(*before)
     assert not any(each.purged for each in site.red.usage().agents)
     assert [*(site.volume / "usage").rglob("blue-gone")] == []
 
 
-def test_many_nodes_count_each_volume_once_and_a_crash_or_a_restart_keeps_it(site, root, origin):
+def test_many_nodes_count_each_volume_once_and_a_crash_or_a_restart_keeps_it(
+    site, root, origin, agent
+):
     def fetched(node):
-        sandbox = node.client.launch(spec=origin.spec(), agent="many")
+        sandbox = node.client.launch(spec=origin.spec(), agent=agent)
         sandbox.exec(["curl", origin.url()])
         return sandbox
 
     async def from_all():
         async with AsyncClient(addresses) as client:
-            return (await client.usage(agent="many")).total
+            return (await client.usage(agent=agent)).total
 
     def cpu_on(node):
-        return node.client.usage(agent="many").total.cpu_seconds
+        return node.client.usage(agent=agent).total.cpu_seconds
 
     with site.sibling(**CONFIG) as sibling, Node(root, CONFIG) as apart:
         sandboxes = [fetched(each) for each in (site, sibling, apart)]
@@ -150,7 +153,7 @@ def test_many_nodes_count_each_volume_once_and_a_crash_or_a_restart_keeps_it(sit
         usages = [each.info().usage for each in sandboxes]
         assert traffic_of(asyncio.run(from_all())) == traffic_of(*usages)
         with Client(addresses[:2]) as shared:
-            assert traffic_of(shared.usage(agent="many").total) == traffic_of(*usages[:2])
+            assert traffic_of(shared.usage(agent=agent).total) == traffic_of(*usages[:2])
 
         # An end reaches the volume unasked, which the other node shows.
         cpu = sandboxes[0].stop(0).usage.cpu_seconds
@@ -161,7 +164,7 @@ def test_many_nodes_count_each_volume_once_and_a_crash_or_a_restart_keeps_it(sit
         assert cpu_on(sibling) == pytest.approx(cpu)
         sandbox = fetched(sibling)
         usages[2] = sandbox.info().usage
-    assert traffic_of(site.client.usage(agent="many").total) == traffic_of(*usages)
+    assert traffic_of(site.client.usage(agent=agent).total) == traffic_of(*usages)
 
 
 def test_use_is_kept_while_it_cannot_be_written(site, agent):
