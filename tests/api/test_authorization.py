@@ -55,6 +55,7 @@ EXPECTED = {
     **each("List", "read launch observe", ANY),
     **each("StartTurn", "launch", OWN, "agent session", True),
     **each("CancelTurn", "launch", OWN, "agent session sandbox"),
+    **each("AnswerApproval", "launch", OWN, "agent session"),
     **each("FollowTurn ReadRawOutput", "read launch", OWN, "agent session sandbox"),
     **each("GetHistory", "read launch", OWN, "agent session"),
     **each("ListSessions", "read launch observe", OWN, "agent"),
