@@ -7,6 +7,7 @@ import json
 import os
 import pwd
 import shutil
+import socket
 import sys
 import tempfile
 import threading
@@ -14,12 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import psutil
 import pytest
 
 from nodeagent.model.errors import RefusedError
-from tests.proxy.conftest import PYTHON, TOOLS
+from tests.proxy.conftest import ADDRESS, PYTHON, TOOLS
 from tests.proxy.test_credentials import memory_of
+from tests.proxy.test_fidelity import Service
+from tests.proxy.test_upstream import IN_URL, SiteProxy
 from tests.rigs.cloud import AwsServer, TokenServer
 from tests.rigs.nodes import PATIENCE, Node, eventually, free_port
 from tests.rigs.origins import WebOrigin
@@ -56,6 +60,19 @@ def script(path, text):
     return path
 
 
+@contextlib.contextmanager
+def grpc_server(pki):
+    service = Service()
+    server = grpc.server(ThreadPoolExecutor(4), [service])
+    keys = grpc.ssl_server_credentials([(pki.key.read_bytes(), pki.certificate.read_bytes())])
+    service.port = server.add_secure_port("127.0.0.1:0", keys)
+    server.start()
+    try:
+        yield service
+    finally:
+        server.stop(None).wait()
+
+
 @pytest.fixture(scope="module")
 def site(root):
     pki, files = Pki(root.directory(), ["api.test", "other.test"]), root.directory()
@@ -63,9 +80,10 @@ def site(root):
         TokenServer(pki.server_context()) as tokens,
         AwsServer(pki.server_context(), {KEY_ID: (SECRET_KEY, SESSION)}) as aws,
         WebOrigin(tls=pki.server_context()) as echo,
+        grpc_server(pki) as rpc,
         open_directory() as programs,
     ):
-        hosts = [f"api.test:{each.port}" for each in (tokens, aws, echo)]
+        hosts = [f"api.test:{each.port}" for each in (tokens, aws, echo, rpc)]
         client_secret = root.file(files / "client", tokens.CLIENT_SECRET + "\r\n")
 
         def oauth(name, url=None, **more):
@@ -83,7 +101,7 @@ def site(root):
         own_file = str(root.file(files / "rotated", tokens.CLIENT_SECRET))
         who = 'echo "$(id -un)|$(env | cut -d= -f1 | sort | xargs)|$(date +%N)"'
         secrets = {
-            **{name: oauth(name) for name in ("short", "steady", "stuck", "odd", "shaky")},
+            **{name: oauth(name) for name in ("short", "steady", "stuck", "late", "odd", "shaky")},
             "form": oauth("form", login="form", scopes=["a", "b"], audience="crm"),
             "rotated": oauth("rotated", client_secret_file=own_file) | {"refresh": "1ms"},
             "often": oauth("often") | {"refresh": "1ms"},
@@ -102,7 +120,7 @@ def site(root):
             "absent": {"command": [str(programs / "absent")]},
             "moved": command("moved", "echo harmless"),
         }
-        secrets["stuck"]["timeout"] = f"{PATIENCE}s"
+        secrets["stuck"]["timeout"] = secrets["late"]["timeout"] = f"{PATIENCE}s"
         config = {
             "network": {
                 "hosts": dict.fromkeys(["api.test", "other.test", "wrong.test"], "127.0.0.1"),
@@ -264,6 +282,40 @@ def test_a_source_that_is_stuck_holds_up_nobody_else(site):
         box.exec(["touch", "/tmp/end"])
         released.set()
         assert b"the secret stuck: its token server answered 503" in waiting.wait().stdout
+
+
+STREAMS = """
+import grpc, os, sys
+channel = grpc.secure_channel(f"api.test:{sys.argv[1]}", grpc.ssl_channel_credentials())
+def call(variable):
+    login = [("authorization", os.environ[variable])]
+    return channel.unary_unary("/test.Echo/Say").future(b"hello", metadata=login)
+late = call("LATE")
+input()
+print(call("TOKEN").result(), call("AWS").result(), late.done(), flush=True)
+print(late.result())
+"""
+
+
+def test_a_stream_that_waits_holds_up_no_other_on_its_connection(site):
+    tokens, released = site.tokens, threading.Event()
+    reply = json.dumps({"access_token": "the-late-token", "expires_in": 0.001}).encode()
+    tokens.instead["late"] = lambda call: released.wait(PATIENCE) and call.reply(reply)
+    tokens.asked["late"], site.rpc.logins = [], []
+    with site.node.client.launch(spec=site.spec("steady", LATE="late", AWS="dynamodb")) as box:
+        caller = box.spawn([PYTHON, "-c", STREAMS, str(site.rpc.port)])
+        eventually(lambda: tokens.asked["late"])
+        caller.write(b"\n")
+        with contextlib.closing(caller.output()) as events:
+            assert next(events).data.startswith(b"b'hello' b'hello' False")
+        released.set()
+        assert caller.wait().stdout.endswith(b"False\nb'hello'\n")
+    starts = [each.split("/")[0] for each in site.rpc.logins]
+    assert starts == [
+        *tokens.issued["steady"],
+        f"AWS4-HMAC-SHA256 Credential={KEY_ID}",
+        "the-late-token",
+    ]
 
 
 FAILURES = {
@@ -469,9 +521,16 @@ def test_what_a_command_prints_reaches_only_the_origin_and_it_leaves_no_process(
 
 
 def test_a_reload_takes_a_new_source_and_refuses_a_program_that_sandboxes_can_write(root):
-    with WebOrigin() as echo, open_directory() as programs, TokenServer(None) as tokens:
+    with (
+        WebOrigin() as echo,
+        open_directory() as programs,
+        TokenServer(None, ADDRESS) as tokens,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        upstream, url = SiteProxy(listener), f"http://{IN_URL}127.0.0.1:{listener.getsockname()[1]}"
         bound = {"hosts": [f"api.test:{echo.port}"], "agents": ["*"], "allow_plaintext": True}
-        config = {"network": {"hosts": {"api.test": "127.0.0.1"}}}
+        route = {"upstream": url, "upstream_resolves": True, "direct": ["api.test"]}
+        config = {"network": {"hosts": {"api.test": "127.0.0.1"}, **route}}
         config["secrets"] = {"key": bound | {"command": ["echo", "first"]}}
         spec = echo.spec(credentials=[{"env": "TOKEN", "secret": "key"}])
         with Node(root, config) as node, node.client.launch(spec=spec) as box:
@@ -485,13 +544,14 @@ def test_a_reload_takes_a_new_source_and_refuses_a_program_that_sandboxes_can_wr
             row = node.reconfigure(secrets={"key": bound | {"command": ["sh", str(link)]}})
             assert "which sandboxes may mount writable" in row["reason"]
             oauth = {
-                "token_url": tokens.url("127.0.0.1", "/token/a"),
+                "token_url": tokens.url("login.test", "/token/a"),
                 "client_id": tokens.CLIENT_ID,
                 "client_secret_file": str(root.file(programs / "client", tokens.CLIENT_SECRET)),
             }
             row = node.reconfigure(secrets={"key": bound | {"oauth": oauth}})
             assert row["weakening"]
             eventually(lambda: [sent()] == tokens.issued.get("a"))
+            assert upstream.asked == [f"CONNECT login.test:{tokens.port}"]
             (client,) = (each for each in node.launcher.children() if _is_token_client(each))
             assert client.uids().real not in (0, node.proxy.uids().real)
 

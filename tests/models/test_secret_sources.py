@@ -328,6 +328,18 @@ def test_neither_the_proxy_nor_the_supervisor_loads_botocore_unasked():
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"False", b"True"]
 
 
+def test_signing_imports_nothing_that_the_proxy_could_no_longer_read():
+    program = """
+import sys
+from nodeagent.proxy.credentials.sigv4 import Head, SigningKey, signed_fields
+before, head = {*sys.modules}, Head([(b"x-amz-a", "ü".encode())], b"PUT", b"/a/../b?c")
+for service in "s3", "sqs":
+    signed_fields(head, b"a.test", SigningKey("a", "b", "c", "d", service), b"e", ())
+print({*sys.modules} - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"set()\n"
+
+
 # Programs.
 
 

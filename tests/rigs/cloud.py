@@ -19,8 +19,8 @@ class TokenServer(WebOrigin):
 
     CLIENT_ID, CLIENT_SECRET = "node:1", "client secret+&0123456789"
 
-    def __init__(self, tls):
-        super().__init__(tls=tls)
+    def __init__(self, tls, host="127.0.0.1"):
+        super().__init__(host, tls=tls)
         self.client_secret = self.CLIENT_SECRET
         self.lives = {}
         """By NAME. The default is an hour."""

@@ -9,6 +9,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import idna.uts46data  # noqa: F401
 import uvloop
 
 from nodeagent.linux import aio, channel, privileges
