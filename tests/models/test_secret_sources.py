@@ -258,7 +258,7 @@ def key_in(text, profile=None):
         PLAIN.replace("default", "123_Admin").replace("aws_session", "AWS_SECURITY"),
         PLAIN.replace("ID", "OLD") + PLAIN.replace("a/b+c", '"a/b+c"'),
         json.dumps(AS_JSON | {"Expiration": "2999-01-01T00:00:00Z"}),
-        json.dumps({"Credentials": AS_JSON}, indent=2),
+        json.dumps({"Credentials": AS_JSON | {"AccessKeyId": "ID "}}, indent=2),
     ],
 )
 def test_a_credentials_file_is_read_as_people_save_it(text):

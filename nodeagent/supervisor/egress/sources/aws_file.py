@@ -38,7 +38,8 @@ def parse(data: bytes, settings: SigV4) -> SigningKey:
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
     found = _from_json(text) if text.startswith("{") else _from_profiles(text, settings.profile)
     words = []
-    for index, (name, value) in enumerate(found.items()):
+    for index, (name, written) in enumerate(found.items()):
+        value = written.strip() if isinstance(written, str) else written
         if not value and index < 2:
             raise _fault(f"has no {name}")
         if value and not (isinstance(value, str) and _WORD.fullmatch(value)):
@@ -73,7 +74,7 @@ def _from_profiles(text: str, wanted: str | None) -> dict[str, object]:
     if wanted is None and len(profiles) == 1:
         (wanted,) = profiles
     if (profile := profiles.get(wanted or "default")) is None:
-        hint = "" if wanted else "; choose one with sigv4.profile"
+        hint = "" if wanted or not profiles else "; choose one with sigv4.profile"
         raise _fault(f"has no profile {wanted or 'default'}{hint}")
     found = {name: profile.get(name, "") for name in _IN_A_PROFILE}
     found["aws_session_token"] = found["aws_session_token"] or profile.get("aws_security_token", "")

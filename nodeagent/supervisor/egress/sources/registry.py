@@ -93,7 +93,8 @@ class SecretSources:
             try:
                 made, fds = await source.answer(want.serial)
             except SourceError as error:
-                made = SecretValue(want.serial, None, (), error.kind)
+                stamps = None if source.secret.sigv4 else ()  # A mended file counts at once.
+                made = SecretValue(want.serial, None, stamps, error.kind)
             if self._sources.get(want.name) is source:
                 answer = made
                 break
