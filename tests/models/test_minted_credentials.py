@@ -214,9 +214,12 @@ def test_a_sandbox_cannot_get_a_token_from_the_server(site):
     tokens, url = site.tokens, site.tokens.url(path="")
     with site.node.client.launch(spec=site.spec("often")) as box:
         eventually(lambda: box.shell(f"{BEARER} {url}/api") and len(tokens.issued["often"]) > 6)
-    leaked = site.node.out(f"{CURL} {url}/leak/often", site.spec("often"))
+    site.echo.routes["/kept"] = lambda call: call.reply(earlier)
+    earlier = " ".join(tokens.issued["often"][-7:-1]).encode()  # The last may be on its way.
+    leak = f"{CURL} {site.echo.url(path='/kept')}"
+    leaked = site.node.out(leak, site.spec("often"))
     assert set(leaked) == {"*", " "}
-    assert "minted-" in site.node.out(f"{CURL} {url}/leak/often", site.spec())
+    assert "minted-" in site.node.out(leak, site.spec())
     ask = f"""
         {BEARER} -d grant_type=client_credentials {url}/token/steady
         {CURL} -u "node%3A1:$TOKEN" -d a=b --path-as-is "{url}//token/./%73teady/?a"

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import math
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from nodeagent.ipc.secrets import SigningKey
+from nodeagent.linux.clock import boot_seconds
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode, written
 from nodeagent.model.errors import InvalidInputError
@@ -23,6 +25,7 @@ from nodeagent.proxy.parsers.http1 import Head
 from nodeagent.supervisor.egress import placeholders
 from nodeagent.supervisor.egress.sources import aws_file, programs
 from nodeagent.supervisor.egress.sources.failures import FailureLog, SourceError
+from nodeagent.supervisor.egress.sources.registry import History
 from nodeagent.supervisor.egress.sources.renewal import Made, Renewer
 from nodeagent.supervisor.egress.sources.token_client import grant
 from nodeagent.supervisor.egress.sources.token_client.messages import TokenRequest
@@ -193,6 +196,14 @@ def test_a_token_is_renewed_with_no_request_only_if_it_was_used():
         assert made.empty()
 
     asyncio.run(test())
+
+
+@pytest.mark.parametrize(("left", "kept"), [(-1, 4), (3600, 64), (math.inf, 16)])
+def test_earlier_values_are_remembered_while_they_may_be_valid(left, kept):
+    history, made = History(), [b"%d" % number for number in range(100)]
+    for value in made:
+        history.add((value,), boot_seconds() + left)
+    assert [*history.values()] == made[-kept:]
 
 
 # A token server's words.

@@ -30,7 +30,7 @@ class TokenServer(WebOrigin):
         self.issued = {}
         self.refused = []
         self._ends = {}
-        self.routes |= {"/token/": self._issue, "/api": self._serve, "/leak": self._leak}
+        self.routes |= {"/token/": self._issue, "/api": self._serve}
 
     def _issue(self, call):
         name, form = call.path.split("/")[2], dict(parse_qsl(b"".join(call.body()).decode()))
@@ -56,9 +56,6 @@ class TokenServer(WebOrigin):
         if not (is_valid := self.is_valid(token)):
             self.refused.append(token)
         call.reply(f"you sent {token}\n".encode(), status=200 if is_valid else 401)
-
-    def _leak(self, call):
-        call.reply(" ".join(self.issued[call.path.split("/")[2]]).encode())
 
 
 class AwsServer(WebOrigin):

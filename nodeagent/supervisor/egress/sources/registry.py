@@ -27,7 +27,8 @@ from nodeagent.supervisor.volume.uids import UidPool
 T = TypeVar("T")
 
 _TIMEOUT, _REFRESH = Duration(10), Duration(300)
-_ALWAYS_MASKED, _MOST_MASKED = 4, 16
+_ALWAYS_MASKED, _MOST_MASKED, _MOST_OF_UNKNOWN_LIFE = 4, 64, 16
+"""Each value that is masked costs time in every reply."""
 
 _Stamped = tuple[SigningKey, list[int], tuple[int, ...] | None]
 
@@ -39,11 +40,13 @@ class History:
         self._made: dict[tuple[bytes, ...], float] = {}
 
     def add(self, parts: tuple[bytes, ...], valid_until: float = -math.inf) -> None:
+        """`valid_until` is infinite for a value that may be valid for any time."""
+        most = _MOST_OF_UNKNOWN_LIFE if valid_until == math.inf else _MOST_MASKED
         self._made.pop(parts, None)
         self._made[parts] = valid_until
         earlier, now = [*self._made][:-_ALWAYS_MASKED], boot_seconds()
         for each in sorted(earlier, key=self._made.__getitem__):
-            if self._made[each] < now or len(self._made) > _MOST_MASKED:
+            if self._made[each] < now or len(self._made) > most:
                 del self._made[each]
 
     def values(self) -> tuple[bytes, ...]:
@@ -146,7 +149,6 @@ class _Source:
         made = Made.expiring(
             token.value, token.asked_at, token.life or refresh or _REFRESH, refresh
         )
-        # A token whose life is unknown may be valid for long.
         self._history.add((token.value,), made.expires_at if token.life else math.inf)
         return made
 
