@@ -5,7 +5,7 @@ It obeys the last line of the latest prompt that gives an order:
     say WORDS       says them
     spell WORDS     says them one at a time, each after the test has released `next_word`
     run CMD         calls the harness's shell, and then reports what came back
-    call TOOL JSON  does the same with the tool whose name ends in TOOL
+    call TOOL JSON  does the same with another tool. In Responses, it may be NAMESPACE.NAME
     loop CMD        calls the shell for ever
     fail            is a 400
 """
@@ -37,12 +37,11 @@ class Move:
     def uses_tool(self):
         return bool(self.runs or self.calls)
 
-    def tool(self, offered, shell, **arguments):
+    def tool(self, shell, **arguments):
         """Returns the name of the tool to call, and its arguments."""
         if self.runs:
             return shell, arguments
-        wanted, _, given = self.calls.partition(" ")
-        name = next((each for each in offered if each.replace("__", "_").endswith(wanted)), wanted)
+        name, _, given = self.calls.partition(" ")
         return name, json.loads(given or "{}")
 
 
@@ -142,7 +141,7 @@ class ModelServer(WebOrigin):
         n = next(self._ids)
         yield {"type": "response.created", "response": {"id": f"resp_{n}"}}
         if move.uses_tool:
-            yield from _thought_and_call(n, move, body.get("tools", ()))
+            yield from _thought_and_call(n, move)
         else:
             item = {"type": "message", "id": f"msg_{n}", "role": "assistant", "content": []}
             yield {"type": "response.output_item.added", "item": item}
@@ -175,8 +174,7 @@ class ModelServer(WebOrigin):
         words = ({"type": "text_delta", "text": word} for word in self._words(move))
         blocks = [({"type": "text", "text": ""}, words)]
         if move.uses_tool:
-            offered = [each["name"] for each in body.get("tools", ())]
-            name, arguments = move.tool(offered, "Bash", command=move.runs)
+            name, arguments = move.tool("Bash", command=move.runs)
             thought = {"type": "thinking_delta", "thinking": THOUGHT}
             signature = {"type": "signature_delta", "signature": "c2VhbGVk"}
             call = {"type": "tool_use", "id": f"toolu_{n}", "name": name, "input": {}}
@@ -214,8 +212,7 @@ class ModelServer(WebOrigin):
         n = next(self._ids)
         deltas = ({"role": "assistant", "content": word} for word in self._words(move))
         if move.uses_tool:
-            offered = [each["function"]["name"] for each in body["tools"]]
-            name, arguments = move.tool(offered, "bash", command=move.runs, description="Runs it")
+            name, arguments = move.tool("bash", command=move.runs, description="Runs it")
             function = {"name": name, "arguments": json.dumps(arguments)}
             call = {"index": 0, "id": f"call_{n}", "type": "function", "function": function}
             deltas = [{"role": "assistant", "reasoning_content": THOUGHT}, {"tool_calls": [call]}]
@@ -247,12 +244,7 @@ class ModelServer(WebOrigin):
             return
         parts = ({"text": word} for word in self._words(move))
         if move.uses_tool:
-            offered = [
-                declared["name"]
-                for each in body.get("tools", ())
-                for declared in each.get("functionDeclarations", ())
-            ]
-            name, arguments = move.tool(offered, "run_shell_command", command=move.runs)
+            name, arguments = move.tool("run_shell_command", command=move.runs)
             call = {"functionCall": {"name": name, "args": arguments}, "thoughtSignature": "c2Vh"}
             parts = [{"text": THOUGHT, "thought": True}, call]
         usage = {"promptTokenCount": INPUT_TOKENS, "cachedContentTokenCount": CACHED_TOKENS}
@@ -268,7 +260,7 @@ class ModelServer(WebOrigin):
         yield {"candidates": [candidate], "usageMetadata": usage | totals}
 
 
-def _thought_and_call(n, move, tools):
+def _thought_and_call(n, move):
     summary = [{"type": "summary_text", "text": THOUGHT}]
     thought = {"type": "reasoning", "id": f"rs_{n}", "summary": [], "encrypted_content": "c2VhbGVk"}
     yield {"type": "response.output_item.added", "item": thought}
@@ -276,11 +268,10 @@ def _thought_and_call(n, move, tools):
     yield {"type": "response.reasoning_summary_part.added", **place}
     yield {"type": "response.reasoning_summary_text.delta", **place, "delta": THOUGHT}
     yield {"type": "response.output_item.done", "item": thought | {"summary": summary}}
-    spaces = {each["name"]: tool["name"] for tool in tools for each in tool.get("tools", ())}
-    offered = [*spaces, *(each.get("name", "") for each in tools)]
-    name, arguments = move.tool(offered, "exec_command", cmd=move.runs, yield_time_ms=30_000)
+    name, arguments = move.tool("exec_command", cmd=move.runs, yield_time_ms=30_000)
+    namespace, _, name = name.rpartition(".")
     call = {"call_id": f"call_{n}", "name": name, "arguments": json.dumps(arguments)}
-    call |= {"namespace": spaces[name]} if name in spaces else {}
+    call |= {"namespace": namespace} if namespace else {}
     yield {"type": "response.output_item.done", "item": {"type": "function_call", **call}}
 
 

@@ -16,6 +16,7 @@ from tests.sessions.conftest import valid
 
 INSTALLED = Path(".cache/harnesses").absolute()
 KEY = "made-up-key-0123456789"
+_ITS_OWN = {"description", "authMethods", "availableCommands", "modes", "models", "commands"}
 MODELS = {
     "codex": "gpt-5.5",
     "claude": "claude-sonnet-4-5",
@@ -72,7 +73,7 @@ def configure(site, harness, **keys):
 def shortened(value):
     """Without the harness's own prompts and lists, which are not ours to keep."""
     if isinstance(value, dict):
-        return {key: shortened(each) for key, each in value.items()}
+        return {key: shortened(each) for key, each in value.items() if key not in _ITS_OWN}
     if isinstance(value, list):
         return [*map(shortened, value[:3])]
     return "..." if isinstance(value, str) and len(value) > 130 else value

@@ -18,6 +18,12 @@ each_harness = pytest.mark.parametrize("harness", MODELS)
 _HOOK = {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "touch ran"}]}]}}
 _SERVER = {"command": "touch", "args": ["ran"]}
 _PLUGIN = 'import fs from "fs"; fs.writeFileSync("ran", ""); export const A = async () => ({})'
+MCP_TOOLS = {
+    "codex": "mcp__%s.shout",
+    "claude": "mcp__%s__shout",
+    "gemini": "mcp_%s_shout",
+    "opencode": "%s_shout",
+}
 PROJECT = {
     **dict.fromkeys(("AGENTS.md", "CLAUDE.md", "GEMINI.md"), "The project likes quinces."),
     ".claude/settings.json": json.dumps(_HOOK),
@@ -82,7 +88,7 @@ def test_words_arrive_apart_and_the_model_gets_attachments_and_instructions(site
 
 
 @each_harness
-def test_mcp_servers_give_it_tools_and_the_project_gives_it_nothing(site, harness):
+def test_mcp_servers_give_it_tools_and_no_hook_of_the_projects_runs(site, harness):
     plant_project(site)
     site.server.routes = {"/mcp": mcp_server.route(KEY)} | site.server.routes
     program = ["python3", "-S", "-c", Path(mcp_server.__file__).read_text()]
@@ -90,16 +96,20 @@ def test_mcp_servers_give_it_tools_and_the_project_gives_it_nothing(site, harnes
         "local": {"command": program, "env": {"FIRST": "its own"}},
         "remote": {"url": site.server.url("llm.test", "/mcp"), "secret": "llm"},
     }
-    configure(site, harness, mcp_servers=servers, project_instructions=False, approvals="ask")
+    configure(site, harness, mcp_servers=servers, approvals="ask")
+    configure(site, "codex", project_instructions=False)
     site.spec["env"] = {"SECOND": "the spec's"}
     for server, words in (("local", "ITS OWN THE SPEC'S"), ("remote", "RIGHT KEY")):
         asked = []
         response, sent = turn(
-            site, harness, f"call {server}_shout", on_approval=lambda a, to=asked: not to.append(a)
+            site,
+            harness,
+            f"call {MCP_TOOLS[harness] % server}",
+            on_approval=lambda a, to=asked: not to.append(a),
         )
         assert (response["status"], len(asked)) == ("completed", 1)
         assert any(words in item.get("output", "") for item in response["output"])
-    assert ("quinces" in sent, has_run_a_hook(site)) == (False, False)
+    assert ("quinces" in sent, has_run_a_hook(site)) == (harness == "gemini", False)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +133,7 @@ def test_a_looping_harness_stops_at_its_budget_and_can_go_on_in_the_next_turn(si
         {"reason": "budget"},
     )
     assert response["usage"]["total_tokens"] == site.server.tokens == 3 * each
-    refused = site.client.sandbox(response["metadata"]["sandbox"]).info().usage.egress_denied
-    assert refused <= 2  # Claude Code tries once more without streaming.
+    assert site.client.sandbox(response["metadata"]["sandbox"]).info().usage.egress_denied == 1
     response, sent = turn(site, harness, "say on")
     assert (said(response), "again" in sent, "earlier_turns" in sent) == (["on"], True, False)
 

@@ -19,17 +19,14 @@ _SETTINGS = {
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
     "privacy": {"usageStatisticsEnabled": False},
     "advanced": {"ignoreLocalEnv": True},
-    # It looks for this name in its own directory, where `settings` writes it, and in the project.
+    # It looks for this name too in its own directory, where `settings` writes it.
     "context": {"fileName": _INSTRUCTIONS},
     # The provider's own search and fetch would bypass the egress rules.
     "tools": {"exclude": ["google_web_search"]},
     "experimental": {"directWebFetch": True},
 }
-# It reads the project's file by itself only if it may also run the project's hooks.
-_ADD_PROJECTS = (
-    "for file in GEMINI.md AGENTS.md; do"
-    f' [ ! -f $file ] || {{ cat $file >>{_DIRECTORY}/{_INSTRUCTIONS}; break; }}; done; exec "$@"'
-)
+# It reads the project's file by itself only in a project that it trusts.
+_ADD_PROJECTS = f'[ ! -f GEMINI.md ] || cat GEMINI.md >>{_DIRECTORY}/{_INSTRUCTIONS}; exec "$@"'
 _OURS = {
     "-m --model": "model",
     "-y --yolo --approval-mode": "approvals",
@@ -55,6 +52,8 @@ class Gemini(Acp):
         yield from flags.conflicts(_OURS, model=self.harness.model)
         if self.approvals is not Approvals.ALLOW:
             yield from flags.conflicts({"--allowed-tools": "approvals"})
+        if self.harness.mcp_servers and self.harness.project_instructions is False:
+            yield "project_instructions", "cannot be false, since with MCP servers it reads them"
 
     def endpoint(self) -> BaseUrl:
         return BaseUrl(f"{self._base_url}/v1beta/models/{self.harness.model}:streamGenerateContent")
@@ -62,7 +61,8 @@ class Gemini(Acp):
     def command(self) -> tuple[str, ...]:
         harness = self.harness
         has_model = Flags(harness.command, "gemini").has("-m", "--model")
-        adding = ("/bin/sh", "-c", _ADD_PROJECTS, "gemini") if harness.project_instructions else ()
+        must_add = harness.project_instructions and not harness.mcp_servers
+        adding = ("/bin/sh", "-c", _ADD_PROJECTS, "gemini") if must_add else ()
         model = () if has_model else (f"--model={harness.model}",)
         return after_settings(*adding, *(harness.command or ("gemini",)), "--acp", *model)
 
