@@ -5,7 +5,7 @@ import contextlib
 import functools
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -179,13 +179,28 @@ class Http2Endpoint:
 
     def reset(self, stream: int, code: int) -> None:
         self.drop(stream)
-        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
+        with self.unless_closed():
             self.h2.reset_stream(stream, code)
+
+    @contextlib.contextmanager
+    def unless_closed(self) -> Iterator[None]:
+        """Passes over a frame for a stream or a connection that has been closed meanwhile."""
+        was_closed = self._is_closed
+        with contextlib.suppress(
+            h2.exceptions.ProtocolError if was_closed else h2.exceptions.NoSuchStreamError
+        ):
+            yield
+
+    @property
+    def _is_closed(self) -> bool:
+        return self.h2.state_machine.state is h2.connection.ConnectionState.CLOSED
 
     def pump(self) -> None:
         """Frames as much as the peer's windows and our buffer have room for."""
         for stream, parts in list(self._waiting.items()):
             try:
+                if self._is_closed:
+                    raise h2.exceptions.NoSuchStreamError(stream)
                 while parts and self._frame(stream, parts[0]):
                     parts.popleft().on_sent()
             except h2.exceptions.NoSuchStreamError:

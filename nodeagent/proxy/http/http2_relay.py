@@ -111,8 +111,7 @@ class _Relay:
 
         def give_up() -> None:
             assert self._server
-            with contextlib.suppress(h2.exceptions.ProtocolError):
-                self._server.reset(pair.origin_id, code)
+            self._server.reset(pair.origin_id, code)
             self._forget(pair)
             if pair.drain_ends:
                 self._pump()
@@ -354,9 +353,8 @@ class _Relay:
             server.reset(pair.origin_id, ErrorCodes.CANCEL)
             self._fail(pair, refusal)
             return
-        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
-            if not pair.drain_ends:
-                self._client.h2.send_headers(pair.client_id, fields, end_stream=ends)
+        with self._client.unless_closed():
+            self._client.h2.send_headers(pair.client_id, fields, end_stream=ends)
         pair.replying = is_final
         if ends:
             self._finish(pair, ErrorCodes.NO_ERROR)
@@ -372,7 +370,7 @@ class _Relay:
         if b"".join(request.values(b"content-type")).startswith(b"application/grpc"):
             denied = refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR
             fields, body = _grpc_status(refusal, denied=denied), b""
-        with contextlib.suppress(h2.exceptions.NoSuchStreamError):
+        with self._client.unless_closed():
             head = [(b":status", b"%d" % refusal.status), *fields]
             self._client.h2.send_headers(client_id, head, end_stream=not body)
             if body:
@@ -401,8 +399,7 @@ class _Relay:
         for pair in list(self._by_client_id.values()):
             if pair.reset_code is not None and not self._client.is_waiting(pair.client_id):
                 # Neither has any effect on a stream that both ends have closed.
-                if not pair.drain_ends:
-                    self._client.reset(pair.client_id, pair.reset_code)
+                self._client.reset(pair.client_id, pair.reset_code)
                 if self._server:
                     self._server.reset(pair.origin_id, ErrorCodes.CANCEL)
                 self._forget(pair)
