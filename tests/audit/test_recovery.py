@@ -33,7 +33,9 @@ def standing(node):
 
 
 def leftovers(node):
-    return [*node.volume.rglob(".partial-*"), *node.volume.glob("intents/*")]
+    """Usage is left out, since a live node may be writing it at any moment."""
+    files = (each for each in node.volume.rglob(".partial-*") if "by-team" not in each.parts)
+    return [*files, *node.volume.glob("intents/*")]
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,7 @@ def fill(node, agent):
 
 def traces_of(node, agent):
     """Returns the paths that have the agent's name or its mark, apart from the trail."""
+    node.client.usage()  # So that none of it is being written meanwhile.
     paths = [p for p in node.volume.rglob("*") if p.relative_to(node.volume).parts[0] != "audit"]
     small = [p for p in paths if p.is_file() and not p.is_symlink() and p.stat().st_size < 1 << 20]
     telling = [p for p in small if MARK in p.read_bytes() or agent.encode() in p.read_bytes()]

@@ -101,6 +101,7 @@ def downloads(node):
 def stored_files(node):
     """All on the volume that a pull could leave."""
     own = ("audit", "configs", "intents", "results", "requests", "agents", "uids", "locks")
+    own += ("usage",)
     found = (each for each in node.volume.rglob("*") if each.is_file())
     return {each for each in found if each.relative_to(node.volume).parts[0] not in own}
 

@@ -168,7 +168,7 @@ def test_many_nodes_count_each_volume_once_and_a_crash_or_a_restart_keeps_it(
 
 
 def test_use_is_kept_while_it_cannot_be_written(site, agent):
-    (obstacle := site.volume / "usage/teams/_" / agent).parent.mkdir(parents=True, exist_ok=True)
+    (obstacle := site.volume / "usage/by-team/_" / agent).parent.mkdir(parents=True, exist_ok=True)
     obstacle.touch()
     cpu = site.sh("true", agent=agent).usage.cpu_seconds
     with pytest.raises(VolumeError, match=agent):

@@ -133,7 +133,7 @@ def test_whole_days_expire(files, tmp_path):
         put(files, owner, MONDAY + day * DAY, 1)
     [*files.prune(MONDAY + 1.5 * DAY)]
     assert tokens_in(files) == {"bob": 2}
-    assert [each.name for each in (tmp_path / "usage/teams/red").iterdir()] == ["bob"]
+    assert [each.name for each in (tmp_path / "usage/by-team/red").iterdir()] == ["bob"]
 
 
 def test_supervisors_share_a_file_only_one_after_another(tmp_path):

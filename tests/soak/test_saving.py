@@ -301,7 +301,8 @@ def test_no_kill_loses_what_was_saved_or_leaks_a_layer(root, dice, rounds):
         }
         [*threads.map(lambda each: each.finish(), operations)]
         wait_until_none(kept)
-        assert [*node.volume.rglob("*.tar.zst"), *node.volume.rglob(".partial-*")] == []
+        assert [*node.volume.rglob("*.tar.zst")] == []
+        wait_until_none(lambda: [*node.volume.rglob(".partial-*")])  # Usage may be being written.
         assert node.client.verify_audit().problems == ()
 
 

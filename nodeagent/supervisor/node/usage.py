@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections import defaultdict
@@ -135,7 +136,7 @@ class UsageRecorder:
             self.on_use(owner.team, total)
 
     async def _keep_measuring(self) -> None:
-        written_at = time.monotonic()
+        written_at = -math.inf
         while True:
             await aio.next_tick(_MEASURE_SECONDS)
             with self._logging_failure():

@@ -20,7 +20,7 @@ _WRITTEN_IN: _Tree = {
     "uids": {},
     "requests": {_ANY: {_ANY: {}}},
     "results": {_ANY: {_ANY: {}}},
-    "usage": {"teams": {_ANY: {_ANY: {}}}},
+    "usage": {"by-team": {_ANY: {_ANY: {}}}},
     "agents": {_ANY: {"policy": {}, "sessions": {_ANY: {"turns": {}, "requests": {}}}}},
 }
 """The directories in which supervisors write. No other is entered, so no user's file is touched."""

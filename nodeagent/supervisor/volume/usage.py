@@ -93,7 +93,7 @@ class UsageFiles:
     def teams(self) -> list[str]:
         """Returns those that have records, with "" for none."""
         lookups.refresh(self._layout.root, self._top)
-        names = writes.names_in(self._top / "teams")
+        names = writes.names_in(self._top / "by-team")
         return ["" if each == _NOBODY else each for each in names if _is_owner(each)]
 
     def append(self, owner: Owner, writer: str, batch: Batch) -> None:
@@ -166,7 +166,7 @@ class UsageFiles:
             writes.replace(path, msgspec.json.encode(_File(batch.id, entries)))
 
     def _of_team(self, team: str) -> Path:
-        return self._top / "teams" / (Name.parse(team) if team else _NOBODY)
+        return self._top / "by-team" / (Name.parse(team) if team else _NOBODY)
 
 
 def _is_owner(name: str) -> bool:
