@@ -91,7 +91,8 @@ def test_a_team_sees_only_its_own_and_an_observer_sees_all(site):
         site.sh("true", agent=name)
 
     def seen(client, **wanted):
-        return {each.agent for each in client.usage(**wanted).agents} & {"red-a", "blue-a", ""}
+        names = {each.agent for each in client.usage(**wanted).agents if not each.purged}
+        return names & {"red-a", "blue-a", ""}
 
     assert seen(site.red) == seen(site.red, team="red") == {"red-a"}
     assert seen(site.client, team="blue") == seen(site.blue) == {"blue-a"}
