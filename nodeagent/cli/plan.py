@@ -85,6 +85,7 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
         "credentials",
         [
             f"{each.env}: a placeholder for {each.secret}, on {', '.join(each.hosts)}"
+            + ("" if each.source in ("", "file", "env") else f", from {each.source}")
             for each in planned.credentials
         ],
     )

@@ -152,10 +152,8 @@ def _from_standard_input() -> str:
 def _input(prompt: str, is_items: bool, attached: Sequence[Path]) -> str | list[Json]:
     if not (is_items or attached):
         return prompt
-    parts = [
-        *map(_part_for, attached),
-        *([] if is_items else [{"type": "input_text", "text": prompt}]),
-    ]
+    said = [] if is_items else [{"type": "input_text", "text": prompt}]
+    parts = [*said, *map(_part_for, attached)]
     try:
         items = json.loads(prompt) if is_items else []
     except (ValueError, RecursionError) as error:

@@ -254,7 +254,7 @@ class Plan(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def credentials(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedCredential]:
-        """Each adds a variable to `env`, with a placeholder that is drawn at launch."""
+        """Each adds a variable to `env`, with a placeholder that is made at launch."""
 
     @_builtins.property
     def inspected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -6,14 +6,17 @@ from pydantic import TypeAdapter
 
 PRELUDE = """
 import json, os, pathlib, sys, time
-turn = json.load(sys.stdin)
+turn = json.loads(sys.stdin.readline())
 def emit(**item): print(json.dumps(item), flush=True)
 def say(text): emit(type="message", content=text)
 def call(n): emit(type="function_call", call_id=f"c{n}", name="tool", arguments={"n": n})
 def answer(n): emit(type="function_call_output", call_id=f"c{n}", output=f"out {n}")
+def delta(text, kind="output_text", **more): emit(type=f"response.{kind}.delta", delta=text, **more)
+def ask(n): emit(type="approval_request", call_id=f"c{n}", name="tool", arguments={"n": n})
+def told(): return json.loads(sys.stdin.readline())
 def until(name):
     while not os.path.exists(name): time.sleep(0.01)
-exec(turn["input"][0]["content"][0]["text"])
+exec(turn["input"][-1]["content"][0]["text"])
 """
 OBEDIENT = {"command": ["python3", "-S", "-c", PRELUDE]}
 """Runs each prompt as Python."""
@@ -24,7 +27,7 @@ _EVENTS = {
     for name, kind in vars(types).items()
     if name.startswith("Response") and name.endswith("StreamingEvent")
 }
-_INPUT = TypeAdapter(list[types.Message])
+_INPUT = TypeAdapter(list[types.Message | types.FunctionCall | types.FunctionCallOutput])
 
 
 def valid(response):

@@ -96,10 +96,12 @@ def test_mcp_servers_give_it_tools_and_no_hook_of_the_projects_runs(site, harnes
         "local": {"command": program, "env": {"FIRST": "its own"}},
         "remote": {"url": site.server.url("llm.test", "/mcp"), "secret": "llm"},
     }
-    configure(site, harness, mcp_servers=servers, approvals="ask")
+    configure(site, harness, mcp_servers=servers)
     configure(site, "codex", project_instructions=False)
     site.spec["env"] = {"SECOND": "the spec's"}
-    for server, words in (("local", "ITS OWN THE SPEC'S"), ("remote", "RIGHT KEY")):
+    uses = (("local", "allow", "ITS OWN THE SPEC'S"), ("remote", "ask", "RIGHT KEY"))
+    for server, approvals, words in uses:
+        configure(site, harness, approvals=approvals)
         asked = []
         response, sent = turn(
             site,
@@ -107,7 +109,7 @@ def test_mcp_servers_give_it_tools_and_no_hook_of_the_projects_runs(site, harnes
             f"call {MCP_TOOLS[harness] % server}",
             on_approval=lambda a, to=asked: not to.append(a),
         )
-        assert (response["status"], len(asked)) == ("completed", 1)
+        assert (response["status"], len(asked)) == ("completed", approvals == "ask")
         assert any(words in item.get("output", "") for item in response["output"])
     assert ("quinces" in sent, has_run_a_hook(site)) == (harness == "gemini", False)
 

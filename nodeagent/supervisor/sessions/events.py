@@ -49,7 +49,7 @@ class ItemEvents:
                 self._streamed += len(text)
                 yield self._about(self._open, 0, "delta", delta=text)
             case {"item": dict(item)}:
-                yield from self._rest_of(item)
+                yield from self._rest_of(item, is_revised="revised" in row)
                 yield {
                     "type": "response.output_item.done",
                     "output_index": self.count,
@@ -57,7 +57,8 @@ class ItemEvents:
                 }
                 self.count, self._open = self.count + 1, None
 
-    def _rest_of(self, item: Json) -> Iterator[Json]:
+    def _rest_of(self, item: Json, *, is_revised: bool) -> Iterator[Json]:
+        """The text of a revised item does not begin with its deltas, so none can be added."""
         is_open = self._open is not None and self._open["id"] == item["id"]
         if not is_open:
             yield self._added(item)
@@ -71,7 +72,7 @@ class ItemEvents:
                 if index or not is_open:
                     yield self._about(item, index, "added", part=part | {"text": ""})
                     yield self._about(item, index, "delta", delta=part["text"])
-                elif rest := part["text"][self._streamed :]:
+                elif not is_revised and (rest := part["text"][self._streamed :]):
                     yield self._about(item, index, "delta", delta=rest)
                 yield self._about(item, index, "done", text=part["text"])
                 yield self._about(item, index, "done", part=part)

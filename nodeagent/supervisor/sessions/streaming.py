@@ -66,16 +66,19 @@ class ItemRows:
     def add_item(self, item: Json) -> Iterator[Json]:
         """If the item is the whole of what has been streamed, it is not recorded twice."""
         stream, parts = self._stream, items.streamed_parts(item)
-        is_same = stream and (stream.item_id or stream.own_id == item.get("id"))
-        if stream and is_same and parts and stream.type == item["type"]:
+        if stream and parts and stream.type == item["type"]:
             streamed, whole = stream.text.getvalue(), parts[0]["text"]
-            if whole.startswith(streamed) or whole.strip() == streamed.strip():
-                self._stream, start = None, stream.start if stream.item_id else len(streamed)
-                parts[0]["text"] = (whole if whole.startswith(streamed) else streamed)[start:]
-                if stream.item_id:
-                    yield {"item": item | {"id": stream.item_id}}
-                    return
-                if not parts[0]["text"] and len(parts) == 1:
+            whole = streamed if whole.strip() == streamed.strip() else whole
+            is_named, goes_on = stream.own_id == item.get("id"), whole.startswith(streamed)
+            if stream.item_id and (goes_on or (is_named and not stream.start)):
+                self._stream, parts[0]["text"] = None, whole[stream.start :]
+                yield {"item": item | {"id": stream.item_id}} | (
+                    {} if goes_on else {"revised": True}
+                )
+                return
+            if is_named and goes_on:  # What has been streamed is in an earlier item.
+                self._stream, parts[0]["text"] = None, whole[len(streamed) :]
+                if whole == streamed and len(parts) == 1:
                     return
         yield from self.close()
         yield {"item": item | {"id": self._id_for(item["type"], item.get("id", ""))}}

@@ -111,6 +111,7 @@ class Turn:
                 await self._write_the_end()
         finally:
             self._can_write = False
+            await aio.cancel(*self._tasks)
             await self._storage.run(self._files.close)
             await self._lease_keeper.release()
             self.ended.set()

@@ -23,7 +23,7 @@ class Flags:
             if word.startswith("--"):
                 name, is_joined, value = word.partition("=")
                 self._given.append((name, value if is_joined else following))
-            elif named and word.startswith("-"):
+            elif named and word.startswith("-") and " " not in word[:3]:
                 self._given.append((word[:2], word[2:].removeprefix("=") or following))
 
     def values(self, *spellings: str) -> list[str]:
