@@ -301,10 +301,6 @@ class Secret(Section, frozen=True, kw_only=True):
         if self.command and re.match("~|[^/]+/", self.command[0]):
             problem = f"{quoted(self.command[0])} is relative; write an absolute path"
             raise InvalidInputError(problem, field="command[0]")
-        url = self.oauth.token_url if self.oauth else None
-        if url and not (url.is_secure or url.is_on_loopback or self.allow_plaintext):
-            problem = "would send the client secret in the clear; use https, or set allow_plaintext"
-            raise InvalidInputError(problem, field="oauth.token_url")
 
     @property
     def source(self) -> Source:
@@ -416,11 +412,20 @@ class Config(Section, frozen=True):
         if self.uids.first in self.volume.agent_uids or self.volume.agent_uids.first in self.uids:
             raise InvalidInputError("overlaps volume.agent_uids; move one of them", field="uids")
         self._refuse_overlapping_teams()
+        self._refuse_client_secrets_in_the_clear()
         for index, grant in enumerate(self.callers):
             if grant.team and grant.team not in self.teams:
                 fix = suggestion(grant.team, self.teams) if self.teams else "add it to `teams`"
                 problem = f"{quoted(grant.team)} is unknown; {fix}"
                 raise InvalidInputError(problem, field=f"callers[{index}].team")
+
+    def _refuse_client_secrets_in_the_clear(self) -> None:
+        problem = "would send the client secret in the clear; use https, or set allow_plaintext"
+        for name, secret in self.secrets.items():
+            if secret.oauth and not secret.allow_plaintext:
+                url = secret.oauth.token_url
+                if not (url.is_secure or url.loopback_addresses(self.network.pinned())):
+                    raise InvalidInputError(problem, field=f"secrets.{name}.oauth.token_url")
 
     def _refuse_overlapping_teams(self) -> None:
         for (first, one), (second, other) in itertools.combinations(self.teams.items(), 2):

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from nodeagent.model.decode import HostPath
@@ -49,10 +50,11 @@ class TokenUrl(str):
     def is_secure(self) -> bool:
         return self.startswith("https:")
 
-    @property
-    def is_on_loopback(self) -> bool:
-        address = as_address(self.split_up()[0])
-        return bool(address and address.is_loopback)
+    def loopback_addresses(self, pinned: Mapping[str, Sequence[str]]) -> Sequence[str]:
+        """Returns its host's addresses if they are known to be the node's loopback, or none."""
+        host = self.split_up()[0]
+        places = pinned.get(host) or (("127.0.0.1", "::1") if host == "localhost" else (host,))
+        return places if all(each and each.is_loopback for each in map(as_address, places)) else ()
 
 
 class ClientLogin(enum.StrEnum):

@@ -102,6 +102,7 @@ def site(root):
         who = 'echo "$(id -un)|$(env | cut -d= -f1 | sort | xargs)|$(date +%N)"'
         secrets = {
             **{name: oauth(name) for name in ("short", "steady", "stuck", "late", "odd", "shaky")},
+            "repeated": oauth("repeated"),
             "form": oauth("form", login="form", scopes=["a", "b"], audience="crm"),
             "rotated": oauth("rotated", client_secret_file=own_file) | {"refresh": "1ms"},
             "often": oauth("often") | {"refresh": "1ms"},
@@ -271,6 +272,18 @@ def test_a_valid_token_outlasts_a_failure_and_a_rotated_client_secret_is_read(si
     assert "the wrong one" not in site.node.log
 
 
+def test_a_token_that_is_repeated_with_no_time_left_is_not_taken_to_be_new(site):
+    replies = [("the-old-token", 0.1), ("the-old-token", 0)]
+
+    def issue(call):
+        token, life = replies.pop(0) if replies else ("the-new-token", 0.1)
+        call.reply(json.dumps({"access_token": token, "expires_in": life}).encode())
+
+    site.tokens.instead["repeated"] = issue
+    with site.node.client.launch(spec=site.spec("repeated")) as box:
+        eventually(lambda: sent_by(site, box) == "the-new-token" and not replies)
+
+
 def test_a_source_that_is_stuck_holds_up_nobody_else(site):
     tokens, api, released = site.tokens, site.tokens.url(path="/api"), threading.Event()
     tokens.instead["stuck"] = lambda call: released.wait(PATIENCE) and call.reply(b"", status=503)
@@ -357,6 +370,8 @@ def test_each_failure_is_a_502_that_names_the_secret_and_is_logged_once(site):
         assert output.count(f'the node cannot get the secret {name}: {kind}"}}}}\n502') == 2, output
         assert f"cannot get the secret {name}: {kind}" in site.node.log
         assert site.node.log[logged:].count(f"cannot get the secret {name}:") <= 1
+    assert "exited with status 3 (it runs as nobody)" in site.node.log
+    assert "No such file or directory; it runs as nobody)" in site.node.log
     assert "words-of-its-own" not in output + site.node.log
     assert "led-on" not in site.tokens.asked
     assert "misnamed" not in site.tokens.asked
@@ -472,6 +487,12 @@ def test_a_rotated_key_signs_the_next_request_and_a_wrong_one_is_rejected(site):
         assert aws.accepted[-1]["key_id"] == "AKIASECOND0123456789"
 
 
+def test_a_path_that_the_client_left_unencoded_is_signed_as_s3_encodes_it(site):
+    put = f'{CURL} --fail -H "X-Api-Key: $TOKEN" -X PUT -d a {site.aws.url(path="/b/day=1/2:3%7e")}'
+    site.node.out(put, site.spec("s3"))
+    assert site.aws.objects["/b/day=1/2:3~"] == b"a"
+
+
 def test_an_upload_to_s3_is_streamed_whatever_its_size(site):
     site.echo.requests.clear()
     upload = f"head -c 80M /dev/zero | {signed('s3')} -T - {site.echo.url()}"
@@ -528,12 +549,14 @@ def test_a_reload_takes_a_new_source_and_refuses_a_program_that_sandboxes_can_wr
         WebOrigin() as echo,
         open_directory() as programs,
         TokenServer(None, ADDRESS) as tokens,
+        TokenServer(None) as near,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         upstream, url = SiteProxy(listener), f"http://{IN_URL}127.0.0.1:{listener.getsockname()[1]}"
         bound = {"hosts": [f"api.test:{echo.port}"], "agents": ["*"], "allow_plaintext": True}
         route = {"upstream": url, "upstream_resolves": True, "direct": ["api.test"]}
-        config = {"network": {"hosts": {"api.test": "127.0.0.1"}, **route}}
+        pinned = dict.fromkeys(["api.test", "near.test"], "127.0.0.1")
+        config = {"network": {"hosts": pinned, **route}}
         config["secrets"] = {"key": bound | {"command": ["echo", "first"]}}
         spec = echo.spec(credentials=[{"env": "TOKEN", "secret": "key"}])
         with Node(root, config) as node, node.client.launch(spec=spec) as box:
@@ -554,9 +577,12 @@ def test_a_reload_takes_a_new_source_and_refuses_a_program_that_sandboxes_can_wr
             row = node.reconfigure(secrets={"key": bound | {"oauth": oauth}})
             assert row["weakening"]
             eventually(lambda: [sent()] == tokens.issued.get("a"))
-            assert upstream.asked == [f"CONNECT login.test:{tokens.port}"]
             (client,) = (each for each in node.launcher.children() if _is_token_client(each))
             assert client.uids().real not in (0, node.proxy.uids().real)
+            oauth["token_url"] = near.url("near.test", "/token/a")
+            node.reconfigure(secrets={"key": bound | {"oauth": oauth}})
+            eventually(lambda: [sent()] == near.issued.get("a"))
+            assert upstream.asked == [f"CONNECT login.test:{tokens.port}"]
 
 
 def _is_token_client(process):

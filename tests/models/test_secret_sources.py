@@ -7,8 +7,13 @@ import math
 import os
 import subprocess
 import sys
+from datetime import datetime
+from hashlib import sha256
 
+import botocore.auth
 import pytest
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from msgspec.structs import replace
 
 from nodeagent.ipc.secrets import SigningKey
@@ -61,6 +66,21 @@ def config_with(config=None, **secret):
 def test_a_mistake_in_a_source_is_named(secret, words):
     with pytest.raises(InvalidInputError, match=words):
         config_with(**secret)
+
+
+def test_a_token_server_needs_no_tls_on_the_nodes_own_loopback():
+    pinned = {"near.test": ["127.0.0.1", "::1"], "far.test": ["127.0.0.1", "10.0.0.1"]}
+
+    def config_for(host, **more):
+        oauth = OAUTH | {"token_url": f"http://{host}:81/t"}
+        return config_with({"network": {"hosts": pinned}}, oauth=oauth, **more)
+
+    for host in "Near.test", "localhost", "127.0.0.2", "[::1]":
+        assert config_for(host)
+    for host in "far.test", "10.0.0.1", "localhost.test":
+        assert config_for(host, allow_plaintext=True)
+        with pytest.raises(InvalidInputError, match=r"secrets\.s\.oauth\.token_url: would send"):
+            config_for(host)
 
 
 @pytest.mark.parametrize(
@@ -308,6 +328,9 @@ def test_a_fault_in_a_credentials_file_is_named_without_its_text(text, words):
         ("sts", "/?Action=GetCallerIdentity", "content-encoding: gzip", "zipped", True),
         ("sts", "/", None, "Action=SomethingNew", True),
         ("sts", "/", None, "", True),
+        pytest.param(
+            "sts", "/?Action=GetCallerIdentity", None, "Get" * 87_000, False, id="backtracking"
+        ),
         ("iam", "/", None, "Action=ListUsers", False),
         ("iam", "/?Action=Create%41ccessKey", None, "", True),
         ("ecr", "/", "x-amz-target: Registry.GetAuthorizationToken", "", True),
@@ -328,6 +351,26 @@ def test_a_signature_for_http2_has_lower_case_names_and_covers_the_host():
     signed = dict(sigv4.signed_fields(head, b"a.test", key, b"0" * 64, ()))
     assert [*signed] == [b"x-amz-target", b"via", b"authorization", b"x-amz-date"]
     assert b"SignedHeaders=host;x-amz-date;x-amz-target," in signed[b"authorization"]
+
+
+@pytest.mark.parametrize("service", ["s3", "bedrock"])
+@pytest.mark.parametrize(
+    "path", ["/", "/a%20b//c%2Fd/../%2B~%C3%BC/", "/m/arn%3Aa%2Fb?z=%2B&a=&a=1"]
+)
+def test_a_signature_is_the_one_that_botocore_would_send(service, path, monkeypatch):
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: datetime(2030, 1, 2))
+    headers = {"content-type": "a/b", "x-amz-meta-a": "two  spaces", "range": "bytes=1-"}
+    request = AWSRequest("PUT", f"https://a.test:8443{path}", headers, b"body")
+    signer = botocore.auth.S3SigV4Auth if service == "s3" else botocore.auth.SigV4Auth
+    signer(Credentials("ID", "secret", "token"), service, "eu-west-1").add_auth(request)
+    head = Head([(k.encode(), v.encode()) for k, v in headers.items()], b"PUT", path.encode())
+    key, payload = SigningKey("ID", "secret", "token", "eu-west-1", service), sha256(b"body")
+    fields = sigv4.signed_fields(
+        head, b"a.test:8443", key, payload.hexdigest().encode(), [b"range"]
+    )
+    assert {k.decode().lower(): v.decode() for k, v in fields} == {
+        k.lower(): v for k, v in request.headers.items()
+    }
 
 
 def test_neither_the_proxy_nor_the_supervisor_loads_botocore_unasked():
@@ -416,6 +459,16 @@ def test_a_program_depends_on_each_place_of_the_path_before_its_own(check):
     program = check("cat")
     assert program.path == "/usr/bin/cat"
     assert {"/usr/local/bin/cat", "/usr/bin/cat"} <= {*program.depends_on}
+
+
+def test_a_script_that_was_saved_for_windows_is_named_when_it_fails(check, tmp_path):
+    for text, is_named in (
+        ("#!/bin/sh\r\n", True),
+        ("\ufeff#!/bin/sh\n", True),
+        ("#!/bin/sh\n", False),
+    ):
+        (tmp_path / "safe/run").write_bytes(text.encode())
+        assert ("BOM or Windows line endings" in check("T/safe/run").hint) == is_named
 
 
 def test_a_commands_user_must_exist_and_be_no_sandboxs(check):

@@ -8,7 +8,7 @@ from nodeagent.ipc.secrets import SigningKey
 from nodeagent.proxy.parsers.http1 import Head
 
 S3 = ("s3", "s3express", "s3-outposts", "s3-object-lambda")
-"""These sign a path as it is, and always want the payload's hash in a header."""
+"""These encode a path only once, and always want the payload's hash in a header."""
 MAX_FORM = 256 * 1024
 
 _CLAIM = re.compile(
@@ -21,7 +21,7 @@ _STS_CALLS = re.compile(
     rb"Action=(GetCallerIdentity|GetAccessKeyInfo|DecodeAuthorizationMessage)\b"
 )
 _MINTING = {
-    "sts": rb"Assume|Get\w*Token|Action=(?!GetCallerIdentity|GetAccessKeyInfo|DecodeAuth)\w+",
+    "sts": rb"Assume|Get\w{0,24}Token|Action=(?!GetCallerIdentity|GetAccessKeyInfo|DecodeAuth)\w",
     "iam": rb"CreateAccessKey|(Create|Reset)ServiceSpecificCredential|(Create|Update)LoginProfile",
     "s3": rb"^/v20180820/accessgrantsinstance/dataaccess",
     "s3express": rb"[?&]session\b",

@@ -22,6 +22,8 @@ def signed_fields(
 ) -> Fields:
     """Returns the head's fields with a new signature. Raises UnicodeError for what is not UTF-8."""
     path, _, query = head.target.partition(b"?")
+    if key.service in S3:  # It decodes a path, and checks the signature of its own encoding.
+        path = "/".join(map(_encoded, path.split(b"/"))).encode()
     request = AWSRequest(head.method.decode(), f"https://host{path.decode()}?{_canonical(query)}")
     request.headers["host"] = host.decode()
     kept = [pair for pair in head.fields if pair[0].lower() not in _REPLACED]
@@ -42,9 +44,9 @@ def signed_fields(
 
 def _canonical(query: bytes) -> str:
     """Encodes a query as the service will to check it. botocore expects that to have been done."""
+    pairs = (each.partition(b"=") for each in query.replace(b"+", b" ").split(b"&") if each)
+    return "&".join(f"{_encoded(name)}={_encoded(value)}" for name, _, value in pairs)
 
-    def encoded(text: bytes) -> str:
-        return quote_from_bytes(unquote_to_bytes(text.replace(b"+", b" ")), "")
 
-    pairs = (each.partition(b"=") for each in query.split(b"&") if each)
-    return "&".join(f"{encoded(name)}={encoded(value)}" for name, _, value in pairs)
+def _encoded(text: bytes) -> str:
+    return quote_from_bytes(unquote_to_bytes(text), "")

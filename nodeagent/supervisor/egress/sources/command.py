@@ -33,7 +33,7 @@ async def run(
         try:
             process = await launcher.start(request, [their_output])
         except StartError as error:
-            detail = explain_failure(error.failed).message
+            detail = f"{explain_failure(error.failed).message}; {program.hint}"
             raise SourceError("its command cannot be started", detail) from None
         try:
             theirs.close()
@@ -42,7 +42,8 @@ async def run(
         finally:
             launcher.signal(process, signal.SIGKILL)
     if code := os.waitstatus_to_exitcode(exited.status if exited else signal.SIGKILL):
-        raise SourceError(f"its command exited with status {code if code > 0 else 128 - code}")
+        status = code if code > 0 else 128 - code
+        raise SourceError(f"its command exited with status {status}", program.hint)
     if not (value := values.one_line(printed)):
         raise SourceError(f"its command did not print {values.ONE_LINE}")
     return value

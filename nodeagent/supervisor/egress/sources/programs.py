@@ -25,6 +25,7 @@ _SCRIPTS = (".sh", ".py", ".js", ".mjs", ".pl", ".rb", ".jar")
 _KERNELS = re.compile("/proc/|/dev/(?!shm/)")
 _URL = re.compile(r"\b(?!file:)[a-z][a-z0-9+.-]*://\S*")
 _BETWEEN_WORDS = re.compile(r"""[\s=:,;|&<>()'"`@]+""")
+_SAVED_FOR_WINDOWS = re.compile(rb"\xef\xbb\xbf|#!.*\r")
 _HOME = re.compile(r"(?<![\w/])(~|\$HOME|\$\{HOME\})(?=/)")
 
 
@@ -38,6 +39,8 @@ class Program:
     env: dict[str, str]
     depends_on: tuple[str, ...]
     """No sandbox may be given a writable mount that has one of these."""
+    hint: str
+    """This goes in the log when it fails, since its own words cannot."""
 
 
 def check(secret: Secret, config: Config) -> Program:
@@ -55,7 +58,10 @@ def check(secret: Secret, config: Config) -> Program:
             raise InvalidInputError(problem, field="command")
     # What lies deeper in a directory that an argument names is no concern of the command's.
     depends_on = (os.path.join(p, "*") if os.path.isdir(p) else p for p in files.found)
-    return Program(path, ids, env, tuple(depends_on))
+    hint = f"it runs as {env['USER']}"
+    if _SAVED_FOR_WINDOWS.match(_first_line(path)):
+        hint += ", and was saved with a BOM or Windows line endings"
+    return Program(path, ids, env, tuple(depends_on), hint)
 
 
 def _account(
@@ -129,7 +135,8 @@ class _Files:
     def _add_code(self, path: str) -> None:
         if not self.found.get(path):
             self.found[path] = True
-            if interpreter := _first_line(path):
+            line = _first_line(path)
+            if line.startswith(b"#!") and (interpreter := os.fsdecode(line[2:]).split()):
                 self.add_command(interpreter)
 
 
@@ -144,14 +151,12 @@ def _candidates(name: str) -> list[str]:
     return places[: next(found, len(places))]
 
 
-def _first_line(path: str) -> list[str]:
-    """Returns the words after a script's `#!`."""
+def _first_line(path: str) -> bytes:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                line = file.readline(256).partition(b"\0")[0]
-            return os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
-    return []
+                return file.readline(256).partition(b"\0")[0]
+    return b""
 
 
 def _is_interpreter(path: str) -> bool:

@@ -27,6 +27,7 @@ from nodeagent.supervisor.volume.uids import UidPool
 T = TypeVar("T")
 
 _TIMEOUT, _REFRESH = Duration(10), Duration(300)
+_LAST_MOMENT = 0.5
 _ALWAYS_MASKED, _MOST_MASKED, _MOST_OF_UNKNOWN_LIFE = 4, 64, 16
 """Each value that is masked costs time in every reply."""
 
@@ -127,6 +128,7 @@ class _Source:
         self._log = FailureLog(name)
         self._thread = ThreadPoolExecutor(1, "secret")
         self._tokens = oauth.TokenClientLink(node.launcher, node.lease_uid, node.hidden)
+        self._expiring_token = b""
         self._renewer = Renewer(self._get_token if secret.oauth else self._run_command, self._log)
 
     def close(self) -> None:
@@ -145,11 +147,11 @@ class _Source:
         async with self._in_time("its token server"):
             request = await self._in_thread(lambda: oauth.request_for(settings, self._node.network))
             token = await self._tokens.ask(request)
-        refresh = self.secret.refresh
-        made = Made.expiring(
-            token.value, token.asked_at, token.life or refresh or _REFRESH, refresh
-        )
-        self._history.add((token.value,), made.expires_at if token.life else math.inf)
+        # Some servers repeat a token until it expires, and in its last second give its life as 0.
+        life = token.life or (_LAST_MOMENT if token.value == self._expiring_token else None)
+        self._expiring_token, refresh = token.value if life else b"", self.secret.refresh
+        made = Made.expiring(token.value, token.asked_at, life or refresh or _REFRESH, refresh)
+        self._history.add((token.value,), made.expires_at if life else math.inf)
         return made
 
     async def _run_command(self) -> Made:

@@ -59,13 +59,15 @@ async def _serve(line: socket.socket) -> None:
 
 async def _ask(request: TokenRequest, dialer: Dialer) -> Token:
     host, port, _ = (url := TokenUrl(request.url)).split_up()
-    policy, places = EgressPolicy({}, request.network.network), [host]
+    policy = EgressPolicy({}, request.network.network)
+    on_loopback = url.loopback_addresses(request.network.network.pinned)
     with contextlib.ExitStack() as held:
         failure = "its token server cannot be reached"
         try:
-            if not policy.is_resolved_upstream(host, port):
+            places = [*on_loopback] or [host]
+            if not (on_loopback or policy.is_resolved_upstream(host, port)):
                 places = [*map(str, policy.known_addresses(host) or await dialer.look_up(host))]
-            via_upstream = policy.uses_upstream(host, port) and not url.is_on_loopback
+            via_upstream = policy.uses_upstream(host, port) and not on_loopback
             server, _ = await dialer.connect(places, port, via_upstream=via_upstream)
             held.callback(server.close)
             failure = "TLS with its token server failed"
