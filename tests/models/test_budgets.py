@@ -207,6 +207,9 @@ def test_what_cannot_be_counted_is_refused_and_reaches_no_server(site, model):
         asking(model, body=APIS["/v1/responses"] | {"background": True}): "with `background`",
         asking(model, flags="-H 'Content-Encoding: gzip'"): "its body is compressed",
         asking(model, flags="-H 'Content-Type: application/grpc'"): "over gRPC",
+        asking(model, "/m:generateContent", {"a": 1}, "-H 'X-Goog-FieldMask: a'"): "part of the",
+        asking(model, "/llm/responses", {"a": 1}, "-H 'Content-Encoding: br'"): "is compressed",
+        f"echo '{{}}' | iconv -t utf-16 | {CURL} -T - {model.base}/llm/responses": "in UTF-8",
         asking(model, "/x", {"a": 1}, "-H 'X-Original-URL: /v1/responses'"): "another path",
         f"{CURL} {socket_flags} {model.base}/v1/realtime": "over WebSocket",
         f"{CURL} -H 'X-HTTP-Method-Override: POST' {model.base}/v1/batches": "cannot count",
@@ -247,6 +250,33 @@ def test_a_pause_in_the_first_line_does_not_open_a_tunnel(site, model):
     with site.client.launch(spec=spec_for(model, 1000)) as box:
         assert "response.completed" in sh(box, f"{script}printf %s '{rest}' >&3; cat <&3")
         assert used(box) == model.tokens == EACH
+
+
+SEND_AND_END = """
+import socket, sys
+peer = socket.create_connection(("llm.test", int(sys.argv[1])))
+peer.sendall(bytes.fromhex(sys.argv[2]))
+peer.shutdown(socket.SHUT_WR)
+sys.stdout.buffer.write(peer.recv(100))
+"""
+
+
+def test_a_named_port_tunnels_other_protocols_but_no_disguised_request(site):
+    def talk(peer):
+        if data := peer.recv(100):
+            peer.sendall(b"served " + data)
+
+    with (
+        RawOrigin(talk) as origin,
+        site.client.launch(spec=origin.spec("llm.test", budget={"tokens": 1})) as box,
+    ):
+
+        def send(data):
+            return box.exec(["python3", "-c", SEND_AND_END, str(origin.port), data.hex()]).stdout
+
+        assert send(b"POST /v1/responses\r\n\r\n").startswith(b"HTTP/1.1 400")
+        assert b"served" not in send(b"\x80\x40\x01\x03\x03")
+        assert send(b"ping") == b"served ping"
 
 
 @both_versions

@@ -18,6 +18,8 @@ from nodeagent.policy.bounds import bounded, within_amounts
 from nodeagent.policy.budgets import HostKind
 from nodeagent.policy.steps import finish
 from nodeagent.policy.weakening import of_spec
+from nodeagent.proxy.parsers.http1 import Head
+from nodeagent.proxy.parsers.sniffing import Protocol, classify_warily
 from nodeagent.proxy.tokens import endpoints, requests
 from nodeagent.proxy.tokens.budget import ModelCall
 from nodeagent.proxy.tokens.errors import SPENT, BudgetError
@@ -76,6 +78,11 @@ def events(*values, end=b"\n"):
 STREAMS = {
     "responses": events(
         {"response": RESPONSE | {"usage": None, "output": []}},
+        {"delta": SAID},
+        {"response": RESPONSE},
+    ),
+    "responses that begin at zero": events(
+        {"response": {"usage": {"input_tokens": 0, "output_tokens": 0}}},
         {"delta": SAID},
         {"response": RESPONSE},
     ),
@@ -228,6 +235,33 @@ def test_an_estimate_takes_what_the_reply_has_told_and_said():
     assert cost(events({"error": {"message": "overloaded"}}), is_whole=True) == Tokens()
 
 
+def test_usage_that_more_text_follows_is_not_the_last():
+    early = events({"usage": {"prompt_tokens": 5, "completion_tokens": 1}})
+    data = early + events({"choices": [{"delta": {"content": "x" * 4000}}]})
+    assert cost(early) == Tokens(5, 1)
+    assert cost(data) == cost(data, is_whole=True) == Tokens(5, 1000)
+
+
+def test_a_reply_that_is_neither_json_nor_events_is_all_text():
+    assert cost(b"plain words\n" * 100, is_whole=True) == Tokens(77, 300)
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "most"),
+    [
+        ("CHAT", '"max_tokens": 1, "max_completion_tokens": 9', 9),
+        ("GEMINI", '"generationConfig": {"maxOutputTokens": 9}', 9),
+        ("OPENAI", '"max_output_tokens": 9', 9),
+        ("OPENAI", '"max_tokens": 1', None),
+        ("ANTHROPIC", '"max_tokens": 9000, "max_tokens": 1', None),
+        ("ANTHROPIC", '"max_tokens": 9000, "MAX_TOKENS": 1', None),
+    ],
+)
+def test_only_a_limit_that_the_server_must_obey_bounds_an_estimate(api, body, most):
+    request = finish(requests.reading(b"{%s}" % body.encode()))
+    assert request.most_output(endpoints.Api[api]) == most
+
+
 def test_the_chunk_of_usage_becomes_a_comment_and_nothing_else_changes():
     long = events({"choices": [{"delta": {"content": "x" * 9000}}]})
     data = long + STREAMS["chat"] + b"data: [DONE]"
@@ -264,7 +298,8 @@ VERTEX = "/v1/projects/p/locations/l"
                 "refused": "/v1/batches /v1/messages/batches /v1/Batches/ /v1/threads/t/runs "
                 "/v1/threads/runs /v1/realtime/calls /v1/images/generations /v1/fine_tuning/jobs "
                 f"/v1beta/models/g:batchGenerateContent {VERTEX}/batchPredictionJobs "
-                "/v1beta/interactions /v1beta/cachedContents /model/m/converse-stream",
+                "/v1beta/interactions /v1beta/cachedContents /model/m/converse-stream "
+                "/llm/model/a/b/invoke /v1beta/models/v:predictLongRunning",
             }.items()
             for path in listed.split()
         ),
@@ -303,6 +338,35 @@ def test_websockets_and_grpc_are_refused_only_where_they_lead_to_a_model():
         assert verdict(path, protocol="it") == "refused"
     assert verdict("/room/messages", protocol="it") == "free"
     assert verdict("/room/messages", HostKind.MODEL, protocol="it") == "refused"
+
+
+@pytest.mark.parametrize(
+    ("start", "protocol"),
+    [
+        (b"POST /v1/responses\r\n", Protocol.HTTP1),
+        (b"\r\nPOST  http://llm.test/v1/responses RTSP/1.0\r\n", Protocol.HTTP1),
+        (b"GET x\r\n", Protocol.HTTP1),
+        (b"\x16\x00\x00\x02\x00\x01\x00", Protocol.TLS),
+        (b"\x15\x00\x00\x00\x02\x01\x5a", Protocol.TLS),
+        (b"\x80\x40\x01\x03\x03", Protocol.TLS),
+        (b"SSH-2.0-it\r\n", Protocol.OTHER),
+        (b"*1\r\n$4\r\nPING\r\n", Protocol.OTHER),
+        (b"\x16\x01\x00\x00\x07\x00\x00\x00", Protocol.OTHER),
+        (b"\x80\x0b\x00\x00", Protocol.OTHER),
+        (b"\xff\xfd\x01", Protocol.OTHER),
+    ],
+)
+def test_what_a_lenient_server_would_serve_is_not_another_protocol(start, protocol):
+    assert {classify_warily(start[:size]) for size in range(len(start) + 1)} == {None, protocol}
+
+
+def test_a_request_may_not_have_google_reshape_its_reply():
+    def reshapes(query):
+        return requests.reshapes_reply(Head([], b"POST", b"/m:generateContent?" + query))
+
+    assert not any(map(reshapes, [b"alt=sse&key=k", b"%24alt=json%3Benum-encoding%3Dint"]))
+    masks = [b"fields=a", b"alt=sse&%24fields=a", b"$httpHeaders=X-Goog-FieldMask:a"]
+    assert all(map(reshapes, [*masks, b"alt=proto", b"callback=f"]))
 
 
 def test_the_makers_hosts_are_known():

@@ -124,13 +124,18 @@ class Meter:
         data = await body.read()
         asked = await self._origin.context.scheduler.in_slices(requests.reading(data))
         _ask_for_no_compression(head)
-        if not (endpoint.is_certain or asked.names_model):
+        is_compressed = any(
+            each.lower() != b"identity" for each in head.values(b"content-encoding")
+        )
+        if not (endpoint.is_certain or asked.may_name_model or is_compressed):
             self._call = ModelCall()
             return
         if self._budget.is_spent:
             self._refuse_spent(endpoint)
-        if {each.lower() for each in head.values(b"content-encoding")} - {b"identity"}:
+        if is_compressed:
             self._refuse_uncountable(endpoint, "its body is compressed")
+        if endpoint.api is Api.GEMINI and requests.reshapes_reply(head):
+            self._refuse_uncountable(endpoint, "it asks for part of the reply, or another format")
         if asked.problem:
             self._refuse_uncountable(endpoint, asked.problem)
         size = (
@@ -140,7 +145,7 @@ class Meter:
         if endpoint.api is Api.CHAT and requests.ask_for_usage(data, asked):
             _set_length(head, len(data))
             self._hider = UsageChunkHider()
-        call = ModelCall(max(size, 1), asked.most_output, is_limited=True)
+        call = ModelCall(max(size, 1), asked.most_output(endpoint.api), is_limited=True)
         must_wait = not self._budget.has_room
         if not await self._budget.admit(call):
             self._refuse_spent(endpoint)

@@ -69,20 +69,22 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
     if not (lenient or client.unread):
         async with asyncio.timeout(deadlines.first_byte):
             await client.read_ahead()
-    if protocol := sniffing.classify(client.unread):
+    classify = sniffing.classify_warily if has_budget else sniffing.classify
+    if protocol := classify(client.unread):
         return protocol
     # A client must not escape the check of its SNI by pausing after a TLS record's first byte.
     # Nor must it escape a budget by pausing within a request's first line.
     lenient = lenient and not (has_budget or client.unread.startswith(b"\x16"))
     try:
         async with asyncio.timeout(deadlines.sniff if lenient else deadlines.stall):
-            while not (protocol := sniffing.classify(client.unread)):
+            while not (protocol := classify(client.unread)):
                 await client.read_ahead()
                 await origin.context.scheduler.enter()
-    except (TimeoutError, EOFError):
+    except (TimeoutError, EOFError) as error:
         if not lenient and client.unread.startswith(b"\x16"):
             return Protocol.TLS
-        return Protocol.HTTP1 if has_budget else Protocol.OTHER
+        may_go_on = isinstance(error, TimeoutError)
+        return Protocol.HTTP1 if has_budget and may_go_on else Protocol.OTHER
     return protocol
 
 

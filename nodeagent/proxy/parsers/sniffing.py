@@ -8,9 +8,14 @@ MAX_HELLO = 64 * 1024
 MAX_HELLO_RECORDS = 128
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n"
-# This is wider than any server's grammar, so nothing that a server reads as HTTP is tunnelled.
+# This is wider than HTTP's grammar, since many servers are.
 _REQUEST_LINE = re.compile(rb"\s*[!-~]+[ \t][^\n]*[ \t]HTTP/", re.IGNORECASE)
 _UNFINISHED_LINE = re.compile(rb"\s*(?:[!-~]+(?:[ \t][^\0\n]*)?)?")
+# Node.js serves a request with no version, Go takes TLS with any version in its first record, and
+# OpenSSL takes a hello in the form of SSL 2. Other protocols can begin in much the same way.
+_LOOSE_REQUEST = re.compile(rb"\s*(?:GET\s|[A-Z_-]+\s+(?:[/*]|\w+://))")
+_LOOSE_HELLO = re.compile(rb"(?s)\x16[\0-\x0f]...\x01|\x15[\0-\x0f].\0\x02|[\x80-\xc0].\x01\x03")
+_UNFINISHED_HELLO = re.compile(rb"(?s)[\x15\x16][\0-\x0f].{0,3}|[\x80-\xc0](?:.\x01?)?")
 _RECORD_TYPES = range(20, 25)
 _HANDSHAKE, _CLIENT_HELLO = 22, 1
 _SERVER_NAME, _ALPN = 0, 16
@@ -43,6 +48,17 @@ def classify(start: bytes) -> Protocol | None:
     if _UNFINISHED_LINE.fullmatch(start):
         return None if len(start) <= MAX_HELLO else Protocol.HTTP1
     return Protocol.OTHER
+
+
+def classify_warily(start: bytes) -> Protocol | None:
+    """Does as `classify` does, but also takes for HTTP or TLS what only a lenient server would."""
+    if (protocol := classify(start)) is not Protocol.OTHER:
+        return protocol
+    if _LOOSE_REQUEST.match(start):
+        return Protocol.HTTP1
+    if _LOOSE_HELLO.match(start):
+        return Protocol.TLS
+    return None if _UNFINISHED_HELLO.fullmatch(start) else Protocol.OTHER
 
 
 def may_be_settings(start: bytes) -> bool:

@@ -54,10 +54,11 @@ _OTHERS = (
     "|cachedcontents|batchpredictionjobs|tuningjobs|tunedmodels"
 )
 _VERBS = "batchgeneratecontent|asyncbatchembedcontent|generate(?:text|message|answer)"
+# A sandbox chooses the path, so none of these may take quadratic time.
 _IS_UNCOUNTED = re.compile(
     rf"{_VERSION}(?:/projects/[^/]+/locations/[^/]+)?/(?:{_OTHERS})(?:/|$)|:(?:{_VERBS})$"
-    r"|^/v1beta\d*/interactions$|/models/[^/]+:\w*predict\w*$"
-    r"|/model/.+/(?:invoke|converse)(?:-stream|-with-\w+-stream)?$"
+    r"|^/v1beta\d*/interactions$|/models/[^/]+:(?=\w*+$)\w*predict"
+    r"|^(?>.*?/model/).+/(?:invoke|converse)(?:-stream|-with-\w+-stream)?$"
     r"|/google\.(?:ai\.generativelanguage|cloud\.aiplatform)\."
 )
 _IS_UNCOUNTED_ON_A_MODEL_HOST = re.compile(

@@ -18,7 +18,11 @@ _USAGE = {
     ("usagemetadata",): False,
     ("response", "usagemetadata"): False,
 }
-"""For each place of a usage object, this says if it is the last. None is for when no text is."""
+"""For each place of a usage object, this says whether one there can be the last of a stream.
+
+With None it can, but only in an event that has no text.
+"""
+_IN_A_FIRST_EVENT = {("response", "usage"), ("message", "usage")}
 _ENDINGS = {("candidates", "finishreason"), ("response", "candidates", "finishreason")}
 """Gemini's usage is the last if it follows one of these."""
 _ERRORS = {("error",), ("response", "error")}
@@ -45,21 +49,17 @@ class ReplyReader:
         """This is the start of the present line, as far as it takes to tell its kind."""
         self._after_cr = False
         self._text_before_event = 0
-        self._is_last = self._has_ending = False
+        self._has_data = self._has_ending = self._event_has_usage = False
         self.size = 0
         self.tokens = Tokens()
-        self.has_usage = self.has_error = False
+        self.has_usage = self.has_final_usage = self.has_error = False
         self.awaits_usage = False
-        """The usage so far is from the start of a message, and another is due at its end."""
+        """The usage so far is from the start, or from before more text, so another is due."""
 
     @property
     def text_bytes(self) -> int:
         """This is how much the model has said. In a reply that cannot be read, all of it counts."""
-        return self._scanner.text_bytes if self._is_readable else self.size
-
-    @property
-    def has_final_usage(self) -> bool:
-        return self._is_last
+        return self._scanner.text_bytes if self._is_readable and self._has_data else self.size
 
     def reading(self, data: bytes) -> Steps[None]:
         self.size += len(data)
@@ -107,10 +107,20 @@ class ReplyReader:
         if is_blank or self._scanner.is_broken:
             self._scanner.restart()
         if self._scanner.is_between_documents:
-            self._text_before_event = self._scanner.text_bytes
+            self._end_event()
         self._line, self._after_cr = b"", ending == b"\r"
 
+    def _end_event(self) -> None:
+        if self._event_has_text and not self._event_has_usage:
+            self.has_final_usage, self.awaits_usage = False, True
+        self._text_before_event, self._event_has_usage = self._scanner.text_bytes, False
+
+    @property
+    def _event_has_text(self) -> bool:
+        return self._scanner.text_bytes > self._text_before_event
+
     def _scan(self, data: bytes) -> None:
+        self._has_data = True
         self._scanner.feed(data)
         for found in self._scanner.found:
             if found.raw and found.raw.strip() != b"null":
@@ -123,14 +133,16 @@ class ReplyReader:
         elif found.path in _ERRORS:
             self.has_error = True
         elif self._usage.add(raw):
-            self.has_usage = True
+            self.has_usage = self._event_has_usage = True
             self.tokens = self._usage.tokens
-            is_last = _USAGE[found.path]
-            is_silent = self._scanner.text_bytes == self._text_before_event
-            if is_last is None:  # Some servers put the usage so far into every chunk.
-                is_last = not self._is_events or (is_silent and self.tokens.output > 0)
-            self._is_last = is_last or self._has_ending
-            self.awaits_usage = found.path == ("message", "usage")
+            self.has_final_usage = self._has_ending or self._is_last(_USAGE[found.path])
+            self.awaits_usage = found.path in _IN_A_FIRST_EVENT and not self.has_final_usage
+
+    def _is_last(self, can_be: bool | None) -> bool:
+        """Some servers begin with a usage of zero, or put the usage so far into every chunk."""
+        if can_be is None:
+            can_be = not (self._is_events and self._event_has_text)
+        return can_be and (self.tokens.output > 0 or not self._is_events)
 
 
 class UsageChunkHider:
