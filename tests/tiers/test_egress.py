@@ -70,3 +70,12 @@ peer.recv(1)
     assert first_output(sandbox).startswith(b"open")
     sandbox.set_egress([])
     assert sandbox.wait().outcome.reason == "exited"
+
+
+def test_tokens_are_counted_and_a_budget_is_kept(any_stack, https):
+    usage = b'{"usage": {"input_tokens": 7, "output_tokens": 3}}'
+    https.routes["/v1/responses"] = lambda request: [*request.body()] and request.reply(usage)
+    ask = "curl -sS -d '{}' https://api.test/v1/responses; "
+    replies = any_stack.out(ask * 3, allowing() | {"budget": {"tokens": 15}})
+    assert replies.count("input_tokens") == 2
+    assert "budget of 15 tokens is spent; it has used 20" in replies

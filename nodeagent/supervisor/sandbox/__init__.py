@@ -16,6 +16,7 @@ egress.py        keeps the proxy informed of its rules, and takes in its traffic
 event_queue.py   passes output to the caller that owns a command
 output_log.py    keeps output for callers that attach later
 meter.py         measures what it uses; watchdog.py stops it at a timeout or its disk limit
+disk_limits.py   measures its quotas, and judges them once more when it has ended
 idleness.py      finds out when it has been idle
 sockets.py       measures the socket buffers that its cgroup does not bound
 deleted_files.py finds the deleted files that it keeps alive

@@ -28,7 +28,7 @@ from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.audit.trail import Receipt
 from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps, moved_deadline
-from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox import disk_limits, outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
 from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
@@ -43,15 +43,12 @@ from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.own_files import OwnTree
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, DeletedBytes, Watchdog
-from nodeagent.supervisor.storage.quota import Quota
+from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, Watchdog
 from nodeagent.supervisor.volume.saved import Base
 
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_OF_THE_COMMAND = (Reason.EXITED, Reason.SIGNALED)
 
 
 class Sandbox:
@@ -164,8 +161,8 @@ class Sandbox:
             return final
         measured = runtime.meter.sample() if runtime else {}
         measured["volume_bytes"] = runtime.quota.size if runtime and runtime.quota else 0
-        for quota in filter(None, (runtime.layer_quota, runtime.held_quota) if runtime else ()):
-            measured["disk_bytes"] = measured.get("disk_bytes", 0) + quota.size
+        if runtime and (in_layers := disk_limits.bytes_in_layers(runtime)):
+            measured["disk_bytes"] = measured.get("disk_bytes", 0) + in_layers
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
     async def describe(self) -> SandboxInfo:
@@ -350,7 +347,7 @@ class Sandbox:
                 self.summary = replace(self.summary, isolation=isolation, warnings=warnings)
                 self._lifecycle.report(Event.BUILT)
                 outcome = await self._run(runtime, launch_io, audited)
-                outcome = await self._judge_layer(runtime, outcome)
+                outcome = await disk_limits.judge_layers(runtime, outcome, self.usage)
                 if runtime.is_left_standing:  # Most of a short run would go on taking it down.
                     await built.marks.aclose()
                     remains = held.pop_all()
@@ -373,7 +370,8 @@ class Sandbox:
                 self._note_deadline(age)
                 not_executed = await runtime.spawn(launch_io, self.output)
             if lifecycle.state.is_alive:
-                self._watchdog.start(runtime.meter, _quotas_of(runtime), self.summary.limits, age)
+                quotas = disk_limits.watched(runtime)
+                self._watchdog.start(runtime.meter, quotas, self.summary.limits, age)
                 self._note_deadline(age)
                 await lifecycle.until_past(Phase.RUNNING)
             if lifecycle.state.phase is Phase.TERMINATING:
@@ -452,26 +450,16 @@ class Sandbox:
             deadline = datetime.now(UTC) + timedelta(seconds=seconds - age)
             self.summary = replace(self.summary, deadline=deadline)
 
-    async def _judge_layer(self, runtime: Runtime, outcome: Outcome) -> Outcome:
-        """A command may have passed its limit and exited before that was seen."""
-        for quota in filter(None, (runtime.layer_quota, runtime.held_quota)):
-            if outcome.reason in _OF_THE_COMMAND and (
-                passed := await quota.judge_if_in_doubt(self.usage().memory_peak_bytes)
-            ):
-                return outcomes.disk_full(passed, outcome.exit_code)
-        return outcome
-
     async def _final_outcome(self, runtime: Runtime, outcome: Outcome) -> Outcome:
         self._lifecycle.check_lease()
         if self._lifecycle.state.has_lost_lease:
             return outcomes.LEASE_LOST
-        if runtime.quota:
-            peak, was_passed = self.usage().memory_peak_bytes, outcome.reason is Reason.DISK_FULL
-            may_wait = not self._lifecycle.state.is_halted
-            passed = await runtime.quota.finish(peak, was_passed=was_passed, may_wait=may_wait)
-            if passed and outcome.reason in _OF_THE_COMMAND:
-                return outcomes.disk_full(passed, outcome.exit_code)
-        return outcome
+        if not runtime.quota:
+            return outcome
+        may_wait = not self._lifecycle.state.is_halted
+        return await disk_limits.judge_volume(
+            runtime.quota, outcome, self.usage(), may_wait=may_wait
+        )
 
     def _outcome_of_failure(self, failure: NodeagentError) -> Outcome:
         if self._lifecycle.state.is_past_start:
@@ -525,19 +513,6 @@ def _age_of(hibernated: SandboxInfo) -> float:
     if hibernated.deadline and timeout:
         began = hibernated.deadline - timedelta(seconds=timeout)
     return max((datetime.now(UTC) - began).total_seconds(), 0)
-
-
-def _quotas_of(runtime: Runtime) -> dict[Quota, DeletedBytes]:
-    deleted_bytes, quotas = runtime.meter.deleted_bytes, dict[Quota, DeletedBytes]()
-    if runtime.quota:
-        quotas[runtime.quota] = deleted_bytes
-    if runtime.layer_quota:  # The overlay shows its files under a device of its own.
-        device = runtime.jail.layer_device
-        quotas[runtime.layer_quota] = lambda _: deleted_bytes(device)
-    if runtime.held_quota:
-        held_device = runtime.jail.held_device
-        quotas[runtime.held_quota] = lambda _: deleted_bytes(held_device)
-    return quotas
 
 
 def _as_node_error(error: Exception, sandbox: str) -> NodeagentError:
