@@ -165,6 +165,10 @@ class Sandbox:
             measured["disk_bytes"] = measured.get("disk_bytes", 0) + in_layers
         return msgspec.convert(measured | self.egress.totals, Usage, strict=False)
 
+    def cpu_seconds(self) -> float | None:
+        """Is cheap enough to poll on the event loop. Returns None if it cannot be read."""
+        return self._runtime.meter.cgroup.cpu_seconds() if self._runtime else None
+
     async def describe(self) -> SandboxInfo:
         def measure() -> Usage:
             if runtime := self._runtime:
