@@ -18,6 +18,9 @@ from types import SimpleNamespace
 import grpc
 import psutil
 import pytest
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 from nodeagent.model.errors import RefusedError
 from tests.proxy.conftest import ADDRESS, PYTHON, TOOLS
@@ -26,7 +29,7 @@ from tests.proxy.test_fidelity import Service
 from tests.proxy.test_upstream import IN_URL, SiteProxy
 from tests.rigs.cloud import AwsServer, TokenServer
 from tests.rigs.nodes import PATIENCE, Node, eventually, free_port
-from tests.rigs.origins import WebOrigin
+from tests.rigs.origins import RawOrigin, WebOrigin, read_head
 from tests.rigs.pki import Pki
 
 KEY_ID, SECRET_KEY, SESSION = "ASIAMADEUP0123456789", "madeup/secret+key0123", "madeup/session=="
@@ -60,9 +63,15 @@ def script(path, text):
     return path
 
 
+class RecordingService(Service):
+    def service(self, details):
+        self.metadata = dict(details.invocation_metadata)
+        return super().service(details)
+
+
 @contextlib.contextmanager
 def grpc_server(pki):
-    service = Service()
+    service = RecordingService()
     server = grpc.server(ThreadPoolExecutor(4), [service])
     keys = grpc.ssl_server_credentials([(pki.key.read_bytes(), pki.certificate.read_bytes())])
     service.port = server.add_secure_port("127.0.0.1:0", keys)
@@ -76,14 +85,20 @@ def grpc_server(pki):
 @pytest.fixture(scope="module")
 def site(root):
     pki, files = Pki(root.directory(), ["api.test", "other.test"]), root.directory()
+    talks = []
+
+    def talk(connection):
+        talks.pop(0)(connection)
+
     with (
         TokenServer(pki.server_context()) as tokens,
         AwsServer(pki.server_context(), {KEY_ID: (SECRET_KEY, SESSION)}) as aws,
         WebOrigin(tls=pki.server_context()) as echo,
+        RawOrigin(talk, tls=pki.server_context()) as raw,
         grpc_server(pki) as rpc,
         open_directory() as programs,
     ):
-        hosts = [f"api.test:{each.port}" for each in (tokens, aws, echo, rpc)]
+        hosts = [f"api.test:{each.port}" for each in (tokens, aws, echo, raw, rpc)]
         client_secret = root.file(files / "client", tokens.CLIENT_SECRET + "\r\n")
 
         def oauth(name, url=None, **more):
@@ -103,6 +118,7 @@ def site(root):
         secrets = {
             **{name: oauth(name) for name in ("short", "steady", "stuck", "late", "odd", "shaky")},
             "repeated": oauth("repeated"),
+            "awaited": oauth("awaited") | {"timeout": f"{PATIENCE}s"},
             "form": oauth("form", login="form", scopes=["a", "b"], audience="crm"),
             "rotated": oauth("rotated", client_secret_file=own_file) | {"refresh": "1ms"},
             "often": oauth("often") | {"refresh": "1ms"},
@@ -300,6 +316,27 @@ def test_a_source_that_is_stuck_holds_up_nobody_else(site):
         assert b"the secret stuck: its token server answered 503" in waiting.wait().stdout
 
 
+def test_an_origin_that_hangs_up_while_a_source_is_slow_is_dialled_again(site):
+    has_hung_up, reply = threading.Event(), {"access_token": "a-slow-token", "expires_in": 0.001}
+
+    def slowly(call):
+        has_hung_up.wait(PATIENCE)
+        call.reply(json.dumps(reply).encode())
+
+    def hang_up(connection):
+        eventually(lambda: site.tokens.asked["awaited"])
+        connection.shutdown(socket.SHUT_RDWR)
+        has_hung_up.set()
+
+    def answer(connection):
+        read_head(connection)
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+
+    site.tokens.instead["awaited"], site.tokens.asked["awaited"] = slowly, []
+    site.talks[:] = hang_up, answer
+    assert site.node.out(f"{BEARER} {site.raw.url()}", site.spec("awaited")) == "ok"
+
+
 STREAMS = """
 import grpc, os, sys
 channel = grpc.secure_channel(f"api.test:{sys.argv[1]}", grpc.ssl_channel_credentials())
@@ -491,6 +528,26 @@ def test_a_path_that_the_client_left_unencoded_is_signed_as_s3_encodes_it(site):
     put = f'{CURL} --fail -H "X-Api-Key: $TOKEN" -X PUT -d a {site.aws.url(path="/b/day=1/2:3%7e")}'
     site.node.out(put, site.spec("s3"))
     assert site.aws.objects["/b/day=1/2:3~"] == b"a"
+
+
+WITH_NO_PORT = """
+import grpc, os, sys
+options = [("grpc.default_authority", "api.test")]
+channel = grpc.secure_channel(f"api.test:{sys.argv[1]}", grpc.ssl_channel_credentials(), options)
+channel.unary_unary("/test.Echo/Say")(b"", metadata=[("x-api-key", os.environ["TOKEN"])])
+"""
+
+
+def test_over_http2_the_authority_is_signed_as_the_client_spelt_it(site):
+    site.node.out(f"{PYTHON} -c '{WITH_NO_PORT}' {site.rpc.port}", site.spec("dynamodb"))
+    seen, empty_message = site.rpc.metadata, bytes(5)
+    headers = {name: seen[name] for name in ("x-amz-date", "x-amz-security-token")}
+    headers["content-type"] = "application/grpc"
+    request = AWSRequest("POST", "https://api.test/test.Echo/Say", headers, empty_message)
+    request.context["timestamp"] = seen["x-amz-date"]
+    signer = SigV4Auth(Credentials(KEY_ID, SECRET_KEY, SESSION), "dynamodb", "eu-west-1")
+    text = signer.string_to_sign(request, signer.canonical_request(request))
+    assert seen["authorization"].endswith(signer.signature(text, request))
 
 
 def test_an_upload_to_s3_is_streamed_whatever_its_size(site):

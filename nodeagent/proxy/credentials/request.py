@@ -51,6 +51,11 @@ class RequestSecrets:
     def names(self) -> tuple[str, ...]:
         return tuple(sorted({credential.secret for credential in self._injected}))
 
+    @property
+    def may_have_waited(self) -> bool:
+        """Whether it carries a secret whose source may have taken seconds."""
+        return any(credential.source in MADE for credential in self._injected)
+
     async def put_in(self) -> None:
         """Changes the head in place. Nothing may change it afterwards."""
         origin = self._origin

@@ -6,7 +6,6 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from nodeagent.ipc.secrets import SigningKey
-from nodeagent.model.hosts import join_port
 from nodeagent.model.plan import PlannedCredential
 from nodeagent.model.secret_sources import Source
 from nodeagent.proxy.credentials import aws_requests
@@ -84,9 +83,8 @@ class Signing:
             raise GatewayError(f"the node cannot sign with the secret {self._name} yet")
         from nodeagent.proxy.credentials import sigv4
 
-        head, origin = self._head, self._origin
-        port = None if origin.port == (443 if origin.tls else 80) else origin.port
-        host = next(iter(head.values(b"host")), join_port(origin.host, port).encode())
+        head = self._head
+        host = head.authority or head.values(b"host")[0]
         head.fields = [pair for pair in head.fields if not _carries(credential, placeholder, *pair)]
         try:
             fields = sigv4.signed_fields(

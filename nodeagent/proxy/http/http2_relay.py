@@ -195,6 +195,7 @@ class _Relay:
             pseudo.get(b":method", b""),
             pseudo.get(b":path", b""),
             version="2",
+            authority=pseudo.get(b":authority", b""),
         )
 
         def go_on(expects_continue: bool) -> None:

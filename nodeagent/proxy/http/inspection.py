@@ -64,7 +64,7 @@ class Inspection:
             await self.meter.admit(self._head, self._request, self.body)
             await connect()
             await secrets.put_in()
-            if self.body.data is not None:  # The origin may have hung up while that was read.
+            if self.body.data is not None or secrets.may_have_waited:  # The origin may have left.
                 await connect()
         except bodies.BodyTooLargeError:
             problem = f"is over the limit of {bodies.MAX_BODY} bytes"

@@ -47,6 +47,8 @@ class Head:
     """If the connection leaves HTTP after this head, this names the new protocol."""
     chunked: bool = False
     length: int | None = None
+    authority: bytes = b""
+    """In HTTP/2, this may stand in the place of a `Host` field."""
 
     def values(self, name: bytes) -> list[bytes]:
         return [value for key, value in self.fields if key.lower() == name]

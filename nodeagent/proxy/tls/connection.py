@@ -76,6 +76,10 @@ class TlsConnection(Connection):
                 await self._flush()
         await super().end_sending()
 
+    def is_quiet(self) -> bool:
+        """Looks twice, as the first read may find only session tickets, and the end behind them."""
+        return super().is_quiet() and super().is_quiet()
+
     def _read_now(self) -> bytes:
         if not self._ended:
             self._take_in()
