@@ -14,6 +14,7 @@ from tests.audit.stalling import StallingNode
 from tests.rigs.images import oci_files, tar_of
 from tests.rigs.nodes import Node, eventually, now
 from tests.rigs.overrides import with_overrides
+from tests.rigs.volumes import leftovers
 from tests.sessions.conftest import SPEC
 from tests.volume.test_formats import FORMATS
 
@@ -30,12 +31,6 @@ def standing(node):
     keys = ("event", "agent", "version", "session", "image", "lifted")
     words = (" ".join(str(row[key]) for key in keys if row.get(key, "") != "") for row in stand)
     return sorted(each.removeprefix("agent_sandbox.") for each in words), len(voids)
-
-
-def leftovers(node):
-    """Usage is left out, since a live node may be writing it at any moment."""
-    files = (each for each in node.volume.rglob(".partial-*") if "by-team" not in each.parts)
-    return [*files, *node.volume.glob("intents/*")]
 
 
 @pytest.fixture(scope="module")

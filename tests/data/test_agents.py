@@ -16,6 +16,7 @@ from nodeagent.model.status import State
 from tests.rigs.nodes import Node, eventually, now
 from tests.rigs.teams import TeamsNode, teams_config
 from tests.rigs.trees import sh
+from tests.rigs.volumes import contents_of, paths_in
 from tests.sessions.conftest import SPEC
 
 MARK = b"only-this-agent-knows"
@@ -38,10 +39,10 @@ def fill(node, agent):
 
 def traces_of(node, agent):
     """Returns the paths that have the agent's name or its mark, apart from the trail."""
-    node.client.usage()  # So that none of it is being written meanwhile.
-    paths = [p for p in node.volume.rglob("*") if p.relative_to(node.volume).parts[0] != "audit"]
-    small = [p for p in paths if p.is_file() and not p.is_symlink() and p.stat().st_size < 1 << 20]
-    telling = [p for p in small if MARK in p.read_bytes() or agent.encode() in p.read_bytes()]
+    node.client.usage()  # So that what is still in memory is on the volume.
+    paths = paths_in(node.volume, without=[node.volume / "audit"])
+    stored = contents_of((p for p in paths if not p.is_symlink()), max_bytes=1 << 20)
+    telling = [p for p, data in stored.items() if MARK in data or agent.encode() in data]
     return telling + [p for p in paths if agent in p.name or p.name.endswith(".tar.zst")]
 
 

@@ -1,10 +1,10 @@
 """A developer with an empty home and a repository, and the hooks that an agent tries to plant."""
 
 import contextlib
-from pathlib import Path
 
 from tests.repository.conftest import on_host
 from tests.rigs.accounts import NODEAGENT, ORDINARY_UID, account
+from tests.rigs.volumes import contents_of, paths_in
 
 KEY = "made-up-key-0123456789"
 SECRET = "s3cret"
@@ -69,8 +69,8 @@ class Developer:
         return (self.repo / path).exists()
 
     def files_with(self, text):
-        files = (each for each in Path(self.home).rglob("*") if each.is_file())
-        return [each for each in files if text.encode() in each.read_bytes()]
+        stored = contents_of(paths_in(self.home))
+        return [path for path, data in stored.items() if text.encode() in data]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import pytest
 from nodeagent.model.errors import UnavailableError
 from tests.rigs.holdings import holdings_at_rest, is_dead
 from tests.rigs.nodes import SLOWNESS, Node, eventually, first_output, status_of
+from tests.rigs.volumes import paths_in
 
 pytestmark = pytest.mark.cgroups
 
@@ -17,8 +18,7 @@ pytestmark = pytest.mark.cgroups
 @pytest.mark.soak
 def test_a_setsid_child_stopped_at_any_moment_leaves_nothing(anyone, dice, rounds):
     def files():
-        kept_results = node.volume / "results"
-        return {each for each in node.directory.rglob("*") if not each.is_relative_to(kept_results)}
+        return {*paths_in(node.directory, without=[node.volume / "results", node.volume / "usage"])}
 
     with Node(anyone, {}) as node:
         node.sh("true")

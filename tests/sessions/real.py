@@ -12,6 +12,7 @@ from tests.rigs import models
 from tests.rigs.needs import cannot_run
 from tests.rigs.nodes import Node
 from tests.rigs.pki import Pki
+from tests.rigs.volumes import contents_of, paths_in
 from tests.sessions.conftest import valid
 
 INSTALLED = Path(".cache/harnesses").absolute()
@@ -47,10 +48,7 @@ def site_in(root):
                 "harnesses": {name: {"model": model, **endpoint} for name, model in MODELS.items()},
             }
             yield node
-            stored = b"".join(
-                path.read_bytes() for path in node.volume.rglob("*") if path.is_file()
-            )
-            assert KEY.encode() not in stored
+            assert KEY.encode() not in b"".join(contents_of(paths_in(node.volume)).values())
 
 
 def turn(site, harness, prompt, record_as=None, **options):

@@ -17,6 +17,7 @@ from nodeagent.model.units import MI
 from nodeagent.supervisor.audit.chain import Chain, timestamp
 from nodeagent.v1 import audit_pb2, audit_pb2_grpc
 from tests.rigs.nodes import Node, eventually
+from tests.rigs.volumes import leftovers
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
@@ -111,5 +112,5 @@ def test_after_kills_at_any_moment_each_version_has_one_row_and_each_row_a_versi
         ]
         assert Counter((row["agent"], row["version"]) for row in rows) == Counter(stored)
         assert interrupted, "no kill landed in a change"
-        assert [*node.volume.rglob(".partial-*"), *node.volume.glob("intents/*")] == []
+        assert leftovers(node) == []
         assert node.client.verify_audit().problems == ()
