@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import pytest
 
@@ -80,6 +81,10 @@ def test_opencodes_model_chooses_the_key_and_only_the_user_says_where_it_goes(
         ({"users": {"model": "other/a"}}, "provider 'other' has no options.baseURL"),
         ({"env": {"OPENCODE_CONFIG_CONTENT": "{"}}, "OPENCODE_CONFIG_CONTENT: "),
         ({"users": own(apiKey="{file:~/repo/sub/key}")}, "leads into this project"),
+        (
+            {"env": BOTH, "users": {"provider": {"openai": {"options": {"apiKey": "{file:no}"}}}}},
+            "is empty, or cannot be read",
+        ),
     ],
 )
 def test_opencode_says_what_it_lacks(project, case, problem):
@@ -140,6 +145,34 @@ def test_a_projects_settings_keep_all_but_their_secrets(tmp_path, text, kept):
     clean = secret_files.without_secrets(file, [])
     assert SECRET.encode() not in clean
     assert kept is None or json.loads(clean) == kept
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"permission": {"bash": {"env": "deny", "gh auth": "ask"}, "read": {"*.key": "deny"}}},
+        {"tools": {"exclude": ["run_shell_command(gh auth status --show-token)"]}},
+    ],
+)
+def test_a_rule_that_guards_a_secret_is_not_taken_for_one(settings):
+    assert cleaning.without_secret_parts(settings) == settings
+
+
+@pytest.mark.parametrize(
+    ("users", "tool", "rule"),
+    [
+        ({}, "read", "allow"),
+        ("allow", "bash", "ask"),
+        ("deny", "read", "deny"),
+        ({"*": "deny"}, "read", "deny"),
+        ({"*": "ask"}, "read", "ask"),
+        ({"*": "deny", "read": "allow"}, "read", "allow"),
+    ],
+)
+def test_opencode_allows_no_more_than_its_user_does(project, users, tool, rule):
+    opened(project, BOTH, {"permission": users}).seed(sandbox := mock.Mock())
+    rules = json.loads(sandbox.files.write.call_args_list[0].args[1])["permission"]
+    assert [each for name, each in rules.items() if name in ("*", tool)][-1] == rule
 
 
 def test_comments_and_last_commas_are_read_only_outside_strings():

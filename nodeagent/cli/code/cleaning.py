@@ -87,11 +87,19 @@ def without_secret_parts(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        key: without_secret_parts(item)
+        key: item if _restricts(key, item) else without_secret_parts(item)
         for key, item in value.items()
-        if not (key in _HOLD_SECRETS or _NAMES_A_SECRET(key) or has_secret(key))
-        and not _is_secret_text(item)
+        if _restricts(key, item) or not (_names_a_secret(key) or _is_secret_text(item))
     }
+
+
+def _restricts(key: str, item: object) -> bool:
+    """A rule such as {"*.key": "deny"} only names a secret, and to drop it would allow more."""
+    return item in ("deny", "ask") or (key == "exclude" and isinstance(item, list))
+
+
+def _names_a_secret(key: str) -> bool:
+    return bool(key in _HOLD_SECRETS or _NAMES_A_SECRET(key) or has_secret(key))
 
 
 def _is_secret_text(value: object) -> bool:

@@ -130,7 +130,10 @@ class OpenCode(Harness):
             if self.setup.protect_way_to(path):
                 problem = f"{quoted(path)} leads into this project, where the agent could read it"
                 raise InvalidInputError(f"{problem}; move it", source="OpenCode's settings")
-            return text_of(path).strip()
+            if not (text := text_of(path).strip()):  # Or another key would take its place.
+                problem = f"{quoted(found[0])} is empty, or cannot be read"
+                raise InvalidInputError(problem, source="OpenCode's settings")
+            return text
 
         return re.sub(r"\{(env|file):([^}]+)\}", expand, str(value or "")).strip()
 
@@ -169,11 +172,13 @@ class OpenCode(Harness):
 
     def seed(self, sandbox: "Sandbox") -> None:
         """By itself it asks about next to nothing. Of its rules, the last that matches counts."""
-        users = table(self._users.get("permission"))
+        users = self._users.get("permission")
+        users = {"*": users} if isinstance(users, str) else without_secret_parts(table(users))
         rules: dict[str, Any] = {"*": "ask", **dict.fromkeys(_UNASKED, "allow")}
-        for tool, rule in without_secret_parts(users).items():
-            if tool != "*" or rule == "deny":
-                rules[tool] = {"*": rules.get(tool, "ask")} | rule if table(rule) else rule
+        if (for_all := users.pop("*", None)) in ("ask", "deny"):
+            rules = {"*": for_all}
+        for tool, rule in users.items():
+            rules[tool] = {"*": rules.get(tool, rules["*"])} | rule if table(rule) else rule
         settings: dict[str, Any] = {
             "permission": rules,
             "agent": {"plan": {"permission": {"edit": "deny"}}},  # Or it would only ask.
