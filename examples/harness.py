@@ -17,7 +17,7 @@ def emit(**item):
 
 
 def main():
-    turn = json.load(sys.stdin)
+    turn = json.loads(sys.stdin.readline())
     command = turn["input"][-1]["content"][0]["text"]
     handed_over = sum(item.get("role") == "user" for item in turn["history"])
 

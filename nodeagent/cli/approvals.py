@@ -1,6 +1,7 @@
 """Asks the user about a harness's requests to use a tool, while its turn is being followed."""
 
 import contextlib
+import sys
 import threading
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -49,6 +50,11 @@ class Prompter:
     def _show(self, asked: Approval | None) -> None:
         self._shown = asked
         if asked:
+            if sys.platform != "win32" and self._answers.isatty():
+                import termios
+
+                # What was typed before this request was shown must not answer it.
+                termios.tcflush(self._answers, termios.TCIFLUSH)
             click.secho("\n".join(request_lines(asked)), err=True, bold=True)
             until = f"{asked.expires.astimezone():%H:%M:%S}"
             click.secho(f"    Allow it? It is denied at {until}. [y/N]", err=True, bold=True)
@@ -56,14 +62,13 @@ class Prompter:
     def _read_answers(self) -> None:
         while True:
             with self._changed:
-                asked = self._changed.wait_for(lambda: self._shown)
+                self._changed.wait_for(lambda: self._shown)
             line = b""
             with contextlib.suppress(OSError):
                 line = self._answers.readline()
             is_allowed = _ANSWERS.get(line.decode("utf-8-sig", "replace").strip().lower())
             with self._changed:
-                # What was typed for one request must not answer another that has taken its place.
-                if asked is None or asked is not self._shown or is_allowed is None:
+                if (asked := self._shown) is None or is_allowed is None:
                     self._show(self._shown)
                     continue
             self._answer(asked, is_allowed, "" if line else _NO_ONE)

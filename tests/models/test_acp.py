@@ -10,6 +10,7 @@ from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.spec import Harness
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.supervisor.sessions.approvals import Answer
+from nodeagent.supervisor.sessions.bounds import TooLargeError
 from nodeagent.supervisor.sessions.harnesses.acp import Acp
 from nodeagent.supervisor.sessions.harnesses.base import Surroundings
 from nodeagent.supervisor.sessions.prompts import Attachment, Prompt
@@ -68,8 +69,8 @@ class Agent:
         params = {"sessionId": "s", "toolCall": {"toolCallId": "c"}, "options": options}
         self.write(id="q", method="session/request_permission", params=params)
 
-    def end(self):
-        outcome = Outcome(Reason.EXITED, 0)
+    def end(self, reason=Reason.EXITED):
+        outcome = Outcome(reason, 0)
         rows = self.rows + self.transcript.last_rows(outcome)
         rows += self.transcript.ending(outcome, None, Tokens())
         last = {key: value for row in rows for key, value in row.items()}
@@ -116,6 +117,37 @@ def test_what_the_agent_cannot_do_fails_the_turn():
     assert (server["url"], server["headers"][0]["value"]) == ("https://mcp.test/", "Bearer p")
     (agent := Agent()).write(id=2, error={"code": -32000, "message": "Log in"})
     assert agent.end()["error"]["message"] == "session/new failed: Log in"
+    (agent := Agent()).write(id=2, error="boom")
+    assert agent.end()["error"]["message"] == "session/new failed: boom"
+
+
+def test_a_turn_keeps_its_status_once_it_has_ended_and_a_cancel_is_no_success():
+    agent = Agent().answer(sessionId="s").answer(stopReason="end_turn")
+    assert agent.end(Reason.TIMEOUT)["status"] == "completed"
+    assert (agent := Agent().answer(sessionId="s")).adapter.interrupt()
+    assert agent.answer(stopReason="end_turn").end()["status"] == "incomplete"
+
+
+def test_a_call_with_no_status_is_pending_and_ends_once():
+    agent = Agent().answer(sessionId="s")
+    agent.update("tool_call", toolCallId="c", title="List the files")
+    agent.update("tool_call_update", toolCallId="c", rawInput={"command": "ls"}, status="failed")
+    agent.update("tool_call_update", toolCallId="c", status="completed")
+    call, output = agent.answer(stopReason="end_turn").end()["output"]
+    assert (call["arguments"], output["output"]) == ('{"command": "ls"}', "It failed.")
+
+
+def test_short_requests_cannot_multiply_long_arguments():
+    def ask_often(size):
+        agent = Agent(approvals="deny").answer(sessionId="s")
+        agent.update("tool_call", toolCallId="c", rawInput="x" * size)
+        for _ in range(200):
+            agent.ask()
+        return len(json.dumps(agent.end()["output"]))
+
+    assert ask_often(500_000) < 1_000_000
+    with pytest.raises(TooLargeError):
+        ask_often(200_000)
 
 
 def test_a_call_is_recorded_with_its_arguments_and_its_last_output():

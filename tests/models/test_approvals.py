@@ -1,10 +1,13 @@
 """A harness asks before it uses a tool, and the spec or a caller answers."""
 
 import json
+import os
+import select
 
 import pytest
 
 from nodeagent import Client
+from nodeagent.cli.approvals import Prompter
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import (
     ConflictError,
@@ -119,6 +122,18 @@ def test_the_command_line_asks(node, agent, tmp_path, typed, is_allowed):
     done = node.cli(*words, input=typed)
     assert (done.returncode, done.stdout) == (0, f"{is_allowed}\\x1b\nend\n")
     assert ("cmd: " + "x" * 300 in done.stderr, "\x1b" in done.stderr) == (True, False)
+
+
+def test_what_is_typed_ahead_on_a_terminal_answers_nothing(session):
+    session.start(ASKS_ONCE, "one", spec())
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal, "rb", 0) as answers:
+        keys.write(b"y\n")
+        select.select([answers], [], [])
+        prompter = Prompter(session, answers)
+        prompter.note(next(filter(Approval.in_event, session.events())))
+        keys.write(b"n\n")
+        assert [each["allowed"] for each in answers_in(session.wait())] == [False]
 
 
 def test_another_node_names_the_one_that_can_take_the_answer(root):

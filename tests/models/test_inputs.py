@@ -1,13 +1,17 @@
 """A turn's input as OpenResponses items, with images and files."""
 
+import asyncio
 import base64
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from nodeagent.model.errors import ConflictError, InvalidInputError
+from nodeagent.model.errors import ConflictError, InvalidInputError, SandboxStateError
+from nodeagent.model.status import State
 from nodeagent.supervisor.sessions import inputs
 from nodeagent.supervisor.sessions.handover import UnseenTurns
+from nodeagent.supervisor.sessions.harness_input import SandboxFiles
 from nodeagent.supervisor.sessions.prompts import Prompt
 from tests.sessions.conftest import OBEDIENT, SPEC, said, valid_turn
 
@@ -114,3 +118,18 @@ def test_a_turn_whose_files_cannot_be_saved_fails_with_the_cause(node, agent):
     session.home.write("attachments", b"")
     response = session.turn([user(text("say('ran')"), IMAGE)], "one", SPEC)
     assert (said(response), "not a directory" in response["error"]["message"]) == ([], True)
+
+
+def test_only_a_pause_makes_it_wait_for_a_sandbox_that_refuses_its_files():
+    class Paused:
+        summary, tries = SimpleNamespace(state=State.PAUSED), 0
+
+        def file_session(self, *_, **__):
+            self.tries += 1
+            if self.tries == 3:
+                self.summary.state = State.RUNNING
+            raise SandboxStateError("refused")
+
+    with pytest.raises(SandboxStateError):
+        asyncio.run(SandboxFiles(sandbox := Paused(), "").write({"a": b""}))
+    assert sandbox.tries == 4

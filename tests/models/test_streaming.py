@@ -13,14 +13,17 @@ from nodeagent.supervisor.sessions.harnesses.base import Delta
 from tests.rigs.nodes import Node
 from tests.sessions.conftest import SPEC, kinds, said, valid, valid_event
 
-CALL = items.call("c", "tool", {})
+CALL, THINKS, END = items.call("c", "tool", {}), Delta("reasoning", "hm"), None
 
 
 def events_for(*news):
     made, events = streaming.ItemRows(), ItemEvents()
     rows = []
     for each in news:
-        rows += made.add_delta(each) if isinstance(each, Delta) else made.add_item({**each})
+        if isinstance(each, dict):
+            rows += made.add_item(json.loads(json.dumps(each)))
+        else:
+            rows += made.add_delta(each) if each else made.close()
     rows = json.loads(json.dumps([*rows, *made.close()]))
     return [valid_event({"sequence_number": 0} | e) for row in rows for e in events.of(row)]
 
@@ -53,6 +56,11 @@ def whole(words, name=None):
         ([text("a", "m"), whole("bcd", "m")], ["a"], ["bcd"]),
         ([text("a", "m"), text("b", "n")], ["a", "b"], ["a", "b"]),
         ([Delta("reasoning", "hm"), text("a")], ["hm", "a"], ["hm", "a"]),
+        ([text("a", "m"), whole("ab", "n")], ["a", "ab"], ["a", "ab"]),
+        ([text("a"), END, whole("a")], ["a"], ["a"]),
+        ([text("a"), END, whole("ab")], ["a", "ab"], ["a", "ab"]),
+        ([THINKS, text("a"), items.reasoning("hm"), whole("a")], ["hm", "a"], ["hm", "a"]),
+        ([THINKS, items.from_untrusted({"type": "reasoning", "content": ["hm"]})], ["hm"], ["hm"]),
         ([text("a"), CALL, whole("a")], ["a", "a"], ["a", "", "a"]),
         ([text("a", "m"), CALL, whole("a", "m")], ["a"], ["a", ""]),
         ([text("a", "m"), CALL, text("b", "m"), whole("abc", "m")], [*"abc"], ["a", "", "bc"]),
@@ -72,7 +80,7 @@ _KINDS = st.sampled_from(["message", "reasoning"])
         st.builds(Delta, _KINDS, _WORDS, _NAMES)
         | st.builds(whole, _WORDS, _NAMES)
         | st.builds(items.reasoning, _WORDS)
-        | st.just(CALL)
+        | st.sampled_from([CALL, END])
     )
 )
 def test_each_item_is_added_and_done_before_the_next(news):

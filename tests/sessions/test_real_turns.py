@@ -184,12 +184,21 @@ def test_claude_fetches_a_page_behind_a_gateway(site):
 
 
 def test_codex_honours_its_flags_and_its_summary_is_no_answer(site):
-    flags = ["-c", "model_auto_compact_token_limit=50", "-c", 'model="other"', "-C", "/tmp"]
-    configure(site, "codex", command=["codex", *flags])
+    plant_project(site)
+    profile = 'model = "other"\nmodel_auto_compact_token_limit = 50\n'
+    site.client.session("a", "s").home.write(".codex/small.config.toml", profile)
+    flags = ["--profile", "small", "-c", "developer_instructions=medlars"]
+    configure(site, "codex", command=["codex", *flags, "-C", "/workspace"])
     turn(site, "codex", "say first")
+    configure(site, "codex", command=["codex", *flags])
+    site.spec["cwd"] = "/tmp"
     response, sent = turn(site, "codex", "say second")
-    assert (site.server.asked[-1]["model"], "<cwd>/tmp</cwd>" in sent) == ("other", True)
+    assert (site.server.asked[-1]["model"], has_run_a_hook(site)) == ("other", False)
+    assert ("<cwd>/tmp</cwd>" in sent, "medlars" in sent) == (True, True)
     assert (kinds(response), said(response)) == (["compaction", "message"], ["second"])
+
+    configure(site, "codex", command=["codex", "-p", "absent"])
+    assert "absent.config.toml" in turn(site, "codex", "say third")[0]["error"]["message"]
 
 
 def test_codex_asks_before_it_edits_a_file(site):

@@ -16,6 +16,7 @@ from nodeagent.model.sessions import APPROVAL_TOOL, Json
 from nodeagent.model.spec import Approvals, Harness
 from nodeagent.model.units import Duration
 from nodeagent.supervisor.sessions import items
+from nodeagent.supervisor.sessions.bounds import MAX_ROWS, TooLargeError
 from nodeagent.supervisor.sessions.harnesses.base import Ask
 
 DEFAULT_TIMEOUT = Duration(300)
@@ -60,12 +61,17 @@ class ApprovalBook:
         self._turn = turn
         self._clock = clock
         self._is_closed = False
+        self._size = 0
 
     def ask(self, ask: Ask) -> Iterator[Json]:
         """Yields the items to record. What the spec allows shows only as the tool's own call."""
         if self._mode is Approvals.ALLOW and not self._is_closed:
             ask.reply(True, "")
             return
+        # A short request can repeat long arguments, so the record's own check would be too late.
+        self._size += len(ask.arguments)
+        if self._size > MAX_ROWS:
+            raise TooLargeError(f"its items are over the limit of {MAX_ROWS}")
         refusal = self._refusal()
         # The harness is never told this id, so it cannot forge the answer's item.
         approval_id = f"approval_{self._turn}_{secrets.token_hex(6)}"

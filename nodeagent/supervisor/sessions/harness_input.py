@@ -2,17 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
-from nodeagent.model.errors import NotFoundError
+from nodeagent.model.errors import LimitError, NotFoundError, SandboxStateError, quoted
+from nodeagent.model.status import State
 from nodeagent.model.units import MI, Size
 from nodeagent.supervisor.sandbox.files.operations import FileOperations
 from nodeagent.supervisor.sandbox.files.writing import Source
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
-from nodeagent.supervisor.sessions.turn_files import TooLargeError
+from nodeagent.supervisor.sessions.bounds import TooLargeError
+
+T = TypeVar("T")
 
 MAX_UNREAD = Size(32 * MI)
+_RETRY_SECONDS = 0.5
 
 
 class HarnessInput:
@@ -43,15 +49,41 @@ class HarnessInput:
                 await self._has_news.wait()
 
 
-async def write_files(sandbox: Sandbox, files: dict[str, bytes], actor: str) -> None:
-    """Writes as the sandbox's own user and from inside it, so no link can lead out of it."""
+class SandboxFiles:
+    """These calls are made inside the sandbox and as its user, so no link can lead out of it."""
 
-    def write() -> None:
-        operations = FileOperations(session)
-        for path, content in files.items():
-            with contextlib.suppress(NotFoundError):  # Whatever an earlier turn left there goes.
-                operations.remove(path, recursive=True)
-            operations.write(path, Source([None, content].pop), None)
+    def __init__(self, sandbox: Sandbox, actor: str) -> None:
+        self._sandbox = sandbox
+        self._actor = actor
 
-    async with sandbox.file_session(actor, file="write", path=next(iter(files))) as session:
-        await session.run(write)
+    async def read(self, path: str) -> bytes:
+        def read(operations: FileOperations) -> bytes:
+            data, is_all = next(operations.read(path))
+            if not is_all:
+                raise LimitError(f"{quoted(path)} is too large for a file of settings")
+            return data
+
+        return await self._run(read, file="read", path=path)
+
+    async def write(self, files: dict[str, bytes]) -> None:
+        def write(operations: FileOperations) -> None:
+            for path, content in files.items():
+                with contextlib.suppress(NotFoundError):  # What an earlier turn left there goes.
+                    operations.remove(path, recursive=True)
+                operations.write(path, Source([None, content].pop), None)
+
+        if files:
+            await self._run(write, file="write", path=next(iter(files)))
+
+    async def _run(self, work: Callable[[FileOperations], T], *, file: str, path: str) -> T:
+        """Waits while the sandbox is paused. The pause before a second try lets its exit show."""
+        sandbox, has_failed = self._sandbox, False
+        while True:
+            try:
+                async with sandbox.file_session(self._actor, file=file, path=path) as session:
+                    return await session.run(functools.partial(work, FileOperations(session)))
+            except SandboxStateError:
+                if has_failed and sandbox.summary.state is not State.PAUSED:
+                    raise
+            has_failed = sandbox.summary.state is not State.PAUSED
+            await asyncio.sleep(_RETRY_SECONDS)

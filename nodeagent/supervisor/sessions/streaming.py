@@ -1,5 +1,6 @@
 """Makes the rows for items, whose text may come in deltas before the whole of it does. Pure."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,24 +20,43 @@ _MAX_OPEN_TEXT = 16 * MI
 
 
 @dataclass
-class _Stream:
-    """This is one of the harness's texts. If another item comes between, it makes two items."""
+class _Open:
+    """This is the item whose text is being streamed."""
 
     type: str
     own_id: str
-    item_id: str = ""
-    """The id of the item that is open, if one is."""
+    """The harness's name for the text, which may be empty."""
+    item_id: str
     text: io.StringIO = field(default_factory=io.StringIO)
-    start: int = 0
-    """Where in the text that item starts."""
+
+
+class _Recorded:
+    """This knows the start of a text, which is in items that have ended, without holding it."""
+
+    def __init__(self) -> None:
+        self._length, self._digest = 0, hashlib.sha256()
+
+    def add(self, text: str) -> None:
+        self._length += len(text)
+        self._digest.update(text.encode())
+
+    def rest_of(self, whole: str) -> str | None:
+        """Returns None if that text does not start with this one."""
+        is_start = hashlib.sha256(whole[: self._length].encode()).digest() == self._digest.digest()
+        return whole[self._length :] if is_start else None
 
 
 class ItemRows:
-    """This gives each item an id that is unique in its turn, and keeps at most one item open."""
+    """This gives each item an id that is unique in its turn, and keeps at most one item open.
+
+    A harness may stream a text and then give it whole, even after other items. It is recorded once.
+    """
 
     def __init__(self) -> None:
         self._ids: set[str] = set()
-        self._stream: _Stream | None = None
+        self._open: _Open | None = None
+        self._recorded: dict[tuple[str, str], _Recorded] = {}
+        """The key is a text's type and name. One with no name is forgotten at the next item."""
         self._deltas = self._delta_bytes = 0
 
     def __bool__(self) -> bool:
@@ -46,50 +66,71 @@ class ItemRows:
     def add_delta(self, delta: Delta) -> Iterator[Json]:
         if not delta.text:
             return
-        stream = self._stream
-        is_same = stream and (stream.type, stream.own_id) == (delta.type, delta.item_id)
-        if not (stream and is_same and stream.text.tell() < _MAX_OPEN_TEXT):
+        current = self._open
+        is_same = current and (current.type, current.own_id) == (delta.type, delta.item_id)
+        if not (current and is_same and current.text.tell() < _MAX_OPEN_TEXT):
             yield from self.close()
-            stream = self._stream = _Stream(delta.type, delta.item_id)
-        if not stream.item_id:
-            stream.item_id, stream.start = (
-                self._id_for(delta.type, delta.item_id),
-                stream.text.tell(),
-            )
-            yield {"open": {"type": stream.type, "id": stream.item_id}}
-        stream.text.write(delta.text)
+            self._recorded.pop((delta.type, ""), None)
+            item_id = self._id_for(delta.type, delta.item_id)
+            current = self._open = _Open(delta.type, delta.item_id, item_id)
+            yield {"open": {"type": delta.type, "id": item_id}}
+        current.text.write(delta.text)
         self._deltas += 1
         self._delta_bytes += len(msgspec.json.encode(delta.text))
         if self._deltas <= MAX_DELTAS and self._delta_bytes <= MAX_DELTA_BYTES:
             yield {"delta": delta.text}
 
     def add_item(self, item: Json) -> Iterator[Json]:
-        """If the item is the whole of what has been streamed, it is not recorded twice."""
-        stream, parts = self._stream, items.streamed_parts(item)
-        if stream and parts and stream.type == item["type"]:
-            streamed, whole = stream.text.getvalue(), parts[0]["text"]
-            whole = streamed if whole.strip() == streamed.strip() else whole
-            is_named, goes_on = stream.own_id == item.get("id"), whole.startswith(streamed)
-            if stream.item_id and (goes_on or (is_named and not stream.start)):
-                self._stream, parts[0]["text"] = None, whole[stream.start :]
-                yield {"item": item | {"id": stream.item_id}} | (
-                    {} if goes_on else {"revised": True}
-                )
-                return
-            if is_named and goes_on:  # What has been streamed is in an earlier item.
-                self._stream, parts[0]["text"] = None, whole[len(streamed) :]
-                if whole == streamed and len(parts) == 1:
-                    return
-        yield from self.close()
-        yield {"item": item | {"id": self._id_for(item["type"], item.get("id", ""))}}
+        if row := self._end_open_with(item):
+            yield row
+        elif not self._cut_recorded_from(item):
+            yield from self.close()
+            for kind in ("message", "reasoning"):
+                self._recorded.pop((kind, ""), None)
+            yield {"item": item | {"id": self._id_for(item["type"], item.get("id", ""))}}
 
     def close(self, *, is_whole: bool = True) -> Iterator[Json]:
         """Ends the open item, if there is one, with the text that it has."""
-        if (stream := self._stream) and stream.item_id:
-            stream.text.seek(stream.start)
-            item = items.with_text(stream.type, stream.text.read(), is_whole=is_whole)
-            item["id"], stream.item_id = stream.item_id, ""
-            yield {"item": item}
+        if current := self._open:
+            self._open, text = None, current.text.getvalue()
+            self._recorded.setdefault((current.type, current.own_id), _Recorded()).add(text)
+            item = items.with_text(current.type, text, is_whole=is_whole)
+            yield {"item": item | {"id": current.item_id}}
+
+    def _end_open_with(self, item: Json) -> Json | None:
+        """Returns the open item's last row, if this item is the whole of its text."""
+        current, name = self._open, item.get("id", "")
+        if item["type"] == "reasoning" and not item["summary"] and "content" in item:
+            as_summary = items.reasoning(*(part["text"] for part in item["content"]))
+            item = {key: each for key, each in item.items() if key != "content"} | as_summary
+        parts = items.streamed_parts(item)
+        if not (current and parts and current.type == item["type"]):
+            return None
+        if name and current.own_id and name != current.own_id:
+            return None
+        earlier = self._recorded.get((current.type, current.own_id), _Recorded())
+        if (text := earlier.rest_of(parts[0]["text"])) is None:
+            return None
+        streamed = current.text.getvalue()
+        text = streamed if text.strip() == streamed.strip() else text
+        if (is_revised := not text.startswith(streamed)) and not (name and current.own_id):
+            return None
+        self._open, parts[0]["text"] = None, text
+        self._recorded.pop((current.type, current.own_id), None)
+        return {"item": item | {"id": current.item_id}} | ({"revised": True} if is_revised else {})
+
+    def _cut_recorded_from(self, item: Json) -> bool:
+        """Takes from the item what earlier ones hold, and says whether that was all of it."""
+        parts = items.streamed_parts(item) or item.get("content", [])
+        named, unnamed = ((item["type"], name) for name in (item.get("id", ""), ""))
+        key = named if named in self._recorded else unnamed
+        if not (parts and item.get("role", "assistant") == "assistant" and key in self._recorded):
+            return False
+        rest = self._recorded.pop(key).rest_of(parts[0]["text"])
+        if rest is None or (rest.strip() and key == unnamed):
+            return False
+        parts[0]["text"] = rest
+        return len(parts) == 1 and not rest.strip()
 
     def _id_for(self, kind: str, wanted: str) -> str:
         if not wanted or wanted in self._ids or wanted.endswith(CUT_SUFFIX):

@@ -29,8 +29,6 @@ class Transcript:
     def __init__(self, adapter: Adapter, kind: str, number: int) -> None:
         self.adapter = adapter
         self.approvals = ApprovalBook(adapter.harness, number, time.time)
-        self.was_dismissed = False
-        """The harness had finished, and was stopped because it did not exit."""
         self._kind = kind
         self._number = number
         self._line = bytearray()
@@ -84,8 +82,8 @@ class Transcript:
 
     def _status(self, outcome: Outcome) -> Json:
         report = self.adapter.report
-        if self.was_dismissed and outcome.reason is Reason.STOPPED:
-            outcome = Outcome(Reason.EXITED, 0)
+        if self.adapter.is_server and report.finished and outcome.reason in _CUT_SHORT:
+            outcome = Outcome(Reason.EXITED, 0)  # Only its exit was cut short.
         if outcome.reason in _CUT_SHORT:
             return responses.incomplete(outcome.reason)
         if outcome.reason is not Reason.EXITED:

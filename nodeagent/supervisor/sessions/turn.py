@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError, SandboxStateError
+from nodeagent.model.errors import NodeagentError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Cause, Output, Stream, Usage, Verdict
 from nodeagent.supervisor import fair_share
@@ -18,7 +18,7 @@ from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses, threads
 from nodeagent.supervisor.sessions.approvals import TOO_LATE, Answer
-from nodeagent.supervisor.sessions.harness_input import HarnessInput, write_files
+from nodeagent.supervisor.sessions.harness_input import HarnessInput, SandboxFiles
 from nodeagent.supervisor.sessions.harnesses.base import Surroundings
 from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
@@ -126,19 +126,17 @@ class Turn:
     async def _prompt(self, make_prompt: Callable[[], Prompt], actor: str) -> None:
         adapter, sandbox = self._transcript.adapter, self._sandbox
         plan, prompt = sandbox.context.plan, await threads.read(make_prompt)
-        surroundings = Surroundings(plan.cwd, plan.env | sandbox.egress.env)
-        settings = await fair_share.run(adapter.settings, surroundings)
-        files = {path: text.encode() for path, text in settings.items()}
-        files |= await fair_share.run(lambda: {a.path: a.data for a in prompt.attachments})
+        files = SandboxFiles(sandbox, actor)
         try:
-            if files:
-                await write_files(sandbox, files, actor)
+            own = {path: await files.read(path) for path in adapter.own_settings()}
+            surroundings = Surroundings(plan.cwd, plan.env | sandbox.egress.env, own)
+            settings = await fair_share.run(adapter.settings, surroundings)
+            attached = await fair_share.run(lambda: {a.path: a.data for a in prompt.attachments})
+            await files.write({path: text.encode() for path, text in settings.items()} | attached)
         except NodeagentError as error:
-            if isinstance(error, SandboxStateError):
-                await asyncio.sleep(1)  # The harness may just have exited.
             if not sandbox.is_ending:  # Otherwise the turn ends for the sandbox's reason.
                 self._impose(responses.failed("harness_error", f"cannot prepare it: {error}"))
-                sandbox.stop(outcomes.stopped("its files could not be written"), grace=0)
+                sandbox.stop(outcomes.stopped("it could not be prepared"), grace=0)
             return
         self.input.put(b"\n" if settings else b"")
         async with self._stepping:
@@ -201,7 +199,6 @@ class Turn:
 
     async def _dismiss_when_late(self) -> None:
         await asyncio.sleep(EXIT_SECONDS)
-        self._transcript.was_dismissed = True
         self._sandbox.stop(outcomes.stopped("its harness did not exit after its turn"))
 
     def _note_verdict(self, verdict: Verdict) -> None:

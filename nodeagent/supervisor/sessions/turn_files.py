@@ -4,26 +4,15 @@ import contextlib
 import os
 from typing import NamedTuple, Self
 
-from nodeagent.model.errors import NodeagentError, VolumeError, VolumeFullError
+from nodeagent.model.errors import VolumeError, VolumeFullError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Output, Stream
-from nodeagent.model.units import MI, Size
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sessions.bounds import MAX_ITEMS, MAX_RAW, MAX_ROWS, TooLargeError
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.volume import journal, writes
-
-MAX_ROWS = Size(32 * MI)
-MAX_ITEMS = 20_000
-MAX_RAW = Size(256 * MI)
-"""Of each stream."""
-
-
-class TooLargeError(NodeagentError):
-    """A turn has produced more than its record may hold."""
-
-    reason = "RECORD_FULL"
 
 
 class Lines(NamedTuple):

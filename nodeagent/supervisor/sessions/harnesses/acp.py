@@ -168,7 +168,8 @@ class Acp(JsonRpcAdapter):
     def _end(self, result: Json) -> Iterator[News]:
         if isinstance(usage := result.get("usage"), dict):
             self.report.tokens = _tokens_in(usage)
-        reason = items.text_of(result.get("stopReason"))
+        # Some agents say that a turn which they have dropped has ended as usual.
+        reason = "cancelled" if self._is_interrupted else items.text_of(result.get("stopReason"))
         self.report.cut_short = _CUT_SHORT.get(reason, "")
         self.finish("" if reason in _CUT_SHORT else f"it stopped for the unknown reason {reason}")
         yield EndOfText(is_whole=reason == "end_turn")

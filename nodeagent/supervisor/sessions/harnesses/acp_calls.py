@@ -21,6 +21,10 @@ class _Call:
     output: str = ""
     is_announced: bool = False
 
+    def drop_long_arguments(self) -> None:
+        if len(self.arguments) > _MAX_HELD:
+            self.arguments = '{"note": "They are too long to repeat. See the call in the record."}'
+
 
 class ToolCalls:
     """A pending call is not recorded at once, since its arguments may still be on their way."""
@@ -28,24 +32,33 @@ class ToolCalls:
     def __init__(self, name_of: Callable[[Json], str]) -> None:
         self._name_of = name_of
         self._open: dict[str, _Call] = {}
+        self._ended: set[str] = set()
 
     def update(self, update: Json) -> Iterator[Json]:
+        is_first, status = update.get("sessionUpdate") == "tool_call", update.get("status")
+        if _id_in(update) in self._ended and not is_first:
+            return
         call_id, call = yield from self._note(update)
-        status = update.get("status")
-        if status != "pending" or len(call.arguments) > _MAX_HELD:
+        has_begun = status != "pending" if status else call.has_raw_input
+        if has_begun or len(call.arguments) > _MAX_HELD:
             yield from self._announce(call_id)
+        call.drop_long_arguments()
         output = _output_in(update)
         if status in ("completed", "failed"):
             del self._open[call_id]
-            yield items.call_output(call_id, call.output if output is None else output)
-        elif output is not None and update.get("sessionUpdate") == "tool_call_update":
+            self._ended.add(call_id)
+            unsaid = "It failed." if status == "failed" else ""
+            yield items.call_output(call_id, output or call.output or unsaid)
+        elif output is not None and not is_first:
             call.output = output[:_MAX_HELD]
 
     def asked(self, update: Json) -> Generator[Json, None, Json]:
         """Returns the call as the request for permission describes it."""
         call_id, call = yield from self._note(update)
         yield from self._announce(call_id)
-        return items.call(call_id, call.name, call.arguments)
+        described = items.call(call_id, call.name, call.arguments)
+        call.drop_long_arguments()
+        return described
 
     def unannounced(self) -> Iterator[Json]:
         for call_id in self._open:
@@ -56,8 +69,8 @@ class ToolCalls:
             yield from self._give_up(call_id)
 
     def _note(self, update: Json) -> Generator[Json, None, tuple[str, _Call]]:
-        call_id = items.text_of(update.get("toolCallId"))[:256]
-        if call_id not in self._open:
+        if (call_id := _id_in(update)) not in self._open:
+            self._ended.discard(call_id)
             if len(self._open) == _MAX_OPEN:
                 yield from self._give_up(next(iter(self._open)))
             self._open[call_id] = _Call(self._name_of(update)[:256])
@@ -77,6 +90,10 @@ class ToolCalls:
         yield from self._announce(call_id)
         output = self._open.pop(call_id).output or "The harness gave no result for this call."
         yield items.call_output(call_id, output, "incomplete")
+
+
+def _id_in(update: Json) -> str:
+    return items.text_of(update.get("toolCallId"))[:256]
 
 
 def _described(update: Json) -> Json:

@@ -35,6 +35,8 @@ class Surroundings:
     cwd: str = WORKSPACE
     env: dict[str, str] = field(default_factory=dict)
     """All of its variables, with the placeholders."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The content of the adapter's `own_settings`."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,10 @@ class Adapter(abc.ABC):
 
     def hidden(self) -> tuple[str, ...]:
         """Globs for the project's files from which it would run code, whatever it is told."""
+        return ()
+
+    def own_settings(self) -> tuple[str, ...]:
+        """The paths of the harness's own files that `settings` must see."""
         return ()
 
     def settings(self, surroundings: Surroundings) -> dict[str, str]:

@@ -59,6 +59,7 @@ _TURNED_OFF = (
 )
 _SERVERS = f"{HOME}/.claude/nodeagent-mcp.json"
 _SKIP = "--dangerously-skip-permissions"
+_MODES_THAT_ALLOW_NO_MORE = {"default", "manual", "plan", "dontAsk"}
 _USAGE_BEFORE = "usage-before"
 
 
@@ -99,12 +100,10 @@ class Claude(Adapter):
     def conflicts(self) -> Iterator[tuple[str, str]]:
         flags = self._flags
         yield from flags.conflicts(_OURS, model=self.harness.model, **{_STREAMS: "stream-json"})
-        never_asks = flags.has(_SKIP) or "bypassPermissions" in flags.values("--permission-mode")
-        if never_asks and self.approvals is not Approvals.ALLOW:
-            yield (
-                "command",
-                conflict(_SKIP if flags.has(_SKIP) else "--permission-mode", "approvals"),
-            )
+        if self.approvals is not Approvals.ALLOW:
+            yield from flags.conflicts({f"{_SKIP} --allowedTools --allowed-tools": "approvals"})
+            if not {*flags.values("--permission-mode")} <= _MODES_THAT_ALLOW_NO_MORE:
+                yield "command", conflict("--permission-mode", "approvals")
         if self.harness.instructions:
             spellings = "--append-system-prompt --append-system-prompt-file"
             yield from flags.conflicts({spellings: "instructions"})

@@ -1,11 +1,14 @@
 """OpenAI's Codex, through its app server, since `codex exec` neither streams nor asks."""
 
 import hashlib
+import posixpath
+import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import tomli_w
 
+from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.names import Name
 from nodeagent.model.plan import HOME
 from nodeagent.model.sessions import Json
@@ -61,6 +64,7 @@ class Codex(JsonRpcAdapter):
         for cpu, machine in (("x64", "x86_64"), ("arm64", "aarch64"))
     )
 
+    _profile: Json = field(default_factory=dict)
     _thread: str = ""
     _turn: str = ""
     _totals: dict[str, Tokens] = field(default_factory=dict)
@@ -100,12 +104,22 @@ class Codex(JsonRpcAdapter):
         return BaseUrl(f"{self._base_url}/responses")
 
     def command(self) -> tuple[str, ...]:
-        return after_settings(*(self.harness.command or ("codex",)), "app-server")
+        return after_settings(*self._flags.command_without("-p", "--profile"), "app-server")
 
     def env(self) -> dict[str, str]:
         return {"CODEX_HOME": f"{HOME}/.codex"}
 
+    def own_settings(self) -> tuple[str, ...]:
+        """The app server takes no `--profile`, so a profile's settings are given to its thread."""
+        names = self._flags.values("-p", "--profile")[-1:]
+        return tuple(f"{HOME}/.codex/{name}.config.toml" for name in names)
+
     def settings(self, surroundings: Surroundings) -> dict[str, str]:
+        for path, content in surroundings.files.items():
+            try:
+                self._profile = tomllib.loads(content.decode("utf-8-sig"))
+            except (ValueError, RecursionError) as error:
+                raise InvalidInputError(f"is not valid TOML: {error}", source=path) from None
         provider = {"base_url": self._base_url, "env_key": self.login.env, "wire_api": "responses"}
         config: Json = _CONFIG | {
             "model": self.harness.model,
@@ -134,7 +148,9 @@ class Codex(JsonRpcAdapter):
         if self.resume_id and self.report.instructions != _digest_of(instructions):
             # A resumed thread would take up the new ones only once it is compacted.
             parts.insert(0, as_instructions(instructions or "The earlier ones no longer apply."))
-        turn = {"input": [*filter(None, map(_input_of, parts))]}
+        # Given to the thread instead, a directory would make Codex trust the project's settings.
+        cwd = posixpath.join(surroundings.cwd, *self._flags.values("-C", "--cd")[-1:])
+        turn = {"input": [*filter(None, map(_input_of, parts))], "cwd": cwd}
 
         def open_thread(_: Json) -> None:
             self.notify("initialized", {})
@@ -159,10 +175,10 @@ class Codex(JsonRpcAdapter):
         """A resumed thread keeps its own settings, unless they are given here."""
         optional = {
             "developerInstructions": self.harness.instructions,
-            "cwd": next(reversed(self._flags.values("-C", "--cd")), None),
+            "config": {k: v for k, v in self._profile.items() if k not in self._overrides},
         }
         return {key: value for key, value in optional.items() if value} | {
-            "model": self._overrides.get("model", self.harness.model),
+            "model": (self._profile | self._overrides).get("model", self.harness.model),
             "approvalPolicy": self._policy,
             "sandbox": "danger-full-access",
         }

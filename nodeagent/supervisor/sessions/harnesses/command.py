@@ -61,7 +61,7 @@ class Command(Adapter):
     def env(self) -> dict[str, str]:
         env = {
             "NODEAGENT_RESUMING": "1" if self.is_resuming else None,
-            "NODEAGENT_APPROVALS": self.harness.approvals,
+            "NODEAGENT_APPROVALS": self.approvals,
         }
         return model_variables(self.harness) | {k: str(value) for k, value in env.items() if value}
 

@@ -53,13 +53,15 @@ class JsonRpcAdapter(Adapter):
                 yield from self._answer(own_id, method, params)
             case {"method": str(method)}:
                 yield from self.on_notification(method, params)
-            case {"id": int(number), "error": dict(error)} if number in self._awaited:
-                self.finish(_words_for(self._awaited.pop(number)[0], error))
-                yield EndOfText(is_whole=False)
-            case {"id": int(number), "result": result} if number in self._awaited:
-                then = self._awaited.pop(number)[1]
-                yield from then(result if isinstance(result, dict) else {}) or ()
-            case {"id": None, "error": dict(error)}:  # It could not read a call, so none will end.
+            case {"id": int(number)} if number in self._awaited:
+                method, then = self._awaited.pop(number)
+                if (error := event.get("error")) is None:
+                    result = event.get("result")
+                    yield from then(result if isinstance(result, dict) else {}) or ()
+                else:
+                    self.finish(_words_for(method, error))
+                    yield EndOfText(is_whole=False)
+            case {"id": None, "error": error}:  # It could not read a call, so none will end.
                 self.finish(_words_for("a call", error))
 
     def _answer(self, own_id: object, method: str, params: Json) -> Iterable[News]:
@@ -71,7 +73,8 @@ class JsonRpcAdapter(Adapter):
         return news or ()
 
 
-def _words_for(method: str, error: Json) -> str:
+def _words_for(method: str, given: object) -> str:
+    error = given if isinstance(given, dict) else {"message": given}
     words = items.text_of(error.get("message") or "it gave no reason")
     details = f" {items.text_of(data)}" if (data := error.get("data")) else ""
     return f"{method} failed: {words}{details}"
