@@ -31,6 +31,7 @@ from tests.rigs.cloud import AwsServer, TokenServer
 from tests.rigs.nodes import PATIENCE, Node, eventually, free_port
 from tests.rigs.origins import RawOrigin, WebOrigin, read_head
 from tests.rigs.pki import Pki
+from tests.rigs.volumes import contents_of, paths_in
 
 KEY_ID, SECRET_KEY, SESSION = "ASIAMADEUP0123456789", "madeup/secret+key0123", "madeup/session=="
 CURL = "curl -sS --max-time 90"
@@ -165,9 +166,7 @@ def places_outside(site, spec):
     return {
         "replies": repr([node.client.plan(spec=spec), node.client.describe(), node.rows()]),
         "the log": node.log,
-        "the volume": repr(
-            [each.read_bytes() for each in node.volume.rglob("*") if each.is_file()]
-        ),
+        "the volume": repr(contents_of(paths_in(node.volume))),
         "the launcher": memory_of(node.launcher).decode("latin-1"),
     }
 

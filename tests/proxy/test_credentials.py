@@ -17,6 +17,7 @@ from nodeagent.model.errors import HostError, InvalidInputError, RefusedError
 from nodeagent.supervisor.planning.egress_plan import usable_secret
 from tests.proxy.conftest import FROM_ENV, SECRET, allowing
 from tests.rigs.nodes import Node, eventually
+from tests.rigs.volumes import contents_of, paths_in
 
 CURL = "curl -sS --max-time 60"
 BEARER = f'{CURL} -H "Authorization: Bearer $TOKEN"'
@@ -202,11 +203,7 @@ def test_after_use_the_secret_is_nowhere_but_at_the_origin(fresh_site, https):
         "the sandbox and its output": output,
         "replies": repr([sandbox.info(), site.client.plan(spec=VENDOR), site.client.describe()]),
         "metrics and logs": repr(site.metrics()) + site.log,
-        "the volume": [
-            path.read_bytes()
-            for path in [*held_open, *site.directory.rglob("state/**/*")]
-            if path.is_file()
-        ],
+        "the volume": [*contents_of([*held_open, *paths_in(site.volume)]).values()],
         "the launcher": memory_of(site.launcher),
     }
     assert https.requests[0]["headers"]["Authorization"] == f"Bearer {SECRET}"
