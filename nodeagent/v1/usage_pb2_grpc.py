@@ -35,7 +35,7 @@ class UsageServiceServicer:
     def ReadUsage(self, request, context):
         """Sends one response for each team and agent that has used anything in the period, on any node of
         this volume, as far as the caller may see. It first does what FlushUsage does. What other nodes
-        have not flushed, which is up to 30 seconds of use, is missing.
+        have not flushed, which is up to 30 seconds of use or 10 minutes of idling, is missing.
 
         NOT_FOUND: neither the config nor the volume knows the team.
         """

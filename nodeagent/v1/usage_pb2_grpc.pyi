@@ -34,7 +34,7 @@ class UsageServiceStub:
     ReadUsage: _grpc.UnaryStreamMultiCallable[_usage_pb2.ReadUsageRequest, _usage_pb2.ReadUsageResponse]
     """Sends one response for each team and agent that has used anything in the period, on any node of
     this volume, as far as the caller may see. It first does what FlushUsage does. What other nodes
-    have not flushed, which is up to 30 seconds of use, is missing.
+    have not flushed, which is up to 30 seconds of use or 10 minutes of idling, is missing.
 
     NOT_FOUND: neither the config nor the volume knows the team.
     """
@@ -51,7 +51,7 @@ class UsageServiceAsyncStub(UsageServiceStub):
     ReadUsage: _aio.UnaryStreamMultiCallable[_usage_pb2.ReadUsageRequest, _usage_pb2.ReadUsageResponse]  # type: ignore[assignment]
     """Sends one response for each team and agent that has used anything in the period, on any node of
     this volume, as far as the caller may see. It first does what FlushUsage does. What other nodes
-    have not flushed, which is up to 30 seconds of use, is missing.
+    have not flushed, which is up to 30 seconds of use or 10 minutes of idling, is missing.
 
     NOT_FOUND: neither the config nor the volume knows the team.
     """
@@ -71,7 +71,7 @@ class UsageServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_usage_pb2.ReadUsageResponse], _abc.AsyncIterator[_usage_pb2.ReadUsageResponse]]:
         """Sends one response for each team and agent that has used anything in the period, on any node of
         this volume, as far as the caller may see. It first does what FlushUsage does. What other nodes
-        have not flushed, which is up to 30 seconds of use, is missing.
+        have not flushed, which is up to 30 seconds of use or 10 minutes of idling, is missing.
 
         NOT_FOUND: neither the config nor the volume knows the team.
         """

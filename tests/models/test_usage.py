@@ -9,12 +9,13 @@ import pytest
 
 from nodeagent import AsyncClient, Client
 from nodeagent.model.errors import InvalidInputError, NotFoundError, UnauthorizedError, VolumeError
-from nodeagent.model.usage import UsageTotal
+from nodeagent.model.usage import UsageTotal, added
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.usage import DAY, Batch, Entry, Owner, UsageFiles
 from tests.conftest import CONFIG
 from tests.rigs import models
 from tests.rigs.nodes import Node, eventually, now
+from tests.rigs.overrides import with_overrides
 from tests.rigs.teams import TeamsNode, teams_config
 
 WORK = "import time\nheld = b'x' * (40 << 20)\nwhile time.process_time() < 0.1: pass"
@@ -177,6 +178,25 @@ def test_use_is_kept_while_it_cannot_be_written(site, agent):
     cpu += site.sh("true", agent=agent).usage.cpu_seconds
     obstacle.unlink()
     assert site.client.usage(agent=agent).total.cpu_seconds == pytest.approx(cpu)
+
+
+@pytest.mark.cgroups
+def test_an_idle_sandbox_is_left_alone_until_it_works_again(root):
+    def stored(agent):
+        found = UsageFiles(Layout(node.volume)).read(lambda each: each.agent == agent, 0, 2**40)
+        return added(each.total for each in found if each)
+
+    periods = ("_MEASURE_SECONDS", "_WRITE_SECONDS", "_AFTER_AN_END_SECONDS")
+    often = with_overrides({f"nodeagent.supervisor.node.usage.{each}": 0.02 for each in periods})
+    with Node(root, {}, before=often) as node:
+        idle = node.client.launch(agent="idle")
+        node.client.launch(["sh", "-c", "while :; do :; done"], agent="busy")
+        eventually(lambda: stored("busy").cpu_seconds > 0.2)
+        before, busy = stored("idle"), stored("busy").cpu_seconds
+        eventually(lambda: stored("busy").cpu_seconds > busy + 0.2)
+        assert stored("idle") == before != UsageTotal()
+        idle.exec(["python3", "-c", WORK])
+        eventually(lambda: stored("idle").cpu_seconds > before.cpu_seconds + 0.05)
 
 
 def test_old_days_expire(root):

@@ -1,15 +1,18 @@
 """How readings become records of usage, and how those are merged, read, purged and pruned."""
 
+import asyncio
+import contextlib
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from nodeagent.ipc.proxy import OTHER_HOSTS, HostBytes
 from nodeagent.model.status import Usage
 from nodeagent.model.usage import HostTraffic, UsageTotal, added
-from nodeagent.supervisor.node.usage import Tally
+from nodeagent.supervisor.node.usage import Tally, UsageRecorder
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.usage import (
@@ -69,6 +72,40 @@ def test_a_sandbox_that_ends_before_its_first_reading_counts_with_its_peak():
     tally = Tally()
     assert tally.advance(Usage(), {}) == UsageTotal()
     assert tally.advance(Usage(2, 1, 1, 50), {}, is_final=True).memory_byte_seconds == 100
+
+
+def test_memory_taken_after_a_long_rest_does_not_count_for_the_rest():
+    tally = Tally()
+    tally.advance(Usage(10, 1, 5, 5), {})
+    assert tally.advance(Usage(510, 2, 900, 900), {}).memory_byte_seconds == 490 * 5 + 10 * 900
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(1, 20), (60, 0)])
+def test_a_shutdown_waits_for_a_slow_volume_and_names_a_stalled_one(
+    tmp_path, caplog, seconds, count
+):
+    async def write(*_):
+        loop = asyncio.get_running_loop()
+        loop.time = lambda before=loop.time: before() + seconds
+        await asyncio.sleep(0.001)
+        written.append(True)
+
+    async def shut_down():
+        registry = SimpleNamespace(watched_by=lambda _: contextlib.nullcontext())
+        recorder = UsageRecorder(registry, SimpleNamespace(layout=Layout(tmp_path), run_for=write))
+        async with recorder.running():
+            for number in range(20):
+                recorder._add(SimpleNamespace(summary=Owner("", f"a{number}")), used(1))
+        return len(written)
+
+    written = []
+    assert asyncio.run(shut_down()) == count
+    assert ("the volume does not answer" in caplog.text) == (not count)
+
+
+def test_other_users_of_the_host_cannot_list_the_teams_and_agents(files, tmp_path):
+    put(files, ADA, MONDAY, 1)
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.glob("usage/**/")} == {0o700}
 
 
 def test_a_busy_day_stays_small_and_loses_no_total():

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nodeagent.ipc.proxy import OTHER_HOSTS, HostBytes
 from nodeagent.linux import aio
-from nodeagent.model.errors import NodeagentError, shortage
+from nodeagent.model.errors import NodeagentError, VolumeError, shortage
 from nodeagent.model.status import Event, Usage
 from nodeagent.model.usage import COUNTERS, HostTraffic, UsageTotal, added
 from nodeagent.supervisor import fair_share
@@ -33,7 +33,10 @@ from nodeagent.supervisor.volume.usage import (
 _log = logging.getLogger(__name__)
 
 _MEASURE_SECONDS, _WRITE_SECONDS, _AFTER_AN_END_SECONDS = 10, 30, 1
-_LAST_WRITE_SECONDS = 5
+_IDLE_MEASURE_SECONDS, _IDLE_CPU_SECONDS = 600, 0.05
+"""A sandbox with no traffic and less CPU time than this since its last reading is idle."""
+_STALLED_SECONDS = 5
+"""A node that shuts down gives up once one owner's write has taken this long."""
 _MEASURED_AT_ONCE = 16
 _MAX_UNMERGED = 128
 _ACCOUNT = "usage"
@@ -51,6 +54,16 @@ class Tally:
         self._hosts: Hosts = {}
         self._peak = 0
         self._memory: int | None = None
+        self._read_at = -math.inf
+
+    def is_due(self, cpu_seconds: float | None, traffic: Mapping[str, int]) -> bool:
+        """An idle sandbox is seldom read, so that thousands cost neither CPU nor writes."""
+        return (
+            cpu_seconds is None
+            or cpu_seconds - self._counted["cpu_seconds"] >= _IDLE_CPU_SECONDS
+            or any(traffic.get(name, 0) > was for name, was in self._counted.items())
+            or time.monotonic() - self._read_at >= _IDLE_MEASURE_SECONDS
+        )
 
     def advance(self, usage: Usage, hosts: Hosts, *, is_final: bool = False) -> UsageTotal:
         """Returns the use since the last reading. One that has been overtaken adds nothing."""
@@ -61,6 +74,10 @@ class Tally:
             memory = usage.memory_peak_bytes if self._memory is None else self._memory
         else:
             memory = usage.memory_bytes
+        # Until the last tick it was idle, or it would have been read then.
+        idle_seconds = max(grown["wall_seconds"] - _MEASURE_SECONDS, 0)
+        byte_seconds = memory * (grown["wall_seconds"] - idle_seconds)
+        byte_seconds += (memory if self._memory is None else self._memory) * idle_seconds
         traffic = {
             host: HostTraffic(so_far.sent - before.sent, so_far.received - before.received)
             for host, so_far in hosts.items()
@@ -68,10 +85,10 @@ class Tally:
         }
         self._counted, self._hosts, self._peak = now, hosts, new_peak or self._peak
         if usage.wall_seconds:
-            self._memory = memory
+            self._memory, self._read_at = memory, time.monotonic()
         total = UsageTotal(
             **grown,
-            memory_byte_seconds=memory * grown["wall_seconds"],
+            memory_byte_seconds=byte_seconds,
             memory_peak_bytes=max(new_peak, memory),
             hosts=traffic,
         )
@@ -104,13 +121,12 @@ class UsageRecorder:
                 yield
             finally:
                 await aio.cancel(*loops)
-                with self._logging_failure(), contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_LAST_WRITE_SECONDS):
-                        await self._write(lambda _: True)
+                with self._logging_failure():
+                    await self._write(lambda _: True, patience=_STALLED_SECONDS)
 
     async def flush(self, is_wanted: IsWanted) -> None:
         """Returns once all that those owners have used on this node is on the volume."""
-        await self._measure(is_wanted, asks_proxy=True)
+        await self._measure(lambda sandbox, _: is_wanted(_owner_of(sandbox)), asks_proxy=True)
         await self._write(is_wanted)
 
     def _on_event(self, event: Event) -> None:
@@ -140,7 +156,7 @@ class UsageRecorder:
         while True:
             await aio.next_tick(_MEASURE_SECONDS)
             with self._logging_failure():
-                await self._measure(lambda _: True, asks_proxy=False)
+                await self._measure(_is_due, asks_proxy=False)
             if time.monotonic() - written_at > _WRITE_SECONDS - _MEASURE_SECONDS / 2:
                 written_at = time.monotonic()
                 self._due |= self._unwritten.keys() | self._writing.keys()
@@ -154,13 +170,16 @@ class UsageRecorder:
             due, self._due = self._due, set()
             with self._logging_failure():
                 await self._write(due.__contains__)
+                if not self._writing:
+                    self._problem = ""  # So that it is logged again if it comes back.
 
-    async def _measure(self, is_wanted: IsWanted, *, asks_proxy: bool) -> None:
+    async def _measure(self, is_due: Callable[[Sandbox, Tally], bool], *, asks_proxy: bool) -> None:
         live = [*self._live.values()]
         for start in range(0, len(live), _MEASURED_AT_ONCE):
-            some = [
-                e for e in live[start : start + _MEASURED_AT_ONCE] if is_wanted(_owner_of(e[0]))
-            ]
+            some = [each for each in live[start : start + _MEASURED_AT_ONCE] if is_due(*each)]
+            if not some:
+                await asyncio.sleep(0)
+                continue
             if asks_proxy:
                 await asyncio.gather(*(sandbox.egress.refresh() for sandbox, _ in some))
             readings = await fair_share.run(_usages_of, [sandbox for sandbox, _ in some])
@@ -178,15 +197,18 @@ class UsageRecorder:
         except Exception as error:
             if str(error) != self._problem:
                 is_bug = not (isinstance(error, NodeagentError) or shortage(error))
-                _log.warning("cannot record usage for now: %s", error, exc_info=is_bug)
+                _log.warning("cannot record usage: %s", error, exc_info=is_bug)
             self._problem = str(error)
 
-    async def _write(self, is_wanted: IsWanted) -> None:
+    async def _write(self, is_wanted: IsWanted, patience: float | None = None) -> None:
         """One owner's failure is raised only once the others have been written."""
         failures = []
         for owner in filter(is_wanted, [*self._unwritten.keys() | self._writing.keys()]):
             # It goes on if its caller is cancelled, so that no two threads write one file.
-            if failure := await asyncio.shield(aio.spawn(self._write_one(owner))):
+            done, _ = await asyncio.wait([aio.spawn(self._write_one(owner))], timeout=patience)
+            if not done:
+                raise VolumeError("the volume does not answer")
+            if failure := done.pop().result():
                 failures.append(failure)
         if failures:
             raise failures[0]
@@ -211,6 +233,10 @@ class UsageRecorder:
 
 def _owner_of(sandbox: Sandbox) -> Owner:
     return Owner(sandbox.summary.team, sandbox.summary.agent)
+
+
+def _is_due(sandbox: Sandbox, tally: Tally) -> bool:
+    return tally.is_due(sandbox.cpu_seconds(), sandbox.egress.totals)
 
 
 def _usages_of(sandboxes: list[Sandbox]) -> list[Usage]:

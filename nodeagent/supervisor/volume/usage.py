@@ -160,7 +160,7 @@ class UsageFiles:
 
     def _append(self, path: Path, batch: Batch) -> None:
         lookups.refresh(self._layout.root, path.parent)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        writes.make_directories(path.parent)
         if (stored := _load(path)).last_batch != batch.id:
             entries = merged([*stored.entries, *batch.entries], time.time())
             writes.replace(path, msgspec.json.encode(_File(batch.id, entries)))
