@@ -16,6 +16,7 @@ def idle(directory, rounds):
             for n in range(SESSIONS):
                 sandbox = node.client.launch(agent=f"a{n % agents}", session=f"s{n}")
                 assert sandbox.exec(["sh", "-c", "echo a >file; echo a >~/file"]).exit_code == 0
+            node.client.usage()  # It stores what the launches used, which is no cost of idling.
             time.sleep(SETTLING_SECONDS)
             cores = [_cores(node) for _ in range(max(rounds // 200, 1))]
             assert len(node.client.sandboxes()) == SESSIONS

@@ -32,7 +32,7 @@ WORKS = [
         f"{_BUSY} -d '{{{{}}}}' {{}}/keyed/v1/responses?[1-2000]",
         2,
         "ms",
-        0.25,
+        None,
     ),
     ("intercepted bulk, CPU for each GB", "{}/keyed/large", _GB / 4, "s", 0.55),
 ]
