@@ -55,7 +55,8 @@ def turn(site, harness, prompt, record_as=None, **options):
     """The response, and the last request that the model was sent."""
     session = site.client.session("a", "s")
     response = valid(session.turn(prompt, harness, site.spec, **options))
-    assert site.client.sandbox(response["metadata"]["sandbox"]).info().usage.egress_denied == 0
+    info = site.client.sandbox(response["metadata"]["sandbox"]).info()
+    assert (info.usage.egress_denied, [w for w in info.warnings if "hide" in w]) == (0, [])
     if record_as and os.environ.get("RECORD"):
         stdout = b"".join(each.data for each in session.raw_output() if each.stream == "stdout")
         lines = (json.dumps(shortened(json.loads(line))) for line in stdout.splitlines() if line)

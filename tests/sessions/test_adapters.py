@@ -165,7 +165,7 @@ def test_a_projects_plug_ins_are_hidden_wherever_the_harness_would_look():
     hidden = workload_of(
         {"kind": "opencode", "model": "m"}, cwd="/workspace/a[1]", hide=["x"]
     ).spec.hide
-    assert {"x", "opencode.json*", "a[[]1]/opencode.json*"} <= {*hidden}
+    assert {"x", "opencode.jso[n]", "a[[]1]/opencode.jso[n]"} <= {*hidden}
 
 
 def test_an_id_that_could_be_a_flag_is_not_stored():

@@ -76,10 +76,7 @@ def workload_for(request: TurnRequest, adapter: Adapter) -> Workload:
 
 
 def _hidden(adapter: Adapter, spec: Spec) -> list[WorkspaceGlob]:
-    """A harness looks for a project's settings where it starts, and in each directory above.
-
-    No glob is spelt out, since an absent path would then get a placeholder in the workspace.
-    """
+    """A harness looks for a project's settings where it starts, and in each directory above."""
     top = PurePosixPath(spec.workspace if spec.same_path and spec.workspace else WORKSPACE)
     start = PurePosixPath(spec.cwd or top)
     within = start.relative_to(top) if start.is_relative_to(top) else PurePosixPath()

@@ -130,7 +130,11 @@ class Adapter(abc.ABC):
     def env(self) -> dict[str, str]: ...
 
     def hidden(self) -> tuple[str, ...]:
-        """Globs for the project's files from which it would run code, whatever it is told."""
+        """Globs for the project's files from which it would run code, whatever it is told.
+
+        Put one letter of each in brackets. If the path is absent, one that is spelt out would get a
+        placeholder in the workspace, and one with a `*` a warning.
+        """
         return ()
 
     def own_settings(self) -> tuple[str, ...]:

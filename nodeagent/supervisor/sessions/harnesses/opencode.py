@@ -64,7 +64,9 @@ class OpenCode(Acp):
 
     def hidden(self) -> tuple[str, ...]:
         """It imports the plug-ins that these hold or name, although their settings are off."""
-        return (".opencode/plugin*", ".opencode/opencode.json*", "opencode.json*")
+        configs = ("opencode.jso[n]", "opencode.json[c]")
+        own = (f".opencode/{name}" for name in (*configs, "plugi[n]", "plugin[s]"))
+        return (*configs, *own)
 
     def settings(self, surroundings: Surroundings) -> dict[str, str]:
         harness = self.harness
