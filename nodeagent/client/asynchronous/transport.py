@@ -1,7 +1,9 @@
 """The concurrency that the client needs, on asyncio. `blocking.transport` has it on threads."""
 
 import asyncio
+import atexit
 import functools
+import gc
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -41,6 +43,10 @@ run_blocking = asyncio.to_thread
 
 CALL_ERRORS = (NodeagentError, asyncio.CancelledError)
 """What a call may raise once gRPC has cancelled it."""
+
+# grpc.aio joins its polling thread when its last object is freed. A reference cycle can put that
+# off until Python has begun to stop such threads, and the join may then never return.
+atexit.register(gc.collect)
 
 
 class Once(Generic[T]):
