@@ -12,6 +12,8 @@ PARTS = (
     "cli/code/__init__.py",
     "cli/code/command.py",  # The rest of `code` needs a node.
     "client/**/*.py",
+    "gateway/**/*.py",
+    "integrations/**/*.py",
     "model/**/*.py",
     "v1/*.py",
     "v1/*.pyi",

@@ -1,0 +1,1 @@
+"""These plug-ins let other tools use nodeagent. Each is a client, and needs an extra of its own."""
