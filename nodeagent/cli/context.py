@@ -16,6 +16,7 @@ from nodeagent.client.discovery import find_node
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
 from nodeagent.model.errors import (
+    HostError,
     IncompleteError,
     InvalidInputError,
     NodeagentError,
@@ -171,3 +172,15 @@ def sandbox_json(info: SandboxInfo) -> dict[str, Any]:
     fields: dict[str, Any] = plain(info)
     outcome = fields.pop("outcome") or dict.fromkeys(("reason", "exit_code", "message"))
     return {**fields, **outcome}
+
+
+@contextlib.contextmanager
+def require_extra(extra: str) -> Iterator[None]:
+    """Goes round the imports of a command that needs an extra, to say how to install that."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise HostError(
+            f"this command needs the extra `{extra}`, since {error.name} is not installed; in a "
+            f"checkout, run pip install '.[{extra}]' or pip install './packaging/client[{extra}]'"
+        ) from None
