@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from nodeagent.client.discovery import find_node
+from nodeagent.client.discovery import FoundNode, find_node
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
 from nodeagent.model.errors import (
@@ -43,6 +43,10 @@ class Options:
     reconnect: float | None = None
     tls: dict[str, str | None] = field(default_factory=dict)
 
+    def find(self, *, may_start: bool, may_join: bool = False) -> FoundNode:
+        tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
+        return find_node(self.address, self.config, tls, may_start=may_start, may_join=may_join)
+
     @contextlib.contextmanager
     def connect(
         self, *, may_start: bool, governs: bool = False, must_stay: bool = False
@@ -53,9 +57,7 @@ class Options:
         A command that `governs` warns if it fell back on a private node, because that node's volume
         may not be the one that the user meant.
         """
-        tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
-        may_join = not (may_start or must_stay)
-        found = find_node(self.address, self.config, tls, may_start=may_start, may_join=may_join)
+        found = self.find(may_start=may_start, may_join=not (may_start or must_stay))
         # Loading gRPC takes as long as a private node needs to start, so they go side by side.
         from nodeagent.client.blocking import Client
 
@@ -113,11 +115,11 @@ def split_setting(setting: str, flag: str = "-e") -> tuple[str, str]:
     return name, value
 
 
-def read_labels(given: Iterable[str]) -> dict[str, str]:
+def read_labels(given: Iterable[str], flag: str = "--label") -> dict[str, str]:
     labels: dict[str, str] = {}
-    for key, value in (split_setting(each, "--label") for each in given):
+    for key, value in (split_setting(each, flag) for each in given):
         if labels.setdefault(key, value) != value:
-            raise InvalidInputError(f"{quoted(key)} is given twice; keep one", source="--label")
+            raise InvalidInputError(f"{quoted(key)} is given twice; keep one", source=flag)
     return labels
 
 

@@ -21,6 +21,7 @@ from nodeagent.cli.context import (
     json_flag,
     pass_options,
     print_json,
+    read_labels,
     request_id_flag,
     say,
     wait_for_room_flag,
@@ -54,6 +55,8 @@ _LAST_DENIALS_SECONDS = 3
     help="An image or a file to send with the prompt. May be repeated.",
 )
 @click.option("--items", "is_items", is_flag=True, help="PROMPT is a JSON list of input items.")
+@click.option("--after", metavar="ID", default="", help="Refuse, unless that turn is the latest.")
+@click.option("--metadata", metavar="K=V", multiple=True, help="Add it to the response's. Repeats.")
 @wait_for_room_flag
 @request_id_flag
 @json_flag
@@ -67,6 +70,8 @@ def turn(
     detach: bool,
     attached: tuple[Path, ...],
     is_items: bool,
+    after: str,
+    metadata: tuple[str, ...],
     wait_for_room: float,
     request_id: str,
     as_json: bool,
@@ -96,6 +101,8 @@ def turn(
             fresh=fresh,
             request_id=request_id,
             wait_for_room=wait_for_room,
+            after=after,
+            metadata=read_labels(metadata, "--metadata"),
         )
         if detach:
             print_json(started) if as_json else click.echo(started.id)

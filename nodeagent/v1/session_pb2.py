@@ -18,13 +18,15 @@ from nodeagent.v1 import sandbox_pb2 as nodeagent_dot_v1_dot_sandbox__pb2
 from nodeagent.v1 import spec_pb2 as nodeagent_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anodeagent/v1/session.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1anodeagent/v1/sandbox.proto\x1a\x17nodeagent/v1/spec.proto\"w\n\x0bSessionInfo\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05turns\x18\x03 \x01(\x04\x12\x0c\n\x04\x62usy\x18\x04 \x01(\x08\x12+\n\x07updated\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"W\n\x08TurnInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\t\x12\x0e\n\x06number\x18\x04 \x01(\x04\x12\x0f\n\x07sandbox\x18\x05 \x01(\t\"7\n\nTurnRecord\x12\x12\n\ninput_json\x18\x01 \x01(\t\x12\x15\n\rresponse_json\x18\x02 \x01(\t\"\xc3\x01\n\x10StartTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0f\n\x07harness\x18\x03 \x01(\t\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12 \n\x04spec\x18\x05 \x01(\x0b\x32\x12.nodeagent.v1.Spec\x12\r\n\x05\x66resh\x18\x06 \x01(\x08\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x15\n\rwait_for_room\x18\x08 \x01(\t\x12\x12\n\ninput_json\x18\t \x01(\t\"9\n\x11StartTurnResponse\x12$\n\x04turn\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.TurnInfo\"o\n\x11\x46ollowTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x1b\n\x0estarting_after\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_starting_after\"U\n\x12\x46ollowTurnResponse\x12\x17\n\x0fsequence_number\x18\x01 \x01(\x04\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0c\n\x04json\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\"?\n\x11\x43\x61ncelTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"<\n\x12\x43\x61ncelTurnResponse\x12&\n\x04turn\x18\x01 \x01(\x0b\x32\x18.nodeagent.v1.TurnRecord\"c\n\x15\x41nswerApprovalRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\r\n\x05\x61llow\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\"\x18\n\x16\x41nswerApprovalResponse\"U\n\x11GetHistoryRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\r\n\x05up_to\x18\x04 \x01(\x04\"N\n\x12GetHistoryResponse\x12\'\n\x05turns\x18\x01 \x03(\x0b\x32\x18.nodeagent.v1.TurnRecord\x12\x0f\n\x07\x65\x61rlier\x18\x02 \x01(\x04\"B\n\x14ReadRawOutputRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"W\n\x15ReadRawOutputResponse\x12$\n\x06stream\x18\x01 \x01(\x0e\x32\x14.nodeagent.v1.Stream\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\n\n\x02id\x18\x03 \x01(\t\"8\n\x13ListSessionsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x14ListSessionsResponse\x12+\n\x08sessions\x18\x01 \x03(\x0b\x32\x19.nodeagent.v1.SessionInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"6\n\x14\x44\x65leteSessionRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xbd\x05\n\x0eSessionService\x12L\n\tStartTurn\x12\x1e.nodeagent.v1.StartTurnRequest\x1a\x1f.nodeagent.v1.StartTurnResponse\x12Q\n\nFollowTurn\x12\x1f.nodeagent.v1.FollowTurnRequest\x1a .nodeagent.v1.FollowTurnResponse0\x01\x12O\n\nCancelTurn\x12\x1f.nodeagent.v1.CancelTurnRequest\x1a .nodeagent.v1.CancelTurnResponse\x12[\n\x0e\x41nswerApproval\x12#.nodeagent.v1.AnswerApprovalRequest\x1a$.nodeagent.v1.AnswerApprovalResponse\x12O\n\nGetHistory\x12\x1f.nodeagent.v1.GetHistoryRequest\x1a .nodeagent.v1.GetHistoryResponse\x12Z\n\rReadRawOutput\x12\".nodeagent.v1.ReadRawOutputRequest\x1a#.nodeagent.v1.ReadRawOutputResponse0\x01\x12U\n\x0cListSessions\x12!.nodeagent.v1.ListSessionsRequest\x1a\".nodeagent.v1.ListSessionsResponse\x12X\n\rDeleteSession\x12\".nodeagent.v1.DeleteSessionRequest\x1a#.nodeagent.v1.DeleteSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anodeagent/v1/session.proto\x12\x0cnodeagent.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1anodeagent/v1/sandbox.proto\x1a\x17nodeagent/v1/spec.proto\"w\n\x0bSessionInfo\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05turns\x18\x03 \x01(\x04\x12\x0c\n\x04\x62usy\x18\x04 \x01(\x08\x12+\n\x07updated\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"W\n\x08TurnInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\t\x12\x0e\n\x06number\x18\x04 \x01(\x04\x12\x0f\n\x07sandbox\x18\x05 \x01(\t\"7\n\nTurnRecord\x12\x12\n\ninput_json\x18\x01 \x01(\t\x12\x15\n\rresponse_json\x18\x02 \x01(\t\"\xc3\x02\n\x10StartTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0f\n\x07harness\x18\x03 \x01(\t\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12 \n\x04spec\x18\x05 \x01(\x0b\x32\x12.nodeagent.v1.Spec\x12\r\n\x05\x66resh\x18\x06 \x01(\x08\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x15\n\rwait_for_room\x18\x08 \x01(\t\x12\x12\n\ninput_json\x18\t \x01(\t\x12\r\n\x05\x61\x66ter\x18\n \x01(\t\x12>\n\x08metadata\x18\x0b \x03(\x0b\x32,.nodeagent.v1.StartTurnRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"9\n\x11StartTurnResponse\x12$\n\x04turn\x18\x01 \x01(\x0b\x32\x16.nodeagent.v1.TurnInfo\"o\n\x11\x46ollowTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x1b\n\x0estarting_after\x18\x04 \x01(\x04H\x00\x88\x01\x01\x42\x11\n\x0f_starting_after\"U\n\x12\x46ollowTurnResponse\x12\x17\n\x0fsequence_number\x18\x01 \x01(\x04\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0c\n\x04json\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\"?\n\x11\x43\x61ncelTurnRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"<\n\x12\x43\x61ncelTurnResponse\x12&\n\x04turn\x18\x01 \x01(\x0b\x32\x18.nodeagent.v1.TurnRecord\"c\n\x15\x41nswerApprovalRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\r\n\x05\x61llow\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\"\x18\n\x16\x41nswerApprovalResponse\"U\n\x11GetHistoryRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\r\n\x05up_to\x18\x04 \x01(\x04\"N\n\x12GetHistoryResponse\x12\'\n\x05turns\x18\x01 \x03(\x0b\x32\x18.nodeagent.v1.TurnRecord\x12\x0f\n\x07\x65\x61rlier\x18\x02 \x01(\x04\"B\n\x14ReadRawOutputRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"W\n\x15ReadRawOutputResponse\x12$\n\x06stream\x18\x01 \x01(\x0e\x32\x14.nodeagent.v1.Stream\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\n\n\x02id\x18\x03 \x01(\t\"8\n\x13ListSessionsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x14ListSessionsResponse\x12+\n\x08sessions\x18\x01 \x03(\x0b\x32\x19.nodeagent.v1.SessionInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"6\n\x14\x44\x65leteSessionRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xbd\x05\n\x0eSessionService\x12L\n\tStartTurn\x12\x1e.nodeagent.v1.StartTurnRequest\x1a\x1f.nodeagent.v1.StartTurnResponse\x12Q\n\nFollowTurn\x12\x1f.nodeagent.v1.FollowTurnRequest\x1a .nodeagent.v1.FollowTurnResponse0\x01\x12O\n\nCancelTurn\x12\x1f.nodeagent.v1.CancelTurnRequest\x1a .nodeagent.v1.CancelTurnResponse\x12[\n\x0e\x41nswerApproval\x12#.nodeagent.v1.AnswerApprovalRequest\x1a$.nodeagent.v1.AnswerApprovalResponse\x12O\n\nGetHistory\x12\x1f.nodeagent.v1.GetHistoryRequest\x1a .nodeagent.v1.GetHistoryResponse\x12Z\n\rReadRawOutput\x12\".nodeagent.v1.ReadRawOutputRequest\x1a#.nodeagent.v1.ReadRawOutputResponse0\x01\x12U\n\x0cListSessions\x12!.nodeagent.v1.ListSessionsRequest\x1a\".nodeagent.v1.ListSessionsResponse\x12X\n\rDeleteSession\x12\".nodeagent.v1.DeleteSessionRequest\x1a#.nodeagent.v1.DeleteSessionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nodeagent.v1.session_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_STARTTURNREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_STARTTURNREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SESSIONINFO']._serialized_start=130
   _globals['_SESSIONINFO']._serialized_end=249
   _globals['_TURNINFO']._serialized_start=251
@@ -32,37 +34,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TURNRECORD']._serialized_start=340
   _globals['_TURNRECORD']._serialized_end=395
   _globals['_STARTTURNREQUEST']._serialized_start=398
-  _globals['_STARTTURNREQUEST']._serialized_end=593
-  _globals['_STARTTURNRESPONSE']._serialized_start=595
-  _globals['_STARTTURNRESPONSE']._serialized_end=652
-  _globals['_FOLLOWTURNREQUEST']._serialized_start=654
-  _globals['_FOLLOWTURNREQUEST']._serialized_end=765
-  _globals['_FOLLOWTURNRESPONSE']._serialized_start=767
-  _globals['_FOLLOWTURNRESPONSE']._serialized_end=852
-  _globals['_CANCELTURNREQUEST']._serialized_start=854
-  _globals['_CANCELTURNREQUEST']._serialized_end=917
-  _globals['_CANCELTURNRESPONSE']._serialized_start=919
-  _globals['_CANCELTURNRESPONSE']._serialized_end=979
-  _globals['_ANSWERAPPROVALREQUEST']._serialized_start=981
-  _globals['_ANSWERAPPROVALREQUEST']._serialized_end=1080
-  _globals['_ANSWERAPPROVALRESPONSE']._serialized_start=1082
-  _globals['_ANSWERAPPROVALRESPONSE']._serialized_end=1106
-  _globals['_GETHISTORYREQUEST']._serialized_start=1108
-  _globals['_GETHISTORYREQUEST']._serialized_end=1193
-  _globals['_GETHISTORYRESPONSE']._serialized_start=1195
-  _globals['_GETHISTORYRESPONSE']._serialized_end=1273
-  _globals['_READRAWOUTPUTREQUEST']._serialized_start=1275
-  _globals['_READRAWOUTPUTREQUEST']._serialized_end=1341
-  _globals['_READRAWOUTPUTRESPONSE']._serialized_start=1343
-  _globals['_READRAWOUTPUTRESPONSE']._serialized_end=1430
-  _globals['_LISTSESSIONSREQUEST']._serialized_start=1432
-  _globals['_LISTSESSIONSREQUEST']._serialized_end=1488
-  _globals['_LISTSESSIONSRESPONSE']._serialized_start=1490
-  _globals['_LISTSESSIONSRESPONSE']._serialized_end=1582
-  _globals['_DELETESESSIONREQUEST']._serialized_start=1584
-  _globals['_DELETESESSIONREQUEST']._serialized_end=1638
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=1640
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=1663
-  _globals['_SESSIONSERVICE']._serialized_start=1666
-  _globals['_SESSIONSERVICE']._serialized_end=2367
+  _globals['_STARTTURNREQUEST']._serialized_end=721
+  _globals['_STARTTURNREQUEST_METADATAENTRY']._serialized_start=674
+  _globals['_STARTTURNREQUEST_METADATAENTRY']._serialized_end=721
+  _globals['_STARTTURNRESPONSE']._serialized_start=723
+  _globals['_STARTTURNRESPONSE']._serialized_end=780
+  _globals['_FOLLOWTURNREQUEST']._serialized_start=782
+  _globals['_FOLLOWTURNREQUEST']._serialized_end=893
+  _globals['_FOLLOWTURNRESPONSE']._serialized_start=895
+  _globals['_FOLLOWTURNRESPONSE']._serialized_end=980
+  _globals['_CANCELTURNREQUEST']._serialized_start=982
+  _globals['_CANCELTURNREQUEST']._serialized_end=1045
+  _globals['_CANCELTURNRESPONSE']._serialized_start=1047
+  _globals['_CANCELTURNRESPONSE']._serialized_end=1107
+  _globals['_ANSWERAPPROVALREQUEST']._serialized_start=1109
+  _globals['_ANSWERAPPROVALREQUEST']._serialized_end=1208
+  _globals['_ANSWERAPPROVALRESPONSE']._serialized_start=1210
+  _globals['_ANSWERAPPROVALRESPONSE']._serialized_end=1234
+  _globals['_GETHISTORYREQUEST']._serialized_start=1236
+  _globals['_GETHISTORYREQUEST']._serialized_end=1321
+  _globals['_GETHISTORYRESPONSE']._serialized_start=1323
+  _globals['_GETHISTORYRESPONSE']._serialized_end=1401
+  _globals['_READRAWOUTPUTREQUEST']._serialized_start=1403
+  _globals['_READRAWOUTPUTREQUEST']._serialized_end=1469
+  _globals['_READRAWOUTPUTRESPONSE']._serialized_start=1471
+  _globals['_READRAWOUTPUTRESPONSE']._serialized_end=1558
+  _globals['_LISTSESSIONSREQUEST']._serialized_start=1560
+  _globals['_LISTSESSIONSREQUEST']._serialized_end=1616
+  _globals['_LISTSESSIONSRESPONSE']._serialized_start=1618
+  _globals['_LISTSESSIONSRESPONSE']._serialized_end=1710
+  _globals['_DELETESESSIONREQUEST']._serialized_start=1712
+  _globals['_DELETESESSIONREQUEST']._serialized_end=1766
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=1768
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=1791
+  _globals['_SESSIONSERVICE']._serialized_start=1794
+  _globals['_SESSIONSERVICE']._serialized_end=2495
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,26 @@ Global___TurnRecord: _TypeAlias = TurnRecord  # noqa: Y015
 class StartTurnRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     HARNESS_FIELD_NUMBER: _builtins.int
@@ -127,6 +147,8 @@ class StartTurnRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
     INPUT_JSON_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     harness: _builtins.str
@@ -143,8 +165,18 @@ class StartTurnRequest(_message.Message):
     """An array of OpenResponses items, with a message from the user among them. An image or a file is
     a base64 data: URL, since the node fetches nothing.
     """
+    after: _builtins.str
+    """The id of the turn that this one must follow. It is compared once the session has been taken,
+    so of several calls with the same id, only one starts a turn.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.Spec: ...
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Up to 32 entries, with 1 MiB in all, which are added to the Response's `metadata`. A key is
+        like a label's, and must have a dot, as in "crm.ticket". The node's own keys have none.
+        """
+
     def __init__(
         self,
         *,
@@ -157,10 +189,12 @@ class StartTurnRequest(_message.Message):
         request_id: _builtins.str = ...,
         wait_for_room: _builtins.str = ...,
         input_json: _builtins.str = ...,
+        after: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "fresh", b"fresh", "harness", b"harness", "input_json", b"input_json", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec", "wait_for_room", b"wait_for_room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "agent", b"agent", "fresh", b"fresh", "harness", b"harness", "input_json", b"input_json", "metadata", b"metadata", "prompt", b"prompt", "request_id", b"request_id", "session", b"session", "spec", b"spec", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,8 +40,11 @@ class SessionServiceStub:
     makes the session. The turn goes on whatever becomes of the caller.
 
     If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
-    even one that is full, cordoned or draining. A call that failed leaves no turn.
+    ALREADY_EXISTS if its harness, input or `after` differs. Any node on the volume answers such a
+    retry, even one that is full, cordoned or draining. A call that failed leaves no turn.
+
+    With `after`, NOT_FOUND: the session has no such turn. ALREADY_EXISTS: another turn has followed
+    it, and `latest` in the metadata of the ErrorInfo is the id of the session's last turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
     endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -93,8 +96,11 @@ class SessionServiceAsyncStub(SessionServiceStub):
     makes the session. The turn goes on whatever becomes of the caller.
 
     If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-    ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
-    even one that is full, cordoned or draining. A call that failed leaves no turn.
+    ALREADY_EXISTS if its harness, input or `after` differs. Any node on the volume answers such a
+    retry, even one that is full, cordoned or draining. A call that failed leaves no turn.
+
+    With `after`, NOT_FOUND: the session has no such turn. ALREADY_EXISTS: another turn has followed
+    it, and `latest` in the metadata of the ErrorInfo is the id of the session's last turn.
 
     ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
     endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is
@@ -149,8 +155,11 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         makes the session. The turn goes on whatever becomes of the caller.
 
         If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness or input differs. Any node on the volume answers such a retry,
-        even one that is full, cordoned or draining. A call that failed leaves no turn.
+        ALREADY_EXISTS if its harness, input or `after` differs. Any node on the volume answers such a
+        retry, even one that is full, cordoned or draining. A call that failed leaves no turn.
+
+        With `after`, NOT_FOUND: the session has no such turn. ALREADY_EXISTS: another turn has followed
+        it, and `latest` in the metadata of the ErrorInfo is the id of the session's last turn.
 
         ABORTED: a sandbox holds the session. PERMISSION_DENIED: the policy would refuse the model's
         endpoint. FAILED_PRECONDITION: the session's home is gone. RESOURCE_EXHAUSTED: the volume is

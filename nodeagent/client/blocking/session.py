@@ -5,7 +5,7 @@ import collections
 import contextlib
 import copy
 import json
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 from nodeagent.client import calls, results
 from nodeagent.client.blocking.connection import Connection
@@ -43,15 +43,24 @@ class Session:
         request_id: str = "",
         wait_for_room: float | str | None = None,
         on_approval: Callable[[Approval], bool] | None = None,
+        after: str = "",
+        metadata: Mapping[str, str] | None = None,
     ) -> Json:
         """Runs a turn, and returns its `Response` once it has ended.
 
         `harness` names one of the spec's `harnesses`. With `fresh`, the harness starts anew from
-        the record alone. A turn that fails raises nothing: read the response's `status`. `prompt`,
-        `request_id` and `wait_for_room` are as in `start`, and `on_approval` as in `wait`.
+        the record alone. A turn that fails raises nothing: read the response's `status`.
+        `on_approval` is as in `wait`, and the other arguments are as in `start`.
         """
         started = self.start(
-            prompt, harness, spec, fresh=fresh, request_id=request_id, wait_for_room=wait_for_room
+            prompt,
+            harness,
+            spec,
+            fresh=fresh,
+            request_id=request_id,
+            wait_for_room=wait_for_room,
+            after=after,
+            metadata=metadata,
         )
         return self.wait(started.id, on_approval=on_approval)
 
@@ -64,12 +73,17 @@ class Session:
         fresh: bool = False,
         request_id: str = "",
         wait_for_room: float | str | None = None,
+        after: str = "",
+        metadata: Mapping[str, str] | None = None,
     ) -> TurnInfo:
         """Starts a turn and returns at once. The turn goes on without the caller.
 
         `prompt` is text, or a list of OpenResponses items, which may have images and files. A
         second call with the same `request_id` starts nothing and returns the same turn, even if
         other turns have followed it. `wait_for_room` is as in a client's `run`.
+
+        With `after`, it raises `ConflictError` unless that is the id of the session's latest turn.
+        `metadata` is added to the response's. Each of its keys needs a dot, as in `"crm.ticket"`.
         """
         request = calls.request(
             pb.StartTurnRequest,
@@ -78,6 +92,8 @@ class Session:
             harness=harness,
             fresh=fresh,
             request_id=request_id,
+            after=after,
+            metadata=metadata,
             **self._names,
         )
         route = ToAgent(request.agent, wait_for_room=calls.seconds(wait_for_room, "wait_for_room"))

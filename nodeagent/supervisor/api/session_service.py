@@ -64,6 +64,8 @@ class SessionService(SessionServiceServicer, Service):
             request.fresh,
             read.request_id(request.request_id),
             decode(Duration, wait, field="wait_for_room") if wait else 0,
+            request.after,
+            inputs.checked_metadata(request.metadata),
         )
         return to_message(pb.StartTurnResponse, turn=await self._sessions.start_turn(asked))
 

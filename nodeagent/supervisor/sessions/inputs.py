@@ -4,16 +4,21 @@ import base64
 import binascii
 import mimetypes
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.labels import LabelKey
 from nodeagent.model.sessions import APPROVAL_TOOL, Json
+from nodeagent.model.units import MI
 from nodeagent.supervisor.sessions import items
 
 MAX_ITEMS = MAX_PARTS = 1000
 MAX_ATTACHMENTS = 100
+MAX_METADATA = 32
 
 _DATA_URL = re.compile(
     r"data:([\w.+-]{1,64}/[\w.+-]{1,128})?(?:;[^;,]{0,64}){0,4};base64,", re.ASCII
@@ -48,6 +53,17 @@ def from_json(text: str) -> list[Json]:
         problem = f"has more than the limit of {MAX_ATTACHMENTS} images and files"
         raise InvalidInputError(problem, field="input")
     return checked
+
+
+def checked_metadata(given: Mapping[str, str]) -> dict[str, str]:
+    if len(given) > MAX_METADATA or sum(len(each.encode()) for each in given.values()) > MI:
+        problem = f"is over the limit of {MAX_METADATA} entries, or of 1Mi in all"
+        raise InvalidInputError(problem, field="metadata")
+    for key in given:
+        if "." not in decode(LabelKey, key, field="metadata"):
+            problem = f"{quoted(key)} needs a dot, as in crm.ticket; keys with none are the node's"
+            raise InvalidInputError(problem, field="metadata")
+    return dict(sorted(given.items()))
 
 
 def split_url(url: str) -> tuple[str, str]:

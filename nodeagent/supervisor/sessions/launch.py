@@ -1,6 +1,7 @@
 """From a request for a turn to the workload that runs its harness. Pure."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from nodeagent.supervisor.sessions.harnesses.base import Adapter, key_variable
 _USUAL_PLACES = ("bin", "node_modules/.bin")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TurnRequest:
     """This is a caller's request for one turn of a session."""
 
@@ -30,6 +31,9 @@ class TurnRequest:
     fresh: bool = False
     request_id: str = ""
     wait_for_room: float = 0
+    after: str = ""
+    """The id of the turn that must be the session's latest."""
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def field(self) -> str:

@@ -23,7 +23,9 @@ def repeated_turn(record: SessionRecord, request: TurnRequest) -> TurnInfo | Non
     for number, header in _candidates(record, request.request_id):
         if header.request_id == request.request_id:
             given = [{k: v for k, v in item.items() if k != "id"} for item in header.input]
-            if (given, header.response["metadata"]["harness"]) != (request.input, request.harness):
+            response = header.response
+            is_same = (given, response["metadata"]["harness"]) == (request.input, request.harness)
+            if not is_same or request.after not in ("", response["previous_response_id"]):
                 raise ConflictError("was already used for another request", field="request_id")
             return record.info_of(number, header)
     return None

@@ -6,7 +6,7 @@ import functools
 import time
 from dataclasses import replace
 
-from nodeagent.model.errors import NodeagentError, SessionBusyError, VolumeError
+from nodeagent.model.errors import ConflictError, NodeagentError, SessionBusyError, VolumeError
 from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import HarnessKind, Workload
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -23,6 +23,7 @@ from nodeagent.supervisor.sessions.record import (
     HarnessState,
     SessionRecord,
     TurnHeader,
+    TurnReader,
     new_response_id,
 )
 from nodeagent.supervisor.sessions.transcript import Transcript
@@ -58,6 +59,8 @@ class TurnStarter:
         """Returns a new turn, or tells of the one that the same request has already started."""
         if known := await _repeated(record, request):  # Even if this node would now refuse it.
             return known
+        if request.after:  # So that a wrong id neither makes a session nor takes one.
+            await threads.read(record.find, request.after, keeps_items=False)
         allowing = functools.partial(self._require_allowed, request)
         request = await self._planner.with_image(allowing, caller_left)
         storage, harness = self._storage, request.chosen()
@@ -70,6 +73,8 @@ class TurnStarter:
             count, last = await threads.read(record.latest)
             if not count and not await storage.run(record.home.exists):
                 unless_started.push_async_callback(_remove_unused, storage, record)
+            if request.after:
+                _require_latest(request.after, count, last)
             number, states = count + 1, last.harnesses if last else {}
             state = states.get(request.harness)
             # A harness that gave no id to resume it by has forgotten its earlier turns.
@@ -93,6 +98,7 @@ class TurnStarter:
 
             async def begin(sandbox_id: str) -> None:
                 metadata = {
+                    **request.metadata,
                     "agent": request.agent,
                     "session": request.session,
                     "turn": str(number),
@@ -146,6 +152,15 @@ class TurnStarter:
         plan = await self._planner.plan(workload_for(request, adapter))
         await require_reachable(adapter, plan, self._settings.network, request.field)
         return request
+
+
+def _require_latest(after: str, count: int, last: TurnReader | None) -> None:
+    if last is None or last.info.number != count:
+        problem = "the record of the session's latest turn is lost, so it cannot be compared"
+        raise VolumeError(problem, field="after")
+    if last.info.id != after:
+        problem = f"is not the session's latest turn, which is {last.info.id}; it cannot branch"
+        raise ConflictError(problem, field="after", metadata={"latest": last.info.id})
 
 
 async def _remove_unused(storage: Storage, record: SessionRecord) -> None:
