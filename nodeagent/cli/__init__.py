@@ -21,6 +21,7 @@ _MODULES = {
     "changes": ["changes"],
     "code": ["code"],
     "doctor": ["doctor"],
+    "gateway": ["gateway"],
     "images": ["image"],
     "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],
     "plan": ["plan"],

@@ -1,0 +1,61 @@
+"""Bounds the gateway's connections. uvicorn alone would wait for ever on one that stalls."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from nodeagent.gateway.config import Limits
+
+
+class BoundedConnection(H11Protocol):
+    """This connection ends if no request comes on it, or if its client stops reading."""
+
+    def __init__(self, *arguments: Any, limits: Limits, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._limits = limits
+        self._free_since = self.loop.time()
+        self._unsent = 0
+        self._next_check: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._check_later()
+        if len(self.connections) > self._limits.connections:
+            # So those who have no key cannot lock out those who do, by holding connections.
+            ours = (each for each in self.connections if isinstance(each, BoundedConnection))
+            oldest = min((each for each in ours if each._is_free), key=lambda c: c._free_since)
+            self.connections.discard(oldest)
+            oldest.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._next_check:
+            self._next_check.cancel()
+
+    def on_response_complete(self) -> None:
+        self._free_since = self.loop.time()
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    @property
+    def _is_free(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _check_later(self) -> None:
+        self._next_check = self.loop.call_later(self._limits.stall, self._check)
+
+    def _check(self) -> None:
+        is_closing = self.transport.is_closing()
+        if self.transport.get_protocol() is not self and not is_closing:
+            return self._check_later()  # It is a WebSocket now, which pings its client.
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if self._unsent:
+            has_stalled = self._unsent == before
+        else:
+            has_waited = self.loop.time() - self._free_since >= self._limits.stall
+            has_stalled = is_closing or (self._is_free and has_waited)
+        return self.transport.abort() if has_stalled else self._check_later()
