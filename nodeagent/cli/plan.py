@@ -55,6 +55,9 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
         "timeout": Duration(caps.timeout_seconds) if caps.timeout_seconds else "none",
         "idle_timeout": Duration(idle) if (idle := caps.idle_timeout_seconds) else "none",
     }
+    if caps.awake_timeout_seconds:
+        limits["awake_timeout"] = Duration(caps.awake_timeout_seconds)
+    user = "root" if isolation.root_inside else planned.user_name or "agent"
     unenforced = dict.fromkeys(isolation.not_enforced, " (not enforced)")
     rules = [
         f"{layer.name}: {rule}"
@@ -67,8 +70,9 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "image", [isolation.image] * bool(isolation.image)
     yield "snapshot", [planned.snapshot] * bool(planned.snapshot)
     yield "labels", [f"{key}={value}" for key, value in planned.labels.items()]
-    yield "hibernate", ["when it idles, or its node drains"] * planned.hibernate
-    yield "user", [f"{'root' if isolation.root_inside else 'agent'}, as {uid}"]
+    also = ["when its awake_timeout passes"] * planned.awake_timeout_hibernates
+    yield "hibernate", ["when it idles, or its node drains", *also] * planned.hibernate
+    yield "user", [f"{user}, as {uid}"]
     yield "cwd", [planned.cwd]
     yield "limits", [f"{name} {value}{unenforced.get(name, '')}" for name, value in limits.items()]
     yield "mounts", [*map(_mount_line, planned.mounts)]

@@ -109,3 +109,9 @@ class Plan(Struct, frozen=True):
     changes: str = ""
     budget: Budget | None = None
     harnesses: dict[str, Harness] = {}
+    user_name: str = ""
+    awake_timeout_hibernates: bool = False
+
+
+def home_of(user_name: str | None) -> str:
+    return f"/home/{user_name}" if user_name else HOME

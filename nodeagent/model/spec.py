@@ -56,6 +56,18 @@ class User(OpenEnum):
     UNKNOWN = UNKNOWN_VALUE
 
 
+class UserName(str):
+    """This is the name of a sandbox's ordinary user."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch("[a-z_][a-z0-9_-]{0,31}", text):
+            raise ValueError(f"{quoted(text)}: use up to 32 small letters, digits, '_' and '-'")
+        if text in ("root", "nobody", "nogroup"):
+            raise ValueError(f"{quoted(text)} is taken inside the sandbox; choose another name")
+        return cls(text)
+
+
 class EnvName(str):
     """This is the name of an environment variable."""
 
@@ -357,6 +369,9 @@ class Spec(Section, frozen=True):
     review: bool | None = None
     changes: Name | None = None
     budget: Budget | None = None
+    user_name: UserName | None = None
+    awake_timeout: Duration | None = None
+    awake_timeout_hibernates: bool | None = None
 
     def __post_init__(self) -> None:
         require_few(self.labels)

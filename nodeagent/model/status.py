@@ -149,6 +149,7 @@ class Caps(Struct, frozen=True):
     disk_bytes: int
     timeout_seconds: float | None = None
     idle_timeout_seconds: float | None = None
+    awake_timeout_seconds: float | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -196,6 +197,8 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     hibernate: bool = False
     budget_tokens: int | None = None
     used_tokens: int = 0
+    awake_deadline: datetime | None = None
+    awake_timeout_hibernates: bool = False
 
 
 class ProcessInfo(Struct, frozen=True, kw_only=True):

@@ -29,6 +29,9 @@ _FILLED_IN = (
     "same_path",
     "review",
     "budget",
+    "user_name",
+    "awake_timeout",
+    "awake_timeout_hibernates",
 )
 GUARDS = ("hide", "protect")
 """A request adds to the policy's lists of these, and cannot drop an entry."""
@@ -147,7 +150,7 @@ def amounts_of(spec: Spec) -> dict[str, Any]:
     """Returns the limits, timeouts and budget that the spec sets, by the name of their field."""
     amounts = {f"limits.{name}": value for name, value in _given(spec.limits).items()}
     amounts |= {"budget.tokens": spec.budget.tokens} if spec.budget else {}
-    clocks = {"timeout": spec.timeout, "idle_timeout": spec.idle_timeout}
+    clocks = {name: getattr(spec, name) for name in ("timeout", "idle_timeout", "awake_timeout")}
     return amounts | {name: value for name, value in clocks.items() if value}
 
 

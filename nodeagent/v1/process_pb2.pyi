@@ -35,6 +35,7 @@ class ProcessInfo(_message.Message):
     TERMINAL_FIELD_NUMBER: _builtins.int
     OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """Eight hexadecimal digits, chosen at random. It is not a pid."""
     terminal: _builtins.bool
     """Whether it runs on a terminal."""
     output_bytes: _builtins.int

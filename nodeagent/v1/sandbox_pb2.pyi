@@ -764,18 +764,22 @@ class SetTimeoutRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    AWAKE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     timeout: _builtins.str
     """Such as "90s" or "1h"."""
+    awake: _builtins.bool
+    """Move the `awake_deadline` instead, which the `awake_timeout` of the agent's policy bounds."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         timeout: _builtins.str = ...,
+        awake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awake", b"awake", "id", b"id", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -115,6 +115,9 @@ class Spec(_message.Message):
     REVIEW_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    USER_NAME_FIELD_NUMBER: _builtins.int
+    AWAKE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    AWAKE_TIMEOUT_HIBERNATES_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -153,6 +156,14 @@ class Spec(_message.Message):
     """With `review`: the id of a sandbox whose held changes it goes on from, or "new" for none. By
     default it takes the latest of the same workspace and agent that no live sandbox has.
     """
+    user_name: _builtins.str
+    """The name of the ordinary user inside, in place of "agent". Its home is /home/NAME."""
+    awake_timeout: _builtins.str
+    """How long it may stay awake at a time. Unlike `timeout`, this stops counting at Hibernate, and
+    starts anew when the sandbox wakes.
+    """
+    awake_timeout_hibernates: _builtins.bool
+    """When `awake_timeout` passes, the sandbox hibernates and does not end. It needs `hibernate`."""
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -215,11 +226,18 @@ class Spec(_message.Message):
         review: _builtins.bool | None = ...,
         changes: _builtins.str | None = ...,
         budget: Global___Budget | None = ...,
+        user_name: _builtins.str | None = ...,
+        awake_timeout: _builtins.str | None = ...,
+        awake_timeout_hibernates: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_workspace", b"_workspace", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__awake_timeout: _TypeAlias = _typing.Literal["awake_timeout"]  # noqa: Y015
+    _WhichOneofArgType__awake_timeout: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__awake_timeout_hibernates: _TypeAlias = _typing.Literal["awake_timeout_hibernates"]  # noqa: Y015
+    _WhichOneofArgType__awake_timeout_hibernates: _TypeAlias = _typing.Literal["_awake_timeout_hibernates", b"_awake_timeout_hibernates"]  # noqa: Y015
     _WhichOneofReturnType__changes: _TypeAlias = _typing.Literal["changes"]  # noqa: Y015
     _WhichOneofArgType__changes: _TypeAlias = _typing.Literal["_changes", b"_changes"]  # noqa: Y015
     _WhichOneofReturnType__cwd: _TypeAlias = _typing.Literal["cwd"]  # noqa: Y015
@@ -248,8 +266,14 @@ class Spec(_message.Message):
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
     _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
     _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    _WhichOneofReturnType__user_name: _TypeAlias = _typing.Literal["user_name"]  # noqa: Y015
+    _WhichOneofArgType__user_name: _TypeAlias = _typing.Literal["_user_name", b"_user_name"]  # noqa: Y015
     _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
     _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__awake_timeout) -> _WhichOneofReturnType__awake_timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__awake_timeout_hibernates) -> _WhichOneofReturnType__awake_timeout_hibernates | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__changes) -> _WhichOneofReturnType__changes | None: ...
     @_typing.overload
@@ -278,6 +302,8 @@ class Spec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user_name) -> _WhichOneofReturnType__user_name | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workspace) -> _WhichOneofReturnType__workspace | None: ...
 

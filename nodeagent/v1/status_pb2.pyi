@@ -194,6 +194,8 @@ class SandboxInfo(_message.Message):
     HIBERNATE_FIELD_NUMBER: _builtins.int
     BUDGET_TOKENS_FIELD_NUMBER: _builtins.int
     USED_TOKENS_FIELD_NUMBER: _builtins.int
+    AWAKE_DEADLINE_FIELD_NUMBER: _builtins.int
+    AWAKE_TIMEOUT_HIBERNATES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     session: _builtins.str
@@ -210,6 +212,8 @@ class SandboxInfo(_message.Message):
     """The tokens that count against a budget: the input and output of `usage`, and those from before
     it last hibernated.
     """
+    awake_timeout_hibernates: _builtins.bool
+    """The spec's field of that name."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a sandbox that only waits for Exec calls, and for a caller who may only observe."""
@@ -244,6 +248,12 @@ class SandboxInfo(_message.Message):
     def deadline(self) -> _timestamp_pb2.Timestamp:
         """When its timeout ends it, if it has one."""
 
+    @_builtins.property
+    def awake_deadline(self) -> _timestamp_pb2.Timestamp:
+        """When its `awake_timeout` passes. A hibernated sandbox has this only if no caller asked for that:
+        it had idled, or its node had drained.
+        """
+
     def __init__(
         self,
         *,
@@ -267,10 +277,12 @@ class SandboxInfo(_message.Message):
         hibernate: _builtins.bool = ...,
         budget_tokens: _builtins.int | None = ...,
         used_tokens: _builtins.int = ...,
+        awake_deadline: _timestamp_pb2.Timestamp | None = ...,
+        awake_timeout_hibernates: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "budget_tokens", b"budget_tokens", "created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "awake_deadline", b"awake_deadline", "budget_tokens", b"budget_tokens", "created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "agent", b"agent", "budget_tokens", b"budget_tokens", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "used_tokens", b"used_tokens", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "agent", b"agent", "awake_deadline", b"awake_deadline", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget_tokens", b"budget_tokens", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "used_tokens", b"used_tokens", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget_tokens: _TypeAlias = _typing.Literal["budget_tokens"]  # noqa: Y015
     _WhichOneofArgType__budget_tokens: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens"]  # noqa: Y015
@@ -381,12 +393,14 @@ class Caps(_message.Message):
     DISK_BYTES_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     IDLE_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    AWAKE_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     memory_bytes: _builtins.int
     pids: _builtins.int
     cpus: _builtins.float
     disk_bytes: _builtins.int
     timeout_seconds: _builtins.float
     idle_timeout_seconds: _builtins.float
+    awake_timeout_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -396,15 +410,20 @@ class Caps(_message.Message):
         disk_bytes: _builtins.int = ...,
         timeout_seconds: _builtins.float | None = ...,
         idle_timeout_seconds: _builtins.float | None = ...,
+        awake_timeout_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_seconds", b"_idle_timeout_seconds", "_timeout_seconds", b"_timeout_seconds", "idle_timeout_seconds", b"idle_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout_seconds", b"_awake_timeout_seconds", "_idle_timeout_seconds", b"_idle_timeout_seconds", "_timeout_seconds", b"_timeout_seconds", "awake_timeout_seconds", b"awake_timeout_seconds", "idle_timeout_seconds", b"idle_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_seconds", b"_idle_timeout_seconds", "_timeout_seconds", b"_timeout_seconds", "cpus", b"cpus", "disk_bytes", b"disk_bytes", "idle_timeout_seconds", b"idle_timeout_seconds", "memory_bytes", b"memory_bytes", "pids", b"pids", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout_seconds", b"_awake_timeout_seconds", "_idle_timeout_seconds", b"_idle_timeout_seconds", "_timeout_seconds", b"_timeout_seconds", "awake_timeout_seconds", b"awake_timeout_seconds", "cpus", b"cpus", "disk_bytes", b"disk_bytes", "idle_timeout_seconds", b"idle_timeout_seconds", "memory_bytes", b"memory_bytes", "pids", b"pids", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__awake_timeout_seconds: _TypeAlias = _typing.Literal["awake_timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__awake_timeout_seconds: _TypeAlias = _typing.Literal["_awake_timeout_seconds", b"_awake_timeout_seconds"]  # noqa: Y015
     _WhichOneofReturnType__idle_timeout_seconds: _TypeAlias = _typing.Literal["idle_timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_timeout_seconds: _TypeAlias = _typing.Literal["_idle_timeout_seconds", b"_idle_timeout_seconds"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__awake_timeout_seconds) -> _WhichOneofReturnType__awake_timeout_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_timeout_seconds) -> _WhichOneofReturnType__idle_timeout_seconds | None: ...
     @_typing.overload

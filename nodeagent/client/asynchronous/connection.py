@@ -129,7 +129,7 @@ class AsyncConnection:
                 await self.call(route, lambda api: api.sandbox.Unpause, waking)
         node = await AsyncAttempts(nodes).first(route)
         with contextlib.closing(Cancellation()) as cancellation:
-            await transport.run_blocking(
+            await transport.run_in_own_thread(
                 uploads.send_files, nodes.upload_channels, node, method, requests, cancellation
             )
 

@@ -16,7 +16,9 @@ from nodeagent.v1 import process_pb2 as pb
 class AsyncProcess:
     """A process handle makes calls about one background process, whose id is its attribute `id`.
 
-    A sandbox's `spawn` and `process` return one. Any client can have one for the same process.
+    A sandbox's `spawn` and `process` return one. Any client can have one for the same process. If
+    it came from `spawn`, its attribute `spawned` is the `ProcessInfo` of that moment, which has an
+    `outcome` if the command could not be executed.
     """
 
     def __init__(self, connection: AsyncConnection, sandbox_id: str, process_id: str) -> None:
@@ -24,6 +26,7 @@ class AsyncProcess:
         self._route = ToSandbox(sandbox_id)
         self._names = {"id": sandbox_id, "process": process_id}
         self.id = process_id
+        self.spawned: ProcessInfo | None = None
 
     async def info(self) -> ProcessInfo:
         """Returns the process as it now is. Its `outcome` is None while it runs."""
@@ -38,7 +41,7 @@ class AsyncProcess:
         Without `follow`, it stops at the end of the output so far. Closing it does not stop the
         process. An `offset` beyond the one expected marks output that is no longer kept.
         """
-        async with contextlib.aclosing(self._events(offset, follow)) as events:
+        async with contextlib.aclosing(self.events(offset, follow=follow)) as events:
             async for event in events:
                 if isinstance(event, Output):
                     yield event
@@ -49,7 +52,7 @@ class AsyncProcess:
         `truncated` is also set if the node no longer has all of the output.
         """
         collector = Collector(max_output, self._route.id)
-        async with contextlib.aclosing(self._events(0, follow=True)) as events:
+        async with contextlib.aclosing(self.events()) as events:
             async for event in events:
                 collector.add(event)
         return collector.result()
@@ -73,11 +76,11 @@ class AsyncProcess:
         request = calls.request(pb.SignalProcessRequest, **self._names, signal=number)
         await self._connection.call(self._route, lambda api: api.process.SignalProcess, request)
 
-    async def _write(self, **fields: object) -> None:
-        request = calls.request(pb.WriteProcessRequest, **self._names, **fields)
-        await self._connection.call(self._route, lambda api: api.process.WriteProcess, request)
+    async def events(
+        self, offset: int = 0, *, follow: bool = True
+    ) -> AsyncGenerator[Output | Outcome]:
+        """Yields what `output` does and then, if the process has ended, its `Outcome`."""
 
-    async def _events(self, offset: int, follow: bool) -> AsyncGenerator[Output | Outcome]:
         def request() -> pb.AttachProcessRequest:
             return calls.request(
                 pb.AttachProcessRequest, **self._names, offset=offset, follow=follow
@@ -97,6 +100,10 @@ class AsyncProcess:
                     yield output
         if follow:
             raise UnavailableError("the node closed the stream before the process had ended")
+
+    async def _write(self, **fields: object) -> None:
+        request = calls.request(pb.WriteProcessRequest, **self._names, **fields)
+        await self._connection.call(self._route, lambda api: api.process.WriteProcess, request)
 
 
 async def listed(connection: AsyncConnection, route: ToSandbox) -> list[ProcessInfo]:

@@ -92,14 +92,14 @@ class AsyncSandbox:
         )
         return from_message(SandboxInfo, response.sandbox)
 
-    async def set_timeout(self, timeout: float | str) -> SandboxInfo:
+    async def set_timeout(self, timeout: float | str, *, awake: bool = False) -> SandboxInfo:
         """Moves the deadline, so that the sandbox ends that long from now.
 
         It raises `RefusedError` if the sandbox would then outlive the `timeout` of its agent's
-        policy.
+        policy. With `awake`, it moves the deadline of the spec's `awake_timeout` instead.
         """
         seconds = calls.duration(timeout, "timeout")
-        request = calls.request(pb.SetTimeoutRequest, id=self.id, timeout=seconds)
+        request = calls.request(pb.SetTimeoutRequest, id=self.id, timeout=seconds, awake=awake)
         response = await self._connection.call(
             self._route, lambda api: api.sandbox.SetTimeout, request
         )
@@ -224,7 +224,9 @@ class AsyncSandbox:
             process_pb2.SpawnRequest, id=self.id, terminal=terminal, no_input=no_input, **fields
         )
         response = await self._connection.call(self._route, lambda api: api.process.Spawn, request)
-        return self.process(response.process.id)
+        handle = self.process(response.process.id)
+        handle.spawned = from_message(ProcessInfo, response.process)
+        return handle
 
     def process(self, process_id: str) -> AsyncProcess:
         """Returns a handle for a background process that already exists. It makes no call."""

@@ -15,6 +15,7 @@ from collections.abc import (
     Iterator,
     Sequence,
 )
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -90,6 +91,15 @@ def usable_in_with(launch: Callable[P, Awaitable[Handle]]) -> Callable[P, Launch
         return Launching(launch(*arguments, **options))
 
     return wrapper
+
+
+async def run_in_own_thread(work: Callable[..., T], /, *arguments: object) -> T:
+    """Is for work that waits on a caller's data, and so could use up the loop's threads."""
+    threads = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+    finally:
+        threads.shutdown(wait=False)
 
 
 def blocking_channels(channels: object, tls: Tls | None) -> Channels:

@@ -127,7 +127,7 @@ class Connection:
                 self.call(route, lambda api: api.sandbox.Unpause, waking)
         node = Attempts(nodes).first(route)
         with contextlib.closing(Cancellation()) as cancellation:
-            transport.run_blocking(
+            transport.run_in_own_thread(
                 uploads.send_files, nodes.upload_channels, node, method, requests, cancellation
             )
 

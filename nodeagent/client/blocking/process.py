@@ -17,7 +17,9 @@ from nodeagent.v1 import process_pb2 as pb
 class Process:
     """A process handle makes calls about one background process, whose id is its attribute `id`.
 
-    A sandbox's `spawn` and `process` return one. Any client can have one for the same process.
+    A sandbox's `spawn` and `process` return one. Any client can have one for the same process. If
+    it came from `spawn`, its attribute `spawned` is the `ProcessInfo` of that moment, which has an
+    `outcome` if the command could not be executed.
     """
 
     def __init__(self, connection: Connection, sandbox_id: str, process_id: str) -> None:
@@ -25,6 +27,7 @@ class Process:
         self._route = ToSandbox(sandbox_id)
         self._names = {"id": sandbox_id, "process": process_id}
         self.id = process_id
+        self.spawned: ProcessInfo | None = None
 
     def info(self) -> ProcessInfo:
         """Returns the process as it now is. Its `outcome` is None while it runs."""
@@ -39,7 +42,7 @@ class Process:
         Without `follow`, it stops at the end of the output so far. Closing it does not stop the
         process. An `offset` beyond the one expected marks output that is no longer kept.
         """
-        with contextlib.closing(self._events(offset, follow)) as events:
+        with contextlib.closing(self.events(offset, follow=follow)) as events:
             for event in events:
                 if isinstance(event, Output):
                     yield event
@@ -50,7 +53,7 @@ class Process:
         `truncated` is also set if the node no longer has all of the output.
         """
         collector = Collector(max_output, self._route.id)
-        with contextlib.closing(self._events(0, follow=True)) as events:
+        with contextlib.closing(self.events()) as events:
             for event in events:
                 collector.add(event)
         return collector.result()
@@ -74,11 +77,9 @@ class Process:
         request = calls.request(pb.SignalProcessRequest, **self._names, signal=number)
         self._connection.call(self._route, lambda api: api.process.SignalProcess, request)
 
-    def _write(self, **fields: object) -> None:
-        request = calls.request(pb.WriteProcessRequest, **self._names, **fields)
-        self._connection.call(self._route, lambda api: api.process.WriteProcess, request)
+    def events(self, offset: int = 0, *, follow: bool = True) -> Generator[Output | Outcome]:
+        """Yields what `output` does and then, if the process has ended, its `Outcome`."""
 
-    def _events(self, offset: int, follow: bool) -> Generator[Output | Outcome]:
         def request() -> pb.AttachProcessRequest:
             return calls.request(
                 pb.AttachProcessRequest, **self._names, offset=offset, follow=follow
@@ -98,6 +99,10 @@ class Process:
                     yield output
         if follow:
             raise UnavailableError("the node closed the stream before the process had ended")
+
+    def _write(self, **fields: object) -> None:
+        request = calls.request(pb.WriteProcessRequest, **self._names, **fields)
+        self._connection.call(self._route, lambda api: api.process.WriteProcess, request)
 
 
 def listed(connection: Connection, route: ToSandbox) -> list[ProcessInfo]:

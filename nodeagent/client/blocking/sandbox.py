@@ -91,14 +91,14 @@ class Sandbox:
         response = self._connection.call(self._route, lambda api: api.sandbox.Unpause, request)
         return from_message(SandboxInfo, response.sandbox)
 
-    def set_timeout(self, timeout: float | str) -> SandboxInfo:
+    def set_timeout(self, timeout: float | str, *, awake: bool = False) -> SandboxInfo:
         """Moves the deadline, so that the sandbox ends that long from now.
 
         It raises `RefusedError` if the sandbox would then outlive the `timeout` of its agent's
-        policy.
+        policy. With `awake`, it moves the deadline of the spec's `awake_timeout` instead.
         """
         seconds = calls.duration(timeout, "timeout")
-        request = calls.request(pb.SetTimeoutRequest, id=self.id, timeout=seconds)
+        request = calls.request(pb.SetTimeoutRequest, id=self.id, timeout=seconds, awake=awake)
         response = self._connection.call(self._route, lambda api: api.sandbox.SetTimeout, request)
         return from_message(SandboxInfo, response.sandbox)
 
@@ -217,7 +217,9 @@ class Sandbox:
             process_pb2.SpawnRequest, id=self.id, terminal=terminal, no_input=no_input, **fields
         )
         response = self._connection.call(self._route, lambda api: api.process.Spawn, request)
-        return self.process(response.process.id)
+        handle = self.process(response.process.id)
+        handle.spawned = from_message(ProcessInfo, response.process)
+        return handle
 
     def process(self, process_id: str) -> Process:
         """Returns a handle for a background process that already exists. It makes no call."""

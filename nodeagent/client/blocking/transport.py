@@ -50,6 +50,9 @@ def run_blocking(work: Callable[P, T], /, *arguments: P.args, **options: P.kwarg
     return work(*arguments, **options)
 
 
+run_in_own_thread = run_blocking
+
+
 def usable_in_with(launch: Callable[P, T]) -> Callable[P, T]:
     """Changes nothing, since what a blocking launch returns is already a context manager."""
     return launch

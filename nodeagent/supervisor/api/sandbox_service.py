@@ -201,7 +201,8 @@ class SandboxService(SandboxServiceServicer, Service):
     ) -> pb.SetTimeoutResponse:
         if not (seconds := read.duration(request.timeout, "timeout")):
             raise InvalidInputError("is missing; write one like 90s or 1h", field="timeout")
-        change = functools.partial(Sandbox.set_timeout, seconds=seconds, actor=actor())
+        move = Sandbox.set_awake_timeout if request.awake else Sandbox.set_timeout
+        change = functools.partial(move, seconds=seconds, actor=actor())
         sandbox = await self._hibernation.set_terms(request.id, actor(), change)
         return await views.about(pb.SetTimeoutResponse, "sandbox", sandbox.summary)
 

@@ -15,7 +15,6 @@ from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.cgroups.tree import SandboxCgroup
 from nodeagent.supervisor.processes.init_program import init_program
 
-_USERS_OWN = (inside.HOME, inside.WORKSPACE, inside.RUN)
 _IN_RUN = ("lock", "postgresql")
 """Debian makes these as it boots, and its programs expect them."""
 _ADDED_ROOTS = "/usr/local/share/ca-certificates/nodeagent.crt"
@@ -128,9 +127,9 @@ class BuildRequest:
         return [mount for mount in self.backend_mounts if mount.kind not in kinds]
 
     def _scratch_dirs(self) -> dict[str, int]:
-        modes = {}
+        modes, users_own = {}, (inside.home_of(self.plan.user_name), inside.WORKSPACE, inside.RUN)
         for mount in (each for each in self.plan.mounts if each.kind is MountKind.TEMPORARY):
-            modes[name := scratch_name(mount.at)] = 0o755 if mount.at in _USERS_OWN else 0o1777
+            modes[name := scratch_name(mount.at)] = 0o755 if mount.at in users_own else 0o1777
             if mount.at == inside.RUN:
                 modes |= {f"{name}/{each}": 0o755 for each in _IN_RUN}
         return modes

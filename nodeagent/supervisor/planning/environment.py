@@ -3,7 +3,7 @@
 from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.model.images import ImageInfo
 from nodeagent.model.listeners import RESOLVER
-from nodeagent.model.plan import HOME, HOSTNAME, UID, USER, WORKSPACE
+from nodeagent.model.plan import HOSTNAME, UID, USER, WORKSPACE, home_of
 from nodeagent.model.spec import User, Workload
 
 _NPM_CONFIG = "/etc/npmrc"
@@ -13,15 +13,6 @@ _NETWORK_FILES = {
     "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
     # A query waits while its proxy starts, which on a busy node can outlast the default 2 attempts.
     "/etc/resolv.conf": f"nameserver {RESOLVER}\noptions attempts:5\n",
-}
-_USER_FILES = {
-    "/etc/passwd": (
-        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
-        f"{USER}:x:{UID}:{UID}:{USER}:{HOME}:/bin/bash\n"
-        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
-    ),
-    "/etc/group": f"root:x:0:\n{USER}:x:{UID}:\nnogroup:x:65534:\n",
-    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
 }
 _WITHOUT_AN_IMAGE = {
     # D-Bus and browsers need one, and the node's own would identify it.
@@ -37,7 +28,20 @@ _FOR_ROOT = {
 def generated_files(workload: Workload) -> dict[str, str]:
     if workload.spec.user is User.ROOT:
         return _NETWORK_FILES
-    return _NETWORK_FILES | _USER_FILES | ({} if workload.spec.image else _WITHOUT_AN_IMAGE)
+    users = _user_files(workload.spec.user_name or USER)
+    return _NETWORK_FILES | users | ({} if workload.spec.image else _WITHOUT_AN_IMAGE)
+
+
+def _user_files(user: str) -> dict[str, str]:
+    return {
+        "/etc/passwd": (
+            "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+            f"{user}:x:{UID}:{UID}:{user}:{home_of(user)}:/bin/bash\n"
+            "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+        ),
+        "/etc/group": f"root:x:0:\n{user}:x:{UID}:\nnogroup:x:65534:\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
 
 
 def optional_files(workload: Workload) -> dict[str, str]:
@@ -50,7 +54,7 @@ def base_variables(workload: Workload, image: ImageInfo | None) -> dict[str, str
     if workload.spec.user is User.ROOT:
         user, home = "root", given.get("HOME") or (image and image.root_home) or "/root"
     else:
-        user, home = USER, HOME
+        user, home = str(workload.spec.user_name or USER), home_of(workload.spec.user_name)
         given.pop("USER", None)
     env = {
         "LANG": "C.UTF-8",

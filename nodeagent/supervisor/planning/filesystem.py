@@ -8,13 +8,13 @@ from nodeagent.linux.mountinfo import is_within, rebase
 from nodeagent.model.errors import InvalidInputError, RefusedError, quoted
 from nodeagent.model.plan import (
     CA_BUNDLE,
-    HOME,
     JAVA_TRUST_STORE,
     PROXY_DIR,
     RUN,
     WORKSPACE,
     MountKind,
     PlannedMount,
+    home_of,
 )
 from nodeagent.model.spec import Spec, User, Workload
 from nodeagent.supervisor.backends.profiles import ReadyProfile
@@ -26,7 +26,6 @@ _LINKS = {"/var/run": RUN, "/var/lock": f"{RUN}/lock", "/etc/mtab": "/proc/self/
 """A sandbox with no image has these, unless the spec mounts something in their place."""
 _OWN_PLACES = (
     *_TEMPORARY,
-    HOME,
     WORKSPACE,
     PROXY_DIR,
     "/proc",
@@ -59,7 +58,8 @@ def plan_mounts(
 ) -> tuple[PlannedMount, ...]:
     spec, agent, session = workload.spec, workload.agent, workload.session
     is_kept = agent and not spec.ephemeral
-    home = _own_directory(HOME, host.volume.home(agent, session) if session else None)
+    kept_home = host.volume.home(agent, session) if session else None
+    home = _own_directory(home_of(spec.user_name), kept_home)
     own = [*(_own_directory(at, None) for at in _TEMPORARY), home]
     wanted = [*_asked_for(spec, host, survey)]
     if not spec.workspace:
@@ -72,7 +72,7 @@ def plan_mounts(
         saved = {PLACES[tree] for tree, layers in survey.saved.layers.items() if layers}
         kept = (each for each in own if each.kind is not MountKind.TEMPORARY or each.at in saved)
         own = [own[0], *kept]
-    asked = _placed(wanted, (*system, *own))
+    asked = _placed(wanted, (*system, *own), home.at)
     return (
         *([PlannedMount(MountKind.IMAGE, "/", image, writable=True)] if image else []),
         *system,
@@ -131,7 +131,9 @@ def _asked_for(spec: Spec, host: Host, survey: Survey) -> Iterator[_Wanted]:
         yield _Wanted("same_path", common, planned)
 
 
-def _placed(wanted: list[_Wanted], present: tuple[PlannedMount, ...]) -> list[PlannedMount]:
+def _placed(
+    wanted: list[_Wanted], present: tuple[PlannedMount, ...], home: str
+) -> list[PlannedMount]:
     """Returns the mounts with each after any that it lies in, less those that add nothing."""
     planned: list[PlannedMount] = []
     for field, path, mount in sorted(wanted, key=lambda each: each.mount.at):
@@ -139,7 +141,7 @@ def _placed(wanted: list[_Wanted], present: tuple[PlannedMount, ...]) -> list[Pl
         others = [each for each in (*present, *planned) if each.kind is not MountKind.TEMPORARY]
         around = (each for each in others if is_within(at, each.at))
         outer = max(around, key=lambda each: len(each.at), default=None)
-        if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at):
+        if _is_kernel_path(at) or is_within(at, PROXY_DIR) or _covers_own_place(at, home):
             raise InvalidInputError(f"{quoted(at)} is the sandbox's own; {fix}", field=field)
         shown = outer and rebase(at, outer.at, outer.source)
         shows_same = shown == mount.source
@@ -153,8 +155,8 @@ def _placed(wanted: list[_Wanted], present: tuple[PlannedMount, ...]) -> list[Pl
     return planned
 
 
-def _covers_own_place(at: str) -> bool:
-    return any(is_within(place, at) for place in _OWN_PLACES)
+def _covers_own_place(at: str, home: str) -> bool:
+    return any(is_within(place, at) for place in (*_OWN_PLACES, home))
 
 
 def _is_kernel_path(path: str) -> bool:

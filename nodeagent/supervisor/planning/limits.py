@@ -36,6 +36,7 @@ def plan_caps(spec: Spec, of_tier: Limits, config: Config, host: Host, agent: st
         int(disk),
         timeout_seconds=float(timeout) if timeout else None,
         idle_timeout_seconds=float(idle) if idle else None,
+        awake_timeout_seconds=float(spec.awake_timeout) if spec.awake_timeout else None,
     )
 
 

@@ -50,6 +50,14 @@ def under_policy(
     spec = bounded(workload.spec, policy.spec, host.tiers) if policy else workload.spec
     if spec.hibernate and not workload.may_hibernate:
         spec = replace(spec, hibernate=None)
+    if workload.spec.awake_timeout_hibernates and not spec.hibernate:
+        problem = "goes with `hibernate`; add that, or remove it"
+        raise InvalidInputError(problem, field="awake_timeout_hibernates")
+    if spec.user is User.ROOT or workload.session:
+        if workload.spec.user_name:
+            problem = "does not go with `user: root` or a session, whose homes are fixed; remove it"
+            raise InvalidInputError(problem, field="user_name")
+        spec = replace(spec, user_name=None)
     for name, harness in spec.harnesses.items():
         harness.check(name)
     return replace(workload, spec=spec)
@@ -130,6 +138,8 @@ def make_plan(
         guards=guards.plan_guards(spec, mounts, host.profiles[profile], survey),
         review=bool(spec.review),
         changes=str(spec.changes or ""),
+        user_name=str(spec.user_name or ""),
+        awake_timeout_hibernates=bool(spec.hibernate and spec.awake_timeout_hibernates),
     )
 
 

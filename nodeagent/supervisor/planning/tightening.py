@@ -26,6 +26,7 @@ _FIELD_OF = {
     "cpus": "limits.cpus",
     "timeout_seconds": "timeout",
     "idle_timeout_seconds": "idle_timeout",
+    "awake_timeout_seconds": "awake_timeout",
 }
 
 
@@ -58,6 +59,7 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         ephemeral=bool(asked.ephemeral),
         snapshot=asked.snapshot,
         hibernate=asked.hibernate,
+        awake_timeout_hibernates=False,
         same_path=asked.same_path,
         review=bool(asked.review) if asked.workspace else None,
     )
@@ -117,6 +119,12 @@ def moved_deadline(caps: Caps, age: float, seconds: float, policy: AgentPolicy |
         problem = f"{Duration(seconds)} is over the {left} that is left of the agent's {most}"
         raise RefusedError(problem, field="timeout")
     return replace(caps, timeout_seconds=min(round(age + seconds, 3), MAX_SECONDS))
+
+
+def require_may_stay_awake(seconds: float, policy: AgentPolicy | None) -> None:
+    if (most := policy and policy.spec.awake_timeout) and seconds > most:
+        problem = f"{Duration(seconds)} is over the agent's awake_timeout of {most}"
+        raise RefusedError(problem, field="timeout")
 
 
 def remaining_credential(

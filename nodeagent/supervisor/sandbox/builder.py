@@ -41,7 +41,7 @@ from nodeagent.supervisor.storage.threads import SharedThreads
 from nodeagent.supervisor.storage.walks import Walks
 from nodeagent.supervisor.storage.writable_layers import WritableLayers
 from nodeagent.supervisor.volume.agent_use import Use
-from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base
+from nodeagent.supervisor.volume.saved import ROOT, Base, places_in
 from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
@@ -267,7 +267,7 @@ class SandboxBuilder:
             image=lower.get(ROOT),
             writable_layer=str(layer.path) if layer else None,
             has_remote_files=bool(quota) and not self._storage.is_local,
-            overlays={PLACES[tree]: layers for tree, layers in lower.items() if tree != ROOT},
+            overlays={places_in(plan)[tree]: its for tree, its in lower.items() if tree != ROOT},
             held_changes=str(changes.directory) if changes else "",
         )
         launcher, keeper = self._launcher, None

@@ -25,6 +25,8 @@ class Hibernator(Protocol):
 
     def on_idle(self, sandbox_id: str) -> None: ...
 
+    def on_awake_timeout(self, sandbox_id: str) -> None: ...
+
     async def on_end(self, info: SandboxInfo, outcome: Outcome, stopped_by: str) -> None:
         """Comes after `on_gone`, and before anyone is told."""
 

@@ -74,6 +74,9 @@ def timed_out(seconds: float) -> Outcome:
     return Outcome(Reason.TIMEOUT, status.EXIT_TIMEOUT, f"timed out after {Duration(seconds)}")
 
 
+AWAKE_TOO_LONG = Outcome(Reason.TIMEOUT, status.EXIT_TIMEOUT, "its awake_timeout passed")
+
+
 def idle(seconds: float) -> Outcome:
     return Outcome(Reason.IDLE, status.EXIT_TIMEOUT, f"idle for {Duration(seconds)}")
 

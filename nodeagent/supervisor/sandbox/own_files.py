@@ -13,7 +13,7 @@ from nodeagent.model.plan import WORKSPACE, MountKind, Plan
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.backends.request import scratch_name
 from nodeagent.supervisor.sandbox.files.browser_trust import DATABASE_DIR
-from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base
+from nodeagent.supervisor.volume.saved import ROOT, Base, places_in
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class OwnFiles:
     @contextlib.contextmanager
     def opened(self, plan: Plan, jail: Jail) -> Iterator[list[OwnTree]]:
         """The descriptors hold for as long as the block runs, even if the sandbox ends."""
+        places = places_in(plan)
         with contextlib.ExitStack() as held:
 
             def path_of(name: str | Path, directory: int = jail.scratch) -> int:
@@ -55,12 +56,12 @@ class OwnFiles:
                 return fd
 
             def overlay(tree: str, upper: str | Path, *made: tuple[str, ...]) -> OwnTree:
-                held.callback(os.close, view := os.dup(jail.views[PLACES[tree]]))
+                held.callback(os.close, view := os.dup(jail.views[places[tree]]))
                 return OwnTree(tree, view, path_of(upper), self.lower[tree], *made)
 
             trees = []
             for tree in own_trees(plan):
-                name = scratch_name(PLACES[tree])
+                name = scratch_name(places[tree])
                 if tree == ROOT:
                     upper = (self.writable_layer or Path()) / UPPER_ROOT
                     generated, made = _own_entries(jail.scratch)
@@ -69,10 +70,9 @@ class OwnFiles:
                     trees.append(overlay(tree, upper_layer(name)))
                 else:
                     trees.append(OwnTree(tree, path_of(name), None, None))
-            yield [*map(self._with_nodes_files, trees)]
+            yield [self._with_nodes_files(tree, places[tree.name]) for tree in trees]
 
-    def _with_nodes_files(self, tree: OwnTree) -> OwnTree:
-        at = PLACES[tree.name]
+    def _with_nodes_files(self, tree: OwnTree, at: str) -> OwnTree:
         paths = [PurePosixPath(p).relative_to(at) for p in self.written_by_node if is_within(p, at)]
         made_to_guard = (PurePosixPath(WORKSPACE, each) for each in self.placeholders)
         leaves = (p for p in made_to_guard if not self._has_placeholder_in(p))
@@ -93,7 +93,7 @@ class OwnFiles:
 def own_trees(plan: Plan) -> list[str]:
     """Names those of the three trees that the sandbox has, and that end with it."""
     own = {each.at for each in plan.mounts if each.kind in (MountKind.IMAGE, MountKind.TEMPORARY)}
-    return [tree for tree, at in PLACES.items() if at in own]
+    return [tree for tree, at in places_in(plan).items() if at in own]
 
 
 def _own_entries(scratch: int) -> list[tuple[str, ...]]:

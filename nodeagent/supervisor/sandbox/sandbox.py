@@ -27,7 +27,12 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.audit.trail import Receipt
 from nodeagent.supervisor.guards.keeper import GuardKeeper
-from nodeagent.supervisor.planning.tightening import LaunchContext, lowered_caps, moved_deadline
+from nodeagent.supervisor.planning.tightening import (
+    LaunchContext,
+    lowered_caps,
+    moved_deadline,
+    require_may_stay_awake,
+)
 from nodeagent.supervisor.sandbox import disk_limits, outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
@@ -94,6 +99,7 @@ class Sandbox:
             hibernate=plan.hibernate,
             budget_tokens=egress.budget_tokens,
             used_tokens=egress.used_tokens,
+            awake_timeout_hibernates=plan.awake_timeout_hibernates,
         )
         """What is known without measuring. `describe` adds its usage and its verdicts."""
         self._builder = builder
@@ -198,6 +204,14 @@ class Sandbox:
         self._set_caps(caps)
         await self.trail.record("deadline", actor=actor, timeout_seconds=seconds).attempted()
 
+    async def set_awake_timeout(self, seconds: float, actor: str) -> None:
+        await self._runtime_for(Request.CONTROL)
+        require_may_stay_awake(seconds, self.context.policy)
+        self._stay_awake_for(seconds)
+        self._update()
+        row = self.trail.record("deadline", actor=actor, timeout_seconds=seconds, awake=True)
+        await row.attempted()
+
     @contextlib.asynccontextmanager
     async def own_files(self, *, held_still: bool) -> AsyncIterator[tuple[Base, list[OwnTree]]]:
         """Gives what it started from, and its trees. Use them inside `while_running`."""
@@ -218,9 +232,10 @@ class Sandbox:
             raise SandboxStateError(f"sandbox {self.id} {refusal}")
         return working.result()
 
-    def end_as_hibernated(self, actor: str) -> None:
+    def end_as_hibernated(self, actor: str, awake_deadline: datetime | None) -> None:
         """Kills it while it is held still, so that nothing happens after what has been saved."""
         if self._runtime and self._lifecycle.state.phase is Phase.RUNNING:
+            self.summary = replace(self.summary, awake_deadline=awake_deadline)
             self.stop(outcomes.HIBERNATED, 0, actor)
             self._runtime.jail.seal()
 
@@ -372,11 +387,13 @@ class Sandbox:
             age = _age_of(launch_io.waking.info) if launch_io.waking else 0
             if lifecycle.state.phase is Phase.SPAWNING:
                 self._note_deadline(age)
+                self._begin_awake_time(launch_io)
                 not_executed = await runtime.spawn(launch_io, self.output)
             if lifecycle.state.is_alive:
                 quotas = disk_limits.watched(runtime)
                 self._watchdog.start(runtime.meter, quotas, self.summary.limits, age)
                 self._note_deadline(age)
+                self._begin_awake_time(launch_io)
                 await lifecycle.until_past(Phase.RUNNING)
             if lifecycle.state.phase is Phase.TERMINATING:
                 await runtime.terminate()
@@ -443,11 +460,34 @@ class Sandbox:
             await aio.in_reserved_thread(runtime.cgroup.apply, host_caps)
 
     def _set_caps(self, caps: status.Caps) -> None:
+        was = self.summary.limits.awake_timeout_seconds
+        is_awake_timeout_lowered = caps.awake_timeout_seconds != was
         self._watchdog.set_caps(caps)
         self.summary = replace(self.summary, limits=caps)
         if self._lifecycle.state.is_alive:
             self._note_deadline(self._watchdog.age)
+            most, left = caps.awake_timeout_seconds, _seconds_until(self.summary.awake_deadline)
+            if most and is_awake_timeout_lowered and (left is None or left > most):
+                self._stay_awake_for(most)
         self._update()
+
+    def _begin_awake_time(self, launch_io: LaunchIO) -> None:
+        """One that idled or was drained goes on with the time that it has left."""
+        left = _seconds_until(launch_io.waking.info.awake_deadline) if launch_io.waking else None
+        if seconds := left or self.summary.limits.awake_timeout_seconds:
+            policy = self.context.policy
+            self._stay_awake_for(min(seconds, (policy and policy.spec.awake_timeout) or seconds))
+
+    def _stay_awake_for(self, seconds: float) -> None:
+        deadline = datetime.now(UTC) + timedelta(seconds=seconds)
+        self.summary = replace(self.summary, awake_deadline=deadline)
+        self._watchdog.set_awake_timeout(seconds, self._on_awake_timeout)
+
+    def _on_awake_timeout(self) -> None:
+        if self._hibernator and self.summary.awake_timeout_hibernates:
+            self._hibernator.on_awake_timeout(self.id)
+        else:
+            self.stop(outcomes.AWAKE_TOO_LONG)
 
     def _note_deadline(self, age: float) -> None:
         if seconds := self.summary.limits.timeout_seconds:
@@ -517,6 +557,10 @@ def _age_of(hibernated: SandboxInfo) -> float:
     if hibernated.deadline and timeout:
         began = hibernated.deadline - timedelta(seconds=timeout)
     return max((datetime.now(UTC) - began).total_seconds(), 0)
+
+
+def _seconds_until(deadline: datetime | None) -> float | None:
+    return max((deadline - datetime.now(UTC)).total_seconds(), 0) if deadline else None
 
 
 def _as_node_error(error: Exception, sandbox: str) -> NodeagentError:

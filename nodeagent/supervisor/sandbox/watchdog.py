@@ -35,6 +35,7 @@ class Watchdog:
         self._began = 0.0
         self._caps: Caps | None = None
         self._timeout: asyncio.TimerHandle | None = None
+        self._awake_timeout: asyncio.TimerHandle | None = None
         self._idle: IdleWatch | None = None
         self._disks: list[asyncio.Task[None]] = []
         self._sockets = contextlib.ExitStack()
@@ -71,6 +72,13 @@ class Watchdog:
         elif seconds:
             self._idle = IdleWatch(self._meter, self._activity, seconds, self._on_idle)
 
+    def set_awake_timeout(self, seconds: float, on_passed: Callable[[], None]) -> None:
+        """Replaces any earlier one, if it is watching."""
+        if self._awake_timeout:
+            self._awake_timeout.cancel()
+        if self._meter:
+            self._awake_timeout = asyncio.get_running_loop().call_later(seconds, on_passed)
+
     def watch_idleness_anew(self) -> None:
         """Is for a sandbox that was found idle, and goes on all the same."""
         if self._idle and self._caps:
@@ -82,8 +90,8 @@ class Watchdog:
     async def closing(self) -> AsyncIterator[None]:
         """Stops watching. The block, which kills the sandbox, does not wait for `du` to end."""
         self._meter = None
-        if self._timeout:
-            self._timeout.cancel()
+        for timer in filter(None, (self._timeout, self._awake_timeout)):
+            timer.cancel()
         if self._idle:
             self._idle.close()
         self._sockets.close()

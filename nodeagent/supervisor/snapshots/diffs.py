@@ -19,7 +19,7 @@ from nodeagent.supervisor.sandbox.own_files import OwnTree, own_trees
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.snapshots.packer_link import Orders, Packers
 from nodeagent.supervisor.snapshots.saving import are_apart, open_top_layers
-from nodeagent.supervisor.volume.saved import PLACES, Base, SavedFiles
+from nodeagent.supervisor.volume.saved import Base, SavedFiles, places_in
 
 _NOT_COMPARED = {
     MountKind.HOST: "a directory of the node",
@@ -72,7 +72,7 @@ class Diffs:
             base, trees = await held.enter_async_context(sandbox.own_files(held_still=False))
             views, compared = list[Layers](), []
             for tree in trees:
-                at = PLACES[tree.name]
+                at = places_in(plan)[tree.name]
                 if is_within(place, at) or is_within(at, place):
                     view, uppers = await self._base_of(tree, base, plan.team, held)
                     only = (
@@ -124,7 +124,7 @@ def _place_of(path: str, plan: Plan) -> str:
     given = os.fsdecode(BaseDirectories(plan.exec_cwd, plan.env["HOME"]).absolute(path or "/"))
     place = posixpath.normpath("/" + given.lstrip("/"))
     wanted = plan.workspace if place == "/" else place
-    own = [PLACES[tree] for tree in own_trees(plan)]
+    own = [places_in(plan)[tree] for tree in own_trees(plan)]
     around = (mount for mount in plan.mounts if is_within(wanted, mount.at))
     nearest = max(around, key=lambda mount: len(mount.at), default=None)
     if nearest.at in own if nearest else any(is_within(at, wanted) for at in own):

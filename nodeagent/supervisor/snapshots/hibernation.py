@@ -149,7 +149,7 @@ class Hibernation:
                 raise SandboxStateError(f"sandbox {sandbox_id} has ended")
             if not found.summary.hibernate:
                 raise SandboxStateError(f"sandbox {sandbox_id} was launched without `hibernate`")
-            await self._change(sandbox_id, self._save(found, actor))
+            await self._change(sandbox_id, self._save(found, actor, stops_awake_time=True))
             await self._saver.until_warm(self._storage.hibernated.directory(sandbox_id))
             return found.summary
 
@@ -242,6 +242,24 @@ class Hibernation:
             self._begin(sandbox_id, save(sandbox, sandbox.activity()))
         return None
 
+    def on_awake_timeout(self, sandbox_id: str) -> None:
+        async def save(sandbox: Sandbox, deadline: datetime | None) -> None:
+            while await self._wait_for_change(sandbox_id):
+                pass
+            if sandbox.is_ending or sandbox.summary.awake_deadline != deadline:
+                return
+            try:
+                await self._change(sandbox_id, self._save(sandbox, "", stops_awake_time=True))
+            except NodeagentError as error:
+                problem = f"its awake_timeout passed, and it could not be saved: {error}"
+                sandbox.stop(outcomes.stopped(problem))
+                _log.warning("%s", problem, extra={"sandbox": sandbox_id})
+
+        sandbox = self._sandboxes.find(sandbox_id)
+        assert isinstance(sandbox, Sandbox)
+        with fair_share.charged_to(f"saving for {sandbox.summary.team}"):
+            aio.spawn(save(sandbox, sandbox.summary.awake_deadline))
+
     async def on_end(self, info: SandboxInfo, outcome: Outcome, stopped_by: str) -> None:
         await self._leases.on_end(info, outcome, stopped_by)
 
@@ -251,6 +269,7 @@ class Hibernation:
         actor: str,
         *,
         is_draining: bool = False,
+        stops_awake_time: bool = False,
         unless: Callable[[], bool] = lambda: False,
     ) -> None:
         """If this fails, the sandbox goes on as it was."""
@@ -277,7 +296,9 @@ class Hibernation:
                 )
                 if packed.excess and not is_draining:
                     raise LimitError(packed.excess)
-                record = await fair_share.run(records.record_of, sandbox, packed)
+                record = await fair_share.run(
+                    records.record_of, sandbox, packed, not stops_awake_time
+                )
                 await sandbox.while_running(self._storage.run(saved.sync, staged))
                 await self._store(sandbox, record, staged, actor)
         await sandbox.wait()
@@ -297,7 +318,7 @@ class Hibernation:
                 lease = self._leases.of_live[sandbox.id]
                 await self._storage.run(store, record, staged, lambda: lease.is_held)
                 sandbox.trail.record("hibernate", actor=actor)
-                sandbox.end_as_hibernated(actor)
+                sandbox.end_as_hibernated(actor, record.info.awake_deadline)
             except NodeagentError:
                 if is_first and (unused := self._leases.of_live.pop(sandbox.id, None)):
                     with contextlib.suppress(NodeagentError):

@@ -19,7 +19,7 @@ from nodeagent.supervisor.volume.saved import SavedFiles
 _FOR_GOOD = (Reason.EXITED, Reason.SIGNALED, Reason.TIMEOUT)
 
 
-def record_of(sandbox: Sandbox, packed: Packed) -> Record:
+def record_of(sandbox: Sandbox, packed: Packed, keeps_awake_deadline: bool) -> Record:
     """This blocks."""
     request = sandbox.context.request
     assert request
@@ -30,6 +30,7 @@ def record_of(sandbox: Sandbox, packed: Packed) -> Record:
         outcome=outcomes.HIBERNATED,
         usage=sandbox.usage(),
         used_tokens=sandbox.egress.used_tokens,
+        awake_deadline=sandbox.summary.awake_deadline if keeps_awake_deadline else None,
     )
     spec = _spec_of(sandbox, packed.files)
     return Record(info, packed.files, packed.at_launch, request.command, sandbox.terminal, spec)
@@ -37,7 +38,9 @@ def record_of(sandbox: Sandbox, packed: Packed) -> Record:
 
 def with_terms_of(sandbox: Sandbox, record: Record) -> Record:
     """Returns its last save with the rules and the deadline that it now has. This blocks."""
-    info = replace(record.info, limits=sandbox.summary.limits, deadline=sandbox.summary.deadline)
+    now = sandbox.summary
+    # The save's awake deadline may be out of date, and after a crash it must not discard the files.
+    info = replace(record.info, limits=now.limits, deadline=now.deadline, awake_deadline=None)
     return replace(record, info=info, spec=_spec_of(sandbox, record.files))
 
 
@@ -59,6 +62,7 @@ def _spec_of(sandbox: Sandbox, files: SavedFiles) -> msgspec.Raw:
         review=now.review,
         ephemeral=files.has_workspace,
         user=now.user,
+        user_name=now.user_name,
         hibernate=True,
     )
     return msgspec.Raw(msgspec.json.encode(written(spec)))
@@ -102,6 +106,8 @@ def end_for_age(info: SandboxInfo, retention: Duration | None) -> Outcome | None
     now = datetime.now(UTC)
     if info.deadline and info.deadline <= now:
         return outcomes.timed_out(info.limits.timeout_seconds or 0)
+    if info.awake_deadline and info.awake_deadline <= now and not info.awake_timeout_hibernates:
+        return outcomes.AWAKE_TOO_LONG
     if retention and info.ended and info.ended + timedelta(seconds=retention) <= now:
         return outcomes.stopped(f"hibernated for longer than the node's retention of {retention}")
     return None

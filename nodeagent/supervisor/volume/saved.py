@@ -20,6 +20,13 @@ from nodeagent.supervisor.volume import layers, writes
 
 ROOT, WORKSPACE, HOME = "root", "workspace", "home"
 PLACES = {ROOT: "/", WORKSPACE: inside.WORKSPACE, HOME: inside.HOME}
+"""These are the usual places of the trees. `places_in` gives those of one sandbox."""
+
+
+def places_in(plan: inside.Plan) -> dict[str, str]:
+    return PLACES | {HOME: inside.home_of(plan.user_name)}
+
+
 """Where a sandbox has each tree."""
 
 Chains = Mapping[str, tuple[str, ...]]

@@ -1,0 +1,61 @@
+"""A bound on how long a sandbox stays awake at a time."""
+
+from datetime import timedelta
+
+import pytest
+
+from nodeagent.model import errors
+from nodeagent.model.status import Reason, State
+from tests.rigs.nodes import eventually, now
+
+SLEEPER = {"hibernate": True, "awake_timeout": "1h"}
+
+
+def minutes_left(info):
+    return round((info.awake_deadline - now()) / timedelta(minutes=1))
+
+
+def test_it_stops_counting_at_a_callers_hibernate_and_ends_the_sandbox_when_it_passes(node):
+    box = node.client.launch(spec=SLEEPER | {"timeout": "2h"})
+    deadline = box.info().deadline
+    assert minutes_left(box.info()) == 60
+    moved = box.set_timeout("10m", awake=True)
+    assert (minutes_left(moved), moved.deadline) == (10, deadline)
+    assert box.hibernate().awake_deadline is box.info().awake_deadline is None
+    assert minutes_left(box.unpause()) == 60
+    box.set_timeout("1ms", awake=True)
+    end = box.wait()
+    assert (end.state, end.outcome.reason) == (State.ENDED, Reason.TIMEOUT)
+    assert not (node.volume / "hibernated" / box.id).exists()
+
+
+def test_it_can_hibernate_the_sandbox_instead(node):
+    box = node.client.launch(spec=SLEEPER | {"awake_timeout_hibernates": True})
+    box.files.write("kept", "1")
+    box.set_timeout("1ms", awake=True)
+    asleep = box.wait()
+    assert (asleep.state, asleep.awake_deadline) == (State.HIBERNATED, None)
+    assert (box.files.read("kept"), minutes_left(box.info())) == (b"1", 60)
+    with pytest.raises(errors.InvalidInputError, match="awake_timeout_hibernates: goes with"):
+        node.client.launch(spec={"awake_timeout_hibernates": True})
+
+
+def test_it_runs_on_for_a_sandbox_that_has_idled(node):
+    box = node.client.launch(spec=SLEEPER | {"idle_timeout": "100ms"})
+    box.set_timeout("10m", awake=True)
+    assert minutes_left(box.wait()) == minutes_left(box.unpause()) == 10
+    box.set_timeout("1s", awake=True)
+    eventually(lambda: box.info().state is State.ENDED)
+    assert box.info().outcome.reason is Reason.TIMEOUT
+
+
+def test_a_policy_bounds_it_also_in_a_live_sandbox(node, agent):
+    box = node.client.launch(agent=agent)
+    assert box.info().awake_deadline is None
+    node.client.set_agent(agent, {"awake_timeout": "10m"})
+    assert minutes_left(box.info()) == minutes_left(node.client.launch(agent=agent).info()) == 10
+    assert minutes_left(box.set_timeout("5m", awake=True)) == 5
+    with pytest.raises(errors.RefusedError, match="11m is over the agent's awake_timeout of 10m"):
+        box.set_timeout("11m", awake=True)
+    with pytest.raises(errors.RefusedError, match="awake_timeout: 11m is over"):
+        node.client.launch(spec={"awake_timeout": "11m"}, agent=agent)
