@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from nodeagent.gateway.config import GatewayConfig
+from nodeagent.model.config import Config
 from nodeagent.model.spec import Spec
 from tests.docs.pages import blocks_in, transcript_of
 from tests.rigs.nodes import PATIENCE, eventually
@@ -41,8 +43,10 @@ def matches(shown, printed):
     return bool(same(nodeagents=True) and same(nodeagents=False))
 
 
-def is_spec(document):
-    return document.keys() <= set(Spec.__struct_fields__)
+def kind_of(document):
+    if "keys" in document:
+        return GatewayConfig
+    return Spec if document.keys() <= set(Spec.__struct_fields__) else Config
 
 
 class Reader:
@@ -128,7 +132,7 @@ class Reader:
         assert matches(shown, log.read_text()), f"`{command}` printed:\n{log.read_text()}"
 
     def _save(self, name, text):
-        if name.endswith(".yaml") and not is_spec(config := yaml.safe_load(text)):
+        if name.endswith(".yaml") and kind_of(config := yaml.safe_load(text)) is Config:
             network = self._site["network"] | config.get("network", {})
             text = yaml.safe_dump(self._site | config | {"network": network})
         self._account.file(Path(self.run("pwd")[1].strip(), name), text)

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.model.config import Config
-from nodeagent.model.decode import decode
+from nodeagent.model.decode import decode, written
 from nodeagent.model.document import parse_document
-from nodeagent.model.spec import Spec
 from tests.docs.pages import PAGES, blocks_in, pages_by_group
-from tests.docs.reader import Reader, is_spec, matches
+from tests.docs.reader import Reader, kind_of, matches
 from tests.rigs import images
 from tests.rigs.accounts import ORDINARY_UID, account
 from tests.rigs.models import ModelServer
@@ -171,5 +169,4 @@ def test_yaml_examples_load():
     texts = [block.text for page in PAGES for block in blocks_in(page) if block.language == "yaml"]
     assert texts
     for document in map(parse_document, texts):
-        kind = Spec if is_spec(document) else Config
-        assert decode(kind, document, base="/") != kind()
+        assert written(decode(kind_of(document), document, base="/"))

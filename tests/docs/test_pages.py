@@ -7,6 +7,7 @@ import click
 import pytest
 
 from nodeagent.cli import cli
+from nodeagent.gateway.config import GatewayConfig, Limits
 from nodeagent.model.config import Config
 from nodeagent.model.spec import Spec
 from tests.docs.pages import (
@@ -50,7 +51,10 @@ def test_every_promise_names_tests_that_exist():
     assert named - set(re.findall(r"def (test_\w+)", source)) == set()
 
 
-@pytest.mark.parametrize(("kind", "page"), [(Spec, "spec"), (Config, "config")])
+@pytest.mark.parametrize(
+    ("kind", "page"),
+    [(Spec, "spec"), (Config, "config"), (GatewayConfig, "gateway"), (Limits, "gateway")],
+)
 def test_every_key_is_in_the_reference(kind, page):
     text = Path(f"docs/{page}.md").read_text()
     assert [key for key in kind.__struct_fields__ if f"`{key}" not in text] == []
