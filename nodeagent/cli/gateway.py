@@ -23,7 +23,7 @@ def gateway(options: Options, /, file: str) -> None:
         from nodeagent.gateway.server import Server
     from nodeagent.client.asynchronous import AsyncClient
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="nodeagent: %(message)s")
     logging.getLogger("nodeagent.gateway").setLevel(logging.INFO)
     server = Server(file)
     found = options.find(may_start=True)

@@ -16,6 +16,7 @@ from nodeagent.model.spec import Spec
 _log = logging.getLogger(__name__)
 
 _MAX_KEY = 1024
+_MAX_FILE = 64 * 1024
 _SHORT_KEY = 20
 _REREAD_SECONDS = 1
 
@@ -89,7 +90,7 @@ class Keyring:
 def _read_key(path: str) -> str:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(2 * _MAX_KEY).strip()
+            text = file.read(_MAX_FILE).strip()
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -34,14 +34,16 @@ class Server:
     """A server checks its files and takes its port when it is made, before a node is sought."""
 
     def __init__(self, path: str) -> None:
-        self._config = config = load(GatewayConfig, path)
         try:
+            self._config = config = load(GatewayConfig, path)
             self._keys = Keyring(config.keys)
             self._templates = {str(name): load(Spec, at) for name, at in config.templates.items()}
             self._tls = _Certificates(config.tls).context if config.tls else None
             self._socket = _listen(config.listen)
         except NodeagentError as error:
             error.source = error.source or path
+            # What stands where a mapping or a list belongs may be a key, so it is not quoted.
+            error.message = error.message.partition(", but found ")[0]
             raise
 
     async def serve(self, node: AsyncClient) -> None:

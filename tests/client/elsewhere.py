@@ -1,7 +1,7 @@
 """Runs the command line as if on another system: `python elsewhere.py PLATFORM ARGUMENT...`.
 
-It hides the modules and names that the system lacks, and imports every module of nodeagent first.
-The libraries are loaded beforehand, since their own ports are not under test.
+It hides the modules and names that the system lacks, and first imports every module of nodeagent
+that needs no extra. The libraries are loaded beforehand, since their ports are not under test.
 """
 
 import importlib
@@ -29,5 +29,6 @@ sys.platform = platform
 
 package = importlib.import_module("nodeagent")
 for found in pkgutil.walk_packages(package.__path__, "nodeagent."):
-    importlib.import_module(found.name)
+    if found.name.split(".")[1] not in ("gateway", "integrations"):
+        importlib.import_module(found.name)
 importlib.import_module("nodeagent.__main__").main()

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import nodeagent
+from tests.gateway.conftest import sdk
 from tests.governance.test_identity import ADMIN, CALLERS
+from tests.rigs.gateways import Gateway
 from tests.rigs.identities import Authority
 from tests.rigs.installs import client_floors
 from tests.rigs.needs import cannot_run
@@ -70,7 +72,8 @@ def versions_in(venv):
 
 def test_it_holds_only_the_client_and_brings_no_package_of_the_nodes(venv):
     (package,) = venv.glob("lib/*/site-packages/nodeagent")
-    assert {each.parent.name for each in package.glob("*/*.py")} == {"cli", "client", "model", "v1"}
+    callers = {"cli", "client", "gateway", "integrations"}
+    assert {each.parent.name for each in package.glob("*/*.py")} == callers | {"model", "v1"}
     assert {each.suffix for each in package.rglob("*") if each.is_file()} == {
         ".py",
         ".pyi",
@@ -108,6 +111,33 @@ def test_a_command_that_needs_a_node_here_says_what_to_install(root, command):
     refused = root.cli(*command, program=installed("client-latest") / "bin/nodeagent")
     assert refused.returncode
     assert "install the whole of nodeagent" in refused.stdout + refused.stderr
+
+
+@pytest.mark.parametrize("command", [["gateway", "-f", "gateway.yaml"], ["mcp"]])
+def test_a_command_that_needs_an_extra_says_which(root, command):
+    refused = root.cli(*command, program=installed("client-oldest") / "bin/nodeagent")
+    assert refused.returncode
+    assert f"packaging/client[{command[0]}]" in refused.stderr
+
+
+def test_both_distributions_have_the_same_extras_and_entry_points():
+    whole, alone = (
+        tomllib.loads(Path(each, "pyproject.toml").read_text())["project"]
+        for each in (".", "packaging/client")
+    )
+    del whole["optional-dependencies"]["dev"]
+    assert whole["optional-dependencies"].keys() == {"gateway", "mcp", "inspect", "deepagents"}
+    for key in ("optional-dependencies", "entry-points", "scripts"):
+        assert whole[key] == alone[key]
+
+
+def test_with_its_extra_it_runs_a_gateway_for_a_node_elsewhere(remote):
+    program = installed("client-latest") / "bin/nodeagent"
+    spec = {"harnesses": {"own": {"command": ["echo", "said"]}}}
+    with Gateway(remote, {"helper": spec}, program=program, flags=remote.flags) as gateway:
+        assert (
+            sdk(gateway, "helper").responses.create(model="own", input="hi").output_text == "said"
+        )
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])

@@ -5,13 +5,15 @@ import socket
 
 import httpx
 
+from tests.rigs.accounts import NODEAGENT
 from tests.rigs.nodes import PATIENCE, eventually, free_port
 
 
 class Gateway:
-    def __init__(self, node, specs, templates=None, **config):
+    def __init__(self, node, specs, templates=None, program=NODEAGENT, flags=(), **config):
         """`specs` has the spec of each key, by its agent. `keys` then has each key's text."""
         self.node = node
+        self._program, self._flags = program, flags or ("--address", node.address)
         self.directory = directory = node.account.directory()
         self.port = free_port()
         self.url = f"http{'s' * ('tls' in config)}://127.0.0.1:{self.port}"
@@ -34,9 +36,11 @@ class Gateway:
         self.start()
 
     def start(self):
-        arguments = "--address", self.node.address, "gateway", "-f", self.config
+        arguments = *self._flags, "gateway", "-f", self.config
         with (self.directory / "log").open("w") as log:
-            self.process = self.node.account.start(*arguments, stdin=None, stdout=log, stderr=log)
+            self.process = self.node.account.start(
+                *arguments, program=self._program, stdin=None, stdout=log, stderr=log
+            )
         eventually(lambda: "listening on" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
 

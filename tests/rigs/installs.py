@@ -1,7 +1,8 @@
 """Installs the project as its users do, into virtual environments beneath DIRECTORY.
 
-`wheel` and `git` have the whole of it. `client-oldest` and `client-latest` have the client alone.
-It needs the package index, so it runs before the tests are cut off from the network.
+`wheel` and `git` have the whole of it. `client-oldest` and `client-latest` have the client alone,
+the latter with the extra `gateway`. It needs the package index, so it runs before the tests are cut
+off from the network.
 """
 
 import functools
@@ -44,7 +45,9 @@ def install_clients(directory):
     for name, steps in {
         # In two steps, to show that installing the client upgrades nothing that is already there.
         "client-oldest": [map("==".join, client_floors().items()), [wheel]],
-        "client-latest": [[from_git, "-c", CHECKOUT / "constraints.txt"]],
+        "client-latest": [
+            [f"nodeagent-client[gateway] @ {from_git}", "-c", CHECKOUT / "constraints.txt"]
+        ],
     }.items():
         run([sys.executable, "-m", "venv", "--without-pip", directory / name])
         pip = [sys.executable, "-m", "pip", "--python", directory / name / "bin/python"]
