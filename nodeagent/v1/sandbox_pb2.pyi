@@ -244,12 +244,17 @@ class RunStart(_message.Message):
     TERMINAL_FIELD_NUMBER: _builtins.int
     NO_INPUT_FIELD_NUMBER: _builtins.int
     WAIT_FOR_ROOM_FIELD_NUMBER: _builtins.int
+    NO_COMMAND_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     no_input: _builtins.bool
     """The command's input is empty, and no other request is read."""
     wait_for_room: _builtins.str
     """As in LaunchRequest."""
+    no_command: _builtins.bool
+    """The sandbox runs no command, not even its image's. It waits for Exec calls for as long as this
+    call lasts, so it cannot outlive its caller. It does not go with `command` or `terminal`.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -268,10 +273,11 @@ class RunStart(_message.Message):
         terminal: Global___TerminalSize | None = ...,
         no_input: _builtins.bool = ...,
         wait_for_room: _builtins.str = ...,
+        no_command: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "no_input", b"no_input", "session", b"session", "spec", b"spec", "terminal", b"terminal", "wait_for_room", b"wait_for_room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command", b"command", "no_command", b"no_command", "no_input", b"no_input", "session", b"session", "spec", b"spec", "terminal", b"terminal", "wait_for_room", b"wait_for_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -159,6 +159,23 @@ class Client(Administration):
             (self._connection.nodes()).note_sandbox(response.sandbox.id, node)
         return self.sandbox(response.sandbox.id)
 
+    def hold(
+        self,
+        spec: SpecLike = None,
+        *,
+        agent: str = "",
+        session: str = "",
+        wait_for_room: float | str | None = None,
+    ) -> Generator[StreamEvent]:
+        """Starts an idle sandbox that lasts only as long as this stream, and yields its events.
+
+        The first event is a `SandboxInfo`, whose id `sandbox` takes. Each `Verdict` follows, and
+        the last event is the ended `SandboxInfo`. The node stops the sandbox when the stream is
+        closed, even if that is because this program was killed. The arguments are as in `run`.
+        """
+        responses = self._run_stream((), spec, b"", None, agent, session, wait_for_room, idle=True)
+        return streams.events(responses)
+
     def sandbox(self, sandbox_id: str) -> Sandbox:
         """Returns a handle for a sandbox that already exists. It makes no call."""
         return Sandbox(self._connection, sandbox_id)
@@ -301,10 +318,12 @@ class Client(Administration):
         agent: str,
         session: str,
         wait_for_room: float | str | None,
+        idle: bool = False,
     ) -> Generator[pb.RunStreamResponse]:
         start = calls.workload(
             pb.RunStart, command, spec, terminal=terminal, agent=agent, session=session
         )
+        start.no_command = idle
         route = ToAgent(start.agent, wait_for_room=calls.seconds(wait_for_room, "wait_for_room"))
         first = pb.RunStreamRequest(start=start)
         return streams.run_command(

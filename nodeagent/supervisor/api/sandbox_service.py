@@ -109,7 +109,9 @@ class SandboxService(SandboxServiceServicer, Service):
         self, request_iterator: AsyncIterator[pb.RunStreamRequest], context: Context
     ) -> None:
         start = (await read.first(request_iterator, "start")).start
-        workload = await read.workload(start, start.command, needs_command=True)
+        if start.no_command and (start.command or start.HasField("terminal")):
+            raise InvalidInputError("does not go with a command or a terminal", field="no_command")
+        workload = await read.workload(start, start.command, needs_command=not start.no_command)
         relay = _Relay(context, pb.RunStreamResponse, EventQueue())
         launch_io = LaunchIO(
             read.terminal(start), relay.input_of(start, request_iterator), relay.events
