@@ -23,6 +23,7 @@ _MODULES = {
     "doctor": ["doctor"],
     "gateway": ["gateway"],
     "images": ["image"],
+    "mcp": ["mcp"],
     "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],
     "plan": ["plan"],
     "policy": ["policy"],
