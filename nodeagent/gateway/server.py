@@ -1,5 +1,6 @@
 """Loads all that a config names, listens, and serves until it is told to stop."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -73,7 +74,10 @@ class Server:
                 log_level="critical",  # Below that, its lines may quote a request.
             )
             _log.info("listening on %s://%s", "https" if tls else "http", config.listen)
-            await _Uvicorn(settings).serve([self._socket])
+            await (server := _Uvicorn(settings)).serve([self._socket])
+            # uvicorn has cancelled these, and they need the client to end what they started.
+            if cut_off := server.server_state.tasks:
+                await asyncio.wait(cut_off, timeout=_SHUTDOWN_SECONDS)
 
 
 class _Uvicorn(uvicorn.Server):

@@ -26,9 +26,7 @@ async def unless_client_leaves(receive: Receive, work: Coroutine[Any, Any, T]) -
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait([working, watching])  # The work's own clean-up runs to its end.
+        await _end(working, watching)
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
@@ -45,11 +43,17 @@ async def with_heartbeat(
                 while not (await asyncio.wait([waiting], timeout=seconds))[0]:
                     yield heartbeat
             finally:
-                if waiting.cancel():
-                    await asyncio.wait([waiting])
+                await _end(waiting)
             if (piece := waiting.result()) is None:
                 return
             yield piece
+
+
+async def _end(*tasks: asyncio.Future[Any]) -> None:
+    """Cancels any that still run, and lets their clean-up finish."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Stream(Response):

@@ -124,6 +124,21 @@ def test_the_command_line_asks(node, agent, tmp_path, typed, is_allowed):
     assert ("cmd: " + "x" * 300 in done.stderr, "\x1b" in done.stderr) == (True, False)
 
 
+def test_a_script_lists_approves_and_denies(node, agent, session):
+    def cli(*words):
+        return node.cli("session", *words, "--agent", agent, "--session", "s")
+
+    session.start(
+        "ask(1); say(str(told()['allowed'])); ask(2); say(told()['message'])", "one", spec()
+    )
+    asked = filter(None, map(Approval.in_event, session.events()))
+    first = next(asked)
+    assert first.id in cli("approvals").stdout
+    assert cli("approve", first.id).returncode == 0
+    assert cli("deny", "--message", "Not now.", next(asked).id).returncode == 0
+    assert said(session.wait()) == ["True", "Not now."]
+
+
 def test_what_is_typed_ahead_on_a_terminal_answers_nothing(session):
     session.start(ASKS_ONCE, "one", spec())
     keyboard, terminal = os.openpty()
