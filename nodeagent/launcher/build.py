@@ -2,7 +2,7 @@
 
 import os
 
-from nodeagent.ipc.launcher import STAGED_ROOT, Build, Source, Step, mount_point, staged_source
+from nodeagent.ipc.launcher import STAGED_ROOT, Build, Step, mount_point, staged_source
 from nodeagent.launcher import guards, mounts, namespaces, network, process, rootfs, runsc
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.overlays import Overlays, hold_writes
@@ -26,7 +26,7 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     helpers = runsc_config.uids.values() if runsc_config else ()
     trees = [mounts.detach(source, uid, helpers) for source in request.sources]
     held = {
-        staged_source(index): mounts.detach(Source(source.held_in, writable=True), uid, helpers)
+        staged_source(index): mounts.detach_held(source.held_in, uid, helpers)
         for index, source in enumerate(request.sources)
         if source.held_in
     }

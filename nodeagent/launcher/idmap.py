@@ -17,6 +17,17 @@ def swapping_map(one: int, other: int, last: int) -> str:
     return "\n".join(dict.fromkeys(f"{a} {b} {count}" for a, b, count in ranges if count > 0))
 
 
+def last_in_range(uid: int) -> int:
+    """Returns the last id of the range in which this user namespace has that uid and gid."""
+    ends = []
+    for name in ("uid_map", "gid_map"):
+        with open(f"/proc/self/{name}") as ranges:
+            for first, _, count in (map(int, line.split()) for line in ranges):
+                if first <= uid < first + count:
+                    ends.append(first + count - 1)
+    return min(ends, default=uid)
+
+
 @contextlib.contextmanager
 def swapping_namespace(owner: os.stat_result, uid: int, last: int) -> Iterator[int]:
     """A descriptor of a user namespace in which `owner`'s uid and gid trade places with `uid`."""

@@ -56,6 +56,16 @@ def detach(source: Source, uid: int | None, helpers: Iterable[int] = ()) -> int:
     return tree
 
 
+def detach_held(directory: str, uid: int | None, helpers: Iterable[int]) -> int:
+    """Is `detach` for the directories of an overlay that earlier sandboxes may have used.
+
+    If root owns the workspace, the overlay's whiteouts and work directory are stored under each
+    sandbox's own uid. The next overlay can remove them only if that uid is mapped too.
+    """
+    earlier = [] if uid is None else [idmap.last_in_range(uid)]
+    return detach(Source(directory, writable=True), uid, [*helpers, *earlier])
+
+
 def _map_owner(tree: int, namespace: int, *, required: bool) -> None:
     """Not every filesystem can. One that is left unmapped shows only what anyone may read."""
     for recursive in (True, False):

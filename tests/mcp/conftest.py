@@ -32,7 +32,7 @@ class Assistant:
 
     def ok(self, tool, **arguments):
         result = self.call(tool, **arguments)
-        assert not result.is_error, result
+        assert not result.is_error, text_of(result)
         return text_of(result)
 
     def fails(self, tool, **arguments):

@@ -225,6 +225,20 @@ def test_what_would_run_on_the_host_is_pointed_out(one_project):
     assert (said.returncode, said.stderr.count("the host would run")) == (0, len(risky))
 
 
+def test_a_sandbox_with_a_lower_uid_goes_on_from_the_changes_to_a_workspace_of_roots(root):
+    high, low = (
+        {"uids": {"first": first, "count": 100}} for first in (1_810_000_000, 1_805_000_000)
+    )
+    with (
+        Node(root, high) as one,
+        one.sibling(**low, mounts=[{"path": str(one.shared), "writable": True}]) as other,
+    ):
+        spec = {"workspace": str(workspace := one.workspace()), "review": True}
+        (workspace / "a").touch()
+        one.out("rm a; echo held >b", spec)
+        assert other.out("mv b a; cat a", spec) == "held"
+
+
 def test_held_changes_outlive_the_node_and_the_next_run_goes_on_from_them(anyone):
     with Node(anyone, {}) as node:
         project = Project(node, FILES)
