@@ -71,6 +71,7 @@ def _sections(planned: Plan) -> Iterator[tuple[str, list[str]]]:
     yield "snapshot", [planned.snapshot] * bool(planned.snapshot)
     yield "labels", [f"{key}={value}" for key, value in planned.labels.items()]
     also = ["when its awake_timeout passes"] * planned.awake_timeout_hibernates
+    also += ["only unpause wakes it"] * planned.explicit_wake
     yield "hibernate", ["when it idles, or its node drains", *also] * planned.hibernate
     yield "user", [f"{user}, as {uid}"]
     yield "cwd", [planned.cwd]

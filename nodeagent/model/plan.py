@@ -111,6 +111,7 @@ class Plan(Struct, frozen=True):
     harnesses: dict[str, Harness] = {}
     user_name: str = ""
     awake_timeout_hibernates: bool = False
+    explicit_wake: bool = False
 
 
 def home_of(user_name: str | None) -> str:

@@ -372,6 +372,7 @@ class Spec(Section, frozen=True):
     user_name: UserName | None = None
     awake_timeout: Duration | None = None
     awake_timeout_hibernates: bool | None = None
+    explicit_wake: bool | None = None
 
     def __post_init__(self) -> None:
         require_few(self.labels)

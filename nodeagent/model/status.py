@@ -199,6 +199,7 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     used_tokens: int = 0
     awake_deadline: datetime | None = None
     awake_timeout_hibernates: bool = False
+    explicit_wake: bool = False
 
 
 class ProcessInfo(Struct, frozen=True, kw_only=True):

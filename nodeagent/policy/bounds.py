@@ -32,6 +32,7 @@ _FILLED_IN = (
     "user_name",
     "awake_timeout",
     "awake_timeout_hibernates",
+    "explicit_wake",
 )
 GUARDS = ("hide", "protect")
 """A request adds to the policy's lists of these, and cannot drop an entry."""

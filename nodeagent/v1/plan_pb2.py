@@ -17,7 +17,7 @@ from nodeagent.v1 import spec_pb2 as nodeagent_dot_v1_dot_spec__pb2
 from nodeagent.v1 import status_pb2 as nodeagent_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/plan.proto\x12\x0cnodeagent.v1\x1a\x17nodeagent/v1/spec.proto\x1a\x19nodeagent/v1/status.proto\"\xa7\t\n\x04Plan\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12(\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1b.nodeagent.v1.Plan.EnvEntry\x12*\n\tisolation\x18\x03 \x01(\x0b\x32\x17.nodeagent.v1.Isolation\x12\"\n\x06limits\x18\x04 \x01(\x0b\x32\x12.nodeagent.v1.Caps\x12*\n\x06mounts\x18\x05 \x03(\x0b\x32\x1a.nodeagent.v1.PlannedMount\x12,\n\x05\x66iles\x18\x06 \x03(\x0b\x32\x1d.nodeagent.v1.Plan.FilesEntry\x12\r\n\x05\x64oors\x18\x07 \x03(\t\x12)\n\x06\x65gress\x18\x08 \x03(\x0b\x32\x19.nodeagent.v1.EgressLayer\x12\x10\n\x08warnings\x18\t \x03(\t\x12\x34\n\x0b\x63redentials\x18\n \x03(\x0b\x32\x1f.nodeagent.v1.PlannedCredential\x12\x11\n\tinspected\x18\x0b \x03(\t\x12\x14\n\x0ctrust_stores\x18\x0c \x03(\t\x12\r\n\x05\x61gent\x18\r \x01(\t\x12\x0f\n\x07session\x18\x0e \x01(\t\x12\x0b\n\x03\x63wd\x18\x0f \x01(\t\x12\x13\n\x0bsocket_only\x18\x10 \x01(\x08\x12\r\n\x05image\x18\x11 \x01(\t\x12\x0c\n\x04team\x18\x12 \x01(\t\x12\x10\n\x08\x65xec_cwd\x18\x13 \x01(\t\x12=\n\x0eoptional_files\x18\x14 \x03(\x0b\x32%.nodeagent.v1.Plan.OptionalFilesEntry\x12.\n\x06labels\x18\x15 \x03(\x0b\x32\x1e.nodeagent.v1.Plan.LabelsEntry\x12\x10\n\x08snapshot\x18\x16 \x01(\t\x12\x11\n\thibernate\x18\x17 \x01(\x08\x12\x16\n\tworkspace\x18\x18 \x01(\tH\x00\x88\x01\x01\x12*\n\x06guards\x18\x19 \x03(\x0b\x32\x1a.nodeagent.v1.PlannedGuard\x12\x0e\n\x06review\x18\x1a \x01(\x08\x12\x0f\n\x07\x63hanges\x18\x1b \x01(\t\x12$\n\x06\x62udget\x18\x1c \x01(\x0b\x32\x14.nodeagent.v1.Budget\x12\x34\n\tharnesses\x18\x1d \x03(\x0b\x32!.nodeagent.v1.Plan.HarnessesEntry\x12\x11\n\tuser_name\x18\x1e \x01(\t\x12 \n\x18\x61wake_timeout_hibernates\x18\x1f \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12OptionalFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aG\n\x0eHarnessesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.nodeagent.v1.Harness:\x02\x38\x01\x42\x0c\n\n_workspace\":\n\x0cPlannedGuard\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06within\x18\x02 \x01(\t\x12\x0c\n\x04glob\x18\x03 \x01(\t\"\xa6\x01\n\x11PlannedCredential\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\x0e\n\x06prefix\x18\x03 \x01(\t\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0f\n\x07headers\x18\x05 \x03(\t\x12\r\n\x05query\x18\x06 \x03(\t\x12\x17\n\x0f\x61llow_plaintext\x18\x07 \x01(\x08\x12\x0c\n\x04mask\x18\x08 \x01(\x08\x12\x0e\n\x06source\x18\t \x01(\t\"t\n\x0cPlannedMount\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.nodeagent.v1.MountKind\x12\n\n\x02\x61t\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\x12\x0f\n\x07is_file\x18\x05 \x01(\x08\">\n\x0b\x45gressLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05rules\x18\x02 \x03(\x0b\x32\x12.nodeagent.v1.Rule*\xee\x01\n\tMountKind\x12\x1a\n\x16MOUNT_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11MOUNT_KIND_SYSTEM\x10\x01\x12\x13\n\x0fMOUNT_KIND_LINK\x10\x02\x12\x13\n\x0fMOUNT_KIND_PROC\x10\x03\x12\x12\n\x0eMOUNT_KIND_DEV\x10\x04\x12\x18\n\x14MOUNT_KIND_TEMPORARY\x10\x05\x12\x14\n\x10MOUNT_KIND_PROXY\x10\x06\x12\x13\n\x0fMOUNT_KIND_HOST\x10\x07\x12\x15\n\x11MOUNT_KIND_VOLUME\x10\x08\x12\x14\n\x10MOUNT_KIND_IMAGE\x10\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nodeagent/v1/plan.proto\x12\x0cnodeagent.v1\x1a\x17nodeagent/v1/spec.proto\x1a\x19nodeagent/v1/status.proto\"\xbe\t\n\x04Plan\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12(\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1b.nodeagent.v1.Plan.EnvEntry\x12*\n\tisolation\x18\x03 \x01(\x0b\x32\x17.nodeagent.v1.Isolation\x12\"\n\x06limits\x18\x04 \x01(\x0b\x32\x12.nodeagent.v1.Caps\x12*\n\x06mounts\x18\x05 \x03(\x0b\x32\x1a.nodeagent.v1.PlannedMount\x12,\n\x05\x66iles\x18\x06 \x03(\x0b\x32\x1d.nodeagent.v1.Plan.FilesEntry\x12\r\n\x05\x64oors\x18\x07 \x03(\t\x12)\n\x06\x65gress\x18\x08 \x03(\x0b\x32\x19.nodeagent.v1.EgressLayer\x12\x10\n\x08warnings\x18\t \x03(\t\x12\x34\n\x0b\x63redentials\x18\n \x03(\x0b\x32\x1f.nodeagent.v1.PlannedCredential\x12\x11\n\tinspected\x18\x0b \x03(\t\x12\x14\n\x0ctrust_stores\x18\x0c \x03(\t\x12\r\n\x05\x61gent\x18\r \x01(\t\x12\x0f\n\x07session\x18\x0e \x01(\t\x12\x0b\n\x03\x63wd\x18\x0f \x01(\t\x12\x13\n\x0bsocket_only\x18\x10 \x01(\x08\x12\r\n\x05image\x18\x11 \x01(\t\x12\x0c\n\x04team\x18\x12 \x01(\t\x12\x10\n\x08\x65xec_cwd\x18\x13 \x01(\t\x12=\n\x0eoptional_files\x18\x14 \x03(\x0b\x32%.nodeagent.v1.Plan.OptionalFilesEntry\x12.\n\x06labels\x18\x15 \x03(\x0b\x32\x1e.nodeagent.v1.Plan.LabelsEntry\x12\x10\n\x08snapshot\x18\x16 \x01(\t\x12\x11\n\thibernate\x18\x17 \x01(\x08\x12\x16\n\tworkspace\x18\x18 \x01(\tH\x00\x88\x01\x01\x12*\n\x06guards\x18\x19 \x03(\x0b\x32\x1a.nodeagent.v1.PlannedGuard\x12\x0e\n\x06review\x18\x1a \x01(\x08\x12\x0f\n\x07\x63hanges\x18\x1b \x01(\t\x12$\n\x06\x62udget\x18\x1c \x01(\x0b\x32\x14.nodeagent.v1.Budget\x12\x34\n\tharnesses\x18\x1d \x03(\x0b\x32!.nodeagent.v1.Plan.HarnessesEntry\x12\x11\n\tuser_name\x18\x1e \x01(\t\x12 \n\x18\x61wake_timeout_hibernates\x18\x1f \x01(\x08\x12\x15\n\rexplicit_wake\x18  \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12OptionalFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aG\n\x0eHarnessesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.nodeagent.v1.Harness:\x02\x38\x01\x42\x0c\n\n_workspace\":\n\x0cPlannedGuard\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06within\x18\x02 \x01(\t\x12\x0c\n\x04glob\x18\x03 \x01(\t\"\xa6\x01\n\x11PlannedCredential\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\x0e\n\x06prefix\x18\x03 \x01(\t\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0f\n\x07headers\x18\x05 \x03(\t\x12\r\n\x05query\x18\x06 \x03(\t\x12\x17\n\x0f\x61llow_plaintext\x18\x07 \x01(\x08\x12\x0c\n\x04mask\x18\x08 \x01(\x08\x12\x0e\n\x06source\x18\t \x01(\t\"t\n\x0cPlannedMount\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.nodeagent.v1.MountKind\x12\n\n\x02\x61t\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\x12\x0f\n\x07is_file\x18\x05 \x01(\x08\">\n\x0b\x45gressLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05rules\x18\x02 \x03(\x0b\x32\x12.nodeagent.v1.Rule*\xee\x01\n\tMountKind\x12\x1a\n\x16MOUNT_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11MOUNT_KIND_SYSTEM\x10\x01\x12\x13\n\x0fMOUNT_KIND_LINK\x10\x02\x12\x13\n\x0fMOUNT_KIND_PROC\x10\x03\x12\x12\n\x0eMOUNT_KIND_DEV\x10\x04\x12\x18\n\x14MOUNT_KIND_TEMPORARY\x10\x05\x12\x14\n\x10MOUNT_KIND_PROXY\x10\x06\x12\x13\n\x0fMOUNT_KIND_HOST\x10\x07\x12\x15\n\x11MOUNT_KIND_VOLUME\x10\x08\x12\x14\n\x10MOUNT_KIND_IMAGE\x10\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,26 +34,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLAN_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_PLAN_HARNESSESENTRY']._loaded_options = None
   _globals['_PLAN_HARNESSESENTRY']._serialized_options = b'8\001'
-  _globals['_MOUNTKIND']._serialized_start=1699
-  _globals['_MOUNTKIND']._serialized_end=1937
+  _globals['_MOUNTKIND']._serialized_start=1722
+  _globals['_MOUNTKIND']._serialized_end=1960
   _globals['_PLAN']._serialized_start=94
-  _globals['_PLAN']._serialized_end=1285
-  _globals['_PLAN_ENVENTRY']._serialized_start=1009
-  _globals['_PLAN_ENVENTRY']._serialized_end=1051
-  _globals['_PLAN_FILESENTRY']._serialized_start=1053
-  _globals['_PLAN_FILESENTRY']._serialized_end=1097
-  _globals['_PLAN_OPTIONALFILESENTRY']._serialized_start=1099
-  _globals['_PLAN_OPTIONALFILESENTRY']._serialized_end=1151
-  _globals['_PLAN_LABELSENTRY']._serialized_start=1153
-  _globals['_PLAN_LABELSENTRY']._serialized_end=1198
-  _globals['_PLAN_HARNESSESENTRY']._serialized_start=1200
-  _globals['_PLAN_HARNESSESENTRY']._serialized_end=1271
-  _globals['_PLANNEDGUARD']._serialized_start=1287
-  _globals['_PLANNEDGUARD']._serialized_end=1345
-  _globals['_PLANNEDCREDENTIAL']._serialized_start=1348
-  _globals['_PLANNEDCREDENTIAL']._serialized_end=1514
-  _globals['_PLANNEDMOUNT']._serialized_start=1516
-  _globals['_PLANNEDMOUNT']._serialized_end=1632
-  _globals['_EGRESSLAYER']._serialized_start=1634
-  _globals['_EGRESSLAYER']._serialized_end=1696
+  _globals['_PLAN']._serialized_end=1308
+  _globals['_PLAN_ENVENTRY']._serialized_start=1032
+  _globals['_PLAN_ENVENTRY']._serialized_end=1074
+  _globals['_PLAN_FILESENTRY']._serialized_start=1076
+  _globals['_PLAN_FILESENTRY']._serialized_end=1120
+  _globals['_PLAN_OPTIONALFILESENTRY']._serialized_start=1122
+  _globals['_PLAN_OPTIONALFILESENTRY']._serialized_end=1174
+  _globals['_PLAN_LABELSENTRY']._serialized_start=1176
+  _globals['_PLAN_LABELSENTRY']._serialized_end=1221
+  _globals['_PLAN_HARNESSESENTRY']._serialized_start=1223
+  _globals['_PLAN_HARNESSESENTRY']._serialized_end=1294
+  _globals['_PLANNEDGUARD']._serialized_start=1310
+  _globals['_PLANNEDGUARD']._serialized_end=1368
+  _globals['_PLANNEDCREDENTIAL']._serialized_start=1371
+  _globals['_PLANNEDCREDENTIAL']._serialized_end=1537
+  _globals['_PLANNEDMOUNT']._serialized_start=1539
+  _globals['_PLANNEDMOUNT']._serialized_end=1655
+  _globals['_EGRESSLAYER']._serialized_start=1657
+  _globals['_EGRESSLAYER']._serialized_end=1719
 # @@protoc_insertion_point(module_scope)

@@ -204,6 +204,7 @@ class Plan(_message.Message):
     HARNESSES_FIELD_NUMBER: _builtins.int
     USER_NAME_FIELD_NUMBER: _builtins.int
     AWAKE_TIMEOUT_HIBERNATES_FIELD_NUMBER: _builtins.int
+    EXPLICIT_WAKE_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     session: _builtins.str
     cwd: _builtins.str
@@ -229,6 +230,7 @@ class Plan(_message.Message):
     user_name: _builtins.str
     """The spec's fields of these names."""
     awake_timeout_hibernates: _builtins.bool
+    explicit_wake: _builtins.bool
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -319,10 +321,11 @@ class Plan(_message.Message):
         harnesses: _abc.Mapping[_builtins.str, _spec_pb2.Harness] | None = ...,
         user_name: _builtins.str = ...,
         awake_timeout_hibernates: _builtins.bool = ...,
+        explicit_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "budget", b"budget", "isolation", b"isolation", "limits", b"limits", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "agent", b"agent", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "files", b"files", "guards", b"guards", "harnesses", b"harnesses", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "review", b"review", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "user_name", b"user_name", "warnings", b"warnings", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_workspace", b"_workspace", "agent", b"agent", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "command", b"command", "credentials", b"credentials", "cwd", b"cwd", "doors", b"doors", "egress", b"egress", "env", b"env", "exec_cwd", b"exec_cwd", "explicit_wake", b"explicit_wake", "files", b"files", "guards", b"guards", "harnesses", b"harnesses", "hibernate", b"hibernate", "image", b"image", "inspected", b"inspected", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "optional_files", b"optional_files", "review", b"review", "session", b"session", "snapshot", b"snapshot", "socket_only", b"socket_only", "team", b"team", "trust_stores", b"trust_stores", "user_name", b"user_name", "warnings", b"warnings", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__workspace: _TypeAlias = _typing.Literal["workspace"]  # noqa: Y015
     _WhichOneofArgType__workspace: _TypeAlias = _typing.Literal["_workspace", b"_workspace"]  # noqa: Y015

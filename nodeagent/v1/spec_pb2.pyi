@@ -118,6 +118,7 @@ class Spec(_message.Message):
     USER_NAME_FIELD_NUMBER: _builtins.int
     AWAKE_TIMEOUT_FIELD_NUMBER: _builtins.int
     AWAKE_TIMEOUT_HIBERNATES_FIELD_NUMBER: _builtins.int
+    EXPLICIT_WAKE_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """A file of bwrap-profiles/: "default" or "nested"."""
     tier: _builtins.str
@@ -164,6 +165,10 @@ class Spec(_message.Message):
     """
     awake_timeout_hibernates: _builtins.bool
     """When `awake_timeout` passes, the sandbox hibernates and does not end. It needs `hibernate`."""
+    explicit_wake: _builtins.bool
+    """Once it has hibernated, only Unpause, or SetTimeout with `awake`, wakes it. Any other call that
+    would have done so gets FAILED_PRECONDITION. It needs `hibernate`.
+    """
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
@@ -229,10 +234,11 @@ class Spec(_message.Message):
         user_name: _builtins.str | None = ...,
         awake_timeout: _builtins.str | None = ...,
         awake_timeout_hibernates: _builtins.bool | None = ...,
+        explicit_wake: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_explicit_wake", b"_explicit_wake", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "ephemeral", b"ephemeral", "explicit_wake", b"explicit_wake", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout", "_awake_timeout_hibernates", b"_awake_timeout_hibernates", "_changes", b"_changes", "_cwd", b"_cwd", "_ephemeral", b"_ephemeral", "_explicit_wake", b"_explicit_wake", "_hibernate", b"_hibernate", "_idle_timeout", b"_idle_timeout", "_image", b"_image", "_profile", b"_profile", "_review", b"_review", "_same_path", b"_same_path", "_snapshot", b"_snapshot", "_socket_only", b"_socket_only", "_tier", b"_tier", "_timeout", b"_timeout", "_user", b"_user", "_user_name", b"_user_name", "_workspace", b"_workspace", "awake_timeout", b"awake_timeout", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget", b"budget", "changes", b"changes", "credentials", b"credentials", "cwd", b"cwd", "egress", b"egress", "env", b"env", "ephemeral", b"ephemeral", "explicit_wake", b"explicit_wake", "harnesses", b"harnesses", "hibernate", b"hibernate", "hide", b"hide", "idle_timeout", b"idle_timeout", "image", b"image", "labels", b"labels", "limits", b"limits", "mounts", b"mounts", "profile", b"profile", "protect", b"protect", "review", b"review", "same_path", b"same_path", "snapshot", b"snapshot", "socket_only", b"socket_only", "tier", b"tier", "timeout", b"timeout", "user", b"user", "user_name", b"user_name", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__awake_timeout: _TypeAlias = _typing.Literal["awake_timeout"]  # noqa: Y015
     _WhichOneofArgType__awake_timeout: _TypeAlias = _typing.Literal["_awake_timeout", b"_awake_timeout"]  # noqa: Y015
@@ -244,6 +250,8 @@ class Spec(_message.Message):
     _WhichOneofArgType__cwd: _TypeAlias = _typing.Literal["_cwd", b"_cwd"]  # noqa: Y015
     _WhichOneofReturnType__ephemeral: _TypeAlias = _typing.Literal["ephemeral"]  # noqa: Y015
     _WhichOneofArgType__ephemeral: _TypeAlias = _typing.Literal["_ephemeral", b"_ephemeral"]  # noqa: Y015
+    _WhichOneofReturnType__explicit_wake: _TypeAlias = _typing.Literal["explicit_wake"]  # noqa: Y015
+    _WhichOneofArgType__explicit_wake: _TypeAlias = _typing.Literal["_explicit_wake", b"_explicit_wake"]  # noqa: Y015
     _WhichOneofReturnType__hibernate: _TypeAlias = _typing.Literal["hibernate"]  # noqa: Y015
     _WhichOneofArgType__hibernate: _TypeAlias = _typing.Literal["_hibernate", b"_hibernate"]  # noqa: Y015
     _WhichOneofReturnType__idle_timeout: _TypeAlias = _typing.Literal["idle_timeout"]  # noqa: Y015
@@ -280,6 +288,8 @@ class Spec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cwd) -> _WhichOneofReturnType__cwd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ephemeral) -> _WhichOneofReturnType__ephemeral | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__explicit_wake) -> _WhichOneofReturnType__explicit_wake | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__hibernate) -> _WhichOneofReturnType__hibernate | None: ...
     @_typing.overload

@@ -196,6 +196,7 @@ class SandboxInfo(_message.Message):
     USED_TOKENS_FIELD_NUMBER: _builtins.int
     AWAKE_DEADLINE_FIELD_NUMBER: _builtins.int
     AWAKE_TIMEOUT_HIBERNATES_FIELD_NUMBER: _builtins.int
+    EXPLICIT_WAKE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     session: _builtins.str
@@ -213,7 +214,8 @@ class SandboxInfo(_message.Message):
     it last hibernated.
     """
     awake_timeout_hibernates: _builtins.bool
-    """The spec's field of that name."""
+    """The spec's fields of these names."""
+    explicit_wake: _builtins.bool
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a sandbox that only waits for Exec calls, and for a caller who may only observe."""
@@ -279,10 +281,11 @@ class SandboxInfo(_message.Message):
         used_tokens: _builtins.int = ...,
         awake_deadline: _timestamp_pb2.Timestamp | None = ...,
         awake_timeout_hibernates: _builtins.bool = ...,
+        explicit_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "awake_deadline", b"awake_deadline", "budget_tokens", b"budget_tokens", "created", b"created", "deadline", b"deadline", "ended", b"ended", "isolation", b"isolation", "limits", b"limits", "outcome", b"outcome", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "agent", b"agent", "awake_deadline", b"awake_deadline", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget_tokens", b"budget_tokens", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "used_tokens", b"used_tokens", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens", "agent", b"agent", "awake_deadline", b"awake_deadline", "awake_timeout_hibernates", b"awake_timeout_hibernates", "budget_tokens", b"budget_tokens", "command", b"command", "created", b"created", "deadline", b"deadline", "egress", b"egress", "ended", b"ended", "explicit_wake", b"explicit_wake", "hibernate", b"hibernate", "id", b"id", "isolation", b"isolation", "labels", b"labels", "limits", b"limits", "outcome", b"outcome", "session", b"session", "snapshot", b"snapshot", "state", b"state", "team", b"team", "usage", b"usage", "used_tokens", b"used_tokens", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget_tokens: _TypeAlias = _typing.Literal["budget_tokens"]  # noqa: Y015
     _WhichOneofArgType__budget_tokens: _TypeAlias = _typing.Literal["_budget_tokens", b"_budget_tokens"]  # noqa: Y015

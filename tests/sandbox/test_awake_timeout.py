@@ -40,6 +40,17 @@ def test_it_can_hibernate_the_sandbox_instead(node):
         node.client.launch(spec={"awake_timeout_hibernates": True})
 
 
+def test_with_explicit_wake_no_use_undoes_a_hibernation(node):
+    box = node.client.launch(spec=SLEEPER | {"explicit_wake": True})
+    for wake in (box.unpause, lambda: box.set_timeout("1m", awake=True)):
+        box.hibernate()
+        for use in (lambda: box.exec(["true"]), box.files.list, lambda: box.set_timeout("1h")):
+            with pytest.raises(errors.SandboxStateError, match="unpause it first"):
+                use()
+        assert (box.info().state, wake().state) == (State.HIBERNATED, State.RUNNING)
+        assert box.exec(["true"]).exit_code == 0
+
+
 def test_it_runs_on_for_a_sandbox_that_has_idled(node):
     box = node.client.launch(spec=SLEEPER | {"idle_timeout": "100ms"})
     box.set_timeout("10m", awake=True)

@@ -89,14 +89,16 @@ class AsyncFiles:
             return False
         return True
 
-    async def list(self, path: FilePath = ".") -> builtins.list[FileInfo]:
-        """Lists a directory, by name."""
+    async def list(
+        self, path: FilePath = ".", *, limit: int | None = None
+    ) -> builtins.list[FileInfo]:
+        """Lists a directory, by name. With `limit`, it stops after that many entries."""
         request, found = calls.request(pb.ListFilesRequest, **self._at(path)), []
         while True:
             page = await self._connection.call(self._route, lambda api: api.file.ListFiles, request)
             found += [from_raw_names(FileInfo, each, "name", "target") for each in page.files]
-            if not page.next_page_token:
-                return found
+            if not page.next_page_token or (limit is not None and len(found) >= limit):
+                return found[:limit]
             request.page_token = page.next_page_token
 
     async def mkdir(self, path: FilePath) -> None:

@@ -122,7 +122,10 @@ class Connection:
             # These calls can be repeated until one finds the node that has it, or that can wake it.
             asked = sandbox_pb2.GetRequest(id=route.id)
             found = self.read(route, lambda api: api.sandbox.Get, asked)
-            if found.sandbox.state == status_pb2.STATE_HIBERNATED:
+            if (
+                found.sandbox.state == status_pb2.STATE_HIBERNATED
+                and not found.sandbox.explicit_wake
+            ):
                 waking = sandbox_pb2.UnpauseRequest(id=route.id)
                 self.call(route, lambda api: api.sandbox.Unpause, waking)
         node = Attempts(nodes).first(route)

@@ -193,7 +193,7 @@ class SandboxService(SandboxServiceServicer, Service):
 
     @rpc(pb.UnpauseRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)
     async def Unpause(self, request: pb.UnpauseRequest, context: Context) -> pb.UnpauseResponse:
-        sandbox = await self._hibernation.awake(request.id, actor())
+        sandbox = await self._hibernation.awake(request.id, actor(), is_explicit=True)
         await asyncio.shield(sandbox.set_paused(False, actor()))
         return await views.about(pb.UnpauseResponse, "sandbox", sandbox.summary)
 
@@ -205,7 +205,9 @@ class SandboxService(SandboxServiceServicer, Service):
             raise InvalidInputError("is missing; write one like 90s or 1h", field="timeout")
         move = Sandbox.set_awake_timeout if request.awake else Sandbox.set_timeout
         change = functools.partial(move, seconds=seconds, actor=actor())
-        sandbox = await self._hibernation.set_terms(request.id, actor(), change)
+        sandbox = await self._hibernation.set_terms(
+            request.id, actor(), change, is_explicit=request.awake
+        )
         return await views.about(pb.SetTimeoutResponse, "sandbox", sandbox.summary)
 
     @rpc(pb.HibernateRequest, needs=LAUNCH, subject=subjects.sandbox, audit_quotas=TO_FINISH)

@@ -50,9 +50,9 @@ def under_policy(
     spec = bounded(workload.spec, policy.spec, host.tiers) if policy else workload.spec
     if spec.hibernate and not workload.may_hibernate:
         spec = replace(spec, hibernate=None)
-    if workload.spec.awake_timeout_hibernates and not spec.hibernate:
-        problem = "goes with `hibernate`; add that, or remove it"
-        raise InvalidInputError(problem, field="awake_timeout_hibernates")
+    for name in ("awake_timeout_hibernates", "explicit_wake"):
+        if getattr(workload.spec, name) and not spec.hibernate:
+            raise InvalidInputError("goes with `hibernate`; add that, or remove it", field=name)
     if spec.user is User.ROOT or workload.session:
         if workload.spec.user_name:
             problem = "does not go with `user: root` or a session, whose homes are fixed; remove it"
@@ -140,6 +140,7 @@ def make_plan(
         changes=str(spec.changes or ""),
         user_name=str(spec.user_name or ""),
         awake_timeout_hibernates=bool(spec.hibernate and spec.awake_timeout_hibernates),
+        explicit_wake=bool(spec.hibernate and spec.explicit_wake),
     )
 
 

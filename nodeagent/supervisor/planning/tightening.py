@@ -59,7 +59,6 @@ def require_still_allowed(context: LaunchContext, stack: str, host: Host, survey
         ephemeral=bool(asked.ephemeral),
         snapshot=asked.snapshot,
         hibernate=asked.hibernate,
-        awake_timeout_hibernates=False,
         same_path=asked.same_path,
         review=bool(asked.review) if asked.workspace else None,
     )

@@ -100,6 +100,7 @@ class Sandbox:
             budget_tokens=egress.budget_tokens,
             used_tokens=egress.used_tokens,
             awake_timeout_hibernates=plan.awake_timeout_hibernates,
+            explicit_wake=plan.explicit_wake,
         )
         """What is known without measuring. `describe` adds its usage and its verdicts."""
         self._builder = builder

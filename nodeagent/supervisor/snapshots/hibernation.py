@@ -103,7 +103,9 @@ class Hibernation:
             else:
                 return self._without_output(records.shown(found))
 
-    async def awake(self, sandbox_id: str, actor: str, consequence: str = "") -> Sandbox:
+    async def awake(
+        self, sandbox_id: str, actor: str, consequence: str = "", *, is_explicit: bool = False
+    ) -> Sandbox:
         """Returns the live sandbox, and first wakes it if it has hibernated."""
         while True:
             found = await self.find(sandbox_id)
@@ -113,10 +115,19 @@ class Hibernation:
                 return found
             if found.summary.state is not State.HIBERNATED:
                 raise SandboxStateError(f"sandbox {sandbox_id} has ended{consequence}")
+            if found.summary.explicit_wake and not is_explicit:
+                raise SandboxStateError(
+                    f"sandbox {sandbox_id} is hibernated, and has `explicit_wake`; unpause it first"
+                )
             await self._change(sandbox_id, self._wake(sandbox_id, actor))
 
     async def set_terms(
-        self, sandbox_id: str, actor: str, change: Callable[[Sandbox], Awaitable[None]]
+        self,
+        sandbox_id: str,
+        actor: str,
+        change: Callable[[Sandbox], Awaitable[None]],
+        *,
+        is_explicit: bool = False,
     ) -> Sandbox:
         """Changes its rules or its deadline, in its last save too, so that no crash undoes that."""
 
@@ -131,7 +142,7 @@ class Hibernation:
                 record = records.with_terms_of(sandbox, found.record)
                 store.replace_record(record, lambda: lease.is_held)
 
-        sandbox = await self.awake(sandbox_id, actor)
+        sandbox = await self.awake(sandbox_id, actor, is_explicit=is_explicit)
         if sandbox.summary.hibernate:
             await self._change(sandbox_id, change_both())
         else:
