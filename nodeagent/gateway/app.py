@@ -5,7 +5,7 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nodeagent.gateway import responses
+from nodeagent.gateway import e2b, responses
 from nodeagent.gateway.context import REQUEST_RECORD, Gateway, RequestRecord
 
 _log = logging.getLogger(__name__)
@@ -14,10 +14,14 @@ _LOGGED_PATH = 200
 
 
 def application(gateway: Gateway) -> ASGIApp:
-    openai = responses.application(gateway)
+    openai, sandboxes = responses.application(gateway), e2b.application(gateway)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        await openai(scope, receive, send)
+        is_beneath_v1 = scope["type"] == "http" and f"{scope['path']}/".startswith("/v1/")
+        # A server in a sandbox may have a /v1 of its own.
+        await (openai if is_beneath_v1 and not e2b.target_of(scope) else sandboxes)(
+            scope, receive, send
+        )
 
     return _recorded(dispatch)
 
