@@ -27,6 +27,8 @@ TUTORIAL = Path("docs/tutorial.md")
 ON_GVISOR = Path("docs/tiers.md")
 WITH_AN_IMAGE = Path("docs/images.md")
 WITH_A_REGISTRY = Path("docs/registries.md")
+OF_PLUGINS = [Path("docs/deepagents.md"), Path("docs/inspect.md")]
+"""tests/plugins follows these, since .venv lacks their packages."""
 
 
 def has_examples(page):
@@ -90,7 +92,11 @@ def reader_of(page, hosts=HOSTS, start_server=web_server):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("page", [*filter(has_examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if has_examples(page) and page not in OF_PLUGINS],
+    ids=lambda page: page.name,
+)
 def test_the_examples_do_what_the_page_shows(root, page):
     with reader_of(page) as (reader, _):
         problems = reader.follow(page)
