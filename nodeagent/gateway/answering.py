@@ -1,5 +1,6 @@
 """Answers each error of a dialect's application in that dialect's own shape."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 
@@ -28,7 +29,7 @@ def answering_errors(
         scope["app"] = application  # Starlette's router then raises for an unknown route.
         try:
             await application(scope, receive, noting)
-        except Exception as caught:
+        except (Exception, asyncio.CancelledError) as caught:  # The request's task ends here.
             error = as_http_error(caught)
             if not has_begun:
                 response = shape(HTTPConnection(scope), error)

@@ -16,6 +16,7 @@ from nodeagent.model.units import Duration, Size
 T = TypeVar("T")
 
 _SLOWEST_BYTES_PER_SECOND = 4096
+_MAX_VALUES = 150_000
 
 
 async def pieces(request: Request, most: int, stall: float) -> AsyncGenerator[bytes]:
@@ -49,6 +50,9 @@ async def read_body(request: Request, limits: Limits) -> bytes:
 
 
 def decode_json(body: bytes, kind: type[T]) -> T:
+    if _has_too_many_values(body):
+        problem = f"the body is over the limit of {_MAX_VALUES:,} JSON values"
+        raise HttpError(413, problem, code="too_large")
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
@@ -57,6 +61,17 @@ def decode_json(body: bytes, kind: type[T]) -> T:
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise HttpError(400, f"the body is not JSON: {error}", code="invalid_json") from None
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counts without decoding, since a few megabytes of tiny values would stall every key."""
+    if len(body) <= _MAX_VALUES:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * _MAX_VALUES:  # A value and its name have two each.
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside_strings.count, b",[{")) > _MAX_VALUES
 
 
 async def read_json(request: Request, limits: Limits, kind: type[T]) -> T:

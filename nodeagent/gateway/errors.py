@@ -1,5 +1,6 @@
 """A refusal that either dialect can put into its own shape."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 
@@ -12,8 +13,10 @@ _log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 """Nobody receives this status. It is for the log."""
+NO_RETRY = {"x-should-retry": "false"}
+"""OpenAI's SDKs obey this. They would otherwise repeat a request after a 409 or a 5xx."""
 
-_STATUS_BY_CLASS: dict[type[Exception], int] = {
+_STATUS_BY_CLASS: dict[type[BaseException], int] = {
     errors.InvalidInputError: 400,
     errors.UnsupportedError: 400,
     errors.IsDirectoryError: 400,
@@ -58,10 +61,13 @@ class HttpError(Exception):
         return f"{self.param}: {self.message}" if self.param else self.message
 
 
-def as_http_error(error: Exception) -> HttpError:
+def as_http_error(error: BaseException) -> HttpError:
     """Says how to answer for any error. A fault of the gateway's own is logged, and not told."""
     if isinstance(error, HttpError):
         return error
+    if isinstance(error, errors.UnreachableError):  # Its message has the nodes' addresses.
+        _log.warning("no node can be reached: %r", str(error))
+        return HttpError(503, "no node can be reached; retry later", code=error.reason.lower())
     if isinstance(error, errors.NodeagentError):
         statuses = (_STATUS_BY_CLASS.get(kind) for kind in type(error).__mro__)
         status = next(filter(None, statuses), 500)
@@ -70,5 +76,8 @@ def as_http_error(error: Exception) -> HttpError:
         return HttpError(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return HttpError(CLIENT_LEFT, "the client left")
+    if isinstance(error, asyncio.CancelledError):
+        problem = "the gateway is stopping, and has cut this request short"
+        return HttpError(503, problem, code="unavailable", headers=NO_RETRY)
     _log.error("a request failed", exc_info=error)
     return HttpError(500, "the gateway failed; its log says why", code="internal")

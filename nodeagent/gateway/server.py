@@ -17,7 +17,7 @@ import uvicorn
 from nodeagent.client.asynchronous import AsyncClient
 from nodeagent.gateway.app import application
 from nodeagent.gateway.config import GatewayConfig, GatewayTls
-from nodeagent.gateway.connections import BoundedConnection
+from nodeagent.gateway.connections import BoundedConnection, sending_in_pieces
 from nodeagent.gateway.context import Gateway
 from nodeagent.gateway.keys import Keyring
 from nodeagent.model.decode import load
@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 10
 _MAX_HEAD = 64 * 1024
+_LONGEST_KEEPALIVE_SECONDS = 32767
 
 
 class Server:
@@ -40,7 +41,7 @@ class Server:
             self._keys = Keyring(config.keys)
             self._templates = {str(name): load(Spec, at) for name, at in config.templates.items()}
             self._tls = _Certificates(config.tls).context if config.tls else None
-            self._socket = _listen(config.listen)
+            self._socket = _listen(config.listen, config.limits.stall)
         except NodeagentError as error:
             error.source = error.source or path
             # What stands where a mapping or a list belongs may be a key, so it is not quoted.
@@ -54,7 +55,7 @@ class Server:
         async with node:
             gateway = Gateway(node, self._keys, self._templates, limits, config.domain)
             settings = uvicorn.Config(
-                application(gateway),
+                sending_in_pieces(application(gateway)),
                 interface="asgi3",
                 http=protocol,
                 h11_max_incomplete_event_size=_MAX_HEAD,
@@ -73,20 +74,21 @@ class Server:
                 log_config=None,
                 log_level="critical",  # Below that, its lines may quote a request.
             )
+            server = _Uvicorn(settings)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
             _log.info("listening on %s://%s", "https" if tls else "http", config.listen)
-            await (server := _Uvicorn(settings)).serve([self._socket])
+            await server.serve([self._socket])
             # uvicorn has cancelled these, and they need the client to end what they started.
             if cut_off := server.server_state.tasks:
                 await asyncio.wait(cut_off, timeout=_SHUTDOWN_SECONDS)
 
 
 class _Uvicorn(uvicorn.Server):
-    """This returns after a signal. uvicorn's own would raise it again, and skip all clean-up."""
+    """This leaves signals alone. uvicorn's own would raise one again, and skip all clean-up."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
         yield
 
 
@@ -126,7 +128,7 @@ class _Certificates:
         return context
 
 
-def _listen(endpoint: str) -> socket.socket:
+def _listen(endpoint: str, stall: float) -> socket.socket:
     host, port = split_port(endpoint)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -136,6 +138,13 @@ def _listen(endpoint: str) -> socket.socket:
         raise InvalidInputError(problem, field="listen") from None
     # Connections inherit this. asyncio would not set it, for a socket that it has not made.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A client whose machine or network is gone sends nothing, so only a probe can tell.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        seconds = min(max(int(stall), 1), _LONGEST_KEEPALIVE_SECONDS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
     return listener
 
 

@@ -73,8 +73,9 @@ class SessionServiceServicer:
         makes the session. The turn goes on whatever becomes of the caller.
 
         If any turn of the session has the same `request_id`, it is returned and nothing starts, or
-        ALREADY_EXISTS if its harness, input or `after` differs. Any node on the volume answers such a
-        retry, even one that is full, cordoned or draining. A call that failed leaves no turn.
+        ALREADY_EXISTS if its harness, input, `metadata` or `after` differs. Any node on the volume
+        answers such a retry, even one that is full, cordoned or draining. A call that failed leaves no
+        turn.
 
         With `after`, NOT_FOUND: the session has no such turn. ALREADY_EXISTS: another turn has followed
         it, and `latest` in the metadata of the ErrorInfo is the id of the session's last turn.

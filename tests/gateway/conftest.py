@@ -1,5 +1,7 @@
 """A gateway with two keys, whose harnesses run each prompt as Python."""
 
+import contextlib
+
 import openai
 import pytest
 
@@ -14,6 +16,21 @@ def sdk(gateway, agent, **options):
 
 def bearer(gateway, agent):
     return {"authorization": f"Bearer {gateway.keys[agent]}"}
+
+
+def head(gateway, *headers, agent="ours", asking="POST /v1/responses"):
+    key = bearer(gateway, agent)["authorization"]
+    lines = [f"{asking} HTTP/1.1", "Host: a", f"Authorization: {key}", *headers]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def rest_of(connection):
+    """All that comes until the gateway closes it."""
+    received = b""
+    with connection, contextlib.suppress(ConnectionResetError):
+        while piece := connection.recv(65536):
+            received += piece
+    return received
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The stock OpenAI SDK, through a real gateway, against harnesses that run each prompt."""
 
 import base64
+import functools
 import json
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.gateway.conftest import bearer, sdk
+from tests.gateway.conftest import bearer, head, rest_of, sdk
 from tests.rigs.gateways import Gateway
 from tests.rigs.nodes import Node, eventually
-from tests.sessions.conftest import OBEDIENT, SPEC, valid, valid_event
+from tests.sessions.conftest import OBEDIENT, SPEC, first_item, valid, valid_event
 
 COUNT = "p = pathlib.Path.home() / 'n'; p.open('a').write('x'); say(str(len(p.read_text())))"
 FOR_EVER = "say('begun'); time.sleep(600)"
@@ -64,9 +65,15 @@ def test_a_stream_has_valid_events_and_the_sdks_helper_assembles_them(client):
         final = stream.get_final_response()
     assert ("".join(deltas), final.output_text) == ("a b", "a b")
     events = [each.to_dict() for each in client.responses.retrieve(final.id, stream=True)]
+    assert len([*client.responses.retrieve(final.id, stream=True, starting_after=-1)]) == len(
+        events
+    )
     assert [valid_event(each)["sequence_number"] for each in events] == [*range(len(events))]
     assert {each["response"]["id"] for each in events if "response" in each} == {final.id}
     assert valid(events[-1]["response"]) == client.responses.retrieve(final.id).to_dict()
+    with client.responses.stream(response_id=final.id, starting_after=3) as rejoined:
+        assert next(rejoined).sequence_number == 4
+        assert rejoined.get_final_response().output_text == "a b"
 
 
 def test_a_background_stream_is_left_and_rejoined_with_no_gap(gateway, client, ask):
@@ -119,8 +126,9 @@ def test_of_many_that_continue_from_one_response_one_runs(gateway, ask):
 def test_a_retry_with_an_idempotency_key_runs_once(ask):
     headers = {"Idempotency-Key": secrets.token_hex()}
     assert ask(COUNT, extra_headers=headers) == ask(COUNT, extra_headers=headers)
-    other = refusal(openai.ConflictError, ask, "say('other')", extra_headers=headers)
-    assert other.param == "Idempotency-Key"
+    for other in ({"input": "pass"}, {"instructions": "Other."}, {"metadata": {"a": "b"}}):
+        error = refusal(openai.ConflictError, ask, COUNT, **other, extra_headers=headers)
+        assert error.param == "Idempotency-Key"
 
 
 def test_input_items_are_given_to_the_harness_and_listed_in_pages(client, ask):
@@ -177,6 +185,15 @@ def test_a_refusal_names_its_parameter_and_starts_nothing(gateway, ask, given, s
     assert len(gateway.node.client.sessions("ours")) == before
 
 
+@pytest.mark.parametrize(
+    "route", ["GET models", "GET models/one", "POST conversations", "POST responses/a/approvals/b"]
+)
+def test_a_query_is_not_ignored(gateway, route):
+    method, path = route.split()
+    answer = gateway.request(method, f"/v1/{path}?limit=1", headers=bearer(gateway, "ours"))
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, "limit")
+
+
 def test_a_key_sees_only_its_own(gateway, client, ask):
     ours = ask(FOR_EVER, background=True)
     theirs = sdk(gateway, "theirs").responses
@@ -202,14 +219,13 @@ def test_a_key_sees_only_its_own(gateway, client, ask):
 def test_a_client_that_vanishes_leaves_no_turn_running(gateway, stream, waits):
     name = secrets.token_hex(4)
     body = json.dumps({"model": "one", "input": FOR_EVER, "conversation": name, "stream": stream})
-    head = f"POST /v1/responses HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n"
-    request = f"{head}Authorization: {bearer(gateway, 'ours')['authorization']}\r\n\r\n{body}"
+    request = head(gateway, f"Content-Length: {len(body)}") + body.encode()
     node, answered = gateway.node.client, gateway.log.count("POST /v1/responses ")
 
     def turns():
         return sum(each.turns for each in node.sessions("ours") if each.session == name)
 
-    with gateway.connect(request.encode()):
+    with gateway.connect(request):
         if waits:
             eventually(turns)
     eventually(lambda: gateway.log.count("POST /v1/responses ") > answered)
@@ -230,13 +246,15 @@ def test_a_policys_harnesses_are_models_and_its_approvals_are_answered(node, age
         prompt += "; say(turn['instructions'])"
         answers = iter([{"approve": True}, {"approve": False, "reason": "No."}])
         options = {"model": "careful", "input": prompt, "instructions": "Then."}
-        events = client.responses.create(**options, stream=True)
+        earlier = client.responses.create(model="careful", input="pass").id
+        events = client.responses.create(**options, stream=True, previous_response_id=earlier)
         path = f"/responses/{next(events).response.id}/approvals"
-        unknown = f"{path}/approval_1_0"
-        refusal(openai.NotFoundError, client.post, unknown, body={"approve": True}, cast_to=object)
+        post = functools.partial(client.post, cast_to=object)
         for event in events:
             if event.type == "response.output_item.done" and event.item.type == "function_call":
-                client.post(f"{path}/{event.item.call_id}", body=next(answers), cast_to=object)
+                wrong = f"/responses/{earlier}/approvals/{event.item.call_id}"
+                refusal(openai.NotFoundError, post, wrong, body={"approve": True})
+                post(f"{path}/{event.item.call_id}", body=next(answers))
         assert event.response.output_text == "TrueNo.First.\n\nThen."
 
 
@@ -250,9 +268,28 @@ def test_a_turn_outlives_its_gateway_and_a_conversation_its_node(root):
         assert last.response.output_text == "1"
         events = create(model="one", input=FOR_EVER, previous_response_id=started.id, stream=True)
         cut = next(events).response.id
-        next(each for each in events if each.type == "response.output_item.done")
-        node.crash()
+        seen = next(each for each in events if each.type == "response.output_item.done")
+        path = f"/v1/responses/{cut}?stream=true&starting_after={seen.sequence_number - 1}"
+        bare = gateway.connect(head(gateway, agent="a", asking=f"GET {path}"))
+        eventually(lambda: b"output_item.done" in bare.recv(65536))
+        body = json.dumps({"model": "one", "input": FOR_EVER, "conversation": "b"}).encode()
+        waiting = gateway.connect(head(gateway, f"Content-Length: {len(body)}", agent="a") + body)
+        eventually(lambda: any(s.turns for s in node.client.sessions() if s.session == "b"))
+        first_item(node.client.session("a", "b"))
+        node.process.kill()
         assert refusal(openai.APIError, list, events).code == "unavailable"
+        [error] = (each for each in rest_of(bare).split(b"\n") if b'"type":"error"' in each)
+        assert json.loads(error.removeprefix(b"data:"))["sequence_number"] == seen.sequence_number
+        assert b"x-should-retry: false" in waiting.recv(65536)
+        waiting.close()
+        node.process.wait()
+        absent = refusal(openai.InternalServerError, client.responses.retrieve, cut)
+        assert (absent.code, node.address in absent.message) == ("unavailable", False)
+        node.client.close()
+        node.start()
+        eventually(
+            lambda: gateway.request("GET", "/v1/models", headers=bearer(gateway, "a")).is_success
+        )
         assert client.responses.retrieve(cut).incomplete_details.reason == "node_lost"
         again = create(model="one", input=COUNT, previous_response_id=cut)
         assert again.output_text == "2"

@@ -1,24 +1,34 @@
 """What both dialects share: keys, TLS, and the bounds on bodies, requests and connections."""
 
-import contextlib
+import asyncio
 import json
+import re
+import secrets
 import shutil
+import socket
 import ssl
 import time
 
 import httpx
 import openai
 import pytest
+from starlette.responses import Response
 
-from tests.gateway.conftest import bearer, sdk
+from nodeagent.gateway.answering import answering_errors
+from nodeagent.gateway.bodies import decode_json
+from nodeagent.gateway.errors import HttpError
+from nodeagent.gateway.streams import with_heartbeat
+from tests.gateway.conftest import bearer, head, rest_of, sdk
 from tests.governance.test_identity import TlsNode
 from tests.rigs.gateways import Gateway
 from tests.rigs.nodes import eventually
 from tests.rigs.pki import Pki
-from tests.sessions.conftest import SPEC
+from tests.sessions.conftest import SPEC, first_item
 
 TIGHT = {"body": "64Ki", "requests": 2, "connections": 20, "stall": "500ms"}
 FLOOD = "[say('x' * 500_000) for _ in range(12)]; time.sleep(600)"
+TCP_REPAIR = 19
+"""A socket in this mode closes without telling its peer, as if its machine had lost power."""
 
 
 @pytest.fixture(scope="module")
@@ -26,21 +36,6 @@ def tight(user_node):
     """It also shows that a gateway needs no privilege."""
     with Gateway(user_node, {"ours": SPEC, "theirs": SPEC}, limits=TIGHT) as gateway:
         yield gateway
-
-
-def head(gateway, *headers):
-    key = bearer(gateway, "ours")["authorization"]
-    lines = ["POST /v1/responses HTTP/1.1", "Host: a", f"Authorization: {key}", *headers]
-    return "\r\n".join([*lines, "", ""]).encode()
-
-
-def rest_of(connection):
-    """All that comes until the gateway closes it."""
-    received = b""
-    with connection, contextlib.suppress(ConnectionResetError):
-        while piece := connection.recv(65536):
-            received += piece
-    return received
 
 
 def status_for(gateway, key):
@@ -71,6 +66,8 @@ def test_an_unknown_route_says_so_and_a_web_page_may_call(gateway):
     allowed = gateway.request("OPTIONS", "/v1/responses", headers=asking).headers
     assert allowed["access-control-allow-headers"] == "authorization"
     assert "access-control-allow-credentials" not in allowed
+    refused = gateway.request("GET", "/v1/models", headers={"origin": asking["origin"]})
+    assert refused.headers["access-control-expose-headers"] == "x-should-retry"
 
 
 @pytest.mark.parametrize(
@@ -88,6 +85,55 @@ def test_an_unknown_route_says_so_and_a_web_page_may_call(gateway):
 def test_a_malformed_body_is_refused(gateway, body):
     answer = gateway.request("POST", "/v1/responses", content=body, headers=bearer(gateway, "ours"))
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_bad_framing_after_an_answer_ends_the_connection_and_is_not_logged(gateway):
+    start = head(gateway, "Transfer-Encoding: chunked", asking="POST /v1/other")
+    connection = gateway.connect(start)
+    assert connection.recv(12) == b"HTTP/1.1 404"
+    connection.sendall(b"private words\r\n")
+    rest_of(connection)
+    assert "Traceback" not in gateway.log
+    assert b" 400 " in rest_of(gateway.connect(start + b"private words\r\n"))
+
+
+@pytest.mark.parametrize("value", [[], {}, 0, "", '"', "\\"])
+def test_the_values_of_a_body_are_bounded_but_what_its_text_holds_is_not(value):
+    text = ["\\", '",[{' * 200_000, *[value] * 40_000]
+    assert decode_json(json.dumps(text).encode(), list) == text
+    with pytest.raises(HttpError, match="150,000 JSON values"):
+        decode_json(json.dumps([value] * 150_001).encode(), list)
+
+
+def test_a_request_that_the_gateways_end_cuts_short_is_answered_in_its_dialect():
+    sent = []
+
+    async def cut_short(*_):
+        raise asyncio.CancelledError
+
+    async def send(message):
+        sent.append(message)
+
+    application = answering_errors(cut_short, lambda _, error: Response(error.code, error.status))
+    asyncio.run(application({"type": "http"}, None, send))
+    assert (sent[0]["status"], sent[1]["body"]) == (503, b"unavailable")
+    assert (b"x-should-retry", b"false") in sent[0]["headers"]
+
+
+def test_a_heartbeat_fills_a_silence_and_loses_no_piece():
+    heard = []
+
+    async def pieces():
+        while len(heard) < 2:
+            await asyncio.sleep(0)
+        yield b"late"
+
+    async def listen():
+        async for piece in with_heartbeat(pieces(), b"beat", 0.01):
+            heard.append(piece)
+
+    asyncio.run(listen())
+    assert (heard[:2], heard[-1]) == ([b"beat"] * 2, b"late")
 
 
 def test_a_body_is_bounded_whether_or_not_it_tells_its_size(tight):
@@ -135,6 +181,60 @@ def test_a_client_that_stops_reading_loses_its_turn_and_one_that_reads_does_not(
         assert node.session("ours", "flood").wait()["incomplete_details"] == {"reason": "cancelled"}
     quiet = sdk(tight, "ours").responses.create(model="one", input="time.sleep(1.2); say('done')")
     assert quiet.output_text == "done"
+
+
+@pytest.mark.parametrize("how", ["pipelined", "half_closed", "silently"])
+def test_a_client_that_vanishes_in_an_unusual_way_loses_its_turn(tight, how):
+    name = secrets.token_hex(4)
+    prompt = "time.sleep(0.2); say('begun'); time.sleep(600)"
+    body = json.dumps({"model": "one", "input": prompt, "conversation": name})
+    node, session = tight.node.client, tight.node.client.session("ours", name)
+    with tight.connect(head(tight, f"Content-Length: {len(body)}") + body.encode()) as connection:
+        eventually(lambda: any(each.turns for each in node.sessions() if each.session == name))
+        first_item(session)
+        if how == "pipelined":
+            connection.sendall(head(tight, asking="GET /v1/models"))
+        elif how == "half_closed":
+            connection.shutdown(socket.SHUT_WR)
+            assert connection.recv(1) == b""
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    eventually(lambda: session.history().turns[0].response["status"] == "incomplete")
+
+
+def test_pipelined_requests_are_answered_in_order(gateway):
+    last = head(gateway, "Connection: close", asking="GET /v1/models/absent")
+    answers = rest_of(gateway.connect(head(gateway, asking="GET /v1/models") + last))
+    assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"200", b"404"]
+
+
+def test_over_tls_a_large_response_is_open_until_it_is_read_and_arrives_whole(node, agent):
+    pki = Pki(node.account.directory(), ["localhost"])
+    files = {"cert": str(pki.certificate), "key": str(pki.key)}
+    with Gateway(node, {agent: SPEC}, tls=files, limits={"requests": 1}) as gateway:
+        large = json.dumps({"model": "one", "input": "[say('x' * 500_000) for _ in range(12)]"})
+        start = head(gateway, f"Content-Length: {len(large)}", "Connection: close", agent=agent)
+        context = ssl.create_default_context(cafile=pki.ca)
+        slow = context.wrap_socket(gateway.connect(), server_hostname="localhost")
+        slow.sendall(start + large.encode())
+        assert slow.recv(12) == b"HTTP/1.1 200"
+        assert status_for(gateway, gateway.keys[agent]) == 429
+        assert len(json.loads(rest_of(slow).partition(b"\r\n\r\n")[2])["output"]) == 12
+        assert status_for(gateway, gateway.keys[agent]) == 200
+
+
+def test_over_tls_a_silent_client_is_dropped_and_a_websocket_ends_cleanly(node):
+    pki = Pki(node.account.directory(), ["localhost"])
+    files = {"cert": str(pki.certificate), "key": str(pki.key)}
+    context = ssl.create_default_context(cafile=pki.ca)
+    with Gateway(node, {"ours": SPEC}, tls=files, limits={"stall": "500ms"}) as gateway:
+        upgrade = "Connection: upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"
+        upgrade += (f"Sec-WebSocket-Key: {'A' * 22}==",)
+        for sent in (head(gateway, *upgrade, asking="GET /v1/models"), b""):
+            connection = context.wrap_socket(gateway.connect(), server_hostname="localhost")
+            connection.sendall(sent)
+            assert rest_of(connection)[:10] == (b"HTTP/1.1 4" if sent else b"")
+        assert "Traceback" not in gateway.log
 
 
 def test_a_key_has_only_so_many_open_streams_and_gets_them_back(tight):

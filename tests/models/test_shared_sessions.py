@@ -23,6 +23,8 @@ def test_a_turn_follows_only_the_latest_on_whichever_node_it_ran(root):
         assert here.start("pass", "one", SPEC, after=first["id"], request_id="r").id == second["id"]
         with pytest.raises(ConflictError, match="request_id"):
             here.start("pass", "one", SPEC, after=second["id"], request_id="r")
+        with pytest.raises(ConflictError, match="request_id"):
+            here.start("pass", "one", SPEC, metadata={"crm.ticket": "7"}, request_id="r")
         assert here.start("pass", "one", SPEC, after=second["id"]).number == 3
 
 

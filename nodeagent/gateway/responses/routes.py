@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from nodeagent.gateway.answering import answering_errors
 from nodeagent.gateway.bodies import read_json
 from nodeagent.gateway.context import Gateway
-from nodeagent.gateway.errors import HttpError, as_http_error
+from nodeagent.gateway.errors import NO_RETRY, HttpError, as_http_error
 from nodeagent.gateway.responses import ids, parameters, views
 from nodeagent.gateway.responses.ids import ResponseId
 from nodeagent.gateway.responses.turns import Turns
@@ -26,8 +26,6 @@ from nodeagent.model.sessions import Json
 T = TypeVar("T", bound=msgspec.Struct)
 
 _HEARTBEAT_SECONDS = 15
-_NO_RETRY = {"x-should-retry": "false"}
-"""OpenAI's SDKs obey this. They would otherwise repeat a request after a 409 or a 5xx."""
 
 
 class _NoQuery(msgspec.Struct):
@@ -38,7 +36,7 @@ class _RetrieveQuery(msgspec.Struct):
     """This is the query with which a response is read, or its stream is rejoined."""
 
     stream: bool = False
-    starting_after: Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)] | None = None
+    starting_after: Annotated[int, msgspec.Meta(ge=-1, lt=2**63 - 1)] | None = None
 
 
 class _PageQuery(msgspec.Struct):
@@ -84,16 +82,17 @@ class _Routes:
                 async with contextlib.nullcontext() if asked.background else guard:
                     await respond(scope, receive, send)
             except NodeagentError as error:  # A retry would run the turn a second time.
-                problem = f"{which} was started, but cannot be read now: {error}"
-                raise HttpError(503, problem, code="unavailable", headers=_NO_RETRY) from None
+                problem = f"{which} was started, but cannot be read now: {as_http_error(error)}"
+                raise HttpError(503, problem, code="unavailable", headers=NO_RETRY) from None
 
         return respond_or_cancel
 
     async def retrieve(self, request: Request, turns: Turns) -> ASGIApp:
         query, which = _query(request, _RetrieveQuery), _named(request)
         if query.stream:
-            await turns.record(which)  # The stream's head then need not wait for a new event.
-            return _event_stream(turns.events(which, query.starting_after), begins_at_once=True)
+            await turns.record(which)  # So that a wrong id is answered with its status.
+            after = None if query.starting_after == -1 else query.starting_after
+            return _event_stream(turns.events(which, after), after)
         if query.starting_after is not None:
             raise HttpError(400, "needs stream=true", param="starting_after")
         return _json(views.response((await turns.record(which)).response))
@@ -109,6 +108,7 @@ class _Routes:
         return _json(views.page(in_order, query.after, query.limit))
 
     async def answer(self, request: Request, turns: Turns) -> ASGIApp:
+        _query(request, _NoQuery)
         given = await read_json(request, self._gateway.limits, _Answer)
         if given.approve and given.reason:
             raise parameters.unsupported("reason", "only a denial has one")
@@ -117,6 +117,7 @@ class _Routes:
         return _json({"id": approval, "object": "approval", "approve": given.approve})
 
     async def create_conversation(self, request: Request, turns: Turns) -> ASGIApp:
+        _query(request, _NoQuery)
         for name, value in (await read_json(request, self._gateway.limits, Json)).items():
             if value:
                 raise parameters.unsupported(name, "nothing is stored before the first response")
@@ -125,10 +126,12 @@ class _Routes:
             {"id": made, "object": "conversation", "created_at": int(time.time()), "metadata": {}}
         )
 
-    async def models(self, _: Request, turns: Turns) -> ASGIApp:
+    async def models(self, request: Request, turns: Turns) -> ASGIApp:
+        _query(request, _NoQuery)
         return _json({"object": "list", "data": [*map(views.model, await turns.models())]})
 
     async def model(self, request: Request, turns: Turns) -> ASGIApp:
+        _query(request, _NoQuery)
         await turns.require_model(name := request.path_params["name"])
         return _json(views.model(name))
 
@@ -171,24 +174,24 @@ def application(gateway: Gateway) -> ASGIApp:
     )
     # A page of any origin may call, as a chat front end does. Without a key it can do nothing.
     everything = ["*"]
-    return CORSMiddleware(answering_errors(router, _refusal), everything, everything, everything)
+    answering = answering_errors(router, _refusal)
+    return CORSMiddleware(answering, everything, everything, everything, expose_headers=[*NO_RETRY])
 
 
 def _refusal(_: HTTPConnection, error: HttpError) -> Response:
     is_final = error.status == 409 and error.code != "session_busy"
-    return _json({"error": views.error(error)}, error.status, _NO_RETRY if is_final else None)
+    return _json({"error": views.error(error)}, error.status, NO_RETRY if is_final else None)
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-def _event_stream(events: AsyncGenerator[Json], *, begins_at_once: bool = False) -> Response:
+def _event_stream(events: AsyncGenerator[Json], after: int | None = None) -> Response:
     async def encoded() -> AsyncGenerator[bytes]:
-        number = -1
+        number = -1 if after is None else after
         async with contextlib.aclosing(events):
-            if begins_at_once:
-                yield b""
+            yield b""  # The head need not wait for an event.
             try:
                 async for event in events:
                     number = event["sequence_number"]
@@ -196,7 +199,8 @@ def _event_stream(events: AsyncGenerator[Json], *, begins_at_once: bool = False)
             except (NodeagentError, HttpError) as error:
                 shown = views.error(as_http_error(error))
                 # OpenAI's schema has these fields at the top, but its SDKs look in `error`.
-                last = shown | {"type": "error", "sequence_number": number + 1, "error": shown}
+                # It repeats the last number, so that a client who rejoins after it misses nothing.
+                last = shown | {"type": "error", "sequence_number": number, "error": shown}
                 yield views.event(last)
                 raise
 

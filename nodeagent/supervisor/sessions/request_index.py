@@ -22,10 +22,7 @@ def repeated_turn(record: SessionRecord, request: TurnRequest) -> TurnInfo | Non
     """Returns the turn that this request has already started, if there is one."""
     for number, header in _candidates(record, request.request_id):
         if header.request_id == request.request_id:
-            given = [{k: v for k, v in item.items() if k != "id"} for item in header.input]
-            response = header.response
-            is_same = (given, response["metadata"]["harness"]) == (request.input, request.harness)
-            if not is_same or request.after not in ("", response["previous_response_id"]):
+            if not _is_same(header, request):
                 raise ConflictError("was already used for another request", field="request_id")
             return record.info_of(number, header)
     return None
@@ -43,6 +40,16 @@ def catch_up(record: SessionRecord) -> None:
     missing = [(number, header.request_id) for number, header in _unindexed(record)]
     for number, request_id in reversed(missing):
         add(record, number, request_id)
+
+
+def _is_same(header: TurnHeader, request: TurnRequest) -> bool:
+    metadata = header.response["metadata"]
+    return (
+        request.input == [{k: v for k, v in item.items() if k != "id"} for item in header.input]
+        and request.harness == metadata["harness"]
+        and request.metadata == {key: value for key, value in metadata.items() if "." in key}
+        and request.after in ("", header.response["previous_response_id"])
+    )
 
 
 def _candidates(record: SessionRecord, request_id: str) -> Iterator[tuple[int, TurnHeader]]:

@@ -6,7 +6,13 @@ import functools
 import time
 from dataclasses import replace
 
-from nodeagent.model.errors import ConflictError, NodeagentError, SessionBusyError, VolumeError
+from nodeagent.model.errors import (
+    ConflictError,
+    NodeagentError,
+    NotFoundError,
+    SessionBusyError,
+    VolumeError,
+)
 from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import HarnessKind, Workload
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -155,6 +161,8 @@ class TurnStarter:
 
 
 def _require_latest(after: str, count: int, last: TurnReader | None) -> None:
+    if not count:
+        raise NotFoundError("the session has just been removed")
     if last is None or last.info.number != count:
         problem = "the record of the session's latest turn is lost, so it cannot be compared"
         raise VolumeError(problem, field="after")
