@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from datetime import UTC, datetime
 
 import msgspec
@@ -22,6 +23,9 @@ from nodeagent.gateway.keys import Key
 from nodeagent.model.errors import NotFoundError, SandboxStateError, quoted
 from nodeagent.model.status import SandboxInfo, State
 from nodeagent.model.units import Duration
+
+_SDK = re.compile(r"e2b-(?:python|js)-sdk/([0-9]{1,9})\.([0-9]{1,9})")
+_FIRST_TO_OMIT_DEFAULTS = (2, 68)
 
 
 class _Timeout(Message):
@@ -49,6 +53,7 @@ class _Pause(Message):
 async def create(gateway: Gateway, request: Request, key: Key) -> Response:
     query_of(request, Message)
     asked = await read_json(request, gateway.limits, NewSandbox)
+    _refuse_memory(request, "autoPauseMemory", asked.auto_pause and asked.auto_pause_memory)
     spec = specs.spec_for(key, gateway.templates, asked, _default_timeout(request))
     plan = await gateway.node.plan(spec=spec, agent=key.agent)
     _require_within_life(asked.timeout, plan.limits.timeout_seconds)
@@ -105,8 +110,7 @@ async def connect(gateway: Gateway, request: Request, key: Key) -> Response:
     asked = await read_json(request, gateway.limits, _Connect)
     owned = await _named(gateway, request, key)
     was_paused = access.is_paused(owned.info)
-    if asked.memory and was_paused:
-        raise not_supported("memory", specs.NO_MEMORY)
+    _refuse_memory(request, "memory", asked.memory and was_paused)
     if asked.cpu_count is not None or asked.memory_mb is not None:
         field = "memoryMB" if asked.cpu_count is None else "cpuCount"
         raise not_supported(field, "a sandbox keeps the size that it was created with")
@@ -123,8 +127,7 @@ async def connect(gateway: Gateway, request: Request, key: Key) -> Response:
 async def pause(gateway: Gateway, request: Request, key: Key) -> Response:
     asked = await read_json(request, gateway.limits, _Pause)
     owned = await _named(gateway, request, key)
-    if asked.memory:
-        raise not_supported("memory", specs.NO_MEMORY)
+    _refuse_memory(request, "memory", asked.memory)
     if access.is_paused(owned.info):
         raise HttpError(409, f"the sandbox {owned.info.id} is already paused")
     # The SDK takes any 409 to mean that it is paused, so no failure below may have that status.
@@ -185,6 +188,14 @@ async def _move_timeout(owned: Owned, seconds: float) -> SandboxInfo:
         if (await owned.sandbox.info()).state in (State.STOPPING, State.ENDED):
             raise _not_found(owned.info.id) from None
         raise
+
+
+def _refuse_memory(request: Request, field: str, is_asked: bool | None) -> None:
+    """Older SDKs send `true` when their caller has said nothing, and could otherwise never pause."""
+    sdk = _SDK.match(request.headers.get("user-agent", ""))
+    if is_asked and not (sdk and (int(sdk[1]), int(sdk[2])) < _FIRST_TO_OMIT_DEFAULTS):
+        why = "a pause keeps files and not processes; leave it out, or ask for the filesystem alone"
+        raise not_supported(field, why)
 
 
 def _require_within_life(asked: int | None, most: float | None) -> None:

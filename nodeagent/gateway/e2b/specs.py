@@ -23,7 +23,6 @@ USER = UserName("user")
 HOME = home_of(USER)
 DEFAULT_TIMEOUT, OLDER_DEFAULT_TIMEOUT = 300, 15
 """Seconds, on the routes with and without /v2."""
-NO_MEMORY = "a pause keeps files and not processes; leave it out, or ask for the filesystem alone"
 
 Seconds = Annotated[int, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
@@ -139,8 +138,6 @@ def duration(seconds: float) -> Duration:
 
 
 def _refuse_unsupported(asked: NewSandbox) -> None:
-    if asked.auto_pause_memory and asked.auto_pause:
-        raise not_supported("autoPauseMemory", NO_MEMORY)
     if asked.paused_retention_seconds is not None:
         raise not_supported("pausedRetentionSeconds", "the node's `retention.hibernated` decides")
     if asked.mcp is not None:

@@ -110,6 +110,22 @@ def test_the_timeout_kills_or_pauses(gateway, node):
     assert node.client.sandbox(brief.sandbox_id).wait().outcome.reason == "timeout"
 
 
+def test_an_older_sdk_can_pause_though_it_always_asks_for_memory(gateway):
+    headers = {"X-API-Key": gateway.keys["ours"], "User-Agent": "e2b-python-sdk/2.31.0"}
+    body = {"templateID": "base", "autoPause": True, "autoPauseMemory": True}
+    made = gateway.request("POST", "/sandboxes", headers=headers, json=body).json()
+    path = f"/sandboxes/{made['sandboxID']}"
+    for step, body, status in [
+        ("resume", {}, 409),
+        ("refreshes", {"duration": 600}, 204),
+        ("pause", {"memory": True}, 204),
+        ("resume", {"timeout": 60}, 201),
+        ("connect", {"timeout": 60}, 200),
+    ]:
+        reply = gateway.request("POST", f"{path}/{step}", headers=headers, json=body)
+        assert reply.status_code == status, step
+
+
 def test_calls_that_are_under_way_do_not_undo_a_pause(box):
     has_paused = threading.Event()
 
