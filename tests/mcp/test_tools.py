@@ -134,7 +134,7 @@ def test_a_listing_has_one_line_for_each_entry_and_comes_in_parts(assistant):
     assert assistant.ok("list_files", path="d") == "[The directory has 0 entries.]"
     assistant.sh("cd d; touch {1000..2499}")
     *first, note = assistant.ok("list_files", path="d").splitlines()
-    assert note == f"[There are 1500. For more, list with offset {len(first)}.]"
+    assert note == f"[For more, list with offset {len(first)}.]"
     rest = assistant.ok("list_files", path="d", offset=len(first)).splitlines()
     assert [int(line[-4:]) for line in first + rest] == [*range(1000, 2500)]
 

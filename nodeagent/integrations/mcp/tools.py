@@ -21,6 +21,7 @@ from nodeagent.model.hosts import join_port
 from nodeagent.model.status import Outcome, Output, Reason, Stream, Verdict
 
 PAGE_BYTES = 32 * 1024
+LISTING_BYTES = 16 * 1024
 IMAGE_BYTES = 3584 * 1024
 """In base64 this stays below the 5 MB that model APIs take."""
 DENIALS = 10
@@ -232,13 +233,13 @@ class ListFiles(Tool, frozen=True):
     offset: Annotated[int, Meta(ge=0, description="How many entries to skip.")] = 0
 
     async def call(self, sandbox: AsyncSandbox) -> Answer:
-        entries = await sandbox.files.list(self.path)
+        # No line is shorter than 8 bytes, so this is more than can be returned.
+        entries = await sandbox.files.list(self.path, limit=self.offset + LISTING_BYTES // 8)
         lines: list[str] = []
-        room = PAGE_BYTES // 2  # Columns of digits cost a model many tokens.
+        room = LISTING_BYTES
         for line in map(_entry_line, entries[self.offset :]):
             if (room := room - len(line.encode()) - 1) < 0 and lines:
-                end = self.offset + len(lines)
-                lines.append(f"[There are {len(entries)}. For more, list with offset {end}.]")
+                lines.append(f"[For more, list with offset {self.offset + len(lines)}.]")
                 break
             lines.append(line)
         return Answer.of("\n".join(lines) or f"[The directory has {len(entries)} entries.]")
