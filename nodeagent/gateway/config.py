@@ -47,6 +47,8 @@ class Limits(Section, frozen=True):
     """The open requests, streams and WebSockets of each key."""
     connections: Count = Count(4096)
     stall: Duration = Duration(30)
+    port_timeout: Duration = Duration(300)
+    """How long a server in a sandbox may leave a forwarded request without an answer."""
 
 
 class GatewayConfig(Section, frozen=True):

@@ -6,9 +6,12 @@ from typing import Any
 import h11
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from nodeagent.gateway.config import Limits
+from nodeagent.model.units import MI
 
+_MOST_FRAGMENTS = 1024
 _PIECE = 64 * 1024
 
 
@@ -104,3 +107,15 @@ class BoundedConnection(H11Protocol):
             has_waited = self.loop.time() - self._free_since >= self._limits.stall
             has_stalled = is_closing or (self._is_free and has_waited)
         return self.transport.abort() if has_stalled else self._check_later()
+
+
+class BoundedWebSocket(WebSocketsSansIOProtocol):
+    """uvicorn bounds the size of a message, but neither its fragments nor the unread pongs."""
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if len(self.frames) > _MOST_FRAGMENTS:
+            self.frames = [b"".join(self.frames)]
+        # Messages wait for the buffer to drain, so only pongs can take it this far.
+        if self.transport.get_write_buffer_size() > self.config.ws_max_size + MI:
+            self.transport.abort()

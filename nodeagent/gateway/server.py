@@ -17,7 +17,7 @@ import uvicorn
 from nodeagent.client.asynchronous import AsyncClient
 from nodeagent.gateway.app import application
 from nodeagent.gateway.config import GatewayConfig, GatewayTls
-from nodeagent.gateway.connections import BoundedConnection, sending_in_pieces
+from nodeagent.gateway.connections import BoundedConnection, BoundedWebSocket, sending_in_pieces
 from nodeagent.gateway.context import Gateway
 from nodeagent.gateway.keys import Keyring
 from nodeagent.model.decode import load
@@ -59,7 +59,7 @@ class Server:
                 interface="asgi3",
                 http=protocol,
                 h11_max_incomplete_event_size=_MAX_HEAD,
-                ws="websockets-sansio",
+                ws=BoundedWebSocket,
                 ws_max_size=limits.body,
                 ws_ping_interval=limits.stall,
                 ws_ping_timeout=limits.stall,

@@ -1,4 +1,4 @@
-"""`nodeagent mcp` as a process: its clients, its start and each way in which it ends."""
+"""`nodeagent mcp` as a process, as docs/mcp.md sets it up: its clients, its start and its end."""
 
 import asyncio
 import json

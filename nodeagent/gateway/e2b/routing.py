@@ -20,6 +20,7 @@ from nodeagent.gateway.e2b import (
     filesystem,
     lifecycle,
     listing,
+    ports,
     processes,
     specs,
     transfers,
@@ -98,7 +99,8 @@ def application(gateway: Gateway) -> ASGIApp:
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         target = target_of(scope)
         if target and (port := _port(target.port)) != envd.PORT:
-            raise HttpError(501, f"port {port} cannot be reached through the gateway")
+            await ports.forward(gateway, target.sandbox_id, port, scope, receive, send)
+            return
         is_for_envd = target or scope["path"].startswith(_ENVD_PATHS)
         await (of_sandbox if is_for_envd else api)(scope, receive, send)
 
