@@ -18,4 +18,4 @@ with Sandbox.create(timeout=60, metadata={"customer": "acme"}) as sandbox:
     sandbox.pause()
     print("state:", sandbox.get_info().state)
     resumed = Sandbox.connect(sandbox.sandbox_id)
-    print("kept:", [entry.path for entry in resumed.files.list("/home/user")])
+    print("kept:", resumed.files.read("/home/user/total"), end="")

@@ -191,7 +191,7 @@ async def _move_timeout(owned: Owned, seconds: float) -> SandboxInfo:
 
 
 def _refuse_memory(request: Request, field: str, is_asked: bool | None) -> None:
-    """Older SDKs send `true` when their caller has said nothing, and could otherwise never pause."""
+    """Older SDKs send `true` even if their caller said nothing, so they could never pause."""
     sdk = _SDK.match(request.headers.get("user-agent", ""))
     if is_asked and not (sdk and (int(sdk[1]), int(sdk[2])) < _FIRST_TO_OMIT_DEFAULTS):
         why = "a pause keeps files and not processes; leave it out, or ask for the filesystem alone"
