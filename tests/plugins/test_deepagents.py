@@ -106,6 +106,7 @@ async def test_without_python3_the_file_tools_say_so(make):
     backend = make({"env": {"PATH": "/nowhere"}})
     assert "needs python3" in (await both(backend, "ls", "/usr")).error
     assert "python3" in (await backend.aread("/etc/passwd")).error
+    assert "python3" in (await backend.aedit("/tmp/a", "old", "new")).error
     assert "python3" in (await backend.awrite("/tmp/a", "")).error
     assert (await both(make(), "ls", "/workspace")).entries == []
 

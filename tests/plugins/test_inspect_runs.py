@@ -130,6 +130,8 @@ async def test_samples_queue_on_a_full_node_and_leave_it_when_interrupted(run, s
         await until_two_wait()
     [log] = await running
     assert len(set(outputs(log))) == 2
+    events = [event for each in log.samples for event in each.events if event.event == "logger"]
+    assert sum("waiting for room" in each.message.message for each in events) == 1
 
     async with anyio.create_task_group() as group:
         group.start_soon(run, task_of(lambda: sandbox().exec(["sleep", "999"]), 3))
