@@ -40,6 +40,18 @@ def test_it_can_hibernate_the_sandbox_instead(node):
         node.client.launch(spec={"awake_timeout_hibernates": True})
 
 
+def test_a_sandbox_that_cannot_be_saved_then_is_stopped(node, agent):
+    node.client.set_agent(agent, {"limits": {"disk": "1Mi"}, "ephemeral": True})
+    ends = []
+    for _ in range(2):  # The agent's limit has room for the files of only one.
+        box = node.client.launch(spec=SLEEPER | {"awake_timeout_hibernates": True}, agent=agent)
+        box.shell("head -c 700K /dev/urandom >noise")
+        box.set_timeout("1ms", awake=True)
+        ends.append(box.wait())
+    assert [each.state for each in ends] == [State.HIBERNATED, State.ENDED]
+    assert "could not be saved" in ends[1].outcome.message
+
+
 def test_with_explicit_wake_no_use_undoes_a_hibernation(node):
     box = node.client.launch(spec=SLEEPER | {"explicit_wake": True})
     for wake in (box.unpause, lambda: box.set_timeout("1m", awake=True)):

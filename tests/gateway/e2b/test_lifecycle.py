@@ -247,9 +247,21 @@ def test_egress_is_the_keys_and_a_request_can_only_narrow_it(gateway, site):
     assert "the template open cannot give a sandbox its egress" in gateway.log
 
 
-def test_a_sandbox_lives_through_restarts_of_the_gateway_and_the_node(root):
-    with Node(root, CONFIG) as node, Gateway(node, {"ours": {}}) as gateway:
-        box = e2b.Sandbox.create(timeout=600, metadata={"k": "v"}, **options(gateway))
+def test_a_sandbox_with_the_keys_credentials_lives_through_restarts(root, site):
+    secret = {"file": str(root.file(root.directory() / "secret", "made-up-value"))}
+    secret |= {"hosts": [f"api.test:{site.port}"], "allow_plaintext": True, "agents": ["ours"]}
+    ours = site.spec(credentials=[{"env": "OF_KEY", "secret": "api"}])
+    template = {"credentials": [{"env": "OF_TEMPLATE", "secret": "api"}]}
+    with (
+        Node(root, CONFIG | {"secrets": {"api": secret}}) as node,
+        Gateway(node, {"ours": ours}, {"greedy": template}) as gateway,
+    ):
+        box = e2b.Sandbox.create("greedy", timeout=600, metadata={"k": "v"}, **options(gateway))
+        call = f'curl -fs -H "Authorization: $OF_KEY" {site.url()}; env'
+        said = box.commands.run(call).stdout
+        assert site.requests[-1]["headers"]["Authorization"] == "made-up-value"
+        assert ("OF_TEMPLATE" in said, "made-up-value" in said) == (False, False)
+
         cat = box.commands.run("tee notes", background=True, stdin=True, timeout=0)
         gateway.crash()
         with pytest.raises(Exception, match=r"(?i)error|closed|connection"):
