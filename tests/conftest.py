@@ -28,6 +28,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+collect_ignore = ["plugins"]
+"""They need packages that .venv lacks, so they run only when they are named."""
+
 NAMES = ["api.test", "other.test", "a.wild.test", "deep.a.wild.test", "wild.test"]
 CONFIG = {"network": {"hosts": dict.fromkeys(NAMES, "127.0.0.1") | {"six.test": "::1"}}}
 

@@ -1,6 +1,7 @@
 """What both dialects share: keys, TLS, and the bounds on bodies, requests and connections."""
 
 import asyncio
+import contextlib
 import json
 import re
 import secrets
@@ -277,12 +278,16 @@ def test_over_tls_with_a_rotated_certificate_and_the_least_grant(root):
         flags = ["--address", node.tcp, "--tls-server-name", tls.server_name]
         flags += ["--tls-cert", tls.cert, "--tls-key", tls.key, "--tls-ca", tls.ca]
         files = {"cert": str(first.certificate), "key": str(first.key)}
-        with Gateway(node, {"a": SPEC, "b": SPEC}, flags=flags, tls=files) as gateway:
+        with (
+            Gateway(node, {"a": SPEC, "b": SPEC}, flags=flags, tls=files) as gateway,
+            contextlib.ExitStack() as clients,
+        ):
             gateway.url = f"https://localhost:{gateway.port}"
 
             def trusting(pki, agent="a"):
                 context = ssl.create_default_context(cafile=pki.ca)
-                return sdk(gateway, agent, http_client=openai.DefaultHttpxClient(verify=context))
+                http = clients.enter_context(openai.DefaultHttpxClient(verify=context))
+                return sdk(gateway, agent, http_client=http)
 
             response = trusting(first).responses.create(model="one", input="say('hi')")
             assert trusting(first).responses.retrieve(response.id).output_text == "hi"
