@@ -30,7 +30,8 @@ if TYPE_CHECKING:
         Session,
         Workspace,
     )
-    from nodeagent.client.results import Result
+    from nodeagent.client.calls import shell_command
+    from nodeagent.client.results import Result, StreamEvent
     from nodeagent.client.tls import Tls
     from nodeagent.model.errors import NodeagentError
 
@@ -50,8 +51,10 @@ __all__ = [
     "Result",
     "Sandbox",
     "Session",
+    "StreamEvent",
     "Tls",
     "Workspace",
+    "shell_command",
 ]
 __version__ = "0.1.0"
 
@@ -61,6 +64,8 @@ _HOMES = {
     **{f"Async{name}": "nodeagent.client.asynchronous" for name in _HANDLES},
     **dict.fromkeys(_HANDLES, "nodeagent.client.blocking"),
     "Result": "nodeagent.client.results",
+    "StreamEvent": "nodeagent.client.results",
+    "shell_command": "nodeagent.client.calls",
     "Tls": "nodeagent.client.tls",
     "NodeagentError": "nodeagent.model.errors",
 }

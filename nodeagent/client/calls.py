@@ -149,6 +149,7 @@ def duration(given: float | str | None, field: str) -> Duration | None:
 
 
 def shell_command(line: str) -> list[str]:
+    """Returns the command that runs a command line, in bash if there is one, or else in sh."""
     return ["/bin/sh", "-c", _WITH_BASH_IF_THERE, decode(str, line, field="command")]
 
 

@@ -70,7 +70,10 @@ def test_with_no_address_a_private_node_lasts_as_long_as_the_client(root, monkey
     monkeypatch.setenv("XDG_STATE_HOME", str(state := root.directory()))
     before = set(psutil.Process().children())
     with Client() as node:
-        node.launch(["sleep", "1000"])
+        sandbox = node.launch(["sleep", "1000"])
+        with Client(node.addresses()) as other:
+            assert (node.has_private_node(), other.has_private_node()) == (True, False)
+            assert [each.id for each in other.sandboxes()] == [sandbox.id]
         (supervisor,) = set(psutil.Process().children()) - before
         started = [supervisor, *supervisor.children(recursive=True)]
     assert len(started) > 5

@@ -77,6 +77,14 @@ class AsyncClient(AsyncAdministration):
         """Closes the connection. A private node ends here, and its sandboxes with it."""
         await self._connection.close()
 
+    async def addresses(self) -> list[str]:
+        """Returns the addresses that this client was given or has found, for another to use."""
+        return [*map(str, (await self._connection.nodes()).addresses)]
+
+    async def has_private_node(self) -> bool:
+        """Says whether this client started its node, so that no sandbox can outlive the client."""
+        return (await self._connection.nodes()).is_private
+
     async def run(
         self,
         command: Sequence[str],

@@ -78,6 +78,14 @@ class Client(Administration):
         """Closes the connection. A private node ends here, and its sandboxes with it."""
         self._connection.close()
 
+    def addresses(self) -> list[str]:
+        """Returns the addresses that this client was given or has found, for another to use."""
+        return [*map(str, (self._connection.nodes()).addresses)]
+
+    def has_private_node(self) -> bool:
+        """Says whether this client started its node, so that no sandbox can outlive the client."""
+        return (self._connection.nodes()).is_private
+
     def run(
         self,
         command: Sequence[str],

@@ -49,6 +49,8 @@ class Nodes:
 
     def __init__(self, found: FoundNode) -> None:
         self._found = found
+        self.addresses = found.addresses
+        self.is_private = bool(found.private)
         self.channels = Channels(found.tls)
         self.upload_channels = transport.blocking_channels(self.channels, found.tls)
         first, *others = found.addresses

@@ -16,8 +16,7 @@ from deepagents.backends.protocol import (
 )
 from deepagents.backends.sandbox import BaseSandbox
 
-from nodeagent import AsyncSandbox, Sandbox
-from nodeagent.client.results import StreamEvent
+from nodeagent import AsyncSandbox, Sandbox, StreamEvent
 from nodeagent.integrations.deepagents.commands import Transcript, invocation, refusal
 from nodeagent.integrations.deepagents.transfers import absolute, noting_failure
 from nodeagent.model.decode import decode

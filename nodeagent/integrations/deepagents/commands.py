@@ -2,8 +2,7 @@
 
 from deepagents.backends.protocol import ExecuteResponse
 
-from nodeagent.client.calls import as_bytes, shell_command
-from nodeagent.client.results import StreamEvent
+from nodeagent import StreamEvent, shell_command
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.status import EXIT_FAILED, Outcome, Output, Reason
 
@@ -15,8 +14,8 @@ _LONGEST_ARGUMENT = 120 * 1024
 
 def invocation(line: str) -> tuple[list[str], bytes]:
     """Returns the command that runs a command line, and that command's input."""
-    command = shell_command(_ONE_STREAM + line)
-    if len(script := as_bytes(line, "command")) <= _LONGEST_ARGUMENT:
+    command = shell_command(_ONE_STREAM + line)  # This refuses what is not text.
+    if len(script := line.encode()) <= _LONGEST_ARGUMENT:
         return command, b""
     return shell_command(_ONE_STREAM + 'eval "$(cat)"'), script
 

@@ -13,7 +13,6 @@ from inspect_ai.util import SandboxEnvironment
 from pydantic import BaseModel
 
 from nodeagent import AsyncClient, AsyncSandbox
-from nodeagent.client.discovery import FoundNode, find_node
 from nodeagent.integrations.inspect import labels
 from nodeagent.integrations.inspect.environment import NodeagentEnvironment
 from nodeagent.integrations.inspect.templates import Template, read_template
@@ -57,7 +56,7 @@ class Run:
         self._samples = 0
         self._connecting = anyio.Lock()
         self._launching = anyio.Semaphore(_LAUNCHES_AT_ONCE)
-        self._node: tuple[FoundNode, AsyncClient] | None = None
+        self._client: AsyncClient | None = None
         self._templates: dict[BaseModel | str | None, Template] = {}
         self._has_launched = False
         self._warnings: set[str] = set()
@@ -90,7 +89,8 @@ class Run:
         self._samples += 1
         try:
             template = self._template(config)
-            found, client = await self._connect()
+            client = await self._connect()
+            addresses = await client.addresses()
             spec = template.labelled(labels.for_sample(self.id, task, sample))
             async with self._launched(client, spec, template.agent) as sandbox:
                 info = await sandbox.info()
@@ -99,7 +99,7 @@ class Run:
             raise
         for warning in info.warnings:
             self._warn_once(warning)
-        return NodeagentEnvironment(sandbox, found.addresses, is_root=info.isolation.root_inside)
+        return NodeagentEnvironment(sandbox, addresses, is_root=info.isolation.root_inside)
 
     async def end_sample(self, environment: SandboxEnvironment) -> None:
         await _stop(environment.as_type(NodeagentEnvironment).sandbox)
@@ -111,14 +111,13 @@ class Run:
             self._templates[config] = read_template(config)
         return self._templates[config]
 
-    async def _connect(self) -> tuple[FoundNode, AsyncClient]:
+    async def _connect(self) -> AsyncClient:
         async with self._connecting:
-            if not self._node:
+            if not self._client:
                 with anyio.CancelScope(shield=True):  # Or a private node would have no owner.
-                    found = await asyncio.to_thread(find_node, None, None, may_start=True)
-                    self._node = found, await AsyncClient(found).__aenter__()
-            assert self._node
-            return self._node
+                    self._client = await AsyncClient().__aenter__()
+            assert self._client
+            return self._client
 
     @contextlib.asynccontextmanager
     async def _launched(
@@ -146,24 +145,23 @@ class Run:
     async def _end(self, *, cleanup: bool) -> None:
         if self._of_loop.get(loop := asyncio.get_running_loop()) is self:
             del self._of_loop[loop]
-        node, self._node = self._node, None
-        if not node:
+        client, self._client = self._client, None
+        if not client:
             return
-        found, client = node
         with anyio.CancelScope(shield=True):
             try:
                 if self._has_launched and cleanup:
                     # A launch that was interrupted may have gone on, and told no one its id.
                     await client.stop(labels={labels.RUN: self.id}, grace=0)
                 elif self._has_launched:
-                    await self._report_kept(found, client)
+                    await self._report_kept(client)
             except NodeagentError as error:
                 _say(f"sandboxes may be left, since {error}; run `{CLEANUP_COMMAND} {self.id}`")
             finally:
                 await client.close()
 
-    async def _report_kept(self, found: FoundNode, client: AsyncClient) -> None:
-        if found.private:
+    async def _report_kept(self, client: AsyncClient) -> None:
+        if await client.has_private_node():
             await client.stop(labels={labels.RUN: self.id}, grace=0)  # Or some might hibernate.
             _say(
                 "no sandbox is kept, since a private node ends with its run; "

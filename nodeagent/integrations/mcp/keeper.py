@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nodeagent.client.asynchronous import AsyncClient, AsyncSandbox
-from nodeagent.client.results import StreamEvent
+from nodeagent import AsyncClient, AsyncSandbox, StreamEvent
 from nodeagent.model.errors import NodeagentError, NotFoundError, UnavailableError
 from nodeagent.model.names import Name
 from nodeagent.model.plan import Plan

@@ -11,8 +11,7 @@ from typing import Annotated, ClassVar, Literal
 from mcp.types import ImageContent, TextContent
 from msgspec import Meta, Struct
 
-from nodeagent.client.asynchronous import AsyncSandbox
-from nodeagent.client.calls import shell_command
+from nodeagent import AsyncSandbox, shell_command
 from nodeagent.integrations.mcp import excerpts
 from nodeagent.integrations.mcp.excerpts import Capture
 from nodeagent.model.errors import InvalidInputError, NodeagentError, printable
