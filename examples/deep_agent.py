@@ -42,8 +42,6 @@ def scripted_model() -> ScriptedModel:
 
 def main() -> None:
     with Client() as node, node.launch(spec={"idle_timeout": "1h"}) as sandbox:
-        # Debian has only `python3`, and models often type `python`.
-        sandbox.shell("mkdir -p ~/.local/bin && ln -s $(command -v python3) ~/.local/bin/python")
         sandbox.files.write("sales.txt", "30\n45\n80\n")
         agent = create_deep_agent(
             model=sys.argv[1] if sys.argv[1:] else scripted_model(),

@@ -102,6 +102,21 @@ async def test_a_sandbox_that_has_ended_is_not_taken_for_a_missing_file(make, no
         await backend.aexecute("true")
 
 
+async def test_python_is_linked_only_if_it_is_missing_and_wanted(make, node):
+    async def links(*programs, **options):
+        backend = make({"env": {"PATH": "/tmp/bin:/home/agent/.local/bin"}}, **options)
+        files = [(f"/tmp/bin/{name}", f"#!/bin/sh\necho {name}".encode()) for name in programs]
+        await backend.aupload_files(files)
+        prepare = "/bin/chmod +x /tmp/bin/*; /bin/ln -s /bin/mkdir /bin/ln /tmp/bin"
+        node.client.sandbox(backend.id).shell(prepare)
+        found = await backend.aexecute("/usr/bin/env python 2>/dev/null; /bin/ls -A ~/.local/bin")
+        return [line for line in found.output.splitlines() if line.startswith("python")]
+
+    assert await links("python3") == ["python3", "python"]
+    assert await links("python3", "python") == ["python"]
+    assert await links("python3", link_python=False) == []
+
+
 async def test_without_python3_the_file_tools_say_so(make):
     backend = make({"env": {"PATH": "/nowhere"}})
     assert "needs python3" in (await both(backend, "ls", "/usr")).error

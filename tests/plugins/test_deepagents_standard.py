@@ -23,8 +23,6 @@ class TestStandard(SandboxIntegrationTests):
     @classmethod
     def sandbox(cls, root_node):
         with root_node.client.launch() as sandbox:
-            # Two cases run `python`, which Debian lacks. The guide gives users the same line.
-            sandbox.shell("mkdir -p ~/.local/bin; ln -s $(command -v python3) ~/.local/bin/python")
             yield NodeagentSandbox(sandbox)
 
     @pytest.fixture(autouse=True)

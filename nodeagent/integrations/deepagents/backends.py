@@ -17,7 +17,7 @@ from deepagents.backends.protocol import (
 from deepagents.backends.sandbox import BaseSandbox
 
 from nodeagent import AsyncSandbox, Sandbox, StreamEvent
-from nodeagent.integrations.deepagents.commands import Transcript, invocation, refusal
+from nodeagent.integrations.deepagents.commands import LINK_PYTHON, Transcript, invocation, refusal
 from nodeagent.integrations.deepagents.transfers import absolute, noting_failure
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import InvalidInputError, NodeagentError
@@ -28,6 +28,7 @@ T = TypeVar("T")
 Handle = TypeVar("Handle", Sandbox, AsyncSandbox)
 
 _SIGKILL = 9
+_LINK_TIMEOUT = "30s"
 _LARGE_RESULTS = "/large_tool_results/"
 _FIND_PYTHON = "command -v python3"
 _NO_PYTHON = "this tool needs python3, and the sandbox has none on its PATH"
@@ -39,12 +40,18 @@ class _Backend(BaseSandbox, Generic[Handle]):
     _takes: type[Handle]
 
     def __init__(
-        self, sandbox: Handle, *, timeout: float | str = "2m", max_output: int | str = "10Mi"
+        self,
+        sandbox: Handle,
+        *,
+        timeout: float | str = "2m",
+        max_output: int | str = "10Mi",
+        link_python: bool = True,
     ) -> None:
         """Wraps a sandbox, which stays the caller's to stop.
 
         `timeout` is for a command that has none of its own. `max_output` bounds what is kept of a
-        command's output.
+        command's output. With `link_python`, a sandbox that has only `python3` is given `python`
+        before the first command.
         """
         if not isinstance(sandbox, self._takes):
             raise TypeError(
@@ -54,6 +61,7 @@ class _Backend(BaseSandbox, Generic[Handle]):
         self.sandbox: Handle = sandbox
         self._timeout = decode(Duration, timeout, field="timeout")
         self._max_output = decode(Size, max_output, field="max_output")
+        self._must_link = link_python
 
     @property
     def id(self) -> str:
@@ -95,6 +103,7 @@ class NodeagentSandbox(_Backend[Sandbox]):
     _takes = Sandbox
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        self._link_python()
         return self._execute(command, timeout, lambda _: True)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
@@ -109,6 +118,7 @@ class NodeagentSandbox(_Backend[Sandbox]):
         # A few long commands would take all of the loop's own threads.
         threads = ThreadPoolExecutor(2)
         try:
+            await asyncio.wrap_future(threads.submit(self._link_python))
             running = threads.submit(self._execute, command, timeout, is_wanted)
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
@@ -131,6 +141,11 @@ class NodeagentSandbox(_Backend[Sandbox]):
             with noting_failure(response):
                 response.content = self.sandbox.files.read(absolute(response.path))
         return responses
+
+    def _link_python(self) -> None:
+        if self._must_link:
+            self.sandbox.shell(LINK_PYTHON, timeout=_LINK_TIMEOUT, max_output=0)
+            self._must_link = False
 
     def _execute(
         self, line: str, timeout: int | None, is_wanted: Callable[[StreamEvent], bool]
@@ -162,14 +177,22 @@ class AsyncNodeagentSandbox(_Backend[AsyncSandbox]):
     _takes = AsyncSandbox
 
     def __init__(
-        self, sandbox: AsyncSandbox, *, timeout: float | str = "2m", max_output: int | str = "10Mi"
+        self,
+        sandbox: AsyncSandbox,
+        *,
+        timeout: float | str = "2m",
+        max_output: int | str = "10Mi",
+        link_python: bool = True,
     ) -> None:
-        super().__init__(sandbox, timeout=timeout, max_output=max_output)
+        super().__init__(sandbox, timeout=timeout, max_output=max_output, link_python=link_python)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.current_thread()
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Cancelling this kills the command."""
+        if self._must_link:
+            await self.sandbox.shell(LINK_PYTHON, timeout=_LINK_TIMEOUT, max_output=0)
+            self._must_link = False
         transcript = Transcript(self._max_output)
         try:
             words, stdin = invocation(command)

@@ -6,6 +6,12 @@ from nodeagent import StreamEvent, shell_command
 from nodeagent.model.errors import InvalidInputError
 from nodeagent.model.status import EXIT_FAILED, Outcome, Output, Reason
 
+LINK_PYTHON = (
+    "command -v python || { found=$(command -v python3) && mkdir -p ~/.local/bin && "
+    'ln -s "$found" ~/.local/bin/python; }'
+)
+"""Models type `python`, which Debian lacks. That directory is the last on a sandbox's PATH."""
+
 _ONE_STREAM = "exec 2>&1; "
 """Two pipes would not keep the order of the lines."""
 _LONGEST_ARGUMENT = 120 * 1024
