@@ -113,6 +113,12 @@ async def test_dockers_file_beside_a_task_is_refused_until_there_is_a_spec(run, 
     Path("compose.yaml").write_text("services: {default: {image: debian}}\n")
     [log] = await run(task_of(greet))
     assert "compose.yaml: is for Docker" in log.error.message
+    assert "`--sandbox nodeagent:FILE`" in log.error.message
+    Path("empty.yaml").touch()
+    [log] = await run(
+        task_of(greet, sandbox=("docker", "compose.yaml")), sandbox=("nodeagent", "empty.yaml")
+    )
+    assert outputs(log) == [""]
     Path("nodeagent.yaml").write_text("env: {FROM: spec}\n")
     [log] = await run(task_of(greet))
     assert outputs(log) == ["spec\n"]
@@ -202,6 +208,7 @@ def test_what_a_killed_run_left_is_cleaned_up_and_nothing_else(node, root):
     others = [
         launch({}),
         launch(left[0].labels | {labels.RUN: "theirs", labels.OWNER: "other@example.com"}),
+        launch(left[0].labels | {labels.RUN: "unseen", labels.PID_NAMESPACE: "1"}),
         launch(labels.for_sample("alive", "task", "1")),
     ]
     cleaned = root.cli("sandbox", "cleanup", "nodeagent", program=INSPECT, env=env)
@@ -209,6 +216,12 @@ def test_what_a_killed_run_left_is_cleaned_up_and_nothing_else(node, root):
     assert f"Stopped 2 sandboxes of run {left[0].labels[labels.RUN]}." in cleaned.stdout
     assert "Left 1 sandbox of run theirs, which belongs to other@example.com." in cleaned.stdout
     assert [each.id for each in node.client.sandboxes()] == others
+
+
+async def test_a_clean_up_that_finds_no_node_does_not_pass_for_one_that_looked(no_node, capsys):
+    await NodeagentProvider.cli_cleanup(None)
+    assert "Nothing was stopped: no node is running here" in capsys.readouterr().out
+    assert no_node() == []
 
 
 def test_a_process_is_alive_until_it_ends_and_its_pid_alone_proves_nothing():

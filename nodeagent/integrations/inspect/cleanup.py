@@ -10,6 +10,11 @@ from nodeagent.integrations.inspect.run import CLEANUP_COMMAND, require_asyncio
 from nodeagent.model.errors import NodeagentError, NotFoundError, printable, quoted
 from nodeagent.model.status import SandboxInfo
 
+_NO_NODE = (
+    "no node is running here, and a private one ends with its run; if the run had "
+    "NODEAGENT_ADDRESS or NODEAGENT_CONFIG, set the same"
+)
+
 
 async def clean_up(wanted: str | None) -> None:
     """`wanted` is the id of a run or of one of its sandboxes."""
@@ -17,7 +22,11 @@ async def clean_up(wanted: str | None) -> None:
         require_asyncio()
         async with AsyncClient() as node:
             found = [each for each in await node.sandboxes() if labels.RUN in each.labels]
-            if wanted is None:
+            if not found and await node.has_private_node():
+                if wanted is not None:
+                    raise NotFoundError(_NO_NODE)
+                _say(f"Nothing was stopped: {_NO_NODE}.")
+            elif wanted is None:
                 await _stop_abandoned(node, found)
             else:
                 await _stop_named(node, found, wanted)
@@ -38,13 +47,15 @@ async def _stop_named(node: AsyncClient, found: list[SandboxInfo], wanted: str) 
 async def _stop_abandoned(node: AsyncClient, found: list[SandboxInfo]) -> None:
     runs = defaultdict[tuple[str, ...], int](int)
     for each in found:
-        marks = (labels.RUN, labels.OWNER, labels.PROCESS)
+        marks = (labels.RUN, labels.OWNER, labels.PID_NAMESPACE, labels.PROCESS)
         runs[tuple(each.labels.get(mark, "") for mark in marks)] += 1
     if not runs:
         _say("Inspect has no sandboxes on this node.")
-    for (run, owner, process), count in runs.items():
+    for (run, owner, namespace, process), count in runs.items():
         if owner != labels.owner():
             why = f"belongs to {owner or 'someone else'}"
+        elif namespace != labels.pid_namespace():
+            why = "was started in another container, and may still be going"
         elif labels.is_alive(process):
             why = f"is still going, in process {process.partition('@')[0]}"
         else:

@@ -1,5 +1,6 @@
 """The labels that say whose a sandbox is, so that it can be found after its run has gone."""
 
+import os
 import socket
 
 import psutil
@@ -10,6 +11,7 @@ PREFIX = "inspect/"
 RUN = f"{PREFIX}run"
 OWNER = f"{PREFIX}owner"
 PROCESS = f"{PREFIX}process"
+PID_NAMESPACE = f"{PREFIX}pid-namespace"
 TASK = f"{PREFIX}task"
 SAMPLE = f"{PREFIX}sample"
 
@@ -21,6 +23,7 @@ def for_sample(run: str, task: str, sample: str) -> dict[str, str]:
         RUN: run,
         OWNER: owner(),
         PROCESS: _identity(psutil.Process()),
+        PID_NAMESPACE: pid_namespace(),
         TASK: _as_value(task),
         SAMPLE: _as_value(sample),
     }
@@ -29,6 +32,14 @@ def for_sample(run: str, task: str, sample: str) -> dict[str, str]:
 def owner() -> str:
     """Returns this user and this machine. A node cannot tell the callers on its socket apart."""
     return _as_value(f"{psutil.Process().username()}@{socket.gethostname()}")
+
+
+def pid_namespace() -> str:
+    """Containers may share a user and a host name, and yet not see each other's processes."""
+    try:
+        return str(os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return "none"
 
 
 def is_alive(identity: str) -> bool:

@@ -17,9 +17,11 @@ from nodeagent.model.spec import Spec
 AGENT_VARIABLE = "NODEAGENT_INSPECT_AGENT"
 
 _IS_FOR_DOCKER = (
-    "is for Docker, and nodeagent builds no images; import the image with `nodeagent image import` "
-    "and name it as `image` in a spec, such as nodeagent.yaml beside the task. An empty spec gives "
-    "the node's own programs"
+    "is for Docker, and nodeagent builds no images, so the task needs a spec file in its place. "
+    "To use the same image, run `docker save -o image.tar IMAGE` and "
+    "`nodeagent image import image.tar NAME`, and write `image: NAME` and `user: root` in that "
+    "file. To use the node's own programs instead, leave the file empty. Then run with "
+    "`--sandbox nodeagent:FILE`. If the task names no file, nodeagent.yaml beside it needs no flag"
 )
 
 
