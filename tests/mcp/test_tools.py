@@ -149,8 +149,15 @@ def test_bad_arguments_are_named_and_nothing_is_done(assistant):
         ("write_file", {"path": "a", "content": "é!", "encoding": "base64"}, "not base64"),
         ("write_file", {"path": "/usr/a", "content": ""}, "/usr/a"),
         ("read_file", {"path": "a", "offset": -1}, "offset"),
+        ("read_file", {"path": "a", "offset": 10**11}, "run tail"),
+        ("read_file", {"path": "/" * 3000 + "bin/sh"}, "is binary"),
+        ("write_file", {"path": "~/a", "content": ""}, "path: is not expanded"),
+        ("list_files", {"path": "$HOME"}, "path: is not expanded"),
+        ("run_command", {"command": "touch a", "cwd": "~"}, "cwd: is not expanded"),
+        ("run_command", {"command": "touch a", "x" * 100_000: 1}, "unknown field"),
     ]:
-        assert words in assistant.fails(tool, **arguments)
+        assert words in (text := assistant.fails(tool, **arguments))
+        assert len(text) <= 2000
     with pytest.raises(mcp.MCPError, match="there is no tool 'allow'"):
         assistant.call("allow")
     assert assistant.sh("ls; echo none", cwd=None, timeout_seconds="30") == "none"

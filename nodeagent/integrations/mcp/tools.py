@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from nodeagent import AsyncSandbox, shell_command
 from nodeagent.integrations.mcp import excerpts
 from nodeagent.integrations.mcp.excerpts import Capture
-from nodeagent.model.errors import InvalidInputError, NodeagentError, printable
+from nodeagent.model.errors import InvalidInputError, NodeagentError, printable, quoted
 from nodeagent.model.files import FileInfo, FileKind
 from nodeagent.model.hosts import join_port
 from nodeagent.model.status import Outcome, Output, Reason, Stream, Verdict
@@ -24,6 +24,8 @@ LISTING_BYTES = 16 * 1024
 IMAGE_BYTES = 3584 * 1024
 """In base64 this stays below the 5 MB that model APIs take."""
 DENIALS = 10
+FARTHEST_OFFSET = 256 * 1024 * 1024
+"""A file is read from its start, so this bounds the work of one call."""
 
 _saved_names = itertools.cycle([f"/tmp/mcp-output/{number}.txt" for number in range(1, 9)])
 """The names come round again, so that saved output cannot fill the sandbox's disk."""
@@ -54,6 +56,14 @@ class Tool(Struct, frozen=True, forbid_unknown_fields=True):
         raise NotImplementedError
 
 
+def _literal(path: str, field: str = "path") -> str:
+    """A write would otherwise make a directory named ~, which invites `rm -r ~`."""
+    if path.partition("/")[0] in ("~", "$HOME"):
+        problem = "is not expanded as in a shell; give the home's own path, as `echo ~` prints it"
+        raise InvalidInputError(problem, field=field)
+    return path
+
+
 class RunCommand(Tool, frozen=True):
     """Runs a shell command line in the sandbox, and returns its output and its exit status.
 
@@ -75,9 +85,8 @@ class RunCommand(Tool, frozen=True):
     async def call(self, sandbox: AsyncSandbox) -> Answer:
         captures = {Stream.STDOUT: Capture(), Stream.STDERR: Capture()}
         denials: dict[str, None] = {}
-        events = sandbox.stream(
-            shell_command(self.command), cwd=self.cwd or None, timeout=self.timeout_seconds
-        )
+        cwd = _literal(self.cwd, "cwd") or None
+        events = sandbox.stream(shell_command(self.command), cwd=cwd, timeout=self.timeout_seconds)
         async with contextlib.aclosing(events):
             async for event in events:
                 if isinstance(event, Output) and event.stream in captures:
@@ -156,7 +165,7 @@ class ReadFile(Tool, frozen=True):
                 raise InvalidInputError(
                     "is binary, or is text in an encoding such as UTF-16; convert it with a "
                     "command, or read it with the encoding base64",
-                    source=self.path,
+                    source=quoted(self.path),
                 )
             text = page.decode(errors="replace")
             if not excerpts.is_utf8(page):
@@ -175,8 +184,11 @@ class ReadFile(Tool, frozen=True):
 
     async def _read(self, sandbox: AsyncSandbox) -> bytes:
         """Reads from the offset, and stops once it has more than can be returned."""
+        if self.offset > FARTHEST_OFFSET:
+            problem = f"is over {FARTHEST_OFFSET}; to read that far in, run tail or dd"
+            raise InvalidInputError(problem, field="offset")
         data, to_skip = bytearray(), self.offset
-        async with contextlib.aclosing(sandbox.files.stream(self.path)) as pieces:
+        async with contextlib.aclosing(sandbox.files.stream(_literal(self.path))) as pieces:
             async for piece in pieces:
                 data += piece[to_skip:]
                 to_skip = max(0, to_skip - len(piece))
@@ -187,7 +199,7 @@ class ReadFile(Tool, frozen=True):
     def _image(self, data: bytes, kind: str) -> Answer:
         if len(data) > IMAGE_BYTES:
             problem = f"is an image of over {IMAGE_BYTES} bytes; make a smaller copy, and read that"
-            raise InvalidInputError(problem, source=self.path)
+            raise InvalidInputError(problem, source=quoted(self.path))
         encoded = base64.b64encode(data).decode()
         return Answer([ImageContent(type="image", data=encoded, mime_type=kind)])
 
@@ -214,8 +226,8 @@ class WriteFile(Tool, frozen=True):
                 data = base64.b64decode(b"".join(data.split()), validate=True)
             except ValueError as error:
                 raise InvalidInputError(f"is not base64: {error}", field="content") from None
-        await sandbox.files.write(self.path, data)
-        return Answer.of(f"Wrote {len(data)} bytes to {printable(self.path)}.")
+        await sandbox.files.write(_literal(self.path), data)
+        return Answer.of(f"Wrote {len(data)} bytes to {quoted(self.path)}.")
 
 
 class ListFiles(Tool, frozen=True):
@@ -233,7 +245,8 @@ class ListFiles(Tool, frozen=True):
 
     async def call(self, sandbox: AsyncSandbox) -> Answer:
         # No line is shorter than 8 bytes, so this is more than can be returned.
-        entries = await sandbox.files.list(self.path, limit=self.offset + LISTING_BYTES // 8)
+        most = self.offset + LISTING_BYTES // 8
+        entries = await sandbox.files.list(_literal(self.path), limit=most)
         lines: list[str] = []
         room = LISTING_BYTES
         for line in map(_entry_line, entries[self.offset :]):
