@@ -19,6 +19,7 @@ from nodeagent.gateway.app import application
 from nodeagent.gateway.config import GatewayConfig, GatewayTls
 from nodeagent.gateway.connections import BoundedConnection, BoundedWebSocket, sending_in_pieces
 from nodeagent.gateway.context import Gateway
+from nodeagent.gateway.handshakes import over_tls
 from nodeagent.gateway.keys import Keyring
 from nodeagent.model.decode import load
 from nodeagent.model.errors import InvalidInputError, NodeagentError
@@ -52,6 +53,8 @@ class Server:
         config, limits, tls = self._config, self._config.limits, self._tls
         _allow_many_descriptors()
         protocol: Any = functools.partial(BoundedConnection, limits=limits)
+        if tls:
+            protocol = over_tls(protocol, tls, limits.connections)
         async with node:
             gateway = Gateway(node, self._keys, self._templates, limits, config.domain)
             settings = uvicorn.Config(
@@ -64,7 +67,6 @@ class Server:
                 ws_ping_interval=limits.stall,
                 ws_ping_timeout=limits.stall,
                 ws_per_message_deflate=False,
-                ssl_context_factory=(lambda *_: tls) if tls else None,
                 timeout_keep_alive=max(int(limits.stall), 1),
                 timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
                 lifespan="off",

@@ -325,6 +325,7 @@ def test_a_websockets_refusal_is_passed_on_and_a_bad_handshake_is_a_502(app):
         script(SWITCHED[:-2] + b"Sec-WebSocket-Protocol: unasked\r\n\r\n"),
         script(SWITCHED[:-2] + b"Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n"),
         script(OK + b"\r\n", "flood", b"body"),
+        script(OK + b"Content-Type: a/b\r\n" * 2 + b"\r\n"),
     ]:
         assert app.refusal(port=8000, headers=said)[0] == 502, said
 

@@ -64,6 +64,8 @@ async def _handshake(request: PortRequest, exchange: HttpExchange) -> list[Messa
             if len(body) > MAX_HEAD:
                 problem = f"refused the WebSocket with {response.status_code} and a long body"
                 raise bad_gateway(f"{request.connection.name} {problem}")
+        if sum(name == b"content-type" for name, _ in headers) > 1:  # uvicorn would raise.
+            raise bad_gateway(f"{request.connection.name} sent more than one Content-Type")
         start = {"status": response.status_code, "headers": headers}
         return [
             {"type": "websocket.http.response.start", **start},
