@@ -205,11 +205,12 @@ def unpause(options: Options, sandbox_id: str) -> None:
 
 
 @click.command("set-timeout")
+@click.option("--awake", is_flag=True, help="Move the deadline of its awake_timeout instead.")
 @json_flag
 @id_argument
 @click.argument("time")
 @pass_options
-def set_timeout(options: Options, sandbox_id: str, time: str, as_json: bool) -> None:
+def set_timeout(options: Options, sandbox_id: str, time: str, awake: bool, as_json: bool) -> None:
     """Move a sandbox's deadline, so that it ends TIME from now. Its agent's policy bounds that.
 
     \b
@@ -217,7 +218,7 @@ def set_timeout(options: Options, sandbox_id: str, time: str, as_json: bool) -> 
       nodeagent set-timeout 3f2a9c1b7d40 1h
     """
     with options.connect(may_start=False) as node:
-        info = node.sandbox(sandbox_id).set_timeout(time)
+        info = node.sandbox(sandbox_id).set_timeout(time, awake=awake)
     if as_json:
         print_json(sandbox_json(info))
 

@@ -46,11 +46,14 @@ def _files(options: Options, agent: str, session: str | None) -> Iterator["Files
 
 @workspace.command()
 @_session
+@click.option("--limit", metavar="N", type=click.IntRange(0), help="List only the first N entries.")
 @json_flag
 @_agent
 @click.argument("path", default=".")
 @pass_options
-def ls(options: Options, agent: str, path: str, session: str | None, as_json: bool) -> None:
+def ls(
+    options: Options, agent: str, path: str, session: str | None, limit: int | None, as_json: bool
+) -> None:
     """List a directory, or describe a file.
 
     \b
@@ -66,7 +69,7 @@ def ls(options: Options, agent: str, path: str, session: str | None, as_json: bo
     with _files(options, agent, session) as files:
         itself = files.stat(path)
         is_directory = itself.is_directory or (itself.target and files.exists(f"{path}/."))
-        found = files.list(path) if is_directory else [itself]
+        found = files.list(path, limit=limit) if is_directory else [itself]
     if as_json:
         print_json(found)
     else:

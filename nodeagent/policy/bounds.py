@@ -102,6 +102,11 @@ def excesses(request: Spec, policy: Spec, tiers: Tiers) -> Iterator[tuple[str, s
     if policy.socket_only and request.socket_only is False:
         yield "socket_only", "the agent's policy sets it"
     yield from _excesses_of_files(request, policy)
+    if policy.awake_timeout_hibernates is False and request.awake_timeout_hibernates:
+        yield "awake_timeout_hibernates", "the agent's policy forbids it"
+    may_hibernate = policy.hibernate if request.hibernate is None else request.hibernate
+    if policy.explicit_wake and request.explicit_wake is False and may_hibernate:
+        yield "explicit_wake", "the agent's policy sets it"
     yield from harness_bounds.excesses(request, policy)
     for key, label in policy.labels.items():
         if request.labels.get(key, label) != label:

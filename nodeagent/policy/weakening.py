@@ -20,6 +20,7 @@ from nodeagent.policy.rule_sets import NO_SETS, RuleSets, expanded
 from nodeagent.policy.widening import widenings
 
 _BOUNDS_WHILE_SET = ("image", "socket_only", "ephemeral", "review")
+_FORBIDDEN_WHILE_FALSE = ("hibernate", "same_path", "awake_timeout_hibernates")
 
 
 def of_agent(
@@ -54,10 +55,11 @@ def of_spec(before: Spec, after: Spec, tiers: Tiers, sets: RuleSets = NO_SETS) -
     lifted += [name for name in _BOUNDS_WHILE_SET if _is_lifted(before, after, name)]
     lifted += [f"labels.{key}" for key in before.labels.keys() - after.labels.keys()]
     lifted += harness_bounds.lifted(before, after)
-    if before.hibernate is False and after.hibernate is None:
-        lifted.append("hibernate")
-    if before.same_path is False and after.same_path is None:
-        lifted.append("same_path")
+    for name in _FORBIDDEN_WHILE_FALSE:
+        if getattr(before, name) is False and getattr(after, name) is None:
+            lifted.append(name)
+    if before.explicit_wake and not after.explicit_wake:
+        lifted.append("explicit_wake")
     if before.same_path is None and after.same_path:
         yield "same_path: a worktree's repository may be mounted"
     for name in GUARDS:

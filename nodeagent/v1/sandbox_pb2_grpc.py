@@ -288,7 +288,7 @@ class SandboxServiceServicer:
     def Hibernate(self, request, context):
         """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
         releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
-        Errors are those of CreateSnapshot.
+        One that is already hibernated loses its `awake_deadline`. Errors are those of CreateSnapshot.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

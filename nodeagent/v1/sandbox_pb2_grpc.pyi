@@ -129,7 +129,7 @@ class SandboxServiceStub:
     Hibernate: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.HibernateRequest, _sandbox_pb2.HibernateResponse]
     """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
     releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
-    Errors are those of CreateSnapshot.
+    One that is already hibernated loses its `awake_deadline`. Errors are those of CreateSnapshot.
     """
     Get: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]
     """Returns a sandbox as it now is."""
@@ -297,7 +297,7 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     Hibernate: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.HibernateRequest, _sandbox_pb2.HibernateResponse]  # type: ignore[assignment]
     """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
     releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
-    Errors are those of CreateSnapshot.
+    One that is already hibernated loses its `awake_deadline`. Errors are those of CreateSnapshot.
     """
     Get: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetRequest, _sandbox_pb2.GetResponse]  # type: ignore[assignment]
     """Returns a sandbox as it now is."""
@@ -534,7 +534,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_sandbox_pb2.HibernateResponse, _abc.Awaitable[_sandbox_pb2.HibernateResponse]]:
         """Saves the files of a sandbox that was launched with `hibernate`, kills its processes and
         releases it. It may be repeated. If the files cannot be saved, the sandbox goes on running.
-        Errors are those of CreateSnapshot.
+        One that is already hibernated loses its `awake_deadline`. Errors are those of CreateSnapshot.
         """
 
     @_abc_1.abstractmethod

@@ -119,6 +119,8 @@ def test_an_agents_files_with_no_sandbox(node, agent):
     node.sh("ln -s nowhere dangling; ln -s bin folder", agent=agent)
     assert "dangling -> nowhere" in out(node, "workspace", "ls", agent, "dangling")
     assert "run.sh" in out(node, "workspace", "ls", agent, "folder")
+    first = json.loads(out(node, "workspace", "ls", "--json", "--limit", "1", agent))
+    assert [each["name"] for each in first] == ["bin"]
     out(node, "workspace", "snapshot", agent, "undo")
     out(node, "workspace", "rm", "-r", agent, "bin")
     out(node, "workspace", "restore", agent, "undo")

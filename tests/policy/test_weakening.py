@@ -74,6 +74,12 @@ TIGHTENINGS = [
     ({"mounts": [{"path": "/a"}, {"path": "/b"}]}, {"mounts": [{"path": "/b"}]}),
     ({"workspace": "/a"}, {}),
     ({}, {"socket_only": True}),
+    ({}, {"awake_timeout": "1h"}),
+    ({"awake_timeout": "1h"}, {"awake_timeout": "5m"}),
+    ({}, {"awake_timeout_hibernates": False}),
+    ({"awake_timeout_hibernates": True}, {"awake_timeout_hibernates": False}),
+    ({}, {"explicit_wake": True}),
+    ({"explicit_wake": False}, {"explicit_wake": True}),
 ]
 
 
@@ -89,6 +95,7 @@ def test_an_everyday_tightening_is_one_and_its_reverse_is_not(wide, narrow):
         ([allow(), allow("b.test")], [allow("B.test."), allow()]),
         ([allow()], [allow(), deny("b.test")]),
         ({"env": {"A": "1"}}, {"env": {"A": "2"}}),
+        ({"user_name": "ada"}, {}),
         ({"credentials": [KEY]}, {"credentials": [KEY | {"env": "OTHER"}]}),
         ({"harnesses": {"codex": {"model": "m"}}}, {"harnesses": {"codex": {"model": "n"}}}),
     ],

@@ -1,5 +1,6 @@
 """A bound on how long a sandbox stays awake at a time."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -72,6 +73,15 @@ def test_it_runs_on_for_a_sandbox_that_has_idled(node):
     assert box.info().outcome.reason is Reason.TIMEOUT
 
 
+def test_a_callers_hibernate_also_stops_it_for_a_sandbox_that_has_idled(node):
+    box = node.client.launch(spec=SLEEPER | {"idle_timeout": "100ms"})
+    assert minutes_left(box.wait()) == 60
+    assert box.hibernate().awake_deadline is box.info().awake_deadline is None
+    record = json.loads((node.volume / "hibernated" / box.id / "sandbox.json").read_text())
+    assert record["info"]["awake_deadline"] is None
+    assert len(node.rows("hibernate", sandbox=box.id)) == 1  # It was not woken for that.
+
+
 def test_a_policy_bounds_it_also_in_a_live_sandbox(node, agent):
     box = node.client.launch(agent=agent)
     assert box.info().awake_deadline is None
@@ -82,3 +92,41 @@ def test_a_policy_bounds_it_also_in_a_live_sandbox(node, agent):
         box.set_timeout("11m", awake=True)
     with pytest.raises(errors.RefusedError, match="awake_timeout: 11m is over"):
         node.client.launch(spec={"awake_timeout": "11m"}, agent=agent)
+
+
+def test_a_new_policy_brings_in_a_deadline_that_had_been_moved(node, agent):
+    box = node.client.launch(spec={"awake_timeout": "5m"}, agent=agent)
+    assert minutes_left(box.set_timeout("10h", awake=True)) == 600
+    node.client.set_agent(agent, {"awake_timeout": "10m"})
+    assert minutes_left(box.info()) == 10
+
+
+def test_a_policy_bounds_how_a_sandbox_hibernates_and_wakes(node, agent):
+    def terms(info):
+        return info.awake_timeout_hibernates, info.explicit_wake
+
+    loose = {"awake_timeout_hibernates": True, "explicit_wake": False}
+    box = node.client.launch(spec=SLEEPER | loose, agent=agent)
+    assert terms(box.info()) == (True, False)
+    node.client.set_agent(agent, {"awake_timeout_hibernates": False, "explicit_wake": True})
+    assert terms(box.info()) == terms(box.hibernate()) == terms(box.unpause()) == (False, True)
+    for name, value in loose.items():
+        with pytest.raises(errors.RefusedError, match=f"{name}: the agent's policy"):
+            node.client.plan(spec=SLEEPER | {name: value}, agent=agent)
+    assert terms(node.client.plan(spec=SLEEPER, agent=agent)) == (False, True)
+    assert not node.client.plan(spec={"explicit_wake": False}, agent=agent).hibernate
+
+
+def test_the_command_line_has_all_of_it(node):
+    flags = "--hibernate --awake-timeout 1h --awake-timeout-hibernates --explicit-wake"
+    started = node.cli("run", "-d", *flags.split(), "--user-name", "ada", "--", "sleep", "600")
+    box = node.client.sandbox(started.stdout.strip())
+    assert box.shell("echo ~").stdout == b"/home/ada\n"
+    assert node.cli("set-timeout", "--awake", box.id, "10m").returncode == 0
+    info = box.info()
+    assert (minutes_left(info), info.deadline, info.limits.awake_timeout_seconds) == (
+        10,
+        None,
+        3600,
+    )
+    assert (info.awake_timeout_hibernates, info.explicit_wake) == (True, True)

@@ -84,6 +84,8 @@ def test_only_a_sandbox_of_the_same_kind_is_handed_out(pooled):
         assert pooled.out("df -m --output=size /tmp | tail -1", {"limits": {"disk": "7Mi"}}) == "7"
         assert served(pooled) == before + from_pool
         fill(pooled, 3)
+    assert pooled.out("echo $(id -un) /home/*", {"user_name": "ada"}) == "ada /home/ada"
+    assert served(pooled) == before + 1
 
 
 def test_it_gives_way_to_launches_and_follows_the_config_and_a_halt(root):

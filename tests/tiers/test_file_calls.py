@@ -159,6 +159,9 @@ def test_a_long_listing_comes_in_pages(everywhere):
             request.page_token = page.next_page_token
     assert [*map(len, pages)] == [20, 20, 10]
     assert [name for page in pages for name in page] == [f"{n:02}" for n in range(50)]
+    assert [len(box.files.list(limit=each)) for each in (0, 3, 50, 2**40)] == [0, 3, 50, 50]
+    with pytest.raises(errors.InvalidInputError, match="limit: must be"):
+        box.files.list(limit=-1)
 
 
 def test_the_async_client_has_the_same_calls(everywhere):

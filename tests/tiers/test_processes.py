@@ -70,6 +70,9 @@ def test_a_process_ends_by_a_signal_a_timeout_or_its_sandbox(everywhere):
     signalled.signal(signal.SIGTERM)
     ends = [(each.wait().reason, each.wait().exit_code) for each in (signalled, late, absent)]
     assert ends == [(Reason.SIGNALED, 143), (Reason.TIMEOUT, 124), (Reason.FAILED_TO_START, 127)]
+    assert (left.spawned.outcome, absent.spawned.outcome.exit_code) == (None, 127)
+    output, outcome = signalled.events()
+    assert (output.data, outcome.reason) == (b"up\n", Reason.SIGNALED)
     assert box.spawn(["cat"], no_input=True).wait().exit_code == 0
     said(deaf, b"closed")
     with pytest.raises(errors.SandboxStateError, match=r"input of process .* is closed"):

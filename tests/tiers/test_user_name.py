@@ -17,6 +17,14 @@ def test_the_home_follows_the_name_and_is_saved_as_any_home_is(everywhere):
     assert everywhere.out("cat /home/agent/a", {"snapshot": "named"}) == "1"
 
 
+def test_a_later_policy_does_not_move_the_home_of_a_sandbox_that_wakes(node, agent):
+    box = node.client.launch(spec={"hibernate": True}, agent=agent)
+    box.hibernate()
+    node.client.set_agent(agent, {"user_name": "ada"})
+    assert box.shell("echo ~").stdout == b"/home/agent\n"
+    assert node.client.plan(agent=agent).env["HOME"] == "/home/ada"
+
+
 @pytest.mark.parametrize(
     ("spec", "session"),
     [

@@ -18,6 +18,8 @@ from nodeagent.model.wire import from_message, from_raw_names
 from nodeagent.v1 import file_pb2 as pb
 from nodeagent.v1 import snapshot_pb2
 
+_PAGE_SIZE = 10_000
+
 
 class AsyncFiles:
     """A files handle reads and changes single files, as the user that owns them.
@@ -93,8 +95,13 @@ class AsyncFiles:
         self, path: FilePath = ".", *, limit: int | None = None
     ) -> builtins.list[FileInfo]:
         """Lists a directory, by name. With `limit`, it stops after that many entries."""
-        request, found = calls.request(pb.ListFilesRequest, **self._at(path)), []
+        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+            raise InvalidInputError("must be a whole number, 0 or more", field="limit")
+        request = calls.request(pb.ListFilesRequest, **self._at(path))
+        found: builtins.list[FileInfo] = []
         while True:
+            if limit is not None:
+                request.page_size = min(limit - len(found), _PAGE_SIZE) or 1
             page = await self._connection.call(self._route, lambda api: api.file.ListFiles, request)
             found += [from_raw_names(FileInfo, each, "name", "target") for each in page.files]
             if not page.next_page_token or (limit is not None and len(found) >= limit):

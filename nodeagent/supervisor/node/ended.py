@@ -1,6 +1,7 @@
 """What is left of a sandbox once it has ended."""
 
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -33,6 +34,11 @@ class EndedSandbox:
         self.record_size = words + len(info.egress) * _VERDICT_BYTES
         """About how much memory its command and verdicts take."""
         self._info = info
+
+    def set_awake_deadline(self, deadline: datetime | None) -> None:
+        """Any node of the volume may have changed that of a hibernated sandbox."""
+        self.summary = replace(self.summary, awake_deadline=deadline)
+        self._info = replace(self._info, awake_deadline=deadline)
 
     async def ended(self) -> None:
         pass

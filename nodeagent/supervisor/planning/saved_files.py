@@ -8,7 +8,8 @@ from nodeagent.model.config import Config
 from nodeagent.model.errors import InvalidInputError, RefusedError
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.names import ImageName
-from nodeagent.model.spec import Spec, User, Workload
+from nodeagent.model.plan import USER
+from nodeagent.model.spec import Spec, User, UserName, Workload
 from nodeagent.policy.bounds import secrets_of, within_amounts
 from nodeagent.supervisor.planning.host import Host
 from nodeagent.supervisor.volume.saved import HOME, WORKSPACE, SavedFiles
@@ -51,6 +52,12 @@ def tightened(workload: Workload, policy: AgentPolicy | None, config: Config) ->
             credentials=asked and (*(each for each in asked if each.secret in secrets),),
             labels=spec.labels | policy.spec.labels,
         )
+        if policy.spec.awake_timeout_hibernates is False:
+            spec = replace(spec, awake_timeout_hibernates=False)
+        if policy.spec.explicit_wake:
+            spec = replace(spec, explicit_wake=True)
+        if policy.spec.user_name and not (spec.user is User.ROOT or workload.session):
+            spec = replace(spec, user_name=spec.user_name or UserName(USER))  # Its home stays put.
     return replace(workload, spec=spec)
 
 

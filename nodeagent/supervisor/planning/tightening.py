@@ -10,7 +10,7 @@ from nodeagent.model.errors import RefusedError, quoted
 from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.plan import MountKind, Plan, PlannedCredential
 from nodeagent.model.spec import Limits, Spec, Tier, User, Workload
-from nodeagent.model.status import Caps
+from nodeagent.model.status import Caps, SandboxInfo
 from nodeagent.model.units import MAX_SECONDS, Duration, Size
 from nodeagent.policy.bounds import GUARDS, amounts_of, secrets_of
 from nodeagent.supervisor.backends.registry import BACKENDS
@@ -109,6 +109,13 @@ def lowered_budget(tokens: int | None, context: LaunchContext) -> int | None:
     """Like a cap, a live sandbox's budget can only fall."""
     most = context.policy.spec.budget if context.policy else None
     return int(min(most.tokens, tokens or most.tokens)) if most else tokens
+
+
+def with_wake_terms(info: SandboxInfo, policy: Spec) -> SandboxInfo:
+    """Returns it with what the policy now says of how it hibernates and wakes."""
+    if policy.awake_timeout_hibernates is False:
+        info = replace(info, awake_timeout_hibernates=False)
+    return replace(info, explicit_wake=True) if policy.explicit_wake and info.hibernate else info
 
 
 def moved_deadline(caps: Caps, age: float, seconds: float, policy: AgentPolicy | None) -> Caps:

@@ -21,7 +21,7 @@ from nodeagent.model.errors import (
     shortage,
 )
 from nodeagent.model.hosts import HostPattern
-from nodeagent.model.spec import Rule
+from nodeagent.model.spec import Rule, Spec
 from nodeagent.model.status import EXIT_FAILED, Outcome, Reason, SandboxInfo, State, Usage
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
@@ -32,6 +32,7 @@ from nodeagent.supervisor.planning.tightening import (
     lowered_caps,
     moved_deadline,
     require_may_stay_awake,
+    with_wake_terms,
 )
 from nodeagent.supervisor.sandbox import disk_limits, outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
@@ -453,6 +454,8 @@ class Sandbox:
         await self.egress.revise(context := self.context)
         if self.egress.budget_tokens != self.summary.budget_tokens and not self.has_ended:
             self._update(budget_tokens=self.egress.budget_tokens)
+        if context.policy and not self.has_ended:
+            self._bound_awake_time(context.policy.spec)
         caps = lowered_caps(self.summary.limits, context)
         if caps != self.summary.limits and not self.has_ended:
             runtime.commands.set_caps(caps)
@@ -461,16 +464,20 @@ class Sandbox:
             await aio.in_reserved_thread(runtime.cgroup.apply, host_caps)
 
     def _set_caps(self, caps: status.Caps) -> None:
-        was = self.summary.limits.awake_timeout_seconds
-        is_awake_timeout_lowered = caps.awake_timeout_seconds != was
         self._watchdog.set_caps(caps)
         self.summary = replace(self.summary, limits=caps)
         if self._lifecycle.state.is_alive:
             self._note_deadline(self._watchdog.age)
-            most, left = caps.awake_timeout_seconds, _seconds_until(self.summary.awake_deadline)
-            if most and is_awake_timeout_lowered and (left is None or left > most):
-                self._stay_awake_for(most)
         self._update()
+
+    def _bound_awake_time(self, policy: Spec) -> None:
+        before = self.summary
+        self.summary = with_wake_terms(before, policy)
+        most, left = policy.awake_timeout, _seconds_until(before.awake_deadline)
+        if most and self._lifecycle.state.is_alive and (left is None or left > most):
+            self._stay_awake_for(most)
+        if self.summary != before:
+            self._update()
 
     def _begin_awake_time(self, launch_io: LaunchIO) -> None:
         """One that idled or was drained goes on with the time that it has left."""

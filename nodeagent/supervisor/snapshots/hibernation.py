@@ -99,6 +99,7 @@ class Hibernation:
             if self._end_for_age(found):
                 await self._change(sandbox_id, self._discard(sandbox_id, None, RETENTION))
             elif here and here.summary.state is State.HIBERNATED and records.is_of(found, here):
+                here.set_awake_deadline(found.record.info.awake_deadline)
                 return here
             else:
                 return self._without_output(records.shown(found))
@@ -155,6 +156,9 @@ class Hibernation:
             if await self._wait_for_change(sandbox_id):
                 continue
             if found.summary.state is State.HIBERNATED:
+                if found.summary.awake_deadline:  # It had idled, or its node had drained.
+                    await self._change(sandbox_id, self._drop_awake_deadline(sandbox_id))
+                    found = await self.find(sandbox_id)
                 return found.summary
             if not isinstance(found, Sandbox):
                 raise SandboxStateError(f"sandbox {sandbox_id} has ended")
@@ -335,6 +339,13 @@ class Hibernation:
                     with contextlib.suppress(NodeagentError):
                         await self._leases.remove(sandbox.id, unused)
                 raise
+
+    async def _drop_awake_deadline(self, sandbox_id: str) -> None:
+        async with self._leases.held(sandbox_id) as (lease, found):
+            if found:
+                record = replace(found.record, info=replace(found.record.info, awake_deadline=None))
+                store = self._storage.hibernated
+                await self._storage.run(store.replace_record, record, lambda: lease.is_held)
 
     async def _wake(self, sandbox_id: str, actor: str) -> None:
         await self._launches.require_open()

@@ -27,8 +27,6 @@ def places_in(plan: inside.Plan) -> dict[str, str]:
     return PLACES | {HOME: inside.home_of(plan.user_name)}
 
 
-"""Where a sandbox has each tree."""
-
 Chains = Mapping[str, tuple[str, ...]]
 """The ids of each tree's layers, the lowest first."""
 
