@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from nodeagent.integrations.inspect import NodeagentConfig, NodeagentProvider
 from nodeagent.integrations.inspect.templates import AGENT_VARIABLE, read_template
-from nodeagent.model.errors import InvalidInputError, UnsupportedError
+from nodeagent.model.errors import InvalidInputError, NodeagentError, UnsupportedError
 from tests.rigs import images
 from tests.rigs.nodes import eventually
 
@@ -133,6 +133,19 @@ async def test_only_the_sandboxs_own_user_is_taken(box):
             with pytest.raises(SandboxUserUnsupportedError):
                 await call
     assert (await box.exec(["ls"])).stdout == ""
+
+
+async def test_a_user_that_the_agents_policy_has_renamed_goes_by_that_name(found_node, agent):
+    found_node.client.set_agent(agent, {"user_name": "solver"}, reason="a test")
+    async with sample(NodeagentConfig(agent=agent)) as box:
+        assert (await box.exec(["id", "-un"], user="solver")).stdout == "solver\n"
+        with pytest.raises(SandboxUserUnsupportedError, match="is solver, not 'agent'"):
+            await box.exec(["true"], user="agent")
+
+
+async def test_a_spec_that_the_node_refuses_fails_before_any_sample(found_node):
+    with pytest.raises(NodeagentError, match=r"image: .*absent"):
+        await NodeagentProvider.task_init("task", NodeagentConfig(spec={"image": "absent"}))
 
 
 async def test_root_is_the_user_of_a_spec_that_asks_for_it(found_node, tmp_path):

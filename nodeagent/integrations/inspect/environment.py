@@ -26,6 +26,7 @@ from nodeagent.model.errors import (
     NodeagentError,
     quoted,
 )
+from nodeagent.model.plan import Plan
 from nodeagent.model.status import Outcome, Output, Reason, State, Stream
 
 _FILE_CALLS_AT_ONCE = 64
@@ -38,11 +39,12 @@ _OVER = (State.STOPPING, State.ENDED)
 class NodeagentEnvironment(NodeagentProvider):
     """This is a sample's sandbox. Its `sandbox` is the client's handle, for all other calls."""
 
-    def __init__(self, sandbox: AsyncSandbox, addresses: Sequence[str], *, is_root: bool) -> None:
+    def __init__(self, sandbox: AsyncSandbox, addresses: Sequence[str], plan: Plan) -> None:
         super().__init__()
         self.sandbox = sandbox
         self._addresses = addresses
-        self._user = ("root", "0") if is_root else ("agent", "1000")
+        ordinary = (plan.user_name or "agent", "1000")
+        self._user = ("root", "0") if plan.isolation.root_inside else ordinary
         self._file_calls = anyio.Semaphore(_FILE_CALLS_AT_ONCE)
 
     async def exec(

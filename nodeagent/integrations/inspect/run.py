@@ -23,6 +23,7 @@ from nodeagent.model.errors import (
     UnsupportedError,
     printable,
 )
+from nodeagent.model.plan import Plan
 from nodeagent.model.spec import Spec
 
 CLEANUP_COMMAND = "inspect sandbox cleanup nodeagent"
@@ -58,6 +59,7 @@ class Run:
         self._launching = anyio.Semaphore(_LAUNCHES_AT_ONCE)
         self._client: AsyncClient | None = None
         self._templates: dict[BaseModel | str | None, Template] = {}
+        self._plans: dict[BaseModel | str | None, Plan] = {}
         self._has_launched = False
         self._warnings: set[str] = set()
 
@@ -69,11 +71,10 @@ class Run:
         return cls._of_loop[loop]
 
     async def begin_task(self, config: BaseModel | str | None) -> None:
-        """Reads the spec and finds the node, so a mistake fails once and not in each sample."""
+        """Has the node check the spec, so that a mistake fails once and not in each sample."""
         self._tasks += 1
         try:
-            self._template(config)
-            await self._connect()
+            await self._plan(config)
         except BaseException:
             await self.end_task(cleanup=True)  # Inspect does not call that after a failure.
             raise
@@ -88,7 +89,7 @@ class Run:
     ) -> NodeagentEnvironment:
         self._samples += 1
         try:
-            template = self._template(config)
+            template, plan = self._template(config), await self._plan(config)
             client = await self._connect()
             addresses = await client.addresses()
             spec = template.labelled(labels.for_sample(self.id, task, sample))
@@ -99,7 +100,7 @@ class Run:
             raise
         for warning in info.warnings:
             self._warn_once(warning)
-        return NodeagentEnvironment(sandbox, addresses, is_root=info.isolation.root_inside)
+        return NodeagentEnvironment(sandbox, addresses, plan)
 
     async def end_sample(self, environment: SandboxEnvironment) -> None:
         await _stop(environment.as_type(NodeagentEnvironment).sandbox)
@@ -110,6 +111,13 @@ class Run:
         if config not in self._templates:
             self._templates[config] = read_template(config)
         return self._templates[config]
+
+    async def _plan(self, config: BaseModel | str | None) -> Plan:
+        if config not in self._plans:
+            template = self._template(config)
+            client = await self._connect()
+            self._plans[config] = await client.plan((), template.spec, agent=template.agent)
+        return self._plans[config]
 
     async def _connect(self) -> AsyncClient:
         async with self._connecting:
