@@ -8,7 +8,6 @@ import click
 
 from nodeagent.cli.context import Options, pass_options, require_extra, say, wait_for_room_flag
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
-from nodeagent.client.discovery import FoundNode, PrivateNode
 
 
 @click.command()
@@ -37,14 +36,10 @@ def mcp(options: Options, flags: SpecFlags, wait_for_room: float) -> None:
 
         connect = functools.partial(AsyncClient, reconnect=options.reconnect)
 
-        def new_private_node() -> AsyncClient:
-            private = PrivateNode(options.config)
-            return connect(FoundNode((private.address,), private))
-
         if sys.stdin.isatty():
             say("this waits for an MCP client on standard input; see `nodeagent mcp --help`")
         launch = Launch(flags.spec, **flags.identity, wait_for_room=wait_for_room)
-        new_node = new_private_node if found.private else None
+        new_node = functools.partial(connect, config=options.config) if found.private else None
         asyncio.run(serve(SandboxKeeper(connect(found), launch, _log, new_node)))
 
 

@@ -115,3 +115,9 @@ def test_a_bad_spec_fails_at_the_start(node, flags, words):
         assert process.stdout.read() == ""
         (line,) = process.stderr
     assert line.startswith(f"nodeagent: {words}")
+
+
+def test_no_plug_in_reaches_into_the_client():
+    sources = [*Path("nodeagent/integrations").rglob("*.py")]
+    assert len(sources) > 10
+    assert [each for each in sources if "nodeagent.client" in each.read_text()] == []
