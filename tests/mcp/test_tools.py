@@ -151,9 +151,9 @@ def test_bad_arguments_are_named_and_nothing_is_done(assistant):
         ("read_file", {"path": "a", "offset": -1}, "offset"),
         ("read_file", {"path": "a", "offset": 10**11}, "run tail"),
         ("read_file", {"path": "/" * 3000 + "bin/sh"}, "is binary"),
-        ("write_file", {"path": "~/a", "content": ""}, "path: is not expanded"),
-        ("list_files", {"path": "$HOME"}, "path: is not expanded"),
-        ("run_command", {"command": "touch a", "cwd": "~"}, "cwd: is not expanded"),
+        ("write_file", {"path": "~/a", "content": ""}, "path: starts with ~"),
+        ("list_files", {"path": "$HOME"}, "path: starts with $HOME"),
+        ("run_command", {"command": "touch a", "cwd": "~"}, "cwd: starts with ~"),
         ("run_command", {"command": "touch a", "x" * 100_000: 1}, "unknown field"),
     ]:
         assert words in (text := assistant.fails(tool, **arguments))

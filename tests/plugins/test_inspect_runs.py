@@ -23,7 +23,7 @@ from nodeagent.integrations.inspect import NodeagentProvider, labels
 from tests.plugins.conftest import OFFLINE
 from tests.rigs.nodes import Node, eventually
 
-pytestmark = pytest.mark.xdist_group("runs")  # A process's first run has much to import.
+in_one_worker = pytest.mark.xdist_group("runs")  # A process's first run has much to import.
 
 INSPECT = Path(sys.executable).with_name("inspect")
 WAITING_TASK = """
@@ -92,6 +92,7 @@ def outputs(log):
     return [each.output.completion for each in log.samples]
 
 
+@in_one_worker
 async def test_a_whole_run_shares_one_private_node_which_keeps_nothing(run, no_node, capsys):
     async def look():
         assert len(no_node()) == 1
@@ -106,6 +107,7 @@ async def test_a_whole_run_shares_one_private_node_which_keeps_nothing(run, no_n
     assert "no sandbox is kept, since a private node" in capsys.readouterr().err
 
 
+@in_one_worker
 async def test_dockers_file_beside_a_task_is_refused_until_there_is_a_spec(run, found_node):
     async def greet():
         return (await sandbox().exec(["printenv", "FROM"])).stdout
@@ -124,6 +126,7 @@ async def test_dockers_file_beside_a_task_is_refused_until_there_is_a_spec(run, 
     assert outputs(log) == ["spec\n"]
 
 
+@in_one_worker
 async def test_samples_queue_on_a_full_node_and_leave_it_when_interrupted(run, small_node):
     def capacity():
         return small_node.client.describe().capacity
@@ -147,6 +150,7 @@ async def test_samples_queue_on_a_full_node_and_leave_it_when_interrupted(run, s
     assert (capacity().sandboxes, capacity().waiting) == (0, 0)
 
 
+@in_one_worker
 async def test_a_sample_that_fails_or_is_out_of_time_loses_its_sandbox_at_once(run, small_node):
     """Otherwise the node, which has room for one, would never start the next."""
     failing = task_of(where, 2)
@@ -158,6 +162,7 @@ async def test_a_sample_that_fails_or_is_out_of_time_loses_its_sandbox_at_once(r
     assert [each.limit.type for each in limited.samples] == ["time", "time"]
 
 
+@in_one_worker
 async def test_the_tools_that_inspect_installs_in_a_sandbox_work(run, found_node):
     async def use_them():
         await text_editor()(command="create", path="/workspace/a", file_text="6 * 7")
@@ -169,6 +174,7 @@ async def test_the_tools_that_inspect_installs_in_a_sandbox_work(run, found_node
     assert outputs(log) == ["42\n"]
 
 
+@in_one_worker
 async def test_kept_sandboxes_are_named_and_then_stopped_by_either_id(run, found_node, capsys):
     await run(task_of(lambda: sandbox().write_file("a", "kept"), 3), sandbox_cleanup=False)
     first, *others = kept = found_node.client.sandboxes()

@@ -58,8 +58,8 @@ class Tool(Struct, frozen=True, forbid_unknown_fields=True):
 
 def _literal(path: str, field: str = "path") -> str:
     """A write would otherwise make a directory named ~, which invites `rm -r ~`."""
-    if path.partition("/")[0] in ("~", "$HOME"):
-        problem = "is not expanded as in a shell; give the home's own path, as `echo ~` prints it"
+    if (first := path.partition("/")[0]) in ("~", "$HOME"):
+        problem = f"starts with {first}, which only a shell expands; use what `echo ~` prints"
         raise InvalidInputError(problem, field=field)
     return path
 
