@@ -68,6 +68,9 @@ def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, errors.UnreachableError):  # Its message has the nodes' addresses.
         _log.warning("no node can be reached: %r", str(error))
         return HttpError(503, "no node can be reached; retry later", code=error.reason.lower())
+    if isinstance(error, errors.IncompleteError):  # So has this one's.
+        _log.warning("a node did not answer: %r", str(error))
+        return HttpError(503, "a node did not answer; retry later", code=error.reason.lower())
     if isinstance(error, errors.NodeagentError):
         statuses = (_STATUS_BY_CLASS.get(kind) for kind in type(error).__mro__)
         status = next(filter(None, statuses), 500)

@@ -33,7 +33,8 @@ _MESSAGE, _END = 0, 2
 _STALLS_BETWEEN_MESSAGES = 4
 """The SDK keeps an idle stream of input open with a message every 50 s."""
 
-# For each status of an HttpError: Connect's code, and the status that the protocol gives that.
+# For each status of an HttpError: Connect's code, and the status to send with it. The SDK takes
+# `resource_exhausted` for a rate limit, and says to retry, so only a 429 has that.
 _CODES = {
     400: ("invalid_argument", 400),
     401: ("unauthenticated", 401),
@@ -41,14 +42,14 @@ _CODES = {
     404: ("not_found", 404),
     408: ("deadline_exceeded", 504),
     409: ("failed_precondition", 400),
-    413: ("resource_exhausted", 429),
+    413: ("invalid_argument", 413),
     429: ("resource_exhausted", 429),
     CLIENT_LEFT: ("canceled", CLIENT_LEFT),
     501: ("unimplemented", 501),
     502: ("unavailable", 503),
     503: ("unavailable", 503),
     504: ("deadline_exceeded", 504),
-    507: ("resource_exhausted", 429),
+    507: ("failed_precondition", 400),
 }
 
 

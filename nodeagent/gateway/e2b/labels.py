@@ -36,7 +36,7 @@ def for_metadata(metadata: Mapping[str, str]) -> Labels:
     return labels
 
 
-def metadata_in(labels: Mapping[str, str]) -> dict[str, str]:
+def metadata_in(labels: Mapping[str, str] | Labels) -> dict[str, str]:
     metadata = {}
     for key, value in labels.items():
         if key.startswith(_METADATA):

@@ -20,7 +20,9 @@ from nodeagent.gateway.e2b.network import Egress, NetworkUpdate, narrowed
 from nodeagent.gateway.e2b.specs import NewSandbox, Seconds
 from nodeagent.gateway.errors import HttpError
 from nodeagent.gateway.keys import Key
-from nodeagent.model.errors import NotFoundError, SandboxStateError, quoted
+from nodeagent.model.errors import NotFoundError, RefusedError, SandboxStateError, quoted
+from nodeagent.model.plan import Plan
+from nodeagent.model.spec import Spec
 from nodeagent.model.status import SandboxInfo, State
 from nodeagent.model.units import Duration
 
@@ -54,8 +56,9 @@ async def create(gateway: Gateway, request: Request, key: Key) -> Response:
     query_of(request, Message)
     asked = await read_json(request, gateway.limits, NewSandbox)
     _refuse_memory(request, "autoPauseMemory", asked.auto_pause and asked.auto_pause_memory)
-    spec = specs.spec_for(key, gateway.templates, asked, _default_timeout(request))
-    plan = await gateway.node.plan(spec=spec, agent=key.agent)
+    spec, plan = await _planned(gateway, key, asked.template_id)
+    usual = _default_timeout(request, plan.limits.awake_timeout_seconds)
+    spec = specs.spec_for(key, spec, asked, usual)
     _require_within_life(asked.timeout, plan.limits.timeout_seconds)
     template = gateway.templates.get(asked.template_id)
     rules = specs.under_template(plan.egress[-1].rules, template)
@@ -93,15 +96,16 @@ async def kill(gateway: Gateway, request: Request, key: Key) -> Response:
 async def set_timeout(gateway: Gateway, request: Request, key: Key) -> Response:
     asked = await read_json(request, gateway.limits, _Timeout)
     owned = await _named(gateway, request, key, must_run=True)
-    if deadline := owned.info.deadline:
-        _require_within_life(asked.timeout, _seconds_until(deadline))
+    _require_within_life(asked.timeout, _life_left(owned))
     await _move_timeout(owned, asked.timeout)
     return Response(status_code=204)
 
 
 async def refresh(gateway: Gateway, request: Request, key: Key) -> Response:
     asked = await read_json(request, gateway.limits, _Refresh)
-    await _extend(await _named(gateway, request, key, must_run=True), asked.duration)
+    owned = await _named(gateway, request, key, must_run=True)
+    _require_within_life(asked.duration, _life_left(owned))
+    await _extend(owned, asked.duration)
     return Response(status_code=204)
 
 
@@ -118,9 +122,11 @@ async def connect(gateway: Gateway, request: Request, key: Key) -> Response:
         raise not_supported("autoPause", "a sandbox keeps the choice that it was created with")
     if request.scope["path"].endswith("/resume") and not was_paused:
         raise HttpError(409, f"the sandbox {owned.info.id} is already running")
-    _require_within_life(asked.timeout, owned.info.limits.timeout_seconds)
-    usual = min(_default_timeout(request), key.spec.awake_timeout or specs.DEFAULT_TIMEOUT)
-    await _extend(owned, usual if asked.timeout is None else asked.timeout)
+    if asked.timeout is None or (asked.timeout == specs.DEFAULT_TIMEOUT and _is_older_sdk(request)):
+        await _extend_as_usual(owned, asked.timeout or _default_timeout(request))
+    else:
+        _require_within_life(asked.timeout, _life_left(owned))
+        await _extend(owned, asked.timeout)
     return answer(views.connection(owned, gateway.domain), 201 if was_paused else 200)
 
 
@@ -132,7 +138,7 @@ async def pause(gateway: Gateway, request: Request, key: Key) -> Response:
         raise HttpError(409, f"the sandbox {owned.info.id} is already paused")
     # The SDK takes any 409 to mean that it is paused, so no failure below may have that status.
     if not owned.info.hibernate:
-        raise HttpError(403, "the sandbox cannot pause, since its spec has `hibernate: false`")
+        raise HttpError(403, specs.CANNOT_PAUSE)
     if owned.info.state is State.PAUSED:  # A pause and a resume would undo that.
         raise HttpError(403, "an operator of the node has frozen the sandbox")
     try:
@@ -148,13 +154,24 @@ async def update_network(gateway: Gateway, request: Request, key: Key) -> Respon
     asked = await read_json(request, gateway.limits, NetworkUpdate)
     owned = await _named(gateway, request, key, must_run=True)
     name = owned.info.labels.get(labels.TEMPLATE, BASE_TEMPLATE)
-    spec = specs.with_template(key, gateway.templates, name)
-    plan = await gateway.node.plan(spec=spec, agent=key.agent)
+    _, plan = await _planned(gateway, key, name)
     rules = specs.under_template(plan.egress[-1].rules, gateway.templates.get(name))
     rules = narrowed(rules, asked, asked.allow_internet_access)
     await _wake_if_drained(owned)
     await owned.sandbox.set_egress(rules)
     return Response(status_code=204)
+
+
+async def _planned(gateway: Gateway, key: Key, template: str) -> tuple[Spec, Plan]:
+    """The plan shows what the agent's policy gives, which the gateway has no permission to read."""
+    spec = specs.with_template(key, gateway.templates, template)
+    try:
+        return spec, await gateway.node.plan(spec=spec, agent=key.agent)
+    except RefusedError as error:
+        if error.field != "hibernate" or key.spec.hibernate:
+            raise
+    spec = replace(spec, hibernate=False)  # Only the gateway had asked for it.
+    return spec, await gateway.node.plan(spec=spec, agent=key.agent)
 
 
 async def _named(gateway: Gateway, request: Request, key: Key, *, must_run: bool = False) -> Owned:
@@ -169,6 +186,16 @@ async def _named(gateway: Gateway, request: Request, key: Key, *, must_run: bool
 async def _wake_if_drained(owned: Owned) -> None:
     if owned.info.state is State.HIBERNATED:
         await owned.sandbox.unpause()
+
+
+async def _extend_as_usual(owned: Owned, seconds: float) -> None:
+    """The caller has named no timeout, so no bound on it may keep them from their sandbox."""
+    try:
+        await _extend(owned, min(seconds, owned.key.spec.awake_timeout or seconds))
+    except RefusedError as error:
+        if error.field != "timeout" or not (own := owned.info.limits.awake_timeout_seconds):
+            raise
+        await _extend(owned, min(seconds, own))  # The agent's policy allows that one.
 
 
 async def _extend(owned: Owned, seconds: float) -> None:
@@ -190,24 +217,33 @@ async def _move_timeout(owned: Owned, seconds: float) -> SandboxInfo:
         raise
 
 
-def _refuse_memory(request: Request, field: str, is_asked: bool | None) -> None:
-    """Older SDKs send `true` even if their caller said nothing, so they could never pause."""
+def _is_older_sdk(request: Request) -> bool:
+    """Those send E2B's defaults even if their caller said nothing, such as memory in a pause."""
     sdk = _SDK.match(request.headers.get("user-agent", ""))
-    if is_asked and not (sdk and (int(sdk[1]), int(sdk[2])) < _FIRST_TO_OMIT_DEFAULTS):
+    return bool(sdk and (int(sdk[1]), int(sdk[2])) < _FIRST_TO_OMIT_DEFAULTS)
+
+
+def _refuse_memory(request: Request, field: str, is_asked: bool | None) -> None:
+    if is_asked and not _is_older_sdk(request):
         why = "a pause keeps files and not processes; leave it out, or ask for the filesystem alone"
         raise not_supported(field, why)
 
 
 def _require_within_life(asked: int | None, most: float | None) -> None:
     if asked and most is not None and asked > most:
-        problem = f"{Duration(asked)} is over the {Duration(int(most))} that the sandbox may live"
+        problem = f"{Duration(asked)} is over the {Duration(int(most))} left to the sandbox"
         cause = "by the `timeout` of its spec, its agent's policy or the node"
         raise HttpError(403, f"{problem}, {cause}", param="timeout")
 
 
-def _default_timeout(request: Request) -> int:
+def _life_left(owned: Owned) -> float | None:
+    return _seconds_until(owned.info.deadline) if owned.info.deadline else None
+
+
+def _default_timeout(request: Request, most: float | None = None) -> float:
     is_new = request.scope["path"].startswith("/v2/")
-    return specs.DEFAULT_TIMEOUT if is_new else specs.OLDER_DEFAULT_TIMEOUT
+    usual = specs.DEFAULT_TIMEOUT if is_new else specs.OLDER_DEFAULT_TIMEOUT
+    return min(usual, most or usual)
 
 
 def _seconds_until(deadline: datetime) -> float:

@@ -13,7 +13,7 @@ from nodeagent.gateway.e2b import access, labels, views
 from nodeagent.gateway.e2b.messages import Message, answer, query_of
 from nodeagent.gateway.errors import HttpError
 from nodeagent.gateway.keys import Key
-from nodeagent.model.status import SandboxInfo, State
+from nodeagent.model.status import SandboxInfo
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -71,7 +71,7 @@ async def _matching(gateway: Gateway, key: Key, metadata: str) -> list[SandboxIn
     )
     wanted_here = {str(name): str(value) for name, value in wanted.items()}
     found = await gateway.node.sandboxes(labels=wanted_here | labels.of_agent(key.agent))
-    return [each for each in found if access.is_own(each, key) and each.state is not State.STOPPING]
+    return [each for each in found if access.is_own(each, key)]
 
 
 def _place(info: SandboxInfo) -> str:

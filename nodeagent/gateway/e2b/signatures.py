@@ -37,7 +37,7 @@ class Signatures:
         self._gateway = gateway
         self._listing = asyncio.Lock()
         self._listed_at = -_SECONDS_BETWEEN_LISTS
-        self._listed: list[tuple[str, str]] = []
+        self._listed: list[tuple[str, str]] | None = None
 
     async def check(self, request: Request, sandbox_id: str) -> access.Owned:
         query, keys = query_of(request, FileQuery), self._gateway.keys.current()
@@ -61,15 +61,20 @@ class Signatures:
         async with self._listing:
             if self._listed_at < asked_at:
                 await asyncio.sleep(self._listed_at + _SECONDS_BETWEEN_LISTS - time.monotonic())
-                self._listed_at, self._listed = time.monotonic(), []
-                try:
-                    found = await self._gateway.node.sandboxes(labels=labels.OF_DIALECT)
-                except IncompleteError as error:
-                    found = error.partial
-                except NodeagentError:  # Its message is not for someone who has shown nothing.
-                    raise HttpError(503, "the gateway cannot reach its nodes") from None
-                self._listed = [(each.agent, each.id) for each in found]
+                self._listed_at, self._listed = time.monotonic(), None
+                self._listed = await self._list()
+            if self._listed is None:
+                raise HttpError(503, "the gateway cannot reach its nodes")
             return self._listed
+
+    async def _list(self) -> list[tuple[str, str]] | None:
+        try:
+            found = await self._gateway.node.sandboxes(labels=labels.OF_DIALECT)
+        except IncompleteError as error:
+            found = error.partial
+        except NodeagentError:  # Its message is not for someone who has shown nothing.
+            return None
+        return [(each.agent, each.id) for each in found]
 
 
 def _is_signed_by(key: Key, sandbox_id: str, operation: str, query: FileQuery) -> bool:

@@ -13,7 +13,7 @@ from nodeagent.gateway.e2b.network import Network
 from nodeagent.gateway.errors import HttpError
 from nodeagent.gateway.keys import Key
 from nodeagent.model.decode import decode
-from nodeagent.model.errors import InvalidInputError, quoted
+from nodeagent.model.errors import InvalidInputError, child_field, quoted
 from nodeagent.model.labels import MAX_LABELS
 from nodeagent.model.plan import home_of
 from nodeagent.model.spec import EnvName, Limits, Rule, SandboxPath, Spec, User, UserName
@@ -23,11 +23,13 @@ USER = UserName("user")
 HOME = home_of(USER)
 DEFAULT_TIMEOUT, OLDER_DEFAULT_TIMEOUT = 300, 15
 """Seconds, on the routes with and without /v2."""
+CANNOT_PAUSE = "the sandbox cannot pause, since its spec or its agent's policy forbids hibernation"
 
 Seconds = Annotated[int, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 _OF_HOST_WORKSPACE = ("workspace", "same_path", "review", "changes", "hide", "protect")
 _ONLY_FROM_KEY = ("egress", "credentials", "harnesses")
+_ONLY_FROM_REQUEST = ("awake_timeout_hibernates", "explicit_wake")
 _CLOCKS = ("timeout", "idle_timeout", "awake_timeout")
 
 
@@ -59,28 +61,31 @@ class NewSandbox(Message):
     volume_mounts: object = None
 
 
-def spec_for(
-    key: Key, templates: Mapping[str, Spec], asked: NewSandbox, default_timeout: int
-) -> Spec:
-    """The spec has the key's own egress rules. Narrowing them needs the plan, and comes later."""
+def spec_for(key: Key, spec: Spec, asked: NewSandbox, default_timeout: float) -> Spec:
+    """Lays a request over what `with_template` made. `network` narrows the egress rules later."""
     _refuse_unsupported(asked)
-    spec = with_template(key, templates, asked.template_id)
     sizes = Limits(
         memory=Size(asked.memory_mb * MI) if asked.memory_mb else None,
         cpus=Cores(asked.cpu_count) if asked.cpu_count else None,
     )
-    usual = Duration(min(default_timeout, spec.awake_timeout or default_timeout))
-    awake_timeout = usual if asked.timeout is None else duration(asked.timeout)
+    awake_timeout = duration(default_timeout if asked.timeout is None else asked.timeout)
     _require_within(Spec(limits=sizes, awake_timeout=awake_timeout), key.spec, "the request")
     auto_resume = bool(asked.auto_resume and asked.auto_resume.enabled)
+    if (asked.auto_pause or auto_resume) and not spec.hibernate:
+        raise HttpError(403, CANNOT_PAUSE, param="autoPause" if asked.auto_pause else "autoResume")
     own = labels.for_sandbox(key.agent, asked.template_id)
+    metadata = labels.for_metadata(asked.metadata or {})
+    for name, value in labels.metadata_in(spec.labels).items():
+        if (asked.metadata or {}).get(name, value) != value:
+            problem = "the key's spec or the template gives it another value"
+            raise HttpError(400, problem, param=child_field("metadata", name))
     env = decode(dict[EnvName, str], asked.env_vars or {}, field="envVars")
     try:
         return replace(
             spec,
             limits=replace(spec.limits, **_given(sizes)),
             env=spec.env | env,
-            labels=labels.for_metadata(asked.metadata or {}) | spec.labels | own,
+            labels=metadata | spec.labels | own,
             awake_timeout=awake_timeout,
             awake_timeout_hibernates=bool(asked.auto_pause),
             explicit_wake=spec.hibernate and not auto_resume,
@@ -103,7 +108,7 @@ def with_template(key: Key, templates: Mapping[str, Spec], name: str) -> Spec:
         raise HttpError(403, f"{problem}, and a sandbox of this API has no such guards")
     is_root = fields.get("user") is User.ROOT
     home = {EnvName("HOME"): HOME} if is_root else {}
-    fields |= dict.fromkeys(_OF_HOST_WORKSPACE) | {
+    fields |= dict.fromkeys((*_OF_HOST_WORKSPACE, *_ONLY_FROM_REQUEST)) | {
         "limits": replace(own.limits, **_given(template.limits)),
         "env": home | own.env | template.env,
         "labels": template.labels | own.labels,
@@ -127,9 +132,9 @@ def under_template(rules: tuple[Rule, ...], template: Spec | None) -> tuple[Rule
 def fields_without_effect(template: Spec) -> Iterator[str]:
     """Yields what a template has and cannot give a sandbox."""
     if any(not rule.deny for rule in template.egress or ()):
-        yield "egress (but for its denials)"
-    others = ("credentials", "harnesses", "user_name", "awake_timeout_hibernates", "explicit_wake")
-    yield from (each for each in (*others, *_OF_HOST_WORKSPACE) if getattr(template, each))
+        yield "egress (but for its own `deny` rules)"
+    others = ("credentials", "harnesses", "user_name", *_ONLY_FROM_REQUEST, *_OF_HOST_WORKSPACE)
+    yield from (each for each in others if getattr(template, each))
 
 
 def duration(seconds: float) -> Duration:

@@ -1,13 +1,19 @@
 """Keys, tokens, signed URLs and Host names, and what none of them may reach."""
 
+import asyncio
 import hashlib
+from types import SimpleNamespace
 
 import e2b
 import httpx
 import pytest
+from starlette.requests import Request
 
 from nodeagent.gateway.e2b import access, labels, routing
+from nodeagent.gateway.e2b.signatures import Signatures
+from nodeagent.gateway.errors import as_http_error
 from nodeagent.gateway.keys import Key
+from nodeagent.model.errors import IncompleteError, UnreachableError
 from nodeagent.model.spec import Spec
 from tests.gateway.e2b.conftest import DOMAIN
 from tests.gateway.e2b.sdks import options, token_headers
@@ -68,13 +74,14 @@ def test_anothers_sandbox_looks_like_one_that_does_not_exist(gateway, box, node,
         by_key = answers(http, about_one, sandbox_id, key)
         return by_key + answers(http, routing.ENVD_ROUTES, sandbox_id, token)
 
-    assert {status for status, _ in seen(NO_SUCH)} == {404, 502}
-    assert seen(box.sandbox_id) == seen(of_agent.id) == seen(copied.id) == seen(NO_SUCH)
+    nothing = seen(NO_SUCH)
+    assert {status for status, _ in nothing} == {404, 502}
+    assert seen(box.sandbox_id) == seen(of_agent.id) == seen(copied.id) == nothing
     assert http.get("/v2/sandboxes", headers=key).json() == []
     assert http.get("/sandboxes", headers=key).json() == []
     assert (box.is_running(), len(node.client.sandboxes())) == (True, 3)
     box.pause()
-    assert seen(box.sandbox_id) == seen(NO_SUCH)
+    assert seen(box.sandbox_id) == nothing
     assert box.get_info().state is e2b.SandboxState.PAUSED
 
 
@@ -86,6 +93,27 @@ def test_metadata_cannot_write_or_filter_by_the_gateways_labels(gateway, box):
         with pytest.raises(e2b.SandboxException, match="gateway's own"):
             e2b.Sandbox.list(e2b.SandboxQuery(metadata={name: value}), **given).next_items()
     assert box.get_info().metadata == {}
+
+
+def test_an_error_does_not_tell_the_nodes_addresses():
+    silent = IncompleteError({"node-2.test:7443": "it timed out"}, [])
+    for error in (silent, UnreachableError("cannot reach node-2.test:7443")):
+        told = as_http_error(error)
+        assert (told.status, "node-2" in str(error), "node-2" in str(told)) == (503, True, False)
+
+
+def test_signed_urls_that_share_a_failed_list_are_not_called_wrong():
+    async def sandboxes(labels):
+        raise UnreachableError("cannot reach node-2.test:7443")
+
+    async def at_once():
+        node, keys = SimpleNamespace(sandboxes=sandboxes), SimpleNamespace(current=list)
+        signatures = Signatures(SimpleNamespace(node=node, keys=keys))
+        request = Request({"type": "http", "method": "GET", "query_string": b"signature=v1_a"})
+        checks = [signatures.check(request, "") for _ in range(3)]
+        return await asyncio.gather(*checks, return_exceptions=True)
+
+    assert [each.status for each in asyncio.run(at_once())] == [503] * 3
 
 
 def test_a_host_name_routes_as_the_headers_do(gateway, box, http):

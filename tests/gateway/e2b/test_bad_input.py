@@ -89,7 +89,7 @@ def test_a_bad_call_has_connects_shape_and_runs_nothing(gateway, box):
         (good[:-1], {}, "invalid_argument"),
         (good * 2, {}, "invalid_argument"),
         (b"\1" + good[1:], {}, "invalid_argument"),
-        (b"\0\xff\xff\xff\xff", {}, "resource_exhausted"),
+        (b"\0\xff\xff\xff\xff", {}, "invalid_argument"),
         (envelope(b"{"), {}, "invalid_argument"),
         (envelope({"process": {"cmd": ""}}), {}, "invalid_argument"),
         (command("echo 1 >ran \0"), {}, "invalid_argument"),

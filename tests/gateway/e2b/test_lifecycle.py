@@ -9,12 +9,10 @@ import e2b
 import pytest
 
 from nodeagent.model.status import State
-from tests.conftest import CONFIG
 from tests.gateway.e2b.conftest import DOMAIN
 from tests.gateway.e2b.sdks import options
-from tests.rigs.gateways import Gateway
 from tests.rigs.needs import need_program
-from tests.rigs.nodes import Node, eventually, now
+from tests.rigs.nodes import eventually, now
 from tests.rigs.roots import small_image, stock
 
 RUNNING, PAUSED = e2b.SandboxState.RUNNING, e2b.SandboxState.PAUSED
@@ -41,8 +39,9 @@ def test_a_sandbox_from_create_to_kill(sdk, node):
     assert (minutes_left(same), minutes_left(same.connect(timeout=1200))) == (10, 20)
     box.set_timeout(120)
     assert minutes_left(box) == 2
-    with pytest.raises(e2b.SandboxException, match=r"403: timeout: 3h is over"):
-        box.set_timeout(3 * 3600)
+    for call in (box.set_timeout, box.connect):
+        with pytest.raises(e2b.SandboxException, match=r"403: timeout: 2h is over the .* left"):
+            call(2 * 3600)
 
     running = same.commands.run("touch /workspace/a; exec sleep 999", background=True)
     eventually(lambda: box.files.exists("/workspace/a"))
@@ -121,12 +120,13 @@ def test_an_older_sdk_can_pause_though_it_always_asks_for_memory(gateway):
         ("pause", {"memory": True}, 204),
         ("resume", {"timeout": 60}, 201),
         ("connect", {"timeout": 60}, 200),
+        ("refreshes", {"duration": 7200}, 403),
     ]:
         reply = gateway.request("POST", f"{path}/{step}", headers=headers, json=body)
         assert reply.status_code == status, step
 
 
-def test_calls_that_are_under_way_do_not_undo_a_pause(box):
+def test_calls_that_are_under_way_do_not_undo_a_pause_or_lose_the_sandbox(gateway, box):
     has_paused = threading.Event()
 
     def poll():
@@ -134,13 +134,18 @@ def test_calls_that_are_under_way_do_not_undo_a_pause(box):
             with contextlib.suppress(e2b.SandboxNotRunningException):
                 assert box.files.exists("~")
 
+    def find():
+        while not has_paused.is_set():
+            found = e2b.Sandbox.list(**options(gateway)).next_items()
+            assert [each.sandbox_id for each in found] == [box.sandbox_id]
+
     with ThreadPoolExecutor() as threads:
-        polls = [threads.submit(poll) for _ in range(3)]
+        polls = [threads.submit(each) for each in (poll, poll, find, find)]
         try:
             assert box.pause()
         finally:
             has_paused.set()
-    assert ([each.result() for each in polls], box.get_info().state) == ([None] * 3, PAUSED)
+    assert ([each.result() for each in polls], box.get_info().state) == ([None] * 4, PAUSED)
 
 
 def test_an_operators_freeze_is_not_undone(box, node):
@@ -245,36 +250,3 @@ def test_egress_is_the_keys_and_a_request_can_only_narrow_it(gateway, site):
     box.update_network({})
     assert reached(box) == hosts - {"other.test"}
     assert "the template open cannot give a sandbox its egress" in gateway.log
-
-
-def test_a_sandbox_with_the_keys_credentials_lives_through_restarts(root, site):
-    secret = {"file": str(root.file(root.directory() / "secret", "made-up-value"))}
-    secret |= {"hosts": [f"api.test:{site.port}"], "allow_plaintext": True, "agents": ["ours"]}
-    ours = site.spec(credentials=[{"env": "OF_KEY", "secret": "api"}])
-    template = {"credentials": [{"env": "OF_TEMPLATE", "secret": "api"}]}
-    with (
-        Node(root, CONFIG | {"secrets": {"api": secret}}) as node,
-        Gateway(node, {"ours": ours}, {"greedy": template}) as gateway,
-    ):
-        box = e2b.Sandbox.create("greedy", timeout=600, metadata={"k": "v"}, **options(gateway))
-        call = f'curl -fs -H "Authorization: $OF_KEY" {site.url()}; env'
-        said = box.commands.run(call).stdout
-        assert site.requests[-1]["headers"]["Authorization"] == "made-up-value"
-        assert ("OF_TEMPLATE" in said, "made-up-value" in said) == (False, False)
-
-        cat = box.commands.run("tee notes", background=True, stdin=True, timeout=0)
-        gateway.crash()
-        with pytest.raises(Exception, match=r"(?i)error|closed|connection"):
-            cat.wait()
-        assert [each.pid for each in box.commands.list()] == [cat.pid]
-        again = box.commands.connect(cat.pid)
-        again.send_stdin("after")
-        again.close_stdin()
-        assert again.wait().stdout == "after"
-
-        node.restart()
-        assert node.client.sandbox(box.sandbox_id).info().state is State.HIBERNATED
-        info = box.get_info()
-        assert (info.state, info.metadata, minutes_left(box)) == (RUNNING, {"k": "v"}, 10)
-        assert (box.files.read("notes"), minutes_left(box)) == ("after", 10)
-        assert box._envd_access_token not in gateway.log

@@ -1,6 +1,7 @@
 """Every public method of the stock SDK's commands, terminals and files, sync and async."""
 
 import gzip
+import inspect
 import io
 import os
 import re
@@ -20,7 +21,9 @@ UNSUPPORTED = {"files.watch_dir", "watch.get_new_events", "watch.stop"}
 
 @pytest.mark.parametrize("flavour", ["sync", "async"])
 def test_each_public_method_is_tested_or_listed_as_unsupported(flavour):
-    tested = {name for each in globals().values() for name in getattr(each, "covers", ())}
+    tests = [each for each in globals().values() if hasattr(each, "covers")]
+    assert all("sdk" in inspect.signature(each).parameters for each in tests)  # It checks a claim.
+    tested = {name for each in tests for name in each.covers}
     assert len(methods_of(flavour)) > 25
     assert methods_of(flavour) - tested == methods_of(flavour) & UNSUPPORTED
     assert tested | UNSUPPORTED == methods_of("sync") | methods_of("async")
@@ -81,6 +84,8 @@ def test_input_arrives_in_order(sdk):
     commands.send_stdin(one.pid, "a")
     sdk.stream_input(commands, one.pid, ["b", b"c" * 200_000, "d"])
     commands.close_stdin(one.pid)
+    with pytest.raises(e2b.InvalidArgumentException, match="over the limit of 1Mi"):
+        two.send_stdin(bytes(800_000))
     two.send_stdin(b"e")
     two.close_stdin()
     assert (one.wait().stdout, two.wait().stdout) == ("ab" + "c" * 200_000 + "d", "e")
@@ -129,6 +134,10 @@ def test_files_go_in_and_come_out_whole(sdk):
     for path, data in several.items():
         stream = files.read(path, format="stream")
         assert sdk.call(joined if sdk.is_async else b"".join, stream) == data
+
+    odd = [{"path": name, "data": name} for name in ('"a"', "%22a%22", "\\\n")]
+    files.write_files(odd, use_octet_stream=True)
+    assert [files.read(each["path"]) for each in odd] == [each["data"] for each in odd]
 
     for error, text, call in [
         (e2b.FileNotFoundException, "gone", lambda: files.read("gone")),

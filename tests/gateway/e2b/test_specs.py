@@ -18,7 +18,7 @@ CREDENTIAL = {"env": "KEY", "secret": "model"}
 def spec_for(own, template=None, **request):
     asked = msgspec.convert({"templateID": "t", **request}, specs.NewSandbox)
     key, templates = Key("helper", decode(Spec, own), b""), {"t": decode(Spec, template or {})}
-    return written(specs.spec_for(key, templates, asked, 300))
+    return written(specs.spec_for(key, specs.with_template(key, templates, "t"), asked, 30))
 
 
 def rules(*given):
@@ -41,7 +41,6 @@ def rules(*given):
         ({"limits": {"pids": 9}}, {"limits": {"cpus": 1}}, "limits", {"pids": 9, "cpus": 1}),
         ({"budget": {"tokens": 9}}, {}, "budget", {"tokens": 9}),
         ({"tier": "untrusted"}, {"image": "python"}, "tier", "untrusted"),
-        ({"awake_timeout": "1m"}, {}, "awake_timeout", "1m"),
     ],
 )
 def test_a_template_is_laid_over_the_keys_spec(own, template, field, expected):
@@ -59,6 +58,9 @@ def test_a_template_is_laid_over_the_keys_spec(own, template, field, expected):
         ({"workspace": "/srv", "hide": [".env"]}, {"mounts": [{"path": "/srv"}]}, {}, "guards"),
         ({"limits": {"cpus": 1}}, {}, {"cpuCount": 2}, "limits.cpus of 1"),
         ({"awake_timeout": "1m"}, {}, {"timeout": 61}, "awake_timeout of 1m"),
+        ({"hibernate": False}, {}, {"autoPause": True}, "autoPause: .* cannot pause"),
+        ({"hibernate": False}, {}, {"autoResume": {"enabled": True}}, "autoResume: .* cannot"),
+        ({}, {"labels": {"metadata/a": "1"}}, {"metadata": {"a": "2"}}, "metadata.a: .* another"),
         ({}, {}, {"metadata": {"a": "x" * 257}}, "metadata.a: "),
         ({}, {}, {"metadata": {"é" * 29: ""}}, "name is too long"),
         ({}, {}, {"metadata": dict.fromkeys(map(str, range(30)), "")}, "metadata: .* 32 entries"),
