@@ -85,6 +85,14 @@ def test_anothers_sandbox_looks_like_one_that_does_not_exist(gateway, box, node,
     assert box.get_info().state is e2b.SandboxState.PAUSED
 
 
+def test_a_turn_is_not_the_keys_sandbox_even_with_its_labels():
+    def is_own(session):
+        info = SimpleNamespace(agent="ours", labels=labels.of_agent("ours"), session=session)
+        return access.is_own(info, Key("ours", Spec(), b""))
+
+    assert (is_own(""), is_own("chat")) == (True, False)
+
+
 def test_metadata_cannot_write_or_filter_by_the_gateways_labels(gateway, box):
     given = options(gateway, "theirs")
     for name, value in labels.of_agent("ours").items():

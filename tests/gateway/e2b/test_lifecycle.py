@@ -236,7 +236,9 @@ def test_egress_is_the_keys_and_a_request_can_only_narrow_it(gateway, site):
 
     only_one = {"deny_out": [e2b.ALL_TRAFFIC], "allow_out": ["a.wild.test"]}
     assert reached(create(allow_internet_access=True)) == hosts - {"other.test"}
-    assert reached(create("open")) == {"api.test", "deep.a.wild.test"}
+    assert reached(denying := create("open")) == {"api.test", "deep.a.wild.test"}
+    denying.update_network({"allow_internet_access": True})
+    assert reached(denying) == {"api.test", "deep.a.wild.test"}
     assert reached(create(network=only_one)) == {"a.wild.test"}
     assert reached(e2b.Sandbox.create("open", **options(gateway, "theirs"))) == set()
     box = create(allow_internet_access=False)

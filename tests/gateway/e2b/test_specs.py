@@ -78,6 +78,12 @@ def test_metadata_comes_back_as_it_was_given(name):
     assert (labels.metadata_in(made), made["team"]) == ({name: " é ", "team": "red"}, "blue")
 
 
+def test_no_spec_changes_the_gateways_labels():
+    own = labels.for_sandbox("helper", "t")
+    written_over = {"labels": dict.fromkeys(map(str, own), "other")}
+    assert spec_for(written_over, written_over)["labels"] == own
+
+
 OWN = rules(
     {"deny": "admin.example.com"},
     {"allow": "api.example.com", "methods": ["GET"]},
