@@ -191,12 +191,25 @@ class Hibernation:
                 await self._change(sandbox_id, self._discard(sandbox_id, end, actor))
 
     async def listed(self, is_wanted: Callable[[str], bool]) -> list[EndedSandbox]:
-        """Returns the volume's hibernated sandboxes of those agents."""
-        if not await self._storage.run_quick(self._storage.hibernated.ids):
-            return []
-        found = await to_the_end(self._storage.hibernated.all(is_wanted))
-        asleep = (each for each in found if not (each.claim.is_live or self._end_for_age(each)))
-        return [self._without_output(records.shown(each)) for each in asleep]
+        """Returns the volume's hibernated sandboxes of those agents.
+
+        Together with those that are live when it returns, they include any that this node saves or
+        wakes while the volume is being read.
+        """
+
+        def is_asleep(each: Saved) -> bool:
+            is_between = each.record.info.id in changing and not each.awake_on
+            return (is_between or not each.claim.is_live) and not self._end_for_age(each)
+
+        were_live, changing, found = self._sandboxes.live(), {*self._changes}, []
+        if await self._storage.run_quick(self._storage.hibernated.ids):
+            found = await to_the_end(self._storage.hibernated.all(is_wanted))
+        changing.update(self._changes)
+        asleep = {each.record.info.id: records.shown(each) for each in found if is_asleep(each)}
+        for info in (each.summary for each in were_live):
+            if info.state is State.HIBERNATED and is_wanted(info.agent):
+                asleep[info.id] = info
+        return [*map(self._without_output, asleep.values())]
 
     async def save_all(self, time_is_up: asyncio.Event) -> None:
         """Saves each sandbox once it is not busy, or else at the end of a drain's time.

@@ -126,26 +126,36 @@ def test_an_older_sdk_can_pause_though_it_always_asks_for_memory(gateway):
         assert reply.status_code == status, step
 
 
-def test_calls_that_are_under_way_do_not_undo_a_pause_or_lose_the_sandbox(gateway, box):
-    has_paused = threading.Event()
+def meanwhile(check, change):
+    """Repeats a check on several threads for as long as a change takes."""
+    has_changed = threading.Event()
 
-    def poll():
-        while not has_paused.is_set():
-            with contextlib.suppress(e2b.SandboxNotRunningException):
-                assert box.files.exists("~")
-
-    def find():
-        while not has_paused.is_set():
-            found = e2b.Sandbox.list(**options(gateway)).next_items()
-            assert [each.sandbox_id for each in found] == [box.sandbox_id]
+    def repeat():
+        while not has_changed.is_set():
+            check()
 
     with ThreadPoolExecutor() as threads:
-        polls = [threads.submit(each) for each in (poll, poll, find, find)]
+        checks = [threads.submit(repeat) for _ in range(3)]
         try:
-            assert box.pause()
+            assert change()
         finally:
-            has_paused.set()
-    assert ([each.result() for each in polls], box.get_info().state) == ([None] * 4, PAUSED)
+            has_changed.set()
+    for each in checks:
+        each.result()
+
+
+def test_calls_that_are_under_way_do_not_undo_a_pause_or_lose_the_sandbox(gateway, box):
+    def use():
+        with contextlib.suppress(e2b.SandboxNotRunningException):
+            assert box.files.exists("~")
+
+    def find():
+        found = e2b.Sandbox.list(**options(gateway)).next_items()
+        assert [each.sandbox_id for each in found] == [box.sandbox_id]
+
+    meanwhile(use, box.pause)
+    assert box.get_info().state is PAUSED
+    meanwhile(find, lambda: box.connect().pause())
 
 
 def test_an_operators_freeze_is_not_undone(box, node):
@@ -236,7 +246,8 @@ def test_egress_is_the_keys_and_a_request_can_only_narrow_it(gateway, site):
 
     only_one = {"deny_out": [e2b.ALL_TRAFFIC], "allow_out": ["a.wild.test"]}
     assert reached(create(allow_internet_access=True)) == hosts - {"other.test"}
-    assert reached(denying := create("open")) == {"api.test", "deep.a.wild.test"}
+    denying = create("open")
+    assert reached(denying) == {"api.test", "deep.a.wild.test"}
     denying.update_network({"allow_internet_access": True})
     assert reached(denying) == {"api.test", "deep.a.wild.test"}
     assert reached(create(network=only_one)) == {"a.wild.test"}
