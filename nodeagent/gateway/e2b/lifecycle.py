@@ -142,7 +142,6 @@ async def pause(gateway: Gateway, request: Request, key: Key) -> Response:
     if owned.info.state is State.PAUSED:  # A pause and a resume would undo that.
         raise HttpError(403, "an operator of the node has frozen the sandbox")
     try:
-        await _wake_if_drained(owned)  # Or its timeout would run on.
         await owned.sandbox.hibernate()
     except SandboxStateError as error:
         await _named(gateway, request, key)

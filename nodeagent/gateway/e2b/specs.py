@@ -88,7 +88,7 @@ def spec_for(key: Key, spec: Spec, asked: NewSandbox, default_timeout: float) ->
             labels=metadata | spec.labels | own,
             awake_timeout=awake_timeout,
             awake_timeout_hibernates=bool(asked.auto_pause),
-            explicit_wake=spec.hibernate and not auto_resume,
+            explicit_wake=not auto_resume if spec.hibernate else None,
         )
     except InvalidInputError as error:
         problem = f"{error.message}, counted with the labels of the gateway and the spec"

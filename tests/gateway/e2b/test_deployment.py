@@ -6,7 +6,7 @@ import pytest
 from nodeagent.model.status import State
 from tests.conftest import CONFIG
 from tests.gateway.e2b.sdks import options
-from tests.gateway.e2b.test_lifecycle import RUNNING, minutes_left
+from tests.gateway.e2b.test_lifecycle import PAUSED, RUNNING, minutes_left
 from tests.governance.test_identity import TlsNode
 from tests.rigs.gateways import Gateway
 
@@ -71,10 +71,12 @@ def a_sandbox_with_the_keys_credentials_lives_through_restarts(node, gateway, si
     again.close_stdin()
     assert again.wait().stdout == "after"
 
+    drained = e2b.Sandbox.create(**options(gateway))
     node.restart()
     assert node.client.sandbox(box.sandbox_id).info().state is State.HIBERNATED
     info = box.get_info()
     assert (info.state, info.metadata, minutes_left(box)) == (RUNNING, {"k": "v"}, 10)
     assert (box.files.read("notes"), minutes_left(box)) == ("after", 10)
+    assert (drained.pause(), drained.get_info().state) == (True, PAUSED)
     assert box._envd_access_token not in gateway.log
     assert (box.pause(), box.connect().files.read("notes"), box.kill()) == (True, "after", True)

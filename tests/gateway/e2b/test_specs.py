@@ -38,6 +38,7 @@ def rules(*given):
         ({}, {"workspace": "/srv"}, "workspace", None),
         ({"workspace": "/srv", "cwd": "/workspace/src"}, {}, "cwd", "/home/user"),
         ({"hibernate": False}, {"hibernate": True}, "hibernate", False),
+        ({"hibernate": False}, {}, "explicit_wake", None),
         ({"limits": {"pids": 9}}, {"limits": {"cpus": 1}}, "limits", {"pids": 9, "cpus": 1}),
         ({"budget": {"tokens": 9}}, {}, "budget", {"tokens": 9}),
         ({"tier": "untrusted"}, {"image": "python"}, "tier", "untrusted"),
