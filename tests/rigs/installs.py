@@ -41,7 +41,9 @@ def install_clients(directory):
     build = [sys.executable, "-m", "build", "--no-isolation", "-o", directory / "client-dist"]
     run([*build, CLIENT], stdout=subprocess.DEVNULL)
     (wheel,) = directory.glob("client-dist/*-py3-none-any.whl")
-    from_git = f"git+{CHECKOUT.as_uri()}#subdirectory=packaging/client"
+    # pip takes a URL after a name only if it has a host.
+    url = CHECKOUT.as_uri().replace("file://", "file://localhost")
+    from_git = f"git+{url}#subdirectory=packaging/client"
     for name, steps in {
         # In two steps, to show that installing the client upgrades nothing that is already there.
         "client-oldest": [map("==".join, client_floors().items()), [wheel]],
