@@ -114,8 +114,10 @@ def test_a_command_that_needs_a_node_here_says_what_to_install(root, command):
 
 
 @pytest.mark.parametrize("command", [["gateway", "-f", "gateway.yaml"], ["mcp"]])
-def test_a_command_that_needs_an_extra_says_which(root, command):
-    refused = root.cli(*command, program=installed("client-oldest") / "bin/nodeagent")
+def test_a_command_that_needs_an_extra_says_which(root, remote, command):
+    refused = root.cli(
+        *remote.flags, *command, program=installed("client-oldest") / "bin/nodeagent"
+    )
     assert refused.returncode
     assert f"packaging/client[{command[0]}]" in refused.stderr
 
