@@ -16,7 +16,7 @@ from nodeagent.linux import aio
 from nodeagent.model import plan as inside
 from nodeagent.model.errors import HaltedError, NodeagentError, NotFoundError, VolumeError
 from nodeagent.model.spec import Limits, Spec, Workload
-from nodeagent.model.units import Size
+from nodeagent.model.units import MI, Size
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.unpacker_link import Grant
@@ -37,6 +37,8 @@ from nodeagent.supervisor.storage.walks import Directory, Walk, Walks
 from nodeagent.supervisor.volume import agents, halt, lookups, marks
 from nodeagent.supervisor.volume.agent_use import Use
 
+_LITTLE_ROOM = 32 * MI
+"""With less left, a write first waits for earlier calls' walks, or it might be refused wrongly."""
 _START_SECONDS = 0.003
 """An account is charged this much for the launcher's work."""
 
@@ -143,15 +145,17 @@ class KeptFiles:
     async def _room_in(self, directory: Directory, spec: Spec) -> AsyncIterator[Grant]:
         """What is granted stays counted until a walk has found it, which may be after the call."""
         held, granted = contextlib.AsyncExitStack(), list[Grant]()
+        bounds = functools.partial(self._bounds, directory, spec)
 
         async def open_grant() -> None:
-            bounds = functools.partial(self._bounds, directory, spec)
             granted[:] = [
                 await held.enter_async_context(self._budget.granting(directory.agent, bounds))
             ]
 
         async def grant(needs: int) -> int:
             if not granted:  # A call that only frees room needs none.
+                if directory.path in self._measuring and (await bounds())[0].left < _LITTLE_ROOM:
+                    await self._measure_now(directory)
                 await open_grant()
             try:
                 return await granted[0](needs)
