@@ -9,10 +9,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.chart import chart
+from benchmarks.cli import cli
 from benchmarks.crowd import crowd, rules
+from benchmarks.gvisor import gvisor
 from benchmarks.halt import halt
 from benchmarks.idle import idle
-from benchmarks.launch import burst, cli, gvisor, launch
+from benchmarks.launch import burst, launch
 from benchmarks.proxy import neighbours, proxy
 from benchmarks.review import review
 from benchmarks.rules import plans, rule_neighbours

@@ -1,14 +1,12 @@
 """`true`, from launch to exit."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import peers
 from benchmarks.measuring import Row, checked, interleaved
-from benchmarks.nodes import NO_POOL, NODEAGENT, served
+from benchmarks.nodes import NO_POOL, served
 
 BURST, AT_A_TIME = 500, 16
-UNTRUSTED = {"tier": "untrusted"}
 
 
 def true_on(node, *spec, **options):
@@ -28,8 +26,8 @@ def launch(directory, rounds):
             "runc": peers.runc(directory),
         }
         times = interleaved(contenders, rounds, pause=0.06)
-    yield Row("launch, warm pool", times["warm"], "bare bwrap", times["bwrap"], 1)
-    yield Row("launch, no pool", times["cold"], "runc run", times["runc"], 0.75)
+    yield Row("launch, warm pool", times["warm"], "bare bwrap", times["bwrap"], 0.9)
+    yield Row("launch, no pool", times["cold"], "runc run", times["runc"], 0.55)
     yield Row("the same, until nothing is left", times["whole"], "runc run", times["runc"], None)
     yield Row("launch, persistent workspace", times["persistent"], "runc run", times["runc"], 0.75)
     yield Row("exec in a live sandbox", times["exec"], "bare bwrap", times["bwrap"], 0.75)
@@ -46,30 +44,4 @@ def burst(directory, rounds):
         bursts = {name: lambda work=work: many(work) for name, work in contenders.items()}
         times = interleaved(bursts, rounds // 60, pause=2, warm_up=0)
     ours, theirs = ([each / 1000 for each in times[name]] for name in contenders)
-    yield Row(f"{BURST} launches, {AT_A_TIME} at a time", ours, "runc run", theirs, 1 / 1.5, "s")
-
-
-def cli(directory, rounds):
-    def command(*options):
-        return lambda: subprocess.run([NODEAGENT, *options, "run", "--", "true"], check=True)
-
-    (config := directory / "private.yaml").write_text("{listen: ['unix:none'], state_dir: state}")
-    with served(directory) as node:
-        contenders = {
-            "running": command("--address", node.address),
-            "private": command("--config", config),
-            "srt": peers.srt(directory),
-        }
-        times = interleaved(contenders, rounds // 8, pause=0.06, warm_up=2)
-    yield Row("`nodeagent run`, running node", times["running"], "srt", times["srt"], 0.6)
-    yield Row("`nodeagent run`, private node", times["private"], "srt", times["srt"], 1.5)
-
-
-def gvisor(directory, rounds):
-    with served(directory) as warm, served(directory, **NO_POOL) as cold:
-        contenders = {"warm pool": true_on(warm, UNTRUSTED), "no pool": true_on(cold, UNTRUSTED)}
-        network = "sandbox" if contenders["no pool"]().isolation.network_stack == "own" else "host"
-        runsc = {"runsc": peers.runsc(directory, network)}
-        times = interleaved(contenders | runsc, rounds // 8, pause=0.45, warm_up=2)
-    for name in contenders:
-        yield Row(f"launch on gVisor, {name}", times[name], "runsc run", times["runsc"], 1.25)
+    yield Row(f"{BURST} launches, {AT_A_TIME} at a time", ours, "runc run", theirs, 0.67, "s")
