@@ -7,7 +7,15 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterator,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -35,6 +43,7 @@ from nodeagent.supervisor.volume.liveness import LivenessLock
 from nodeagent.supervisor.volume.marks import Marks
 from nodeagent.supervisor.volume.policies import Policies
 from nodeagent.supervisor.volume.space import Space, mount_faults, space_of, volume_faults
+from nodeagent.supervisor.volume.sweeps import SharedSweep
 
 _log = logging.getLogger(__name__)
 
@@ -142,6 +151,22 @@ class Storage:
             return await self.run_urgent(work, *args, **kwargs)
         with _as_volume_errors():
             return work(*args, **kwargs)
+
+    async def sweep_in_turn(self, name: str, sweep: Callable[[], Awaitable[object]]) -> bool:
+        """Runs a sweep that serves all nodes, or returns False if it is not this one's turn.
+
+        A local volume has too few nodes for them to take turns.
+        """
+        if self.is_local:
+            await sweep()
+            return True
+        if not await self.run_for("sweeps", (shared := SharedSweep(self.layout, name)).begin):
+            return False
+        try:
+            await sweep()
+        finally:  # In the background, so that a silent server cannot hold up a shutdown.
+            self.in_background(self.run_for("sweeps", shared.end))
+        return True
 
     def in_background(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
         """Starts work for which no caller waits. A failure is logged."""

@@ -17,6 +17,7 @@
     requests.py      notes which request ids have been used
     last_config.py   stores the config that each node last ran with
     partials.py      finds the partial files that dead supervisors have left
+    sweeps.py        has nodes take turns at going through the whole volume
     space.py         says how full the volume is
     uids.py          lends host uids to sandboxes that have no agent
 

@@ -85,6 +85,10 @@ class Layout:
         return self.root / "layers"
 
     @property
+    def sweeps(self) -> Path:
+        return self.root / "sweeps"
+
+    @property
     def trash(self) -> Path:
         return self.root / "trash"
 
