@@ -18,9 +18,7 @@ STAGE = "/tmp"
 """Where a sandbox's mount sources are laid out, in a mount namespace of their own."""
 STAGED_PROXY = f"{STAGE}/proxy"
 STAGED_SCRATCH = f"{STAGE}/scratch"
-STAGED_TERMINALS = f"{STAGE}/pts"
 STAGED_ROOT = f"{STAGE}/root"
-STAGED_SYS = f"{STAGE}/sys"
 STAGED_RUNSC = f"{STAGE}/runsc"
 RUNSC_HELPERS = "gvisor-bin"
 STAGED_BUNDLE = f"{STAGE}/bundle"
@@ -76,8 +74,9 @@ class Step(enum.Enum):
     MAP_OWNER = "map the owner of"
     STAGE_MOUNTS = "stage the mounts at"
     MOUNT_SCRATCH = "mount the temporary filesystem"
-    MOUNT_TERMINALS = "mount the filesystem of terminals"
+    LAY_OUT_DEV = "lay out /dev"
     LAY_OUT_SYS = "lay out /sys with"
+    MOUNT_SYSTEM = "mount the node's"
     LAY_OUT_ROOT = "lay out the root filesystem"
     MOUNT_OVERLAY = "mount an overlay of"
     HOLD_WRITES = "hold the writes to"
@@ -129,15 +128,26 @@ class MountPoint(Struct, frozen=True):
     """What the launcher mounts there. Without one, that is left to the backend."""
 
 
+class SystemMount(Struct, frozen=True, array_like=True):
+    """This is a part of the node's system, which a root with no image shows read-only."""
+
+    path: str
+    source: str
+    is_file: bool
+
+
 class Root(Struct, frozen=True):
     """The launcher lays out this root filesystem, from an image or from nothing."""
 
     image: Layers | None
     mount_points: tuple[MountPoint, ...]
     """Each comes after any that it lies in."""
+    system: tuple[SystemMount, ...]
     links: dict[str, str]
-    files: tuple[str, ...]
-    """The paths of the generated files, whose contents come last in `Build`."""
+    files: dict[str, str]
+    """The text of each generated file."""
+    copies: tuple[str, ...]
+    """The paths of the generated files whose contents come as descriptors."""
     optional_files: dict[str, str] = {}
     """Each is made only if the image has its directory."""
     directories: dict[str, int] = {}
@@ -163,7 +173,7 @@ class RunscConfig(Struct, frozen=True):
 class Build(Message, frozen=True):
     """This prepares a sandbox's mounts and network, and then executes a backend's program.
 
-    Descriptors: report, init's three streams, init's executable, files to follow `contents`, and
+    Descriptors: report, init's three streams, init's executable, the root's `copies`, and
     with `guards` a socket for each `GuardReport`.
     It reports `Ready` with the scratch filesystem, a file of any writable layer on disk, the
     overlay of any image, each of `overlays`, the proxy's listeners, and a file of any overlay
@@ -183,9 +193,9 @@ class Build(Message, frozen=True):
     """The mode of each directory in the scratch filesystem, by name."""
     proxy_socket: str
     socket_only: bool
+    root: Root
     deadline: float | None = None
     """When its lease runs out and it is killed, by CLOCK_BOOTTIME."""
-    root: Root | None = None
     runsc: RunscConfig | None = None
     sys: dict[str, str] = {}
     """The node's paths that make up the sandbox's /sys, by their place beneath it."""

@@ -8,7 +8,8 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
     build.py         the child that becomes a backend's program
     overlays.py      mounts the layers of its image and its snapshot, and holds writes for review
     guards/          hides and protects paths, and puts mounts within other mounts
-    rootfs.py        lays out its root; root_entries.py makes the mount points and files in that
+    rootfs.py        lays out its root: root_entries.py in an image, or else bare_root.py
+    devices.py       lays out /dev and /sys in that
     runsc.py         what that child does for gVisor's runsc, and the child that forwards a port
     service.py       the child that becomes a proxy, a puller or a token client
     secret_command.py  the child that runs an operator's command, which prints a secret

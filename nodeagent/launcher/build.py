@@ -2,8 +2,15 @@
 
 import os
 
-from nodeagent.ipc.launcher import STAGED_ROOT, Build, Step, mount_point, staged_source
-from nodeagent.launcher import guards, mounts, namespaces, network, process, rootfs, runsc
+from nodeagent.ipc.launcher import (
+    STAGED_PROXY,
+    STAGED_ROOT,
+    Build,
+    Step,
+    mount_point,
+    staged_source,
+)
+from nodeagent.launcher import devices, guards, mounts, namespaces, network, process, rootfs, runsc
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.overlays import Overlays, hold_writes
 from nodeagent.launcher.steps import step
@@ -12,8 +19,8 @@ from nodeagent.linux.channel import memfd_with
 
 
 def build(child: Child, request: Build, fds: list[int]) -> None:
-    streams, init_program, files = fds[:3], fds[3], fds[4:]
-    guard_reports = files.pop() if request.guards else -1
+    streams, init_program, copies = fds[:3], fds[3], fds[4:]
+    guard_reports = copies.pop() if request.guards else -1
     uid, root, runsc_config = request.uid, request.root, request.runsc
     os.setsid()
     if runsc_config:  # To the host, its commands are a part of runsc.
@@ -30,9 +37,9 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
         for index, source in enumerate(request.sources)
         if source.held_in
     }
-    image = [root.image] if root and root.image else []
+    image = [root.image] if root.image else []
     overlays = Overlays([*image, *request.overlays.values()], uid)
-    filesystem = rootfs.RootFilesystem(root, uid, overlays) if root else None
+    filesystem = rootfs.RootFilesystem(root, uid, overlays)
     programs = runsc.detach_programs(request.argv[0], runsc_config) if runsc_config else {}
 
     # From here on the kernel's memory is charged to the sandbox.
@@ -41,33 +48,30 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     of_review = [hold_writes(staged, directory) for staged, directory in held.items()]
     scratch = mounts.mount_scratch(request.scratch_bytes, request.scratch_dirs, uid)
     views = [overlays.mount_in_scratch(*each) for each in request.overlays.items()]
-    if not runsc_config:  # gVisor's terminals and /sys are its own.
-        mounts.mount_terminals()
-        mounts.lay_out_sys(request.sys)
-    contents = [*map(memfd_with, request.contents), *files]
-    points: dict[str, str] = {}
-    # gVisor's root takes in copies of the temporary directories, so those are guarded before it.
+    os.mkdir(STAGED_PROXY)
+    # The root takes in copies of the temporary directories, so those are guarded before it.
     guards_root = request.guards and any(each.top == STAGED_ROOT for each in request.guards.views)
     if request.guards and not guards_root:
         guards.mount(request.guards, uid, guard_reports)
-    if root and filesystem:
-        first_file = len(contents) - len(root.files)
-        found = filesystem.lay_out(contents[first_file:])
-        points = {mount_point(index): path for index, path in enumerate(found)}
-        del contents[first_file:]
+    found = filesystem.lay_out(copies)
+    points = {mount_point(index): path for index, path in enumerate(found)}
+    if not runsc_config:
+        devices.mount_dev()
+        devices.mount_sys(request.sys)
+    filesystem.mount_sources(found)
     if request.guards and guards_root:
         guards.mount(request.guards, uid, guard_reports)
     namespaces.unshare_network()
     network.raise_loopback()
     inner = runsc.Namespaces(runsc_config) if runsc_config else None
     listeners = network.open_listeners(request, inner.network if inner else None)
-    of_root = filesystem.handed_over if filesystem else []
+    of_root = filesystem.handed_over
     child.hand_over([scratch, *of_root, *views, *(each.detach() for each in listeners), *of_review])
 
     argv = tuple(points.get(word, word) for word in request.argv)
     if inner:
         argv = inner.move_in(programs, argv, points)
-    child.keep_only([*streams, init_program, *contents])
+    child.keep_only([*streams, init_program, *map(memfd_with, request.contents)])
     process.limit_resources(shares_uid=uid is None)
     if not inner:
         privileges.empty_bounding_set()

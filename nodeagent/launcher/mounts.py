@@ -8,21 +8,13 @@ import os
 import stat
 from collections.abc import Iterable
 
-from nodeagent.ipc.launcher import (
-    MAX_TERMINALS,
-    STAGE,
-    STAGED_SCRATCH,
-    STAGED_SYS,
-    STAGED_TERMINALS,
-    Source,
-    Step,
-    staged_source,
-)
+from nodeagent.ipc.launcher import STAGE, STAGED_SCRATCH, Source, Step, staged_source
 from nodeagent.launcher import idmap
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
 _SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
+READ_ONLY = syscalls.MOUNT_ATTR_RDONLY | syscalls.MOUNT_ATTR_NOSUID | syscalls.MOUNT_ATTR_NODEV
 
 
 def mount_proc() -> None:
@@ -94,14 +86,6 @@ def attach(tree: int, target: str) -> None:
     syscalls.move_mount(tree, target)
 
 
-def lay_out_sys(parts: dict[str, str]) -> None:
-    os.mkdir(STAGED_SYS)
-    for place, path in parts.items():
-        tree = detach(Source(path, writable=False), None)
-        with step(Step.LAY_OUT_SYS, path):
-            attach(tree, f"{STAGED_SYS}/{place}")
-
-
 def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> int:
     """One filesystem behind all of the temporary directories, so that one size bounds them."""
     with step(Step.MOUNT_SCRATCH):
@@ -118,13 +102,37 @@ def mount_scratch(size: int, directories: dict[str, int], uid: int | None) -> in
         return os.open(STAGED_SCRATCH, os.O_PATH)
 
 
-def mount_terminals() -> None:
-    """Every devpts draws on one pool of the kernel, and bubblewrap's own has no limit."""
-    with step(Step.MOUNT_TERMINALS):
-        os.mkdir(STAGED_TERMINALS)
-        options = f"newinstance,ptmxmode=0666,mode=620,max={MAX_TERMINALS}"
-        flags = syscalls.MS_NOSUID | syscalls.MS_NOEXEC
-        syscalls.mount("devpts", STAGED_TERMINALS, flags, options)
+class MountPoints:
+    """This makes places in a new filesystem, which as yet has no link and no mount in it."""
+
+    def __init__(self, top: str) -> None:
+        self._top = top
+        self._made = {""}
+
+    def make(self, path: str, *, is_file: bool = False) -> str:
+        """Returns where it then lies."""
+        if path not in self._made:
+            place = self.make_room_for(path)
+            if is_file:
+                os.mknod(place, 0o644)
+            else:
+                os.mkdir(place)
+            self._made.add(path)
+        return self._top + path
+
+    def make_room_for(self, path: str) -> str:
+        """Makes only the directories above it."""
+        self.make(path.rpartition("/")[0])
+        return self._top + path
+
+
+def restrict(path: str, attributes: int, *, recursive: bool = True) -> None:
+    """Adds attributes to the mount at `path`, and keeps the host's later mounts out of it."""
+    mount = os.open(path, os.O_PATH)
+    try:
+        syscalls.mount_setattr(mount, attributes, recursive=recursive)
+    finally:
+        os.close(mount)
 
 
 def hide(directory: str) -> None:

@@ -30,7 +30,6 @@ def raise_loopback() -> None:
 def open_listeners(request: Build, inner_network: int | None) -> list[socket.socket]:
     """They listen before any command starts, so an early connection waits and never fails."""
     with step(Step.LISTEN_FOR_PROXY):
-        os.makedirs(STAGED_PROXY, exist_ok=True)
         path = f"{STAGED_PROXY}/{request.proxy_socket}"
         listeners = [socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)]
         os.chmod(path, 0o666)

@@ -1,4 +1,4 @@
-"""Makes the mount points and generated files of a root filesystem, while it is the root directory.
+"""Makes the mount points and generated files in an image, while it is the root directory.
 
 An image's links to directories are followed, so that /bin or /etc/ssl/certs keeps its content. But
 a backend is given only paths with no link in them, since it would follow one on the host.
@@ -24,7 +24,7 @@ class RootEntries:
         self.directories: list[str] = []
         """Like `files`, this lists those that it has made."""
 
-    def make(self, contents: list[int]) -> list[str]:
+    def make(self, copies: list[int]) -> list[str]:
         """Returns where each mount point lies."""
         root, points = self._root, []
         for point in root.mount_points:
@@ -34,17 +34,15 @@ class RootEntries:
                 os.close(self._new_file(path))
             else:
                 self._make_directory(path)
-        for name, content in zip(root.files, contents, strict=True):
-            with open(self._new_file(self._place_for(name)), "wb") as file:
-                os.sendfile(file.fileno(), content, 0, _MAX_FILE)
+        for name, content in (*root.files.items(), *zip(root.copies, copies, strict=True)):
+            fill(self._new_file(self._place_for(name)), content)
         for name, mode in root.directories.items():
             if not os.path.lexists(name):
                 with contextlib.suppress(OSError):  # Then a command that needs it says so.
                     self._make_missing(name, mode)
         for name, text in root.optional_files.items():
             if os.path.isdir(os.path.dirname(name)):
-                with open(self._new_file(name), "wb") as file:
-                    file.write(text.encode())
+                fill(self._new_file(name), text)
         for name, target in root.links.items():
             os.symlink(target, self._place_for(name))
         return points
@@ -102,6 +100,17 @@ class RootEntries:
         if self._owner is not None:
             os.fchown(fd, self._owner, self._owner)
         return fd
+
+
+def fill(fd: int, content: str | int) -> None:
+    """Writes text, or the file that a descriptor has open, and closes `fd`."""
+    with open(fd, "wb") as file:
+        if isinstance(content, str):
+            file.write(content.encode())
+        else:
+            offset = 0
+            while sent := os.sendfile(fd, content, offset, _MAX_FILE):
+                offset += sent
 
 
 def _has_link(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""A root filesystem: an image under an overlay, or a bare skeleton."""
+"""A root filesystem: an image under an overlay, or the node's own system."""
 
 import contextlib
 import json
@@ -16,13 +16,12 @@ from nodeagent.ipc.launcher import (
     Source,
     Step,
 )
-from nodeagent.launcher import mounts
+from nodeagent.launcher import bare_root, mounts
 from nodeagent.launcher.overlays import Overlays
 from nodeagent.launcher.root_entries import RootEntries
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
-_SAFE = syscalls.MS_NOSUID | syscalls.MS_NODEV
 _ON_DISK = f"{STAGE}/layer"
 
 
@@ -39,30 +38,33 @@ class RootFilesystem:
         if root.writable_layer:
             self._writable_layer = mounts.detach(Source(root.writable_layer, writable=True), None)
 
-    def lay_out(self, contents: list[int]) -> list[str]:
+    def lay_out(self, copies: list[int]) -> list[str]:
         """Returns the path of each mount point, with no link in it."""
-        root = self._root
         with step(Step.LAY_OUT_ROOT):
             os.mkdir(STAGED_ROOT)
-            if root.image:
-                self._mount_overlay(root.image)
-            else:
-                syscalls.mount("tmpfs", STAGED_ROOT, _SAFE, "mode=755")
-            with _as_root_directory(STAGED_ROOT):
-                entries = RootEntries(root, self._uid if root.image else None)
-                points = entries.make(contents)
-                if root.writable_layer:
-                    self.handed_over.insert(0, os.open(root.files[0], os.O_PATH))
-            if root.image:
-                with open(f"{STAGED_SCRATCH}/{OWN_ENTRIES}", "w") as file:
-                    json.dump([points + entries.files, entries.directories], file)
-            else:
-                read_only = _SAFE | syscalls.MS_REMOUNT | syscalls.MS_RDONLY
-                syscalls.mount("tmpfs", STAGED_ROOT, read_only)
-            for point, path in zip(root.mount_points, points, strict=True):
-                # A package may have been removed since start-up.
-                if point.source and os.path.exists(point.source.path):
-                    syscalls.move_mount(mounts.detach(point.source, None), STAGED_ROOT + path)
+            if self._root.image:
+                return self._lay_out_image(self._root.image, copies)
+            bare_root.lay_out(self._root, copies, self._uid)
+        return [point.path for point in self._root.mount_points]
+
+    def mount_sources(self, points: list[str]) -> None:
+        """Makes the mounts that are not left to the backend. Their sources lie on the stage."""
+        for point, path in zip(self._root.mount_points, points, strict=True):
+            if point.source:
+                tree = mounts.detach(point.source, None)
+                with step(Step.LAY_OUT_ROOT):
+                    syscalls.move_mount(tree, STAGED_ROOT + path)
+
+    def _lay_out_image(self, image: Layers, copies: list[int]) -> list[str]:
+        root = self._root
+        self._mount_overlay(image)
+        with _as_root_directory(STAGED_ROOT):
+            entries = RootEntries(root, self._uid)
+            points = entries.make(copies)
+            if root.writable_layer:
+                self.handed_over.insert(0, os.open(next(iter(root.files)), os.O_PATH))
+        with open(f"{STAGED_SCRATCH}/{OWN_ENTRIES}", "w") as file:
+            json.dump([points + entries.files, entries.directories], file)
         return points
 
     def _mount_overlay(self, layers: Layers) -> None:

@@ -19,6 +19,7 @@ MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_REMOUNT = 0x20
+MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_SLAVE = 0x80000
 MS_SHARED = 0x100000
@@ -94,6 +95,11 @@ def setns(fd: int, flags: int) -> None:
 def mount(filesystem: str, target: str, flags: int, options: str = "") -> None:
     name = filesystem.encode()
     _call("mount", name, os.fsencode(target), name, flags, options.encode())
+
+
+def bind(source: str, target: str) -> None:
+    """Mounts `source`, with all that is mounted beneath it."""
+    _call("mount", os.fsencode(source), os.fsencode(target), None, MS_BIND | MS_REC, None)
 
 
 def openat2(path: str, flags: int, resolve: int) -> int:

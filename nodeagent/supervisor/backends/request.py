@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.ipc.guards import Guards
+from nodeagent.linux.mountinfo import is_within
 from nodeagent.model import plan as inside
 from nodeagent.model.plan import MountKind, Plan, PlannedMount
 from nodeagent.supervisor.backends.nesting import STAGED_KINDS, guards_of, is_nested
@@ -15,8 +16,8 @@ from nodeagent.supervisor.backends.profiles import ReadyProfile
 from nodeagent.supervisor.cgroups.tree import SandboxCgroup
 from nodeagent.supervisor.processes.init_program import init_program
 
-_IN_RUN = ("lock", "postgresql")
-"""Debian makes these as it boots, and its programs expect them."""
+_IN_RUN = ("lock", "postgresql", os.path.basename(inside.PROXY_DIR))
+"""Debian makes the first two as it boots, and its programs expect them."""
 _ADDED_ROOTS = "/usr/local/share/ca-certificates/nodeagent.crt"
 """When root installs ca-certificates, the bundle is made anew, and takes in what lies here."""
 
@@ -86,25 +87,28 @@ class BuildRequest:
         self,
         token: int,
         argv: list[str],
+        is_part_of_root: Callable[[PlannedMount], bool],
         contents: tuple[bytes, ...] = (),
         runsc: messages.RunscConfig | None = None,
         sys: dict[str, str] | None = None,
-        is_part_of_root: Callable[[PlannedMount], bool] = lambda _: False,
     ) -> messages.Build:
-        """The program finds `contents` after init's executable, and then any generated files."""
+        """The launcher makes the mounts that are part of the root, and the program makes the rest.
+
+        That program finds `contents` in the descriptors that follow init's executable.
+        """
         return messages.Build(
             token,
             self.uid,
             self.cgroup.join_files,
             tuple(argv),
-            (*contents, *map(str.encode, self.plan.files.values())),
+            contents,
             tuple(map(self._source, self._sources)),
             scratch_bytes=self.scratch_bytes,
             scratch_dirs=self._scratch_dirs(),
             proxy_socket=os.path.basename(inside.PROXY_SOCKET),
             socket_only=self.plan.socket_only,
             deadline=self.deadline,
-            root=self._root(is_part_of_root) if runsc or self.image else None,
+            root=self._root(is_part_of_root),
             runsc=runsc,
             sys=sys or {},
             overlays={scratch_name(at): layers for at, layers in self.overlays.items()},
@@ -122,9 +126,20 @@ class BuildRequest:
 
     @functools.cached_property
     def _mounted(self) -> list[PlannedMount]:
-        """The mounts that need a mount point."""
-        kinds = (MountKind.IMAGE, MountKind.LINK)
-        return [mount for mount in self.backend_mounts if mount.kind not in kinds]
+        """The mounts that need a mount point, but for the system's. One under a link has one."""
+        kinds = (MountKind.IMAGE, MountKind.LINK, MountKind.SYSTEM)
+        return [
+            mount
+            for mount in self.backend_mounts
+            if mount.kind not in kinds
+            and not (
+                mount.kind is MountKind.HOST and any(is_within(mount.at, at) for at in self._links)
+            )
+        ]
+
+    @functools.cached_property
+    def _links(self) -> dict[str, str]:
+        return {each.at: each.source for each in self.plan.mounts if each.kind is MountKind.LINK}
 
     def _scratch_dirs(self) -> dict[str, int]:
         modes, users_own = {}, (inside.home_of(self.plan.user_name), inside.WORKSPACE, inside.RUN)
@@ -151,8 +166,14 @@ class BuildRequest:
         return messages.Root(
             self.image,
             tuple(map(point, self._mounted)),
-            {each.at: each.source for each in plan.mounts if each.kind is MountKind.LINK},
-            (*plan.files, *self.trust_stores),
+            tuple(
+                messages.SystemMount(each.at, each.source, each.is_file)
+                for each in plan.mounts
+                if each.kind is MountKind.SYSTEM
+            ),
+            self._links,
+            plan.files,
+            tuple(self.trust_stores),
             optional_files,
             directories,
             self.writable_layer,

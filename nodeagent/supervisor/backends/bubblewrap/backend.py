@@ -1,4 +1,4 @@
-"""Has bubblewrap build a sandbox with init as its PID 1.
+"""Has bubblewrap confine the root that the launcher lays out, with init as its PID 1.
 
 Init starts every command, so no command or environment appears among bubblewrap's arguments.
 """
@@ -27,6 +27,7 @@ from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartErro
 _OLDEST = (0, 8)
 _HARDWARE = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage")
 """The parts of the node's /sys that a sandbox sees. Runtimes size their pools and heaps by them."""
+_BOUND = (MountKind.HOST, MountKind.VOLUME, MountKind.PROXY)
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,9 @@ class Bubblewrap:
         filters = request.profile.filters_for(request.plan)
         argv = self._arguments(request, len(filters))
         sys = _hardware() | {f"fs/cgroup/{at}": path for at, path in request.cgroup.view.items()}
+        in_root = functools.partial(_is_part_of_root, request)
         blueprint = jail.Blueprint(
-            message=functools.partial(request.message, argv=argv, contents=filters, sys=sys),
+            message=lambda token: request.message(token, argv, in_root, filters, sys=sys),
             fds=request.fds,
             network_stack=NetworkStack.HOST,
             pid_1=lambda init: init,
@@ -107,14 +109,12 @@ class Bubblewrap:
         descriptors = map(str, itertools.count(messages.INIT_PROGRAM_FD + 1))
         for _ in range(filters):
             argv += ["--add-seccomp-fd", next(descriptors)]
-        for path in () if request.image else (*request.plan.files, *request.trust_stores):
-            argv += ["--perms", "0644", "--file", next(descriptors), path]
+        # "dev" keeps the launcher's flags, under which only /dev has devices that work.
+        argv += ["--dev-bind", messages.STAGED_ROOT, "/", "--proc", "/proc"]
         for mount in request.backend_mounts:
-            argv += _mount_arguments(mount, request)
-        # bubblewrap's own tmpfs has no size.
-        argv += ["--remount-ro", "/dev"]
-        if not request.image:
-            argv += ["--remount-ro", "/"]
+            if mount.kind in _BOUND and not _is_part_of_root(request, mount):
+                flag = "--bind" if mount.writable else "--ro-bind"
+                argv += [flag, request.staged(mount), request.destination(mount)]
         return [*argv, "--", f"/proc/self/fd/{messages.INIT_PROGRAM_FD}"]
 
 
@@ -131,19 +131,12 @@ def _hardware() -> dict[str, str]:
     return {place: f"/sys/{place}" for place in _HARDWARE if os.path.isdir(f"/sys/{place}")}
 
 
-def _mount_arguments(mount: PlannedMount, request: BuildRequest) -> list[str]:
-    match mount.kind:
-        case MountKind.SYSTEM:  # "try", because a package may have been removed since start-up.
-            return ["--ro-bind-try", mount.source, mount.at]
-        case MountKind.LINK:
-            return ["--symlink", mount.source, mount.at]
-        case MountKind.PROC if mount.at == "/sys":
-            return ["--ro-bind", messages.STAGED_SYS, mount.at]
-        case MountKind.PROC:
-            return ["--proc", mount.at]
-        case MountKind.DEV:
-            return ["--dev", mount.at, "--dev-bind", messages.STAGED_TERMINALS, f"{mount.at}/pts"]
-        case MountKind.IMAGE:
-            return ["--bind", messages.STAGED_ROOT, "/"]
-    flag = "--bind" if mount.writable else "--ro-bind"
-    return [flag, request.staged(mount), request.destination(mount)]
+def _is_part_of_root(request: BuildRequest, mount: PlannedMount) -> bool:
+    """Says whether the launcher mounts it. bubblewrap reads the whole mount table for each mount.
+
+    A copy in the root takes no later mounts, so what a guard may be renewed in is left out. So is
+    a path of the host, which may lie in a directory whose links a sandbox has written.
+    """
+    if mount.kind in (MountKind.PROXY, MountKind.VOLUME):
+        return not request.guards
+    return mount.kind is MountKind.TEMPORARY

@@ -1,0 +1,37 @@
+"""A root filesystem with no image: the node's system and the generated files, all read-only."""
+
+import contextlib
+import os
+
+from nodeagent.ipc.launcher import STAGED_ROOT, Root, Step
+from nodeagent.launcher import mounts
+from nodeagent.launcher.root_entries import fill
+from nodeagent.launcher.steps import step
+from nodeagent.linux import syscalls
+
+
+def lay_out(root: Root, copies: list[int], uid: int | None) -> None:
+    """Its entries belong to the sandbox's uid, since any other would show there as nobody."""
+    owner = "" if uid is None else f",uid={uid},gid={uid}"
+    syscalls.mount("tmpfs", STAGED_ROOT, 0, f"mode=755{owner}")
+    with contextlib.nullcontext() if uid is None else syscalls.using_files_as(uid, uid):
+        _make_entries(root, copies)
+    for mount in root.system:
+        # A package may have been removed since start-up.
+        with step(Step.MOUNT_SYSTEM, mount.source), contextlib.suppress(FileNotFoundError):
+            syscalls.bind(mount.source, STAGED_ROOT + mount.path)
+    mounts.restrict(STAGED_ROOT, mounts.READ_ONLY)
+
+
+def _make_entries(root: Root, copies: list[int]) -> None:
+    """Links come last, so no path that is made here leads out of the root."""
+    points = mounts.MountPoints(STAGED_ROOT)
+    for mount in root.system:
+        if os.access(mount.source, os.F_OK):
+            points.make(mount.path, is_file=mount.is_file)
+    for point in root.mount_points:
+        points.make(point.path, is_file=point.is_file)
+    for path, content in (*root.files.items(), *zip(root.copies, copies, strict=True)):
+        fill(os.open(points.make_room_for(path), os.O_WRONLY | os.O_CREAT, 0o644), content)
+    for path, target in root.links.items():
+        os.symlink(target, points.make_room_for(path))
