@@ -6,7 +6,6 @@ import time
 import pytest
 
 from nodeagent.supervisor.volume.layout import Layout
-from nodeagent.supervisor.volume.requests import Claim, RequestClaims
 from nodeagent.supervisor.volume.sweeps import SharedSweep
 
 
@@ -52,15 +51,3 @@ def test_neither_a_wrong_clock_nor_a_failed_write_stops_sweeps(tmp_path):
     (other := tmp_path / "other").mkdir()
     (other / "sweeps").touch()
     assert [begins(other), begins(other)] == [True, True]
-
-
-def test_request_ids_on_a_shared_volume_are_pruned_in_turn(tmp_path, later):
-    claims = RequestClaims(layout := Layout(tmp_path), "one", is_shared=True)
-    for name in "abc":
-        claims.make("", name, Claim("fingerprint", name, "one"))
-    assert begins(tmp_path, "requests._")
-    claims.prune("", 1)
-    assert len(os.listdir(layout.requests(""))) == 3
-    later(601)
-    claims.prune("", 1)
-    assert len(os.listdir(layout.requests(""))) == 1

@@ -15,7 +15,6 @@ from nodeagent.model.names import Name
 from nodeagent.supervisor.volume import lookups, writes
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.results import Results
-from nodeagent.supervisor.volume.sweeps import SharedSweep
 
 
 class Claim(NamedTuple):
@@ -66,15 +65,6 @@ class RequestClaims:
 
     def prune(self, team: str, keep: int) -> None:
         """Removes all claims but the team's latest, and those of live or remembered sandboxes."""
-        if self._scope:
-            self._prune(team, keep)
-        elif (sweep := SharedSweep(self._layout, f"requests.{team or '_'}")).begin():
-            try:
-                self._prune(team, keep)
-            finally:
-                sweep.end()
-
-    def _prune(self, team: str, keep: int) -> None:
         directory, made = self._layout.requests(team), []
         if len(names := writes.names_in(directory)) > keep:
             for name in names:
