@@ -54,7 +54,7 @@ def test_an_expired_sandbox_stays_if_it_is_saved_again_at_the_last_moment(root, 
     record = json.loads((path := node.volume / f"hibernated/{box.id}/sandbox.json").read_text())
     record["info"]["ended"] = (now() - timedelta(hours=2)).isoformat()
     path.write_text(json.dumps(record))
-    point = Breakpoint(root, f"{SUPERVISOR}.snapshots.hibernation.Hibernation._discard")
+    point = Breakpoint(root, f"{SUPERVISOR}.snapshots.hibernation.steps.Steps.discard")
     with sweeper(node, point, hibernated="1h"):
         point.wait()
         if is_used:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from nodeagent.model.errors import NodeagentError, NotFoundError, SessionBusyError
 from nodeagent.model.status import Outcome, Reason, SandboxInfo
-from nodeagent.supervisor.snapshots import records
+from nodeagent.supervisor.snapshots.hibernation import records
 from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.storage import Storage
