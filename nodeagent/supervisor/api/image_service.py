@@ -23,10 +23,10 @@ from nodeagent.supervisor.api.permissions import (
     GOVERN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
+from nodeagent.supervisor.audit import steps
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.importing import ImageImporter
 from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, audited_import
-from nodeagent.supervisor.sessions import threads
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.auditing import audited
 from nodeagent.supervisor.storage.storage import Storage
@@ -98,7 +98,7 @@ class ImageService(ImageServiceServicer, Service):
                     size += len(msgspec.msgpack.encode(each))
             return to_message(pb.ListImagesResponse, images=page)
 
-        return await threads.read(listed)
+        return await steps.step(listed)
 
     @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.team)
     async def DeleteImage(

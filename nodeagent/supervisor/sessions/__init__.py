@@ -8,7 +8,7 @@
     bounds.py     says how much a turn may produce
     record.py     knows a turn's files, and reads its rows as a Response; following.py, as events
     request_index.py   finds the turn that a request id started
-    read_budget.py     bounds the memory of a team's readers; threads.py runs them in its thread
+    read_budget.py     bounds the memory of a team's readers
     items.py      makes OpenResponses items; responses.py makes the Response, and events.py events
     handover.py   tells a harness of the turns that it has not seen
     harnesses/    has one adapter for each kind of harness

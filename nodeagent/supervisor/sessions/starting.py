@@ -15,11 +15,12 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import HarnessKind, Workload
+from nodeagent.supervisor.audit import steps
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.planning.egress_plan import usable_secret
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sessions import items, request_index, responses, threads
+from nodeagent.supervisor.sessions import items, request_index, responses
 from nodeagent.supervisor.sessions.endpoint import require_reachable
 from nodeagent.supervisor.sessions.handover import UnseenTurns
 from nodeagent.supervisor.sessions.harnesses import ADAPTERS
@@ -66,7 +67,7 @@ class TurnStarter:
         if known := await _repeated(record, request):  # Even if this node would now refuse it.
             return known
         if request.after:  # So that a wrong id neither makes a session nor takes one.
-            await threads.read(record.find, request.after, keeps_items=False)
+            await steps.step(record.find, request.after, keeps_items=False)
         allowing = functools.partial(self._require_allowed, request)
         request = await self._planner.with_image(allowing, caller_left)
         storage, harness = self._storage, request.chosen()
@@ -76,7 +77,7 @@ class TurnStarter:
             unless_started.push_async_callback(lease_keeper.release)
             if known := await _repeated(record, request):  # Another node may have run it meanwhile.
                 return known
-            count, last = await threads.read(record.latest)
+            count, last = await steps.step(record.latest)
             if not count and not await storage.run(record.home.exists):
                 unless_started.push_async_callback(_remove_unused, storage, record)
             if request.after:
@@ -93,7 +94,7 @@ class TurnStarter:
                     "restore it, or start the harness anew from the record with --fresh"
                 )
             if count and not (last and last.header.indexed):
-                await threads.read(request_index.catch_up, record)
+                await steps.step(request_index.catch_up, record)
             adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
             adapter.report.instructions = state.instructions
             given = [item | {"id": items.new_id(item["type"])} for item in request.input]
@@ -182,7 +183,7 @@ async def take_session(storage: Storage, record: SessionRecord) -> LeaseKeeper:
     try:
         return await storage.take_lease(record.agent, record.session)
     except SessionBusyError as error:
-        if node := await threads.read(record.busy_node):
+        if node := await steps.step(record.busy_node):
             message = error.message.replace("another node", f"another node, {node}")
             raise SessionBusyError(message, metadata={"node": node}) from None
         raise
@@ -191,4 +192,4 @@ async def take_session(storage: Storage, record: SessionRecord) -> LeaseKeeper:
 async def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | None:
     if not request.request_id:
         return None
-    return await threads.read(request_index.repeated_turn, record, request)
+    return await steps.step(request_index.repeated_turn, record, request)

@@ -12,11 +12,12 @@ from nodeagent.model.errors import NodeagentError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Cause, Output, Stream, Usage, Verdict
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit import steps
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
-from nodeagent.supervisor.sessions import responses, threads
+from nodeagent.supervisor.sessions import responses
 from nodeagent.supervisor.sessions.approvals import TOO_LATE, Answer
 from nodeagent.supervisor.sessions.harness_input import HarnessInput, SandboxFiles
 from nodeagent.supervisor.sessions.harnesses.base import Surroundings
@@ -125,7 +126,7 @@ class Turn:
 
     async def _prompt(self, make_prompt: Callable[[], Prompt], actor: str) -> None:
         adapter, sandbox = self._transcript.adapter, self._sandbox
-        plan, prompt = sandbox.context.plan, await threads.read(make_prompt)
+        plan, prompt = sandbox.context.plan, await steps.step(make_prompt)
         files = SandboxFiles(sandbox, actor)
         try:
             own = {path: await files.read(path) for path in adapter.own_settings()}
