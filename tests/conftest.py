@@ -95,21 +95,17 @@ def user_node(user):
         yield node
 
 
-def _left_empty(node):
-    yield node
-    for info in node.client.sandboxes():
-        node.client.sandbox(info.id).stop(0)
-
-
 @pytest.fixture
 def node(root_node):
-    yield from _left_empty(root_node)
+    yield root_node
+    root_node.stop_sandboxes()
 
 
 @pytest.fixture(params=["root_node", "user_node"])
 def any_node(request):
     """The test runs twice: on root's node, and on an ordinary user's."""
-    yield from _left_empty(request.getfixturevalue(request.param))
+    yield (node := request.getfixturevalue(request.param))
+    node.stop_sandboxes()
 
 
 @pytest.fixture

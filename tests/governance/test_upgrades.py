@@ -7,14 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nodeagent.model import errors
-from tests.rigs.nodes import Node, eventually, first_output
+from tests.rigs.nodes import Node, eventually, first_output, output_of
 
 COUNT = ["sh", "-c", "echo run >>runs; cat runs"]
 UNTIL_GO = "echo begun; until [ -e go ]; do sleep 0.02; done; echo done >&2; exit 3"
-
-
-def output_of(sandbox):
-    return b"".join(getattr(each, "data", b"") for each in sandbox.attach())
 
 
 def named(root, name, **config):

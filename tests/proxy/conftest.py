@@ -69,8 +69,7 @@ def site_node(root, site_config):
 @pytest.fixture
 def site(site_node):
     yield site_node
-    for info in site_node.client.sandboxes():
-        site_node.client.sandbox(info.id).stop(0)
+    site_node.stop_sandboxes()
 
 
 @pytest.fixture

@@ -61,8 +61,7 @@ def on_host(uid, cwd, script):
 @pytest.fixture
 def project(everywhere):  # noqa: F811
     yield Project(everywhere)
-    for each in everywhere.client.sandboxes():
-        everywhere.client.sandbox(each.id).stop(0)
+    everywhere.stop_sandboxes()
     for each in everywhere.client.held_changes():
         everywhere.client.changes(each.id).discard()
 

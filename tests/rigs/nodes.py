@@ -194,6 +194,11 @@ class Node:
         assert result.exit_code == 0, result.stderr.decode()
         return result.stdout.decode().strip()
 
+    def stop_sandboxes(self):
+        """Leaves a node that several tests share as the next one expects it."""
+        for info in self.client.sandboxes():
+            self.client.sandbox(info.id).stop(0)
+
     def workspace(self):
         return self.account.directory(f"{self.shared.name}/{os.urandom(4).hex()}")
 
@@ -231,6 +236,10 @@ def first_output(sandbox):
     """Waits until a launched command has said something, which is how it says that it is ready."""
     with contextlib.closing(sandbox.attach()) as events:
         return next(events).data
+
+
+def output_of(sandbox):
+    return b"".join(getattr(each, "data", b"") for each in sandbox.attach())
 
 
 def status_of(text):

@@ -15,5 +15,4 @@ def shared_site(root):
 def site(shared_site):
     """A node with two teams and no quotas, which several tests share."""
     yield shared_site
-    for info in shared_site.client.sandboxes():
-        shared_site.client.sandbox(info.id).stop(0)
+    shared_site.stop_sandboxes()

@@ -9,15 +9,11 @@ from nodeagent.model import errors
 from nodeagent.model.units import GI, MI
 from nodeagent.supervisor.node.output_space import OutputSpace
 from tests.rigs.disks import mounted
-from tests.rigs.nodes import Node, eventually
+from tests.rigs.nodes import Node, eventually, output_of
 from tests.rigs.overrides import with_overrides
 from tests.rigs.teams import TeamsNode
 
 COUNT = ["sh", "-c", "echo run >>runs; cat runs"]
-
-
-def output_of(sandbox):
-    return b"".join(getattr(each, "data", b"") for each in sandbox.attach())
 
 
 def finished(client, *arguments, **options):

@@ -39,27 +39,24 @@ def nodes_by_backend(root, site_config):  # noqa: F811
         each.close()
 
 
-def _left_empty(node):
-    yield node
-    for info in node.client.sandboxes():
-        node.client.sandbox(info.id).stop(0)
-
-
 @pytest.fixture(params=["bubblewrap", "gvisor"])
 def either(request, nodes_by_backend):
-    yield from _left_empty(nodes_by_backend(request.param))
+    yield (node := nodes_by_backend(request.param))
+    node.stop_sandboxes()
 
 
 @pytest.fixture(params=["bubblewrap", "gvisor", SANITIZED])
 def any_init(request, nodes_by_backend):
     """Both backends, and then an init that is built with the sanitizers."""
-    yield from _left_empty(nodes_by_backend(request.param))
+    yield (node := nodes_by_backend(request.param))
+    node.stop_sandboxes()
 
 
 @pytest.fixture(params=["bubblewrap", "gvisor", pytest.param(OWN_STACK, marks=pytest.mark.guest)])
 def any_stack(request, nodes_by_backend):
     """Newer kernels refuse gVisor its own network stack, so the guest's is used for that."""
-    yield from _left_empty(nodes_by_backend(request.param))
+    yield (node := nodes_by_backend(request.param))
+    node.stop_sandboxes()
 
 
 @pytest.fixture(params=["bubblewrap", "gvisor", "ordinary user"])
@@ -71,6 +68,7 @@ def everywhere(request, nodes_by_backend):
         node = request.getfixturevalue("user_node")
         node.backend = "bubblewrap"
     stock(node, "small", small_image)
-    yield from _left_empty(node)
+    yield node
+    node.stop_sandboxes()
     for each in node.client.snapshots():
         node.client.delete_snapshot(each.name, agent=each.agent)

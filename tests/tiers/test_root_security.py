@@ -50,8 +50,7 @@ def as_root(node):
     view = copy.copy(node)
     view.client = RootClient(node.client, image | {"user": "root", "cwd": "/workspace"})
     yield view
-    for info in node.client.sandboxes():
-        node.client.sandbox(info.id).stop(0)
+    node.stop_sandboxes()
 
 
 @pytest.fixture(scope="module")

@@ -46,8 +46,7 @@ def either(remote_node, agent):
     view = copy.copy(remote_node)
     view.client = AgentClient(remote_node.client, agent)
     yield view
-    for info in remote_node.client.sandboxes():
-        remote_node.client.sandbox(info.id).stop(0)
+    remote_node.stop_sandboxes()
 
 
 SAME = {
