@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
+from nodeagent.cli.forking import start_node
 from nodeagent.client.discovery import FoundNode, find_node
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
@@ -45,7 +46,9 @@ class Options:
 
     def find(self, *, may_start: bool, may_join: bool = False) -> FoundNode:
         tls = Tls.from_settings(**self.tls) if any(self.tls.values()) else None
-        return find_node(self.address, self.config, tls, may_start=may_start, may_join=may_join)
+        return find_node(
+            self.address, self.config, tls, may_start=may_start, may_join=may_join, start=start_node
+        )
 
     @contextlib.contextmanager
     def connect(
@@ -58,7 +61,7 @@ class Options:
         may not be the one that the user meant.
         """
         found = self.find(may_start=may_start, may_join=not (may_start or must_stay))
-        # Loading gRPC takes as long as a private node needs to start, so they go side by side.
+        # Only now, so that a private node is forked without gRPC, and starts while that loads.
         from nodeagent.client.blocking import Client
 
         is_by_default = governs and found.private and not self.config

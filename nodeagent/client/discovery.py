@@ -11,8 +11,9 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import IO, Protocol
 
 from nodeagent.client.tls import Tls
 from nodeagent.model import locations
@@ -39,13 +40,47 @@ def can_run_a_node() -> bool:
     return bool(found and found.origin)  # An uninstall may leave a folder with no code in it.
 
 
+class NodeProcess(Protocol):
+    """This is as much of `subprocess.Popen` as a private node needs."""
+
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> object: ...
+
+    def communicate(self, *, timeout: float | None = None) -> object: ...
+
+
+Start = Callable[[list[str], dict[str, str]], NodeProcess]
+"""Starts a command with further variables, and with pipes as its input and output."""
+
+
+def execute(command: list[str], variables: dict[str, str]) -> NodeProcess:
+    return subprocess.Popen(
+        command,
+        env=os.environ | variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is for the sandbox's command.
+    )
+
+
 class PrivateNode:
     """A private node is a child `nodeagent serve` that ends when its input does.
 
     This process holds that input open, so the node also ends if this process dies.
     """
 
-    def __init__(self, config: Path | None, additions: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self,
+        config: Path | None,
+        additions: Mapping[str, object] | None = None,
+        start: Start = execute,
+    ) -> None:
         """`additions` are keys of a config, which the node merges into the file's."""
         name = _PRIVATE_SOCKETS.replace("*", os.urandom(4).hex())
         path = f"unix:{locations.claim_runtime_dir()}/{name}"
@@ -54,13 +89,8 @@ class PrivateNode:
         command = [sys.executable, "-P", "-m", "nodeagent", "--address", self.address]
         if config:
             command += ["--config", os.fspath(config)]
-        self._process = subprocess.Popen(
-            [*command, "serve", "--private"],
-            env=os.environ | {ADDITIONS_VARIABLE: json.dumps(additions or {})},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the sandbox's command.
-        )
+        variables = {ADDITIONS_VARIABLE: json.dumps(additions or {})}
+        self._process = start([*command, "serve", "--private"], variables)
 
     def wait_until_ready(self) -> None:
         assert self._process.stdout
@@ -115,6 +145,7 @@ def find_node(
     *,
     may_start: bool,
     may_join: bool = False,
+    start: Start = execute,
 ) -> FoundNode:
     """Tries the given address, then the configured or default socket, then a private node.
 
@@ -146,7 +177,7 @@ def find_node(
             f"no node answers at {candidates[0]}, and this needs one that stays; "
             "start it with `nodeagent serve`, or give --address"
         )
-    private = PrivateNode(config)
+    private = PrivateNode(config, start=start)
     return FoundNode((private.address,), private)
 
 
