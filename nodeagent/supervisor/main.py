@@ -19,6 +19,7 @@ from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor import fair_share, logs
+from nodeagent.supervisor.backends.search import BackendSearch
 from nodeagent.supervisor.cgroups.own import restart_in_scope_if_needed
 from nodeagent.supervisor.processes.launcher_link import LOST, LauncherLink
 from nodeagent.supervisor.settings import ServeOptions, Settings
@@ -80,11 +81,13 @@ async def _supervise(config: Config, options: ServeOptions) -> None:
     layout, liveness = open_volume(config, private=options.private)
     runtime_dir = os.path.realpath(locations.claim_runtime_dir())
     launcher = LauncherLink(liveness.fd)
+    backends = BackendSearch()
 
-    # Most of the supervisor loads only now, while the launcher loads on another core.
+    # Most of the supervisor loads only now, while the launcher and the search use another core.
     from nodeagent.supervisor.startup import running_node
 
-    async with running_node(options, settings, launcher, layout, liveness, runtime_dir) as drain:
+    running = running_node(options, settings, launcher, layout, liveness, runtime_dir, backends)
+    async with running as drain:
         gc.freeze()  # Or each full collection would stop the node to look through its own code.
         gc.set_threshold(_GC_THRESHOLD)
         lost = aio.spawn(launcher.lost.wait())

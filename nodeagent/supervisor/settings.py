@@ -4,7 +4,8 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.ipc.proxy import Configure, NetworkFacts
 from nodeagent.model.config import ApiAddress, Config
@@ -19,8 +20,7 @@ from nodeagent.supervisor.planning.egress_plan import refuse_shadowed
 from nodeagent.supervisor.planning.host import Host
 
 
-@dataclass(frozen=True)
-class ServeOptions:
+class ServeOptions(msgspec.Struct, frozen=True):
     """These options come from how the node was started, and never change while it runs."""
 
     node_name: str

@@ -8,7 +8,6 @@ import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import nodeagent
 from nodeagent.linux import aio
@@ -17,9 +16,8 @@ from nodeagent.model.errors import HostError
 from nodeagent.supervisor.audit.chain import Chain
 from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.backends.profiles import ReadyProfile, load_profiles
-from nodeagent.supervisor.backends.protocol import Backend
-from nodeagent.supervisor.backends.registry import BACKENDS
+from nodeagent.supervisor.backends.profiles import load_profiles
+from nodeagent.supervisor.backends.search import BackendSearch
 from nodeagent.supervisor.cgroups.own import own_cgroup
 from nodeagent.supervisor.cgroups.tree import CgroupTree
 from nodeagent.supervisor.egress.identity import IdentityIssuer
@@ -85,6 +83,7 @@ async def running_node(
     layout: Layout,
     liveness: LivenessLock,
     runtime_dir: str,
+    backend_search: BackendSearch,
 ) -> AsyncIterator[Drain]:
     """Serves the API for as long as the block runs.
 
@@ -101,7 +100,8 @@ async def running_node(
             lambda own: Storage(own, liveness, config, launcher),
             private=options.private,
         )
-        backends, lacks, profiles = _find_backends_and_profiles()
+        profiles = load_profiles()
+        backends, lacks = backend_search.results()
         uids = UidPool(config.uids, f"{runtime_dir}/uids.lock") if os.geteuid() == 0 else None
         cgroups = CgroupTree(own_cgroup())
         running.push_async_callback(asyncio.to_thread, cgroups.remove)
@@ -351,22 +351,6 @@ async def running_node(
             await sessions.wait_for_turns(GRACE_SECONDS)
 
         yield drain
-
-
-def _find_backends_and_profiles() -> tuple[
-    dict[str, Backend], dict[str, str], dict[str, ReadyProfile]
-]:
-    """Returns the backends that this host has, why it lacks each other one, and the profiles."""
-    with ThreadPoolExecutor() as threads:  # Each waits for a program to tell its version.
-        finding = {name: threads.submit(each.find) for name, each in BACKENDS.items()}
-        profiles = load_profiles()
-    backends, lacks = {}, {}
-    for name, found in finding.items():
-        try:
-            backends[name] = found.result()
-        except HostError as error:
-            lacks[name] = error.message
-    return backends, lacks, profiles
 
 
 async def _start_helpers(

@@ -1,6 +1,6 @@
 """Makes the parts that save files and look after agents' data, for startup.py."""
 
-from dataclasses import dataclass
+import msgspec
 
 from nodeagent.supervisor.agent_data.expiry import Expiry
 from nodeagent.supervisor.agent_data.export import Exporter
@@ -39,8 +39,7 @@ from nodeagent.supervisor.storage.walks import Walks
 _EXPIRY_SECONDS, _PURGE_SECONDS = 1, 5
 
 
-@dataclass(frozen=True)
-class DataParts:
+class DataParts(msgspec.Struct, frozen=True):
     """These are what the rest of the node needs of those parts."""
 
     hibernation: Hibernation

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.linux import quick_reads
 from nodeagent.supervisor.cgroups.base import Cgroup
@@ -42,8 +43,7 @@ class Activity:
         return sum(counts) if counts else None
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(msgspec.Struct, frozen=True):
     """A footprint is how much a sandbox had made of what the volume was then shortest of."""
 
     output: int | None

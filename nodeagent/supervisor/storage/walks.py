@@ -14,6 +14,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.storage.space_watch import Losses, SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
@@ -28,8 +30,7 @@ _HEAD_START_SECONDS = 5
 """An urgent walk goes before others that have waited for up to this long."""
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(msgspec.Struct, frozen=True):
     """A measurement is what one walk found, and how much the volume had lost when it began."""
 
     amount: int

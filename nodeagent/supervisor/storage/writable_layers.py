@@ -7,8 +7,9 @@ import functools
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from nodeagent.model.plan import Plan
 from nodeagent.supervisor.storage.cache_dir import CacheDir
@@ -22,8 +23,7 @@ _ERASING_SECONDS = 1
 """A sandbox's end waits this long for its layer to be erased, and the rest happens behind it."""
 
 
-@dataclass(frozen=True)
-class WritableLayer:
+class WritableLayer(msgspec.Struct, frozen=True):
     """This is one sandbox's directory, with the quota that holds it to `limits.disk`."""
 
     path: Path

@@ -6,7 +6,8 @@ import pwd
 import re
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.ipc.launcher import SYSTEM_PATH
 from nodeagent.linux import links
@@ -29,8 +30,7 @@ _SAVED_FOR_WINDOWS = re.compile(rb"\xef\xbb\xbf|#!.*\r")
 _HOME = re.compile(r"(?<![\w/])(~|\$HOME|\$\{HOME\})(?=/)")
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(msgspec.Struct, frozen=True):
     """This is a command that has passed the checks, with the account that is to run it."""
 
     path: str
