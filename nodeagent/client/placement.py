@@ -17,6 +17,7 @@ from nodeagent.model.errors import (
     SessionBusyError,
     UnavailableError,
     UnreachableError,
+    UnsupportedError,
     quoted,
 )
 from nodeagent.v1 import node_pb2
@@ -88,6 +89,8 @@ def may_try_next(route: Route, error: NodeagentError) -> bool:
         return error.field == "snapshot"
     if isinstance(error, SessionBusyError):
         return isinstance(route, ToAgent) and route.seeks_session
+    if isinstance(error, UnsupportedError):  # During an upgrade, another node may be newer.
+        return isinstance(route, ToAgent)
     return isinstance(error, NodeFullError | DrainingError | UnreachableError) or (
         isinstance(error, UnavailableError) and bool(node_named_by(error))
     )
@@ -104,7 +107,8 @@ def most_telling(refusals: Refusals) -> NodeagentError:
 
     def weight(error: NodeagentError) -> tuple[bool, ...]:
         is_answer = not isinstance(error, UnreachableError)
-        return bool(node_named_by(error)), isinstance(error, NodeFullError), is_answer
+        is_full, is_old = isinstance(error, NodeFullError), isinstance(error, UnsupportedError)
+        return bool(node_named_by(error)), is_full, is_answer, not is_old
 
     return max(refusals.values(), key=weight)
 
