@@ -34,6 +34,24 @@ def test_nothing_else_of_the_host_is_there(any_node):
     assert any_node.out("find /dev -type b") == ""
 
 
+def test_no_mount_honours_setuid_and_only_those_of_dev_have_devices(any_node):
+    spec = {"workspace": any_node.workspace()}
+    spec["mounts"] = [{"path": any_node.workspace(), "at": "/a"}]
+    table = [line.split() for line in any_node.out("cat /proc/self/mountinfo", spec).splitlines()]
+    flags = {fields[4]: fields[5].split(",") for fields in table}
+    assert {"/", "/usr", "/a", "/workspace", "/sys", "/dev/shm"} <= flags.keys()
+    assert [at for at, own in flags.items() if "nosuid" not in own] == []
+    with_devices = {at.removeprefix("/dev/") for at, own in flags.items() if "nodev" not in own}
+    assert with_devices == {"null", "zero", "full", "random", "urandom", "tty", "pts"}
+    assert any_node.out("head -c 3 /dev/zero | wc -c", spec) == "3"
+
+
+def test_a_mount_may_lie_beneath_a_link_of_the_system(root):
+    script = "readlink /lib; test -w /lib/locale && echo writable"
+    shown = root.cli("run", "--rw", "/lib/locale", "sh", "-c", script)
+    assert shown.stdout.split() == ["/usr/lib", "writable"]
+
+
 def test_temporary_directories_are_each_sandboxs_own(any_node):
     marks = [f"{directory}/mark" for directory in WRITABLE]
     with any_node.client.launch() as first:

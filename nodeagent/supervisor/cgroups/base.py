@@ -15,7 +15,7 @@ from nodeagent.model.status import Caps
 
 CONTROLLER_OF = {"memory": "memory", "pids": "pids", "cpus": "cpu"}
 CPU_PERIOD = 100_000
-"""In microseconds."""
+"""In microseconds. The kernel gives it to every new cgroup."""
 NO_FREEZER = "pausing needs a cgroup that this node can write to; see `nodeagent doctor`"
 INNER = "inner"
 """The child that holds the processes of a sandbox which could write to its own cgroup."""

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from nodeagent.linux import aio
 from nodeagent.linux.mountinfo import read_mounts
 from nodeagent.model.errors import HostError
-from nodeagent.supervisor.cgroups.base import CPU_PERIOD, INNER, Cgroup
+from nodeagent.supervisor.cgroups.base import INNER, Cgroup
 
 CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 SOCKET_SHARE = 4
@@ -90,7 +90,6 @@ class CgroupV1(Cgroup):
         self.write("cpu", "cpu.shares", round(1024 * factor))
 
     def cap_cpu(self, quota: int) -> None:
-        self.write("cpu", "cpu.cfs_period_us", CPU_PERIOD)
         self.write("cpu", "cpu.cfs_quota_us", quota)
 
     def freezer_file(self) -> str | None:
