@@ -1,6 +1,6 @@
 """Removes the sessions, snapshots, hibernated sandboxes and usage that are past their time.
 
-Every node of the volume does this, and each step is safe if another takes it too.
+The nodes of a volume take turns at this, and each step is safe if another takes it too.
 """
 
 import contextlib
@@ -22,13 +22,12 @@ from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.supervisor.snapshots.snapshots import RETENTION, Snapshots
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import agents
+from nodeagent.supervisor.volume.sweeps import rest_after
 from nodeagent.supervisor.volume.usage import UsageFiles
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 60
-_REST_FACTOR = 100
-"""On a large volume it rests this many times as long as a sweep takes, for up to an hour."""
 
 
 class Expiry:
@@ -62,15 +61,18 @@ class Expiry:
             return
         try:
             with fair_share.charged_to(RETENTION):
-                own = self._sweep_snapshots, self._sweep_agents, self._sweep_usage
-                for sweep in (self._hibernation.sweep, *own):
-                    try:
-                        await sweep()
-                    except NodeagentError as error:
-                        _log.warning("cannot remove what has expired: %s", error)
+                await self._storage.sweep_in_turn("expiry", self._sweep)
         finally:
             self._swept_at = time.monotonic()
-            self._rest = min(_REST_FACTOR * (self._swept_at - began), 3600)
+            self._rest = rest_after(self._swept_at - began)
+
+    async def _sweep(self) -> None:
+        own = self._sweep_snapshots, self._sweep_agents, self._sweep_usage
+        for sweep in (self._hibernation.sweep, *own):
+            try:
+                await sweep()
+            except NodeagentError as error:
+                _log.warning("cannot remove what has expired: %s", error)
 
     async def _sweep_snapshots(self) -> None:
         async for snapshot in results_of(self._snapshots.listed()):

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import images, layers, snapshots
 from nodeagent.supervisor.volume.saved import ROOT, Base, Chains
+from nodeagent.supervisor.volume.sweeps import rest_after
 
 _POLL_SECONDS = 0.05
 """This is how often it looks whether another supervisor has finished an entry."""
@@ -91,6 +93,7 @@ class LayerCache:
         self._evictor = Evictor(settings, storage, directory, self._entries)
         self._uses: dict[str, _Use] = {}
         self._tidying: asyncio.Task[None] | None = None
+        self._rests_until = 0.0
         directory.reclaim = self._reclaim
 
     @contextlib.asynccontextmanager
@@ -147,7 +150,10 @@ class LayerCache:
         async def clear() -> None:
             for each in trashed:
                 await volume.erase(each)
-            await self.collect()
+            if trashed or volume.is_local or time.monotonic() > self._rests_until:
+                began = time.monotonic()
+                await self.collect()  # It reads every agent's snapshots, and every node does it.
+                self._rests_until = time.monotonic() + rest_after(time.monotonic() - began)
             if await self._exists():
                 await self._evictor.trim()
 
