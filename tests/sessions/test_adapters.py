@@ -14,8 +14,8 @@ from nodeagent.model.sessions import TurnRecord
 from nodeagent.model.spec import Harness, Spec
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.supervisor.sessions import handover, items, responses
-from nodeagent.supervisor.sessions.harnesses import ADAPTERS
 from nodeagent.supervisor.sessions.harnesses.base import Surroundings
+from nodeagent.supervisor.sessions.harnesses.registry import ADAPTERS
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
 from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.transcript import Transcript

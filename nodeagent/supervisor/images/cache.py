@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from nodeagent.ipc.launcher import Layers
 from nodeagent.linux import aio
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
@@ -63,8 +65,7 @@ class _Use:
         return self.entry.note.size if self.entry and self.entry.note else self.unpacked
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(msgspec.Struct, frozen=True):
     """A source is a directory of the volume, which holds the blobs of those layers."""
 
     directory: Path

@@ -13,7 +13,6 @@ import secrets
 import stat
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -39,8 +38,7 @@ class Record(msgspec.Struct, frozen=True):
     """When the last of those was launched."""
 
 
-@dataclass(frozen=True)
-class Held:
+class Held(msgspec.Struct, frozen=True):
     """These are one directory's held changes."""
 
     directory: Path

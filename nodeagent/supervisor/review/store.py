@@ -7,9 +7,10 @@ import functools
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from nodeagent.ipc.applier import APPLYING, Job, Order
 from nodeagent.ipc.launcher import HELD_UPPER
@@ -37,8 +38,7 @@ _SETTLING_SECONDS = 10
 _WORDING = Wording("its held changes", "the disk of the held changes")
 
 
-@dataclass(frozen=True)
-class HeldForSandbox:
+class HeldForSandbox(msgspec.Struct, frozen=True):
     """This is where a sandbox's writes to its workspace go, with the quota that bounds them."""
 
     directory: Path

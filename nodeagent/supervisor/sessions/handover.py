@@ -25,8 +25,7 @@ _PREFACE = (
 )
 
 
-@dataclass(frozen=True)
-class UnseenTurns:
+class UnseenTurns(msgspec.Struct, frozen=True):
     """These are the turns of a session that a harness has yet to be told of."""
 
     numbers: range

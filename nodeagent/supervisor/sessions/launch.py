@@ -1,9 +1,9 @@
 """From a request for a turn to the workload that runs its harness. Pure."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+import msgspec
 from msgspec.structs import replace
 
 from nodeagent.model.decode import suggestion
@@ -17,8 +17,7 @@ from nodeagent.supervisor.sessions.harnesses.base import Adapter, key_variable
 _USUAL_PLACES = ("bin", "node_modules/.bin")
 
 
-@dataclasses.dataclass(frozen=True)
-class TurnRequest:
+class TurnRequest(msgspec.Struct, frozen=True):
     """This is a caller's request for one turn of a session."""
 
     agent: str
@@ -33,7 +32,7 @@ class TurnRequest:
     wait_for_room: float = 0
     after: str = ""
     """The id of the turn that must be the session's latest."""
-    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    metadata: Mapping[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def field(self) -> str:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import quote
 
+import msgspec
+
 from nodeagent.model.sessions import Json
 from nodeagent.supervisor.sessions import handover, inputs
 from nodeagent.supervisor.sessions.handover import UnseenTurns
@@ -18,8 +20,7 @@ _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _PDF = "application/pdf"
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(msgspec.Struct, frozen=True):
     """An attachment is an image or a file of a turn's input, and the path where it is saved."""
 
     path: str

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import time
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from nodeagent.model.errors import (
     ConflictError,
@@ -23,7 +24,7 @@ from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sessions import items, request_index, responses
 from nodeagent.supervisor.sessions.endpoint import require_reachable
 from nodeagent.supervisor.sessions.handover import UnseenTurns
-from nodeagent.supervisor.sessions.harnesses import ADAPTERS
+from nodeagent.supervisor.sessions.harnesses.base import Adapter
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
 from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.record import (
@@ -39,6 +40,13 @@ from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.storage.storage import Storage
+
+
+def adapters() -> dict[HarnessKind, type[Adapter]]:
+    """Loads them at the first call, which a private node that takes no turn never makes."""
+    from nodeagent.supervisor.sessions.harnesses.registry import ADAPTERS
+
+    return ADAPTERS
 
 
 class TurnStarter:
@@ -85,7 +93,7 @@ class TurnStarter:
             number, states = count + 1, last.harnesses if last else {}
             state = states.get(request.harness)
             # A harness that gave no id to resume it by has forgotten its earlier turns.
-            has_forgotten = state and ADAPTERS[kind].resume_ids and not state.resume_id
+            has_forgotten = state and adapters()[kind].resume_ids and not state.resume_id
             if not state or state.kind != kind or request.fresh or has_forgotten:
                 state = states[request.harness] = HarnessState(kind)
             if state.seen and not await storage.run(record.home.is_dir):
@@ -95,7 +103,7 @@ class TurnStarter:
                 )
             if count and not (last and last.header.indexed):
                 await steps.step(request_index.catch_up, record)
-            adapter = ADAPTERS[kind](harness, state.resume_id, is_resuming=bool(state.seen))
+            adapter = adapters()[kind](harness, state.resume_id, is_resuming=bool(state.seen))
             adapter.report.instructions = state.instructions
             given = [item | {"id": items.new_id(item["type"])} for item in request.input]
             unseen = UnseenTurns(range(state.seen + 1, number), record.turn, record.size_of)
@@ -155,7 +163,7 @@ class TurnStarter:
             if server.secret:
                 field = f"{request.field}.mcp_servers.{name}.secret"
                 usable_secret(server.secret, request.agent, config, field)
-        adapter = ADAPTERS[harness.kind_as(request.harness)](harness)
+        adapter = adapters()[harness.kind_as(request.harness)](harness)
         plan = await self._planner.plan(workload_for(request, adapter))
         await require_reachable(adapter, plan, self._settings.network, request.field)
         return request

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+
+import msgspec
 
 from nodeagent.linux import aio
 from nodeagent.model.errors import InUseError, InvalidInputError, LimitError, SandboxStateError
@@ -31,8 +32,7 @@ RETENTION = "retention"
 """The audit trail names this as the actor when something is removed for its age."""
 
 
-@dataclass(frozen=True)
-class SnapshotRequest:
+class SnapshotRequest(msgspec.Struct, frozen=True):
     """This is a caller's request for a new snapshot."""
 
     name: str

@@ -17,8 +17,7 @@ from nodeagent.supervisor.sessions.responses import Tokens
 _WAIT_FOR_SETTINGS = 'read -r _ && exec "$@"'
 
 
-@dataclass(frozen=True)
-class Login:
+class Login(msgspec.Struct, frozen=True):
     """A login says how a harness presents its key to its model's API."""
 
     env: str
@@ -28,19 +27,17 @@ class Login:
     """With any of these variables it logs in another way."""
 
 
-@dataclass(frozen=True)
-class Surroundings:
+class Surroundings(msgspec.Struct, frozen=True):
     """This is what is known of a harness's sandbox only once that has been launched."""
 
     cwd: str = WORKSPACE
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = msgspec.field(default_factory=dict)
     """All of its variables, with the placeholders."""
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, bytes] = msgspec.field(default_factory=dict)
     """The content of the adapter's `own_settings`."""
 
 
-@dataclass(frozen=True)
-class Delta:
+class Delta(msgspec.Struct, frozen=True):
     """A delta is some more of the text of a `message` or a `reasoning` item."""
 
     type: str
@@ -49,15 +46,13 @@ class Delta:
     """The harness's own name for the item, if it has one."""
 
 
-@dataclass(frozen=True)
-class EndOfText:
+class EndOfText(msgspec.Struct, frozen=True):
     """This says that no more deltas will come for the item."""
 
     is_whole: bool = True
 
 
-@dataclass(frozen=True)
-class Ask:
+class Ask(msgspec.Struct, frozen=True):
     """An ask is a harness's request for permission to use a tool."""
 
     tool: str
