@@ -1,4 +1,4 @@
-"""What one turn may produce. docs/record.md lists all of its bounds."""
+"""What one turn may produce. docs/limits.md lists all of its bounds."""
 
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.units import MI, Size
