@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import re
 import secrets
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
+
+import msgspec
 
 from nodeagent.model.errors import VolumeError
 from nodeagent.model.names import ImageName, Name
@@ -16,8 +17,7 @@ FORMAT = 1
 _PLAIN_IMAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(msgspec.Struct, frozen=True):
     """The layout gives the path of everything on one volume."""
 
     root: Path

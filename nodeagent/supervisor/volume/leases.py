@@ -8,8 +8,9 @@ symbolic link beside it names the sandbox, for the message to whoever finds the 
 
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from nodeagent.model.errors import SessionBusyError
 from nodeagent.supervisor.volume import lookups, writes
@@ -20,8 +21,7 @@ _NAMES = 2
 _USER = "sandbox"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(msgspec.Struct, frozen=True):
     """A claim describes the latest lease of a session, whoever holds it."""
 
     number: int = 0

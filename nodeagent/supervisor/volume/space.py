@@ -1,8 +1,9 @@
 """How full the volume is, and whether it is mounted so that a workspace can be used."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from nodeagent.model.units import GI, rounded_size
 
@@ -16,8 +17,7 @@ _HARMFUL_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Space:
+class Space(msgspec.Struct, frozen=True):
     """This is one measurement of the volume, in bytes. `floor` is how much is to stay free."""
 
     total: int
