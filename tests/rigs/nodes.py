@@ -18,7 +18,7 @@ from nodeagent import Client
 from nodeagent.launcher import spares
 from nodeagent.supervisor.cgroups.own import own_cgroup
 
-PATIENCE = 100
+PATIENCE = int(os.environ.get("PATIENCE", "100"))
 """Seconds. Only a failing test waits this long, and the guest is slow."""
 SLOWNESS = int(os.environ.get("SLOWNESS", "1"))
 """Divides the rounds of a long loop, so that the emulated guest keeps CI short."""
