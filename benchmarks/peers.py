@@ -8,10 +8,14 @@ import subprocess
 LINKS = [name for name in ("bin", "lib", "lib64") if os.path.exists(f"/usr/{name}")]
 
 
-def bare_bubblewrap():
+def bubblewrap_arguments():
     links = [word for name in LINKS for word in ("--symlink", f"usr/{name}", f"/{name}")]
     command = ["bwrap", "--unshare-all", "--die-with-parent", "--ro-bind", "/usr", "/usr", *links]
-    command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "/usr/bin/true"]
+    return [*command, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+
+
+def bare_bubblewrap():
+    command = [*bubblewrap_arguments(), "/usr/bin/true"]
     return lambda: subprocess.run(command, check=True)
 
 
