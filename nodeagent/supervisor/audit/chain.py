@@ -43,6 +43,8 @@ class Head(msgspec.Struct, frozen=True):
     """The name of its supervisor's `LivenessLock`."""
     live: dict[str, str]
     """The agent of each sandbox that had a launch and no teardown by then."""
+    leaves_marks: bool = False
+    """Its supervisor marks the agents that it uses, which one of the first release does not."""
 
 
 def timestamp(moment: datetime) -> str:
@@ -143,7 +145,7 @@ class Chain:
     def note_head(self) -> None:
         """Writes the head. Call it only after a sync, or a power cut could take its row."""
         if self._last:
-            head = msgspec.json.encode(Head(self._last, self._supervisor, self._live))
+            head = msgspec.json.encode(Head(self._last, self._supervisor, self._live, True))
             writes.replace(self._directory / f"{self.id}.head", head + b"\n")
 
     def close(self) -> None:

@@ -89,6 +89,18 @@ def orphans(directory: Path, liveness: LivenessLock) -> Iterator[Orphans | None]
                 yield Orphans(directory / f"{chain}.closed", live)
 
 
+def unmarked_sandboxes(directory: Path, liveness: LivenessLock, agent: str) -> Iterator[str | None]:
+    """Yields the agent's sandboxes on nodes of the first release, which only their rows show."""
+    for chain in open_chains(directory):
+        yield None
+        with contextlib.suppress(FileNotFoundError):
+            path = directory / f"{chain}.head"
+            head = head_of(directory, chain) or _first_head(directory, chain)
+            if head and not head.leaves_marks and not liveness.is_gone(head.presence, path):
+                live = yield from _live_at_the_end(directory, chain, head)
+                yield from (sandbox for sandbox in live if live[sandbox] == agent)
+
+
 def _first_head(directory: Path, chain: str) -> Head | None:
     """Returns the head that names a chain's first row, for one that has yet to write any head."""
     if (directory / f"{chain}.head").stat().st_size:
@@ -97,7 +109,8 @@ def _first_head(directory: Path, chain: str) -> Head | None:
         with contextlib.suppress(msgspec.ValidationError):
             live: dict[str, str] = {}
             track(live, row)
-            return Head(msgspec.convert(row, Link), str(row.get("presence", "")), live)
+            presence = str(row.get("presence", ""))  # The first release leaves it out.
+            return Head(msgspec.convert(row, Link), presence, live, leaves_marks=bool(presence))
     return None
 
 
