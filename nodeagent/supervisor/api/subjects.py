@@ -5,8 +5,9 @@ An RPC declares one of these functions as its `subject`. They see a request befo
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+import msgspec
 
 
 class Scope(enum.Enum):
@@ -24,8 +25,7 @@ class Scope(enum.Enum):
     """For all of the subject's team. If it names none, for the node or else the caller's team."""
 
 
-@dataclass(frozen=True, slots=True)
-class Subject:
+class Subject(msgspec.Struct, frozen=True):
     """A subject is what one request acts on. A refusal's audit row has the names that are set."""
 
     scope: Scope

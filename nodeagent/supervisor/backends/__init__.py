@@ -2,6 +2,7 @@
 
 protocol.py    what a backend must do, and the traits that it declares
 registry.py    the backends, by name. Nothing outside this folder asks which one it has.
+search.py      finds out which of them this host has
 request.py     what a backend is asked to build
 jail.py        the built box, which is the same for all of them
 profiles.py    what a sandbox sees of the system, and seccomp.py its filters

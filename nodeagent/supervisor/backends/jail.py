@@ -8,7 +8,8 @@ import signal
 import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.ipc import launcher as messages
 from nodeagent.linux import aio, channel
@@ -36,8 +37,7 @@ Connect = Callable[[LauncherLink, int, int, Sequence[str]], Awaitable[socket.soc
 """Given the pidfd of a jail's PID 1, a port and addresses, connects. None means no one listens."""
 
 
-@dataclass(frozen=True)
-class Blueprint:
+class Blueprint(msgspec.Struct, frozen=True):
     """A blueprint is all that a backend supplies to have a jail started."""
 
     message: Callable[[int], messages.Build]

@@ -1,5 +1,6 @@
 """Loads bwrap-profiles/ and fits each profile to this machine."""
 
+import functools
 import glob
 import os
 from pathlib import Path
@@ -18,18 +19,27 @@ SETUID_FILES = "setuid files"
 class ReadyProfile:
     """A ready profile has its paths found on this machine, and compiles its seccomp filters."""
 
-    def __init__(self, profile: Profile) -> None:
-        paths = [path for pattern in profile.system for path in sorted(glob.glob(pattern))]
+    def __init__(self, profile: Profile, system: tuple[PlannedMount, ...]) -> None:
         self.tier = profile.tier
         self.user_namespaces = profile.user_namespaces
-        self.system = tuple(_system_mount(path) for path in paths if os.path.exists(path))
+        self.system = system
         self.withheld = profile.allow_without_host_workspace
         """The calls that a sandbox loses if it can write to the host."""
         self._guards = profile.guards
-        self._guard_filter = guard_filter(*profile.guards.values())
-        self._strict = self._whole = allow_filter(profile.allow)
-        if self.withheld:
-            self._whole = allow_filter(profile.allow + self.withheld)
+        self._allowed = profile.allow
+
+    # Each takes milliseconds to compile, and a private node uses one profile at most.
+    @functools.cached_property
+    def _guard_filter(self) -> bytes:
+        return guard_filter(*self._guards.values())
+
+    @functools.cached_property
+    def _strict(self) -> bytes:
+        return allow_filter(self._allowed)
+
+    @functools.cached_property
+    def _whole(self) -> bytes:
+        return allow_filter(self._allowed + self.withheld) if self.withheld else self._strict
 
     def filters_for(self, plan: Plan) -> tuple[bytes, ...]:
         """Returns those of a sandbox that has the node's kernel."""
@@ -55,7 +65,14 @@ def load_profiles() -> dict[str, ReadyProfile]:
     def whole(profile: Profile) -> Profile:
         return profile.on_top_of(whole(written[profile.extends])) if profile.extends else profile
 
-    return {name: ReadyProfile(whole(profile)) for name, profile in written.items()}
+    wholes = {name: whole(profile) for name, profile in written.items()}
+    find = functools.cache(_system_mounts)  # Profiles mostly show the same paths.
+    return {name: ReadyProfile(each, find(each.system)) for name, each in wholes.items()}
+
+
+def _system_mounts(patterns: tuple[str, ...]) -> tuple[PlannedMount, ...]:
+    paths = [path for pattern in patterns for path in sorted(glob.glob(pattern))]
+    return tuple(_system_mount(path) for path in paths if os.path.exists(path))
 
 
 def _system_mount(path: str) -> PlannedMount:

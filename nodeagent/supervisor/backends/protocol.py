@@ -4,8 +4,9 @@ import contextlib
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
 from typing import ClassVar, Protocol, Self
+
+import msgspec
 
 from nodeagent.model.config import Config, NetworkStack
 from nodeagent.supervisor.backends.jail import Jail
@@ -13,8 +14,7 @@ from nodeagent.supervisor.backends.request import BuildRequest
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(msgspec.Struct, frozen=True):
     """Traits say how a backend differs, as far as the rest of the supervisor must know."""
 
     title: str

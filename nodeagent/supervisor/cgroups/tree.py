@@ -7,8 +7,8 @@ import os
 import re
 import secrets
 import threading
-from dataclasses import dataclass
 
+import msgspec
 import psutil
 
 from nodeagent.model.errors import HostError
@@ -27,8 +27,7 @@ _WEIGHT_WITH_TEAMS = 0.25
 """Every team waits for the supervisor, so one team's sandboxes must not take its CPU time."""
 
 
-@dataclass(frozen=True)
-class SandboxCgroup:
+class SandboxCgroup(msgspec.Struct, frozen=True):
     """This is the cgroup that holds a sandbox's caps, with the files through which it is joined."""
 
     capped: Cgroup

@@ -3,15 +3,15 @@
 import contextlib
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.ipc.proxy import Authority
 from nodeagent.linux import channel
 from nodeagent.supervisor.egress.trust import Roots, new_authority
 
 
-@dataclass(frozen=True)
-class SandboxIdentity:
+class SandboxIdentity(msgspec.Struct, frozen=True):
     """An identity is a sandbox's id, its own CA, and the trust stores that include that CA."""
 
     id: str

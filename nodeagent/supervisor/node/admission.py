@@ -13,6 +13,8 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from nodeagent.linux import aio
 from nodeagent.model.errors import LimitError, NodeagentError, NodeFullError
 from nodeagent.model.plan import MountKind, Plan
@@ -30,8 +32,7 @@ _LEEWAY = 16
 _KEPT_FOR_OTHERS = "the node is full: the room that is left is kept for a launch that waits for it"
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(msgspec.Struct, frozen=True):
     """A demand is the room that one sandbox needs."""
 
     team: str

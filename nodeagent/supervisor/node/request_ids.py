@@ -6,7 +6,8 @@ retry either finds the claim or can be sure that nothing ran.
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.model.errors import ConflictError, NodeagentError, UnavailableError
 from nodeagent.supervisor import fair_share
@@ -22,8 +23,7 @@ KEPT_IDS = 10_000
 _PRUNE_EVERY = 500
 
 
-@dataclass(frozen=True)
-class RequestKey:
+class RequestKey(msgspec.Struct, frozen=True):
     """A key is the `request_id` that a caller chose, with a hash of the whole request."""
 
     id: str

@@ -9,22 +9,22 @@ import itertools
 import os
 import re
 import stat
-from dataclasses import dataclass, field
+
+import msgspec
 
 from nodeagent.linux.mountinfo import is_within
 
 _MAX_FILE, _MAX_WORKTREES = 64 * 1024, 1000
 
 
-@dataclass(frozen=True)
-class GitDirs:
+class GitDirs(msgspec.Struct, frozen=True):
     """These are the paths, with no link in them, of the repository that a workspace belongs to."""
 
     common: str = ""
     """The directory with its objects, hooks and config."""
     own: str = ""
     """The directory with the workspace's HEAD and index. Only a worktree's is not `common`."""
-    worktrees: dict[str, str] = field(default_factory=dict)
+    worktrees: dict[str, str] = msgspec.field(default_factory=dict)
     """Where each other worktree lies, by the name of its record in `common`."""
 
 

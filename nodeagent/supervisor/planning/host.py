@@ -3,7 +3,9 @@
 import os
 import stat
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+
+import msgspec
+from msgspec.structs import replace
 
 from nodeagent.linux.links import links_and_end
 from nodeagent.linux.mountinfo import is_within, other_views, read_mounts
@@ -18,8 +20,7 @@ from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.saved import SavedFiles
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(msgspec.Struct, frozen=True):
     """A host holds the facts about the machine. It is made at start-up, and at each reload."""
 
     rootless: bool
@@ -50,8 +51,7 @@ class Host:
         return {name: profile.tier for name, profile in self.profiles.items()}
 
 
-@dataclass(frozen=True)
-class FoundPath:
+class FoundPath(msgspec.Struct, frozen=True):
     """This is a path with its links resolved. `problem` says why it cannot be mounted, if so."""
 
     real: str
@@ -60,17 +60,16 @@ class FoundPath:
     mount_flags: int = 0
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(msgspec.Struct, frozen=True):
     """A survey describes the paths, image and snapshot that one spec names, as they now are."""
 
-    paths: dict[str, FoundPath] = field(default_factory=dict)
-    protected: dict[str, str] = field(default_factory=dict)
+    paths: dict[str, FoundPath] = msgspec.field(default_factory=dict)
+    protected: dict[str, str] = msgspec.field(default_factory=dict)
     """`Host.protected`, and every other place where a bind mount shows the same files."""
-    read_only: dict[str, str] = field(default_factory=dict)
+    read_only: dict[str, str] = msgspec.field(default_factory=dict)
     image: ImageInfo | None = None
-    saved: SavedFiles = field(default_factory=SavedFiles)
-    git: GitDirs = field(default_factory=GitDirs)
+    saved: SavedFiles = msgspec.field(default_factory=SavedFiles)
+    git: GitDirs = msgspec.field(default_factory=GitDirs)
     mounted_in_workspace: str = ""
     """One of the node's own mounts that lies in the workspace, if any does."""
 

@@ -8,9 +8,9 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
 from nodeagent.ipc.deadlines import Deadlines
@@ -36,8 +36,7 @@ class StartError(Exception):
         self.failed = failed
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(msgspec.Struct, frozen=True):
     """This is a process that the launcher started, with the descriptors that it handed over."""
 
     token: int

@@ -6,9 +6,9 @@ import dataclasses
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from nodeagent.linux import aio, descriptors
@@ -60,8 +60,7 @@ def require_descriptors() -> None:
         raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
 
 
-@dataclass(frozen=True)
-class BuiltSandbox:
+class BuiltSandbox(msgspec.Struct, frozen=True):
     """A built sandbox is what the host holds for a sandbox, apart from its workload."""
 
     jail: Jail
@@ -86,8 +85,7 @@ Building = contextlib.AbstractAsyncContextManager[BuiltSandbox]
 """Entering it gives the built sandbox, and leaving it removes that from the host."""
 
 
-@dataclass(frozen=True)
-class PrebuiltSandbox:
+class PrebuiltSandbox(msgspec.Struct, frozen=True):
     """A prebuilt sandbox was built before anyone asked for it, and waits for one launch."""
 
     identity: SandboxIdentity
