@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Iterator
 
+# The seccomp profiles may name any of these.
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWUTS = 0x04000000

@@ -105,8 +105,11 @@ class RequestIds:
         return await self._storage.run_quick(self._claims.find, team, request_id)
 
     async def _prune(self, team: str) -> None:
-        with contextlib.suppress(OSError):  # It is tried again later.
-            await fair_share.run_on_volume(self._claims.prune, team, KEPT_IDS)
+        async def prune() -> None:
+            with contextlib.suppress(OSError):  # It is tried again later.
+                await fair_share.run_on_volume(self._claims.prune, team, KEPT_IDS)
+
+        await self._storage.sweep_in_turn(f"requests.{team or '_'}", prune)
 
 
 def _is_elsewhere(claim: Claim) -> UnavailableError:
