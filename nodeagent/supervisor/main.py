@@ -1,4 +1,8 @@
-"""`nodeagent serve` sets up the process, starts the node, and drains it when told to stop."""
+"""`nodeagent serve` sets up the process, starts the node, and drains it when told to stop.
+
+The supervisor loads in stages. Little comes before a restart in a systemd scope, which would waste
+it, and the rest loads while the launcher and the proxy do.
+"""
 
 import asyncio
 import gc
@@ -10,6 +14,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import uvloop
 from msgspec.structs import replace
@@ -19,11 +24,10 @@ from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor import fair_share, logs
-from nodeagent.supervisor.backends.search import BackendSearch
 from nodeagent.supervisor.cgroups.own import restart_in_scope_if_needed
-from nodeagent.supervisor.processes.launcher_link import LOST, LauncherLink
-from nodeagent.supervisor.settings import ServeOptions, Settings
-from nodeagent.supervisor.storage.storage import open_volume
+
+if TYPE_CHECKING:
+    from nodeagent.supervisor.settings import ServeOptions
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +48,8 @@ def serve(
     and also ends when its standard input does.
     """
     restart_in_scope_if_needed()
+    from nodeagent.supervisor.settings import ServeOptions
+
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ["LOCALDOMAIN"] = "."  # So that it looks names up as the proxy does.
     logs.set_up(config.logs, quiet=private)
@@ -74,7 +80,12 @@ class _Signals:
         self.stop.set()
 
 
-async def _supervise(config: Config, options: ServeOptions) -> None:
+async def _supervise(config: Config, options: "ServeOptions") -> None:
+    from nodeagent.supervisor.backends.search import BackendSearch
+    from nodeagent.supervisor.processes.launcher_link import LOST, LauncherLink
+    from nodeagent.supervisor.settings import Settings
+    from nodeagent.supervisor.storage.storage import open_volume
+
     signals = _Signals()
     fair_share.meter_tasks(asyncio.get_running_loop())
     settings = Settings(config, options)

@@ -202,7 +202,7 @@ async def running_node(
         from nodeagent.supervisor.api.session_service import SessionService
         from nodeagent.supervisor.api.tls import Certificates
         from nodeagent.supervisor.sessions.sessions import Sessions
-        from nodeagent.supervisor.sessions.starting import TurnStarter
+        from nodeagent.supervisor.sessions.starting import TurnStarter, adapters
         from nodeagent.supervisor.snapshots.budget import SpaceBudget
         from nodeagent.supervisor.startup_data import make_data_parts
 
@@ -214,6 +214,7 @@ async def running_node(
 
         check_defaults(config, settings.host)
         if not options.private:
+            adapters()  # Loading them at the first turn would hold up other callers.
             await _prove_ready(factory, config, settings.host)
 
         # All sandboxes.
