@@ -1,6 +1,14 @@
 """This package is the `nodeagent` command line. It reaches a node only through the client.
 
-Each module holds a few related commands, and is imported only when one of them is run.
+    commands/       most commands, with a module for each subject
+    code/           `nodeagent code`
+    node.py         `nodeagent serve`; forking.py starts that as a private node
+    context.py      what all commands share; spec_flags.py has the flags that make a spec
+    console.py      joins the terminal to a command; approvals.py asks about a harness's tools
+    suggesting.py   finds the rules that would have allowed what was denied
+    display/        prints tables, patches and conversations
+
+A command's module is imported only when it is run.
 """
 
 import importlib
@@ -19,12 +27,11 @@ _MODULES = {
     "agents": ["agent"],
     "audit": ["audit"],
     "changes": ["changes"],
-    "code": ["code"],
     "doctor": ["doctor"],
     "gateway": ["gateway"],
     "images": ["image"],
     "mcp": ["mcp"],
-    "node": ["completion", "cordon", "halt", "nodes", "serve", "uncordon"],
+    "nodes": ["completion", "cordon", "halt", "nodes", "uncordon"],
     "plan": ["plan"],
     "policy": ["policy"],
     "port_forward": ["port-forward"],
@@ -38,7 +45,9 @@ _MODULES = {
     "usage": ["usage"],
     "workspaces": ["workspace"],
 }
-_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+_MODULE_OF = {"code": "code", "serve": "node"} | {
+    name: f"commands.{module}" for module, names in _MODULES.items() for name in names
+}
 
 
 class _Commands(click.Group):

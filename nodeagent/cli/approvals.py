@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from nodeagent.cli.context import say
-from nodeagent.cli.conversation import request_lines
+from nodeagent.cli.display.conversation import request_lines
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.sessions import Approval, Json
 

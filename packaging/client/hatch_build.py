@@ -11,6 +11,8 @@ PARTS = (
     "cli/*.py",
     "cli/code/__init__.py",
     "cli/code/command.py",  # The rest of `code` needs a node.
+    "cli/commands/*.py",
+    "cli/display/*.py",
     "client/**/*.py",
     "gateway/**/*.py",
     "integrations/**/*.py",

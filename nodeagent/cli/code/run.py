@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 import nodeagent
-from nodeagent.cli.changes import tell_of_held_changes
 from nodeagent.cli.code import git, mirrors, reports, repository, runnable, settings, toolchains
 from nodeagent.cli.code.harnesses import HARNESSES, installs
 from nodeagent.cli.code.harnesses.base import Harness
 from nodeagent.cli.code.network import Network
 from nodeagent.cli.code.settings import ProjectSettings, merged
 from nodeagent.cli.code.setup import Setup
+from nodeagent.cli.commands.changes import tell_of_held_changes
+from nodeagent.cli.commands.running import follow
 from nodeagent.cli.console import Console, unwinding_at_signals
-from nodeagent.cli.running import follow
 from nodeagent.cli.spec_flags import SpecFlags
 from nodeagent.client.blocking import Client, Sandbox
 from nodeagent.client.discovery import FoundNode, PrivateNode

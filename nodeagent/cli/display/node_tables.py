@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import click
 
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.display.tables import print_table
 from nodeagent.model.errors import printable
 from nodeagent.model.status import NodeInfo, TeamUse
 from nodeagent.model.units import rounded_size

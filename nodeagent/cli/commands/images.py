@@ -15,7 +15,7 @@ from nodeagent.cli.context import (
     say,
     show_listing,
 )
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.client.outcomes import require_imported, require_removed
 from nodeagent.model.errors import NodeagentError, UnavailableError
 from nodeagent.model.images import ImageInfo, ImportProgress

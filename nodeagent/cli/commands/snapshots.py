@@ -14,8 +14,8 @@ from nodeagent.cli.context import (
     say,
     show_listing,
 )
-from nodeagent.cli.diffs import change_line, print_patch
-from nodeagent.cli.tables import age_of, print_table, time_until
+from nodeagent.cli.display.diffs import change_line, print_patch
+from nodeagent.cli.display.tables import age_of, print_table, time_until
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.model.units import rounded_size
 

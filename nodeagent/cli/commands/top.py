@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.display.tables import print_table
 from nodeagent.model.errors import IncompleteError, printable
 from nodeagent.model.status import SandboxInfo, State, Usage
 from nodeagent.model.units import rounded_size

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import click
 
+from nodeagent.cli.commands.running import FLAGS_COME_FIRST, command_argument
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
-from nodeagent.cli.running import FLAGS_COME_FIRST, command_argument
+from nodeagent.cli.display.tables import print_table
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
-from nodeagent.cli.tables import print_table
 from nodeagent.model.errors import printable
 from nodeagent.model.plan import HIDE, KEEP, PROTECT, MountKind, Plan, PlannedMount
 from nodeagent.model.spec import Harness

@@ -26,7 +26,7 @@ from nodeagent.cli.context import (
     say,
     wait_for_room_flag,
 )
-from nodeagent.cli.conversation import ItemPrinter, ending_of
+from nodeagent.cli.display.conversation import ItemPrinter, ending_of
 from nodeagent.cli.spec_flags import SpecFlags, spec_flags
 from nodeagent.model.errors import InvalidInputError, NodeagentError
 from nodeagent.model.sessions import Json

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent.cli.context import Options, json_flag, pass_options, plain, print_json, say
-from nodeagent.cli.diffs import change_line, print_patch
-from nodeagent.cli.tables import age_of
+from nodeagent.cli.display.diffs import change_line, print_patch
+from nodeagent.cli.display.tables import age_of
 from nodeagent.model.changes import HeldChange, HeldChangesInfo
 from nodeagent.model.errors import ConflictError, NodeagentError, NotFoundError, printable
 

@@ -10,7 +10,7 @@ from nodeagent.cli.context import (
     read_moment,
     show_listing,
 )
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.display.tables import print_table
 from nodeagent.model.errors import printable
 from nodeagent.model.units import GI, rounded_size
 from nodeagent.model.usage import UsageReport, UsageTotal

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodeagent.cli import turn
+from nodeagent.cli.commands import turn
 from nodeagent.cli.console import write_output
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json, say, show_listing
-from nodeagent.cli.conversation import ending_of, request_lines, show_turn
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.conversation import ending_of, request_lines, show_turn
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.model.sessions import Approval, SessionInfo, TurnRecord
 
 if TYPE_CHECKING:

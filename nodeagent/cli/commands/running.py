@@ -92,7 +92,7 @@ def run(
         result = follow(node, events, console, as_json)
         _tell_of_denials(console, result.id)
         if spec.review:
-            from nodeagent.cli.changes import tell_of_held_changes
+            from nodeagent.cli.commands.changes import tell_of_held_changes
 
             tell_of_held_changes(node, result.id)
         return result.exit_code

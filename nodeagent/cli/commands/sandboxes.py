@@ -20,7 +20,7 @@ from nodeagent.cli.context import (
     say,
     show_listing,
 )
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.model.errors import NodeagentError, printable
 from nodeagent.model.status import Output, SandboxInfo, State
 from nodeagent.model.units import Size

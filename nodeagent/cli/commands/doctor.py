@@ -8,7 +8,7 @@ import click
 from msgspec import Struct
 
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
-from nodeagent.cli.tables import print_table
+from nodeagent.cli.display.tables import print_table
 from nodeagent.model.errors import NodeagentError, printable
 from nodeagent.model.listeners import RESOLVER
 from nodeagent.model.status import NodeInfo, Reason

@@ -19,7 +19,7 @@ from nodeagent.cli.context import (
     say,
     show_listing,
 )
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.model.decode import written
 from nodeagent.model.errors import NodeagentError, printable
 from nodeagent.model.governance import AgentData, AgentPolicy, PolicyChange

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from nodeagent.cli.commands.snapshots import keep_flag
 from nodeagent.cli.console import unwinding_at_signals
 from nodeagent.cli.context import Options, json_flag, pass_options, print_json
-from nodeagent.cli.snapshots import keep_flag
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.model.errors import InvalidInputError, printable
 from nodeagent.model.files import FileInfo
 from nodeagent.model.units import rounded_size

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from nodeagent.cli.commands.sandboxes import command_words, print_output
 from nodeagent.cli.console import Console, unwinding_at_signals
 from nodeagent.cli.context import Options, id_argument, json_flag, pass_options, print_json, say
-from nodeagent.cli.sandboxes import command_words, print_output
-from nodeagent.cli.tables import age_of, print_table
+from nodeagent.cli.display.tables import age_of, print_table
 from nodeagent.model.errors import InvalidInputError, NodeagentError, quoted
 from nodeagent.model.status import ProcessInfo, TerminalSize
 
