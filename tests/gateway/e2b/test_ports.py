@@ -17,7 +17,6 @@ import websockets
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from nodeagent.gateway.e2b.ports import headers
 from nodeagent.gateway.keys import Key
 from nodeagent.model.status import State
 from tests.gateway.e2b.sdks import options
@@ -130,6 +129,8 @@ def test_a_request_arrives_whole_and_without_the_gateways_secrets(app):
         got = dict(seen["headers"])
         assert {*got} & {*ours, TOKEN} == {"cookie", "connection"}
         assert (got["host"], got["connection"]) == (app.box.get_host(8000), "close")
+    as_login = {"authorization": f"Bearer {app.box.traffic_access_token}"}
+    assert "authorization" not in dict(app.request(headers=as_login).json()["headers"])
     its_own = {"x-api-key": "a", "authorization": "Bearer b", "x-access-token": "c"}
     assert its_own.items() <= dict(app.request(headers=its_own).json()["headers"]).items()
     assert app.box.traffic_access_token not in app.gateway.log
@@ -155,9 +156,15 @@ def test_a_port_with_no_server_and_a_request_for_no_path_are_refused(app):
     message = "the port is not open: nothing in the sandbox listens on port 9"
     assert (closed.status_code, closed.json()["message"]) == (502, message)
     assert app.refusal(port=9) == (502, closed.text)
-    for line in ("CONNECT other.test:443", "GET http://other.test/"):
+    for line in ("CONNECT other.test:443", "CONNECT /", "GET http://other.test/"):
         with app.bare(line, {}) as client:
             assert read_until(client, b"not a forward proxy").startswith(b"HTTP/1.1 400")
+
+
+def test_a_port_must_be_a_ports_number(app):
+    named = {"host": "gateway", "e2b-sandbox-id": app.box.sandbox_id}
+    for port, status in [("8000", 200), ("0", 400), ("73536", 400), ("+8000", 400), ("x", 400)]:
+        assert app.request(headers=named | {"e2b-sandbox-port": port}).status_code == status, port
 
 
 def test_traffic_does_not_wake_a_paused_sandbox(gateway_for_e2b):
@@ -191,6 +198,15 @@ def test_a_response_cannot_act_on_the_gateways_own_host(app):
         assert not {"clear-site-data", "x-accel-redirect"} & {*each.headers}
     seen = dict(app.request(headers=named | {"cookie": "login=1"}).json()["headers"])
     assert not {"cookie", "e2b-sandbox-id", "e2b-sandbox-port"} & {*seen}
+    lookalike = named | {"host": f"8000-{app.box.sandbox_id}x.test"}
+    assert "set-cookie" not in app.request(headers=said | lookalike).headers
+
+
+def test_a_websockets_handshake_has_its_headers_filtered_too(app):
+    more = b'Set-Cookie: a=1; Domain=test\r\nClear-Site-Data: "*"\r\nContent-Length: 2\r\n\r\n'
+    with app.websocket(port=8000, headers=script(SWITCHED[:-2] + more, "listen")) as ws:
+        assert ws.response.headers["set-cookie"] == "a=1"
+        assert not {"clear-site-data", "content-length"} & {*ws.response.headers}
 
 
 def test_each_way_to_frame_a_response_passes(app):
@@ -317,6 +333,22 @@ def test_a_websocket_carries_messages_and_each_sides_close(app):
     assert (closes["/a?b"][0], closes[leaves], closes[too_long][0]) == (4000, [4001, "bye"], 1009)
 
 
+def test_the_server_learns_whether_a_client_closed_with_no_code_or_vanished(app):
+    for last_frame, code in [(b"\x88\x80\0\0\0\0", 1005), (b"", 1001)]:
+        path = new_path()
+        with app.bare(f"GET {path}", UPGRADE | app.to(8001)) as client:
+            read_until(client, b"]]]")  # The end of the server's greeting.
+            client.sendall(last_frame)
+        eventually(lambda path=path: path in app.state()["closes"])
+        assert app.state()["closes"][path][0] == code
+
+
+def test_a_server_that_closes_a_websocket_but_does_not_hang_up_is_cut_off(app):
+    with app.websocket(path := new_path(), script(SWITCHED + b"\x88\x00", "listen"), 8000) as ws:
+        assert closing_of(ws) == (1000, "")
+    app.until_closed(path)
+
+
 def test_a_websockets_refusal_is_passed_on_and_a_bad_handshake_is_a_502(app):
     refusal = script(b"HTTP/1.1 403 No\r\nX: \x85\xff\r\nContent-Length: 6\r\n\r\nlog in")
     assert app.refusal(port=8000, headers=refusal) == (403, "log in")
@@ -394,9 +426,3 @@ def test_whoever_stalls_is_cut_off_and_open_requests_are_bounded(root_node):
         assert all(each.recv() for each in eight)
         app.sandbox.hibernate()
         assert {closing_of(each)[0] for each in eight} == {1011}
-
-
-def test_headers_of_one_hop_are_dropped_in_any_case():
-    given = [(b"Connection", b"X-A , close"), (b"x-a", b"1"), (b"TE", b"x"), (b"X-B", b"2")]
-    assert headers.for_the_sandbox(given, bool, has_own_host=True) == [(b"x-b", b"2")]
-    assert headers.for_the_client(given, has_own_host=True)[:-1] == [(b"x-b", b"2")]
