@@ -7,7 +7,7 @@ Each path has three states: the sandbox's, the host's, and its base, which is th
 sandbox changed it. A change is a path whose first differs from both others, and it is a conflict if
 the host's differs from the base.
 
-__main__.py   does the supervisor's order
+__main__.py   does the supervisor's request
 states.py     sums a file up, so that two can be compared
 comparing.py  finds each path's states, and which are changes
 inferring.py  tells from the host's times what it had while the sandbox ran

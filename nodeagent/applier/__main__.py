@@ -1,4 +1,4 @@
-"""Does the `Order` that arrives on standard input, and answers on standard output."""
+"""Does the `Request` that arrives on standard input, and answers on standard output."""
 
 import base64
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from nodeagent.applier import applying, settling
 from nodeagent.applier.comparing import Entry, as_seen, compare, visits
 from nodeagent.applier.states import ABSENT
-from nodeagent.ipc.applier import APPLYING, Job, Order
+from nodeagent.ipc.applier import APPLYING, Job, Request
 from nodeagent.ipc.launcher import HELD_UPPER
 from nodeagent.linux import syscalls
 from nodeagent.model.errors import FileError, NodeagentError, quoted
@@ -42,43 +42,44 @@ def _patch(upper: int, host: int, changes: list[Entry], binary: bool) -> None:
                     _say(patch=base64.b64encode(text[start : start + _PIECE]).decode())
 
 
-def _work(order: Order) -> int:
+def _work(request: Request) -> int:
     """Returns how many changes are left."""
     upper = os.open(HELD_UPPER, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         flags = os.O_RDONLY | os.O_DIRECTORY
-        host = syscalls.openat2(order.workspace, flags, syscalls.RESOLVE_NO_SYMLINKS)
+        host = syscalls.openat2(request.workspace, flags, syscalls.RESOLVE_NO_SYMLINKS)
     except OSError as error:
-        raise FileError(f"cannot open {quoted(order.workspace)}: {error.strerror}") from None
+        raise FileError(f"cannot open {quoted(request.workspace)}: {error.strerror}") from None
 
     def compared() -> list[Entry]:
-        bases, is_settled = settling.load_bases(order.started_ns)
-        return compare(upper, host, bases, None if is_settled else order.started_ns)
+        bases, is_settled = settling.load_bases(request.started_ns)
+        return compare(upper, host, bases, None if is_settled else request.started_ns)
 
     entries = compared()
-    if order.job == Job.LIST:
-        _list(applying.beneath(entries, order.paths))
-    elif order.job == Job.PATCH:
-        _patch(upper, host, applying.beneath(entries, order.paths), order.binary)
+    if request.job == Job.LIST:
+        _list(applying.beneath(entries, request.paths))
+    elif request.job == Job.PATCH:
+        _patch(upper, host, applying.beneath(entries, request.paths), request.binary)
     else:
         if (marker := Path(APPLYING)).exists():
             applying.remove_unfinished(host, entries)
-        if order.job == Job.APPLY:
-            chosen = applying.choose(entries, order.paths, order.conflicts)
-            settling.store_bases(entries, order.started_ns)  # Its own writes would pass for edits.
+        if request.job == Job.APPLY:
+            chosen = applying.choose(entries, request.paths, request.conflicts)
+            # First, or its own writes would pass for edits.
+            settling.store_bases(entries, request.started_ns)
             marker.touch()
             applying.apply(upper, host, chosen)
             syscalls.syncfs(host)
             _list(chosen)
             entries = compared()
-        settling.settle(upper, entries, order.started_ns)
+        settling.settle(upper, entries, request.started_ns)
         marker.unlink(missing_ok=True)
     return sum(each.is_change for each in entries)
 
 
 os.umask(0o077)
 try:
-    _say(left=_work(Order(*json.load(sys.stdin))))
+    _say(left=_work(Request(*json.load(sys.stdin))))
 except NodeagentError as failure:
     _say(error=failure.message, reason=failure.reason)
 except (BadArchiveError, OSError) as failure:

@@ -25,8 +25,8 @@ class Conflicts(enum.StrEnum):
     OVERWRITE = "overwrite"
 
 
-class Order(NamedTuple):
-    """An order is the applier's whole input.
+class Request(NamedTuple):
+    """A request is the applier's whole input.
 
     Each line of its output is an object with one key: `change`, `patch` in base 64, and last `left`
     with the number of changes that are still held, or else `error` beside a `reason`.

@@ -9,8 +9,8 @@ FIRST_VIEW_FD = 3
 """Where a volume tool finds the first of its `views`."""
 
 
-class TreeOrder(NamedTuple):
-    """An order describes one tree that the packer is to read. Paths in it are relative to it."""
+class TreeRequest(NamedTuple):
+    """A request describes one tree that the packer is to read. Paths in it are relative to it."""
 
     at: str
     """The tree's own path, in the sandbox or in an archive."""

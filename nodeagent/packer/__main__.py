@@ -6,7 +6,7 @@ list     writes a line of JSON for each path that differs from the base
 patch    writes a patch against the base
 
 The second argument is the namespace of an overlay's attributes: `trusted` or `user`. Each tree is
-one message: the JSON of a `TreeOrder`, with its directory, its output and its upper layers.
+one message: the JSON of a `TreeRequest`, with its directory, its output and its upper layers.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from nodeagent.ipc.packer import FIRST_VIEW_FD, MAX_MESSAGE, MAX_UPPERS, TreeOrder
+from nodeagent.ipc.packer import FIRST_VIEW_FD, MAX_MESSAGE, MAX_UPPERS, TreeRequest
 from nodeagent.linux import privileges
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH
 from nodeagent.packer import archive, comparing, marks
@@ -29,39 +29,39 @@ from nodeagent.unpacker.reporting import BadArchiveError, Meter, report
 _meter = Meter()
 
 
-def layer(order: TreeOrder, tree: Tree, output: IO[bytes]) -> tuple[str, int]:
+def layer(request: TreeRequest, tree: Tree, output: IO[bytes]) -> tuple[str, int]:
     return archive.write_layer(tree, output, _meter)
 
 
-def export(order: TreeOrder, tree: Tree, output: IO[bytes]) -> None:
-    members = archive.Archive(output.write, f"{order.at}/")
+def export(request: TreeRequest, tree: Tree, output: IO[bytes]) -> None:
+    members = archive.Archive(output.write, f"{request.at}/")
     for visit in tree.visits():
         members.add(visit)
 
 
-def list_(order: TreeOrder, tree: Tree, output: IO[bytes]) -> None:
-    for visit in comparing.differences(tree, {*order.own_directories}):
+def list_(request: TreeRequest, tree: Tree, output: IO[bytes]) -> None:
+    for visit in comparing.differences(tree, {*request.own_directories}):
         modes = [file.status.st_mode if file else 0 for file in (visit.before, visit.now)]
-        output.write(json.dumps([posixpath.join(order.at, visit.path), *modes]).encode() + b"\n")
+        output.write(json.dumps([posixpath.join(request.at, visit.path), *modes]).encode() + b"\n")
 
 
-def patch(order: TreeOrder, tree: Tree, output: IO[bytes]) -> None:
+def patch(request: TreeRequest, tree: Tree, output: IO[bytes]) -> None:
     from nodeagent.packer import patches  # Only this job needs difflib.
 
-    for visit in comparing.differences(tree, {*order.own_directories}):
-        path = posixpath.join(order.at, visit.path)
-        is_the_one = path == order.relative_to
+    for visit in comparing.differences(tree, {*request.own_directories}):
+        path = posixpath.join(request.at, visit.path)
+        is_the_one = path == request.relative_to
         name = (
-            posixpath.basename(path) if is_the_one else posixpath.relpath(path, order.relative_to)
+            posixpath.basename(path) if is_the_one else posixpath.relpath(path, request.relative_to)
         )
         with reading(path), contextlib.suppress(FileNotFoundError):
-            output.writelines(patches.patch(name, visit.before, visit.now, binary=order.binary))
+            output.writelines(patches.patch(name, visit.before, visit.now, binary=request.binary))
 
 
-def _trees(is_marked: Callable[[int], bool]) -> Iterator[tuple[TreeOrder, Tree, IO[bytes]]]:
-    orders = socket.socket(fileno=sys.stdin.fileno())
-    while (received := socket.recv_fds(orders, MAX_MESSAGE, 2 + MAX_UPPERS))[0]:
-        order, (directory, output, *uppers) = TreeOrder(*json.loads(received[0])), received[1]
+def _trees(is_marked: Callable[[int], bool]) -> Iterator[tuple[TreeRequest, Tree, IO[bytes]]]:
+    requests = socket.socket(fileno=sys.stdin.fileno())
+    while (received := socket.recv_fds(requests, MAX_MESSAGE, 2 + MAX_UPPERS))[0]:
+        request, (directory, output, *uppers) = TreeRequest(*json.loads(received[0])), received[1]
         with contextlib.ExitStack() as held:
 
             def listable(fd: int, held: contextlib.ExitStack = held) -> int:
@@ -70,16 +70,16 @@ def _trees(is_marked: Callable[[int], bool]) -> Iterator[tuple[TreeOrder, Tree, 
                 os.close(fd)
                 return opened
 
-            with reading(order.at):
+            with reading(request.at):
                 tree = Tree(
                     listable(directory),
-                    None if order.base is None else listable(FIRST_VIEW_FD + order.base),
+                    None if request.base is None else listable(FIRST_VIEW_FD + request.base),
                     [*map(listable, uppers)] or None,
                     is_marked,
-                    {*order.skipped},
-                    order.only,
+                    {*request.skipped},
+                    request.only,
                 )
-            yield order, tree, held.enter_context(open(output, "wb"))
+            yield request, tree, held.enter_context(open(output, "wb"))
 
 
 def _work(job: str, namespace: str) -> list[object]:
@@ -87,11 +87,11 @@ def _work(job: str, namespace: str) -> list[object]:
     privileges.keep_only(CAP_DAC_READ_SEARCH)
     work: Callable[..., object] = {"layer": layer, "export": export, "patch": patch}.get(job, list_)
     results = []
-    for order, tree, output in _trees(is_marked):
+    for request, tree, output in _trees(is_marked):
         try:
-            results.append(work(order, tree, output))
+            results.append(work(request, tree, output))
         except BadArchiveError as error:
-            raise BadArchiveError(f"in {order.at}, {error}") from None
+            raise BadArchiveError(f"in {request.at}, {error}") from None
     return results
 
 

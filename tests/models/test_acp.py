@@ -12,7 +12,7 @@ from nodeagent.model.status import Outcome, Reason
 from nodeagent.supervisor.sessions.approvals import Answer
 from nodeagent.supervisor.sessions.bounds import TooLargeError
 from nodeagent.supervisor.sessions.harnesses.acp import Acp
-from nodeagent.supervisor.sessions.harnesses.base import Surroundings
+from nodeagent.supervisor.sessions.harnesses.base import HarnessContext
 from nodeagent.supervisor.sessions.prompts import Attachment, Prompt
 from nodeagent.supervisor.sessions.responses import Tokens
 from nodeagent.supervisor.sessions.transcript import Transcript
@@ -39,7 +39,9 @@ class Agent:
     def __init__(self, capabilities=None, resume_id="", parts=("hello",), version=1, **keys):
         self.adapter = Acp(decode(Harness, keys), resume_id)
         self.transcript, self.rows = Transcript(self.adapter, "acp", 1), []
-        self.adapter.begin(Prompt([], parts=[*parts]), Surroundings(env={"NODEAGENT_MCP_far": "p"}))
+        self.adapter.begin(
+            Prompt([], parts=[*parts]), HarnessContext(env={"NODEAGENT_MCP_far": "p"})
+        )
         self.answer(protocolVersion=version, agentCapabilities=capabilities or {})
 
     @property

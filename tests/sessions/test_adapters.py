@@ -14,7 +14,7 @@ from nodeagent.model.sessions import TurnRecord
 from nodeagent.model.spec import Harness, Spec
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.supervisor.sessions import handover, items, responses
-from nodeagent.supervisor.sessions.harnesses.base import Surroundings
+from nodeagent.supervisor.sessions.harnesses.base import HarnessContext
 from nodeagent.supervisor.sessions.harnesses.registry import ADAPTERS
 from nodeagent.supervisor.sessions.launch import TurnRequest, workload_for
 from nodeagent.supervisor.sessions.prompts import Prompt
@@ -32,7 +32,7 @@ def begun(kind, resume_id="", **keys):
     """A transcript whose adapter has been given its prompt."""
     model = MODELS.get(kind, "m")
     adapter = ADAPTERS[kind](decode(Harness, {"model": model, **keys}), resume_id)
-    adapter.begin(Prompt([], parts=["hello"]), Surroundings())
+    adapter.begin(Prompt([], parts=["hello"]), HarnessContext())
     return Transcript(adapter, kind, 1)
 
 

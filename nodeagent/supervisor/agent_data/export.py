@@ -8,11 +8,11 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import NamedTuple
 
-from nodeagent.ipc.packer import TreeOrder
+from nodeagent.ipc.packer import TreeRequest
 from nodeagent.linux import aio
 from nodeagent.model.errors import NotFoundError
 from nodeagent.supervisor.audit.trail import Trail
-from nodeagent.supervisor.snapshots.packer_link import Orders, Packers
+from nodeagent.supervisor.snapshots.packer_link import Packers, Requests
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import agents, hibernated, layers, lookups, marks, snapshots
 from nodeagent.supervisor.volume.saved import SavedFiles
@@ -22,7 +22,7 @@ class _Part(NamedTuple):
     """A part is one directory of the volume, and how it goes into the archive."""
 
     path: Path
-    order: TreeOrder
+    request: TreeRequest
 
 
 class Exporter:
@@ -38,9 +38,9 @@ class Exporter:
         uid, written, stored = await self._storage.run(_parts_of, self._storage, agent)
         await self._trail.record("agent.export", actor=actor, agent=agent).synced()
         for reader, parts in ((None, stored), (uid, written)):
-            orders = functools.partial(_orders, self._storage, parts)
+            requests = functools.partial(_requests, self._storage, parts)
             async with contextlib.aclosing(
-                self._packers.stream("export", reader, orders)
+                self._packers.stream("export", reader, requests)
             ) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -59,14 +59,14 @@ def _parts_of(storage: Storage, agent: str) -> tuple[int | None, list[_Part], li
     require_agent(storage, agent)
 
     def in_place(path: Path) -> _Part:
-        return _Part(path, TreeOrder(f"{agent}/{path.relative_to(layout.agent(agent))}"))
+        return _Part(path, TreeRequest(f"{agent}/{path.relative_to(layout.agent(agent))}"))
 
     def of_saved(kind: str, path: Path, files: SavedFiles) -> _Part:
         of_image = (
             layers.blob(Path(), each) for each in (files.image.layers if files.image else ())
         )
         skipped = [marks.USERS, hibernated.LEASE, *map(str, of_image)]
-        return _Part(path, TreeOrder(f"{agent}/{kind}/{path.name}", skipped))
+        return _Part(path, TreeRequest(f"{agent}/{kind}/{path.name}", skipped))
 
     sessions = layout.sessions(agent)
     written = [layout.workspace(agent), *(layout.home(agent, each) for each in sessions)]
@@ -80,14 +80,14 @@ def _parts_of(storage: Storage, agent: str) -> tuple[int | None, list[_Part], li
     return agents.known_uid(layout, agent), [*map(in_place, written)], stored
 
 
-async def _orders(storage: Storage, parts: list[_Part], output: int) -> Orders:
+async def _requests(storage: Storage, parts: list[_Part], output: int) -> Requests:
     def find(path: Path, held: contextlib.ExitStack) -> int | None:
         with contextlib.suppress(FileNotFoundError):  # It was never made, or has just been removed.
             held.callback(os.close, fd := os.open(path, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY))
             return fd
         return None
 
-    for path, order in parts:
+    for path, request in parts:
         with contextlib.ExitStack() as held:
             if (directory := await aio.seen_through(storage.run(find, path, held))) is not None:
-                yield order, [directory, output]
+                yield request, [directory, output]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from nodeagent.ipc.applier import Order
+from nodeagent.ipc.applier import Request
 from nodeagent.linux import aio, channel
 from nodeagent.linux.syscalls import CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_FOWNER
 from nodeagent.model.changes import HeldChange
@@ -28,13 +28,13 @@ _CAPABILITIES = (CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_FOWNER)
 _KINDS = {"d": FileKind.DIRECTORY, "f": FileKind.FILE, "l": FileKind.LINK}
 
 
-async def run(storage: Storage, held: Held, order: Order, send: Send | None = None) -> int:
+async def run(storage: Storage, held: Held, request: Request, send: Send | None = None) -> int:
     """Returns how many changes are still held. Cancelling it kills the applier."""
     owner = (await storage.run(held.files.stat)).st_uid
     argv = python_command("nodeagent.applier")
     with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
         output, its_output = channel.pipe(ours, theirs)
-        theirs.callback(os.close, its_input := channel.memfd_with(json.dumps(order).encode()))
+        theirs.callback(os.close, its_input := channel.memfd_with(json.dumps(request).encode()))
         streams = [its_input, its_output]
         async with storage.running_tool(argv, held.files, owner, _CAPABILITIES, streams):
             theirs.close()

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from nodeagent.ipc.applier import APPLYING, Job, Order
+from nodeagent.ipc.applier import APPLYING, Job, Request
 from nodeagent.ipc.launcher import HELD_UPPER
 from nodeagent.linux import aio
 from nodeagent.model.changes import HeldChangesInfo
@@ -217,8 +217,8 @@ class HeldChangeStore:
             await self._storage.erase(withdrawn)
 
     async def _run(self, held: Held, job: Job, send: Send | None = None, **how: Any) -> int:
-        order = Order(job, held.record.workspace, held.record.started_ns, **how)
-        return await applier_link.run(self._storage, held, order, send)
+        request = Request(job, held.record.workspace, held.record.started_ns, **how)
+        return await applier_link.run(self._storage, held, request, send)
 
     @functools.cached_property
     def _disk(self) -> tuple[Storage, SpaceWatch, Walks]:

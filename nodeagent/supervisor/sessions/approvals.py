@@ -50,8 +50,8 @@ class Pending(NamedTuple):
     reply: Callable[[bool, str], None]
 
 
-class ApprovalBook:
-    """The book holds the requests of one turn, and what became of each."""
+class TurnApprovals:
+    """This holds the requests of one turn, and what became of each."""
 
     def __init__(self, harness: Harness, turn: int, clock: Callable[[], float]) -> None:
         self.timeout = harness.approval_timeout or DEFAULT_TIMEOUT

@@ -11,7 +11,7 @@ from nodeagent.model.sessions import APPROVAL_TOOL, Json
 from nodeagent.model.status import Outcome, Reason
 from nodeagent.model.units import MI
 from nodeagent.supervisor.sessions import responses
-from nodeagent.supervisor.sessions.approvals import Answer, ApprovalBook
+from nodeagent.supervisor.sessions.approvals import Answer, TurnApprovals
 from nodeagent.supervisor.sessions.harnesses.base import Adapter, Ask, Delta, EndOfText, News
 from nodeagent.supervisor.sessions.record import HarnessState
 from nodeagent.supervisor.sessions.responses import Tokens
@@ -28,7 +28,7 @@ class Transcript:
 
     def __init__(self, adapter: Adapter, kind: str, number: int) -> None:
         self.adapter = adapter
-        self.approvals = ApprovalBook(adapter.harness, number, time.time)
+        self.approvals = TurnApprovals(adapter.harness, number, time.time)
         self._kind = kind
         self._number = number
         self._line = bytearray()

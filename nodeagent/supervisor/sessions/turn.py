@@ -20,7 +20,7 @@ from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses
 from nodeagent.supervisor.sessions.approvals import TOO_LATE, Answer
 from nodeagent.supervisor.sessions.harness_input import HarnessInput, SandboxFiles
-from nodeagent.supervisor.sessions.harnesses.base import Surroundings
+from nodeagent.supervisor.sessions.harnesses.base import HarnessContext
 from nodeagent.supervisor.sessions.prompts import Prompt
 from nodeagent.supervisor.sessions.record import SessionRecord, TurnHeader
 from nodeagent.supervisor.sessions.responses import Tokens
@@ -130,8 +130,8 @@ class Turn:
         files = SandboxFiles(sandbox, actor)
         try:
             own = {path: await files.read(path) for path in adapter.own_settings()}
-            surroundings = Surroundings(plan.cwd, plan.env | sandbox.egress.env, own)
-            settings = await fair_share.run(adapter.settings, surroundings)
+            context = HarnessContext(plan.cwd, plan.env | sandbox.egress.env, own)
+            settings = await fair_share.run(adapter.settings, context)
             attached = await fair_share.run(lambda: {a.path: a.data for a in prompt.attachments})
             await files.write({path: text.encode() for path, text in settings.items()} | attached)
         except NodeagentError as error:
@@ -142,7 +142,7 @@ class Turn:
         self.input.put(b"\n" if settings else b"")
         async with self._stepping:
             if not self._is_stopping:
-                await self._step(lambda: adapter.begin(prompt, surroundings))
+                await self._step(lambda: adapter.begin(prompt, context))
 
     async def _take(self, output: Output) -> None:
         transcript = self._transcript

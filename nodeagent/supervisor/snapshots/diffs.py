@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import PurePosixPath
 
 from nodeagent.ipc.launcher import Layers
-from nodeagent.ipc.packer import MAX_UPPERS, TreeOrder
+from nodeagent.ipc.packer import MAX_UPPERS, TreeRequest
 from nodeagent.linux.mountinfo import is_within
 from nodeagent.model.errors import SandboxStateError, quoted
 from nodeagent.model.files import Change, ChangeKind, FileKind
@@ -17,7 +17,7 @@ from nodeagent.supervisor.images.cache import LayerCache
 from nodeagent.supervisor.sandbox.files.session import BaseDirectories
 from nodeagent.supervisor.sandbox.own_files import OwnTree, own_trees
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
-from nodeagent.supervisor.snapshots.packer_link import Orders, Packers
+from nodeagent.supervisor.snapshots.packer_link import Packers, Requests
 from nodeagent.supervisor.snapshots.saving import are_apart, open_top_layers
 from nodeagent.supervisor.volume.saved import Base, SavedFiles, places_in
 
@@ -80,19 +80,19 @@ class Diffs:
                     )
                     number = len(views) if view else None
                     skipped = tree.generated + tree.written_by_node
-                    order = TreeOrder(
+                    request = TreeRequest(
                         at, skipped, tree.made_directories, number, only, place, binary
                     )
-                    compared.append((order, tree.directory, uppers))
+                    compared.append((request, tree.directory, uppers))
                     views += filter(None, [view])
 
-            async def orders(output: int) -> Orders:
-                for order, directory, uppers in compared:
-                    yield order, [directory, output, *uppers]
+            async def requests(output: int) -> Requests:
+                for request, directory, uppers in compared:
+                    yield request, [directory, output, *uppers]
 
             uid, has_uppers = sandbox.summary.isolation.host_uid, any(e[2] for e in compared)
             output = self._packers.stream(
-                job, uid, orders, views=(*views,), reads_overlays=has_uppers
+                job, uid, requests, views=(*views,), reads_overlays=has_uppers
             )
             await sandbox.while_running(relay(output))
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
 
 from nodeagent.ipc.launcher import Layers
-from nodeagent.ipc.packer import TreeOrder
+from nodeagent.ipc.packer import TreeRequest
 from nodeagent.linux import aio, channel
 from nodeagent.linux.syscalls import CAP_DAC_READ_SEARCH, CAP_SYS_ADMIN
 from nodeagent.model.errors import FileError, InvalidInputError, VolumeFullError
@@ -21,9 +21,9 @@ from nodeagent.supervisor.storage.storage import Storage
 
 _CHUNK = 64 * 1024
 
-Order = tuple[TreeOrder, Sequence[int]]
+Request = tuple[TreeRequest, Sequence[int]]
 """This is a tree with its descriptors: its directory, its output, and its upper layers."""
-Orders = AsyncGenerator[Order]
+Requests = AsyncGenerator[Request]
 
 
 class Packers:
@@ -43,7 +43,7 @@ class Packers:
         self,
         job: str,
         uid: int | None,
-        orders: Orders,
+        requests: Requests,
         *,
         views: tuple[Layers, ...] = (),
         grant: Grant | None = None,
@@ -53,13 +53,13 @@ class Packers:
         is_trusted = reads_overlays and os.geteuid() == 0
         argv = python_command("nodeagent.packer", job, "trusted" if is_trusted else "user")
         kept = (CAP_DAC_READ_SEARCH, CAP_SYS_ADMIN) if is_trusted else (CAP_DAC_READ_SEARCH,)
-        (ordering, its_orders), (reports, its_reports) = channel.socket_pair(), socket.socketpair()
-        with ordering, its_orders, reports, its_reports:
-            streams = [its_orders.fileno(), its_reports.fileno()]
+        (sender, its_requests), (reports, its_reports) = channel.socket_pair(), socket.socketpair()
+        with sender, its_requests, reports, its_reports:
+            streams = [its_requests.fileno(), its_reports.fileno()]
             async with self._storage.running_tool(argv, Path("/"), uid, kept, streams, views=views):
-                its_orders.close()
+                its_requests.close()
                 its_reports.close()
-                sending = aio.spawn(_send_all(ordering, orders))
+                sending = aio.spawn(_send_all(sender, requests))
                 try:
                     layers = (await converse(reports, grant, None, "packer")).layers
                     await sending  # If that failed, the packer has not had every tree.
@@ -77,18 +77,18 @@ class Packers:
         self,
         job: str,
         uid: int | None,
-        orders_to: Callable[[int], Orders],
+        requests_to: Callable[[int], Requests],
         *,
         views: tuple[Layers, ...] = (),
         reads_overlays: bool = False,
     ) -> AsyncGenerator[bytes]:
-        """Is `run` for a job whose output is read as it comes. `orders_to` is given a pipe."""
+        """Is `run` for a job whose output is read as it comes. `requests_to` is given a pipe."""
         async with self.slot("stream"):
             with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
                 output, its_output = channel.pipe(ours, theirs)
-                orders = orders_to(its_output)
+                requests = requests_to(its_output)
                 running = aio.spawn(
-                    self.run(job, uid, orders, views=views, reads_overlays=reads_overlays)
+                    self.run(job, uid, requests, views=views, reads_overlays=reads_overlays)
                 )
                 running.add_done_callback(lambda _: theirs.close())
                 try:
@@ -103,25 +103,25 @@ class Packers:
                     await aio.seen_through(aio.cancel(running))
 
 
-async def each_of(orders: Iterable[Order]) -> Orders:
-    for order in orders:
-        yield order
+async def each_of(requests: Iterable[Request]) -> Requests:
+    for request in requests:
+        yield request
 
 
-async def _send_all(line: socket.socket, orders: Orders) -> None:
+async def _send_all(line: socket.socket, requests: Requests) -> None:
     line.setblocking(False)
     try:
-        async with contextlib.aclosing(orders):
-            async for order, fds in orders:
-                while not _send(line, order, fds):
+        async with contextlib.aclosing(requests):
+            async for request, fds in requests:
+                while not _send(line, request, fds):
                     await aio.writable(line.fileno())
     finally:
         line.shutdown(socket.SHUT_WR)
 
 
-def _send(line: socket.socket, order: TreeOrder, fds: Sequence[int]) -> bool:
+def _send(line: socket.socket, request: TreeRequest, fds: Sequence[int]) -> bool:
     try:
-        socket.send_fds(line, [json.dumps(order).encode()], fds)
+        socket.send_fds(line, [json.dumps(request).encode()], fds)
     except BlockingIOError:
         return False
     return True

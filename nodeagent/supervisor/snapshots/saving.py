@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nodeagent.ipc.launcher import Layers
-from nodeagent.ipc.packer import TreeOrder
+from nodeagent.ipc.packer import TreeRequest
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.governance import AgentPolicy
@@ -24,7 +24,7 @@ from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.snapshots import merging
 from nodeagent.supervisor.snapshots.budget import Bound
 from nodeagent.supervisor.snapshots.merging import Merge
-from nodeagent.supervisor.snapshots.packer_link import Order, Packers, each_of
+from nodeagent.supervisor.snapshots.packer_link import Packers, Request, each_of
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import layers, saved, snapshots, writes
 from nodeagent.supervisor.volume.saved import PLACES, ROOT, Base, Chains, SavedFiles
@@ -232,13 +232,13 @@ class Saver:
         paths = [staged / layers.DIRECTORY / f"new-{number}" for number in range(len(new))]
         with contextlib.ExitStack() as held:
 
-            def create() -> list[Order]:
-                orders: list[Order] = []
+            def create() -> list[Request]:
+                requests: list[Request] = []
                 for layer, path in zip(new, paths, strict=True):
                     blob = held.enter_context(writes.opened(path, os.O_WRONLY | os.O_CREAT))
-                    order = TreeOrder(PLACES[layer.tree], layer.skipped)
-                    orders.append((order, [layer.directory, blob, *layer.uppers]))
-                return orders
+                    request = TreeRequest(PLACES[layer.tree], layer.skipped)
+                    requests.append((request, [layer.directory, blob, *layer.uppers]))
+                return requests
 
             def name_blobs() -> None:
                 held.close()
@@ -247,10 +247,10 @@ class Saver:
                         path.rename(layers.blob(staged, id_))
                     path.unlink(missing_ok=True)
 
-            orders = each_of(await aio.seen_through(self._storage.run(create)))
+            requests = each_of(await aio.seen_through(self._storage.run(create)))
             has_uppers = any(layer.uppers for layer in new)
             made = await self.packers.run(
-                "layer", uid, orders, grant=grant, reads_overlays=has_uppers
+                "layer", uid, requests, grant=grant, reads_overlays=has_uppers
             )
             await aio.seen_through(self._storage.run(name_blobs))
         return made

@@ -12,8 +12,8 @@ from nodeagent.supervisor.sessions.harnesses.base import (
     Ask,
     Delta,
     EndOfText,
+    HarnessContext,
     News,
-    Surroundings,
     count,
     is_id,
     server_headers,
@@ -45,7 +45,7 @@ class Acp(JsonRpcAdapter):
     login = LOGIN
 
     _parts: list[str | Attachment] = field(default_factory=list)
-    _surroundings: Surroundings = field(default_factory=Surroundings)
+    _context: HarnessContext = field(default_factory=HarnessContext)
     _capabilities: Json = field(default_factory=dict)
     _session: str = ""
     _is_prompted: bool = False
@@ -81,8 +81,8 @@ class Acp(JsonRpcAdapter):
     def tool_name(self, update: Json) -> str:
         return items.text_of(update.get("name") or update.get("kind") or "tool")
 
-    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None:
-        self._parts, self._surroundings = [*prompt.parts], surroundings
+    def begin(self, prompt: Prompt, context: HarnessContext) -> None:
+        self._parts, self._context = [*prompt.parts], context
         about = {"clientCapabilities": {}, "clientInfo": {"name": "nodeagent", "version": "1"}}
         self.call("initialize", {"protocolVersion": _VERSION, **about}, self._open_session)
 
@@ -97,7 +97,7 @@ class Acp(JsonRpcAdapter):
         offered = result.get("agentCapabilities")
         self._capabilities = offered if isinstance(offered, dict) else {}
         method = "session/resume" if self._can("sessionCapabilities", "resume") else "session/load"
-        params: Json = {"cwd": self._surroundings.cwd, "mcpServers": [*self._servers()]}
+        params: Json = {"cwd": self._context.cwd, "mcpServers": [*self._servers()]}
         if (instructions := self.instructions()) and self._can(
             "sessionCapabilities", "systemPrompt"
         ):
@@ -123,10 +123,10 @@ class Acp(JsonRpcAdapter):
 
         for name, server in self.harness.mcp_servers.items():
             if server.command:
-                (program, *args), env = server.command, self._surroundings.env | server.env
+                (program, *args), env = server.command, self._context.env | server.env
                 yield {"name": str(name), "command": program, "args": args, "env": pairs(env)}
             else:
-                headers = pairs(server_headers(name, self._surroundings))
+                headers = pairs(server_headers(name, self._context))
                 yield {
                     "name": str(name),
                     "type": "http",

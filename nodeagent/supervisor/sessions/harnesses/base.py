@@ -27,7 +27,7 @@ class Login(msgspec.Struct, frozen=True):
     """With any of these variables it logs in another way."""
 
 
-class Surroundings(msgspec.Struct, frozen=True):
+class HarnessContext(msgspec.Struct, frozen=True):
     """This is what is known of a harness's sandbox only once that has been launched."""
 
     cwd: str = WORKSPACE
@@ -136,12 +136,12 @@ class Adapter(abc.ABC):
         """The paths of the harness's own files that `settings` must see."""
         return ()
 
-    def settings(self, surroundings: Surroundings) -> dict[str, str]:
+    def settings(self, context: HarnessContext) -> dict[str, str]:
         """The files to write before it starts. An adapter with any uses `after_settings`."""
         return {}
 
     @abc.abstractmethod
-    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None: ...
+    def begin(self, prompt: Prompt, context: HarnessContext) -> None: ...
 
     @abc.abstractmethod
     def read(self, event: Any, line: str) -> Iterator[News]:
@@ -170,8 +170,8 @@ def key_variable(server: str) -> str:
     return "NODEAGENT_MCP_" + re.sub("[^A-Za-z0-9]", lambda c: f"_{ord(c[0]):X}", server)
 
 
-def server_headers(server: str, surroundings: Surroundings) -> dict[str, str]:
-    placeholder = surroundings.env.get(key_variable(server))
+def server_headers(server: str, context: HarnessContext) -> dict[str, str]:
+    placeholder = context.env.get(key_variable(server))
     return {"Authorization": f"Bearer {placeholder}"} if placeholder else {}
 
 

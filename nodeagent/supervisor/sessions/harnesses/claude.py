@@ -15,9 +15,9 @@ from nodeagent.supervisor.sessions.harnesses.base import (
     Ask,
     Delta,
     EndOfText,
+    HarnessContext,
     Login,
     News,
-    Surroundings,
     after_settings,
     is_id,
     server_headers,
@@ -137,16 +137,16 @@ class Claude(Adapter):
             own["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
         return own | dict.fromkeys(_TURNED_OFF, "1")
 
-    def settings(self, surroundings: Surroundings) -> dict[str, str]:
+    def settings(self, context: HarnessContext) -> dict[str, str]:
         servers = {
             name: {"command": each.command[0], "args": each.command[1:], "env": each.env}
             if each.command
-            else {"type": "http", "url": each.url, "headers": server_headers(name, surroundings)}
+            else {"type": "http", "url": each.url, "headers": server_headers(name, context)}
             for name, each in self.harness.mcp_servers.items()
         }
         return {_SERVERS: json.dumps({"mcpServers": servers})} if servers else {}
 
-    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None:
+    def begin(self, prompt: Prompt, context: HarnessContext) -> None:
         if instructions := self.harness.instructions:
             self._request("start", subtype="initialize", appendSystemPrompt=instructions)
         if self.resume_id:

@@ -19,9 +19,9 @@ from nodeagent.supervisor.sessions.harnesses.base import (
     Ask,
     Delta,
     EndOfText,
+    HarnessContext,
     Login,
     News,
-    Surroundings,
     after_settings,
     count,
     server_headers,
@@ -114,8 +114,8 @@ class Codex(JsonRpcAdapter):
         names = self._flags.values("-p", "--profile")[-1:]
         return tuple(f"{HOME}/.codex/{name}.config.toml" for name in names)
 
-    def settings(self, surroundings: Surroundings) -> dict[str, str]:
-        for path, content in surroundings.files.items():
+    def settings(self, context: HarnessContext) -> dict[str, str]:
+        for path, content in context.files.items():
             try:
                 self._profile = tomllib.loads(content.decode("utf-8-sig"))
             except (ValueError, RecursionError) as error:
@@ -125,7 +125,7 @@ class Codex(JsonRpcAdapter):
             "model": self.harness.model,
             "model_providers": {"nodeagent": {"name": "nodeagent", **provider}},
             "mcp_servers": {
-                str(name): self._server(name, surroundings) for name in self.harness.mcp_servers
+                str(name): self._server(name, context) for name in self.harness.mcp_servers
             },
         }
         if self.harness.project_instructions is False:
@@ -133,23 +133,23 @@ class Codex(JsonRpcAdapter):
         heading = "# nodeagent writes this file anew for each turn.\n"
         return {f"{HOME}/.codex/config.toml": heading + tomli_w.dumps(config)}
 
-    def _server(self, name: Name, surroundings: Surroundings) -> Json:
+    def _server(self, name: Name, context: HarnessContext) -> Json:
         server = self.harness.mcp_servers[name]
         if not server.command:
-            own: Json = {"url": server.url, "http_headers": server_headers(name, surroundings)}
+            own: Json = {"url": server.url, "http_headers": server_headers(name, context)}
         else:
             own = {"command": server.command[0], "args": server.command[1:], "env": server.env}
-            own["env_vars"] = [*surroundings.env]  # By itself it passes on only a few.
+            own["env_vars"] = [*context.env]  # By itself it passes on only a few.
         return own | {"required": True}
 
-    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None:
+    def begin(self, prompt: Prompt, context: HarnessContext) -> None:
         parts = [*prompt.parts]
         instructions = self.harness.instructions or ""
         if self.resume_id and self.report.instructions != _digest_of(instructions):
             # A resumed thread would take up the new ones only once it is compacted.
             parts.insert(0, as_instructions(instructions or "The earlier ones no longer apply."))
         # Given to the thread instead, a directory would make Codex trust the project's settings.
-        cwd = posixpath.join(surroundings.cwd, *self._flags.values("-C", "--cd")[-1:])
+        cwd = posixpath.join(context.cwd, *self._flags.values("-C", "--cd")[-1:])
         turn = {"input": [*filter(None, map(_input_of, parts))], "cwd": cwd}
 
         def open_thread(_: Json) -> None:

@@ -15,9 +15,9 @@ from nodeagent.supervisor.sessions.harnesses.base import (
     Ask,
     Delta,
     EndOfText,
+    HarnessContext,
     Login,
     News,
-    Surroundings,
     count,
     is_id,
     server_headers,
@@ -65,9 +65,9 @@ class Command(Adapter):
         }
         return model_variables(self.harness) | {k: str(value) for k, value in env.items() if value}
 
-    def begin(self, prompt: Prompt, surroundings: Surroundings) -> None:
+    def begin(self, prompt: Prompt, context: HarnessContext) -> None:
         servers = {
-            str(name): {"url": str(each.url), "headers": server_headers(name, surroundings)}
+            str(name): {"url": str(each.url), "headers": server_headers(name, context)}
             if each.url
             else {"command": each.command, "env": {str(k): v for k, v in each.env.items()}}
             for name, each in self.harness.mcp_servers.items()

@@ -9,7 +9,7 @@ from nodeagent.model.sessions import Json
 from nodeagent.model.spec import Approvals, BaseUrl
 from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.harnesses.acp import Acp
-from nodeagent.supervisor.sessions.harnesses.base import Login, Surroundings, after_settings
+from nodeagent.supervisor.sessions.harnesses.base import HarnessContext, Login, after_settings
 from nodeagent.supervisor.sessions.harnesses.flags import Flags
 
 _DIRECTORY = f"{HOME}/.gemini"
@@ -78,7 +78,7 @@ class Gemini(Acp):
     def hidden(self) -> tuple[str, ...]:
         return (".gemin[i]",) if self.harness.mcp_servers else ()
 
-    def settings(self, surroundings: Surroundings) -> dict[str, str]:
+    def settings(self, context: HarnessContext) -> dict[str, str]:
         return {
             f"{_DIRECTORY}/settings.json": json.dumps(_SETTINGS),
             f"{_DIRECTORY}/{_INSTRUCTIONS}": f"{self.harness.instructions or ''}\n\n",

@@ -9,7 +9,7 @@ from nodeagent.model.sessions import Json
 from nodeagent.model.spec import Approvals, BaseUrl
 from nodeagent.supervisor.sessions import items
 from nodeagent.supervisor.sessions.harnesses.acp import Acp
-from nodeagent.supervisor.sessions.harnesses.base import Login, Surroundings, after_settings
+from nodeagent.supervisor.sessions.harnesses.base import HarnessContext, Login, after_settings
 from nodeagent.supervisor.sessions.harnesses.flags import Flags
 
 _DIRECTORY = f"{HOME}/.config/opencode"
@@ -68,7 +68,7 @@ class OpenCode(Acp):
         own = (f".opencode/{name}" for name in (*configs, "plugi[n]", "plugin[s]"))
         return (*configs, *own)
 
-    def settings(self, surroundings: Surroundings) -> dict[str, str]:
+    def settings(self, context: HarnessContext) -> dict[str, str]:
         harness = self.harness
         usual = "allow" if self.approvals is Approvals.ALLOW else "ask"
         # The provider's own search would bypass the egress rules, and no one can answer a question.
@@ -77,10 +77,10 @@ class OpenCode(Acp):
         takes = {"input": ["text", "image", "pdf"], "output": ["text"]}
         provider = {
             "npm": "@ai-sdk/openai-compatible",
-            "options": {"baseURL": self._base_url, "apiKey": surroundings.env.get(self.login.env)},
+            "options": {"baseURL": self._base_url, "apiKey": context.env.get(self.login.env)},
             "models": {harness.model: {"modalities": takes}},
         }
-        projects = [f"{surroundings.cwd}/AGENTS.md"] if harness.project_instructions else []
+        projects = [f"{context.cwd}/AGENTS.md"] if harness.project_instructions else []
         config = _FIXED | {
             "model": self.model(),
             "provider": {"nodeagent": provider},
