@@ -29,18 +29,19 @@ from nodeagent.model import locations
 from nodeagent.model.config import Config
 from nodeagent.model.errors import HostError, NodeagentError, VolumeError
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.audit.upkeep import unmarked_sandboxes
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, Process, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper, LeaseRenewer
 from nodeagent.supervisor.storage.threads import SharedThreads
-from nodeagent.supervisor.volume import agent_use, agents, writes
+from nodeagent.supervisor.volume import agent_use, agents, lookups, writes
 from nodeagent.supervisor.volume.agent_use import Use
 from nodeagent.supervisor.volume.hibernated import Hibernated
 from nodeagent.supervisor.volume.images import Images
 from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.supervisor.volume.leases import Lease, Leases
 from nodeagent.supervisor.volume.liveness import LivenessLock
-from nodeagent.supervisor.volume.marks import Marks
+from nodeagent.supervisor.volume.marks import Marks, in_use
 from nodeagent.supervisor.volume.policies import Policies
 from nodeagent.supervisor.volume.space import Space, mount_faults, space_of, volume_faults
 from nodeagent.supervisor.volume.sweeps import SharedSweep
@@ -220,6 +221,8 @@ class Storage:
             self.layout.check_format()
             mark = agent_use.begin(self.layout, self.marks, agent, user, use)
             try:
+                if use in (Use.WORKSPACE_ALONE, Use.AGENT_ALONE):
+                    self._require_unused_by_first_release(agent)
                 return None if use is Use.AGENT_ALONE else self._prepare(agent, directories), mark
             except BaseException:
                 self.marks.remove(mark)
@@ -272,6 +275,11 @@ class Storage:
         else:  # A halt waits for this, so it must not wait for other calls, or for a silent server.
             removing = self.in_background(self.run_for("takedown", self.marks.remove, mark))
             await asyncio.wait([removing], timeout=_UNMARKING_SECONDS)
+
+    def _require_unused_by_first_release(self, agent: str) -> None:
+        lookups.refresh(self.layout.root, self.layout.audit)
+        for sandbox in filter(None, unmarked_sandboxes(self.layout.audit, self.liveness, agent)):
+            raise in_use(sandbox, f"the agent {agent} on a node of an earlier version")
 
     def _take_lease(self, path: Path) -> tuple[Lease, float]:
         self.layout.check_format()
