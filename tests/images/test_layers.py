@@ -3,7 +3,6 @@
 import gzip
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,10 +12,8 @@ from nodeagent.supervisor.volume.layout import Layout
 from nodeagent.unpacker.streams import zstd
 from tests.images.layering import WatchedNode, base, layer, said, stock
 from tests.rigs.images import cached, digest_of, oci_files, take_in, traces
-from tests.rigs.needs import cannot_run
 from tests.rigs.nodes import Node, eventually
-
-RELEASED = "3a2c98f"
+from tests.rigs.released import released_env
 
 
 @pytest.fixture(scope="module", params=["root", "user"])
@@ -120,15 +117,7 @@ def test_every_name_has_a_directory_of_its_own_and_a_released_name_keeps_its(tmp
 
 
 def released_node(account, volume):
-    top = account.directory()
-    command = ["git", "-C", Path(__file__).parents[2], "archive", RELEASED]
-    packed = subprocess.run(
-        [*command, "nodeagent", "bwrap-profiles"], capture_output=True, check=False
-    )
-    if packed.returncode:
-        cannot_run(f"this needs the repository's history, with the commit {RELEASED}")
-    subprocess.run(["tar", "-x", "-C", top], input=packed.stdout, check=True)
-    return Node(account, {"state_dir": str(volume)}, env={"PYTHONPATH": str(top)})
+    return Node(account, {"state_dir": str(volume)}, env=released_env(account))
 
 
 def test_a_released_node_shares_the_volume(root):

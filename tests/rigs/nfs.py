@@ -7,6 +7,7 @@ import contextlib
 import json
 import subprocess
 import uuid
+from collections import Counter
 from pathlib import Path
 
 from tests.rigs.needs import cannot_run, need_program
@@ -15,6 +16,17 @@ from tests.rigs.nodes import Node, eventually
 NOBODY = 65534
 _SERVER_LEASE_SECONDS = 10
 """How long the server keeps a silent client's state. Its default of 90 s only makes tests wait."""
+_STATS = "/proc/net/rpc/nfsd"
+_CHANGING_OPERATIONS = {
+    "COMMIT": 5,
+    "CREATE": 6,
+    "LINK": 11,
+    "REMOVE": 28,
+    "RENAME": 29,
+    "SETATTR": 34,
+    "WRITE": 38,
+}
+"""Their numbers in NFS 4. An OPEN that creates a file is counted with any other, so is left out."""
 _FIREWALL = """
 table inet nfs {
     set cut { type ifname; }
@@ -58,6 +70,22 @@ class Server:
         self._made.callback(machine.close)
         return machine
 
+    def make_volume(self, name):
+        owner = NOBODY if self.squashes_root else 0
+        _sh(f"install -d -m 700 -o {owner} -g {owner} {self.disk}/{name}")
+
+    def counters(self):
+        """Returns the requests and the bytes that the server has had and sent since it started."""
+        stats = dict(each.split(" ", 1) for each in Path(_STATS).read_text().splitlines())
+        links = (Path("/sys/class/net", each.link, "statistics") for each in self.machines)
+        sizes = (int((each / f"{way}_bytes").read_text()) for each in links for way in ("rx", "tx"))
+        by_number = [*map(int, stats["proc4ops"].split()[1:])]
+        return Counter(
+            requests=int(stats["rpc"].split()[0]),
+            changes=sum(by_number[each] for each in _CHANGING_OPERATIONS.values()),
+            bytes=sum(sizes),
+        )
+
     @contextlib.contextmanager
     def silent(self, *machines):
         """Drops every packet to and from those machines, or all, while the block runs."""
@@ -74,14 +102,13 @@ class Server:
         self._start_threads()
 
     def _make_disk(self):
-        owner = NOBODY if self.squashes_root else 0
         _sh(f"""
             modprobe -a loop nfsd nfsv4
             mke2fs -q -t ext4 -m 0 -O ^has_journal {self.disk}.img 512M >/dev/null
             mount -o loop {self.disk}.img {self.disk}
-            install -d -m 700 -o {owner} -g {owner} {self.disk}/volume
         """)
         self._made.callback(_sh, f"umount --lazy {self.disk}; rm {self.disk}.img")
+        self.make_volume("volume")
 
     def _export(self):
         _sh("nft -f -", input=_FIREWALL)
@@ -123,7 +150,13 @@ class Machine:
             ip -n {self.name} link set eth0 up
         """)
 
-    def mount(self):
+    @property
+    def before(self):
+        """The command that runs a program as if on this machine."""
+        boot = f'mount --bind {self.boot_id} /proc/sys/kernel/random/boot_id && exec "$@"'
+        return "setpriv", "--groups=0", "unshare", "--mount", "sh", "-c", boot, "-"
+
+    def mount(self, volume="volume"):
         """Returns the volume on a new mount, with caches of its own and default options."""
         path = self.server.account.directory()
         source, options = f"{self._subnet}.1:/", "vers=4,nosharecache"
@@ -132,7 +165,7 @@ class Machine:
             f"'hostname {self.name}; mount.nfs {source} {path} -o {options}'"
         )
         self._mounts.append(path)
-        return path / "volume"
+        return path / volume
 
     def close(self):
         for path in self._mounts:
@@ -151,9 +184,7 @@ class NfsNode(Node):
         self.name = name
         self.cache_dir = root.directory()
         own = {"state_dir": str(machine.mount()), "cache_dir": str(self.cache_dir)}
-        boot = f'mount --bind {machine.boot_id} /proc/sys/kernel/random/boot_id && exec "$@"'
-        before = ["setpriv", "--groups=0", "unshare", "--mount", "sh", "-c", boot, "-"]
-        super().__init__(root, config | own, before, {"NODEAGENT_NODE_NAME": name})
+        super().__init__(root, config | own, machine.before, {"NODEAGENT_NODE_NAME": name})
 
     def remount(self):
         """The next supervisor gets a new mount on the same machine, as a new pod may."""
