@@ -4,11 +4,4 @@ kind: Kustomization
 namespace: nodeagent
 resources:
   - pod-monitor.yaml
-  - alerts.yaml
-configMapGenerator:
-  - name: nodeagent-dashboard
-    files: [nodeagent.json=dashboard.json]
-    options:
-      disableNameSuffixHash: true
-      # The label that Grafana's sidecar looks for.
-      labels: {grafana_dashboard: "1"}
+  - ../chart/monitoring

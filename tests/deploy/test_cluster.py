@@ -1,4 +1,4 @@
-"""The image and the shipped manifests, under a real kubelet. The tests share one install."""
+"""The image and the Kustomize overlays, under a real kubelet. The tests share one install."""
 
 import json
 import socket
@@ -11,25 +11,19 @@ import pytest
 from nodeagent.model.errors import NodeagentError
 from tests.deploy.conftest import DAEMONSET
 from tests.rigs.cluster import worker
-from tests.rigs.cluster.api_server import ApiServer
-from tests.rigs.cluster.install import SERVICE, Install, documented
+from tests.rigs.cluster.install import SERVICE, SHELL, Overlay, documented, said
 from tests.rigs.models import ModelServer
 from tests.rigs.pki import Pki
 from tests.sandbox.test_caps import MI, take
 
 pytestmark = pytest.mark.cluster
 
-# It fails unless it finds the state that it saved, and numbers its turns from that.
-SHELL = {"command": ["python3", "-c", Path("examples/harness.py").read_text()]}
 KEY = "made-up-key-0123456789"
 
 
 @pytest.fixture(scope="module")
-def install(daemons):
-    worker.need_guest()
-    api = ApiServer(daemons)
-    worker.start_worker(api)
-    return Install(api)
+def install(cluster):
+    return Overlay(cluster)
 
 
 def shell_turn(install, session, command):
@@ -39,18 +33,9 @@ def shell_turn(install, session, command):
         )
 
 
-def said(response):
-    assert response["status"] == "completed", response
-    return response["output"][-1]["content"][0]["text"].strip()
-
-
 def test_the_guide_leads_to_a_first_sandbox(install):
-    with install.start("exec " + documented("port-forward"), stdout=subprocess.PIPE) as forward:
-        try:
-            assert forward.stdout.readline().startswith("Forwarding")
-            assert install.shell(documented("6 * 7")) == "42\n"
-        finally:
-            forward.kill()
+    with install.forwarding("port-forward daemonset"):
+        assert install.shell(documented("6 * 7")) == "42\n"
 
 
 def test_only_a_caller_of_the_clusters_ca_may_launch(install, tmp_path):

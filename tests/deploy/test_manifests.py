@@ -10,17 +10,11 @@ import yaml
 from nodeagent.model.config import Config
 from nodeagent.model.decode import decode
 from tests.deploy.conftest import DAEMONSET
-from tests.rigs.cluster.api_server import ApiServer
 
 pytestmark = pytest.mark.manifests
 
 OVERLAYS = sorted(path.name for path in (DAEMONSET / "overlays").iterdir())
 STRICT = ("apply", "--validate=strict", "--warnings-as-errors")
-
-
-@pytest.fixture(scope="module")
-def api(daemons):
-    return ApiServer(daemons)
 
 
 @pytest.fixture(scope="module", params=OVERLAYS)
@@ -152,30 +146,8 @@ def test_the_overlays_configs_differ_only_in_the_volume():
     assert shared == local | {"volume": {"shared": True}}
 
 
-def open_type(kind):
-    """The operator's own definitions are in no package, so this one takes any `spec`."""
-    spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
-        "spec": {
-            "group": "monitoring.coreos.com",
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-        },
-    }
-
-
 def test_the_monitoring_objects_are_accepted(api):
     api.kubectl(*STRICT, "-f", DAEMONSET / "base/namespace.yaml")
-    assert apply(api, map(open_type, ("PodMonitor", "PrometheusRule"))).returncode == 0
-
-    def are_served():
-        return len((api.get("/apis/monitoring.coreos.com/v1") or {}).get("resources", ())) == 2
-
-    api.daemons.until(are_served, "the new types")
+    api.define("monitoring.coreos.com", "PodMonitor", "PrometheusRule")
     applied = api.kubectl(*STRICT, "-k", DAEMONSET / "monitoring")
     assert (len(applied.stdout.splitlines()), applied.stderr) == (3, "")

@@ -21,9 +21,9 @@ def load(path):
     return yaml.safe_load((DAEMONSET / path).read_text())
 
 
-RULES = load("monitoring/alerts.yaml")["spec"]
+RULES = load("chart/monitoring/alerts.yaml")["spec"]
 ALERTS = {rule["alert"]: rule["expr"] for group in RULES["groups"] for rule in group["rules"]}
-DASHBOARD = json.loads((DAEMONSET / "monitoring/dashboard.json").read_text())
+DASHBOARD = json.loads((DAEMONSET / "chart/monitoring/dashboard.json").read_text())
 NODE_NAME = "worker.test"
 
 

@@ -172,7 +172,9 @@ def test_a_shell_example_that_is_not_run_here_says_why():
 
 
 def test_yaml_examples_load():
-    texts = [block.text for page in PAGES for block in blocks_in(page) if block.language == "yaml"]
+    blocks = [block for page in PAGES for block in blocks_in(page) if block.language == "yaml"]
+    # The tests of the chart give its values to Helm.
+    texts = [block.text for block in blocks if block.file_name != "values.yaml"]
     assert texts
     for document in map(parse_document, texts):
         assert written(decode(kind_of(document), document, base="/"))

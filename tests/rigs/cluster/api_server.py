@@ -24,13 +24,42 @@ class ApiServer:
         self._start(self._start_etcd())
         daemons.until(lambda: self._fetch("/readyz"), "the API server")
 
-    def kubectl(self, *arguments, input="", check=True):
-        command = ["kubectl", *map(str, arguments)]
+    def kubectl(self, *arguments, **options):
+        return self.run("kubectl", *arguments, **options)
+
+    def run(self, *arguments, input="", check=True):
+        command = [*map(str, arguments)]
         done = subprocess.run(
             command, env=self.env, input=input, text=True, capture_output=True, check=False
         )
         assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done
+
+    def define(self, group, *kinds):
+        """Adds an operator's types. No package has their definitions, so any `spec` will do."""
+        spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+        definitions = (
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": {"name": f"{kind.lower()}s.{group}"},
+                "spec": {
+                    "group": group,
+                    "scope": "Namespaced",
+                    "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+                    "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+                },
+            }
+            for kind in kinds
+        )
+
+        def are_served():
+            return len((self.get(f"/apis/{group}/v1") or {}).get("resources", ())) == len(kinds)
+
+        if not are_served():
+            self.kubectl("create", "-f-", input="".join(map(json.dumps, definitions)))
+            self.daemons.until(are_served, "the new types")
 
     def get(self, path):
         """An object, or None. Far cheaper than kubectl, for polling."""

@@ -12,9 +12,11 @@ from tests.rigs.needs import cannot_run
 
 NAME = "worker.test"
 ADDRESS = "10.200.0.1"
+DNS_ADDRESS = "10.200.0.53"
+POD_RANGE = "10.244.0.0/24"
 IMAGES = Path(".cache/cluster").absolute()
 _CONTROLLERS = (
-    "daemonset,endpointslice,garbagecollector,nodelifecycle,serviceaccount,"
+    "daemonset,deployment,replicaset,endpointslice,garbagecollector,nodelifecycle,serviceaccount,"
     "persistentvolume-binder,pvc-protection,pv-protection"
 )
 _SOCKET = "/run/containerd/containerd.sock"
@@ -51,7 +53,8 @@ def _run(*command):
 def _prepare_machine(directory):
     _run("mount", "--make-rshared", "/")
     _run("ip", "link", "add", "node", "up", "type", "dummy")
-    _run("ip", "address", "add", f"{ADDRESS}/24", "dev", "node")
+    for address in (ADDRESS, DNS_ADDRESS):
+        _run("ip", "address", "add", f"{address}/24", "dev", "node")
     # The guest's root is an overlay in memory, and a node's is a disk.
     (directory / "volume").mkdir(mode=0o755)
     Path("/var/lib/nodeagent").mkdir(exist_ok=True)
@@ -60,7 +63,7 @@ def _prepare_machine(directory):
 
 def _start_containerd(daemons):
     directory = daemons.directory
-    addresses = {"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
+    addresses = {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
     network = {
         "cniVersion": "1.0.0",
         "name": "pods",
@@ -93,6 +96,8 @@ def _start_kubelet(api):
         "failSwapOn": False,
         "makeIPTablesUtilChains": False,
         "resolvConf": "",
+        "clusterDNS": [DNS_ADDRESS],
+        "clusterDomain": "cluster.local",
         "runtimeRequestTimeout": "10m",
         # How soon a changed ConfigMap or Secret reaches the pod.
         "syncFrequency": "10s",

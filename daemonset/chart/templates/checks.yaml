@@ -1,0 +1,112 @@
+{{- /* This renders nothing. It refuses values that fit the schema, but not each other. */}}
+{{- $config := .Values.config }}
+
+{{- if not (regexMatch "^[a-z][a-z0-9-]*$" .Release.Name) }}
+  {{- fail "the release's name becomes a Service's, so start it with a letter and use no dots" }}
+{{- end }}
+
+{{- $volume := .Values.volume }}
+{{- range $key, $kind := dict "hostPath" "nodeLocal" "claimName" "existingClaim" "size" "newClaim" "storageClassName" "newClaim" }}
+  {{- if and (get $volume $key) (ne $volume.kind $kind) }}
+    {{- fail (printf "volume.%s: is for the kind %s, but volume.kind is %s; change one of them" $key $kind $volume.kind) }}
+  {{- end }}
+{{- end }}
+{{- if and (eq $volume.kind "existingClaim") (not $volume.claimName) }}
+  {{- fail "volume.claimName: is empty; name a ReadWriteMany claim in the release's namespace" }}
+{{- end }}
+
+{{- $identities := list }}
+{{- range $index, $caller := $config.callers }}
+  {{- $identities = append $identities .identity }}
+  {{- if and .team (not (hasKey ($config.teams | default dict) (.team | default ""))) }}
+    {{- fail (printf "config.callers[%d].team: %q is unknown; add it to config.teams" $index .team) }}
+  {{- end }}
+  {{- if and (or .team .agents) (has "halt" .permissions) }}
+    {{- fail (printf "config.callers[%d].permissions: halt is for the whole node; grant it in an entry without agents or team" $index) }}
+  {{- end }}
+  {{- if eq .identity (include "nodeagent.gatewayIdentity" $) }}
+    {{- fail (printf "config.callers[%d].identity: is the gateway's, which may only launch for its keys' agents; choose another" $index) }}
+  {{- end }}
+{{- end }}
+
+{{- /* This finds a name, or a prefix with a star, that another team's covers. The node finds the rest. */}}
+{{- range $team, $ours := $config.teams }}
+  {{- range $other, $theirs := omit $config.teams $team }}
+    {{- range $glob := $ours.agents }}
+      {{- range $theirs.agents }}
+        {{- if or (eq . $glob) (and (hasSuffix "*" .) (hasPrefix (trimSuffix "*" .) $glob)) }}
+          {{- fail (printf "config.teams.%s.agents: %q overlaps %q of the team %s; narrow one of them" $team $glob . $other) }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- range $name, $secret := $config.secrets }}
+  {{- if .env }}
+    {{- fail (printf "config.secrets.%s.env: the pod has no such variable; use a file in /etc/nodeagent/secrets" $name) }}
+  {{- end }}
+  {{- if ne 1 (len (pick $secret "file" "oauth" "sigv4" "command")) }}
+    {{- fail (printf "config.secrets.%s: needs one of file, oauth, sigv4 and command" $name) }}
+  {{- end }}
+{{- end }}
+
+{{- $manager := .Values.tls.certManager }}
+{{- $gateway := .Values.gateway }}
+{{- range $key, $value := dict "tls.certManager.issuerRef" $manager.issuerRef "tls.certManager.callers" $manager.callers "gateway.issuerRef" $gateway.issuerRef "gateway.dnsNames" $gateway.dnsNames }}
+  {{- if and $value (not $manager.enabled) }}
+    {{- fail (printf "%s: means nothing without tls.certManager.enabled" $key) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $identity := $manager.callers }}
+  {{- if not (has $identity $identities) }}
+    {{- fail (printf "tls.certManager.callers.%s: %q could do nothing; add it to config.callers" $name $identity) }}
+  {{- end }}
+{{- end }}
+
+{{- if and $gateway.enabled (not $gateway.keys) }}
+  {{- fail "gateway.keys: is empty; add an agent, like {helper: {}}" }}
+{{- end }}
+{{- if hasKey $gateway.templates "base" }}
+  {{- fail "gateway.templates.base: is each key's own spec; choose another name" }}
+{{- end }}
+{{- $secrets := list (include "nodeagent.tlsSecret" .) (include "nodeagent.gatewayTlsSecret" .) (include "nodeagent.gatewayClientSecret" .) }}
+{{- if ne 3 (len (uniq $secrets)) }}
+  {{- fail "tls.secretName, gateway.tlsSecretName and gateway.clientSecretName: give each a Secret of its own" }}
+{{- end }}
+
+{{- $segmented := .Values.segmented }}
+{{- $proxy := $segmented.proxy }}
+{{- $network := $config.network | default dict }}
+{{- if $segmented.enabled }}
+  {{- if not $proxy.host }}
+    {{- fail "segmented.proxy.host: is empty; name the site's proxy" }}
+  {{- end }}
+  {{- if not (or $proxy.cidrs $proxy.peers (include "nodeagent.proxyCidr" $proxy.host)) }}
+    {{- fail "segmented.proxy.cidrs: is empty, and a network policy cannot name a host; give the proxy's addresses, like [10.0.0.8/32]" }}
+  {{- end }}
+  {{- if ne (empty $proxy.username) (empty $proxy.password) }}
+    {{- fail "segmented.proxy.username and segmented.proxy.password: give both or neither" }}
+  {{- end }}
+  {{- if and $segmented.ca (or (contains "PRIVATE KEY" $segmented.ca) (not (contains "-----BEGIN CERTIFICATE-----" $segmented.ca))) }}
+    {{- fail "segmented.ca: must be the text of PEM certificates, with no key; use --set-file segmented.ca=FILE" }}
+  {{- end }}
+  {{- if not .Values.networkPolicy.enabled }}
+    {{- fail "networkPolicy.enabled: is false, so nothing would hold the pods to segmented.proxy; change one of them" }}
+  {{- end }}
+  {{- if .Values.networkPolicy.moreEgress }}
+    {{- fail "networkPolicy.moreEgress: would lead round the site's proxy; use segmented.direct" }}
+  {{- end }}
+  {{- range $key, $instead := dict "upstream" "proxy" "upstream_resolves" "proxy.resolves" "direct" "direct" }}
+    {{- if hasKey $network $key }}
+      {{- fail (printf "config.network.%s: the segmented mode sets it; use segmented.%s" $key $instead) }}
+    {{- end }}
+  {{- end }}
+{{- else }}
+  {{- if or (omit $proxy "port" | values | compact) $segmented.ca $segmented.direct }}
+    {{- fail "segmented.enabled: is false, so the other values of segmented would be ignored; set it, or remove them" }}
+  {{- end }}
+  {{- if and (or $network.direct $network.upstream_resolves) (not $network.upstream) }}
+    {{- fail "config.network.direct and config.network.upstream_resolves: mean nothing without config.network.upstream" }}
+  {{- end }}
+{{- end }}
