@@ -38,6 +38,8 @@ _PATIENT_SECONDS = 3
 _ANSWER_SECONDS = 15
 _MEMORY_SECONDS = 5
 """How long a survey is reused, and how long a node that lagged is not waited for."""
+_ANY_AGENT = "*"
+"""On a shared volume one survey places every agent, so a launch need not ask each node."""
 _MOST_REMEMBERED = 10_000
 _OVERLOADED = (LimitError, NodeFullError)
 """A node that cannot even describe itself for these is passed over like a silent one."""
@@ -115,12 +117,16 @@ class AsyncNodes:
         if refusals:
             raise refusals[0]
         if placement.can_place(asked, survey) and not asked.request_id:
-            _remember(self._surveys, asked.agent, (time.monotonic(), survey))
+            key = _ANY_AGENT if _is_one_volume(survey) and not survey.silent else asked.agent
+            _remember(self._surveys, key, (time.monotonic(), survey))
         return survey
 
     def recent_survey(self, agent: str) -> Survey | None:
-        when, survey = self._surveys.get(agent, (0, None))
-        return survey if time.monotonic() - when < _MEMORY_SECONDS else None
+        for key in (agent, _ANY_AGENT):
+            when, survey = self._surveys.get(key, (0, None))
+            if time.monotonic() - when < _MEMORY_SECONDS:
+                return survey
+        return None
 
     async def probe(self, node: NodeEndpoint) -> node_pb2.NodeInfo | None:
         """Describes one node, unless it takes more than a moment to answer."""
