@@ -174,6 +174,9 @@ async def _open(find: Callable[[], FoundNode]) -> AsyncNodes:
     found = await transport.run_blocking(find)
     nodes = AsyncNodes(found)
     try:
+        if found.private and nodes.only:
+            # gRPC sets itself up while the node starts. It connects only at the first call.
+            nodes.channels.stubs(nodes.only)
         await transport.run_blocking(found.wait_until_ready)
         if found.expected_config:
             for node, described in (await nodes.describe_each()).by_node.items():

@@ -172,6 +172,9 @@ def _open(find: Callable[[], FoundNode]) -> Nodes:
     found = transport.run_blocking(find)
     nodes = Nodes(found)
     try:
+        if found.private and nodes.only:
+            # gRPC sets itself up while the node starts. It connects only at the first call.
+            nodes.channels.stubs(nodes.only)
         transport.run_blocking(found.wait_until_ready)
         if found.expected_config:
             for node, described in (nodes.describe_each()).by_node.items():
