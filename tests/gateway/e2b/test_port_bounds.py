@@ -12,6 +12,7 @@ import pytest
 from websockets.utils import accept_key
 
 from nodeagent.gateway.config import Limits
+from nodeagent.gateway.e2b.ports import websocket
 from nodeagent.gateway.e2b.ports.connection import HttpExchange, PortConnection
 from nodeagent.gateway.e2b.ports.http import forward_http
 from nodeagent.gateway.e2b.ports.request import PortRequest
@@ -191,6 +192,15 @@ async def test_nothing_of_the_clients_follows_the_servers_close():
     peers.say(b"")
     await peers.forwarding
     assert peers.heard[:-4] == b"\x88\x80"  # Only the reply to that close, before its mask.
+
+
+@on_a_loop
+async def test_a_close_ends_the_relay_though_neither_side_hangs_up(monkeypatch):
+    monkeypatch.setattr(websocket, "_CLOSING_SECONDS", BRIEF)
+    await (peers := Peers()).open_websocket()
+    peers.say(CLOSE)
+    await peers.forwarding
+    assert peers.last_to_client()["code"] == 1000
 
 
 @pytest.mark.parametrize("error", [OSError, RuntimeError])

@@ -163,8 +163,12 @@ def test_a_port_with_no_server_and_a_request_for_no_path_are_refused(app):
 
 def test_a_port_must_be_a_ports_number(app):
     named = {"host": "gateway", "e2b-sandbox-id": app.box.sandbox_id}
-    for port, status in [("8000", 200), ("0", 400), ("73536", 400), ("+8000", 400), ("x", 400)]:
-        assert app.request(headers=named | {"e2b-sandbox-port": port}).status_code == status, port
+    assert app.request(headers=named | {"e2b-sandbox-port": "8000"}).status_code == 200
+    for port in ("0", "73536", "+8000", "x"):
+        assert app.request(headers=named | {"e2b-sandbox-port": port}).json() == {
+            "code": 400,
+            "message": "the sandbox's port is not a number from 1 to 65535",
+        }
 
 
 def test_traffic_does_not_wake_a_paused_sandbox(gateway_for_e2b):
@@ -341,12 +345,6 @@ def test_the_server_learns_whether_a_client_closed_with_no_code_or_vanished(app)
             client.sendall(last_frame)
         eventually(lambda path=path: path in app.state()["closes"])
         assert app.state()["closes"][path][0] == code
-
-
-def test_a_server_that_closes_a_websocket_but_does_not_hang_up_is_cut_off(app):
-    with app.websocket(path := new_path(), script(SWITCHED + b"\x88\x00", "listen"), 8000) as ws:
-        assert closing_of(ws) == (1000, "")
-    app.until_closed(path)
 
 
 def test_a_websockets_refusal_is_passed_on_and_a_bad_handshake_is_a_502(app):
