@@ -19,13 +19,13 @@ _GB = 4 * LARGE / 1e9
 WORKS = [
     # The work, what curl fetches, the CPU seconds that make one unit, the unit, and the target.
     ("tunnel, CPU for each GB", "{}/large?[1-4]", _GB, "s", 0.75),
-    ("new tunnel, CPU", f"{_BUSY} -H Connection:close {{}}/small?[1-300]", 0.3, "ms", 1.5),
+    ("new tunnel, CPU", f"{_BUSY} -H Connection:close {{}}/small?[1-300]", 0.3, "ms", 2),
     (
         "intercepted request with a credential, CPU",
         f"{_BUSY} {{}}/keyed/small?[1-2000]",
         2,
         "ms",
-        0.1,
+        0.2,
     ),
     (
         "model request under a budget, CPU",

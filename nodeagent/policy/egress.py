@@ -69,6 +69,7 @@ class EgressPolicy:
         self.judge_lookup = remembered(functools.partial(_judge_lookup, layers))
         self.known_addresses = remembered(functools.partial(_known_addresses, network))
         self._destination = remembered(functools.partial(_destination, layers, network))
+        self._address_verdicts: dict[object, Verdict] = {}
 
     def addresses_inside(self, host: str) -> tuple[IPAddress, ...]:
         """Returns the sandbox's own addresses that a host means, or none if it means another."""
@@ -127,6 +128,10 @@ class EgressPolicy:
                 return replace(verdict, method=method, path=shown)
         return verdict
 
+    def has_conditions(self, host: str, port: int) -> bool:
+        """Whether a request's verdict can differ from that of its destination."""
+        return self._destination(host, port).has_conditions
+
     def is_governed(self, host: str, port: int) -> bool:
         """Whether a rule needs the requests to be read."""
         return self._destination(host, port).is_governed
@@ -157,6 +162,16 @@ class EgressPolicy:
             reason = f"{address} is {problem}"
             return replace(judged, verdict=Decision.DENY, reason=reason, cause=Cause.ADDRESS)
         return judged
+
+    def recall_address(
+        self, named: Verdict, address: IPAddress, own: frozenset[IPAddress]
+    ) -> Verdict:
+        """Does as `judge_address` does, and remembers the latest answers."""
+        if not (verdict := self._address_verdicts.get(key := (named, address, own))):
+            if len(self._address_verdicts) == _REMEMBERED:
+                self._address_verdicts.clear()
+            verdict = self._address_verdicts[key] = self.judge_address(named, address, own)
+        return verdict
 
     def _why_unreachable(
         self, named: Verdict, address: IPAddress, own: Collection[IPAddress]

@@ -65,19 +65,14 @@ class Dialer:
         self, hosts: list[str], port: int, *, via_upstream: bool
     ) -> tuple[Connection, str]:
         """Races the hosts, and returns the first connection with its host."""
+        if len(hosts) == 1:
+            return await self._attempt(hosts[0], port, via_upstream, is_last=True), hosts[0]
         hosts = interleaved(hosts)[:MAX_ADDRESSES]
-        deadlines, connect = self._deadlines, self._tunnel_to if via_upstream else self._connect_tcp
 
         async def attempt(host: str) -> Connection:
-            seconds = deadlines.connect if host == hosts[-1] else deadlines.next_address
-            try:
-                async with asyncio.timeout(seconds):
-                    return await connect(host, port)
-            except OSError as error:
-                place = join_port(host, port)
-                raise GatewayError(f"cannot connect to {place}: {_cause(error)}") from None
+            return await self._attempt(host, port, via_upstream, is_last=host == hosts[-1])
 
-        delay = deadlines.attempt_delay * (_UPSTREAM_SLOWNESS if via_upstream else 1)
+        delay = self._deadlines.attempt_delay * (_UPSTREAM_SLOWNESS if via_upstream else 1)
         return await self._sockets.race(attempt, hosts, delay)
 
     async def connect_to_upstream(self) -> Connection:
@@ -111,6 +106,19 @@ class Dialer:
             raise NoCommonProtocolError(f"{host} does not speak {protocol}")
         return connection
 
+    async def _attempt(
+        self, host: str, port: int, via_upstream: bool, *, is_last: bool
+    ) -> Connection:
+        seconds = self._deadlines.connect if is_last else self._deadlines.next_address
+        try:
+            if not via_upstream:
+                return await self._sockets.connect(host, port, seconds)
+            async with asyncio.timeout(seconds):
+                return await self._tunnel_to(host, port)
+        except OSError as error:
+            place = join_port(host, port)
+            raise GatewayError(f"cannot connect to {place}: {_cause(error)}") from None
+
     async def _tunnel_to(self, host: str, port: int) -> Connection:
         connection, target = await self.connect_to_upstream(), join_port(host, port).encode()
         try:
@@ -123,20 +131,18 @@ class Dialer:
             raise
         return connection
 
-    async def _connect_tcp(self, address: str, port: int) -> Connection:
-        return await self._connect(await self._sockets.create(address, port), (address, port))
-
     async def _connect_unix(self, path: str) -> Connection:
         async with asyncio.timeout(self._deadlines.connect):
             while True:
                 try:
-                    return await self._connect(socket.socket(socket.AF_UNIX), path)
+                    return await self._try_unix(path)
                 except BlockingIOError:  # Its backlog is full, and no event says when that ends.
                     await asyncio.sleep(0.01)
 
-    async def _connect(self, sock: socket.socket, address: str | tuple[str, int]) -> Connection:
+    async def _try_unix(self, path: str) -> Connection:
+        sock = socket.socket(socket.AF_UNIX)
         try:
-            await aio.connect(sock, address)
+            await aio.connect(sock, path)
         except BaseException:
             sock.close()
             raise

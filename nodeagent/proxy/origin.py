@@ -44,6 +44,7 @@ class Origin:
         self._tunnelled: Protocol | None = None
         self._requests: list[Request] = []
         """These requests are under way."""
+        self._plain_names = () if ":" in host else (host.encode(), f"{host}:{port}".encode())
         self._address = ""
         self._has_verdict = False
 
@@ -62,14 +63,15 @@ class Origin:
     def __str__(self) -> str:
         return join_port(self.host, self.port)
 
-    @functools.cached_property
+    @property
     def traffic(self) -> HostCounter:
         return self.context.traffic.for_host(self.host)
 
     def record(self, verdict: Verdict) -> None:
         if verdict.allowed:
-            judged = self.context.policy.judge_address(verdict, None, ())
-            verdict = replace(judged, address=self._address)
+            if self.context.policy.is_resolved_upstream(self.host, self.port):
+                verdict = self.context.policy.judge_address(verdict, None, ())
+            verdict = replace(verdict, address=self._address)
         self.context.traffic.record(verdict)
         self._has_verdict = True
 
@@ -87,7 +89,7 @@ class Origin:
 
     def require_own_name(self, written: bytes, where: str) -> None:
         """Refuses an SNI or `Host` that names another host, which the same address may serve."""
-        if written in (self.host.encode(), str(self).encode()) and ":" not in self.host:
+        if written in self._plain_names:
             return
         try:
             host, port = split_port(written.decode())
@@ -101,6 +103,8 @@ class Origin:
     async def begin_request(self, request: Request) -> Verdict:
         """Refuses a denied request. An allowed one is judged again if the rules change."""
         context, policy = self.context, None
+        if not context.policy.has_conditions(self.host, self.port):
+            policy, verdict = context.policy, context.policy.judge_name(self.host, self.port)
         while policy is not context.policy:  # The rules may change while a long judgement waits.
             policy = context.policy
             judging = policy.judging_request(self.host, self.port, request)
@@ -159,7 +163,7 @@ class Origin:
             return (await dialer.connect([self.host], self.port, via_upstream=True))[0]
         addresses = policy.known_addresses(self.host) or await dialer.look_up(self.host)
         own = _own_addresses_at(int(time.monotonic()))
-        verdicts = [policy.judge_address(named, address, own) for address in addresses]
+        verdicts = [policy.recall_address(named, address, own) for address in addresses]
         if not (allowed := [verdict.address for verdict in verdicts if verdict.allowed]):
             self.refuse(verdicts[0])
         via_upstream = policy.uses_upstream(self.host, self.port)

@@ -68,7 +68,7 @@ async def _copy(
             return await sink.end_sending(cleanly=source.ended_cleanly)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Direction:
     """This is the state of one direction of a spliced tunnel."""
 
@@ -93,7 +93,8 @@ class _Splicing:
     async def run(self) -> None:
         try:
             for direction in self._open:
-                direction.count(len(direction.unsent))
+                if direction.unsent:
+                    direction.count(len(direction.unsent))
                 self._send(direction)
             await self._over
         finally:
@@ -111,16 +112,18 @@ class _Splicing:
         except OSError as error:
             self._end(error)
             return
-        direction.count(size)
+        if size:
+            direction.count(size)
         if direction.unsent:
             self._send(direction)
         elif not size:
             self._scheduler.forget(direction.source.fileno())
-            with contextlib.suppress(OSError):
-                direction.sink.shutdown(socket.SHUT_WR)
             self._open.remove(direction)
             if not self._open:
-                self._end(None)
+                self._end(None)  # To close the sockets passes this end on.
+                return
+            with contextlib.suppress(OSError):
+                direction.sink.shutdown(socket.SHUT_WR)
 
     def _send(self, direction: _Direction) -> None:
         """The source is read again only once the sink has taken all."""
@@ -163,9 +166,10 @@ def _splice_once(source: int, sink: int) -> tuple[int, bytes]:
     pipe_out, pipe_in = _shared_pipe()
     size = left = os.splice(source, pipe_in, _CHUNK, flags=os.SPLICE_F_NONBLOCK)
     try:
-        with contextlib.suppress(BlockingIOError):
-            while left:
-                left -= os.splice(pipe_out, sink, left, flags=os.SPLICE_F_NONBLOCK)
+        while left:
+            left -= os.splice(pipe_out, sink, left, flags=os.SPLICE_F_NONBLOCK)
+    except BlockingIOError:
+        pass
     finally:
         unsent = os.read(pipe_out, left) if left else b""
     return size, unsent

@@ -20,10 +20,14 @@ class SecretCache:
         self._wanted: dict[int, tuple[Key, asyncio.Future[SecretValue]]] = {}
         self._kept: dict[Key, tuple[SecretValue, list[int]]] = {}
 
+    def kept(self, sandbox: str, name: str, only_to_mask: bool = False) -> SecretValue | None:
+        """Returns the secret if it is cached, and its file has not changed."""
+        kept = self._kept.get((sandbox, name, only_to_mask))
+        return kept[0] if kept and file_stamps.stamps(kept[1]) == kept[0].stamps else None
+
     async def fetch(self, sandbox: str, name: str, only_to_mask: bool) -> SecretValue:
-        kept = self._kept.get(key := (sandbox, name, only_to_mask))
-        if kept and file_stamps.stamps(kept[1]) == kept[0].stamps:
-            return kept[0]
+        if kept := self.kept(*(key := (sandbox, name, only_to_mask))):
+            return kept
         serial, answered = next(self._serials), asyncio.Future[SecretValue]()
         await self._send(SecretRequest(sandbox, serial, name, only_to_mask))
         self._wanted[serial] = key, answered

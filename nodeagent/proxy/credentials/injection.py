@@ -20,6 +20,7 @@ from nodeagent.proxy.parsers.http1 import Fields
 _REMEMBERED_VALUES = 4
 _REMEMBERED_DESTINATIONS = 64
 _MAX_LOGIN = 512
+_BASIC = re.compile(rb"basic ", re.IGNORECASE)
 
 
 class SandboxCredentials:
@@ -29,10 +30,12 @@ class SandboxCredentials:
         self,
         credentials: dict[str, PlannedCredential],
         fetch: Callable[[str, bool], Awaitable[SecretValue]],
+        kept: Callable[[str], SecretValue | None] = lambda _: None,
     ) -> None:
-        """`fetch` takes a secret's name and `SecretRequest.only_to_mask`."""
+        """`fetch` takes a secret's name and `SecretRequest.only_to_mask`. `kept` never waits."""
         self.replace(credentials)
         self._fetch = fetch
+        self._kept = kept
         self._fetching = asyncio.Lock()
         """A sandbox has the supervisor read one secret at a time. Most requests find it cached."""
         self._making: dict[tuple[str, bool], asyncio.Task[SecretValue]] = {}
@@ -55,6 +58,8 @@ class SandboxCredentials:
 
     async def value(self, name: str) -> SecretValue:
         """Returns a secret that is read from a file or a variable, and remembers it for masking."""
+        if answer := self._kept(name):
+            return self._remembered(name, answer)
         async with self._fetching:
             return self._remembered(name, await self._fetch(name, False))
 
@@ -100,18 +105,20 @@ def is_same_endpoint(target: bytes, other: str) -> bool:
     return plain(target.decode("latin-1")) == plain(other)
 
 
-def into_fields(
-    fields: Fields, credential: PlannedCredential, placeholder: bytes, secret: bytes
-) -> Fields:
-    def filled(value: bytes) -> bytes:
-        if (login := basic_login(value)) and placeholder in login:
-            return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
-        return value.replace(placeholder, secret)
-
+def holders(fields: Fields, credential: PlannedCredential, placeholder: bytes) -> list[int]:
+    """Returns the positions of the credential's headers that hold the placeholder."""
     return [
-        (name, filled(value) if name.lower().decode("latin-1") in credential.headers else value)
-        for name, value in fields
+        position
+        for position, (name, value) in enumerate(fields)
+        if name.lower().decode("latin-1") in credential.headers
+        and (value.find(placeholder) >= 0 or placeholder in (basic_login(value) or b""))
     ]
+
+
+def into_value(value: bytes, placeholder: bytes, secret: bytes) -> bytes:
+    if (login := basic_login(value)) and placeholder in login:
+        return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
+    return value.replace(placeholder, secret)
 
 
 def login_with(fields: Fields, placeholder: bytes) -> bytes | None:
@@ -120,8 +127,8 @@ def login_with(fields: Fields, placeholder: bytes) -> bytes | None:
     `spellings` misses the base64 characters that the secret shares with the bytes beside it.
     """
     for _, value in fields:
-        login = basic_login(value) or b""
-        if login.count(placeholder) == 1 and len(login) <= _MAX_LOGIN:
+        login = _BASIC.match(value) and basic_login(value)
+        if login and login.count(placeholder) == 1 and len(login) <= _MAX_LOGIN:
             return login
     return None
 
@@ -148,7 +155,7 @@ def into_query(
             return name + b"=" + quote_from_bytes(secret, "").encode()
         return parameter
 
-    if placeholder not in target:
+    if not credential.query or placeholder not in target:
         return target
     path, mark, query = target.partition(b"?")
     return path + mark + b"&".join(map(filled, query.split(b"&")))

@@ -68,7 +68,8 @@ class Masker:
         return bool(self._held)
 
     def whole(self, data: bytes) -> bytes:
-        return self._masked(data, self._spans(data))
+        spans = self._spans(data)
+        return self._masked(data, spans) if spans else data
 
     def fields(self, fields: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
         if not self._spans(b"".join(itertools.chain(*fields))):
@@ -81,7 +82,8 @@ class Masker:
         so_far = raw[:given_out] + self._held + data if self._tail else data
         masked, start = self._masked(so_far, self._spans(raw)), len(raw)
         for secret in self._secrets:
-            start = min(start, _start_of_unfinished(raw, secret))
+            if secret[0] in raw[-len(secret) :]:
+                start = min(start, _start_of_unfinished(raw, secret))
         cut = max(start, given_out)
         self._tail, self._held = raw[start:], masked[cut:]
         return masked[given_out:cut]
@@ -94,7 +96,9 @@ class Masker:
     def _spans(self, data: bytes) -> list[tuple[int, bytes]]:
         if self._renewed and (secrets := self._renewed()) is not None:
             self._secrets = sorted(secrets, key=len)
-        spans = []
+        spans: list[tuple[int, bytes]] = []
+        if len(data) <= _LONG and max(map(data.find, self._secrets), default=-1) < 0:
+            return spans
         for secret in self._secrets:
             if len(data) > _LONG and not memmem(data, secret):
                 continue

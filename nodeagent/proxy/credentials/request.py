@@ -29,6 +29,8 @@ MAX_HEAD_WITH_SECRETS = 2 * MAX_HEAD
 _CREDENTIALS_PER_TURN = 4
 _IN_MESSAGES = (b"application/grpc", b"application/connect+")
 _ENCODINGS = (b"content-encoding", b"grpc-encoding")
+_COMPRESSION_OFFERS = {b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions"}
+_NOTHING_TO_MASK = Masker(())
 
 
 class RequestSecrets:
@@ -38,23 +40,18 @@ class RequestSecrets:
         self._origin = origin
         self._head = head
         self._body = body
-        self._injected: list[PlannedCredential] = []
+        self._injected = 0
         self._hidden: dict[bytes, Meaning | None] = {}
         self._mask_of = functools.partial(_mask_of, origin.context.masks, self._hidden)
         self._renewals: _Renewals | None = None
         self._is_for_s3 = False
-        self.masker = Masker(())
+        self._must_read_reply = False
+        self.masker = _NOTHING_TO_MASK
+        self.names: tuple[str, ...] = ()
+        self.may_have_waited = False
+        """Whether it carries a secret whose source may have taken seconds."""
         self.note = ""
         """This is added to the reason of the request's verdict."""
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(sorted({credential.secret for credential in self._injected}))
-
-    @property
-    def may_have_waited(self) -> bool:
-        """Whether it carries a secret whose source may have taken seconds."""
-        return any(credential.source in MADE for credential in self._injected)
 
     async def put_in(self) -> None:
         """Changes the head in place. Nothing may change it afterwards."""
@@ -82,23 +79,24 @@ class RequestSecrets:
 
     def pass_reply(self, fields: Fields, *, has_body: bool) -> Fields:
         """Returns a reply's fields with secrets masked. Refuses a body that cannot be masked."""
-        codings = (value.lower() for name, value in fields if name.lower() in _ENCODINGS)
-        is_compressed = has_body and self._must_read_reply and set(codings) - {b"identity", b""}
-        # S3 returns an object as it was stored, and only its own words could repeat the request.
-        is_object = self._is_for_s3 and any(name.lower() == b"etag" for name, _ in fields)
-        if is_compressed and not (is_object and len(self._injected) == 1):
+        is_compressed = is_in_messages = is_object = False
+        for name, value in fields:
+            if (name := name.lower()) in _ENCODINGS:
+                is_compressed |= value.lower() not in (b"identity", b"")
+            elif name == b"content-type":
+                is_in_messages |= value.startswith(_IN_MESSAGES)
+            elif name == b"etag":
+                # S3 returns an object as it was stored, and only its own words could repeat the
+                # request.
+                is_object = self._is_for_s3 and self._injected == 1
+        if is_compressed and has_body and self._must_read_reply and not is_object:
             raise GatewayError(
                 "the origin compressed its reply to a request that carried a secret, so it cannot "
                 "be masked; `mask: false` on the secret would let it pass"
             )
-        kinds = (value for name, value in fields if name.lower() == b"content-type")
-        if self._hidden and any(kind.startswith(_IN_MESSAGES) for kind in kinds):
+        if self._hidden and is_in_messages:
             self.masker = MessageMasker(self._hidden, self._mask_of, self._renewals)
         return self.masker.fields(fields)
-
-    @property
-    def _must_read_reply(self) -> bool:
-        return any(credential.mask for credential in self._injected)
 
     async def _restore_placeholders(self, bound: dict[bytes, PlannedCredential]) -> None:
         head, context = self._head, self._origin.context
@@ -119,7 +117,9 @@ class RequestSecrets:
             answer = await credentials.made(credential, only_to_mask=not is_needed)
         if credential.mask:
             hidden = _to_hide(credentials, credential)
-            self._hidden |= {key: each for key, each in hidden.items() if key not in self._hidden}
+            # Of two secrets with one value, a mask means the one sent.
+            is_sent = is_needed and credential.source != Source.SIGV4
+            self._hidden |= hidden if is_sent else hidden | self._hidden
         if is_needed and answer.failure:
             raise GatewayError(
                 f"the node cannot get the secret {credential.secret}: {answer.failure}"
@@ -143,10 +143,15 @@ class RequestSecrets:
     def _add(self, credential: PlannedCredential) -> None:
         """Counts it as sent, unless it was taken away while the request waited."""
         origin = self._origin
-        bound = origin.context.credentials.bound_to(origin.host, origin.port)
-        if credential.source in MADE and credential not in bound.values():
-            raise GatewayError(f"the settings of the secret {credential.secret} have just changed")
-        self._injected.append(credential)
+        if credential.source in MADE:
+            bound = origin.context.credentials.bound_to(origin.host, origin.port)
+            if credential not in bound.values():
+                name = credential.secret
+                raise GatewayError(f"the settings of the secret {name} have just changed")
+            self.may_have_waited = True
+        self._injected += 1
+        self._must_read_reply |= credential.mask
+        self.names = tuple(sorted({*self.names, credential.secret}))
 
     async def _sign(self, placeholder: bytes, credential: PlannedCredential) -> None:
         key = (await self._fetch(credential, is_needed=True)).key
@@ -165,39 +170,38 @@ class RequestSecrets:
         self, placeholder: bytes, credential: PlannedCredential, as_sent: Fields
     ) -> None:
         head = self._head
-
-        def filled(secret: bytes) -> tuple[Fields, bytes]:
-            fields = injection.into_fields(head.fields, credential, placeholder, secret)
-            return fields, injection.into_query(head.target, credential, placeholder, secret)
-
-        is_needed = filled(b"") != (head.fields, head.target) and self._may_travel(credential)
+        holders = injection.holders(head.fields, credential, placeholder)
+        in_query = injection.into_query(head.target, credential, placeholder, b"") != head.target
+        is_needed = bool(holders or in_query) and self._may_travel(credential)
         secret = (await self._fetch(credential, is_needed=is_needed)).value
         if not (is_needed and secret):
             return
-        fields, target = filled(secret)
-        if len(target) + sum(len(value) for _, value in fields) > MAX_HEAD_WITH_SECRETS:
+        fields, target = [*head.fields], head.target
+        for position in holders:
+            name, value = fields[position]
+            fields[position] = name, injection.into_value(value, placeholder, secret)
+        if in_query:
+            target = injection.into_query(target, credential, placeholder, secret)
+        if len(target) + sum([len(value) for _, value in fields]) > MAX_HEAD_WITH_SECRETS:
             limit = f"the limit of {MAX_HEAD_WITH_SECRETS} bytes"
             self._origin.deny(f"with its secrets put in, the head is over {limit}")
-        if credential.mask:
-            # Of two secrets with one value, a mask means the one sent.
-            self._hidden |= _to_hide(self._origin.context.credentials, credential)
-            if login := injection.login_with(head.fields, placeholder):
-                forms = base64_spellings(base64.b64encode(login.replace(placeholder, secret)))
-                # By now `login` may hold another secret, which must not follow this one's mask.
-                sent = injection.login_with(as_sent, placeholder)
-                meaning = Meaning(credential.secret, sent) if sent else None
-                self._hidden |= dict.fromkeys(forms, meaning)
+        if credential.mask and (login := injection.login_with(head.fields, placeholder)):
+            forms = base64_spellings(base64.b64encode(login.replace(placeholder, secret)))
+            # By now `login` may hold another secret, which must not follow this one's mask.
+            sent = injection.login_with(as_sent, placeholder)
+            meaning = Meaning(credential.secret, sent) if sent else None
+            self._hidden |= dict.fromkeys(forms, meaning)
         self._add(credential)
         head.fields, head.target = fields, target
 
     def _ask_for_no_compression(self) -> None:
-        asked = [b"accept-encoding"]
-        if self._head.values(b"grpc-accept-encoding"):
-            asked.append(b"grpc-accept-encoding")
-        dropped = {*asked, b"sec-websocket-extensions"}
-        kept = [pair for pair in self._head.fields if pair[0].lower() not in dropped]
-        spell = bytes if self._head.version == "2" else bytes.title
-        self._head.fields = kept + [(spell(name), b"identity") for name in asked]
+        head, asked = self._head, [b"Accept-Encoding"]
+        kept = [pair for pair in head.fields if pair[0].lower() not in _COMPRESSION_OFFERS]
+        if len(kept) < len(head.fields) and head.values(b"grpc-accept-encoding"):
+            asked.append(b"Grpc-Accept-Encoding")
+        for name in asked:
+            kept.append((name.lower() if head.version == "2" else name, b"identity"))
+        head.fields = kept
 
 
 class _Renewals:

@@ -1,9 +1,7 @@
 """This module passes one HTTP/1 request to an origin and its reply back, streaming both."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine
-from http import HTTPStatus
 
 from nodeagent.linux import aio
 from nodeagent.proxy.dialer import upstream_refusal
@@ -32,7 +30,7 @@ class Exchange:
         assert origin.connection
         self._client = client
         self._origin = origin
-        self._server = Http1Connection(origin.connection, requests=False)
+        self._server = client.replies_from(origin.connection)
         self._request = request
         self._inspection = inspection
         self._traffic = origin.traffic
@@ -84,7 +82,7 @@ class Exchange:
         """Whether the first read gave the whole reply. Most do, and then need no costly tasks."""
         server = self._server.connection
         has_spoken = await server.is_readable_before(self._client.connection)
-        if has_spoken and not server.is_quiet() and server.unread:
+        if has_spoken and server.read_ready() and server.unread:
             await self._server.read_more()
         return self._server.parser.has_whole_message
 
@@ -118,11 +116,10 @@ class Exchange:
             return await self._send_held_body(data)
         while not ended:
             # A head and a short body go out together, as they came.
-            if not self._client.parser.has_events:
+            if (event := self._client.parser.next_event()) is None:
                 if not await self._to_origin(data):
                     return False
-                data = b""
-            event = await self._client.next_event()
+                data, event = b"", await self._client.next_event()
             assert not isinstance(event, Head)
             data += http1.body_bytes(event, chunked=request.chunked)
             ended = isinstance(event, End)
@@ -160,14 +157,14 @@ class Exchange:
         """Returns whether the connection has switched to another protocol."""
         reply = await self._final_head()
         self._meter.note_reply(reply.status, reply.fields)
-        switched = reply.status == HTTPStatus.SWITCHING_PROTOCOLS
+        switched = reply.status == 101
         has_body = not (self._request.method == b"HEAD" or switched or reply.status in (204, 304))
         until_close = has_body and not reply.chunked and reply.length is None
         chunked = reply.chunked and self._request.version == "1.1"
         keep = self._request.keep_alive and self._request.version == "1.1"
         keep = keep and not until_close and not self._request.upgrade
         fields = reply.end_to_end_fields()
-        if not chunked:
+        if reply.chunked and not chunked:
             fields = [pair for pair in fields if pair[0].lower() != b"transfer-encoding"]
         if switched:
             fields += _upgrade_fields(reply)
@@ -209,18 +206,23 @@ class Exchange:
     async def _send_body(self, data: bytes, *, chunked: bool, until_close: bool) -> None:
         """`data` is the head, which goes out with whatever of the body is already here."""
         masker = self._inspection.masker
-        with contextlib.suppress(*([EOFError] if until_close else [])):
+        try:
             while True:
-                if not self._server.parser.has_events:
+                if (event := self._server.parser.next_event()) is None:
                     await self._to_client(data)
                     data = b""
-                if not isinstance(event := await self._server.next_event(), bytes):
+                    event = await self._server.next_event()
+                if not isinstance(event, bytes):
                     break
                 piece = await self._meter.read(event) if self._meter.is_counting else event
                 data += http1.body_bytes(masker.feed(piece), chunked=chunked)
+        except EOFError:
+            if not until_close:
+                raise
         if rest := self._meter.end():
             data += http1.body_bytes(masker.feed(rest), chunked=chunked)
-        data += http1.body_bytes(masker.flush(), chunked=chunked)
+        if rest := masker.flush():
+            data += http1.body_bytes(rest, chunked=chunked)
         if chunked and isinstance(event, End):
             data += http1.body_bytes(End(masker.fields(event.trailers)), chunked=True)
         await self._to_client(data)

@@ -1,7 +1,6 @@
 """This module judges and relays a client's HTTP/1 requests, one after another."""
 
 import asyncio
-import contextlib
 import functools
 import re
 from http import HTTPStatus
@@ -21,9 +20,12 @@ URL = re.compile(rb"(https?)://([^/?#@]+)([/?][^#]*)?", re.IGNORECASE)
 
 
 async def next_request(client: Http1Connection, deadlines: Deadlines, *, is_first: bool) -> Head:
+    scheduler = client.connection.scheduler
+    if client.connection.unread or not client.parser.is_between_messages:
+        await scheduler.enter()  # It came with earlier bytes, so no read takes a turn for it.
     if client.parser.is_between_messages:
-        async with asyncio.timeout(deadlines.first_request if is_first else deadlines.idle):
-            await client.read_more()
+        seconds = deadlines.first_request if is_first else deadlines.idle
+        await client.read_more(scheduler.after(seconds))
     if client.parser.has_head:  # The usual case needs no timer.
         return await client.next_head()
     try:
@@ -57,15 +59,17 @@ async def relay_requests(connection: Connection, origin: Origin) -> None:
 
 async def relay_request(client: Http1Connection, origin: Origin, request: Head) -> bool:
     """Relays one request, and returns whether the client's connection can take another."""
-    await origin.context.scheduler.enter()
     _settle_host(origin, request)
     body = Http1Body(origin.context, client, request)
-    with contextlib.closing(await Inspection.begin(origin, request, body)) as inspection:
+    inspection = await Inspection.begin(origin, request, body)
+    try:
         request.fields = request.end_to_end_fields()
         may_forward = not origin.tls and not request.upgrade
         await inspection.prepare(functools.partial(origin.connect, may_forward=may_forward))
         exchange = Exchange(client, origin, request, inspection)
         await exchange.run()
+    finally:
+        inspection.close()
     if not exchange.keep_origin:
         origin.disconnect()
     return exchange.keep_client
@@ -73,7 +77,7 @@ async def relay_request(client: Http1Connection, origin: Origin, request: Head) 
 
 def _settle_host(origin: Origin, request: Head) -> None:
     """Reduces the target to a path, and ensures that one `Host` header names the origin."""
-    names = request.values(b"host")
+    names = request.hosts
     if len(names) > 1 or (not names and request.version == "1.1"):
         raise ProtocolError("it needs exactly one Host header")
     if url := URL.fullmatch(request.target):

@@ -102,8 +102,8 @@ def _read_request(origin: Origin, head: Head) -> Request:
         origin.deny("CONNECT goes to the proxy, not through it")
     # The request is kept while it lasts, and all paths that are too long have the same verdict.
     path = head.target.partition(b"?")[0].decode(errors="replace")[: MAX_PATH + 1]
-    names = dict.fromkeys(method.decode().upper() for method in methods)
-    return Request(tuple(names), path, websocket=bool(head.upgrade))
+    names = dict.fromkeys(map(bytes.decode, map(bytes.upper, methods)))
+    return Request(tuple(names), path, bool(head.upgrade))
 
 
 def _values(head: Head, names: Iterable[bytes]) -> list[bytes]:

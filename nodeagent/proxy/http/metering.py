@@ -52,7 +52,11 @@ class Meter:
 
     async def admit(self, head: Head, request: Request, body: RequestBody) -> None:
         """Returns once the request may go. It may change the head and the body."""
-        endpoint = await self._endpoint_of(head, request, body)
+        is_safe = _SAFE_METHODS.issuperset(request.methods) and body.is_empty
+        is_safe = is_safe and not request.websocket
+        if is_safe and not (self._budget.terms and _METHOD_IN_QUERY.search(unquote(head.target))):
+            return
+        endpoint = await self._endpoint_of(head, request)
         if endpoint and self._budget.terms:
             await self._admit_under_budget(endpoint, head, body)
         elif endpoint and not endpoint.problem:
@@ -98,13 +102,8 @@ class Meter:
             self._call = None
             self._budget.settle(call)
 
-    async def _endpoint_of(
-        self, head: Head, request: Request, body: RequestBody
-    ) -> Endpoint | None:
+    async def _endpoint_of(self, head: Head, request: Request) -> Endpoint | None:
         origin, protocol = self._origin, "WebSocket" * request.websocket
-        is_safe = _SAFE_METHODS.issuperset(request.methods) and body.is_empty and not protocol
-        if is_safe and not (self._budget.terms and _METHOD_IN_QUERY.search(unquote(head.target))):
-            return None
         if any(
             each.lower().startswith(b"application/grpc") for each in head.values(b"content-type")
         ):

@@ -62,13 +62,12 @@ async def _sniff(client: Connection, origin: Origin) -> Protocol:
     has_budget = origin.context.budget.intercepts(origin.host, origin.port)
     if lenient and (server := origin.connection) and await _speaks_first(server, client):
         # An HTTP/2 server without TLS may speak first too.
-        if not has_budget or server.is_quiet() or not sniffing.may_be_settings(server.unread):
+        if not has_budget or not server.read_ready() or not sniffing.may_be_settings(server.unread):
             return Protocol.OTHER
         origin.disconnect()
         lenient = False
     if not (lenient or client.unread):
-        async with asyncio.timeout(deadlines.first_byte):
-            await client.read_ahead()
+        await client.read_ahead(client.scheduler.after(deadlines.first_byte))
     classify = sniffing.classify_warily if has_budget else sniffing.classify
     if protocol := classify(client.unread):
         return protocol
@@ -93,7 +92,7 @@ async def _speaks_first(server: Connection, client: Connection) -> bool:
     if client.unread or server.unread:
         return not client.unread
     server_spoke = await server.is_readable_before(client)
-    return client.is_quiet() and server_spoke
+    return not client.read_ready() and server_spoke
 
 
 async def _read_hello(client: Connection, origin: Origin) -> ClientHello:

@@ -8,9 +8,10 @@ events, so the next hop cannot read a message differently.
 import re
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from itertools import chain
 
 import httptools
+from msgspec import Struct
 
 MAX_HEAD = 64 * 1024
 MAX_FIELDS = 256
@@ -26,17 +27,18 @@ _HOP_BY_HOP = frozenset(
 )
 _NEVER_DROPPED = {b"content-length", b"transfer-encoding", b"host"}
 """A `Connection` header must not be able to remove the framing or the host."""
+_NOTED = _HOP_BY_HOP | _NEVER_DROPPED
+"""The parser notes these fields as they pass, so that nobody need search a head for them."""
 
 
 class ProtocolError(Exception):
     """The peer's bytes are not one unambiguous HTTP/1 message."""
 
 
-@dataclass
-class Head:
+class Head(Struct):
     """This is the head of a request (`method`, `target`) or of a reply (`status`, `phrase`)."""
 
-    fields: Fields = field(default_factory=list)
+    fields: Fields = []
     method: bytes = b""
     target: bytes = b""
     status: int = 0
@@ -49,23 +51,25 @@ class Head:
     length: int | None = None
     authority: bytes = b""
     """In HTTP/2, this may stand in the place of a `Host` field."""
+    hosts: tuple[bytes, ...] = ()
+    """The parser puts here the values of the `Host` fields."""
+    hop_by_hop: frozenset[bytes] = frozenset()
+    """The parser puts here the names, in lower case, of the fields that concern only this hop."""
 
     def values(self, name: bytes) -> list[bytes]:
         return [value for key, value in self.fields if key.lower() == name]
 
     def end_to_end_fields(self) -> Fields:
         """Returns the fields without those that concern only this hop (RFC 9110, 7.6.1)."""
-        dropped = _HOP_BY_HOP
-        for tokens in self.values(b"connection"):
-            dropped |= {*map(bytes.strip, tokens.lower().split(b","))} - _NEVER_DROPPED
+        if not (dropped := self.hop_by_hop):
+            return [*self.fields]
         return [pair for pair in self.fields if pair[0].lower() not in dropped]
 
 
-@dataclass
-class End:
+class End(Struct):
     """This event marks the end of a message, and holds its trailers."""
 
-    trailers: Fields = field(default_factory=list)
+    trailers: Fields = []
 
 
 Event = Head | bytes | End
@@ -80,16 +84,13 @@ class Parser:
         self._events: deque[Event | ProtocolError] = deque()
         self._head = Head()
         self._fields = self._head.fields
+        self._noted: Fields = []
         self._pending = 0
         self._in_message = self._in_body = False
         self._ended = 0
         self._method = b""
         self.after_upgrade = b""
         """These bytes followed the head of an upgrade or a CONNECT."""
-
-    @property
-    def has_events(self) -> bool:
-        return bool(self._events)
 
     @property
     def has_whole_message(self) -> bool:
@@ -99,7 +100,7 @@ class Parser:
 
     @property
     def has_head(self) -> bool:
-        return any(isinstance(event, Head) for event in self._events)
+        return Head in map(type, self._events)
 
     @property
     def is_between_messages(self) -> bool:
@@ -111,6 +112,9 @@ class Parser:
         Once parsed, a pipeline of small messages would take 25 times the memory. It also stops
         after many tiny chunks, which take long to pass on.
         """
+        if len(data) <= _SLICE:
+            self.feed(data)
+            return b""
         is_reply = isinstance(self._parser, httptools.HttpResponseParser)
         start, ended_before = 0, self._ended
         while start < len(data):
@@ -161,16 +165,12 @@ class Parser:
         self._events.popleft()
         return event
 
-    def _emit(self, event: Event) -> None:
-        self._pending = 0
-        self._events.append(event)
-
     # httptools calls the methods below.
 
     def on_message_begin(self) -> None:
         self._in_message = True
         self._head = Head()
-        self._fields = self._head.fields
+        self._fields, self._noted = self._head.fields, []
 
     def on_url(self, part: bytes) -> None:
         self._head.target += part
@@ -181,7 +181,9 @@ class Parser:
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self._fields) == MAX_FIELDS:
             raise ProtocolError(f"there are more than {MAX_FIELDS} header fields")
-        self._fields.append((name, value.strip(b" \t")))
+        self._fields.append((name, value := value.strip(b" \t")))
+        if (name := name.lower()) in _NOTED:
+            self._noted.append((name, value))
 
     def on_headers_complete(self) -> None:
         head, parser = self._head, self._parser
@@ -191,35 +193,43 @@ class Parser:
             head.status = parser.get_status_code()
         head.version = parser.get_http_version()
         head.keep_alive = parser.should_keep_alive()
-        offer = b",".join(head.values(b"upgrade")) if parser.should_upgrade() else b""
-        # Any other upgrade, h2c above all, would carry requests that the proxy does not read.
-        head.upgrade = offer if head.status or offer.lower() == b"websocket" else b""
-        _settle_framing(head)
-        self._fields, self._in_body = [], True
-        self._emit(head)
+        if parser.should_upgrade():
+            offer = b",".join(head.values(b"upgrade"))
+            # Any other upgrade, h2c above all, would carry requests that the proxy does not read.
+            head.upgrade = offer if head.status or offer.lower() == b"websocket" else b""
+        _settle(head, self._noted)
+        self._fields, self._in_body, self._pending = [], True, 0
+        self._events.append(head)
 
     def on_body(self, data: bytes) -> None:
-        self._emit(data)
+        self._pending = 0
+        self._events.append(data)
 
     def on_message_complete(self) -> None:
         self._in_message = self._in_body = False
         self._ended += 1
-        self._emit(End(self._fields))
+        self._pending = 0
+        self._events.append(End(self._fields))
 
 
-def _settle_framing(head: Head) -> None:
-    """Notes how the body is framed, and refuses a head that is too long or ambiguous."""
+def _settle(head: Head, noted: Fields) -> None:
+    """Fills in what the noted fields say, and refuses a head that is too long or ambiguous."""
     if head.version not in ("1.0", "1.1"):
         raise ProtocolError(f"HTTP/{head.version} is not spoken here")
-    size, codings = len(head.target), []
-    for name, value in head.fields:
-        size += len(name) + len(value) + 4
-        if (name := name.lower()) == b"transfer-encoding":
-            codings.append(value.lower())
+    codings = []
+    for name, value in noted:
+        if name == b"host":
+            head.hosts += (value,)
         elif name == b"content-length":  # httptools refuses a second.
             head.length = int(value)
+        elif name == b"transfer-encoding":
+            codings.append(value.lower())
+        else:
+            head.hop_by_hop = head.hop_by_hop or _HOP_BY_HOP
+            if name == b"connection" and (tokens := value.lower()) not in _HOP_BY_HOP:
+                head.hop_by_hop |= {*map(bytes.strip, tokens.split(b","))} - _NEVER_DROPPED
     head.chunked = bool(codings)
-    if size > MAX_HEAD:
+    if len(head.target) + len(b"".join(chain(*head.fields))) + 4 * len(head.fields) > MAX_HEAD:
         raise ProtocolError(f"the head is longer than {MAX_HEAD} bytes")
     if codings and (codings != [b"chunked"] or head.version == "1.0" or head.length is not None):
         raise ProtocolError("the body's framing is ambiguous")

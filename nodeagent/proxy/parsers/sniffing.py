@@ -2,6 +2,7 @@
 
 import enum
 import re
+import struct
 from typing import NamedTuple
 
 MAX_HELLO = 64 * 1024
@@ -19,6 +20,8 @@ _UNFINISHED_HELLO = re.compile(rb"(?s)[\x15\x16][\0-\x0f].{0,3}|[\x80-\xc0](?:.\
 _RECORD_TYPES = range(20, 25)
 _HANDSHAKE, _CLIENT_HELLO = 22, 1
 _SERVER_NAME, _ALPN = 0, 16
+_EXTENSION_HEAD = struct.Struct("!HH")
+_OVERRUN = "a field runs past its end"
 
 
 class Protocol(enum.Enum):
@@ -66,32 +69,6 @@ def may_be_settings(start: bytes) -> bool:
     return start[:2] == b"\0\0" and start[3:9] == b"\x04\0\0\0\0\0"
 
 
-class _Reader:
-    """A reader takes TLS's length-prefixed fields from bytes, and refuses one that overruns."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._position = 0
-
-    def __bool__(self) -> bool:
-        return self._position < len(self._data)
-
-    def take(self, size: int) -> bytes:
-        self._position += size
-        if self._position > len(self._data):
-            raise ValueError("a field runs past its end")
-        return self._data[self._position - size : self._position]
-
-    def vector(self, length_size: int) -> bytes:
-        return self.take(int.from_bytes(self.take(length_size)))
-
-    def vectors(self, length_size: int) -> list[bytes]:
-        found = []
-        while self:
-            found.append(self.vector(length_size))
-        return found
-
-
 def read_hello(start: bytes) -> ClientHello | None:
     """Returns None until the hello is whole, which may take several records (RFC 8446, 5.1).
 
@@ -114,26 +91,45 @@ def read_hello(start: bytes) -> ClientHello | None:
         position += 5 + size
     if message[0] != _CLIENT_HELLO:
         raise ValueError("its first message is another")
-    return _hello_from(_Reader(_Reader(bytes(message[1:])).vector(3)))
+    return _hello_from(_vector(bytes(message), 1, 3)[0])
 
 
-def _hello_from(body: _Reader) -> ClientHello:
-    body.take(2 + 32)  # The version and the random.
+def _vector(data: bytes, start: int, length_size: int) -> tuple[bytes, int]:
+    """Returns the length-prefixed field at `start`, and where it ends."""
+    body = start + length_size
+    if (end := body + int.from_bytes(data[start:body])) > len(data):
+        raise ValueError(_OVERRUN)
+    return data[body:end], end
+
+
+def _hello_from(body: bytes) -> ClientHello:
+    position = 2 + 32  # The version and the random.
     for length_size in (1, 2, 1):  # The session id, the ciphers and the compression methods.
-        body.vector(length_size)
-    extensions: dict[int, _Reader] = {}
-    listed = _Reader(body.vector(2) if body else b"")
-    while listed:
-        if (kind := int.from_bytes(listed.take(2))) in extensions:
-            raise ValueError("it has an extension twice")
-        extensions[kind] = _Reader(listed.vector(2))
-    name = None
-    if _SERVER_NAME in extensions:
-        names = _Reader(extensions[_SERVER_NAME].vector(2))
-        name_type, name = names.take(1), names.vector(2)
-        if name_type != b"\0" or names or extensions[_SERVER_NAME]:
+        position = _vector(body, position, length_size)[1]
+    listed, position = _vector(body, position, 2) if position < len(body) else (b"", position)
+    extensions, name, offered = _extensions(listed), None, []
+    if (extension := extensions.get(_SERVER_NAME)) is not None:
+        names, names_end = _vector(extension, 0, 2)
+        name, name_end = _vector(names, 1, 2)
+        if names[0] or name_end < len(names) or names_end < len(extension):
             raise ValueError("it names more than one server")
-    if body:
+    if position < len(body):
         raise ValueError("something follows its extensions")
-    offered = _Reader(extensions[_ALPN].vector(2)).vectors(1) if _ALPN in extensions else []
+    if (extension := extensions.get(_ALPN)) is not None:
+        protocols, position = _vector(extension, 0, 2)[0], 0
+        while position < len(protocols):
+            protocol, position = _vector(protocols, position, 1)
+            offered.append(protocol)
     return ClientHello(name, tuple(offered))
+
+
+def _extensions(listed: bytes) -> dict[int, bytes]:
+    found, end = {}, 0
+    while (start := end + _EXTENSION_HEAD.size) <= len(listed):
+        kind, size = _EXTENSION_HEAD.unpack_from(listed, end)
+        if kind in found:
+            raise ValueError("it has an extension twice")
+        found[kind] = listed[start : (end := start + size)]
+    if end != len(listed):
+        raise ValueError(_OVERRUN)
+    return found

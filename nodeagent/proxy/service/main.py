@@ -7,10 +7,12 @@ import encodings.idna  # noqa: F401 (loaded now: after the drop, the library may
 import functools
 import gc
 import logging
+import math
 import os
 import signal
 import socket
 import sys
+import time
 
 import idna.uts46data  # noqa: F401
 import uvloop
@@ -36,6 +38,8 @@ from nodeagent.proxy.traffic import TrafficCounter
 from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 
 _REPORT_DELAY, _REPORT_PAUSE = 0.02, 0.1
+_COUNTS_DELAY, _QUIET_SECONDS = 0.5, 1
+"""Mere counts wait this long. After a quiet spell they do not, or a sandbox would seem idle."""
 
 
 def main() -> None:
@@ -80,7 +84,7 @@ class Service:
         self._layers = LayerStore()
         self._neighbourhood = Neighbourhood()
         self._unreported: set[str] = set()
-        self._changed = asyncio.Event()
+        self._changed, self._has_news = asyncio.Event(), asyncio.Event()
         self._secrets = SecretCache(self._supervisor.send)
 
     async def serve(self) -> None:
@@ -106,8 +110,13 @@ class Service:
 
     def _add_sandbox(self, request: messages.ReceivedAddSandbox, fds: list[int]) -> None:
         name = request.sandbox  # The request holds the encoded rules, which must not be kept.
+        changed_at = -math.inf
 
         def on_change() -> None:
+            nonlocal changed_at
+            before, changed_at = changed_at, time.monotonic()
+            if changed_at - before > _QUIET_SECONDS:
+                self._has_news.set()
             self._unreported.add(name)
             self._changed.set()
 
@@ -115,15 +124,16 @@ class Service:
             for fd in self._ledger:
                 ledger.write(fd, slot, tokens)
 
-        slot, traffic = request.ledger_slot, TrafficCounter(on_change)
+        slot, traffic = request.ledger_slot, TrafficCounter(on_change, self._has_news.set)
         scheduler = FairScheduler(self._neighbourhood)
+        fetch = functools.partial(self._secrets.fetch, name)
         context = SandboxContext(
             EgressPolicy({}, self._config.network),
             traffic,
             Dialer(self._config, scheduler),
             OwnDialer(name, self._supervisor.send, scheduler),
             CertificateIssuer(request.authority),
-            SandboxCredentials({}, functools.partial(self._secrets.fetch, name)),
+            SandboxCredentials({}, fetch, functools.partial(self._secrets.kept, name)),
             AddressBook(),
             scheduler,
             self._config.deadlines,
@@ -148,8 +158,12 @@ class Service:
     async def _report_changes(self) -> None:
         """Reports in batches, so that a flood of requests is not a flood of messages."""
         while await self._changed.wait():
+            timer = asyncio.get_running_loop().call_later(_COUNTS_DELAY, self._has_news.set)
+            await self._has_news.wait()
+            timer.cancel()
             await asyncio.sleep(_REPORT_DELAY)
             self._changed.clear()
+            self._has_news.clear()
             batch, self._unreported = self._unreported, set()
             for sandbox in batch:
                 if served := self._sandboxes.get(sandbox):

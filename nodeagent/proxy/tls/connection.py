@@ -5,6 +5,7 @@ import contextlib
 import functools
 import ssl
 
+from nodeagent.linux import aio
 from nodeagent.proxy.transport.connection import CHUNK, Connection
 
 HTTP1, HTTP2 = "http/1.1", "h2"
@@ -37,7 +38,8 @@ class TlsConnection(Connection):
         self._incoming.write(plain.take_unread())
         self._tls = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
         self._sending = asyncio.Lock()
-        self._ended = False
+        self._unsent: bytes | memoryview = b""
+        """These records go out before any that `_outgoing` holds."""
 
     @property
     def protocol(self) -> str | None:
@@ -60,13 +62,11 @@ class TlsConnection(Connection):
         await self._flush()
         self.unread = self._decrypt()
 
-    async def receive(self) -> bytes:
-        return b"" if self._ended and not self.unread else await super().receive()
-
     async def send(self, data: bytes) -> None:
         if data:
             self._tls.write(data)
-            await self._flush()
+            if not self._flush_now():
+                await self._flush()
 
     async def end_sending(self, *, cleanly: bool = True) -> None:
         with contextlib.suppress(OSError):
@@ -75,10 +75,6 @@ class TlsConnection(Connection):
                     self._tls.unwrap()
                 await self._flush()
         await super().end_sending()
-
-    def is_quiet(self) -> bool:
-        """Looks twice, as the first read may find only session tickets, and the end behind them."""
-        return super().is_quiet() and super().is_quiet()
 
     def _read_now(self) -> bytes:
         if not self._ended:
@@ -111,6 +107,15 @@ class TlsConnection(Connection):
             self._ended = True
         return b"".join(pieces)
 
+    def _flush_now(self) -> bool:
+        """Sends what the socket has room for, and returns whether that was all."""
+        while self._unsent or self._outgoing.pending:
+            self._unsent = self._send_now(self._unsent or self._outgoing.read())
+            if self._unsent:
+                return False
+        return True
+
     async def _flush(self) -> None:
-        async with self._sending:
-            await super().send(self._outgoing.read())
+        async with self._sending:  # Only one task can wait for a socket to be writable.
+            while not self._flush_now():
+                await aio.writable(self.socket.fileno())

@@ -71,7 +71,8 @@ class RequestBody(abc.ABC):
         """Whether the client has hung up since it sent the body."""
 
     def release(self) -> None:
-        self._allowance.give_back(self._held)
+        if self._held:
+            self._allowance.give_back(self._held)
         self.data, self._held = None, 0
 
     @abc.abstractmethod

@@ -1,11 +1,12 @@
 """This module wraps a connected socket for the event loop."""
 
-import asyncio
 import contextlib
+import select
 import socket
 import struct
 
 from nodeagent.linux import aio
+from nodeagent.proxy.transport.deadlines import NEVER
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 CHUNK = 128 * 1024
@@ -27,6 +28,12 @@ def cap_buffers(tcp: socket.socket, received: int) -> None:
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, received)
 
 
+def is_ready(sock: socket.socket, event: int) -> bool:
+    """Asks without waiting. That is cheaper than the exception of a call that would block."""
+    (poll := select.poll()).register(sock, event)
+    return bool(poll.poll(0))
+
+
 class Connection:
     """A connection is a non-blocking socket whose reads take turns through a scheduler."""
 
@@ -38,12 +45,14 @@ class Connection:
         """These bytes have been read from the socket, and `receive` returns them next."""
         self.ended_cleanly = True
         """This becomes False if TLS ends without its close_notify alert."""
+        self._ended = False
+        """TLS sets this once it has read the end, which the socket need not show again."""
         self._aborted = False
 
-    async def receive(self) -> bytes:
+    async def receive(self, deadline: float = NEVER) -> bytes:
         """Returns the next bytes, or none at the end. It waits for its turn at the scheduler."""
-        while not self.unread:
-            await self.scheduler.readable(self.socket.fileno())
+        while not (self.unread or self._ended):
+            await self.scheduler.readable(self.socket.fileno(), deadline=deadline)
             try:
                 return self._read_now()
             except BlockingIOError:
@@ -51,11 +60,11 @@ class Connection:
         data, self.unread = self.unread, b""
         return data
 
-    async def read_ahead(self) -> None:
+    async def read_ahead(self, deadline: float = NEVER) -> None:
         """Waits for more bytes and adds them to `unread`. Raises EOFError at the end."""
         so_far, self.unread = self.unread, b""
         try:
-            if not (more := await self.receive()):
+            if not (more := await self.receive(deadline)):
                 raise EOFError
             so_far += more
         finally:
@@ -80,12 +89,10 @@ class Connection:
         return data[:size]
 
     async def send(self, data: bytes) -> None:
-        unsent = memoryview(data)
+        unsent = self._send_now(data) if data else b""
         while unsent:
-            try:
-                unsent = unsent[self.socket.send(unsent) :]
-            except BlockingIOError:
-                await aio.writable(self.socket.fileno())
+            await aio.writable(self.socket.fileno())
+            unsent = self._send_now(unsent)
 
     async def is_readable_before(self, other: "Connection") -> bool:
         """Waits until either peer has sent something or hung up, and says if it was this one."""
@@ -94,11 +101,18 @@ class Connection:
 
     def is_quiet(self) -> bool:
         """Whether the peer has neither sent more nor hung up."""
+        if not (self.unread or self._ended or is_ready(self.socket, select.POLLIN)):
+            return True
+        # With TLS, the first read may find only session tickets, and the end behind them.
+        return not (self.read_ready() or self.read_ready())
+
+    def read_ready(self) -> bool:
+        """Reads into `unread` without waiting. Returns whether there are bytes, or an end."""
         try:
             self.unread = self.unread or self._read_now()
         except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+            return not isinstance(error, BlockingIOError)
+        return True
 
     async def end_sending(self, *, cleanly: bool = True) -> None:
         with contextlib.suppress(OSError):
@@ -110,9 +124,9 @@ class Connection:
             return
         with contextlib.suppress(OSError):
             await self.end_sending()
-            async with asyncio.timeout(seconds):
-                while await self.receive():
-                    pass
+            deadline = self.scheduler.after(seconds)
+            while await self.receive(deadline):
+                pass
 
     def abort(self) -> None:
         """Makes `close` a reset, so that the peer sees a failure and not an end."""
@@ -125,3 +139,11 @@ class Connection:
 
     def _read_now(self) -> bytes:
         return self.socket.recv(CHUNK)
+
+    def _send_now(self, data: bytes | memoryview) -> bytes | memoryview:
+        """Returns what the socket had no room for."""
+        try:
+            sent = self.socket.send(data)
+        except BlockingIOError:
+            return data
+        return memoryview(data)[sent:] if sent < len(data) else b""

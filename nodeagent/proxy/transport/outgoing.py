@@ -2,14 +2,18 @@
 
 import asyncio
 import collections
+import errno
 import itertools
+import os
+import select
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from nodeagent.linux import descriptors
 from nodeagent.proxy.transport.buckets import TokenBucket
-from nodeagent.proxy.transport.connection import Connection, cap_buffers, tune
+from nodeagent.proxy.transport.connection import Connection, cap_buffers, is_ready, tune
+from nodeagent.proxy.transport.deadlines import NEVER
 from nodeagent.proxy.transport.scheduler import FairScheduler
 
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}
@@ -19,6 +23,7 @@ MAX_GROWING_BUFFERS, _FIXED_BUFFER = 32, 256 * 1024
 CONNECT_BURST, CONNECT_RATE = 4096, 100
 """A closed connection keeps its local port for a minute, and Linux has 28,232 for each peer."""
 _BUCKETS = 64
+_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 MAX_EXTRA_ATTEMPTS = 64
 """A sandbox has at most this many attempts to connect that overlap an earlier one."""
 _SPARE_DESCRIPTORS = 0.2
@@ -43,12 +48,28 @@ class OutgoingSockets:
         self._buckets: dict[int, TokenBucket] = {}
         self._extra_attempts = 0
 
-    async def create(self, address: str, port: int) -> socket.socket:
-        """Returns a socket that may now be connected to that address."""
+    async def connect(self, address: str, port: int, seconds: float) -> Connection:
+        deadline = self._scheduler.after(seconds)
+        sock = await self.create(address, port, deadline)
+        try:
+            if (failure := sock.connect_ex((address, port))) == errno.EINPROGRESS:
+                if not is_ready(sock, select.POLLOUT):  # On this host it is made at once.
+                    await self._scheduler.connected(sock.fileno(), deadline)
+                failure = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if failure:
+                raise OSError(failure, os.strerror(failure))
+        except BaseException:
+            sock.close()
+            raise
+        return Connection(sock, self._scheduler)
+
+    async def create(self, address: str, port: int, deadline: float = NEVER) -> socket.socket:
+        """Returns a non-blocking socket that may now be connected to that address."""
         if not (address.startswith("127.") or address == "::1"):  # There, ports are reused at once.
-            await self._wait_for_port(address, port)
-        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
-        self._growing = [each for each in self._growing if each.fileno() >= 0]
+            await self._wait_for_port(address, port, deadline)
+        tune(sock := socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, _STREAM))
+        if len(self._growing) == MAX_GROWING_BUFFERS:
+            self._growing = [each for each in self._growing if each.fileno() >= 0]
         if len(self._growing) < MAX_GROWING_BUFFERS:
             self._growing.append(sock)
         else:
@@ -57,12 +78,14 @@ class OutgoingSockets:
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
         return sock
 
-    async def _wait_for_port(self, address: str, port: int) -> None:
+    async def _wait_for_port(self, address: str, port: int, deadline: float) -> None:
         # Peers share a fixed number of buckets, so that no choice of peers makes the table grow.
         if (key := hash((address, port)) % _BUCKETS) not in self._buckets:
             self._buckets[key] = TokenBucket(CONNECT_BURST, CONNECT_RATE)
-        if seconds := self._buckets[key].reserve(asyncio.get_running_loop().time()):
-            await asyncio.sleep(seconds)
+        if seconds := self._buckets[key].reserve(now := self._scheduler.after(0)):
+            await asyncio.sleep(min(seconds, deadline - now))
+            if now + seconds > deadline:
+                raise TimeoutError
 
     async def race(
         self, attempt: Attempt, hosts: list[str], delay: float
@@ -71,8 +94,6 @@ class OutgoingSockets:
 
         An attempt starts `delay` after the one before it, or as soon as one fails (RFC 8305, 5).
         """
-        if len(hosts) == 1:
-            return await attempt(hosts[0]), hosts[0]
         waiting = collections.deque(hosts)
         running: dict[asyncio.Task[Connection], str] = {}
         try:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from nodeagent.policy.steps import Steps
 from nodeagent.proxy.transport.buckets import TokenBucket
+from nodeagent.proxy.transport.deadlines import NEVER, DeadlineTimer
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class FairScheduler:
         self._allowance = TokenBucket(_ALLOWANCE_SECONDS, _ALLOWANCE_RATE)
         self._pause: asyncio.TimerHandle | None = None
         self._unpaused = asyncio.Event()
+        self._deadlines = DeadlineTimer(self._loop)
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], object] | None] = {}
         self._passes = 0
@@ -72,6 +74,7 @@ class FairScheduler:
         self.neighbourhood.sandboxes -= 1
         if self._pause:
             self._pause.cancel()
+        self._deadlines.stop()
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
         self._callbacks.clear()
@@ -152,16 +155,34 @@ class FairScheduler:
             rounds_left -= 1
             quiet_rounds = quiet_rounds + 1 if passes == self._passes else 0
 
-    async def readable(self, *fds: int) -> int:
+    def after(self, seconds: float) -> float:
+        """Returns the deadline that is so far from now."""
+        return self._loop.time() + seconds
+
+    async def readable(self, *fds: int, deadline: float = NEVER) -> int:
         """Waits until one of the descriptors is readable, and returns it."""
         ready: asyncio.Future[int] = self._loop.create_future()
+        if is_limited := deadline < NEVER:
+            self._deadlines.add(ready, deadline)
         try:
             for fd in fds:
                 self.watch(fd, functools.partial(_settle, ready, fd))
             return await ready
         finally:
+            if is_limited:
+                self._deadlines.remove(ready)
             for fd in fds:
-                self.pause(fd)
+                if fd in self._callbacks:
+                    self._callbacks[fd] = None
+
+    async def connected(self, fd: int, deadline: float) -> None:
+        """Waits until a new socket's attempt to connect has succeeded or failed."""
+        self._epoll.register(fd, select.EPOLLOUT)
+        self._callbacks[fd] = None
+        try:
+            await self.readable(fd, deadline=deadline)
+        finally:
+            self.forget(fd)
 
     def watch(self, fd: int, on_readable: Callable[[], object]) -> None:
         if fd not in self._callbacks:
