@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 
+import cryptography.hazmat.backends.openssl.backend  # noqa: F401
 import idna.uts46data  # noqa: F401
 import uvloop
 
