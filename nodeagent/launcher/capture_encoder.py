@@ -23,7 +23,7 @@ from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from nodeagent.ipc.launcher import INNER_NETWORK_FD
-from nodeagent.model.listeners import CAPTURE_PORT, INNER_IPV4, INNER_IPV6, OWN_IPV4, OWN_IPV6
+from nodeagent.model.listeners import INNER_IPV4, INNER_IPV6, OWN_IPV4, OWN_IPV6, PROXY_PORT
 
 _TABLE = "nodeagent"
 _CREATE = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE
@@ -123,7 +123,7 @@ def _rules(family: int, own: str) -> dict[str, list[list[Expression]]]:
         [*_field_is(_NETWORK_HEADER, offset, destination), accept]
         for destination in (loopback, ip_address(own).packed)
     ]
-    port = _nested(NFTA_DATA_VALUE=CAPTURE_PORT.to_bytes(2))
+    port = _nested(NFTA_DATA_VALUE=PROXY_PORT.to_bytes(2))
     redirect = [
         _expression("immediate", dreg=_REGISTER, data=port),
         _expression("redir", reg_proto_min=_REGISTER),

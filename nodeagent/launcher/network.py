@@ -10,14 +10,12 @@ from nodeagent.launcher import capture
 from nodeagent.launcher.child import Child
 from nodeagent.launcher.namespaces import join_network, write_file
 from nodeagent.launcher.steps import step
-from nodeagent.model.listeners import CAPTURE_PORT, OWN_IPV4, OWN_IPV6, PROXY_PORT
+from nodeagent.model.listeners import PROXY_PORT
 
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 _BACKLOG = 512
-_IP_FREEBIND = 15
-_OWN = {socket.AF_INET: OWN_IPV4, socket.AF_INET6: OWN_IPV6}
-_LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
+_IP_PKTINFO = 8
 
 
 def raise_loopback() -> None:
@@ -36,20 +34,27 @@ def open_listeners(request: Build, inner_network: int | None) -> list[socket.soc
         if request.socket_only:
             return listeners
         if inner_network is None:
-            families, addresses = capture.redirect_everything(), _LOOPBACK
+            families = capture.redirect_everything()
         else:
-            families, addresses = capture.redirect_from(inner_network), _OWN
-        proxy = (_OWN if request.runsc else _LOOPBACK)[socket.AF_INET], PROXY_PORT
-        listeners.append(socket.create_server(proxy, backlog=_BACKLOG))
-        for family in families:
-            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
-                listeners.append(listener := socket.socket(family, kind))
-                listener.setsockopt(
-                    socket.SOL_IP, _IP_FREEBIND, 1
-                )  # A new address may not be ready.
-                listener.bind((addresses[family], CAPTURE_PORT))
-            listeners[-2].listen(_BACKLOG)
-        return listeners
+            families = capture.redirect_from(inner_network)
+        return [*listeners, *listen_on_port(has_ipv6=socket.AF_INET6 in families)]
+
+
+def listen_on_port(*, has_ipv6: bool) -> list[socket.socket]:
+    """One socket for TCP and one for UDP serve every address that the sandbox's network has."""
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    streams, datagrams = socket.socket(family), socket.socket(family, socket.SOCK_DGRAM)
+    # An answer must leave from the address to which its query was redirected.
+    if has_ipv6:
+        datagrams.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+    else:
+        datagrams.setsockopt(socket.SOL_IP, _IP_PKTINFO, 1)
+    for each in (streams, datagrams):
+        if has_ipv6:
+            each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        each.bind(("", PROXY_PORT))
+    streams.listen(_BACKLOG)
+    return [streams, datagrams]
 
 
 def make_socket(child: Child, family: int, pidfd: int) -> None:

@@ -2,8 +2,7 @@
 
 # Above the ephemeral ports, and none that a workload's own server is likely to want.
 PROXY_PORT = 61080
-CAPTURE_PORT = 61081
-"""Where the kernel redirects all other TCP, and DNS."""
+"""Clients of the HTTP proxy connect here, and the kernel redirects all other TCP and DNS here."""
 
 LOOPBACK_PROXY = f"127.0.0.1:{PROXY_PORT}"
 CAPTURE = "capture"

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from nodeagent.ipc.proxy import ConnectRequest, ConnectResult
 from nodeagent.linux import channel
 from nodeagent.model.hosts import join_port
-from nodeagent.model.listeners import CAPTURE_PORT, PROXY_PORT
+from nodeagent.model.listeners import PROXY_PORT
 from nodeagent.proxy.refusals import GatewayError
 from nodeagent.proxy.transport.buckets import TokenBucket
 from nodeagent.proxy.transport.connection import Connection, cap_buffers, tune
@@ -38,7 +38,7 @@ class OwnDialer:
 
     async def connect(self, host: str, port: int) -> Connection:
         """Raises GatewayError if it cannot. The supervisor answers within `Deadlines.connect`."""
-        is_loop = port in (PROXY_PORT, CAPTURE_PORT)
+        is_loop = port == PROXY_PORT
         answer = "that port is the proxy's own" if is_loop else await self._ask(host, port)
         if isinstance(answer, str):
             place = join_port(host, port)

@@ -14,9 +14,9 @@ import psutil
 
 from nodeagent.ipc import proxy as messages
 from nodeagent.ipc.secrets import SecretRequest, SecretValue
-from nodeagent.launcher import capture
+from nodeagent.launcher import capture, network
 from nodeagent.linux import channel, syscalls
-from nodeagent.model.listeners import CAPTURE_PORT, PROXY_PORT, RESOLVER
+from nodeagent.model.listeners import PROXY_PORT, RESOLVER
 from nodeagent.supervisor.egress.trust import new_authority
 from tests.policy.test_egress import layer
 from tests.rigs.network import fresh_network
@@ -48,9 +48,9 @@ class StandaloneProxy:
 
     def add(self, name, layers, credentials=None):
         with fresh_network():
-            capture.redirect_everything()
+            families = capture.redirect_everything()
             self._networks[name] = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-            listeners = [socket.create_server(("127.0.0.1", p)) for p in (PROXY_PORT, CAPTURE_PORT)]
+            listeners = network.listen_on_port(has_ipv6=socket.AF_INET6 in families)
         sandbox = messages.AddSandbox(name, layers, self._authority, credentials or {})
         self.send(sandbox, [each.fileno() for each in listeners])
         for listener in listeners:

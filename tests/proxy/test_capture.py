@@ -3,13 +3,16 @@
 import json
 import socket
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
-from nodeagent.launcher import capture
+from nodeagent.launcher import capture, network
+from nodeagent.proxy.inbound import destination, queries
 from tests.proxy.conftest import ADDRESS, PYTHON, SPARE_PORT, allowing
 from tests.rigs.needs import need_program
 from tests.rigs.network import fresh_network
+from tests.rigs.nodes import PATIENCE
 from tests.rigs.origins import RawOrigin
 
 DIRECT = "curl -sS --noproxy '*' --max-time 60"
@@ -82,9 +85,11 @@ for family, outside, local in ((2, "{INSIDE_V4}", "127.0.0.1"), (10, "{INSIDE_V6
     assert any_node.python(program).split() == ["refused", "1", "refused", "1"]
 
 
-def test_the_capture_port_takes_no_direct_call(site, http):
-    result = site.sh(f"{DIRECT} -H 'Host: api.test' 127.0.0.1:61081", allowing())
-    assert [each.reason for each in result.egress] == ["the capture port takes no direct calls"]
+@pytest.mark.parametrize("own", ["127.0.0.1", "127.0.0.2", "[::1]", "198.18.0.1"])
+def test_a_direct_call_to_the_proxys_port_is_never_taken_for_a_redirected_one(site, http, own):
+    result = site.sh(f"{DIRECT} -g -H 'Host: api.test' {own}:61080", allowing())
+    assert b"send a full http:// URL" in result.stdout
+    assert [each.allowed for each in result.egress] == [False]
     assert http.connections == 0
     site.out(f"{DIRECT} -f api.test", allowing())
     assert http.connections == 1
@@ -158,8 +163,8 @@ def test_the_rules_are_what_nft_reads_back(node):
                 type nat hook output priority -100; policy accept;
                 {ip} daddr {loopback} accept
                 {ip} daddr {own} accept
-                udp dport 53 redirect to :61081
-                meta l4proto 6 redirect to :61081
+                udp dport 53 redirect to :61080
+                meta l4proto 6 redirect to :61080
             }}
             chain confine {{
                 type filter hook output priority 0; policy drop;
@@ -174,8 +179,18 @@ def test_the_rules_are_what_nft_reads_back(node):
     assert [by_name.get(word, word) for word in listed.split()] == both.split()
 
 
-def test_without_ipv6_only_ipv4_is_set_up(root):
+def test_without_ipv6_only_ipv4_is_set_up_and_served(root, monkeypatch):
+    monkeypatch.setattr(queries, "answer", lambda packet, *_: packet.upper())
     with fresh_network():
         with open("/proc/sys/net/ipv6/conf/all/disable_ipv6", "w") as switch:
             switch.write("1")
         assert capture.redirect_everything() == [socket.AF_INET]
+        streams, datagrams = network.listen_on_port(has_ipv6=False)
+        asker = socket.socket(type=socket.SOCK_DGRAM)
+        caller = socket.create_connection((INSIDE_V4, 443))
+    with streams, datagrams, asker, caller, streams.accept()[0] as accepted:
+        assert (*map(str, destination._redirected_from(accepted)),) == (INSIDE_V4, "443")
+        asker.settimeout(PATIENCE)
+        asker.sendto(b"name", (INSIDE_V4, 53))
+        queries.answer_datagram(datagrams, Mock())
+        assert asker.recvfrom(9) == (b"NAME", (INSIDE_V4, 53))

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodeagent.ipc.proxy import ConnectRequest
-from nodeagent.model.listeners import CAPTURE_PORT, PROXY_PORT
+from nodeagent.model.listeners import PROXY_PORT
 from nodeagent.model.plan import PROXY_SOCKET
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.egress.own_connector import MAX_WAITING, OwnConnector
@@ -170,7 +170,7 @@ def test_it_is_never_the_node_another_sandbox_or_the_proxy_itself(either):
         nothing, loop = "nothing in the sandbox listens", "the proxy's own"
         reasons = {origin.url(host): nothing for host in [*hosts, "198.18.0.1"]}
         reasons |= {"http://localhost:8000": nothing, f"http://198.18.0.1:{PROXY_PORT}": loop}
-        reasons |= {f"http://localhost:{port}": loop for port in (PROXY_PORT, CAPTURE_PORT)}
+        reasons |= {f"http://localhost:{PROXY_PORT}": loop}
         for tunnel in ("", "--proxytunnel"):
             result = either.sh(f"set -f; {VIA_PROXY} -I {tunnel} {' '.join(reasons)}", spec)
             lines = [line for line in result.stdout.decode().splitlines() if line[:5] == "HTTP/"]

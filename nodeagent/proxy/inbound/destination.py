@@ -4,7 +4,7 @@ import socket
 from ipaddress import ip_address
 
 from nodeagent.model.hosts import IPAddress, normal_host, split_port
-from nodeagent.model.status import Verdict
+from nodeagent.model.listeners import OWN_IPV4, OWN_IPV6
 from nodeagent.policy.own_address import destination_host
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.http.http1_connection import Http1Connection
@@ -20,8 +20,18 @@ from nodeagent.proxy.transport.connection import Connection
 from nodeagent.proxy.tunnel import tunnel
 
 _SO_ORIGINAL_DST = 80
+_IPV4_LOOPBACK = b"\x7f"
+_NEVER_REDIRECTED = frozenset(ip_address(each).packed for each in ("::1", OWN_IPV4, OWN_IPV6))
 _DNS_PORT = 53
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+
+
+async def serve_tcp(client: Connection, context: SandboxContext) -> None:
+    """Proxy clients and redirected connections arrive at one port. The kernel knows which."""
+    if destination := _redirected_from(client.socket):
+        await _serve_captured(client, context, *destination)
+    else:
+        await serve_proxy_client(client, context)
 
 
 async def serve_proxy_client(connection: Connection, context: SandboxContext) -> None:
@@ -102,13 +112,10 @@ def _authority(written: bytes, default_port: int | None) -> tuple[str, int]:
         raise ProtocolError(str(error)) from None
 
 
-async def serve_captured(client: Connection, context: SandboxContext) -> None:
-    """Serves a connection that the kernel redirected here, whose first destination it remembers."""
-    address, port = _original_destination(client.socket)
-    if address.is_loopback:
-        context.traffic.record(Verdict.denial("", 0, "the capture port takes no direct calls"))
-        client.abort()
-    elif port == _DNS_PORT:
+async def _serve_captured(
+    client: Connection, context: SandboxContext, address: IPAddress, port: int
+) -> None:
+    if port == _DNS_PORT:
         await queries.serve_stream(client, context)
     else:
         host = context.names.name_of(address) or normal_host(str(address))
@@ -123,11 +130,15 @@ async def serve_captured(client: Connection, context: SandboxContext) -> None:
                 await dispatch(client, origin)
 
 
-def _original_destination(sock: socket.socket) -> tuple[IPAddress, int]:
-    if sock.family == socket.AF_INET:
-        sockaddr = sock.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-        packed = sockaddr[4:8]
-    else:
-        sockaddr = sock.getsockopt(socket.IPPROTO_IPV6, _SO_ORIGINAL_DST, 28)
-        packed = sockaddr[8:24]
+def _redirected_from(sock: socket.socket) -> tuple[IPAddress, int] | None:
+    """Returns where the client meant to go, unless that was here."""
+    is_ipv4 = "." in sock.getsockname()[0]  # An IPv6 socket takes both families.
+    level, place = (socket.SOL_IP, slice(4, 8)) if is_ipv4 else (socket.IPPROTO_IPV6, slice(8, 24))
+    try:
+        sockaddr = sock.getsockopt(level, _SO_ORIGINAL_DST, 28)
+    except FileNotFoundError:  # The client closed it so long ago that the kernel has forgotten.
+        return None
+    packed = sockaddr[place]
+    if packed in _NEVER_REDIRECTED or (is_ipv4 and packed.startswith(_IPV4_LOOPBACK)):
+        return None
     return ip_address(packed), int.from_bytes(sockaddr[2:4])

@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Awaitable, Callable
 
 from nodeagent.linux import aio, descriptors
-from nodeagent.model.listeners import CAPTURE_PORT
 from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.inbound import queries
-from nodeagent.proxy.inbound.destination import serve_captured, serve_proxy_client
+from nodeagent.proxy.inbound.destination import serve_proxy_client, serve_tcp
 from nodeagent.proxy.transport.connection import Connection, cap_buffers, tune
 
 _log = logging.getLogger(__name__)
@@ -79,8 +78,7 @@ class SandboxListeners:
         elif listener.family == socket.AF_UNIX:
             self._listen(listener, serve_proxy_client)
         else:
-            is_capture = listener.getsockname()[1] == CAPTURE_PORT
-            self._listen(listener, serve_captured if is_capture else serve_proxy_client)
+            self._listen(listener, serve_tcp)
 
     def _listen(self, listener: socket.socket, handler: Handler) -> None:
         accept = functools.partial(self._accept, listener, handler)

@@ -8,12 +8,15 @@ from nodeagent.proxy.context import SandboxContext
 from nodeagent.proxy.dns.resolver import MAX_QUERY, answer
 from nodeagent.proxy.transport.connection import Connection
 
+_PKTINFO_SPACE = socket.CMSG_SPACE(20)
+
 
 def answer_datagram(listener: socket.socket, context: SandboxContext) -> None:
+    """The answer leaves from the address at which the query arrived, or it would be dropped."""
     with contextlib.suppress(OSError):
-        packet, client = listener.recvfrom(MAX_QUERY + 1)
+        packet, arrived_at, _, client = listener.recvmsg(MAX_QUERY + 1, _PKTINFO_SPACE)
         if reply := answer(packet, context.policy, context.names, context.traffic):
-            listener.sendto(reply, client)
+            listener.sendmsg([reply], arrived_at, 0, client)
 
 
 async def serve_stream(client: Connection, context: SandboxContext) -> None:
