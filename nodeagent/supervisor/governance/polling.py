@@ -91,4 +91,5 @@ async def _tidy_volume(settings: LiveSettings, storage: Storage, tidy_images: Po
     """Removes what is left of images, and audit rows past their retention."""
     await tidy_images()
     if keep := settings.config.audit.keep:
-        await to_the_end(upkeep.prune(storage.layout.audit, keep))
+        pruning = upkeep.prune(storage.layout.audit, keep)
+        await storage.sweep_in_turn("audit", lambda: to_the_end(pruning))

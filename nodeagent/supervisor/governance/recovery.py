@@ -31,6 +31,9 @@ _LOST = {"reason": Reason.NODE_LOST.value, "exit_code": EXIT_FAILED, "message": 
 _NEVER_STORED = "its node died before the change was stored"
 _CLOCK_SKEW = timedelta(hours=1)
 _BATCH_BYTES = 128 * 1024
+_OWN_SEARCHES = 3
+"""A node's first searches for dead supervisors wait for no turn, since no other machine can tell at
+once that its predecessor has died."""
 _PATIENCE_SECONDS = 1
 """On a large volume a search goes on in the background after this, so that the node can start."""
 
@@ -43,6 +46,8 @@ class Recovery:
 
         With `sweeps_first` that is also done at once, and so is a check of the policies.
         """
+        self._storage = storage
+        self._searches = 0
         self._policies = storage.policies
         self._must_check = sweeps_first
         self._layout = storage.layout
@@ -63,9 +68,11 @@ class Recovery:
             self._must_sweep = True
         try:
             await self._reconcile_taken()
-            async for orphans in results_of(upkeep.orphans(self._layout.audit, self._liveness)):
-                self._must_sweep = True
-                await self._close(orphans)
+            self._searches += 1
+            if self._searches <= _OWN_SEARCHES:
+                await self._close_dead_chains()
+            else:
+                await self._storage.sweep_in_turn("chains", self._close_dead_chains)
             if self._must_check:
                 self._must_check = False
                 await self._check_for_a_while()
@@ -74,6 +81,11 @@ class Recovery:
 
     async def close(self) -> None:
         await aio.cancel(*filter(None, (self._sweeping, self._checking)))
+
+    async def _close_dead_chains(self) -> None:
+        async for orphans in results_of(upkeep.orphans(self._layout.audit, self._liveness)):
+            self._must_sweep = True
+            await self._close(orphans)
 
     async def _close(self, orphans: upkeep.Orphans) -> None:
         """Closing the chain makes the teardowns this node's to write, so that is a change too."""
@@ -137,10 +149,14 @@ class Recovery:
             await asyncio.wait([self._sweeping], timeout=_PATIENCE_SECONDS)
 
     async def _sweep(self) -> None:
+        async def find_all() -> None:
+            self._doubtful = await to_the_end(partials.find(self._layout))
+
         is_whole, self._must_sweep = self._must_sweep, False
         try:
-            found = await to_the_end(partials.find(self._layout)) if is_whole else self._doubtful
-            self._doubtful = await to_the_end(self._remove_those_left(found))
+            if is_whole and not await self._storage.sweep_in_turn("partials", find_all):
+                self._must_sweep = True
+            self._doubtful = await to_the_end(self._remove_those_left(self._doubtful))
         except NodeagentError as error:
             self._must_sweep |= is_whole
             _log.warning("cannot remove partial files: %s", error)
@@ -156,8 +172,8 @@ class Recovery:
         heads = (
             head_of(self._layout.audit, each) for each in upkeep.open_chains(self._layout.audit)
         )
-        others = [head for head in heads if head and head.presence != self._liveness.name]
-        return not others and self._liveness.is_alone()
+        others = (head for head in heads if head and head.presence != self._liveness.name)
+        return not any(others) and self._liveness.is_alone()
 
 
 def _create_unless_there(path: Path, text: str) -> None:
