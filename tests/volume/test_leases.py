@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,6 +60,16 @@ def test_a_takeover_waits_for_two_of_the_holders_own_terms(nodes, tmp_path):
     assert (lease.renew(), taken.renew()) == (False, True)
     lease.release()
     assert holder.latest(path).name == taken.claim.name
+
+
+def test_a_lease_is_lost_with_its_directory_even_if_another_takes_its_number(nodes, tmp_path):
+    (holder, _), (other, _), path = nodes(), nodes(), tmp_path / "lease"
+    lease = holder.take(path)
+    shutil.rmtree(path)
+    assert not lease.renew_cheaply()
+    taken = other.take(path)
+    assert taken.claim.number == lease.claim.number
+    assert (lease.renew_cheaply(), taken.renew_cheaply()) == (False, True)
 
 
 def test_no_two_hold_it_at_once(nodes, tmp_path):

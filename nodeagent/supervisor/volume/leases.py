@@ -39,17 +39,22 @@ class Claim(msgspec.Struct, frozen=True):
 
 
 class Lease:
-    """A lease is this supervisor's hold on one session."""
+    """A lease is this supervisor's hold on one session. It keeps only its own file open."""
 
-    def __init__(self, directory: int, file: int, claim: Claim) -> None:
-        self._directory = directory
+    def __init__(self, path: Path, file: int, claim: Claim) -> None:
+        self._path = path
         self._file = file
         self.claim = claim
 
     def renew(self) -> bool:
-        """Returns False if another supervisor has taken the session over."""
+        """Returns False if another supervisor has taken the session over, or it is gone."""
         os.utime(self._file)
-        return max(_numbers(self._directory), default=0) == self.claim.number
+        with contextlib.suppress(FileNotFoundError), writes.opened(self._path, os.O_RDONLY) as fd:
+            if max(_numbers(fd), default=0) == self.claim.number:
+                # A session that was removed and made again counts from 1 again.
+                highest = os.stat(str(self.claim.number), dir_fd=fd)
+                return os.path.samestat(highest, os.fstat(self._file))
+        return False
 
     def renew_cheaply(self) -> bool:
         """Is `renew` for a lease that has been taken. Whoever takes it over removes its names."""
@@ -60,14 +65,13 @@ class Lease:
         """`caller_pid` is the command that started the node, if that is a private one."""
         with contextlib.suppress(OSError):
             note = f"{sandbox_id}:{caller_pid or ''}"
-            os.symlink(note, f"{self.claim.number}.{_USER}", dir_fd=self._directory)
+            os.symlink(note, self._path / f"{self.claim.number}.{_USER}")
 
     def release(self) -> None:
         with contextlib.suppress(OSError):  # Then it runs out.
             os.utime(self._file, (0, 0))
-            os.utime(self._directory)  # This tells when the session was last used.
+            os.utime(self._path)  # This tells when the session was last used.
         os.close(self._file)
-        os.close(self._directory)
 
 
 class Leases:
@@ -93,7 +97,7 @@ class Leases:
                 lookups.refresh(self._liveness.volume, path.parent)
                 writes.make_directories(path)
                 with writes.opened(path, os.O_RDONLY) as directory:
-                    lease = self._take(directory)
+                    lease = self._take(path, directory)
                     unless_kept.callback(lease.release)
                     # Meanwhile the session may have been removed, or this number used and dropped.
                     lookups.refresh(self._liveness.volume, path.parent)
@@ -103,19 +107,18 @@ class Leases:
                         return lease
         raise SessionBusyError("others keep taking the session; try again")
 
-    def _take(self, directory: int) -> Lease:
+    def _take(self, path: Path, directory: int) -> Lease:
         if (latest := self._latest(directory)).is_live:
             raise SessionBusyError(f"the session is in use by {self._user_of(latest, directory)}")
         claim = Claim(latest.number + 1, self._liveness.name)
         own_name = f"{claim.name}.{self.term * 1000:.0f}"
         with contextlib.ExitStack() as undo:
-            undo.callback(os.close, kept := os.dup(directory))
             file = os.open(own_name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
             undo.callback(os.unlink, own_name, dir_fd=directory)
             undo.callback(os.close, file)
             os.link(own_name, str(claim.number), src_dir_fd=directory, dst_dir_fd=directory)
             undo.pop_all()
-        return Lease(kept, file, claim)
+        return Lease(path, file, claim)
 
     def _user_of(self, claim: Claim, directory: int) -> str:
         sandbox_id = pid = ""
