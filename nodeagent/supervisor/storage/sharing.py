@@ -6,9 +6,12 @@ lock a byte of one file on the volume, which every node that shares the volume c
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import struct
+import threading
+from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -32,27 +35,57 @@ async def announced(storage: Storage, plan: Plan) -> AsyncIterator[tuple[str, ..
         return
     # Nodes may mount the volume at different paths.
     name = plan.agent if mount.kind is MountKind.VOLUME else mount.source
-    path, has_own_kernel = storage.layout.root / "workspace-users", plan.isolation.own_kernel
-    fd, is_unsafe = await storage.run_quick(_announce, path, name, has_own_kernel)
+    # A workspace has two bytes: one for each kind of kernel.
+    first = 2 * int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6])
+    has_own_kernel = plan.isolation.own_kernel
+    byte, rivals = first + has_own_kernel, range(first + (not has_own_kernel), first + 2)
+    users = _users_in(storage.layout.root / "workspace-users")
+    has_rival = await storage.run_quick(users.add, byte, rivals)
     try:
-        yield (WARNING,) * is_unsafe
+        yield (WARNING,) * (has_own_kernel if has_rival is None else has_rival)
     finally:
         if storage.is_local:
-            os.close(fd)
+            users.remove(byte)
         else:  # A server that stalls must not hold up the sandbox's end.
-            storage.in_background(storage.run(os.close, fd))
+            storage.in_background(storage.run(users.remove, byte))
 
 
-def _announce(path: Path, name: str, has_own_kernel: bool) -> tuple[int, bool]:
-    """A workspace has two bytes: one for each kind of kernel."""
-    first = 2 * int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6])
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, first + has_own_kernel, 1)
-        rivals = (first, 2) if has_own_kernel else (first + 1, 1)
-        return fd, _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *rivals) != fcntl.F_UNLCK
-    except OSError:  # The volume has no locks, so there is no telling.
-        return fd, has_own_kernel
+class _Users:
+    """This holds the locks of all of a node's sandboxes through one descriptor. It may block."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd = -1
+        self._counts = Counter[int]()
+        self._changing = threading.Lock()
+
+    def add(self, byte: int, rivals: range) -> bool | None:
+        """Says whether a rival has any of those bytes, or None if the volume has no locks."""
+        with self._changing:
+            if not self._counts:
+                self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            has_rival_here = any(each in self._counts for each in rivals)
+            self._counts[byte] += 1
+            try:
+                _lock(self._fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte, 1)
+                found = _lock(self._fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, rivals[0], len(rivals))
+            except OSError:
+                return has_rival_here or None
+            return has_rival_here or found != fcntl.F_UNLCK
+
+    def remove(self, byte: int) -> None:
+        with self._changing, contextlib.suppress(OSError):
+            self._counts[byte] -= 1
+            if self._counts[byte]:
+                return
+            del self._counts[byte]
+            if self._counts:
+                _lock(self._fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte, 1)
+            else:
+                os.close(self._fd)
+
+
+_users_in = functools.cache(_Users)
 
 
 def _lock(fd: int, command: int, kind: int, start: int, length: int) -> int:
