@@ -15,6 +15,7 @@ it ends in any way, the kernel kills them all. It ends when the supervisor's soc
     secret_command.py  the child that runs an operator's command, which prints a secret
     volume_tool.py   the child that measures, erases, packs or unpacks files
     file_server.py   the child that makes file calls in an agent's files, with no sandbox
+    descriptor_store.py  what the launcher's parent does: it holds descriptors for the supervisor
 
 The other files hold one kernel mechanism each.
 """

@@ -17,6 +17,7 @@ from nodeagent.ipc.deadlines import Deadlines
 from nodeagent.ipc.launcher import Exited, Failed, Ready
 from nodeagent.launcher import (
     build,
+    descriptor_store,
     file_server,
     guards,
     namespaces,
@@ -42,10 +43,10 @@ _QUIET_SECONDS, _BUILD_SECONDS = 0.005, 0.05
 def main() -> None:
     """Takes the channel as standard input, and the supervisor's lock on the volume as output.
 
-    Its argument is the descriptor of the socket on which deadlines come.
+    Its arguments are the descriptors of the sockets for deadlines and for the descriptor store.
     """
     supervisor = socket.socket(fileno=sys.stdin.fileno())
-    deadlines = socket.socket(fileno=int(sys.argv[1]))
+    deadlines, store = (socket.socket(fileno=int(each)) for each in sys.argv[1:])
     os.chdir("/")
     os.umask(0o022)
     process.reset_signals()
@@ -57,8 +58,10 @@ def main() -> None:
     if pid := os.fork():
         supervisor.close()
         deadlines.close()
+        descriptor_store.serve(store)
         os.waitpid(pid, 0)  # The lock lasts until then, when every sandbox is dead.
         os._exit(0)
+    store.close()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     privileges.die_with_parent()
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):

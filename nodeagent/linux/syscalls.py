@@ -41,6 +41,7 @@ MADV_POPULATE_WRITE = 23
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _AT_RECURSIVE = 0x8000
+_EPOLL_CTL_ADD = 1
 _OPEN_TREE_CLONE = 0x1
 _MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH = 0x4, 0x40
 _MS_PRIVATE = 0x40000
@@ -65,6 +66,7 @@ _FUNCTIONS = {
         "capset",
         "syncfs",
         "madvise",
+        "epoll_ctl",
         "inotify_init1",
         "inotify_add_watch",
         "syscall",
@@ -130,6 +132,12 @@ def move_mount_onto(tree: int, target: int) -> None:
     """The target is a descriptor, and so may be a symbolic link itself."""
     flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH
     _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", flags)
+
+
+def epoll_add(epoll: int, fd: int, events: int, token: int) -> None:
+    """Is `register` of `select.epoll`, whose `poll` then gives the token in place of `fd`."""
+    # The data follows the events at once on x86-64, and after four more bytes elsewhere.
+    _call("epoll_ctl", epoll, _EPOLL_CTL_ADD, fd, struct.pack("Iiii", events, token, token, 0))
 
 
 def inotify_init() -> int:

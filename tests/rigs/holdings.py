@@ -41,7 +41,8 @@ def _mounts_of(pid, home):
 
 
 def holdings(node):
-    own, locks = (node.supervisor, node.launcher, node.proxy), Path("/proc/locks").read_text()
+    own = node.supervisor, node.launcher.parent(), node.launcher, node.proxy
+    locks = Path("/proc/locks").read_text()
     return {
         **_kinds_of_descriptor(node.process.pid),
         "others' descriptors": [each.num_fds() for each in own[1:]],

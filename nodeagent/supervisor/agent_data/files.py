@@ -26,10 +26,10 @@ from nodeagent.supervisor.processes.init_program import init_program
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.builder import require_descriptors
 from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
 from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession, Server
+from nodeagent.supervisor.sandbox.open_files import require_room_for_call
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
 from nodeagent.supervisor.storage.storage import Storage
@@ -86,7 +86,7 @@ class KeptFiles:
         path = storage.layout.home(agent, session) if session else storage.layout.workspace(agent)
         if not changes:
             await storage.run(self._require_existence, place)
-        require_descriptors()
+        require_room_for_call()
         calls = self._calls.setdefault(fair_share.current_account(), OpenCalls("the caller's team"))
         use = Use.AGENT if session else Use.WORKSPACE
         async with contextlib.AsyncExitStack() as held:

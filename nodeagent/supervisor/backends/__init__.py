@@ -4,7 +4,7 @@ protocol.py    what a backend must do, and the traits that it declares
 registry.py    the backends, by name. Nothing outside this folder asks which one it has.
 search.py      finds out which of them this host has
 request.py     what a backend is asked to build
-jail.py        the built box, which is the same for all of them
+jail.py        the built box, which is the same for all of them; handles.py has its descriptors
 profiles.py    what a sandbox sees of the system, and seccomp.py its filters
 bubblewrap/    namespaces and seccomp on the node's own kernel
 gvisor/        a kernel of its own, in user space

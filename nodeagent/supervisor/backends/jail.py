@@ -16,6 +16,7 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.config import NetworkStack
 from nodeagent.model.errors import HostError, SandboxStateError
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.backends.handles import Handles
 from nodeagent.supervisor.cgroups.base import Cgroup
 from nodeagent.supervisor.processes.init_link import InitLink
 from nodeagent.supervisor.processes.launcher_link import Exit, LauncherLink, Process, StartError
@@ -76,6 +77,13 @@ class Jail:
         self._is_sealed = False
         self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self.init = InitLink(*pipes, self._on_fault, cgroup)
+        self.handles = Handles(
+            launcher.store,
+            monitor.handed_over,
+            blueprint.views,
+            has_layer_on_disk=blueprint.has_layer_on_disk,
+            holds_writes=blueprint.holds_writes,
+        )
         self.init_pid = 0
         self.kernel_pid = 0
         """The process that is the sandbox's own kernel, if it has one."""
@@ -97,36 +105,6 @@ class Jail:
     @property
     def is_sound(self) -> bool:
         return not (self.collapsed.done() or self._is_sealed)
-
-    @property
-    def scratch(self) -> int:
-        """A descriptor of the temporary filesystem."""
-        return self._monitor.handed_over[0]
-
-    @property
-    def listeners(self) -> list[int]:
-        """The sockets in the sandbox's network that the proxy is to serve."""
-        end = -1 if self._blueprint.holds_writes else None
-        return self._after_layer[len(self._blueprint.views) : end]
-
-    @property
-    def views(self) -> dict[str, int]:
-        """A descriptor of each overlay, by its path in the sandbox, with nothing mounted in it."""
-        return dict(zip(self._blueprint.views, self._after_layer, strict=False))
-
-    @property
-    def _after_layer(self) -> list[int]:
-        return self._monitor.handed_over[1 + self._blueprint.has_layer_on_disk :]
-
-    @property
-    def layer_device(self) -> int:
-        """The device of the files that it writes over its image, if those lie on disk."""
-        return os.fstat(self._monitor.handed_over[1]).st_dev
-
-    @property
-    def held_device(self) -> int:
-        """The device of the files that it writes to a workspace under review."""
-        return os.fstat(self._monitor.handed_over[-1]).st_dev
 
     async def meet_init(self, startup: socket.socket) -> None:
         """Waits until init is ready, and takes hold of the process whose death ends the sandbox."""
@@ -183,10 +161,10 @@ class Jail:
         self._on_collapse(self.collapsed)
 
     async def release(self) -> None:
-        fds = [*self._monitor.handed_over, *([] if self._pidfd is None else [self._pidfd])]
-        self._pidfd = None
-        # The last close of the temporary filesystem frees all of its files.
-        await aio.in_reserved_thread(channel.close_all, fds)
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None
+        await self.handles.close()
 
     def _on_fault(self, fault: str) -> None:
         if self.is_sound:

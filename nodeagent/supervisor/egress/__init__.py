@@ -2,6 +2,7 @@
 
 proxies.py        gives each sandbox its team's proxy, or one of the shared ones
 proxy_link.py     starts one proxy, restarts it, and exchanges messages with it
+first_use.py      finds out when a sandbox first uses a listener
 own_connector.py  gives the proxy connections to a sandbox's own addresses
 record.py         sums up what the proxy reports about one sandbox
 secret_store.py   reads the secrets that the proxy puts into requests

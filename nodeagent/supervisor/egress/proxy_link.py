@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import select
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,8 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.policy.layers import encoded, is_large
 from nodeagent.supervisor import fair_share
+from nodeagent.supervisor.backends.handles import Handles
+from nodeagent.supervisor.egress.first_use import FirstUseWatch
 from nodeagent.supervisor.egress.ledgers import Ledger
 from nodeagent.supervisor.egress.own_connector import OwnConnector
 from nodeagent.supervisor.egress.record import in_pieces
@@ -42,7 +43,7 @@ _log = logging.getLogger(__name__)
 _MESSAGES = channel.Receiver[FromProxy](FromProxy)
 _HUNG_SECONDS = 20
 _CUT_SECONDS = 0.15
-_RESTART_SECONDS = 0.2
+_RESTART_SECONDS = _RETRY_SECONDS = 0.2
 
 
 @dataclass
@@ -50,23 +51,17 @@ class _Registration:
     """A registration is what the proxy must be told in order to serve one sandbox."""
 
     admit: AddSandbox
-    listeners: Sequence[int]
-    """Kept open, so that while the proxy restarts a connection waits and a new proxy gets them."""
+    handles: Handles
+    """Its listeners stay open, so that a connection waits for a proxy that is restarting."""
     on_traffic: Callable[[Traffic], None]
     connector: OwnConnector
     is_cut: bool
-    first_use: select.epoll | None
-    """Watches the listeners until the first is used. Most short commands never use one."""
+    first_use: int = 0
+    """The token under which its listeners are watched."""
     handover: asyncio.Task[None] | None = None
     sent: AddSandbox | None = None
     """This is what the proxy was last told of it, with the rules encoded."""
     used_tokens: int = 0
-
-    def stop_watching(self) -> None:
-        if self.first_use:
-            asyncio.get_running_loop().remove_reader(self.first_use.fileno())
-            self.first_use.close()
-            self.first_use = None
 
 
 async def _encoded(message: AddSandbox) -> AddSandbox:
@@ -95,6 +90,7 @@ class ProxyLink:
         self._cgroup_files = cgroup_files
         self._held = contextlib.ExitStack()
         self._ledger = self._held.enter_context(contextlib.closing(Ledger()))
+        self._first_use = self._held.enter_context(contextlib.closing(FirstUseWatch()))
         own_uid = self._held.enter_context(uid)
         argv = python_command("nodeagent.proxy", *([] if own_uid is None else [str(own_uid)]))
         self._request = functools.partial(StartService, argv=argv, hidden=hidden)
@@ -148,23 +144,20 @@ class ProxyLink:
     def admit(
         self,
         admit: AddSandbox,
-        listeners: Sequence[int],
+        handles: Handles,
         on_traffic: Callable[[Traffic], None],
         connector: OwnConnector,
     ) -> None:
         """Registers a sandbox. The proxy is told of it only once it makes a connection."""
-        first_use = select.epoll()
-        for listener in listeners:
-            first_use.register(listener, select.EPOLLIN)
-        entry = _Registration(admit, listeners, on_traffic, connector, self._is_cut, first_use)
+        entry = _Registration(admit, handles, on_traffic, connector, self._is_cut)
         entry.used_tokens = admit.used_tokens
+        on_first_use = functools.partial(self._begin_handover, entry)
+        entry.first_use = self._first_use.watch(handles.own_listeners(), on_first_use)
         self._registrations[admit.sandbox] = entry
         if not self._restarter:
             self.start_in_background()
-        asyncio.get_running_loop().add_reader(first_use.fileno(), self._on_first_use, entry)
 
-    def _on_first_use(self, entry: _Registration) -> None:
-        entry.stop_watching()
+    def _begin_handover(self, entry: _Registration) -> None:
         entry.handover = aio.spawn(self._send_latest(entry))
 
     async def _send_latest(self, entry: _Registration) -> None:
@@ -185,9 +178,14 @@ class ProxyLink:
                     return
 
     async def _hand_over(self, entry: _Registration, message: AddSandbox) -> None:
-        slot = self._ledger.assign(message.sandbox)
-        message = msgspec.structs.replace(message, used_tokens=entry.used_tokens, ledger_slot=slot)
-        await self._send(message, entry.listeners)
+        async with entry.handles.borrowed_listeners() as listeners:
+            if not listeners:  # The supervisor is out of descriptors, and connections must wait.
+                entry.sent = None
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._begin_handover, entry)
+            elif not entry.is_cut:
+                slot, used = self._ledger.assign(message.sandbox), entry.used_tokens
+                message = msgspec.structs.replace(message, used_tokens=used, ledger_slot=slot)
+                await self._send(message, listeners)
 
     async def replace(self, change: ReplaceRules) -> None:
         """Returns once no connection that the new rules forbid is left."""
@@ -252,9 +250,7 @@ class ProxyLink:
         """Has the proxy close the sandbox's connections. Its listeners may then be closed."""
         if not (entry := self._registrations.get(sandbox)):
             return
-        if entry.first_use and entry.first_use.poll(0):
-            self._on_first_use(entry)
-        entry.stop_watching()
+        self._first_use.forget(entry.first_use)
         if entry.handover:
             await asyncio.wait([entry.handover])
         async with self._changing:  # From now on no proxy is given its listeners.

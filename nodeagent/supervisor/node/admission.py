@@ -22,7 +22,7 @@ from nodeagent.model.status import Capacity, Caps, TeamUse
 from nodeagent.model.units import Duration, Size, rounded_size
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.team_storage import TeamStorage
-from nodeagent.supervisor.sandbox.builder import require_descriptors
+from nodeagent.supervisor.sandbox import open_files
 from nodeagent.supervisor.settings import LiveSettings
 
 MAX_WAITING = 1000
@@ -116,7 +116,7 @@ class Admission:
                 self.reconsider()
 
     def admit(self, demand: Demand) -> Reservation:
-        require_descriptors()
+        open_files.require_room_for_launch()
         if problem := self._why_no_room(demand):
             raise NodeFullError(problem)
         return self._reserve(demand)
@@ -125,7 +125,7 @@ class Admission:
         self, demand: Demand, seconds: float, give_up: asyncio.Event
     ) -> Reservation | None:
         """Queues for that long at most. It returns None if it gives up, or the node closes."""
-        require_descriptors()
+        open_files.require_room_for_launch()
         queue = (use := self._teams[demand.team]).queue
         if len(queue) >= MAX_WAITING:
             raise LimitError(f"the limit of {MAX_WAITING:,} launches already wait for room")
@@ -221,7 +221,7 @@ class Admission:
                 f"the node is full: {left} of memory is left to admit, "
                 f"not {Size(demand.memory)}; ask for less, or raise overcommit"
             )
-        return ""
+        return open_files.why_no_more_than(self._sandboxes)
 
     def _why_over_quota(self, demand: Demand) -> str:
         if not demand.team:

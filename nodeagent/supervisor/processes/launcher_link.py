@@ -17,6 +17,7 @@ from nodeagent.ipc.deadlines import Deadlines
 from nodeagent.ipc.launcher import Build, Exited, Extend, Failed, Report, Signal, Start
 from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
+from nodeagent.supervisor.processes.descriptor_store import DescriptorStore
 from nodeagent.supervisor.processes.interpreter import python_command
 from nodeagent.supervisor.processes.remedies import explain_failure
 
@@ -55,15 +56,18 @@ class LauncherLink:
         ours, theirs = channel.socket_pair()
         self._deadline_socket, for_deadlines = channel.socket_pair()
         self._deadline_socket.setblocking(False)
-        with theirs, for_deadlines:
+        to_store, for_store = channel.socket_pair()
+        with theirs, for_deadlines, for_store:
+            passed = [for_deadlines.fileno(), for_store.fileno()]
             self._process = subprocess.Popen(
-                python_command("nodeagent.launcher", str(for_deadlines.fileno())),
+                python_command("nodeagent.launcher", *map(str, passed)),
                 stdin=theirs.fileno(),
                 stdout=liveness_lock,
-                pass_fds=[for_deadlines.fileno()],
+                pass_fds=passed,
                 env={},
                 start_new_session=True,
             )
+        self.store = DescriptorStore(to_store, self._process.pid)
         self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
         self._tokens = itertools.count(1)
         self._running: dict[int, Exit] = {}
@@ -95,6 +99,7 @@ class LauncherLink:
     async def close(self) -> None:
         """Returns once every process of the node is dead."""
         self._channel.hang_up()
+        self.store.hang_up()
         await asyncio.to_thread(self._process.wait)
 
     async def start(self, request: Callable[[int], Start], fds: Sequence[int]) -> Process:

@@ -11,6 +11,7 @@ commands.py      keeps the commands that run in it; command.py carries the strea
 background.py    keeps its background processes
 suspending.py    holds its processes still where there is no cgroup to freeze them in
 calls.py         bounds the execs, copies and forwarded connections that it has at once
+open_files.py    says what descriptors it takes, and refuses work that would leave too few
 files/           reads, writes and copies its files
 egress.py        keeps the proxy informed of its rules, and takes in its traffic
 event_queue.py   passes output to the caller that owns a command

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from nodeagent.linux import aio, descriptors
-from nodeagent.model.errors import HostError, NodeagentError, NodeFullError
+from nodeagent.linux import aio
+from nodeagent.model.errors import HostError, NodeagentError
 from nodeagent.model.plan import MountKind, Plan
 from nodeagent.model.status import Caps
 from nodeagent.supervisor import fair_share
@@ -27,7 +27,7 @@ from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.images.cache import LayerCache, Stopped
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.review.store import HeldChangeStore
-from nodeagent.supervisor.sandbox import bases, outcomes
+from nodeagent.supervisor.sandbox import bases, open_files, outcomes
 from nodeagent.supervisor.sandbox.own_files import OwnFiles
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage import sharing
@@ -46,18 +46,9 @@ from nodeagent.supervisor.volume.uids import UidPool
 
 _log = logging.getLogger(__name__)
 
-_SPARE_UIDS, _SPARE_DESCRIPTORS = 64, 256
-_RESERVED_DESCRIPTORS = 128
-"""Kept free so that what already runs can go on, and end."""
+_SPARE_UIDS = 64
 REPLY_SECONDS = 0.003
 """The kernel's work of taking a sandbox down would hold up the reply to its caller."""
-
-
-def require_descriptors() -> None:
-    """Refuses new work while the supervisor is close to its limit of open files."""
-    if descriptors.free() < _RESERVED_DESCRIPTORS:
-        most = descriptors.limit()
-        raise NodeFullError(f"the node is near its limit of {most} open files; raise `ulimit -n`")
 
 
 class BuiltSandbox(msgspec.Struct, frozen=True):
@@ -150,7 +141,7 @@ class SandboxBuilder:
     def has_spare_resources(self, times: int = 1) -> bool:
         """Says whether there are uids and descriptors enough for sandboxes that no one is using."""
         has_uids = self._uids is None or self._uids.free >= times * _SPARE_UIDS
-        return has_uids and descriptors.free() >= times * _SPARE_DESCRIPTORS
+        return has_uids and open_files.are_spare(times)
 
     def host_caps(self, plan: Plan, caps: Caps) -> Caps:
         """Returns the caps that the cgroup must have, for the workload to have `caps`."""

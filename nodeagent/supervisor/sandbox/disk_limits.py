@@ -17,10 +17,10 @@ def watched(runtime: Runtime) -> dict[Quota, DeletedBytes]:
     if runtime.quota:
         quotas[runtime.quota] = deleted_bytes
     if runtime.layer_quota:  # The overlay shows its files under a device of its own.
-        device = runtime.jail.layer_device
+        device = runtime.jail.handles.layer_device
         quotas[runtime.layer_quota] = lambda _: deleted_bytes(device)
     if runtime.held_quota:
-        held_device = runtime.jail.held_device
+        held_device = runtime.jail.handles.held_device
         quotas[runtime.held_quota] = lambda _: deleted_bytes(held_device)
     return quotas
 

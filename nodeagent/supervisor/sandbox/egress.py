@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from nodeagent.ipc.proxy import AddSandbox, BudgetTerms, HostBytes, ReplaceRules, Traffic
 from nodeagent.linux import aio
@@ -22,6 +22,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.changes import change_fields, first_ways, is_large
 from nodeagent.supervisor.audit.sandboxes import SandboxTrail
+from nodeagent.supervisor.backends.handles import Handles
 from nodeagent.supervisor.egress import placeholders
 from nodeagent.supervisor.egress.identity import SandboxIdentity
 from nodeagent.supervisor.egress.own_connector import ConnectInside, OwnConnector
@@ -120,7 +121,7 @@ class SandboxEgress:
     def unsubscribe(self, on_verdict: Callable[[Verdict], None]) -> None:
         self._subscribers.discard(on_verdict)
 
-    async def open(self, listeners: Sequence[int], connect: ConnectInside) -> None:
+    async def open(self, handles: Handles, connect: ConnectInside) -> None:
         """Has the proxy serve the sandbox's listeners, and reach its own addresses by `connect`."""
         for credential in self._issued.values():  # Fail now, not at the first request.
             await self._proxy.require_secret(credential.secret)
@@ -133,7 +134,7 @@ class SandboxEgress:
             terms.budget,
             self._used_before,
         )
-        self._proxy.admit(admit, listeners, self._on_traffic, OwnConnector(connect))
+        self._proxy.admit(admit, handles, self._on_traffic, OwnConnector(connect))
 
     async def refresh(self) -> None:
         """Returns once the traffic so far has been reported."""

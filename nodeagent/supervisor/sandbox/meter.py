@@ -14,6 +14,7 @@ from nodeagent.ipc.launcher import Exited
 from nodeagent.linux import clock, socket_tables
 from nodeagent.model.errors import shortage
 from nodeagent.model.units import MI
+from nodeagent.supervisor.backends.handles import Handles
 from nodeagent.supervisor.cgroups.base import Cgroup, Sample
 from nodeagent.supervisor.sandbox import deleted_files
 
@@ -24,9 +25,9 @@ _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 class Meter:
     """A meter reads a sandbox's usage from its cgroup and temporary filesystem, never from init."""
 
-    def __init__(self, cgroup: Cgroup, scratch: int, init_pid: int, kernel_pid: int = 0) -> None:
+    def __init__(self, cgroup: Cgroup, handles: Handles, init_pid: int, kernel_pid: int) -> None:
         self.cgroup = cgroup
-        self._scratch = scratch
+        self._handles = handles
         self.init_pid = init_pid
         self._kernel_pid = kernel_pid
         self._uncharged_bytes = 0
@@ -36,7 +37,7 @@ class Meter:
         self._latest: Sample = {}
         self._oom_kills = 0
         self._is_final = False
-        self._finally_full = False
+        self._is_full = False
 
     def sample(self) -> Sample:
         with self._lock:
@@ -77,10 +78,11 @@ class Meter:
         return 0
 
     def disk_is_full(self) -> bool:
-        if self._is_final:
-            return self._finally_full
-        disk = os.fstatvfs(self._scratch)
-        return disk.f_bavail == 0 or disk.f_favail == 0
+        if not self._is_final:
+            with contextlib.suppress(OSError):
+                disk = self._handles.scratch_space()
+                self._is_full = disk.f_bavail == 0 or disk.f_favail == 0
+        return self._is_full
 
     def is_bare(self, idle_tasks: int | None) -> bool:
         """Whether it is sure to hold no other task, and no temporary files worth waiting for."""
@@ -103,7 +105,8 @@ class Meter:
                 if reaped and "memory" not in self.cgroup.paths:
                     self._raise_to({"memory_peak_bytes": reaped.peak_bytes})
                 self._take(now)
-            self._finally_full, self._is_final = self.disk_is_full(), True
+            self.disk_is_full()
+            self._is_final = True
 
     def _take(self, now: Sample) -> None:
         if not now.keys() >= {"cpu_seconds", "memory_bytes", "tasks"}:
@@ -120,7 +123,7 @@ class Meter:
         }
 
     def _disk_bytes(self) -> int:
-        disk = os.fstatvfs(self._scratch)
+        disk = self._handles.scratch_space()
         return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
 
     def _raise_to(self, figures: Sample) -> None:

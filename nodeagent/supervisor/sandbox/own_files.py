@@ -50,13 +50,14 @@ class OwnFiles:
         """The descriptors hold for as long as the block runs, even if the sandbox ends."""
         places = places_in(plan)
         with contextlib.ExitStack() as held:
+            held.callback(os.close, scratch := jail.handles.open_scratch())
 
-            def path_of(name: str | Path, directory: int = jail.scratch) -> int:
-                held.callback(os.close, fd := os.open(name, os.O_PATH, dir_fd=directory))
+            def path_of(name: str | Path) -> int:
+                held.callback(os.close, fd := os.open(name, os.O_PATH, dir_fd=scratch))
                 return fd
 
             def overlay(tree: str, upper: str | Path, *made: tuple[str, ...]) -> OwnTree:
-                held.callback(os.close, view := os.dup(jail.views[places[tree]]))
+                held.callback(os.close, view := jail.handles.open_view(places[tree]))
                 return OwnTree(tree, view, path_of(upper), self.lower[tree], *made)
 
             trees = []
@@ -64,7 +65,7 @@ class OwnFiles:
                 name = scratch_name(places[tree])
                 if tree == ROOT:
                     upper = (self.writable_layer or Path()) / UPPER_ROOT
-                    generated, made = _own_entries(jail.scratch)
+                    generated, made = _own_entries(scratch)
                     trees.append(overlay(tree, upper, (*generated, DATABASE_DIR.lstrip("/")), made))
                 elif tree in self.lower:
                     trees.append(overlay(tree, upper_layer(name)))

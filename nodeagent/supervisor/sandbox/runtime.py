@@ -57,7 +57,7 @@ class Runtime:
         self.layer_quota = built.layer_quota
         self.held_quota = built.held_quota
         self.guards = built.guards
-        self.meter = Meter(built.cgroup, jail.scratch, jail.init_pid, jail.kernel_pid)
+        self.meter = Meter(built.cgroup, jail.handles, jail.init_pid, jail.kernel_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
         """Whether `kill` found only PID 1 left, and did not wait for it to go."""

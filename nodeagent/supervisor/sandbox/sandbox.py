@@ -34,9 +34,9 @@ from nodeagent.supervisor.planning.tightening import (
     require_may_stay_awake,
     with_wake_terms,
 )
-from nodeagent.supervisor.sandbox import disk_limits, outcomes
+from nodeagent.supervisor.sandbox import disk_limits, open_files, outcomes
 from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
-from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder, require_descriptors
+from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder
 from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
 from nodeagent.supervisor.sandbox.command import Input, Invocation
 from nodeagent.supervisor.sandbox.commands import Execution
@@ -346,7 +346,7 @@ class Sandbox:
     async def _entering(self, actor: str, **purpose: Any) -> AsyncIterator[Runtime]:
         """Runs the block once the audit trail says that the caller has entered the sandbox."""
         await self._runtime_for(Request.ENTER)
-        require_descriptors()
+        open_files.require_room_for_call()
         async with self.trail.record("exec", actor=actor, **purpose).before():
             yield await self._runtime_for(Request.ENTER)  # It may have been paused since.
 
@@ -436,7 +436,8 @@ class Sandbox:
             self.stop(outcomes.unguarded(path, _as_node_error(error, self.id)), 0)
 
     async def _prepare(self, runtime: Runtime, launch_io: LaunchIO, audited: Receipt) -> None:
-        await self.egress.open(runtime.jail.listeners, runtime.jail.connect)
+        await self.egress.open(runtime.jail.handles, runtime.jail.connect)
+        runtime.jail.handles.store_soon()
         await audited.synced()
         if halt := self._lifecycle.state.halt_before_start:
             raise HaltedError(halt.message)
