@@ -62,7 +62,8 @@ class Spares:
         try:
             self._after_fork()
             privileges.set_name(NAME)
-            if not select.select([theirs], [], [], _IDLE_SECONDS)[0]:
+            (waiting := select.poll()).register(theirs, select.POLLIN)  # Its number may be high.
+            if not waiting.poll(1000 * _IDLE_SECONDS):
                 process.own_memory()
             request = self._receiver.receive(theirs)
             privileges.set_name("nodeagent-child")
