@@ -10,9 +10,9 @@ from pathlib import Path
 
 from benchmarks.chart import chart
 from benchmarks.cli import cli
-from benchmarks.crowd import crowd, rules
+from benchmarks.crowd import capacity, crowd, rules
 from benchmarks.gvisor import gvisor
-from benchmarks.halt import halt
+from benchmarks.halt import halt, mass_halt
 from benchmarks.idle import idle
 from benchmarks.launch import burst, launch
 from benchmarks.proxy import neighbours, proxy
@@ -29,6 +29,7 @@ BENCHMARKS = {
         (launch, burst, cli, gvisor, work, rollouts, crowd, idle, rules, plans),
         (proxy, neighbours, rule_neighbours, teams, sessions, halt),
         (snapshots, files, review),
+        (capacity, mass_halt),
     )
     for each in group
 }

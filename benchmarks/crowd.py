@@ -1,17 +1,25 @@
 """What many sandboxes, and many rules, cost."""
 
+import contextlib
+import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 
 from benchmarks.launch import true_on
-from benchmarks.measuring import Row, interleaved
+from benchmarks.measuring import Row, checked, interleaved
 from benchmarks.nodes import NO_POOL, served
 from nodeagent.ipc.proxy import NetworkFacts
 from nodeagent.model.decode import decode
+from nodeagent.model.errors import NodeFullError
 from nodeagent.model.plan import EgressLayer
 from nodeagent.model.spec import Spec
 from nodeagent.policy.egress import EgressPolicy, Request
 
 ALIVE, TARGET_MB = 500, 1.5
+OPEN_FILES, TARGET_ALIVE = 20_000, 3500
+LOOK_UP_AND_WAIT = ["sh", "-c", "getent hosts api.test && exec sleep infinity"]
 FEW, MANY, VERDICTS = 10, 10_000, 1000
 
 
@@ -32,6 +40,34 @@ def crowd(directory, rounds):
 def _proportional_size(node):
     time.sleep(1)
     return sum(process.memory_full_info().pss for process in node.family)
+
+
+def capacity(directory, rounds):
+    """Fills a node with sandboxes that have used the network and whose commands still run."""
+    with served(directory, ceilings={"sandboxes": OPEN_FILES}, **NO_POOL) as node:
+        for process in node.family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.rlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+        sandboxes = _until_refused(node.client)
+        with ThreadPoolExecutor(4) as threads:  # Each still runs a command, and reaches the proxy.
+            for result in threads.map(lambda s: s.exec(["getent", "hosts", "api.test"]), sandboxes):
+                checked(result)
+        assert sandboxes.pop().stop().outcome.reason == "stopped"
+        assert node.client.halt("a benchmark") == len(sandboxes)
+    alive = len(sandboxes) + 1
+    work = f"a limit of {OPEN_FILES:,} open files over the {alive:,} live sandboxes that fit"
+    yield Row(work, [OPEN_FILES / alive], "the target", [OPEN_FILES / TARGET_ALIVE], 1, "files")
+
+
+def _until_refused(client):
+    sandboxes = []
+    try:
+        while True:
+            sandboxes.append(client.launch(LOOK_UP_AND_WAIT, {"egress": [{"allow": "api.test"}]}))
+    except NodeFullError as error:
+        if "open files" not in str(error):
+            raise
+    return sandboxes
 
 
 def rules(directory, rounds):
