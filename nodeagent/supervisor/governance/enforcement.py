@@ -8,8 +8,10 @@ import asyncio
 import collections
 import weakref
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
+
+import msgspec
 
 from nodeagent.linux import aio
 from nodeagent.model.config import Config
@@ -28,8 +30,7 @@ from nodeagent.supervisor.storage.threads import SharedThreads
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Revision:
+class _Revision(msgspec.Struct, frozen=True):
     """A revision brings one sandbox under a policy and a config, or stops it."""
 
     policy: PolicyOrDamage

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
 
 from nodeagent.linux import quick_reads
 from nodeagent.model.governance import AgentPolicy
@@ -16,8 +18,7 @@ _STAMPS_IN_A_POLL = 8
 PolicyOrDamage = AgentPolicy | DamagedError | None
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(msgspec.Struct, frozen=True):
     """A reading is an agent's policy, with what would show that it is no longer the latest."""
 
     policy: PolicyOrDamage

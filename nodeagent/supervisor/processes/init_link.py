@@ -12,8 +12,9 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+import msgspec
 
 from nodeagent.ipc import init as messages
 from nodeagent.ipc.init import EVENT, EventKind, Failure, ProtocolError, RequestKind
@@ -49,8 +50,7 @@ class ChildError(Exception):
         self.failure = failure
 
 
-@dataclass(frozen=True)
-class Child:
+class Child(msgspec.Struct, frozen=True):
     """A child is a command, or a server of file calls, that init has been asked to start."""
 
     id: int

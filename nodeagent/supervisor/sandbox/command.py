@@ -5,8 +5,9 @@ import contextlib
 import fcntl
 import os
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
+
+import msgspec
 
 from nodeagent.ipc.init import RequestKind, encode_program
 from nodeagent.linux import aio, channel
@@ -22,12 +23,11 @@ _LAST_OUTPUT_BYTES, _LAST_OUTPUT_SECONDS = 512 * 1024, 10
 Input = AsyncIterator[bytes | TerminalSize]
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(msgspec.Struct, frozen=True):
     """An invocation is a command to run, and says who asked for it."""
 
     argv: tuple[str, ...]
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = msgspec.field(default_factory=dict)
     cwd: str = ""
     """It may be relative to the sandbox's own working directory."""
     terminal: TerminalSize | None = None

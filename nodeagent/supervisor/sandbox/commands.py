@@ -8,9 +8,9 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass, replace
 
 import msgspec
+from msgspec.structs import replace
 
 from nodeagent.ipc.init import RequestKind, Step
 from nodeagent.ipc.launcher import MAX_TERMINALS
@@ -43,8 +43,7 @@ because it also holds between sandboxes, when the whole node runs out.
 """
 
 
-@dataclass(frozen=True)
-class Execution:
+class Execution(msgspec.Struct, frozen=True):
     """An execution is one exec in a live sandbox. It has no `command` if that did not start."""
 
     id: str

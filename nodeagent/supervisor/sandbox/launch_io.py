@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
+
 from nodeagent.model.status import Outcome, SandboxInfo, TerminalSize
 from nodeagent.supervisor.sandbox.command import Input
 from nodeagent.supervisor.sandbox.event_queue import EventQueue
@@ -11,8 +13,7 @@ from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.volume.saved import Base
 
 
-@dataclass(frozen=True)
-class Waking:
+class Waking(msgspec.Struct, frozen=True):
     """This has a launch bring back a hibernated sandbox."""
 
     info: SandboxInfo

@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+
+import msgspec
+from msgspec.structs import replace
 
 from nodeagent.ipc.launcher import OWN_ENTRIES, UPPER_ROOT, Layers, upper_layer
 from nodeagent.linux.mountinfo import is_within
@@ -16,8 +19,7 @@ from nodeagent.supervisor.sandbox.files.browser_trust import DATABASE_DIR
 from nodeagent.supervisor.volume.saved import ROOT, Base, places_in
 
 
-@dataclass(frozen=True)
-class OwnTree:
+class OwnTree(msgspec.Struct, frozen=True):
     """This is a sandbox's root, workspace or home. Its descriptors are only paths."""
 
     name: str

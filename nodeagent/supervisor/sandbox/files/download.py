@@ -10,7 +10,8 @@ import os
 import stat
 import tarfile
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.ipc.init import MAX_FILE_DATA, FileStatus
 from nodeagent.model import archives
@@ -28,8 +29,7 @@ _MEMBER_TYPES = {
 """Sockets and devices are left out."""
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(msgspec.Struct, frozen=True):
     """A piece is a part of a download. `DownloadResponse` in the proto describes each field."""
 
     data: bytes

@@ -3,7 +3,8 @@
 import errno
 import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+
+import msgspec
 
 from nodeagent.model import archives
 from nodeagent.supervisor.sandbox.files.session import FileSession, explained
@@ -11,8 +12,7 @@ from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
 from nodeagent.supervisor.sandbox.files.writing import Source, Writer
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True):
     """A target says where an upload goes. `UploadTarget` in the proto describes each field."""
 
     path: str
