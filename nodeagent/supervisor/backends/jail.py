@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import select
 import signal
 import socket
 import struct
@@ -74,7 +75,7 @@ class Jail:
         self._monitor = monitor
         """The backend's own program, which ends when the sandbox does."""
         self._pidfd: int | None = None
-        self._is_sealed = False
+        self._is_sealed = self._is_signalled = False
         self._connecting = asyncio.Semaphore(MAX_CONNECTING)
         self.init = InitLink(*pipes, self._on_fault, cgroup)
         self.handles = Handles(
@@ -143,9 +144,10 @@ class Jail:
         self._is_sealed = True
         if self._pidfd is None:
             self._launcher.signal(self._monitor, signal.SIGKILL)
-        else:
+        elif not self._is_signalled:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            self._is_signalled = True
 
     def collapse(self) -> None:
         """Is `seal`, for a sandbox that is as good as dead by its own doing."""
@@ -155,9 +157,9 @@ class Jail:
     async def kill(self) -> None:
         """Returns once every process is dead. PID 1 is the last to go."""
         self.seal()
-        if self._pidfd is not None:
-            await aio.readable(self._pidfd)
         await self._monitor.wait()
+        if self._pidfd is not None and not _has_exited(self._pidfd):
+            await aio.readable(self._pidfd)
         self._on_collapse(self.collapsed)
 
     async def release(self) -> None:
@@ -237,6 +239,11 @@ async def connect_on_loopback(
                 unless_connected.pop_all()
                 return sock
     return None
+
+
+def _has_exited(pidfd: int) -> bool:
+    (exited := select.poll()).register(pidfd, select.POLLIN)
+    return bool(exited.poll(0))
 
 
 async def _hear(startup: socket.socket, explain: Callable[[str], HostError]) -> int:

@@ -111,6 +111,9 @@ class HaltController:
         return audited(self._storage, self._trail, "halt", path, is_urgent=True, **fields)
 
     async def _stop_all(self, order: Halt) -> None:
+        # All the kills come first. Nothing waits until the order is given, so it is their reason.
+        for sandbox in self._sandboxes.live():
+            sandbox.kill_ahead_of_stop()
         _log.info("halted by %s: %s", order.actor or "a file on the volume", order.reason)
         self._pool.trim()
         await self._sandboxes.stop_all(outcomes.halted(order.reason), 0, order.actor)

@@ -15,11 +15,14 @@ from collections.abc import AsyncIterator, Iterator
 
 from nodeagent.ipc.descriptor_store import Close, Keep, Lend, Stored, StoreRequest
 from nodeagent.linux import aio, channel
+from nodeagent.supervisor.processes.listening import listen
 
 STORE_AFTER_SECONDS = 0.5
 """A sandbox that ends sooner is spared the work."""
 _CLOSING_AT_ONCE = 24
 """Each sandbox that is being closed takes a few of the supervisor's descriptors for a moment."""
+
+_ANSWERS = channel.Receiver[Stored](Stored)
 
 _Answer = tuple[list[int], list[int]]
 """These are the numbers in an answer, and the descriptors that came with it."""
@@ -32,9 +35,9 @@ class DescriptorStore:
         """The store is the supervisor's child, so `pid` is its own until the node has closed."""
         self.pid = pid
         self.closing = asyncio.Semaphore(_CLOSING_AT_ONCE)
-        self._channel = aio.Channel(sock, channel.Receiver[Stored](Stored))
+        self._channel = aio.Channel(sock, _ANSWERS)
         self._awaited: deque[asyncio.Future[_Answer]] = deque()
-        self._reader = aio.spawn(self._read_answers())
+        self._reader = aio.spawn(self._read_answers(sock))
 
     def hang_up(self) -> None:
         self._channel.hang_up()
@@ -54,22 +57,16 @@ class DescriptorStore:
                 channel.close_all(answer.result()[1])
             raise
 
-    async def _read_answers(self) -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                try:
-                    stored, fds = await self._channel.receive()
-                except OSError:  # The supervisor has no room for the descriptors.
-                    stored, fds = Stored([]), []
-                self._answer(stored.numbers, fds)
+    async def _read_answers(self, sock: socket.socket) -> None:
+        await listen(sock, _ANSWERS, self._answer)
         while self._awaited:
-            self._answer([], [])
+            self._answer(None, [])
 
-    def _answer(self, numbers: list[int], fds: list[int]) -> None:
+    def _answer(self, stored: Stored | None, fds: list[int]) -> None:
         if (answer := self._awaited.popleft()).cancelled():
             channel.close_all(fds)
         else:
-            answer.set_result((numbers, fds))
+            answer.set_result((stored.numbers if stored else [], fds))
 
 
 class HeldDescriptors:

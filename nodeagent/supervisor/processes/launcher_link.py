@@ -19,6 +19,7 @@ from nodeagent.linux import aio, channel
 from nodeagent.model.errors import UnavailableError
 from nodeagent.supervisor.processes.descriptor_store import DescriptorStore
 from nodeagent.supervisor.processes.interpreter import python_command
+from nodeagent.supervisor.processes.listening import listen
 from nodeagent.supervisor.processes.remedies import explain_failure
 
 LOST = "the node's launcher has ended"
@@ -68,7 +69,7 @@ class LauncherLink:
                 start_new_session=True,
             )
         self.store = DescriptorStore(to_store, self._process.pid)
-        self._channel = aio.Channel(ours, channel.Receiver[Report | Exited](Report | Exited))
+        self._socket, self._channel = ours, aio.Channel(ours, _REPORTS)
         self._tokens = itertools.count(1)
         self._running: dict[int, Exit] = {}
         self._deadlines: dict[int, Callable[[], float]] = {}
@@ -156,13 +157,13 @@ class LauncherLink:
             await self._channel.send(request, fds)
         channel.close_all(fds)
 
+    def _on_exit(self, exited: Exited | None, _: list[int]) -> None:
+        assert exited
+        self._deadlines.pop(exited.token, None)
+        self._running.pop(exited.token).set_result(exited)
+
     async def _collect_exits(self) -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                message, _ = await self._channel.receive()
-                assert isinstance(message, Exited)
-                self._deadlines.pop(message.token, None)
-                self._running.pop(message.token).set_result(message)
+        await listen(self._socket, channel.Receiver[Exited](Exited), self._on_exit)
         self.lost.set()
         while self._running:
             self._running.popitem()[1].set_result(None)

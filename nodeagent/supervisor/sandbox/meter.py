@@ -39,6 +39,11 @@ class Meter:
         self._is_final = False
         self._is_full = False
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether a sample only reads its cgroup's counters, and so will do on the event loop."""
+        return self.cgroup.paths.keys() >= {"memory", "pids"} and bool(self.cgroup.cpu_file())
+
     def sample(self) -> Sample:
         with self._lock:
             if not self._is_final:

@@ -226,10 +226,11 @@ class Runtime:
             status = await self._own_streams
         else:
             status = signal.SIGKILL if self.jail.collapsed.result() else None
-        if self.is_left_standing:  # Then it has a cgroup, whose counters are quickly read.
-            self.meter.finish(None)
+        reaped = None if self.is_left_standing else self.jail.collapsed.result()
+        if self.meter.is_quick:
+            self.meter.finish(reaped)
         else:
-            await aio.in_reserved_thread(self.meter.finish, self.jail.collapsed.result())
+            await aio.in_reserved_thread(self.meter.finish, reaped)
         return self.commands.judge_own(status, has_command=bool(self._plan.command))
 
     async def _thaw(self) -> None:

@@ -195,6 +195,11 @@ class Sandbox:
             self._runtime.commands.note_exits()
         self._lifecycle.stop(reason, grace, actor)
 
+    def kill_ahead_of_stop(self) -> None:
+        """Sends SIGKILL if it is running. `stop` must follow with no wait, and with no grace."""
+        if self._runtime and self._lifecycle.state.is_alive:
+            self._runtime.jail.seal()
+
     async def set_paused(self, paused: bool, actor: str) -> None:
         runtime = await self._runtime_for(Request.CONTROL, to_freeze=True)
         if await runtime.set_frozen(paused) and self._lifecycle.state.phase is Phase.RUNNING:
