@@ -2,7 +2,9 @@
 
 lifecycle.py     has every state and transition, without I/O
 tracker.py       runs the lifecycle on the event loop
-sandbox.py       serves requests, and does the work of each phase
+sandbox.py       serves callers' requests; summary.py has what they are shown
+phases.py        does the work of each phase
+terms.py         keeps it to its policy, its caps and its deadlines
 factory.py       puts a `Sandbox` together; launch_io.py is what its caller passes in
 builder.py       gathers uids, directories and a cgroup, and has a backend build the jail
 bases.py         keeps its image or its snapshot in place; own_files.py finds what it has written

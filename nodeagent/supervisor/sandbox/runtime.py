@@ -44,7 +44,7 @@ _SET_UP_SECONDS = 10
 class Runtime:
     """A runtime starts, freezes, terminates and kills the processes of one sandbox.
 
-    `Sandbox` says when, and the runtime reports what comes of it to the lifecycle.
+    `PhaseRunner` says when, and the runtime reports what comes of it to the lifecycle.
     """
 
     def __init__(
