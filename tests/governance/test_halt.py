@@ -1,9 +1,11 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nodeagent.model.errors import HaltedError
 from tests.conftest import CONFIG
+from tests.rigs.breakpoints import Breakpoint
 from tests.rigs.nodes import PATIENCE, Node, eventually, first_output
 from tests.sessions.conftest import SPEC, first_item
 
@@ -38,6 +40,18 @@ def test_a_halt_ends_everything_on_every_node_until_it_is_lifted(root, held):
             (False, "drill"),
             (True, "over"),
         ]
+
+
+def test_a_halt_kills_every_sandbox_before_it_tells_any_to_stop(root):
+    telling = Breakpoint(root, "nodeagent.supervisor.node.registry.SandboxRegistry.stop_all")
+    with Node(root, {}, before=telling.before) as node, ThreadPoolExecutor() as threads:
+        node.client.launch(["sleep", "999"])
+        node.client.launch()
+        assert len(node.inits()) == 2
+        halting = threads.submit(node.client.halt, "drill")
+        eventually(lambda: not node.sandbox_processes())
+        telling.release()
+        assert halting.result() == 2
 
 
 def test_a_halt_cuts_egress_though_the_proxy_hangs_and_no_new_proxy_restores_it(root, held):

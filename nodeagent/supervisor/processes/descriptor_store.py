@@ -49,7 +49,8 @@ class DescriptorStore:
             return [], []
         if self._reader.done():
             return [], []
-        self._awaited.append(answer := asyncio.get_running_loop().create_future())
+        answer: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
+        self._awaited.append(answer)
         try:
             return await answer
         except asyncio.CancelledError:
