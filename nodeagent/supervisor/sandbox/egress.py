@@ -102,10 +102,6 @@ class SandboxEgress:
         return _in_force(self._context, self._rules, {})
 
     @property
-    def verdict_count(self) -> int:
-        return len(self._record)
-
-    @property
     def inherits_a_governed_host(self) -> bool:
         """Whether the node's rules or the agent's govern one, or a budget may."""
         return bool(self.budget_tokens) or any(
