@@ -5,7 +5,7 @@ import os
 
 from nodeagent.ipc.launcher import STAGED_ROOT, Root, Step
 from nodeagent.launcher import mounts
-from nodeagent.launcher.root_entries import fill
+from nodeagent.launcher.root_entries import fill, generated_files
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
 
@@ -31,7 +31,7 @@ def _make_entries(root: Root, copies: list[int]) -> None:
             points.make(mount.path, is_file=mount.is_file)
     for point in root.mount_points:
         points.make(point.path, is_file=point.is_file)
-    for path, content in (*root.files.items(), *zip(root.copies, copies, strict=True)):
+    for path, content in generated_files(root, copies):
         fill(os.open(points.make_room_for(path), os.O_WRONLY | os.O_CREAT, 0o644), content)
     for path, target in root.links.items():
         os.symlink(target, points.make_room_for(path))

@@ -18,7 +18,7 @@ from nodeagent.linux import privileges
 from nodeagent.linux.channel import memfd_with
 
 
-def build(child: Child, request: Build, fds: list[int]) -> None:
+def build(child: Child, request: Build, fds: list[int], usual: network.Families) -> None:
     streams, init_program, copies = fds[:3], fds[3], fds[4:]
     guard_reports = copies.pop() if request.guards else -1
     uid, root, runsc_config = request.uid, request.root, request.runsc
@@ -61,10 +61,9 @@ def build(child: Child, request: Build, fds: list[int]) -> None:
     filesystem.mount_sources(found)
     if request.guards and guards_root:
         guards.mount(request.guards, uid, guard_reports)
-    namespaces.unshare_network()
-    network.raise_loopback()
     inner = runsc.Namespaces(runsc_config) if runsc_config else None
-    listeners = network.open_listeners(request, inner.network if inner else None)
+    families = network.enter(request, inner.network if inner else None, usual)
+    listeners = network.open_listeners(request, families)
     of_root = filesystem.handed_over
     child.hand_over([scratch, *of_root, *views, *(each.detach() for each in listeners), *of_review])
 

@@ -153,9 +153,9 @@ class Launcher:
         self._supervisor.close()
         self._deadline_socket.close()
 
-    def _work(self, request: messages.Start, fds: list[int]) -> NoReturn:
+    def _work(self, request: messages.Start, fds: list[int], usual: network.Families) -> NoReturn:
         child = Child(fds[0])
-        child.run(lambda: _carry_out(child, request, fds[1:]))
+        child.run(lambda: _carry_out(child, request, fds[1:], usual))
 
     def _kill_overdue(self) -> None:
         """Here, so that a session is fenced even if its supervisor hangs."""
@@ -213,10 +213,12 @@ class Launcher:
                     os.kill(pid, request.number)
 
 
-def _carry_out(child: Child, request: messages.Start, fds: list[int]) -> None:
+def _carry_out(
+    child: Child, request: messages.Start, fds: list[int], usual: network.Families
+) -> None:
     match request:
         case messages.Build():
-            build.build(child, request, fds)
+            build.build(child, request, fds, usual)
         case messages.GuardAgain():
             guards.mount_again(request, *fds)
         case messages.MakeSocket():

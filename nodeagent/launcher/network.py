@@ -8,7 +8,7 @@ import struct
 from nodeagent.ipc.launcher import STAGED_PROXY, Build, Step
 from nodeagent.launcher import capture
 from nodeagent.launcher.child import Child
-from nodeagent.launcher.namespaces import join_network, write_file
+from nodeagent.launcher.namespaces import join_network, unshare_network, write_file
 from nodeagent.launcher.steps import step
 from nodeagent.model.listeners import PROXY_PORT
 
@@ -17,15 +17,35 @@ _IFF_UP = 0x1
 _BACKLOG = 512
 _IP_PKTINFO = 8
 
+Families = list[socket.AddressFamily]
+"""These are the address families whose traffic a network redirects to the listeners."""
 
-def raise_loopback() -> None:
+
+def enter_usual() -> Families:
+    """Enters a new network of the kind that most sandboxes have."""
+    _enter_empty()
+    return capture.redirect_everything()
+
+
+def enter(request: Build, inner_network: int | None, usual: Families) -> Families:
+    """Enters the request's network. With `usual`, this process has called `enter_usual` before."""
+    if inner_network is None and not request.socket_only:
+        return usual or enter_usual()
+    _enter_empty()
+    if inner_network is None or request.socket_only:
+        return []
+    return capture.redirect_from(inner_network)
+
+
+def _enter_empty() -> None:
+    unshare_network()
     with step(Step.RAISE_LOOPBACK), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         # No one here has a capability, and a workload's test server may want port 80.
         write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 
 
-def open_listeners(request: Build, inner_network: int | None) -> list[socket.socket]:
+def open_listeners(request: Build, families: Families) -> list[socket.socket]:
     """They listen before any command starts, so an early connection waits and never fails."""
     with step(Step.LISTEN_FOR_PROXY):
         path = f"{STAGED_PROXY}/{request.proxy_socket}"
@@ -33,10 +53,6 @@ def open_listeners(request: Build, inner_network: int | None) -> list[socket.soc
         os.chmod(path, 0o666)
         if request.socket_only:
             return listeners
-        if inner_network is None:
-            families = capture.redirect_everything()
-        else:
-            families = capture.redirect_from(inner_network)
         return [*listeners, *listen_on_port(has_ipv6=socket.AF_INET6 in families)]
 
 

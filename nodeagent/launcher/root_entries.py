@@ -34,7 +34,7 @@ class RootEntries:
                 os.close(self._new_file(path))
             else:
                 self._make_directory(path)
-        for name, content in (*root.files.items(), *zip(root.copies, copies, strict=True)):
+        for name, content in generated_files(root, copies):
             fill(self._new_file(self._place_for(name)), content)
         for name, mode in root.directories.items():
             if not os.path.lexists(name):
@@ -100,6 +100,11 @@ class RootEntries:
         if self._owner is not None:
             os.fchown(fd, self._owner, self._owner)
         return fd
+
+
+def generated_files(root: Root, copies: list[int]) -> list[tuple[str, str | int]]:
+    """Returns each one's path, with its text or else a descriptor of its content."""
+    return [*root.files.items(), *zip(root.copies, copies, strict=True)]
 
 
 def fill(fd: int, content: str | int) -> None:
