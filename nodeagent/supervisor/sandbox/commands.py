@@ -94,11 +94,10 @@ class Commands:
         return sum(command.bytes_in for command in self._running.values())
 
     @property
-    def have_left_nothing(self) -> bool:
-        """Whether its own command has ended, and the kernel counts no process that any made."""
+    def have_ended(self) -> bool:
+        """Whether its own command has ended, and no caller is using it."""
         own = self._running.get(OWN)
-        has_ended = bool(own and own.exited.done() and not self.is_in_use)
-        return has_ended and self._meter.is_bare(self._jail.idle_tasks)
+        return bool(own and own.exited.done() and not self.is_in_use)
 
     def note_exits(self) -> None:
         """Comes before an order to stop, which must not take the credit for an earlier exit."""

@@ -19,6 +19,8 @@ from nodeagent.supervisor.cgroups.base import Cgroup, Sample
 from nodeagent.supervisor.sandbox import deleted_files
 
 _LITTLE_BYTES = 16 * MI
+_SMALL = {"memory_peak_bytes": 256 * MI, "tasks": 256}
+"""An idle gVisor takes about a tenth of each."""
 _ONLY_GROW = ("cpu_seconds", "memory_peak_bytes")
 
 
@@ -94,6 +96,14 @@ class Meter:
         with contextlib.suppress(OSError):
             if idle_tasks and (tasks := self.cgroup.read("pids", "pids.current")):
                 return int(tasks) <= idle_tasks and self._disk_bytes() < _LITTLE_BYTES
+        return False
+
+    def is_small(self) -> bool:
+        """Whether it will be gone in a moment once killed. What it wrote counted as memory too."""
+        with contextlib.suppress(OSError):
+            if self.is_quick:
+                now = self.cgroup.sample()
+                return all(now.get(name, most) < most for name, most in _SMALL.items())
         return False
 
     def finish(self, reaped: Exited | None) -> None:

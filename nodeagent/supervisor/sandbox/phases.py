@@ -161,10 +161,9 @@ class PhaseRunner:
             lifecycle.report(Event.FAILED)
             raise
         finally:
-            # An image stays in use, and a uid and the id taken, for as long as the jail stands.
-            # So do placeholders and held changes.
-            is_needed = self._summary.info.isolation.image or self._summary.info.hibernate
-            is_needed = is_needed or bool(runtime.guards or runtime.held_quota)
+            # A uid and the id stay taken for as long as the jail stands. So do placeholders and
+            # held changes.
+            is_needed = self._summary.info.hibernate or bool(runtime.guards or runtime.held_quota)
             may_stand = self._builder.has_spare_resources() and not is_needed
             async with self.terms.watchdog.closing():
                 outcome = await runtime.kill(may_leave_standing=may_stand)

@@ -60,7 +60,7 @@ class Runtime:
         self.meter = Meter(built.cgroup, jail.handles, jail.init_pid, jail.kernel_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
-        """Whether `kill` found only PID 1 left, and did not wait for it to go."""
+        """Whether `kill` found nothing that could still do harm, and did not wait for PID 1."""
         self._plan = plan
         self._untold_roots = built.own_roots
         self._lifecycle = lifecycle
@@ -209,14 +209,21 @@ class Runtime:
         await lifecycle.until_past(Phase.TERMINATING)
 
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
-        """Returns the outcome, once no process of the workload is left and usage is final."""
+        """Returns the outcome, once the workload can do nothing more and usage is final."""
         if not self._lifecycle.state.must_die_at_once:
             await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
-        if any(mount.kind in _MOUNTS_OF_THE_NODE for mount in self._plan.mounts):
+        has_node_files = any(mount.kind in _MOUNTS_OF_THE_NODE for mount in self._plan.mounts)
+        has_own_kernel = self._plan.isolation.own_kernel
+        if has_node_files or has_own_kernel:
             self.jail.seal()  # Before the count, as an init that was taken over could write there.
         else:  # With its egress closed it can reach nothing, and its death would slow the reply.
             asyncio.get_running_loop().call_later(REPLY_SECONDS, self.jail.seal)
-        self.is_left_standing = may_leave_standing and self.commands.have_left_nothing
+        if may_leave_standing and self.commands.have_ended:
+            if has_own_kernel:
+                # The host cannot count its processes, so any that are dying must reach nothing.
+                self.is_left_standing = not has_node_files and self.meter.is_small()
+            elif not self._plan.image:  # The count says nothing of what it wrote over that.
+                self.is_left_standing = self.meter.is_bare(self.jail.idle_tasks)
         if self.is_left_standing:
             await self._thaw()
         else:
