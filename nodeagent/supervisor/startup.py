@@ -52,11 +52,11 @@ from nodeagent.supervisor.planning.planner import check_defaults
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.review.store import HeldChangeStore
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.background import BackgroundProcesses, HasRoom
 from nodeagent.supervisor.sandbox.builder import SandboxBuilder
+from nodeagent.supervisor.sandbox.commands.background import BackgroundProcesses, HasRoom
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.factory import SandboxFactory
-from nodeagent.supervisor.sandbox.output_log import OutputLog
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.settings import LiveSettings, ServeOptions, Settings
 from nodeagent.supervisor.storage.cache_dir import CacheDir
 from nodeagent.supervisor.storage.space_watch import SpaceWatch

@@ -6,7 +6,7 @@ import contextlib
 from nodeagent import AsyncClient
 from nodeagent.model import errors
 from nodeagent.model.status import Reason, State
-from nodeagent.supervisor.sandbox.calls import MAX_CALLS
+from nodeagent.supervisor.sandbox.limits.calls import MAX_CALLS
 from tests.conftest import CONFIG
 from tests.rigs.nodes import Node, eventually
 

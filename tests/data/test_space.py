@@ -11,7 +11,7 @@ from nodeagent.model import errors
 from nodeagent.model.status import State
 from nodeagent.model.units import MI
 from nodeagent.supervisor.images.entries import ROOT
-from nodeagent.supervisor.sandbox.background import MAX_ENDED, MAX_RUNNING
+from nodeagent.supervisor.sandbox.commands.background import MAX_ENDED, MAX_RUNNING
 from nodeagent.supervisor.snapshots.merging import MAX_LAYERS, to_merge
 from tests.rigs import disks
 from tests.rigs.nodes import Node, eventually

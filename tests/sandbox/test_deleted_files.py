@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from nodeagent.model.errors import LimitError
-from nodeagent.supervisor.sandbox import deleted_files
+from nodeagent.supervisor.sandbox.limits import deleted_files
 
 
 def test_a_running_program_counts_once_it_is_deleted(tmp_path):

@@ -101,7 +101,7 @@ def test_a_full_node_says_so_and_still_runs_commands_stops_and_halts(node):
 
 
 def test_no_more_are_admitted_than_one_proxy_could_serve(root):
-    low = with_overrides({"nodeagent.supervisor.sandbox.open_files._PROXY_SHARE": 0.01})
+    low = with_overrides({"nodeagent.supervisor.sandbox.limits.open_files._PROXY_SHARE": 0.01})
     with Node(root, {}, before=["prlimit", "--nofile=900", *low]) as node:
         first, _ = node.client.launch(), node.client.launch()
         with pytest.raises(NodeFullError, match="near its limit of 900 open files"):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.model.status import Stream
-from nodeagent.supervisor.sandbox.output_log import OutputLog, measure
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog, measure
 from nodeagent.supervisor.volume.spool import SLOT_BYTES, Spool, UnnamedSpool
 from nodeagent.supervisor.volume.writes import volume_error
 

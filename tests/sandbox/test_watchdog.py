@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from nodeagent.supervisor.cgroups.v2 import CgroupV2
-from nodeagent.supervisor.sandbox.watchdog import Watchdog
+from nodeagent.supervisor.sandbox.limits.watchdog import Watchdog
 from tests.rigs.nodes import PATIENCE
 
 

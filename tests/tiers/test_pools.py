@@ -122,8 +122,8 @@ def test_a_rootless_sandbox_cannot_keep_the_supervisor_from_sending_descriptors(
 @pytest.fixture(scope="module", params=["bubblewrap", "gvisor"])
 def strict_node(request, root):
     low = {
-        "nodeagent.supervisor.sandbox.calls.MAX_CALLS": 6,
-        "nodeagent.supervisor.sandbox.calls.MAX_COPIES": 2,
+        "nodeagent.supervisor.sandbox.limits.calls.MAX_CALLS": 6,
+        "nodeagent.supervisor.sandbox.limits.calls.MAX_COPIES": 2,
         "nodeagent.supervisor.processes.init_link.MAX_STARTING": 1,
     }
     with Node(root, BACKENDS[request.param], before=with_overrides(low)) as node:

@@ -26,10 +26,10 @@ from nodeagent.supervisor.processes.init_program import init_program
 from nodeagent.supervisor.processes.launcher_link import LauncherLink, StartError
 from nodeagent.supervisor.processes.remedies import explain_failure
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
 from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession, Server
-from nodeagent.supervisor.sandbox.open_files import require_room_for_call
+from nodeagent.supervisor.sandbox.limits.calls import CallKind, OpenCalls
+from nodeagent.supervisor.sandbox.limits.open_files import require_room_for_call
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget
 from nodeagent.supervisor.storage.storage import Storage

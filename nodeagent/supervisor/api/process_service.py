@@ -10,7 +10,7 @@ from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import LAUNCH, READ_OR_LAUNCH
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.team_quotas import TO_FINISH, TO_START
-from nodeagent.supervisor.sandbox.background import BackgroundProcesses, unknown_process
+from nodeagent.supervisor.sandbox.commands.background import BackgroundProcesses, unknown_process
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.v1 import process_pb2 as pb

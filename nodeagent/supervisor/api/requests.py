@@ -22,8 +22,8 @@ from nodeagent.model.wire import given_fields
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.api.callers import actor
 from nodeagent.supervisor.node.request_ids import RequestKey
-from nodeagent.supervisor.sandbox.command import Input, Invocation
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.commands.command import Input, Invocation
+from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.upload import Target
 from nodeagent.v1 import file_pb2, process_pb2, spec_pb2
 from nodeagent.v1 import sandbox_pb2 as pb

@@ -31,13 +31,13 @@ from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import CALLER_LEFT, Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
-from nodeagent.supervisor.sandbox.command import Input
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.commands.command import Input
+from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.download import download
 from nodeagent.supervisor.sandbox.files.upload import upload
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.v1 import sandbox_pb2 as pb
 from nodeagent.v1.sandbox_pb2_grpc import SandboxServiceServicer

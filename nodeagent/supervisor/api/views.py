@@ -19,7 +19,7 @@ from nodeagent.supervisor.api import call_limits, callers
 from nodeagent.supervisor.api.permissions import OBSERVE_READ_OR_LAUNCH, READ_OR_LAUNCH, AnyOf
 from nodeagent.supervisor.node.ended import AnySandbox
 from nodeagent.supervisor.node.registry import SandboxRegistry
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.v1 import sandbox_pb2 as pb
 
 M = TypeVar("M", bound=Message)

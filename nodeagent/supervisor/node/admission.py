@@ -22,7 +22,7 @@ from nodeagent.model.status import Capacity, Caps, TeamUse
 from nodeagent.model.units import Duration, Size, rounded_size
 from nodeagent.supervisor.node.availability import Availability
 from nodeagent.supervisor.node.team_storage import TeamStorage
-from nodeagent.supervisor.sandbox import open_files
+from nodeagent.supervisor.sandbox.limits import open_files
 from nodeagent.supervisor.settings import LiveSettings
 
 MAX_WAITING = 1000

@@ -6,7 +6,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from nodeagent.model.status import Outcome, SandboxInfo, Usage
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 
 _VERDICT_BYTES, _WORD_BYTES = 1024, 64

@@ -9,7 +9,7 @@ from nodeagent.model.errors import NodeagentError
 from nodeagent.model.units import MI
 from nodeagent.supervisor.node.ended import AnySandbox, EndedSandbox
 from nodeagent.supervisor.node.registry import SandboxRegistry
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.storage.space_watch import SpaceWatch
 from nodeagent.supervisor.volume.spool import SLOT_BYTES
 

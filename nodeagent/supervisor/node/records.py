@@ -12,8 +12,8 @@ from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.status import EXIT_FAILED, Outcome, Reason, SandboxInfo, State, Usage
 from nodeagent.supervisor.node.ended import EndedSandbox
-from nodeagent.supervisor.sandbox import output_log
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.commands import output_log
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import lookups
 from nodeagent.supervisor.volume.results import Record, Results

@@ -27,7 +27,8 @@ from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.images.cache import LayerCache, Stopped
 from nodeagent.supervisor.processes.launcher_link import LauncherLink
 from nodeagent.supervisor.review.store import HeldChangeStore
-from nodeagent.supervisor.sandbox import bases, open_files, outcomes
+from nodeagent.supervisor.sandbox import bases, outcomes
+from nodeagent.supervisor.sandbox.limits import open_files
 from nodeagent.supervisor.sandbox.own_files import OwnFiles
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage import sharing

@@ -9,11 +9,11 @@ from nodeagent.supervisor.egress.identity import IdentityIssuer
 from nodeagent.supervisor.egress.proxies import Proxies
 from nodeagent.supervisor.egress.record import EgressRecord
 from nodeagent.supervisor.planning.tightening import LaunchContext
-from nodeagent.supervisor.sandbox.background import BackgroundProcesses
 from nodeagent.supervisor.sandbox.builder import PrebuiltSandbox, SandboxBuilder
+from nodeagent.supervisor.sandbox.commands.background import BackgroundProcesses
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
-from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 
 

@@ -7,8 +7,8 @@ from typing import Protocol
 import msgspec
 
 from nodeagent.model.status import Outcome, SandboxInfo, TerminalSize
-from nodeagent.supervisor.sandbox.command import Input
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.commands.command import Input
+from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
 from nodeagent.supervisor.storage.lease_keeper import LeaseKeeper
 from nodeagent.supervisor.volume.saved import Base
 

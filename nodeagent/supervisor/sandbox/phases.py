@@ -23,13 +23,14 @@ from nodeagent.supervisor.guards.keeper import GuardKeeper
 from nodeagent.supervisor.planning.tightening import (
     LaunchContext,
 )
-from nodeagent.supervisor.sandbox import disk_limits, outcomes
-from nodeagent.supervisor.sandbox.background import BackgroundProcesses
+from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder
+from nodeagent.supervisor.sandbox.commands.background import BackgroundProcesses
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Phase, Request
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.limits import disk_limits
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.summary import Summary
 from nodeagent.supervisor.sandbox.terms import Terms

@@ -17,17 +17,17 @@ from nodeagent.model.errors import HostError, NodeagentError, SandboxStateError
 from nodeagent.model.plan import WORKSPACE, MountKind, Plan
 from nodeagent.model.status import Outcome
 from nodeagent.supervisor.sandbox.builder import REPLY_SECONDS, BuiltSandbox
-from nodeagent.supervisor.sandbox.command import Command, Invocation, Sink
-from nodeagent.supervisor.sandbox.commands import OWN, Commands
+from nodeagent.supervisor.sandbox.commands.command import Command, Invocation, Sink
+from nodeagent.supervisor.sandbox.commands.commands import OWN, Commands
 from nodeagent.supervisor.sandbox.files import browser_trust
 from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.files.writing import Writer
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Freezer, Phase, Request, Stop
-from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.limits.meter import Meter
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sandbox.suspending import Suspension
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 
 FREEZE_SECONDS = 10
 

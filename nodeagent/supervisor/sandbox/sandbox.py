@@ -24,23 +24,24 @@ from nodeagent.supervisor.audit.sandboxes import SandboxTrail, command_fields
 from nodeagent.supervisor.planning.tightening import (
     LaunchContext,
 )
-from nodeagent.supervisor.sandbox import open_files, outcomes
-from nodeagent.supervisor.sandbox.background import BackgroundProcess, BackgroundProcesses
+from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.builder import Building, SandboxBuilder
-from nodeagent.supervisor.sandbox.calls import CallKind, OpenCalls
-from nodeagent.supervisor.sandbox.command import Input, Invocation
-from nodeagent.supervisor.sandbox.commands import Execution
+from nodeagent.supervisor.sandbox.commands.background import BackgroundProcess, BackgroundProcesses
+from nodeagent.supervisor.sandbox.commands.command import Input, Invocation
+from nodeagent.supervisor.sandbox.commands.commands import Execution
+from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.files.session import FileSession
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Phase, Request
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.limits import open_files
+from nodeagent.supervisor.sandbox.limits.calls import CallKind, OpenCalls
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sandbox.own_files import OwnTree
 from nodeagent.supervisor.sandbox.phases import PhaseRunner
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.summary import Summary
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.volume.saved import Base
 
 T = TypeVar("T")

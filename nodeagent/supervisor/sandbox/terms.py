@@ -14,15 +14,16 @@ from nodeagent.supervisor.planning.tightening import (
     require_may_stay_awake,
     with_wake_terms,
 )
-from nodeagent.supervisor.sandbox import disk_limits, outcomes
+from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.builder import SandboxBuilder
 from nodeagent.supervisor.sandbox.egress import SandboxEgress
 from nodeagent.supervisor.sandbox.launch_io import LaunchIO
 from nodeagent.supervisor.sandbox.lifecycle import Event, Phase
+from nodeagent.supervisor.sandbox.limits import disk_limits
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS, Watchdog
 from nodeagent.supervisor.sandbox.runtime import Runtime
 from nodeagent.supervisor.sandbox.summary import Summary
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS, Watchdog
 
 
 class Terms:

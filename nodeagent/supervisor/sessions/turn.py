@@ -14,9 +14,9 @@ from nodeagent.model.status import Cause, Output, Stream, Usage, Verdict
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit import steps
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
+from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
-from nodeagent.supervisor.sandbox.watchdog import GRACE_SECONDS
 from nodeagent.supervisor.sessions import responses
 from nodeagent.supervisor.sessions.approvals import TOO_LATE, Answer
 from nodeagent.supervisor.sessions.harness_input import HarnessInput, SandboxFiles

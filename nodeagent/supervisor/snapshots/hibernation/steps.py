@@ -19,8 +19,8 @@ from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.ended import EndedSandbox
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.node.registry import SandboxRegistry
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 from nodeagent.supervisor.sandbox.launch_io import Hibernator, LaunchIO, Waking
-from nodeagent.supervisor.sandbox.output_log import OutputLog
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.budget import Bound, SpaceBudget

@@ -16,7 +16,7 @@ from nodeagent.model.errors import shortage
 from nodeagent.model.units import MI
 from nodeagent.supervisor.backends.handles import Handles
 from nodeagent.supervisor.cgroups.base import Cgroup, Sample
-from nodeagent.supervisor.sandbox import deleted_files
+from nodeagent.supervisor.sandbox.limits import deleted_files
 
 _LITTLE_BYTES = 16 * MI
 _SMALL = {"memory_peak_bytes": 256 * MI, "tasks": 256}

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from nodeagent.linux import aio
 from nodeagent.model.errors import LimitError, NotFoundError, SandboxStateError, quoted
 from nodeagent.model.status import ProcessInfo, TerminalSize
-from nodeagent.supervisor.sandbox.command import Command, Input, Invocation
-from nodeagent.supervisor.sandbox.commands import Execution
-from nodeagent.supervisor.sandbox.output_log import OutputLog
+from nodeagent.supervisor.sandbox.commands.command import Command, Input, Invocation
+from nodeagent.supervisor.sandbox.commands.commands import Execution
+from nodeagent.supervisor.sandbox.commands.output_log import OutputLog
 
 MAX_RUNNING, MAX_ENDED = 128, 128
 _MAX_WORDS, _MAX_CHARACTERS = 256, 8192

@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from nodeagent.model.status import Caps, Outcome
-from nodeagent.supervisor.sandbox import outcomes, sockets
-from nodeagent.supervisor.sandbox.idleness import IdleWatch
-from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.limits import sockets
+from nodeagent.supervisor.sandbox.limits.idleness import IdleWatch
+from nodeagent.supervisor.sandbox.limits.meter import Meter
 from nodeagent.supervisor.storage.quota import Quota
 
 GRACE_SECONDS = 5.0

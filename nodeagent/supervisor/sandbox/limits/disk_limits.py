@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from nodeagent.model.status import Outcome, Reason, Usage
 from nodeagent.supervisor.sandbox import outcomes
+from nodeagent.supervisor.sandbox.limits.watchdog import DeletedBytes
 from nodeagent.supervisor.sandbox.runtime import Runtime
-from nodeagent.supervisor.sandbox.watchdog import DeletedBytes
 from nodeagent.supervisor.storage.quota import Quota
 
 _OF_THE_COMMAND = (Reason.EXITED, Reason.SIGNALED)

@@ -21,11 +21,11 @@ from nodeagent.model.units import MI, Duration
 from nodeagent.supervisor.backends.jail import Jail
 from nodeagent.supervisor.processes.init_link import ChildError
 from nodeagent.supervisor.sandbox import outcomes
-from nodeagent.supervisor.sandbox.command import Command, Input, Invocation, Sink
+from nodeagent.supervisor.sandbox.commands.command import Command, Input, Invocation, Sink
 from nodeagent.supervisor.sandbox.files.calls import CutOffError
 from nodeagent.supervisor.sandbox.files.session import BaseDirectories, FileSession, Server
 from nodeagent.supervisor.sandbox.lifecycle import Freezer
-from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.limits.meter import Meter
 from nodeagent.supervisor.sandbox.tracker import LifecycleTracker
 
 OWN = ""

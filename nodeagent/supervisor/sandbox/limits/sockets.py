@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from nodeagent.linux import aio
 from nodeagent.supervisor.cgroups.base import Cgroup
-from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.limits.meter import Meter
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 _PAUSE_FOR_EACH_SECOND = 100

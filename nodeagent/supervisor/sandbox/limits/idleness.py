@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from nodeagent.linux import aio
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.sandbox.meter import Meter
+from nodeagent.supervisor.sandbox.limits.meter import Meter
 
 _BUSY_CORES = 0.02
 """More than a runtime's timers use, and far less than any work."""
