@@ -1,11 +1,9 @@
 """What many sandboxes, and many rules, cost."""
 
-import contextlib
+import multiprocessing
 import resource
 import time
-from concurrent.futures import ThreadPoolExecutor
-
-import psutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from benchmarks.launch import true_on
 from benchmarks.measuring import Row, checked, interleaved
@@ -19,7 +17,8 @@ from nodeagent.policy.egress import EgressPolicy, Request
 
 ALIVE, TARGET_MB = 500, 1.5
 OPEN_FILES, TARGET_ALIVE = 20_000, 3500
-LOOK_UP_AND_WAIT = ["sh", "-c", "getent hosts api.test && exec sleep infinity"]
+LOOK_UP = ["getent", "hosts", "api.test"]
+LOOK_UP_AND_WAIT = ["sh", "-c", f"{' '.join(LOOK_UP)} && exec sleep infinity"]
 FEW, MANY, VERDICTS = 10, 10_000, 1000
 
 
@@ -28,7 +27,7 @@ def crowd(directory, rounds):
         before = _proportional_size(crowded)
         for _ in range(ALIVE):
             # A lookup, since the proxy holds nothing for a sandbox that has never used it.
-            crowded.client.launch().exec(["getent", "hosts", "api.test"])
+            crowded.client.launch().exec(LOOK_UP)
         each = (_proportional_size(crowded) - before) / ALIVE / 1e6
         with served(directory, **NO_POOL) as empty:
             contenders = {"crowded": true_on(crowded), "empty": true_on(empty)}
@@ -43,20 +42,24 @@ def _proportional_size(node):
 
 
 def capacity(directory, rounds):
-    """Fills a node with sandboxes that have used the network and whose commands still run."""
-    with served(directory, ceilings={"sandboxes": OPEN_FILES}, **NO_POOL) as node:
-        for process in node.family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.rlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-        sandboxes = _until_refused(node.client)
-        with ThreadPoolExecutor(4) as threads:  # Each still runs a command, and reaches the proxy.
-            for result in threads.map(lambda s: s.exec(["getent", "hosts", "api.test"]), sandboxes):
-                checked(result)
-        assert sandboxes.pop().stop().outcome.reason == "stopped"
-        assert node.client.halt("a benchmark") == len(sandboxes)
-    alive = len(sandboxes) + 1
+    # In a process of its own, since a hard limit cannot be raised again.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        alive = process.submit(_fill, directory, OPEN_FILES).result()
     work = f"a limit of {OPEN_FILES:,} open files over the {alive:,} live sandboxes that fit"
     yield Row(work, [OPEN_FILES / alive], "the target", [OPEN_FILES / TARGET_ALIVE], 1, "files")
+
+
+def _fill(directory, limit):
+    """Counts the sandboxes that fit, each of which has used the network and runs a command."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    with served(directory, ceilings={"sandboxes": limit}, **NO_POOL) as node:
+        sandboxes = _until_refused(node.client)
+        with ThreadPoolExecutor(4) as threads:  # Each is alive, and still reaches the proxy.
+            for result in threads.map(lambda each: each.exec(LOOK_UP), sandboxes):
+                checked(result)
+        assert sandboxes[0].stop().outcome.reason == "stopped"
+        assert node.client.halt("a benchmark") == len(sandboxes) - 1
+    return len(sandboxes)
 
 
 def _until_refused(client):
