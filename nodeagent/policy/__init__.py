@@ -14,7 +14,8 @@ The proxy and the supervisor both use it, so a plan and its enforcement agree:
     addresses.py   classifies an IP address as public, private, local or forbidden
     own_address.py knows the spellings of a sandbox's own address
     allowing.py    adds a host to a list of rules
-    bounds.py      applies an agent's policy to a request for a sandbox
+    budgets.py     tells which hosts a budget treats as models', and which it leaves unread
+    bounds.py      applies an agent's policy to a request; harness_bounds.py, to its harnesses
     weakening.py   tells whether a change of a policy or the config loosens anything
     widening.py    tells whether a change of egress rules lets more through
 """

@@ -12,9 +12,10 @@ Each part imports only from the rows below its own, and import-linter holds it t
     node/                          launches, admits, pools and remembers all sandboxes
     sandbox/                       runs one sandbox: its states, commands, files and output
     images/                        imports and pulls images, and unpacks their layers
+    guards/, review/               look after hidden and protected paths; keep held changes
     settings.py                    holds the config that is in force
     egress/, storage/, planning/   talk to the proxy; use the volume; turn a request into a plan
     backends/                      build a plan into a jail
     processes/, audit/, cgroups/   talk to the launcher; keep the audit trail; set and read caps
-    volume/                        knows the files that are stored
+    volume/, fair_share.py         know the files that are stored; share the supervisor's time
 """

@@ -1,4 +1,7 @@
-"""The harnesses that `code` can open. base.py says what one must tell, and installs.py finds it."""
+"""These are the harnesses that `code` can open: claude.py, codex.py, gemini.py and opencode.py.
+
+base.py says what each must tell `code`, and installs.py finds or makes its install.
+"""
 
 from nodeagent.cli.code.harnesses.base import Harness
 from nodeagent.cli.code.harnesses.claude import Claude
