@@ -71,7 +71,8 @@ class Bubblewrap:
     ) -> AsyncIterator[jail.Jail]:
         filters = request.profile.filters_for(request.plan)
         argv = self._arguments(request, len(filters))
-        sys = _hardware() | {f"fs/cgroup/{at}": path for at, path in request.cgroup.view.items()}
+        cgroups = request.cgroup.view.items()
+        sys = _hardware() | {f"fs/cgroup/{at}".rstrip("/"): path for at, path in cgroups}
         in_root = functools.partial(_is_part_of_root, request)
         blueprint = jail.Blueprint(
             message=lambda token: request.message(token, argv, in_root, filters, sys=sys),
