@@ -9,6 +9,7 @@ links.py           follows a path as the kernel would
 mountinfo.py       reads the mount table
 interfaces.py      lists the addresses of a network namespace
 socket_tables.py   reads about sockets from /proc
+backlogs.py        tells whether any TCP connection waits to be accepted
 quick_reads.py     reads what the kernel answers from memory, without releasing the GIL
 clock.py           is the clock of leases
 """

@@ -80,6 +80,3 @@ class EgressRecord:
 
     def verdicts(self) -> list[Verdict]:
         return [msgspec.structs.replace(each, count=n) for each, n in self._counts.items()]
-
-    def __len__(self) -> int:
-        return len(self._counts)
