@@ -14,6 +14,7 @@ _SOCKET_BYTES = 2048
 """About what the kernel needs for a TCP socket that holds nothing."""
 _PIECE_BYTES = 32 * 1024
 _NETLINK_QUEUE = re.compile(rb"^(?:\S+ +){4}(\d+) ", re.MULTILINE)
+_NETLINK_IN_USE = re.compile(rb"^NETLINK +\d+ +(\d+) ", re.MULTILINE)
 _IN_USE = re.compile(rb"^TCP6?: inuse (\d+)", re.MULTILINE)
 # In /proc/net/tcp, a socket that is ESTABLISHED or in CLOSE_WAIT and has no inode is unaccepted.
 _UNACCEPTED = re.compile(rb" 0[18] [0-9A-F]{8}:([0-9A-F]{8}) \S+ \S+ +\d+ +\d+ 0 ")
@@ -30,8 +31,10 @@ def uncharged_bytes(pid: int) -> int:
                 while lines := f.readlines(_PIECE_BYTES):
                     yield from pattern.findall(b"".join(lines))
 
-    total = sum(map(int, found(_NETLINK_QUEUE, "netlink")))
-    # To list TCP sockets the kernel walks a table of the whole host, which takes milliseconds.
+    # To list either kind of socket, the kernel walks a table of the whole host for milliseconds.
+    total = 0
+    if [*found(_NETLINK_IN_USE, "protocols")] != [b"0"]:
+        total += sum(map(int, found(_NETLINK_QUEUE, "netlink")))
     in_use = sum(map(int, found(_IN_USE, "sockstat", "sockstat6")))
     if in_use > _FEW_SOCKETS and not backlogs.are_empty(pid):
         total += sum(_SOCKET_BYTES + int(each, 16) for each in found(_UNACCEPTED, "tcp", "tcp6"))

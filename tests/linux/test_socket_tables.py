@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 import subprocess
 import threading
 
@@ -45,3 +46,13 @@ def test_another_namespace_is_asked_and_the_thread_comes_back(root):
         assert backlogs.are_empty(other.pid)
     assert not backlogs.are_empty(other.pid)
     assert os.readlink("/proc/thread-self/ns/net") == home
+
+
+def test_the_queue_of_a_single_netlink_socket_counts(root):
+    """The kernel does not know the request, and sends it back with its error."""
+    request = struct.pack("IHHII", len(DATA), 9999, 1, 0, 0).ljust(len(DATA))
+    with fresh_network():
+        assert socket_tables.uncharged_bytes(threading.get_native_id()) == 0
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+            netlink.send(request)
+            assert socket_tables.uncharged_bytes(threading.get_native_id()) >= len(DATA)
