@@ -154,6 +154,12 @@ void signal_session(uint32_t id, int number) {
     closedir(processes);
 }
 
+// Orphans become init's children, so with none it is the only process.
+bool has_children(void) {
+    siginfo_t unused;
+    return !waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT | __WALL) || errno != ECHILD;
+}
+
 // Reaps orphans too. Returns whether any process is left.
 bool reap_children(void) {
     pid_t pid;

@@ -74,6 +74,7 @@ void open_oom_score(void);
 void start_child(const struct request *request, const int *fds, int count);
 void signal_child(uint32_t id, int number);
 void signal_session(uint32_t id, int number);
+bool has_children(void);
 bool reap_children(void);
 
 // terminal.c

@@ -50,7 +50,7 @@ static bool serve_request(void) {
 
     switch (request.kind) {
     case PING:
-        send_event(PONG, 0, 0);
+        send_event(PONG, 0, has_children());
         break;
     case RUN:
     case RUN_ON_TERMINAL:

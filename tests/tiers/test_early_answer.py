@@ -8,19 +8,18 @@ from tests.rigs.breakpoints import Breakpoint
 from tests.rigs.needs import need_program
 from tests.rigs.roots import small_image, stock
 
-LEAVE_A_WRITER = "(while :; do echo >>log; done) & until [ -s log ]; do :; done"
-
 
 @pytest.mark.parametrize(
     ("flags", "script", "is_early"),
     [
-        ((), LEAVE_A_WRITER, True),
-        (("--workspace", "."), LEAVE_A_WRITER, False),
+        ((), "echo >file | cat", True),
+        ((), "(setsid sleep 1000 &)", False),
+        (("--workspace", "."), "true", False),
         ((), "fallocate -l 300M /tmp/large", False),
     ],
-    ids=["small", "with a directory of the host", "large"],
+    ids=["small", "with an orphan", "with a directory of the host", "large"],
 )
-def test_the_answer_waits_unless_what_is_left_can_do_no_harm(root, flags, script, is_early):
+def test_the_answer_waits_unless_only_an_empty_sandbox_is_left(root, flags, script, is_early):
     need_program("runsc")
     takedown = Breakpoint(root, "nodeagent.supervisor.backends.jail.Jail.kill")
     # Or a first boot, which may be refused a network stack, would be killed and held too.
@@ -47,7 +46,7 @@ def test_the_answer_waits_unless_what_is_left_can_do_no_harm(root, flags, script
 
 def test_after_an_early_answer_the_image_is_free_and_wait_leaves_nothing(nodes_by_backend):
     stock(node := nodes_by_backend("gvisor"), "brief", small_image)
-    result = node.client.run(["sh", "-c", LEAVE_A_WRITER], {"image": "brief"})
+    result = node.client.run(["sh", "-c", "echo >/tmp/file"], {"image": "brief"})
     node.client.delete_image("brief")
     node.client.sandbox(result.id).wait()
     assert (result.exit_code, result.usage.cpu_seconds > 0) == (0, True)

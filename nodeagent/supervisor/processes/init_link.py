@@ -93,7 +93,7 @@ class InitLink:
         self._loop.add_reader(events, self._read_events)
 
     def ping(self) -> Status:
-        """Gives 0 when init answers, or else the status that `close` is given."""
+        """Gives 0 if init says that it is alone, 1 if not, or the status that `close` is given."""
         return self._ask(RequestKind.PING, EventKind.PONG)
 
     def terminate_all(self, on_sent: Callable[[], None]) -> Status:

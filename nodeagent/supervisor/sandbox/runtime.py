@@ -37,6 +37,8 @@ _MOUNTS_OF_THE_NODE = (MountKind.HOST, MountKind.VOLUME)
 _OWN_MOUNTS = (MountKind.TEMPORARY, MountKind.VOLUME)
 _CLEAN_UP_SECONDS = 0.25
 """How long a kill waits for an upload under way to remove its unfinished file."""
+_ANSWER_SECONDS = 0.5
+"""How long a kill waits for init to say whether any other process is left."""
 _SET_UP_SECONDS = 10
 """How long a launch waits for files that it writes in the sandbox, as a kept one may be slow."""
 
@@ -60,7 +62,7 @@ class Runtime:
         self.meter = Meter(built.cgroup, jail.handles, jail.init_pid, jail.kernel_pid)
         self.commands = Commands(jail, self.meter, plan.limits, env, plan.exec_cwd, lifecycle)
         self.is_left_standing = False
-        """Whether `kill` found nothing that could still do harm, and did not wait for PID 1."""
+        """Whether `kill` found only PID 1 left, and did not wait for it to go."""
         self._plan = plan
         self._untold_roots = built.own_roots
         self._lifecycle = lifecycle
@@ -209,20 +211,22 @@ class Runtime:
         await lifecycle.until_past(Phase.TERMINATING)
 
     async def kill(self, *, may_leave_standing: bool) -> Outcome:
-        """Returns the outcome, once the workload can do nothing more and usage is final."""
+        """Returns the outcome, once no process of the workload is left and usage is final."""
         if not self._lifecycle.state.must_die_at_once:
             await self.commands.end_file_sessions(_CLEAN_UP_SECONDS)
         has_node_files = any(mount.kind in _MOUNTS_OF_THE_NODE for mount in self._plan.mounts)
-        has_own_kernel = self._plan.isolation.own_kernel
-        if has_node_files or has_own_kernel:
-            self.jail.seal()  # Before the count, as an init that was taken over could write there.
-        else:  # With its egress closed it can reach nothing, and its death would slow the reply.
-            asyncio.get_running_loop().call_later(REPLY_SECONDS, self.jail.seal)
-        if may_leave_standing and self.commands.have_ended:
-            if has_own_kernel:
-                # The host cannot count its processes, so any that are dying must reach nothing.
-                self.is_left_standing = not has_node_files and self.meter.is_small()
-            elif not self._plan.image:  # The count says nothing of what it wrote over that.
+        may_leave_standing = may_leave_standing and self.commands.have_ended
+        if self._plan.isolation.own_kernel:
+            # The host cannot count its processes. If init lies, they can reach nothing as they die.
+            is_harmless = may_leave_standing and not has_node_files and self.meter.is_small()
+            self.is_left_standing = is_harmless and await self._init_says_it_is_alone()
+            self.jail.seal()
+        else:
+            if has_node_files:  # Before the count, as a taken-over init could write there.
+                self.jail.seal()
+            else:  # With its egress closed it reaches nothing, and its death would slow the reply.
+                asyncio.get_running_loop().call_later(REPLY_SECONDS, self.jail.seal)
+            if may_leave_standing and not self._plan.image:  # Its layer may take long to erase.
                 self.is_left_standing = self.meter.is_bare(self.jail.idle_tasks)
         if self.is_left_standing:
             await self._thaw()
@@ -239,6 +243,12 @@ class Runtime:
         else:
             await aio.in_reserved_thread(self.meter.finish, reaped)
         return self.commands.judge_own(status, has_command=bool(self._plan.command))
+
+    async def _init_says_it_is_alone(self) -> bool:
+        if self._lifecycle.state.must_die_at_once:
+            return False
+        answered, _ = await asyncio.wait([self.jail.init.ping()], timeout=_ANSWER_SECONDS)
+        return any(each.result() == 0 for each in answered)
 
     async def _thaw(self) -> None:
         """A frozen process takes no SIGTERM, and on cgroup v1 not even SIGKILL."""
