@@ -44,6 +44,7 @@ class EventKind(enum.IntEnum):
     """An event's kind says what init tells the supervisor. Each event answers one request."""
 
     PONG = 1
+    """Its status is 0 if init is the only process, and otherwise 1."""
     EXITED = 2
     ALL_ENDED = 3
 

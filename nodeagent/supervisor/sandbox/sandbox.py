@@ -169,8 +169,8 @@ class Sandbox:
         self._runner.stop(reason, grace, actor)
 
     def kill_ahead_of_stop(self) -> None:
-        """Sends SIGKILL if it is running. `stop` must follow with no wait, and with no grace."""
-        if self._runtime and self._lifecycle.state.is_alive:
+        """Sends SIGKILL if it has started. `stop` must follow with no wait, and with no grace."""
+        if self._runtime and self._lifecycle.state.is_past_start:
             self._runtime.jail.seal()
 
     async def set_paused(self, paused: bool, actor: str) -> None:
