@@ -16,7 +16,7 @@ from nodeagent.model.spec import Spec
 from nodeagent.policy.egress import EgressPolicy, Request
 
 ALIVE, TARGET_MB = 500, 1.5
-OPEN_FILES, TARGET_ALIVE = 20_000, 3500
+OPEN_FILES, TARGET_ALIVE, AT_A_TIME = 20_000, 3500, 4
 LOOK_UP = ["getent", "hosts", "api.test"]
 LOOK_UP_AND_WAIT = ["sh", "-c", f"{' '.join(LOOK_UP)} && exec sleep infinity"]
 FEW, MANY, VERDICTS = 10, 10_000, 1000
@@ -53,8 +53,12 @@ def _fill(directory, limit):
     """Counts the sandboxes that fit, each of which has used the network and runs a command."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     with served(directory, ceilings={"sandboxes": limit}, **NO_POOL) as node:
-        sandboxes = _until_refused(node.client)
-        with ThreadPoolExecutor(4) as threads:  # Each is alive, and still reaches the proxy.
+        with ThreadPoolExecutor(AT_A_TIME) as threads:
+            batches = threads.map(_until_refused, [node.client] * AT_A_TIME)
+            sandboxes = [each for batch in batches for each in batch]
+            time.sleep(1)  # A launch takes more descriptors than the sandbox then keeps.
+            sandboxes += _until_refused(node.client)
+            # Each is alive, and still reaches the proxy.
             for result in threads.map(lambda each: each.exec(LOOK_UP), sandboxes):
                 checked(result)
         assert sandboxes[0].stop().outcome.reason == "stopped"
