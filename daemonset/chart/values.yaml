@@ -87,7 +87,8 @@ gateway:
   limits: {}
   # The certificate that its clients see. By default RELEASE-gateway-tls.
   tlsSecretName: ""
-  # With cert-manager, another issuer for that certificate, and more names in it.
+  # With cert-manager, another issuer for that certificate, and more names in it. With both, it
+  # lacks the Service's names, which a public issuer would refuse.
   issuerRef: {}
   dnsNames: []
   # The certificate that it shows to the nodes, with their ca.crt. By default RELEASE-gateway-client.

@@ -179,6 +179,15 @@ def test_the_gateway_may_only_launch_for_its_keys_under_either_issuers_name(full
     assert {each["issuerRef"]["name"] for each in issued.values()} == issuers
 
 
+def test_a_public_issuer_is_asked_only_for_the_gateways_public_names():
+    public = {"issuerRef": {"name": "public"}, "dnsNames": ["gateway.example.com"]}
+    release = Rendered(merged(FULL, {"gateway": public}))
+    served = release["Certificate", "nodeagent-gateway"]["spec"]
+    assert served["dnsNames"] == ["gateway.example.com", "*.sandboxes.example.com"]
+    issuers = [each["spec"]["issuerRef"]["name"] for each in release.of_kind("Certificate")]
+    assert (served["issuerRef"]["name"], issuers.count("public")) == ("public", 1)
+
+
 def test_only_a_key_that_is_read_at_start_replaces_the_nodes_pods(full):
     picked = re.search(r"pick \$config (.*) }}", (CHART / "templates/daemonset.yaml").read_text())
     assert picked[1].replace('"', "").split() == [*_NEED_A_RESTART]

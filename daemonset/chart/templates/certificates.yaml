@@ -44,6 +44,7 @@ spec:
 
 {{- $service := include "nodeagent.service" . }}
 {{- include "nodeagent.certificate" (list . "" (dict
+  "commonName" "nodeagent"
   "dnsNames" (list $service (print $service "." .Values.clusterDomain))
   "usages" $server
   "secretName" (include "nodeagent.tlsSecret" .)
@@ -51,6 +52,7 @@ spec:
 
 {{- range $name, $identity := $manager.callers }}
 {{- include "nodeagent.certificate" (list $ (print "-caller-" $name) (dict
+  "commonName" $name
   (ternary "uris" "dnsNames" (contains ":" $identity)) (list $identity)
   "usages" $client
   "secretName" (print $.Release.Name "-caller-" $name)
@@ -60,14 +62,19 @@ spec:
 {{- if .Values.gateway.enabled }}
 {{- $gateway := .Values.gateway }}
 {{- include "nodeagent.certificate" (list . "-gateway-client" (dict
+  "commonName" "gateway"
   "uris" (list (include "nodeagent.gatewayIdentity" .))
   "usages" $client
   "secretName" (include "nodeagent.gatewayClientSecret" .)
   "issuerRef" $issuer)) }}
 
-{{- $inside := include "nodeagent.gatewayService" . }}
-{{- $names := concat (list $inside (print $inside "." .Values.clusterDomain)) $gateway.dnsNames }}
+{{- $names := $gateway.dnsNames }}
 {{- with $gateway.domain }}{{ $names = append $names (print "*." .) }}{{ end }}
+{{- /* A public issuer would refuse the Service's names. */}}
+{{- if not (and $gateway.issuerRef $names) }}
+  {{- $inside := include "nodeagent.gatewayService" . }}
+  {{- $names = concat (list $inside (print $inside "." .Values.clusterDomain)) $names }}
+{{- end }}
 {{- include "nodeagent.certificate" (list . "-gateway" (dict
   "dnsNames" (uniq $names)
   "usages" $server

@@ -31,8 +31,7 @@ def start_worker(api):
     need_guest()
     _prepare_machine(api.daemons.directory)
     _start_containerd(api.daemons)
-    for image in ("pause.tar", "nodeagent.tar"):
-        _run("ctr", "--namespace=k8s.io", "images", "import", IMAGES / image)
+    _import_images(api.daemons.directory)
     alone = {"kubeconfig": api.kubeconfig, "leader-elect": "false", "secure-port": 0}
     patient = {"controllers": _CONTROLLERS, "node-monitor-grace-period": "10m"}
     api.daemons.start("kube-controller-manager", alone | patient)
@@ -81,6 +80,13 @@ def _start_containerd(daemons):
     """)
     daemons.start("containerd", {"config": "containerd.toml"})
     daemons.until(Path(_SOCKET).exists, "containerd")
+
+
+def _import_images(directory):
+    for image in ("pause.tar", "nodeagent.tar"):
+        _run("ctr", "--namespace=k8s.io", "images", "import", IMAGES / image)
+    [marker] = directory.glob("containerd/*.overlayfs/snapshots/*/fs/mount-the-files-here")
+    _run("mount", "--bind", IMAGES / "files", marker.parent)
 
 
 def _start_kubelet(api):
