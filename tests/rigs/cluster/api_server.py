@@ -65,6 +65,11 @@ class ApiServer:
         """An object, or None. Far cheaper than kubectl, for polling."""
         return json.loads(self._fetch(path) or "null")
 
+    def list(self, kind, group="api/v1"):
+        """The objects in the namespace `nodeagent`. A busy server drops some connections."""
+        path = f"/{group}/namespaces/nodeagent/{kind}"
+        return self.daemons.until(lambda: self.get(path), f"a list of {kind}")["items"]
+
     def _fetch(self, path):
         trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._pki.ca))
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)

@@ -76,7 +76,7 @@ class Install:
         return self.api.kubectl("--namespace=nodeagent", *arguments, **options).stdout
 
     def pods(self):
-        pods = self.api.get("/api/v1/namespaces/nodeagent/pods")["items"]
+        pods = self.api.list("pods")
         for status in (each for pod in pods for each in pod["status"].get("containerStatuses", ())):
             assert not status["restartCount"], status["lastState"]
         return pods

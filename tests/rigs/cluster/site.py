@@ -44,7 +44,7 @@ class Site(BaseResolver, contextlib.ExitStack):
         if name == "proxy.example.com.":
             addresses = [PROXY]
         elif name == "nodeagent.nodeagent.svc.cluster.local.":
-            slices = self._list("apis/discovery.k8s.io/v1", "endpointslices")
+            slices = self._api.list("endpointslices", "apis/discovery.k8s.io/v1")
             ours = (each for each in slices if each["ports"] and each["ports"][0]["name"] == "api")
             addresses = [each["addresses"][0] for one in ours for each in one["endpoints"] or ()]
         if not addresses:
@@ -55,10 +55,10 @@ class Site(BaseResolver, contextlib.ExitStack):
 
     def enforce_policies(self):
         """Refuses all that pods send, except what the policies allow to the pods of this moment."""
-        policies = self._list("apis/networking.k8s.io/v1", "networkpolicies")
+        policies = self._api.list("networkpolicies", "apis/networking.k8s.io/v1")
         pods = [
             Peer(pod["status"]["podIP"], "nodeagent", pod["metadata"]["labels"])
-            for pod in self._list("api/v1", "pods")
+            for pod in self._api.list("pods")
             if "podIP" in pod["status"]
         ]
         dns = Peer(worker.DNS_ADDRESS, "kube-system", {"k8s-app": "kube-dns"})
@@ -80,9 +80,6 @@ class Site(BaseResolver, contextlib.ExitStack):
                 }}
             }}
         """)
-
-    def _list(self, group, kind):
-        return self._api.get(f"/{group}/namespaces/nodeagent/{kind}")["items"]
 
     def _tunnel(self, client):
         self.asked.append(head := read_head(client).decode())
