@@ -1,5 +1,6 @@
 """Debian 13 gives a home mode 700, so what has dropped its privileges cannot import from one."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -12,14 +13,16 @@ from tests.rigs.origins import WebOrigin
 from tests.rigs.pki import Pki
 
 CLOSED = [Path(sys.prefix, "lib"), Path(nodeagent.__file__).parent]
+OWNER = 54322
 KEY = "real-key-0123456789"
 
 
 def closing_the_libraries(root):
-    """Returns a command prefix, behind which only root can enter the directories in CLOSED."""
+    """Returns a command prefix, behind which the directories in CLOSED are as in a user's home."""
     steps = []
     for directory in CLOSED:
         cover = root.directory()
+        os.chown(cover, OWNER, OWNER)
         for entry in directory.iterdir():
             place = cover / entry.name
             place.mkdir() if entry.is_dir() else place.touch()

@@ -75,8 +75,9 @@ class Unpackers:
     ) -> Result:
         """Raises InvalidInputError if the source is at fault. Cancelling it kills the process."""
         argv = python_command("nodeagent.unpacker", *job)
-        # Another uid could not load its code. It gives both up before it reads anything.
-        kept = (CAP_SYS_CHROOT,) if uid is None else (CAP_SYS_CHROOT, CAP_DAC_READ_SEARCH)
+        # Its code may lie in a home that even root needs a capability to enter. It gives both up
+        # before it reads anything.
+        kept = (CAP_SYS_CHROOT, CAP_DAC_READ_SEARCH)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             streams = [source.fileno(), theirs.fileno()]
