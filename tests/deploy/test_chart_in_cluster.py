@@ -82,7 +82,7 @@ def test_the_guide_leads_to_a_sandbox_through_the_gateway(release, gateway):
     with release.client() as node:
         sandbox = node.sandbox(made["sandboxID"])
         assert sandbox.exec(["echo", "plum"]).stdout == b"plum\n"
-        sandbox.kill()
+        sandbox.stop()
 
 
 def test_a_turn_through_the_gateway_reaches_a_host_beyond_the_proxy(release, gateway):
