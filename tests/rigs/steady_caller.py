@@ -34,7 +34,7 @@ REFUSALS = (
     errors.SessionBusyError,
     errors.UnreachableError,
 )
-REST_FACTOR = int(os.environ["SLOWNESS"]) / 2
+REST_FACTOR = int(os.environ.get("SLOWNESS", "1")) / 2
 """It rests this many times as long as each call took, or no node could start in the guest."""
 
 
