@@ -37,6 +37,8 @@ def become_keeping(uid: int | None, kept: Collection[int]) -> None:
         become(uid)
     for capability in kept:
         prctl.set_caps((capability, prctl.CAP_INHERITABLE, True))
+        # A change of uid clears these, and execve may need one to reach a program in a home.
+        prctl.set_caps((capability, prctl.CAP_EFFECTIVE, True))
         syscalls.raise_ambient(capability)
     prctl.set_no_new_privs(1)
 
