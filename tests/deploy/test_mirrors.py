@@ -75,7 +75,7 @@ def test_each_tool_installs_from_its_mirror(mirrors, image):
         cd /usr/share/from-mirror && cat site-tool runsc site-fix
         ls /opt/harnesses/node_modules
         /opt/nodeagent/bin/python -c 'import nodeagent.gateway.server; print("gateway")'
-        ! grep -rs localhost:{mirrors.port} /etc /root
+        ! grep -rs localhost:{mirrors.port} /etc /root /opt/harnesses
     """
     container = buildah("from", "--pull-never", image).stdout.strip()
     assert buildah("run", "--isolation=chroot", container, "sh", "-c", script).stdout.split(
