@@ -39,6 +39,14 @@ def test_the_volume_itself_cannot_be_the_cache(root):
     assert "cache_dir: is the volume" in root.cli("--config", config, "run", "true").stderr
 
 
+def test_nor_can_a_second_mount_of_the_volume(root):
+    volume, cache = str(root.directory()), str(root.directory())
+    config = root.file(root.directory() / "config.json", {"state_dir": volume, "cache_dir": cache})
+    bind = ["unshare", "--mount", "sh", "-c", f'mount --bind {volume} {cache} && exec "$@"', "-"]
+    refused = root.cli("--config", config, "run", "true", before=bind)
+    assert "cache_dir: is the volume" in refused.stderr
+
+
 def test_a_cold_cache_is_filled_once_for_all_launches_and_supervisors(anyone):
     own, cache = layer("one"), anyone.directory() / "cache"
     with Node(anyone, {}) as node, ThreadPoolExecutor(8) as threads:

@@ -36,7 +36,7 @@ class CacheDir:
         else:
             default = locations.default_cache_dir(private=private)
         self.path = Path(os.path.realpath(config.cache_dir or default))
-        if self.path == Path(os.path.realpath(volume.layout.root)):
+        if _is_same(self.path, volume.layout.root):
             raise InvalidInputError("is the volume; name another directory", field="cache_dir")
         self._min_free = config.volume.min_free
         self._storage_at = storage_at
@@ -63,3 +63,11 @@ class CacheDir:
         watch = SpaceWatch(self.storage, self._min_free)
         watch.reclaim = self.reclaim
         return watch
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    """A pod may mount one directory of its machine at two paths."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return one == Path(os.path.realpath(other))
