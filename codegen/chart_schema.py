@@ -90,8 +90,8 @@ _PORT = _whole(1, 65535)
 _OPTIONAL_NAME = _text(_DNS_NAME, or_empty=True)
 _CPU = _amount(f"{_NUMBER}m?")
 _MEMORY = _amount(_QUANTITY, "integer")
-# A length of zero would open every address.
-_CIDR = _text(f"{_IPV4}/([1-9]|[12][0-9]|3[0-2])|{_IPV6}/[1-9][0-9]{{0,2}}")
+# A length of zero would open every address. The chart refuses a missing one, with a better message.
+_CIDR = _text(f"{_IPV4}(/([1-9]|[12][0-9]|3[0-2]))?|{_IPV6}(/[1-9][0-9]{{0,2}})?")
 
 _SCALARS: dict[type, Schema] = {
     bool: _BOOLEAN,
@@ -199,7 +199,7 @@ def _networks() -> dict[str, Schema]:
         moreEgress=_list(_section(**ranges)),
     )
     proxy = _section(
-        host=_text(rf"[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?|{_IPV6}", or_empty=True),
+        host=_STRING,  # The chart checks it, since Helm would print a URL's password.
         port=_PORT,
         cidrs=_list(_CIDR),
         peers=peers,
@@ -217,7 +217,7 @@ def _values() -> Schema:
     named = {"type": "object", "required": ["name"]}
     return _section(
         image=_section(
-            repository=_text("([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*"),
+            repository=_text("([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*", or_empty=True),
             tag=_text("[A-Za-z0-9_][A-Za-z0-9._-]{0,127}", or_empty=True),
             digest=_text("sha256:[0-9a-f]{64}", or_empty=True),
             pullPolicy=_choice("Always", "IfNotPresent", "Never"),

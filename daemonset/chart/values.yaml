@@ -1,7 +1,8 @@
 # docs/kubernetes.md is the guide to these values. RELEASE stands for the release's name.
 
 image:
-  repository: registry.example.com/nodeagent
+  # Required. Like registry.example.com/nodeagent.
+  repository: ""
   # By default the chart's appVersion.
   tag: ""
   # Like sha256:..., to pin the tag.

@@ -284,6 +284,9 @@ UNKNOWN_OR_MISTYPED = {
     "enabled": "monitoring: {enabled: 'false'}",
 }
 INCONSISTENT = {
+    "image.repository: is empty": "image: {repository: ''}",
+    "cacheHostPath: is volume.hostPath": "{cacheHostPath: /mnt/a/, volume: {hostPath: /mnt/a}}",
+    '"10.0.0.1/31" has host bits set': "config: {network: {private: [10.0.0.0/8, 10.0.0.1/31]}}",
     "volume.claimName: is for the kind existingClaim": "volume: {claimName: mine}",
     "volume.claimName: is empty": "volume: {kind: existingClaim}",
     'team: "b" is unknown': "config: {callers: [{identity: a, permissions: [read], team: b}]}",
@@ -295,10 +298,17 @@ INCONSISTENT = {
     "segmented.enabled: is false": "segmented: {proxy: {host: proxy.test}}",
 }
 INCONSISTENT_IF_SEGMENTED = {
+    "host: must be only a name": "segmented: {proxy: {host: 'http://me:word@proxy.test:3128'}}",
+    "has no length; write 10.0.0.8/32": "segmented: {proxy: {cidrs: [10.0.0.8]}}",
+    "networkPolicy.dns: 0.0.0.0/0 would": "networkPolicy: {dns: [{ipBlock: {cidr: 0.0.0.0/0}}]}",
+    "proxy.peers: ::/0 would": "segmented: {proxy: {peers: [{ipBlock: {cidr: '::/0'}}]}}",
+    'direct[0].cidrs: "10.2.4.7/24" has host bits': (
+        "segmented: {direct: [{hosts: [a.test], cidrs: [10.2.4.7/24], ports: [443]}]}"
+    ),
     "segmented.proxy.cidrs: is empty": "segmented: {proxy: {host: proxy.test}}",
     "segmented.ca: must be the text": "segmented: {ca: site-ca.pem}",
     "networkPolicy.enabled: is false": "networkPolicy: {enabled: false}",
-    "would lead round": "networkPolicy: {moreEgress: [{cidrs: [10.0.0.0/8], ports: [1]}]}",
+    "moreEgress: would lead round": "networkPolicy: {moreEgress: [{cidrs: [10.0.0.0/8], ports: [1]}]}",
     "config.network.direct: the segmented": "config: {network: {direct: [a.test]}}",
 }
 

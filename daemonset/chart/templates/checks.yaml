@@ -5,7 +5,15 @@
   {{- fail "the release's name becomes a Service's, so start it with a letter and use no dots" }}
 {{- end }}
 
+{{- /* This has no default, so that an upgrade which forgets the values cannot undo the segmented mode. */}}
+{{- if not .Values.image.repository }}
+  {{- fail "image.repository: is empty; name your image, and give all of your values to every upgrade" }}
+{{- end }}
+
 {{- $volume := .Values.volume }}
+{{- if and $volume.hostPath (eq (clean $volume.hostPath) (clean .Values.cacheHostPath)) }}
+  {{- fail "cacheHostPath: is volume.hostPath too; give each a directory of its own" }}
+{{- end }}
 {{- range $key, $kind := dict "hostPath" "nodeLocal" "claimName" "existingClaim" "size" "newClaim" "storageClassName" "newClaim" }}
   {{- if and (get $volume $key) (ne $volume.kind $kind) }}
     {{- fail (printf "volume.%s: is for the kind %s, but volume.kind is %s; change one of them" $key $kind $volume.kind) }}
@@ -78,9 +86,41 @@
 {{- $segmented := .Values.segmented }}
 {{- $proxy := $segmented.proxy }}
 {{- $network := $config.network | default dict }}
+
+{{- /* A node would not start with such a range, and a policy would open all of it. */}}
+{{- $ranges := dict "segmented.proxy.cidrs" $proxy.cidrs "config.network.private" $network.private }}
+{{- range $key, $entries := dict "segmented.direct" $segmented.direct "networkPolicy.moreEgress" .Values.networkPolicy.moreEgress }}
+  {{- range $index, $entry := $entries }}{{ $_ := set $ranges (printf "%s[%d].cidrs" $key $index) .cidrs }}{{ end }}
+{{- end }}
+{{- range $key, $cidrs := $ranges }}
+  {{- range $cidr := $cidrs }}
+    {{- if not (or (contains "/" $cidr) (eq $key "config.network.private")) }}
+      {{- fail (printf "%s: %q has no length; write %s" $key $cidr (include "nodeagent.proxyCidr" $cidr)) }}
+    {{- else if regexMatch "^[0-9.]+/[0-9]+$" $cidr }}
+      {{- $address := 0 }}
+      {{- range splitList "." (dir $cidr) }}{{ $address = add (mul $address 256) (atoi .) }}{{ end }}
+      {{- $size := 1 }}
+      {{- range untilStep (atoi (base $cidr)) 32 1 }}{{ $size = mul $size 2 }}{{ end }}
+      {{- if mod $address $size }}
+        {{- fail (printf "%s: %q has host bits set; write %s/32, or the range's first address" $key $cidr (dir $cidr)) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- if $segmented.enabled }}
+  {{- range $key, $peers := dict "networkPolicy.dns" .Values.networkPolicy.dns "segmented.proxy.peers" $proxy.peers }}
+    {{- range $peers }}
+      {{- if dig "ipBlock" "cidr" "" . | hasSuffix "/0" }}
+        {{- fail (printf "%s: %s would lead round the site's proxy; name the server's own addresses" $key .ipBlock.cidr) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
   {{- if not $proxy.host }}
     {{- fail "segmented.proxy.host: is empty; name the site's proxy" }}
+  {{- end }}
+  {{- if not (regexMatch "^([A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)$" $proxy.host) }}
+    {{- fail "segmented.proxy.host: must be only a name or an address, like proxy.example.com; port, username and password are values of their own" }}
   {{- end }}
   {{- if not (or $proxy.cidrs $proxy.peers (include "nodeagent.proxyCidr" $proxy.host)) }}
     {{- fail "segmented.proxy.cidrs: is empty, and a network policy cannot name a host; give the proxy's addresses, like [10.0.0.8/32]" }}

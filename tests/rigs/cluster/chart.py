@@ -13,6 +13,7 @@ from nodeagent.model.decode import load
 from tests.rigs.needs import need_program
 
 CHART = Path("daemonset/chart").absolute()
+_REQUIRED = {"image": {"repository": "registry.example.com/nodeagent"}}
 
 
 def merged(*layers):
@@ -27,7 +28,7 @@ def merged(*layers):
 def template(values, release="nodeagent", namespace="nodeagent"):
     need_program("helm")
     command = ["helm", "template", release, CHART, "--namespace", namespace, "--values", "-"]
-    text = json.dumps(values, ensure_ascii=False)
+    text = json.dumps(merged(_REQUIRED, values), ensure_ascii=False)
     return subprocess.run(command, input=text, text=True, capture_output=True, check=False)
 
 
