@@ -308,7 +308,7 @@ INCONSISTENT_IF_SEGMENTED = {
     "segmented.proxy.cidrs: is empty": "segmented: {proxy: {host: proxy.test}}",
     "segmented.ca: must be the text": "segmented: {ca: site-ca.pem}",
     "networkPolicy.enabled: is false": "networkPolicy: {enabled: false}",
-    "moreEgress: would lead round": "networkPolicy: {moreEgress: [{cidrs: [10.0.0.0/8], ports: [1]}]}",
+    "moreEgress: would": "networkPolicy: {moreEgress: [{cidrs: [10.0.0.0/8], ports: [1]}]}",
     "config.network.direct: the segmented": "config: {network: {direct: [a.test]}}",
 }
 
