@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from nodeagent.ipc.launcher import STAGED_ROOT, Root, Step
+from nodeagent.ipc.launcher import STAGED_ROOT, Root, Step, SystemMount
 from nodeagent.launcher import mounts
 from nodeagent.launcher.root_entries import fill, generated_files
 from nodeagent.launcher.steps import step
@@ -16,11 +16,24 @@ def lay_out(root: Root, copies: list[int], uid: int | None) -> None:
     syscalls.mount("tmpfs", STAGED_ROOT, 0, f"mode=755{owner}")
     with contextlib.nullcontext() if uid is None else syscalls.using_files_as(uid, uid):
         _make_entries(root, copies)
-    for mount in root.system:
-        # A package may have been removed since start-up.
-        with step(Step.MOUNT_SYSTEM, mount.source), contextlib.suppress(FileNotFoundError):
-            syscalls.bind(mount.source, STAGED_ROOT + mount.path)
+        for mount in root.system:
+            # A package may have been removed since start-up.
+            with step(Step.MOUNT_SYSTEM, mount.source), contextlib.suppress(FileNotFoundError):
+                _mount_system(mount)
     mounts.restrict(STAGED_ROOT, mounts.READ_ONLY)
+
+
+def _mount_system(mount: SystemMount) -> None:
+    """A sandbox with a writable mount above the source may have put a link in its place.
+
+    So it is opened with links forbidden. Start-up does follow links, so it is also opened as the
+    sandbox's uid, which cannot pass through a private directory.
+    """
+    source = syscalls.openat2(mount.source, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS)
+    try:
+        syscalls.bind(f"/proc/self/fd/{source}", STAGED_ROOT + mount.path)
+    finally:
+        os.close(source)
 
 
 def _make_entries(root: Root, copies: list[int]) -> None:

@@ -150,6 +150,28 @@ def test_a_link_planted_after_the_check_is_not_followed(root):
         detach(Source(f"{directory}/link/real", writable=False), None)
 
 
+def test_a_link_among_the_systems_paths_shows_nothing_that_the_sandbox_could_not_reach(root):
+    cache, private = root.directory(), root.directory()
+    fonts, target = cache / "fontconfig", private / "target"
+    for directory in (fonts, target):
+        (directory / "mark").mkdir(parents=True)
+    cache.chmod(0o755)
+    private.chmod(0o700)
+    before = ["unshare", "--mount", "sh", "-c", f'mount --bind {cache} /var/cache; exec "$@"', "-"]
+    with Node(root, {}, before=before) as node:
+        assert node.out("ls /var/cache/fontconfig") == "mark"
+        private.rename(cache / "private")
+        fonts.rename(cache / "old")
+        fonts.symlink_to("private/target")
+        with pytest.raises(HostError, match="'/var/cache/fontconfig': it has become a link"):
+            node.sh("ls /var/cache/fontconfig")
+        node.restart()
+        with pytest.raises(HostError, match="'/var/cache/private/target': Permission denied"):
+            node.sh("ls /var/cache/fontconfig")
+        (cache / "private").chmod(0o711)
+        assert node.out("ls /var/cache/fontconfig") == "mark"
+
+
 def test_no_mount_exposes_the_volume_or_a_socket(root):
     with Node(root, {"mounts": [{"path": "/"}]}) as node:
         state, view = node.directory / "state", root.directory()

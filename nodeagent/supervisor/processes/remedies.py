@@ -22,6 +22,9 @@ _CAUSES = {
         "over 5,000 paths would be guarded, or 5,000,000 looked at; name their directories instead"
     ),
     (messages.Step.MOUNT_WITHIN, errno.ELOOP): "there is a link on the way to it; remove that",
+    (messages.Step.MOUNT_SYSTEM, errno.ELOOP): (
+        "it has become a link since the node started; check where that leads, and restart the node"
+    ),
 }
 _NAMESPACE_SWITCHES = (
     (
