@@ -54,6 +54,8 @@ class RootFilesystem:
                 tree = mounts.detach(point.source, None)
                 with step(Step.LAY_OUT_ROOT):
                     syscalls.move_mount(tree, STAGED_ROOT + path)
+            else:
+                _refuse_links_on_way_to(path)
 
     def _lay_out_image(self, image: Layers, copies: list[int]) -> list[str]:
         root = self._root
@@ -74,6 +76,12 @@ class RootFilesystem:
         self._overlays.mount(layers, f"{top}/{UPPER_ROOT}", STAGED_ROOT)
         # A copy, which stays free of all that is later mounted in the root.
         self.handed_over.append(syscalls.open_tree(os.open(STAGED_ROOT, os.O_PATH)))
+
+
+def _refuse_links_on_way_to(point: str) -> None:
+    """A backend would follow one that came with a saved workspace or home."""
+    with step(Step.MOUNT_WITHIN, point), contextlib.suppress(FileNotFoundError):
+        os.close(syscalls.openat2(STAGED_ROOT + point, os.O_PATH, syscalls.RESOLVE_NO_SYMLINKS))
 
 
 @contextlib.contextmanager

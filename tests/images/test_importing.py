@@ -110,10 +110,11 @@ def test_an_image_in_use_on_any_node_cannot_be_removed(root, archives):
 
 def test_links_in_an_image_do_not_move_the_sandboxs_own_places(stocked, archives):
     lure = stocked.workspace()
-    links = dict.fromkeys(["etc", "workspace", "run", "home", "tmp", "proc"], (SYMTYPE, str(lure)))
+    names = ["etc", "workspace", "run", "home", "tmp", "var", "proc", "dev", "sys"]
+    links = dict.fromkeys(names, (SYMTYPE, str(lure)))
     program = (archives[0].parent / "program").read_bytes()
     take_in(stocked, tar_of(oci_files(links | {"program": program})), "sly")
-    places = ["/workspace/a", "/tmp/a", "/home/agent/a"]
+    places = ["/workspace/a", "/tmp/a", "/var/tmp/a", "/dev/shm/a", "/home/agent/a"]
     assert ask(stocked, "/program", "write", *places, spec={"image": "sly"}) == places
     assert os.listdir(lure) == []
     stocked.client.delete_image("sly")

@@ -151,7 +151,7 @@ REPLACEMENTS = {
     "rename over": "echo s3cret >sub/new; mv sub/new sub/key",
     "move away": "mv sub/key sub/old; echo s3cret >sub/key",
     "remove": "rm sub/key",
-    "new parent": "mv sub old; mkdir sub; echo s3cret >sub/key",
+    "new parent": "mv sub old; mkdir -p sub; echo s3cret >sub/key",  # The node may make it first.
     "a link": "echo s3cret >target; ln -sf ../target sub/key",
 }
 

@@ -58,6 +58,22 @@ def test_a_link_that_is_planted_on_the_way_to_a_mount_point_is_not_followed(proj
     project.run("test -d in/data", mounts=mounts)
 
 
+def test_nor_is_a_link_in_a_snapshot(project):
+    project.host("echo a >file")
+    with project.client.launch() as sandbox:
+        sh(sandbox, "mkdir real; ln -s /tmp in; ln -s /tmp ~/in")
+        sandbox.snapshot("linked")
+
+    def read_at(at):
+        spec = {"snapshot": "linked", "mounts": [{"path": str(project.path), "at": at}]}
+        return project.node.out(f"cat {at}/file", spec)
+
+    for at in ("/workspace/in/data", "/home/agent/in"):
+        with pytest.raises(HostError, match=f"'{at}': there is a link on the way"):
+            read_at(at)
+    assert read_at("/workspace/real/data") == "a"
+
+
 def test_a_read_only_mount_protects_its_own_place_and_warns_elsewhere(one_project):
     one_project.host("mkdir -p .git/hooks")
     mounts = [{"path": str(one_project.path / ".git/hooks")}]
