@@ -54,10 +54,10 @@ def _one_halt(node, origin):
 
 
 def mass_halt(directory, rounds):
-    (dead, ended), plain = _halt_many(directory), _kill_many()
+    (dead, ended), (killed, reaped) = _halt_many(directory), _kill_many()
     peer = f"{MANY:,} plain kills"
-    yield Row(f"halt of {MANY:,}, until all are dead", [dead], peer, [plain], None, "s")
-    yield Row("the same, until all are recorded and removed", [ended], peer, [plain], None, "s")
+    yield Row(f"halt of {MANY:,}, until all are dead", [dead], peer, [killed], None, "s")
+    yield Row("the same, until all are recorded and removed", [ended], peer, [reaped], None, "s")
 
 
 def _halt_many(directory):
@@ -79,7 +79,7 @@ def _halt_many(directory):
 
 
 def _kill_many():
-    """Sends SIGKILL to PID 1 of each of as many bare bubblewraps, and reaps them."""
+    """Returns the seconds until as many bare bubblewraps are dead, and until they are reaped."""
     command = [*peers.bubblewrap_arguments(), "sh", "-c", f"echo; exec {' '.join(SLEEP)}"]
     with contextlib.ExitStack() as held:
         started = []
@@ -96,9 +96,11 @@ def _kill_many():
             began = time.perf_counter()
             for each in pidfds:
                 signal.pidfd_send_signal(each, signal.SIGKILL)
+            _until_dead(pidfds)
+            dead = time.perf_counter() - began
             for each in started:
                 each.wait()
-            return time.perf_counter() - began
+            return dead, time.perf_counter() - began
 
 
 @contextlib.contextmanager

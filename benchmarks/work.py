@@ -87,7 +87,14 @@ def _require_rolled_out(output):
 
 
 def _ours(node, command, spec):
-    return lambda: checked(node.client.run(command, spec)).stdout
+    """Waits until nothing is left, as the peers do. Or our clean-up would slow their next turn."""
+
+    def run():
+        result = checked(node.client.run(command, spec))
+        node.client.sandbox(result.id).wait()
+        return result.stdout
+
+    return run
 
 
 def _outside(home, command):
