@@ -165,11 +165,11 @@ def test_a_link_among_the_systems_paths_shows_nothing_that_the_sandbox_could_not
         fonts.symlink_to("private/target")
         with pytest.raises(HostError, match="'/var/cache/fontconfig': it has become a link"):
             node.sh("ls /var/cache/fontconfig")
-        node.restart()
-        with pytest.raises(HostError, match="'/var/cache/private/target': Permission denied"):
-            node.sh("ls /var/cache/fontconfig")
-        (cache / "private").chmod(0o711)
-        assert node.out("ls /var/cache/fontconfig") == "mark"
+    command = ("run", "ls", "/var/cache/fontconfig")
+    refused = root.cli(*command, before=before)
+    assert "'/var/cache/private/target': Permission denied" in refused.stderr
+    (cache / "private").chmod(0o711)
+    assert root.cli(*command, before=before).stdout == "mark\n"
 
 
 def test_no_mount_exposes_the_volume_or_a_socket(root):
