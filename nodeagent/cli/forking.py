@@ -44,15 +44,16 @@ class _Fork:
         self.stdout = open(output, "rb")  # noqa: SIM115 (`wait` closes it)
 
     def terminate(self) -> None:
-        os.kill(self._pid, signal.SIGTERM)
+        self._send(signal.SIGTERM)
 
     def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
+        self._send(signal.SIGKILL)
 
     def communicate(self, *, timeout: float | None = None) -> None:
         """Closes its input, and waits for it to end, as its output then does."""
         os.close(self._input)
-        while select.select([self.stdout], [], [], timeout)[0]:
+        (output := select.poll()).register(self.stdout, select.POLLIN)
+        while output.poll(timeout and 1000 * timeout):
             if not self.stdout.read1():
                 self.wait()
                 return
@@ -62,6 +63,12 @@ class _Fork:
         self.stdout.close()
         with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored.
             os.waitpid(self._pid, 0)
+
+    def _send(self, number: int) -> None:
+        # If SIGCHLD is ignored, a node that has ended is gone, and another process may have its id.
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            os.kill(self._pid, number)
 
 
 def _run_as_child(
@@ -73,7 +80,8 @@ def _run_as_child(
         gc.freeze()  # Or a file of the parent's could be collected, and close a reused number.
         os.dup2(stdin, 0)
         os.dup2(stdout, 1)
-        os.closerange(3, 2**31 - 1)
+        # Only up to the highest, since some builds of Python close each number in turn.
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         os.environ.update(variables)
         sys.path[:] = _safe_path()
         # A node that must move into a systemd scope executes `orig_argv` there.

@@ -63,3 +63,52 @@ def test_a_forked_node_does_not_search_the_working_directory_that_its_command_do
         root.file(directory / f"{name}.py", "raise SystemExit('planted by a sandbox')")
     loaded = imports_of(root, "-m", "nodeagent", program=sys.executable, cwd=directory)
     assert loaded["click"] == loaded["uvloop"] == 1
+
+
+def run_after(account, first, *arguments):
+    """Runs the command line in a process that has first run these statements."""
+    script = f"{first}\nimport nodeagent.__main__ as m; m.main()"
+    return account.cli("-P", "-c", script, *arguments, program=sys.executable)
+
+
+@pytest.mark.parametrize("handler", ["SIG_DFL", "SIG_IGN"])
+def test_a_forked_node_that_fails_names_the_cause_whoever_reaps_it(root, handler):
+    config = root.file(root.directory() / "config.yaml", "state_dir: config.yaml/state")
+    first = f"""
+import contextlib, os, signal
+from nodeagent.client.discovery import PrivateNode
+
+def close_once_it_has_ended(node, close=PrivateNode.close):
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    close(node)
+
+PrivateNode.close = close_once_it_has_ended
+signal.signal(signal.SIGCHLD, signal.{handler})
+"""
+    ran = run_after(root, first, "--config", config, "run", "true")
+    assert (ran.returncode, "config.yaml/state" in ran.stderr) == (125, True), ran.stderr
+
+
+def test_a_forked_node_does_not_try_to_close_every_possible_descriptor(root):
+    """A Python that was built without close_range, as conda's is, closes each number in turn."""
+    first = """
+import os
+
+def closerange(low, high, close=os.closerange):
+    assert high < 100_000
+    close(low, high)
+
+os.closerange = closerange
+"""
+    assert run_after(root, first, "run", "true").returncode == 0
+
+
+def test_a_forked_node_ends_cleanly_though_its_command_has_many_descriptors(root):
+    first = """
+import os, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+held = [os.dup(0) for _ in range(1024)]
+"""
+    ran = run_after(root, first, "run", "sh", "-c", "exit 3")
+    assert (ran.returncode, ran.stderr) == (3, "")
