@@ -5,12 +5,9 @@ import os
 import sys
 from typing import NoReturn
 
-_IMPORTED_OBJECTS = 300_000
-"""A whole node's imports make fewer than this and no garbage, so a collection would be wasted."""
-
 
 def main() -> NoReturn:
-    gc.set_threshold(_IMPORTED_OBJECTS)
+    gc.set_threshold(100_000)  # Importing makes many objects, and no garbage.
     from nodeagent import cli
 
     status = cli.main()

@@ -1,5 +1,6 @@
 """The `serve` command, which is the only one that runs the supervisor and not a client."""
 
+import gc
 import json
 import os
 import re
@@ -12,6 +13,9 @@ from nodeagent.model import locations
 from nodeagent.model.config import ApiAddress, Config, load_config
 from nodeagent.model.decode import decode
 from nodeagent.model.errors import HostError, NodeagentError
+
+_IMPORTED_OBJECTS = 300_000
+"""A whole node's imports make fewer than this and no garbage, so a collection would be wasted."""
 
 
 @click.command()
@@ -32,6 +36,7 @@ def serve(options: Options, private: bool, workstation: bool) -> None:
     """
     if not can_run_a_node():
         raise HostError(HOW_TO_INSTALL_A_NODE)
+    gc.set_threshold(_IMPORTED_OBJECTS)  # The supervisor lowers it once it is ready.
     from nodeagent.supervisor.main import serve
 
     try:
