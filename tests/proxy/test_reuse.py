@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import socket
+import time
 from ipaddress import ip_address
 
 import pytest
+import uvloop
 from msgspec.structs import replace
 
 from nodeagent.ipc.proxy import NetworkFacts, Tokens
 from nodeagent.model.status import Decision, Verdict
 from nodeagent.policy.egress import EgressPolicy
 from nodeagent.proxy.traffic import TrafficCounter
+from nodeagent.proxy.transport.connection import Connection
+from nodeagent.proxy.transport.scheduler import FairScheduler, Neighbourhood
 from tests.policy.test_egress import layer
 from tests.proxy.conftest import ADDRESS
 from tests.proxy.test_deadlines import GET, OK, ask
@@ -81,3 +85,21 @@ def test_only_bytes_and_repeated_allows_wait_to_be_reported():
         assert calls_after(lambda: traffic.count_tokens(Tokens(1))) == ["change", "news"]
         for verdict in (Verdict.denial("a.test", 1, "no"), replace(allow, credentials=("key",))):
             assert calls_after(lambda: traffic.record(verdict)) == ["change", "news"]  # noqa: B023
+
+
+def test_a_deadline_ends_the_reading_of_a_peer_that_always_has_more():
+    async def flood(connection, peer, deadline):
+        for _ in range(2000):
+            peer.send(b"more")
+            time.sleep(0.001)  # The loop is busy, so the timer fires with bytes waiting.
+            await connection.receive(deadline)
+
+    async def test():
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with contextlib.closing(FairScheduler(Neighbourhood())) as scheduler, ours, theirs:
+            connection = Connection(ours, scheduler)
+            with pytest.raises(TimeoutError):
+                await flood(connection, theirs, scheduler.after(0.02))
+            assert await connection.receive(scheduler.after(3600)) == b"more"
+
+    uvloop.run(test())  # The proxy's own loop, which reads sockets before it runs a late timer.

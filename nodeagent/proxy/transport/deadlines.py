@@ -21,10 +21,13 @@ class DeadlineTimer:
         self._due = NEVER
 
     def add(self, wait: asyncio.Future[Any], deadline: float) -> None:
-        """The deadline is on the loop's clock. Call `remove` when the wait is over."""
-        self._waits[wait] = deadline
+        """The deadline is on the loop's clock. Unless this raises, call `remove` after the wait."""
         if deadline < self._due:
+            # A timer would never find this waiting, if its peer always has more to read.
+            if deadline <= self._loop.time():
+                raise TimeoutError
             self._start(deadline)
+        self._waits[wait] = deadline
 
     def remove(self, wait: asyncio.Future[Any]) -> None:
         del self._waits[wait]
