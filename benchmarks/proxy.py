@@ -71,7 +71,7 @@ def _cpu_of(contender):
     processes, work = contender
     before = sum(map(cpu_seconds, processes))
     work()
-    time.sleep(0.15)  # For the last report to the supervisor.
+    time.sleep(0.7)  # The last counts reach the supervisor up to 0.62 s later.
     return sum(map(cpu_seconds, processes)) - before
 
 
