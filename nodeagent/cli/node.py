@@ -40,6 +40,7 @@ def serve(options: Options, private: bool, workstation: bool) -> None:
     from nodeagent.supervisor.main import serve
 
     try:
+        _require_system_calls()
         config = load_config(options.config)
         if private and (added := json.loads(os.environ.get(ADDITIONS_VARIABLE, "{}"))):
             config = config.with_additions(decode(Config, added))
@@ -53,6 +54,14 @@ def serve(options: Options, private: bool, workstation: bool) -> None:
             raise
         said = {name: getattr(error, name) for name in ("reason", "message", "field", "source")}
         print(json.dumps(said), flush=True)
+
+
+def _require_system_calls() -> None:
+    if lacked := [name for name in ("memfd_create", "pidfd_open") if not hasattr(os, name)]:
+        raise HostError(
+            f"this Python was built without os.{lacked[0]}, which a node needs; "
+            "install nodeagent with your distribution's python3"
+        )
 
 
 def _addresses(options: Options, config: Config, private: bool) -> list[ApiAddress]:

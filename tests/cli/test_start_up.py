@@ -91,7 +91,7 @@ signal.signal(signal.SIGCHLD, signal.{handler})
 
 
 def test_a_forked_node_does_not_try_to_close_every_possible_descriptor(root):
-    """A Python that was built without close_range, as conda's is, closes each number in turn."""
+    """A Python that was built without close_range closes each number in turn."""
     first = """
 import os
 
@@ -112,3 +112,9 @@ held = [os.dup(0) for _ in range(1024)]
 """
     ran = run_after(root, first, "run", "sh", "-c", "exit 3")
     assert (ran.returncode, ran.stderr) == (3, "")
+
+
+def test_a_python_that_lacks_a_system_call_is_named_as_the_cause(root):
+    """conda's builds do."""
+    ran = run_after(root, "import os; del os.memfd_create", "run", "true")
+    assert (ran.returncode, "built without os.memfd_create" in ran.stderr) == (125, True)
