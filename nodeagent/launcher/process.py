@@ -84,4 +84,4 @@ def arrange_descriptors(fds: Sequence[int], own: Sequence[int]) -> range:
 
 
 def close_descriptors(first: int = 0) -> None:
-    os.closerange(first, 2**31 - 1)
+    syscalls.close_range(first)

@@ -52,7 +52,7 @@ _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # Calls added since Linux 5.1 have one number on every architecture.
-_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_OPEN_TREE, _MOVE_MOUNT, _CLOSE_RANGE, _OPENAT2, _MOUNT_SETATTR = 428, 429, 436, 437, 442
 _KCMP, _KCMP_FILES = {"x86_64": 312, "aarch64": 272}.get(os.uname().machine), 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -103,6 +103,11 @@ def mount(filesystem: str, target: str, flags: int, options: str = "") -> None:
 def bind(source: str, target: str) -> None:
     """Mounts `source`, with all that is mounted beneath it."""
     _call("mount", os.fsencode(source), os.fsencode(target), None, MS_BIND | MS_REC, None)
+
+
+def close_range(first: int) -> None:
+    """Closes all from `first` on. In some builds of Python, `os.closerange` tries each number."""
+    _call("syscall", _CLOSE_RANGE, first, 2**31 - 1, 0)
 
 
 def openat2(path: str, flags: int, resolve: int) -> int:
