@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 import msgspec
@@ -58,6 +58,7 @@ class PhaseRunner:
         processes: BackgroundProcesses,
         trail: SandboxTrail,
         activity: Callable[[], object | None],
+        catch_up: Callable[[], Awaitable[None]],
     ) -> None:
         self._id = summary.info.id
         self._summary = summary
@@ -79,6 +80,7 @@ class PhaseRunner:
             builder=builder,
             stop=self.stop,
             activity=activity,
+            catch_up=catch_up,
         )
         self.task = aio.spawn(self._live(context, building, launch_io))
 

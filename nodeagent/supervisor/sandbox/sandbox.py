@@ -83,6 +83,7 @@ class Sandbox:
             processes=processes,
             trail=trail,
             activity=self.activity,
+            catch_up=self.egress.refresh,
         )
         self._lifecycle, self._terms = self._runner.lifecycle, self._runner.terms
 

@@ -1,6 +1,6 @@
 """The terms on which one sandbox runs: its policy, its caps and its deadlines."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 
 from nodeagent.linux import aio
@@ -40,9 +40,10 @@ class Terms:
         builder: SandboxBuilder,
         stop: Callable[[Outcome, float], None],
         activity: Callable[[], object | None],
+        catch_up: Callable[[], Awaitable[None]],
     ) -> None:
         self.context = context
-        self.watchdog = Watchdog(stop, activity, self._on_idle)
+        self.watchdog = Watchdog(stop, activity, catch_up, self._on_idle)
         self.hibernator = launch_io.hibernator if context.plan.hibernate else None
         self._waking = launch_io.waking
         self._summary = summary

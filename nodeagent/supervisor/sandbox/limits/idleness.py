@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nodeagent.linux import aio
 from nodeagent.supervisor import fair_share
@@ -24,6 +24,7 @@ class IdleWatch:
         self,
         meter: Meter,
         activity: Callable[[], object | None],
+        catch_up: Callable[[], Awaitable[None]],
         seconds: float,
         on_idle: Callable[[float], None],
     ) -> None:
@@ -33,6 +34,7 @@ class IdleWatch:
         self._meter = meter
         self._has_counter = bool(meter.cgroup.cpu_file())
         self._activity = activity
+        self._catch_up = catch_up
         self._on_idle = on_idle
         self._timers = _timers_of(asyncio.get_running_loop())
         self._is_closed = False
@@ -68,6 +70,14 @@ class IdleWatch:
         if now < self._quiet_since + self.seconds:
             next_look = (now / pause + 1.1) // 1 * pause  # A timer may fire a little early.
             self._timers.call_at(min(next_look, self._quiet_since + self.seconds), self._look)
+        else:
+            aio.spawn(self._confirm())
+
+    async def _confirm(self) -> None:
+        """The proxy reports in batches, so `catch_up` asks it for what `activity` may yet lack."""
+        await self._catch_up()
+        if self._activity() != self._seen:
+            self._look()
         elif not self._is_closed:
             self._on_idle(self.seconds)
 

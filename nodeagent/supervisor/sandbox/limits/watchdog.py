@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from nodeagent.model.status import Caps, Outcome
 from nodeagent.supervisor.sandbox import outcomes
@@ -25,11 +25,13 @@ class Watchdog:
         self,
         stop: Callable[[Outcome, float], None],
         activity: Callable[[], object | None],
+        catch_up: Callable[[], Awaitable[None]],
         on_idle: Callable[[float], None],
     ) -> None:
         """`activity` gives a value that changes whenever something happens, or None while busy."""
         self._stop = stop
         self._activity = activity
+        self._catch_up = catch_up
         self._on_idle = on_idle
         self._meter: Meter | None = None
         """Set from `start` until `closing`."""
@@ -71,7 +73,9 @@ class Watchdog:
         if (seconds := caps.idle_timeout_seconds) and self._idle:
             self._idle.seconds = seconds
         elif seconds:
-            self._idle = IdleWatch(self._meter, self._activity, seconds, self._on_idle)
+            self._idle = IdleWatch(
+                self._meter, self._activity, self._catch_up, seconds, self._on_idle
+            )
 
     def set_awake_timeout(self, seconds: float, on_passed: Callable[[], None]) -> None:
         """Replaces any earlier one, if it is watching."""
