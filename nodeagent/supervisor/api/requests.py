@@ -24,7 +24,7 @@ from nodeagent.supervisor.api.callers import actor
 from nodeagent.supervisor.node.request_ids import RequestKey
 from nodeagent.supervisor.sandbox.commands.command import Input, Invocation
 from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
-from nodeagent.supervisor.sandbox.files.upload import Target
+from nodeagent.supervisor.sandbox.files.upload import DEFAULT_MODE, Target
 from nodeagent.v1 import file_pb2, process_pb2, spec_pb2
 from nodeagent.v1 import sandbox_pb2 as pb
 
@@ -254,7 +254,7 @@ def upload_target(target: pb.UploadTarget) -> Target:
         raise InvalidInputError("must be one file name", field="name")
     if target.mode > 0o777 or (target.directory and target.HasField("mode")):
         raise InvalidInputError("is for a file, and at most 0777", field="mode")
-    mode = target.mode if target.HasField("mode") else Target.mode
+    mode = target.mode if target.HasField("mode") else DEFAULT_MODE
     modified = target.modified if target.HasField("modified") else None
     if target.directory and modified is not None:
         raise InvalidInputError("is for a file", field="modified")

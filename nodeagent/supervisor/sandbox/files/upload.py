@@ -11,6 +11,8 @@ from nodeagent.supervisor.sandbox.files.session import FileSession, explained
 from nodeagent.supervisor.sandbox.files.unpacking import Unpacker
 from nodeagent.supervisor.sandbox.files.writing import Source, Writer
 
+DEFAULT_MODE = 0o644
+
 
 class Target(msgspec.Struct, frozen=True):
     """A target says where an upload goes. `UploadTarget` in the proto describes each field."""
@@ -18,7 +20,7 @@ class Target(msgspec.Struct, frozen=True):
     path: str
     name: str = ""
     directory: bool = False
-    mode: int = 0o644
+    mode: int = DEFAULT_MODE
     modified: int | None = None
 
 
