@@ -56,7 +56,7 @@ __all__ = [
     "Workspace",
     "shell_command",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HANDLES = ("Changes", "Client", "Files", "Process", "Sandbox", "Session", "Workspace")
 # Loaded on first use, because the launcher and the proxy must never import gRPC.

@@ -28,7 +28,7 @@ spec:
       terminationGracePeriodSeconds: 80
       containers:
         - name: nodeagent
-          image: registry.example.com/nodeagent:0.1.0
+          image: registry.example.com/nodeagent:0.2.0
           env:
             # Not a flag, so that commands under `kubectl exec` find it too.
             - name: NODEAGENT_CONFIG
