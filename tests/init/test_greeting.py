@@ -20,9 +20,11 @@ def test_an_init_that_dies_just_after_its_greeting_is_a_failure_with_a_cause():
         return speaker
 
     async def meet():
-        monitor = Mock(exited=asyncio.get_running_loop().create_future())
+        monitor = Mock(exited=asyncio.get_running_loop().create_future(), handed_over=[])
+        blueprint = Mock(pid_1=pid_1, explain=explain, views=())
+        blueprint.has_layer_on_disk = blueprint.holds_writes = False
         pipes = requests, events.fileno()
-        jail = Jail(Mock(), Mock(pid_1=pid_1, explain=explain), monitor, pipes, Mock(), None)
+        jail = Jail(Mock(), blueprint, monitor, pipes, Mock(), None)
         await jail.meet_init(startup)
 
     (startup, inside), (requests, events) = socket.socketpair(), channel.socket_pair()

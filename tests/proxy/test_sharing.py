@@ -348,5 +348,6 @@ def test_the_kernel_holds_little_for_further_clients_that_do_not_read(start):
 
 
 def most_unsent(local_port):
-    rows = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
+    tables = Path("/proc/thread-self/net").glob("tcp*")
+    rows = (line.split() for table in tables for line in table.read_text().splitlines())
     return max(int(row[4][:8], 16) for row in rows if row[1].endswith(f":{local_port:04X}"))
