@@ -2,7 +2,7 @@
 
 from html import escape
 
-PEERS = ("bare bwrap", "runc run", "runsc run", "srt", "squid", "mitmdump", "outside")
+PEERS = ("bare bwrap", "runc run", "runsc run", "runsc exec", "srt", "squid", "mitmdump", "outside")
 _LEFT, _SCALE, _LINE, _TOP = 400, 200, 24, 34
 
 
