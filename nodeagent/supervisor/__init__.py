@@ -17,5 +17,6 @@ Each part imports only from the rows below its own, and import-linter holds it t
     egress/, storage/, planning/   talk to the proxy; use the volume; turn a request into a plan
     backends/                      build a plan into a jail
     processes/, audit/, cgroups/   talk to the launcher; keep the audit trail; set and read caps
+    volume_steps.py                runs a long scan of the volume in short steps
     volume/, fair_share.py         know the files that are stored; share the supervisor's time
 """

@@ -15,7 +15,6 @@ from nodeagent.model.errors import InUseError, NodeagentError, NotFoundError, Se
 from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.agent_data.listing import last_use_of, time_of
 from nodeagent.supervisor.agent_data.workspaces import Workspaces
-from nodeagent.supervisor.audit.steps import results_of, to_the_end
 from nodeagent.supervisor.sessions.sessions import Sessions
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
@@ -24,6 +23,7 @@ from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import agents
 from nodeagent.supervisor.volume.sweeps import rest_after
 from nodeagent.supervisor.volume.usage import UsageFiles
+from nodeagent.supervisor.volume_steps import results_of, to_the_end
 
 _log = logging.getLogger(__name__)
 

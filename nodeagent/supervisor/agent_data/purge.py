@@ -8,7 +8,6 @@ from nodeagent.model.governance import AgentData
 from nodeagent.supervisor.agent_data.export import require_agent
 from nodeagent.supervisor.agent_data.listing import AgentListing
 from nodeagent.supervisor.audit.chain import Row
-from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.registry import SandboxRegistry
@@ -24,6 +23,7 @@ from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import results, snapshots, writes
 from nodeagent.supervisor.volume.agent_use import Use
 from nodeagent.supervisor.volume.marks import call_name
+from nodeagent.supervisor.volume_steps import to_the_end
 
 
 class Purger:

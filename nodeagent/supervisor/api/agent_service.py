@@ -26,9 +26,9 @@ from nodeagent.supervisor.api.permissions import (
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.changes import is_large
-from nodeagent.supervisor.audit.steps import results_of, to_the_end
 from nodeagent.supervisor.audit.team_quotas import TO_START
 from nodeagent.supervisor.governance.agents import AgentPolicies, Proposal
+from nodeagent.supervisor.volume_steps import results_of, to_the_end
 from nodeagent.v1 import agent_pb2 as pb
 from nodeagent.v1.agent_pb2_grpc import AgentServiceServicer
 

@@ -21,10 +21,10 @@ from nodeagent.supervisor.api.rpc import Service, rpc
 from nodeagent.supervisor.audit.following import Watcher
 from nodeagent.supervisor.audit.matching import Matcher
 from nodeagent.supervisor.audit.reading import Reader
-from nodeagent.supervisor.audit.steps import step, to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.audit.verifying import verify
 from nodeagent.supervisor.storage.storage import Storage
+from nodeagent.supervisor.volume_steps import step, to_the_end
 from nodeagent.v1 import audit_pb2 as pb
 from nodeagent.v1.audit_pb2_grpc import AuditServiceServicer
 

@@ -15,6 +15,7 @@ from nodeagent.model.images import ImageInfo, ImportProgress
 from nodeagent.model.names import ImageName, Name
 from nodeagent.model.references import Reference
 from nodeagent.model.wire import to_message
+from nodeagent.supervisor import volume_steps
 from nodeagent.supervisor.api import callers, subjects
 from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
@@ -23,7 +24,6 @@ from nodeagent.supervisor.api.permissions import (
     GOVERN,
 )
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.audit import steps
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.importing import ImageImporter
 from nodeagent.supervisor.images.pulling import ImagePuller, PullRequest, audited_import
@@ -98,7 +98,7 @@ class ImageService(ImageServiceServicer, Service):
                     size += len(msgspec.msgpack.encode(each))
             return to_message(pb.ListImagesResponse, images=page)
 
-        return await steps.step(listed)
+        return await volume_steps.step(listed)
 
     @rpc(pb.DeleteImageRequest, needs=GOVERN, subject=subjects.team)
     async def DeleteImage(

@@ -14,11 +14,11 @@ from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context, actor
 from nodeagent.supervisor.api.permissions import LAUNCH, LAUNCH_OR_GOVERN, READ_LAUNCH_OR_GOVERN
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.audit.steps import results_of
 from nodeagent.supervisor.audit.team_quotas import TO_FINISH, TO_START
 from nodeagent.supervisor.snapshots.diffs import Diffs
 from nodeagent.supervisor.snapshots.hibernation import Hibernation
 from nodeagent.supervisor.snapshots.snapshots import SnapshotRequest, Snapshots
+from nodeagent.supervisor.volume_steps import results_of
 from nodeagent.v1 import snapshot_pb2 as pb
 from nodeagent.v1.snapshot_pb2_grpc import SnapshotServiceServicer
 

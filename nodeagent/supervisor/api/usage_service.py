@@ -14,9 +14,9 @@ from nodeagent.supervisor.api import requests as read
 from nodeagent.supervisor.api.callers import Context
 from nodeagent.supervisor.api.permissions import OBSERVE_READ_OR_LAUNCH
 from nodeagent.supervisor.api.rpc import Service, rpc
-from nodeagent.supervisor.audit.steps import results_of, step
 from nodeagent.supervisor.node.usage import IsWanted, UsageRecorder
 from nodeagent.supervisor.volume.usage import Owner
+from nodeagent.supervisor.volume_steps import results_of, step
 from nodeagent.v1 import usage_pb2 as pb
 from nodeagent.v1.usage_pb2_grpc import UsageServiceServicer
 

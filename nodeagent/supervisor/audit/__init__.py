@@ -11,5 +11,4 @@ reading.py     gives every supervisor's rows in order; matching.py filters them
 following.py   watches the files for all readers
 verifying.py   checks the hashes
 upkeep.py      removes old rows, and finds those that a dead supervisor never wrote
-steps.py       runs a long scan in short steps
 """

@@ -8,7 +8,7 @@ from pathlib import Path
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.supervisor.audit.reading import Listing, list_chains
-from nodeagent.supervisor.audit.steps import step
+from nodeagent.supervisor.volume_steps import step
 
 _POLL_SECONDS = 0.2
 _REST_FACTOR = 10

@@ -28,7 +28,6 @@ from nodeagent.supervisor.audit.changes import (
     is_large,
     policy_as_written,
 )
-from nodeagent.supervisor.audit.steps import step, to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.enforcement import Enforcer
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
@@ -39,6 +38,7 @@ from nodeagent.supervisor.storage.policies import latest_policy
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import policies
 from nodeagent.supervisor.volume.policies import DamagedError, OnlyDisabled, StoredPolicy
+from nodeagent.supervisor.volume_steps import step, to_the_end
 
 MAX_TEAM_BYTES = 256 * MI
 """A team whose agents' versions take this much can store no large policy that is new or looser."""

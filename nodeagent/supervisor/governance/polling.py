@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError, shortage
 from nodeagent.supervisor.audit import upkeep
-from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.enforcement import Enforcer
 from nodeagent.supervisor.governance.halting import HaltController
@@ -17,6 +16,7 @@ from nodeagent.supervisor.governance.reloading import ConfigReloader
 from nodeagent.supervisor.settings import LiveSettings
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import writes
+from nodeagent.supervisor.volume_steps import to_the_end
 
 _log = logging.getLogger(__name__)
 

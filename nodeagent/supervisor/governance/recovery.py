@@ -18,11 +18,11 @@ from nodeagent.supervisor.audit.chain import Row, head_of, timestamp
 from nodeagent.supervisor.audit.intents import Intent, Intents, new_id
 from nodeagent.supervisor.audit.matching import Matcher
 from nodeagent.supervisor.audit.reading import Reader, list_chains
-from nodeagent.supervisor.audit.steps import results_of, step, to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.governance.policy_check import PolicyCheck
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume import partials, writes
+from nodeagent.supervisor.volume_steps import results_of, step, to_the_end
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from nodeagent.model.errors import ConflictError, SessionBusyError
 from nodeagent.model.sessions import HistoryPage, Json, SessionInfo, TurnInfo
 from nodeagent.model.status import Output, Stream
 from nodeagent.model.units import MI
-from nodeagent.supervisor.audit import steps
+from nodeagent.supervisor import volume_steps
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.sessions import approvals
 from nodeagent.supervisor.sessions.approvals import Answer
@@ -76,11 +76,13 @@ class Sessions:
         send: Callable[[str, Event], Awaitable[None]],
     ) -> None:
         """Sends the turn's id and each event after that sequence number, up to the turn's end."""
-        follower = await steps.step(Follower, self._record(agent, session), response_id, after)
+        follower = await volume_steps.step(
+            Follower, self._record(agent, session), response_id, after
+        )
         sandbox = follower.info.sandbox
 
         async def send_batch(if_cut_off: Json) -> None:
-            for event in await steps.step(follower.next_batch, if_cut_off):
+            for event in await volume_steps.step(follower.next_batch, if_cut_off):
                 await send(follower.info.id, event)
 
         while not follower.has_ended:
@@ -98,26 +100,30 @@ class Sessions:
     async def cancel(self, agent: str, session: str, response_id: str, actor: str) -> int:
         """Returns the turn's number once it has ended."""
         record = self._record(agent, session)
-        reader = await steps.step(record.find, response_id, keeps_items=False)
-        if reader.info.sandbox not in self._running and await steps.step(reader.holds_session):
+        reader = await volume_steps.step(record.find, response_id, keeps_items=False)
+        if reader.info.sandbox not in self._running and await volume_steps.step(
+            reader.holds_session
+        ):
             starts = [task for key, task in self._starting.items() if key[:2] == (agent, session)]
             if starts:  # Its first row is written a moment before its harness runs.
                 await asyncio.wait(starts)
         if turn := self._running.get(reader.info.sandbox):
             turn.cancel(actor)
             await turn.ended.wait()
-        if (await steps.step(reader.to_the_end)).has_ended:
+        if (await volume_steps.step(reader.to_the_end)).has_ended:
             return reader.info.number
         raise _runs_elsewhere(reader, "cancel it")
 
     async def answer(self, agent: str, session: str, approval_id: str, answer: Answer) -> None:
         """Returns once the answer is on disk. To give the same one again changes nothing."""
         record = self._record(agent, session)
-        reader = await steps.step(_turn_that_asked, record, approval_id)
+        reader = await volume_steps.step(_turn_that_asked, record, approval_id)
         turn = self._running.get(reader.info.sandbox)
         if not (stands := turn and await turn.answer(approval_id, answer)):
-            async with self._budget.holding(await steps.step(record.size_of, reader.info.number)):
-                stands = await steps.step(_recorded_answer, record, approval_id)
+            async with self._budget.holding(
+                await volume_steps.step(record.size_of, reader.info.number)
+            ):
+                stands = await volume_steps.step(_recorded_answer, record, approval_id)
             if not (stands or turn):
                 raise _runs_elsewhere(reader, "answer it")
         if not stands:
@@ -131,24 +137,24 @@ class Sessions:
     ) -> AsyncIterator[T]:
         """Gives a page as `encode` makes it. It counts as being read until the block ends."""
         record = self._record(agent, session)
-        numbers, stored = await steps.step(_choose_page, record, size, up_to)
+        numbers, stored = await volume_steps.step(_choose_page, record, size, up_to)
 
         def read() -> T:
             turns = [*filter(None, map(record.turn, numbers))]
             return encode(HistoryPage(turns, numbers.start - 1))
 
         async with self._budget.holding(stored):
-            yield await steps.step(read)
+            yield await volume_steps.step(read)
 
     async def raw_output(
         self, agent: str, session: str, response_id: str
     ) -> AsyncIterator[tuple[str, Output]]:
         """Yields the turn's id with each piece of its harness's output."""
         record = self._record(agent, session)
-        info = (await steps.step(record.find, response_id, keeps_items=False)).info
+        info = (await volume_steps.step(record.find, response_id, keeps_items=False)).info
         for stream in Stream:
             offset = 0
-            while data := await steps.step(_read_raw, record, info.number, stream, offset):
+            while data := await volume_steps.step(_read_raw, record, info.number, stream, offset):
                 yield info.id, Output(stream, data, offset)
                 offset += len(data)
 
@@ -159,7 +165,9 @@ class Sessions:
         later = itertools.islice(self._describe(is_wanted, after), _PAGE_OF_SESSIONS + 1)
         found: list[SessionInfo] = []
         # In steps, so that the work ends with its call and the team's other work gets its turn.
-        while batch := await steps.step(lambda: [*itertools.islice(later, _SESSIONS_AT_ONCE)]):
+        while batch := await volume_steps.step(
+            lambda: [*itertools.islice(later, _SESSIONS_AT_ONCE)]
+        ):
             found += batch
         return found[:_PAGE_OF_SESSIONS], len(found) > _PAGE_OF_SESSIONS
 

@@ -16,7 +16,7 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.sessions import TurnInfo
 from nodeagent.model.spec import HarnessKind, Workload
-from nodeagent.supervisor.audit import steps
+from nodeagent.supervisor import volume_steps
 from nodeagent.supervisor.node.launch_planner import LaunchPlanner
 from nodeagent.supervisor.node.launches import Launches
 from nodeagent.supervisor.planning.egress_plan import usable_secret
@@ -75,7 +75,7 @@ class TurnStarter:
         if known := await _repeated(record, request):  # Even if this node would now refuse it.
             return known
         if request.after:  # So that a wrong id neither makes a session nor takes one.
-            await steps.step(record.find, request.after, keeps_items=False)
+            await volume_steps.step(record.find, request.after, keeps_items=False)
         allowing = functools.partial(self._require_allowed, request)
         request = await self._planner.with_image(allowing, caller_left)
         storage, harness = self._storage, request.chosen()
@@ -85,7 +85,7 @@ class TurnStarter:
             unless_started.push_async_callback(lease_keeper.release)
             if known := await _repeated(record, request):  # Another node may have run it meanwhile.
                 return known
-            count, last = await steps.step(record.latest)
+            count, last = await volume_steps.step(record.latest)
             if not count and not await storage.run(record.home.exists):
                 unless_started.push_async_callback(_remove_unused, storage, record)
             if request.after:
@@ -102,7 +102,7 @@ class TurnStarter:
                     "restore it, or start the harness anew from the record with --fresh"
                 )
             if count and not (last and last.header.indexed):
-                await steps.step(request_index.catch_up, record)
+                await volume_steps.step(request_index.catch_up, record)
             adapter = adapters()[kind](harness, state.resume_id, is_resuming=bool(state.seen))
             adapter.report.instructions = state.instructions
             given = [item | {"id": items.new_id(item["type"])} for item in request.input]
@@ -191,7 +191,7 @@ async def take_session(storage: Storage, record: SessionRecord) -> LeaseKeeper:
     try:
         return await storage.take_lease(record.agent, record.session)
     except SessionBusyError as error:
-        if node := await steps.step(record.busy_node):
+        if node := await volume_steps.step(record.busy_node):
             message = error.message.replace("another node", f"another node, {node}")
             raise SessionBusyError(message, metadata={"node": node}) from None
         raise
@@ -200,4 +200,4 @@ async def take_session(storage: Storage, record: SessionRecord) -> LeaseKeeper:
 async def _repeated(record: SessionRecord, request: TurnRequest) -> TurnInfo | None:
     if not request.request_id:
         return None
-    return await steps.step(request_index.repeated_turn, record, request)
+    return await volume_steps.step(request_index.repeated_turn, record, request)

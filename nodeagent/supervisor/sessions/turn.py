@@ -11,8 +11,7 @@ from nodeagent.linux import aio
 from nodeagent.model.errors import NodeagentError
 from nodeagent.model.sessions import Json
 from nodeagent.model.status import Cause, Output, Stream, Usage, Verdict
-from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.audit import steps
+from nodeagent.supervisor import fair_share, volume_steps
 from nodeagent.supervisor.sandbox import outcomes
 from nodeagent.supervisor.sandbox.commands.event_queue import EventQueue
 from nodeagent.supervisor.sandbox.limits.watchdog import GRACE_SECONDS
@@ -126,7 +125,7 @@ class Turn:
 
     async def _prompt(self, make_prompt: Callable[[], Prompt], actor: str) -> None:
         adapter, sandbox = self._transcript.adapter, self._sandbox
-        plan, prompt = sandbox.context.plan, await steps.step(make_prompt)
+        plan, prompt = sandbox.context.plan, await volume_steps.step(make_prompt)
         files = SandboxFiles(sandbox, actor)
         try:
             own = {path: await files.read(path) for path in adapter.own_settings()}

@@ -14,7 +14,6 @@ from nodeagent.model.governance import AgentPolicy
 from nodeagent.model.snapshots import SnapshotInfo
 from nodeagent.supervisor.audit.chain import Row
 from nodeagent.supervisor.audit.sandboxes import naming_fields
-from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.images.unpacker_link import Grant
 from nodeagent.supervisor.sandbox.sandbox import Sandbox
@@ -27,6 +26,7 @@ from nodeagent.supervisor.volume import lookups, marks, saved, snapshots
 from nodeagent.supervisor.volume.agent_use import Use
 from nodeagent.supervisor.volume.saved import Base, SavedFiles
 from nodeagent.supervisor.volume.snapshots import Snapshot
+from nodeagent.supervisor.volume_steps import to_the_end
 
 RETENTION = "retention"
 """The audit trail names this as the actor when something is removed for its age."""

@@ -1,8 +1,8 @@
 """Reads agents' policies so that a large one is decoded at the cost of whoever needs it."""
 
-from nodeagent.supervisor.audit.steps import step
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume.policies import Latest
+from nodeagent.supervisor.volume_steps import step
 
 
 async def latest_policy(storage: Storage, agent: str) -> Latest:

@@ -14,7 +14,6 @@ from nodeagent.model.errors import (
 )
 from nodeagent.model.status import Outcome, SandboxInfo, State
 from nodeagent.supervisor import fair_share
-from nodeagent.supervisor.audit.steps import to_the_end
 from nodeagent.supervisor.audit.trail import Trail
 from nodeagent.supervisor.node.ended import AnySandbox, EndedSandbox
 from nodeagent.supervisor.node.launches import Launches
@@ -31,6 +30,7 @@ from nodeagent.supervisor.snapshots.saving import Saver
 from nodeagent.supervisor.snapshots.snapshots import RETENTION
 from nodeagent.supervisor.storage.storage import Storage
 from nodeagent.supervisor.volume.hibernated import Saved
+from nodeagent.supervisor.volume_steps import to_the_end
 
 _log = logging.getLogger(__name__)
 
