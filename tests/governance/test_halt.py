@@ -60,6 +60,7 @@ def test_a_halt_cuts_egress_though_the_proxy_hangs_and_no_new_proxy_restores_it(
         (hung := node.proxy).suspend()
         node.client.halt("drill")
         assert (held.ended.acquire(timeout=PATIENCE), hung.is_running()) == (True, False)
+        assert "killing the proxy, since it did not close its connections" in node.log
         eventually(lambda: node.proxy)
         node.client.lift("over")
         assert first_output(node.client.launch(held.command, held.spec()))[:4] == b"open"

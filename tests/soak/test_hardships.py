@@ -172,6 +172,19 @@ def test_an_upstream_proxy_that_hangs(root, origin):
             assert (holdings_at_rest(node), origin.connections) == (before, 1)
 
 
+def test_a_proxy_that_hangs_is_replaced_and_the_log_says_why(root, origin):
+    with Node(root, CONFIG) as node, ThreadPoolExecutor() as threads:
+        users = [node.client.launch(spec=origin.spec()) for _ in range(2)]
+        for sandbox in users:
+            assert sandbox.exec(["curl", "-sf", origin.url()]).exit_code == 0
+        (hung := node.proxy).suspend()
+        ended = threads.map(lambda sandbox: sandbox.stop(0).outcome.reason, users)
+        assert list(ended) == ["stopped", "stopped"]
+        assert node.out(f"curl -sf {origin.url()}", origin.spec())
+        assert not hung.is_running()
+        assert node.log.count("killing the proxy, since it did not answer within 20 s") == 1
+
+
 def test_clients_that_never_read(root):
     with Node(root, {"retention": {"output": "1Mi"}}) as node:
         node.sh("true")

@@ -102,6 +102,7 @@ class ProxyLink:
         """While this is set, no new sandbox is served."""
         self.restarts = 0
         self._running: tuple[Process, aio.Channel[FromProxy]] | None = None
+        self._killed: Process | None = None
         self._restarter: asyncio.Task[None] | None = None
 
     @property
@@ -205,7 +206,7 @@ class ProxyLink:
         if configure != self._configure:
             self._configure = configure
             if self._running:
-                self._launcher.signal(self._running[0], signal.SIGKILL)
+                self._kill(self._running[0], "the config has changed")
 
     async def cut(self) -> None:
         """Returns once no sandbox has a connection. A proxy that is slow about it is killed."""
@@ -220,7 +221,7 @@ class ProxyLink:
             async with asyncio.timeout(_CUT_SECONDS):
                 await self._ask(CloseAll)
         except TimeoutError:
-            self._launcher.signal(running[0], signal.SIGKILL)
+            self._kill(running[0], f"it did not close its connections within {_CUT_SECONDS} s")
             await running[0].wait()
 
     def restore(self) -> None:
@@ -277,7 +278,13 @@ class ProxyLink:
                 yield
         except TimeoutError:
             if running:
-                self._launcher.signal(running[0], signal.SIGKILL)
+                self._kill(running[0], f"it did not answer within {_HUNG_SECONDS} s")
+
+    def _kill(self, process: Process, why: str) -> None:
+        if process is not self._killed:  # Many calls may have waited for the same hung proxy.
+            self._killed = process
+            _log.warning("killing the proxy, since %s", why)
+            self._launcher.signal(process, signal.SIGKILL)
 
     async def _start_process(self) -> None:
         files = await asyncio.to_thread(self._cgroup_files) if self._cgroup_files else ()
