@@ -81,7 +81,13 @@ class BuildRequest:
 
     def destination(self, mount: PlannedMount) -> str:
         """Says where the backend's program is to put a mount."""
-        return messages.mount_point(self._mounted.index(mount)) if self.image else mount.at
+        if self.image:
+            return messages.mount_point(self._mounted.index(mount))
+        # bubblewrap 0.8 would look for the target of such a link outside the sandbox's root.
+        for link, target in self._links.items():
+            if is_within(mount.at, link):
+                return target + mount.at.removeprefix(link)
+        return mount.at
 
     def message(
         self,
