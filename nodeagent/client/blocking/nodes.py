@@ -124,8 +124,8 @@ class Nodes:
 
     def recent_survey(self, agent: str) -> Survey | None:
         for key in (agent, _ANY_AGENT):
-            when, survey = self._surveys.get(key, (0, None))
-            if time.monotonic() - when < _MEMORY_SECONDS:
+            when, survey = self._surveys.get(key, (None, None))
+            if _is_recent(when, _MEMORY_SECONDS):
                 return survey
         return None
 
@@ -143,7 +143,7 @@ class Nodes:
 
     def is_replaceable_and_hung(self, node: NodeEndpoint) -> bool:
         """Says whether the node has stopped answering, while another on its volume does answer."""
-        if time.monotonic() - self._heard_at.get(node, 0) < BRIEF_SECONDS or self.probe(node):
+        if _is_recent(self._heard_at.get(node), BRIEF_SECONDS) or self.probe(node):
             return False
         survey = self.survey()
         return node not in survey.by_node and _is_one_volume(survey)
@@ -280,7 +280,7 @@ class Nodes:
         return max(lag_from + lag - time.monotonic(), 0)
 
     def _has_lagged(self, node: NodeEndpoint) -> bool:
-        return time.monotonic() - self._lagged_at.get(node, 0) < _MEMORY_SECONDS
+        return _is_recent(self._lagged_at.get(node), _MEMORY_SECONDS)
 
     def _note_silent(self, node: NodeEndpoint) -> None:
         self.channels.forget(node)
@@ -289,6 +289,11 @@ class Nodes:
 
 def _is_one_volume(survey: Survey) -> bool:
     return bool(survey.by_node) and placement.share_a_volume(survey)
+
+
+def _is_recent(when: float | None, seconds: float) -> bool:
+    """Zero cannot stand for never, since the clock starts there in a new container or machine."""
+    return when is not None and time.monotonic() - when < seconds
 
 
 def _remember(cache: dict[Key, T], key: Key, value: T) -> None:
