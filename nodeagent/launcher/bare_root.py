@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from nodeagent.ipc.launcher import STAGED_ROOT, Root, Step, SystemMount
-from nodeagent.launcher import mounts
+from nodeagent.launcher import mounts, process
 from nodeagent.launcher.root_entries import fill, generated_files
 from nodeagent.launcher.steps import step
 from nodeagent.linux import syscalls
@@ -14,7 +14,7 @@ def lay_out(root: Root, copies: list[int], uid: int | None) -> None:
     """Its entries belong to the sandbox's uid, since any other would show there as nobody."""
     owner = "" if uid is None else f",uid={uid},gid={uid}"
     syscalls.mount("tmpfs", STAGED_ROOT, 0, f"mode=755{owner}")
-    with contextlib.nullcontext() if uid is None else syscalls.using_files_as(uid, uid):
+    with process.using_files_as(uid):
         _make_entries(root, copies)
         for mount in root.system:
             # A package may have been removed since start-up.

@@ -5,7 +5,7 @@ import fcntl
 import os
 import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nodeagent.ipc.launcher import Step
 from nodeagent.launcher.namespaces import write_file
@@ -71,6 +71,21 @@ def become(uid: int | None) -> None:
     if uid is not None:
         with step(Step.BECOME_UID, uid):
             privileges.become(uid)
+
+
+@contextlib.contextmanager
+def using_files_as(uid: int | None) -> Iterator[None]:
+    """Leaves it only a sandbox's access to files, so root's groups are set aside too."""
+    if uid is None:
+        yield
+        return
+    groups = os.getgroups()
+    os.setgroups([])
+    try:
+        with syscalls.using_files_as(uid, uid):
+            yield
+    finally:
+        os.setgroups(groups)
 
 
 def arrange_descriptors(fds: Sequence[int], own: Sequence[int]) -> range:

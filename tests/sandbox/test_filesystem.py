@@ -156,8 +156,9 @@ def test_a_link_among_the_systems_paths_shows_nothing_that_the_sandbox_could_not
     for directory in (fonts, target):
         (directory / "mark").mkdir(parents=True)
     cache.chmod(0o755)
-    private.chmod(0o700)
-    before = ["unshare", "--mount", "sh", "-c", f'mount --bind {cache} /var/cache; exec "$@"', "-"]
+    private.chmod(0o750)  # The node is in its group, and a sandbox is not.
+    before = ["setpriv", f"--groups={private.stat().st_gid}", "unshare", "--mount"]
+    before += ["sh", "-c", f'mount --bind {cache} /var/cache; exec "$@"', "-"]
     with Node(root, {}, before=before) as node:
         assert node.out("ls /var/cache/fontconfig") == "mark"
         private.rename(cache / "private")

@@ -10,11 +10,13 @@ written any of these trees, so each path is opened with links forbidden, and as 
 """
 
 import contextlib
+import functools
 import os
 import socket
 
 from nodeagent.ipc.guards import KEEP, MOUNT, Cover, Guarded, GuardGlob, Guards
 from nodeagent.ipc.launcher import STAGED_SCRATCH, GuardAgain, Step
+from nodeagent.launcher import process
 from nodeagent.launcher.guards import covers
 from nodeagent.launcher.guards.placeholders import Placeholders
 from nodeagent.launcher.guards.resolving import Resolver
@@ -55,10 +57,7 @@ def _cover_all(
     guards: Guards, uid: int | None, line: socket.socket, inotify: int | None, standing: set[str]
 ) -> tuple[tuple[Cover, ...], tuple[GuardGlob, ...]]:
     """Returns the covers, and the globs that matched nothing."""
-
-    def as_sandbox() -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if uid is None else syscalls.using_files_as(uid, uid)
-
+    as_sandbox = functools.partial(process.using_files_as, uid)
     mounter = covers.Mounter(guards.views, as_sandbox, inotify, standing)
     resolver = Resolver(guards.views, Placeholders(guards.views, line))
     mounts = [each for each in guards.covers if each.kind == MOUNT]
