@@ -208,7 +208,8 @@ def _networks() -> dict[str, Schema]:
         password=_STRING,
     )
     direct = _section(hosts=_list(_SCALARS[HostPattern], least=1), **ranges)
-    segmented = _section(enabled=_BOOLEAN, proxy=proxy, ca=_STRING, direct=_list(direct))
+    segmented = _section(proxy=proxy, ca=_STRING, direct=_list(direct))
+    segmented["properties"]["enabled"] = {"type": ["boolean", "null"]}
     return {"networkPolicy": policy, "segmented": segmented}
 
 

@@ -136,7 +136,8 @@ networkPolicy:
 
 # The nodes reach only DNS and the site's proxy.
 segmented:
-  enabled: false
+  # It is off unless this is true. Once a release has had it on, only false turns it off.
+  enabled: null
   proxy:
     host: ""
     port: 3128

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import ipaddress
 import json
 import re
 import subprocess
@@ -295,7 +296,7 @@ INCONSISTENT = {
     "config.secrets.llm: needs one of": "config: {secrets: {llm: {hosts: [a.test]}}}",
     "without tls.certManager.enabled": "tls: {certManager: {issuerRef: {name: mine}}}",
     "gateway.keys: is empty": "gateway: {enabled: true}",
-    "segmented.enabled: is false": "segmented: {proxy: {host: proxy.test}}",
+    "segmented.enabled: is not true": "segmented: {proxy: {host: proxy.test}}",
 }
 INCONSISTENT_IF_SEGMENTED = {
     "host: must be only a name": "segmented: {proxy: {host: 'http://me:word@proxy.test:3128'}}",
@@ -305,6 +306,10 @@ INCONSISTENT_IF_SEGMENTED = {
     'direct[0].cidrs: "10.2.4.7/24" has host bits': (
         "segmented: {direct: [{hosts: [a.test], cidrs: [10.2.4.7/24], ports: [443]}]}"
     ),
+    'dns[0].ipBlock.cidr: "169.254.20.10/3" has host bits': (
+        "networkPolicy: {dns: [{ipBlock: {cidr: 169.254.20.10/3}}]}"
+    ),
+    "host bits set; write fd00::8/128": "segmented: {proxy: {cidrs: ['fd00::8/16']}}",
     "segmented.proxy.cidrs: is empty": "segmented: {proxy: {host: proxy.test}}",
     "segmented.ca: must be the text": "segmented: {ca: site-ca.pem}",
     "networkPolicy.enabled: is false": "networkPolicy: {enabled: false}",
@@ -330,6 +335,50 @@ def test_values_that_contradict_each_other_are_refused_with_the_cause():
     assert {
         cause: done.stderr for cause, done in outcomes.items() if cause not in done.stderr
     } == {}
+
+
+def test_the_chart_finds_host_bits_where_python_does():
+    lengths = {
+        "10.20.128.0": (16, 17, 32),
+        "fd00::": (7, 6, 5),
+        "fd00:0:0:A8::": (48, 60, 61, 64),
+        "fd00::10:0": (107, 108),
+        "::8": (124, 125),
+        "fd00:1:2:3:4:5:6:08": (124, 125, 128),
+    }
+    cidrs = [f"{address}/{length}" for address, each in lengths.items() for length in each]
+
+    def is_refused(cidr):
+        peers = {"segmented": {"proxy": {"peers": [{"ipBlock": {"cidr": cidr}}]}}}
+        done = template(merged(SEGMENTED, peers))
+        assert done.returncode == 0 or "has host bits set" in done.stderr
+        return bool(done.returncode)
+
+    def has_host_bits(cidr):
+        return (found := ipaddress.ip_interface(cidr)).ip != found.network.network_address
+
+    with ThreadPoolExecutor(2) as pool:
+        refused = dict(zip(cidrs, pool.map(is_refused, cidrs), strict=True))
+    assert refused == {cidr: has_host_bits(cidr) for cidr in cidrs}
+
+
+def test_an_upgrade_that_forgets_its_values_does_not_end_the_segmented_mode(api):
+    api.kubectl("create", "namespace", "forgetful")
+
+    def upgrade(*settings):
+        flags = [f"--set={each}" for each in ("image.repository=example.com/a", *settings)]
+        api.run("helm", "--namespace=forgetful", "upgrade", "--install", "a", CHART, *flags)
+
+    def policy():
+        return str(api.get("/apis/networking.k8s.io/v1/namespaces/forgetful/networkpolicies/a"))
+
+    upgrade("segmented.enabled=true", "segmented.proxy.host=10.20.0.8")
+    with pytest.raises(AssertionError, match="is unset, but the release is segmented"):
+        upgrade()
+    assert "0.0.0.0/0" not in policy()
+    upgrade("segmented.enabled=false")
+    upgrade()
+    assert "0.0.0.0/0" in policy()
 
 
 def test_the_api_server_takes_a_release_and_an_uninstall_leaves_only_its_claim(api, tmp_path):

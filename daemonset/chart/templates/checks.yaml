@@ -5,7 +5,6 @@
   {{- fail "the release's name becomes a Service's, so start it with a letter and use no dots" }}
 {{- end }}
 
-{{- /* This has no default, so that an upgrade which forgets the values cannot undo the segmented mode. */}}
 {{- if not .Values.image.repository }}
   {{- fail "image.repository: is empty; name your image, and give all of your values to every upgrade" }}
 {{- end }}
@@ -87,23 +86,55 @@
 {{- $proxy := $segmented.proxy }}
 {{- $network := $config.network | default dict }}
 
+{{- /* Helm forgets an earlier upgrade's values, and that must not open the way out. */}}
+{{- if not (kindIs "bool" $segmented.enabled) }}
+  {{- $live := lookup "networking.k8s.io/v1" "NetworkPolicy" .Release.Namespace .Release.Name }}
+  {{- if dig "metadata" "annotations" "nodeagent/segmented" "" $live }}
+    {{- fail "segmented.enabled: is unset, but the release is segmented; give all of your values again, or set it to false" }}
+  {{- end }}
+{{- end }}
+
+{{- /* Takes a range. It goes through the octets of IPv4, or the eight groups of IPv6. */}}
+{{- define "nodeagent.hasHostBits" }}
+  {{- $parts := splitList "." (dir .) }}
+  {{- $width := 8 }}
+  {{- if contains ":" . }}
+    {{- $written := len (compact (splitList ":" (dir .))) }}
+    {{- $zeros := repeat (int (max 0 (sub 8 $written))) "0:" }}
+    {{- $parts = list }}
+    {{- range replace "::" (print ":" $zeros) (dir .) | splitList ":" | compact }}
+      {{- $parts = append $parts (print "0x" .) }}
+    {{- end }}
+    {{- $width = 16 }}
+  {{- end }}
+  {{- range $index, $part := $parts }}
+    {{- $hostBits := sub (mul (add1 $index) $width) (atoi (base $)) | min $width | max 0 }}
+    {{- $size := 1 }}
+    {{- range until (int $hostBits) }}{{ $size = mul $size 2 }}{{ end }}
+    {{- if mod (int $part) $size }}true{{ end }}
+  {{- end }}
+{{- end }}
+
 {{- /* A node would not start with such a range, and a policy would open all of it. */}}
 {{- $ranges := dict "segmented.proxy.cidrs" $proxy.cidrs "config.network.private" $network.private }}
 {{- range $key, $entries := dict "segmented.direct" $segmented.direct "networkPolicy.moreEgress" .Values.networkPolicy.moreEgress }}
   {{- range $index, $entry := $entries }}{{ $_ := set $ranges (printf "%s[%d].cidrs" $key $index) .cidrs }}{{ end }}
 {{- end }}
+{{- $peers := dict "segmented.proxy.peers" $proxy.peers }}
+{{- range list "callers" "gatewayClients" "prometheus" "dns" }}
+  {{- $_ := set $peers (print "networkPolicy." .) (get $.Values.networkPolicy .) }}
+{{- end }}
+{{- range $key, $entries := $peers }}
+  {{- range $index, $entry := $entries }}
+    {{- with .ipBlock }}{{ $_ := set $ranges (printf "%s[%d].ipBlock.cidr" $key $index) (list .cidr) }}{{ end }}
+  {{- end }}
+{{- end }}
 {{- range $key, $cidrs := $ranges }}
   {{- range $cidr := $cidrs }}
     {{- if not (or (contains "/" $cidr) (eq $key "config.network.private")) }}
       {{- fail (printf "%s: %q has no length; write %s" $key $cidr (include "nodeagent.proxyCidr" $cidr)) }}
-    {{- else if regexMatch "^[0-9.]+/[0-9]+$" $cidr }}
-      {{- $address := 0 }}
-      {{- range splitList "." (dir $cidr) }}{{ $address = add (mul $address 256) (atoi .) }}{{ end }}
-      {{- $size := 1 }}
-      {{- range untilStep (atoi (base $cidr)) 32 1 }}{{ $size = mul $size 2 }}{{ end }}
-      {{- if mod $address $size }}
-        {{- fail (printf "%s: %q has host bits set; write %s/32, or the range's first address" $key $cidr (dir $cidr)) }}
-      {{- end }}
+    {{- else if and (contains "/" $cidr) (include "nodeagent.hasHostBits" $cidr) }}
+      {{- fail (printf "%s: %q has host bits set; write %s, or the range's first address" $key $cidr (include "nodeagent.proxyCidr" (dir $cidr))) }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -144,7 +175,7 @@
   {{- end }}
 {{- else }}
   {{- if or (omit $proxy "port" | values | compact) $segmented.ca $segmented.direct }}
-    {{- fail "segmented.enabled: is false, so the other values of segmented would be ignored; set it, or remove them" }}
+    {{- fail "segmented.enabled: is not true, so the other values of segmented would be ignored; set it, or remove them" }}
   {{- end }}
   {{- if and (or $network.direct $network.upstream_resolves) (not $network.upstream) }}
     {{- fail "config.network.direct and config.network.upstream_resolves: mean nothing without config.network.upstream" }}

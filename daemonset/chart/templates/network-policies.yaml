@@ -38,6 +38,9 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   {{- include "nodeagent.metadata" (list . "") | nindent 2 }}
+  {{- if .Values.segmented.enabled }}
+  annotations: {nodeagent/segmented: "true"}
+  {{- end }}
 spec:
   podSelector: {{ toJson $nodes }}
   policyTypes: [Ingress, Egress]
