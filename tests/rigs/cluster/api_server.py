@@ -66,19 +66,21 @@ class ApiServer:
         return json.loads(self._fetch(path) or "null")
 
     def list(self, kind, group="api/v1"):
-        """The objects in the namespace `nodeagent`. A busy server drops some connections."""
-        path = f"/{group}/namespaces/nodeagent/{kind}"
-        return self.daemons.until(lambda: self.get(path), f"a list of {kind}")["items"]
+        """The objects in the namespace `nodeagent`."""
+        return json.loads(self._read(f"/{group}/namespaces/nodeagent/{kind}"))["items"]
 
     def _fetch(self, path):
+        try:
+            return self._read(path)
+        except OSError:
+            return None
+
+    def _read(self, path):
         trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._pki.ca))
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         direct.addheaders = [("Authorization", f"Bearer {self._token}")]
-        try:
-            with direct.open(f"https://localhost:{self._port}{path}", timeout=60) as reply:
-                return reply.read()
-        except OSError:
-            return None
+        with direct.open(f"https://localhost:{self._port}{path}", timeout=60) as reply:
+            return reply.read()
 
     def _write_kubeconfig(self):
         server = f"https://localhost:{self._port}"

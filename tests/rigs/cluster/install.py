@@ -138,3 +138,5 @@ class Release(Install):
         self.shell("helm uninstall nodeagent --namespace nodeagent")
         self.kubectl("delete", "secrets", "--all")
         self.until(lambda: not self.pods(), "the pods to end")
+        # Helm keeps the claim, and an overlay's has the same name.
+        self.kubectl("delete", "persistentvolumeclaims", "--all")
