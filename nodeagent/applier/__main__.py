@@ -68,6 +68,7 @@ def _work(request: Request) -> int:
             # First, or its own writes would pass for edits.
             settling.store_bases(entries, request.started_ns)
             marker.touch()
+            syscalls.clear_write_errors(host)
             applying.apply(upper, host, chosen)
             syscalls.syncfs(host)
             _list(chosen)

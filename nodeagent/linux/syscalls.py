@@ -182,6 +182,12 @@ def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 
 
+def clear_write_errors(fd: int) -> None:
+    """Has the next `syncfs` of `fd` report only later failures, and not those of a past outage."""
+    with contextlib.suppress(OSError):
+        syncfs(fd)
+
+
 def share_descriptors(thread: int, other: int) -> bool:
     """Asks kcmp whether the two have one table of descriptors. Says no if it cannot tell."""
     try:

@@ -135,7 +135,9 @@ def test_a_turn_outlives_a_restart_of_the_server(server, one, two, agent):
 
 def test_a_full_volume_refuses_launches_and_leaves_the_trail_whole(server, one, two, agent):
     """NFS takes a write into its cache, and reports only later that there was no room for it."""
-    ran = []
+    ran, workspace = [], one.client.workspace(agent)
+    workspace.write("note", b"kept")
+    workspace.snapshot("before")
 
     def is_refused():
         try:
@@ -154,5 +156,7 @@ def test_a_full_volume_refuses_launches_and_leaves_the_trail_whole(server, one, 
     finally:
         filler.unlink()
     eventually(lambda: not is_refused())
+    workspace.restore("before")  # The kernel still holds the old error, for the next syncfs.
+    assert workspace.read("note") == b"kept"
     assert {*ran} <= {row["sandbox"] for row in two.rows("launch")}
     assert_the_trail_is_whole(one, two)

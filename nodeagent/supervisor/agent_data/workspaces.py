@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from nodeagent.linux import aio, syscalls
@@ -90,7 +91,8 @@ class Workspaces:
             await self._erase_spares(workspace)
             try:
                 async with self._budget.granting(agent, bounds) as grant:
-                    copy = await self._unpack(snapshot, workspace, uid, grant)
+                    async with self._then_synced():
+                        copy = await self._unpack(snapshot, workspace, uid, grant)
                     await aio.seen_through(self._swap(agent, copy, name, actor))
                     directory = self._walks.directory(workspace, agent, uid)
                     with contextlib.suppress(NodeagentError):  # The next launch measures it too.
@@ -129,8 +131,18 @@ class Workspaces:
                     except InvalidInputError as error:
                         problem = f"cannot unpack the snapshot {snapshot.info.name}"
                         raise VolumeError(f"{problem}: {error.message}") from None
-        await storage.run(_sync_filesystem, storage.layout.root)
         return copy
+
+    @contextlib.asynccontextmanager
+    async def _then_synced(self) -> AsyncIterator[None]:
+        """Only a descriptor that was open throughout learns of every write that failed."""
+        storage = self._storage
+        with contextlib.ExitStack() as held:
+            opening = writes.opened(storage.layout.root, os.O_RDONLY)
+            fd: int = await aio.seen_through(storage.run(held.enter_context, opening))
+            await storage.run(syscalls.clear_write_errors, fd)
+            yield
+            await storage.run(syscalls.syncfs, fd)
 
     async def _swap(self, agent: str, copy: Path, name: str, actor: str) -> None:
         storage, workspace = self._storage, self._storage.layout.workspace(agent)
@@ -151,8 +163,3 @@ class Workspaces:
     async def _erase_spares(self, workspace: Path) -> None:
         for spare in await self._storage.run(agents.spares_of, workspace):
             await self._storage.erase_written(spare)
-
-
-def _sync_filesystem(directory: Path) -> None:
-    with writes.opened(directory, os.O_RDONLY) as fd:
-        syscalls.syncfs(fd)
