@@ -66,6 +66,7 @@ def test_apt_installs_packages_through_the_proxy_and_they_work(each_node, mirror
     expected = [*["installed"] * 4, "7", "600", "4755", "@daily true", "root", "/home/guest", "f"]
     assert result.stdout.decode().splitlines() == expected
     assert {(each.verdict, each.host) for each in result.egress} == {("allow", "wild.test")}
+    each_node.client.sandbox(result.id).wait()  # The reply comes before the clean-up.
     assert setuid_files_in(each_node.volume / "cache") == b""
 
 
