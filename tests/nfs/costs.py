@@ -119,7 +119,7 @@ def add_other_nodes(server):
         row = {"time": timestamp(datetime.now(UTC)), "event": f"{EVENT_PREFIX}cordon"}
         row |= {"sandbox": "", "agent": "", "actor": "local", "node": f"node-{number}"}
         deque(chain.write(deque([row]), rotate_at=2**20))
-        chain.note_head()
+        chain.write_head(chain.head())
     subprocess.run(["chown", "-R", "nobody:", server.disk / "volume/audit"], check=True)
 
 

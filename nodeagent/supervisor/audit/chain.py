@@ -142,14 +142,18 @@ class Chain:
             writes.sync_directory(self._directory)
             self._is_new_file = False
 
-    def note_head(self) -> None:
-        """Writes the head. Call it only after a sync, or a power cut could take its row."""
-        if self._last:
-            head = msgspec.json.encode(Head(self._last, self._supervisor, self._live, True))
-            writes.replace(self._directory / f"{self.id}.head", head + b"\n")
+    def head(self) -> bytes:
+        """Call it only after a sync, or a power cut could take its row. With no row it is empty."""
+        if not self._last:
+            return b""
+        return msgspec.json.encode(Head(self._last, self._supervisor, self._live, True)) + b"\n"
+
+    def write_head(self, head: bytes) -> None:
+        if head:
+            writes.replace(self._directory / f"{self.id}.head", head)
 
     def close(self) -> None:
-        self.note_head()
+        self.write_head(self.head())
         if self._file:
             self._file.close()
         if self._last and not self._live:

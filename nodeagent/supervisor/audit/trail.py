@@ -20,6 +20,7 @@ from nodeagent.supervisor import fair_share
 from nodeagent.supervisor.audit.backlog import Backlog
 from nodeagent.supervisor.audit.chain import Chain, Row, timestamp
 from nodeagent.supervisor.audit.cutting import bounded
+from nodeagent.supervisor.audit.heads import HeadWriter
 from nodeagent.supervisor.audit.printing import Printer
 from nodeagent.supervisor.audit.team_quotas import AuditQuotas
 
@@ -118,7 +119,10 @@ class Trail:
         self._wake = threading.Event()
         self._closing = False
         self._printer: Printer | None = None
-        self._writer = threading.Thread(target=self._write_forever, args=[chain], daemon=True)
+        heads = chain and HeadWriter(chain)
+        self._writer = threading.Thread(
+            target=self._write_forever, args=[chain, heads], daemon=True
+        )
         if chain:
             self._writer.start()
 
@@ -186,7 +190,7 @@ class Trail:
         who = {"sandbox": sandbox, "agent": agent, "actor": actor, "node": self._node}
         return {"time": when, "event": EVENT_PREFIX + event, **who}
 
-    def _write_forever(self, chain: Chain) -> None:
+    def _write_forever(self, chain: Chain, heads: HeadWriter) -> None:
         noted_at, has_news, is_last = 0.0, False, False
         while not is_last:
             self._wake.wait(_HEAD_SECONDS if has_news or self.problem else _HEARTBEAT_SECONDS)
@@ -202,12 +206,13 @@ class Trail:
                     self._backlog.add("", 0)
             has_news = has_news or bool(self._unwritten)
             self._write(chain, batch)
+            if not (is_last or self.problem) and time.monotonic() - noted_at >= _HEAD_SECONDS:
+                noted_at, has_news = time.monotonic(), False
+                heads.note()
+        heads.close()
+        if not self.problem:
             with contextlib.suppress(OSError):
-                if is_last and not self.problem:
-                    chain.close()
-                elif not self.problem and time.monotonic() - noted_at >= _HEAD_SECONDS:
-                    noted_at, has_news = time.monotonic(), False
-                    chain.note_head()
+                chain.close()
 
     def _write(self, chain: Chain, batch: _Batch) -> None:
         problem, settings, waiting = "", self._settings(), len(self._unwritten)
