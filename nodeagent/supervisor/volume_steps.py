@@ -4,6 +4,7 @@ So a long scan ends with its call, takes turns with that account's other work, a
 the threads that launches need.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -25,17 +26,21 @@ async def step(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         raise writes.volume_error(error) from None
 
 
-async def results_of(work: Iterator[T | None]) -> AsyncGenerator[T]:
-    """Gives what a blocking generator yields. It yields None wherever it may be interrupted."""
+async def results_of(work: Iterator[T | None], patience: float | None = None) -> AsyncGenerator[T]:
+    """Gives what a blocking generator yields. It yields None wherever it may be interrupted.
+
+    It raises TimeoutError if one step takes more than `patience` seconds.
+    """
     is_over = False
     while not is_over:
-        result, is_over = await step(lambda: _advance(work))
+        async with asyncio.timeout(patience):
+            result, is_over = await step(lambda: _advance(work))
         if result is not None:
             yield result
 
 
-async def to_the_end(work: Iterator[T | None]) -> list[T]:
-    return [result async for result in results_of(work)]
+async def to_the_end(work: Iterator[T | None], patience: float | None = None) -> list[T]:
+    return [result async for result in results_of(work, patience)]
 
 
 def _advance(work: Iterator[T | None]) -> tuple[T | None, bool]:

@@ -952,8 +952,11 @@ class ListResponse(_message.Message):
 
     SANDBOXES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    LACKS_HIBERNATED_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
+    lacks_hibernated: _builtins.bool
+    """The volume did not answer in time, so the hibernated sandboxes are missing from this page."""
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.SandboxInfo]: ...
     def __init__(
@@ -961,10 +964,11 @@ class ListResponse(_message.Message):
         *,
         sandboxes: _abc.Iterable[_status_pb2.SandboxInfo] | None = ...,
         next_page_token: _builtins.str = ...,
+        lacks_hibernated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "sandboxes", b"sandboxes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lacks_hibernated", b"lacks_hibernated", "next_page_token", b"next_page_token", "sandboxes", b"sandboxes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

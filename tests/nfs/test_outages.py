@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from nodeagent.model.errors import AuditError, SessionBusyError, VolumeError
+from nodeagent.model.errors import AuditError, IncompleteError, SessionBusyError, VolumeError
 from tests.nfs.conftest import harness, out, turn, turn_if_free
 from tests.rigs.nodes import PATIENCE, eventually
 from tests.sessions.conftest import first_item, said
@@ -31,6 +31,14 @@ def assert_whole(response, told):
 
 def told_so_far(node, agent):
     return said(node.client.session(agent, "s").history().turns[-1].response)
+
+
+def listed_by(node):
+    """In a stall, the list is whole only for as long as the machine's cache of the volume lasts."""
+    try:
+        return node.client.sandboxes(with_usage=True)
+    except IncompleteError as error:
+        return error.partial
 
 
 def assert_alive(node):
@@ -67,7 +75,7 @@ def test_a_stall_loses_nothing_and_work_resumes(server, one, two, agent):
         eventually(lambda: not one.sandbox_processes(turns[one].sandbox))
         for node in (one, two):
             assert_alive(node)
-        assert bystander.id in [each.id for each in one.client.sandboxes(with_usage=True)]
+        assert bystander.id in [each.id for each in listed_by(one)]
         assert not any(each.done() for each in waiting)
     assert [each.exception() for each in waiting] == [None] * len(waiting)
     # If the client's cache let the launch get as far as its audit row, it gave up there.

@@ -32,6 +32,12 @@ class Breakpoint:
         self._directory = account.directory()
         self.before = [sys.executable, "-c", _SERVE.format(name=name, directory=self._directory)]
 
+    def hold(self, is_on):
+        """It is on from the start, unless this turns it off."""
+        (self._directory / "released").touch()
+        if is_on:
+            (self._directory / "released").unlink()
+
     def wait(self):
         eventually((self._directory / "reached").exists)
 

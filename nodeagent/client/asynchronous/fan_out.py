@@ -68,9 +68,13 @@ _NEVER = datetime.max.replace(tzinfo=UTC)
 async def sandboxes(nodes: AsyncNodes, request: sandbox_pb2.ListRequest) -> list[SandboxInfo]:
     async def listed(node: NodeEndpoint) -> list[SandboxInfo]:
         pages = await _pages(nodes, ToNode(node), lambda api: api.sandbox.List, request)
+        if any(page.lacks_hibernated for page in pages):
+            stalled[node.address] = "its volume has stalled, so hibernated sandboxes are missing"
         return [from_message(SandboxInfo, each) for page in pages for each in page.sandboxes]
 
+    stalled: dict[str, str] = {}
     answers = await nodes.on_each(listed)
+    answers.silent |= stalled
     found = [each for answer in answers.by_node.values() for each in answer]
     # Every node of a volume tells of its hibernated sandboxes, and one may have an earlier result.
     movable = sorted(

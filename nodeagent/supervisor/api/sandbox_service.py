@@ -225,14 +225,18 @@ class SandboxService(SandboxServiceServicer, Service):
     @rpc(pb.ListRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible)
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
         read.labels(request.labels)
-        may = callers.current.get().may
-        asleep = await self._hibernation.listed(lambda a: may(OBSERVE_READ_OR_LAUNCH, agent=a))
+        may, asleep = callers.current.get().may, None
+        # During a stall, an operator needs to see what runs more than ever.
+        with contextlib.suppress(TimeoutError):
+            asleep = await self._hibernation.listed(lambda a: may(OBSERVE_READ_OR_LAUNCH, agent=a))
         # The volume knows better than an earlier result whether a sandbox has hibernated.
         ended = self._sandboxes.ended() if request.all else []
         known: dict[str, AnySandbox] = {e.id: e for e in ended if e.summary.state is State.ENDED}
-        known |= {each.id: each for each in asleep}
+        known |= {each.id: each for each in asleep or ()}
         known |= {each.id: each for each in self._sandboxes.live()}
-        return await fair_share.run(views.page_of, [*known.values()], request)
+        page = await fair_share.run(views.page_of, [*known.values()], request)
+        page.lacks_hibernated = asleep is None
+        return page
 
     @rpc(pb.WatchRequest, needs=OBSERVE_READ_OR_LAUNCH, subject=subjects.visible_of_sandbox)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:

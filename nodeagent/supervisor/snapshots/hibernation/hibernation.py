@@ -35,6 +35,7 @@ from nodeagent.supervisor.volume_steps import to_the_end
 _log = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.1
+_LIST_PATIENCE_SECONDS = 10
 
 
 class Hibernation:
@@ -188,7 +189,7 @@ class Hibernation:
         """Returns the volume's hibernated sandboxes of those agents.
 
         Together with those that are live when it returns, they include any that this node saves or
-        wakes while the volume is being read.
+        wakes while the volume is being read. It raises TimeoutError if the volume has stalled.
         """
 
         def is_asleep(each: Saved) -> bool:
@@ -196,8 +197,11 @@ class Hibernation:
             return (is_between or not each.claim.is_live) and not self._steps.end_for_age(each)
 
         were_live, changing, found = self._sandboxes.live(), self._transitions.ids(), []
-        if await self._storage.run_quick(self._storage.hibernated.ids):
-            found = await to_the_end(self._storage.hibernated.all(is_wanted))
+        async with asyncio.timeout(_LIST_PATIENCE_SECONDS):
+            has_any = await self._storage.run_quick(self._storage.hibernated.ids)
+        if has_any:
+            saved = self._storage.hibernated.all(is_wanted)
+            found = await to_the_end(saved, _LIST_PATIENCE_SECONDS)
         changing.update(self._transitions.ids())
         asleep = {each.record.info.id: records.shown(each) for each in found if is_asleep(each)}
         for info in (each.summary for each in were_live):
