@@ -91,10 +91,13 @@ def proxy(directory, rounds):
             options = f"--cacert {trusted} --noproxy '' --proxy 127.0.0.1:{port}"
             theirs = _fetching(what, f"localhost:{ORIGIN_PORT}", options)
             with node.client.launch(spec=spec) as sandbox:
+                # curl parses its CAs for each connection, so a whole bundle would slow one side.
+                sandbox.files.write("/tmp/ca.pem", ca.read_bytes())
+                fetch = _fetching(what, options="--cacert /tmp/ca.pem" if peer is squid else "")
                 contenders = {
                     "ours": (
                         [node.proxy, node.supervisor],
-                        lambda: checked(sandbox.exec(_fetching(what))),  # noqa: B023
+                        lambda: checked(sandbox.exec(fetch)),  # noqa: B023
                     ),
                     name: ([peer], lambda: subprocess.run(theirs, check=True)),  # noqa: B023
                 }
